@@ -1,0 +1,199 @@
+"""OpenAI's CLIP, and any other open_clip model."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+
+from framebank.extractors.base import Checkpoint, Extractor, Preprocess
+from framebank.extractors.errors import FramebankError, UsageError
+from framebank.extractors.layers import Affine
+from framebank.extractors.vit import Architecture, BlockWeights, Tensors, VisionTransformer
+
+MEAN = (0.48145466, 0.4578275, 0.40821073)
+STD = (0.26862954, 0.26130258, 0.27577711)
+
+# Image size, width and depth, so that extracting with OpenAI's models need not import open_clip.
+_OPENAI_TOWERS = {"ViT-B-32-quickgelu": (224, 768, 12), "ViT-L-14-336-quickgelu": (336, 1024, 24)}
+_PLAIN_VIT_SETTINGS = {"image_size", "layers", "width", "patch_size", "head_width", "mlp_ratio"}
+
+
+class _ImageTower:
+    def __init__(self, model: Extractor, tensors: Tensors, heads: int, depth: int, quick_gelu: bool) -> None:
+        def block(number: int) -> BlockWeights:
+            at = f"transformer.resblocks.{number}"
+            weights = BlockWeights(
+                attention_norm=tensors.affine(f"{at}.ln_1"),
+                qkv=Affine(tensors[f"{at}.attn.in_proj_weight"], tensors[f"{at}.attn.in_proj_bias"]),
+                out=tensors.affine(f"{at}.attn.out_proj"),
+                mlp_norm=tensors.affine(f"{at}.ln_2"),
+                up=tensors.affine(f"{at}.mlp.c_fc"),
+                down=tensors.affine(f"{at}.mlp.c_proj"),
+            )
+            return weights.quick_gelu_as_silu() if quick_gelu else weights
+
+        kernel = tensors["conv1.weight"]
+        self.transformer = VisionTransformer(
+            model,
+            Architecture(heads, depth, eps=1e-5, activation="silu" if quick_gelu else "gelu"),
+            patches=Affine(kernel, torch.zeros(len(kernel))),
+            positions=tensors["positional_embedding"],
+            blocks=map(block, range(depth)),
+            class_token=tensors["class_embedding"],
+            input_norm=tensors.affine("ln_pre"),
+        )
+        # int8 rows must not depend on the batch, and in float64 the order of summation does not show.
+        exact = torch.float64 if model.precision == "int8" else torch.float32
+        projection = tensors["proj"].T
+        head = Affine(projection, torch.zeros(len(projection))).after_norm(tensors.affine("ln_post"))
+        self._head = Affine(head.weight.to(model.device, exact), head.bias.to(model.device, exact))
+        self.dim = len(projection)
+        tensors.check_all_read()
+
+    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
+        pooled = self.transformer(pixels)[:, 0].to(self._head.weight.dtype)
+        return F.linear(F.layer_norm(pooled, pooled.shape[1:]), self._head.weight, self._head.bias)
+
+
+class Clip(Extractor):
+    """OpenAI's ViT models. The text side is loaded when it is first used."""
+
+    half_is_safe = True
+    has_int8 = True
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
+        super().__init__(checkpoint, device, precision)
+        size, width, depth = _OPENAI_TOWERS[str(checkpoint.card.architecture)]
+        self.preprocess = Preprocess((size, size), size, "bicubic", MEAN, STD)
+        with safe_open(checkpoint.path, "pt") as file:
+            tensors = Tensors(file.get_tensor, file.keys(), "visual.")
+            self._tower = _ImageTower(self, tensors, width // 64, depth, quick_gelu=True)
+        self.dim = self._tower.dim
+        self.batch_size = self._tower.transformer.batch_size
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self._tower(pixels)
+
+    def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
+        tower, tokenizer = self._text_side
+        return tower(tokenizer(list(texts)).to(self.device))
+
+    @functools.cached_property
+    def _text_side(self) -> tuple[Any, Any]:
+        import open_clip
+
+        architecture = str(self.checkpoint.card.architecture)
+        with torch.device("meta"):
+            model = open_clip.CLIP(**open_clip.get_model_config(architecture))
+        model.visual = torch.nn.Identity()
+        with safe_open(self.checkpoint.path, "pt") as file:
+            names = [name for name in list(file.keys()) if not name.startswith("visual.")]
+            model.load_state_dict({name: file.get_tensor(name).float() for name in names}, assign=True)
+        length = model.context_length
+        model.attn_mask = torch.full((length, length), -torch.inf).triu(1)
+        return model.to(self.device).eval().encode_text, open_clip.get_tokenizer(architecture)
+
+
+class OpenClip(Extractor):
+    """Any open_clip model. Plain ViT towers run on the fast transformer, the rest on open_clip's modules."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
+        import open_clip
+
+        self._name, settings, options = _creation_options(checkpoint)
+        vision = settings["vision_cfg"]
+        plain = set(vision) <= _PLAIN_VIT_SETTINGS and isinstance(vision.get("layers"), int)
+        self.half_is_safe = self.has_int8 = plain
+        super().__init__(checkpoint, device, precision)
+        self._model = open_clip.create_model(self._name, require_pretrained=True, **options).eval()
+        self.preprocess = _preprocess(self._model.visual.preprocess_cfg)
+        self._tower = None
+        if plain:
+            state = self._model.visual.state_dict()
+            heads = vision["width"] // vision.get("head_width", 64)
+            tensors = Tensors(state.__getitem__, state, "")
+            self._tower = _ImageTower(self, tensors, heads, vision["layers"], settings.get("quick_gelu", False))
+            self.batch_size = self._tower.transformer.batch_size
+            self._model.visual = torch.nn.Identity()
+        self._model.to(device).visual.to(self.dtype)
+        self.dim = settings["embed_dim"]
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self._tower:
+            return self._tower(pixels)
+        return self._model.encode_image(self.normalised(pixels), normalize=False)
+
+    def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
+        return self._model.encode_text(self._tokenizer(list(texts)).to(self.device), normalize=False)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        import open_clip
+
+        return open_clip.get_tokenizer(self._name)
+
+
+def published_file(architecture_and_tag: str) -> tuple[str, str]:
+    """The hub repository and file of `ARCH/TAG`."""
+    import open_clip
+
+    architecture, _, tag = architecture_and_tag.partition("/")
+    if open_clip.get_model_config(architecture) is None:
+        raise UsageError(f"open_clip has no architecture {architecture!r}")
+    address = open_clip.get_pretrained_cfg(architecture, tag).get("hf_hub")
+    if not address:
+        tags = ", ".join(open_clip.list_pretrained_tags_by_model(architecture)) or "none"
+        raise UsageError(f"{tag!r} is neither a path nor a tag of {architecture} on the hub; its tags: {tags}")
+    repo, _, name = address.rpartition("/")
+    return repo, name or "open_clip_model.safetensors"
+
+
+def _creation_options(checkpoint: Checkpoint) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """open_clip's model name, config and creation arguments.
+
+    A bare weights file says neither its activation nor its preprocessing, and open_clip would guess both
+    silently. They come from the tag, or from the config beside the file.
+    """
+    import open_clip
+
+    assert checkpoint.path is not None
+    architecture, _, tag = str(checkpoint.card.architecture).partition("/")
+    config = checkpoint.path.with_name("open_clip_config.json")
+    if not tag and config.is_file():
+        settings = json.loads(config.read_bytes())["model_cfg"]
+        if checkpoint.path.name == "open_clip_model.safetensors":
+            return f"local-dir:{config.parent}", settings, {}
+    published = open_clip.get_pretrained_cfg(architecture, tag) if tag else None
+    if not published:
+        raise FramebankError(
+            f"{checkpoint.path}: its activation and preprocessing are unknown. Name a folder that holds "
+            "open_clip_model.safetensors and open_clip_config.json, or name the published tag that it shares "
+            f"them with: --model open_clip:{architecture}/TAG={checkpoint.path}"
+        )
+    settings = open_clip.get_model_config(architecture)
+    settings["quick_gelu"] = settings.get("quick_gelu", False) or published.get("quick_gelu", False)
+    preprocess = {key: published[key] for key in ("mean", "std", "interpolation", "resize_mode")}
+    options = {
+        "pretrained": str(checkpoint.path),
+        "force_quick_gelu": settings["quick_gelu"],
+        "force_preprocess_cfg": preprocess,
+    }
+    return architecture, settings, options
+
+
+def _preprocess(settings: dict[str, Any]) -> Preprocess:
+    height, width = (settings["size"],) * 2 if isinstance(settings["size"], int) else settings["size"]
+    squash = settings["resize_mode"] == "squash"
+    if not squash and (settings["resize_mode"] != "shortest" or height != width):
+        raise UsageError(f"open_clip's resize mode {settings['resize_mode']!r} at this size is not supported")
+    return Preprocess(
+        size=(height, width),
+        resize=(height, width) if squash else height,
+        interpolation="bilinear" if settings["interpolation"] == "bilinear" else "bicubic",
+        mean=tuple(settings["mean"]),
+        std=tuple(settings["std"]),
+    )

@@ -1,0 +1,126 @@
+"""SigLIP, from a checkpoint in transformers' layout."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+
+from framebank.extractors.base import Checkpoint, Extractor, Preprocess
+from framebank.extractors.layers import Affine
+from framebank.extractors.vit import Architecture, BlockWeights, Tensors, VisionTransformer
+
+# What SiglipVisionConfig assumes where a checkpoint's config is silent.
+_DEFAULTS = {"num_attention_heads": 12, "num_hidden_layers": 12, "layer_norm_eps": 1e-6}
+_PIL_BICUBIC = 3
+
+
+class _AttentionPool:
+    """One learned query over all tokens, then an MLP."""
+
+    def __init__(self, tensors: Tensors, shape: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+        def placed(layer: Affine) -> tuple[torch.Tensor, torch.Tensor]:
+            return layer.weight.to(device, dtype, copy=True), layer.bias.to(device, dtype, copy=True)
+
+        weight, bias = placed(
+            Affine(tensors["head.attention.in_proj_weight"], tensors["head.attention.in_proj_bias"])
+        )
+        query_weight, key_weight, self._value_weight = weight.view(3, shape.heads, -1, weight.shape[1])
+        query_bias, _, self._value_bias = bias.view(3, shape.heads, -1)
+        query = query_weight @ tensors["head.probe"].flatten().to(device, dtype) + query_bias
+        # The query is constant, so it folds into the keys; their bias cancels in the softmax.
+        self._scorer = torch.einsum("hd,hdw->hw", query, key_weight) / query.shape[1] ** 0.5
+        self._token_norm = placed(tensors.affine("post_layernorm"))
+        self._out = placed(tensors.affine("head.attention.out_proj"))
+        self._norm = placed(tensors.affine("head.layernorm"))
+        self._up = placed(tensors.affine("head.mlp.fc1"))
+        self._down = placed(tensors.affine("head.mlp.fc2"))
+        self._eps = shape.eps
+        self.dim = weight.shape[1]
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        tokens = F.layer_norm(tokens.to(self._scorer.dtype), (self.dim,), *self._token_norm, self._eps)
+        means = (tokens @ self._scorer.T).softmax(1).transpose(1, 2) @ tokens
+        values = torch.einsum("bhw,hdw->bhd", means, self._value_weight) + self._value_bias
+        pooled = F.linear(values.flatten(1), *self._out)
+        hidden = F.linear(F.layer_norm(pooled, (self.dim,), *self._norm, self._eps), *self._up)
+        return pooled + F.linear(F.gelu(hidden, approximate="tanh"), *self._down)
+
+
+class Siglip(Extractor):
+    half_is_safe = True
+    has_int8 = True
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
+        super().__init__(checkpoint, device, precision)
+        assert checkpoint.path is not None
+        self._folder = checkpoint.path.parent
+        config = _DEFAULTS | json.loads((self._folder / "config.json").read_bytes())["vision_config"]
+        processor = json.loads((self._folder / "preprocessor_config.json").read_bytes())
+        size = (processor["size"]["height"], processor["size"]["width"])
+        self.preprocess = Preprocess(
+            size,
+            size,
+            "bicubic" if processor["resample"] == _PIL_BICUBIC else "bilinear",
+            tuple(processor["image_mean"]),
+            tuple(processor["image_std"]),
+        )
+        shape = Architecture(
+            config["num_attention_heads"], config["num_hidden_layers"], config["layer_norm_eps"], "gelu_tanh"
+        )
+        with safe_open(checkpoint.path, "pt") as file:
+            tensors = Tensors(file.get_tensor, file.keys(), "vision_model.")
+            self._transformer = VisionTransformer(
+                self,
+                shape,
+                patches=tensors.affine("embeddings.patch_embedding"),
+                positions=tensors["embeddings.position_embedding.weight"],
+                blocks=(_block(tensors, f"encoder.layers.{number}") for number in range(shape.depth)),
+            )
+            exact = torch.float64 if self.precision == "int8" else torch.float32
+            self._pool = _AttentionPool(tensors, shape, device, exact)
+            tensors.check_all_read()
+        self.dim = self._pool.dim
+        self.batch_size = self._transformer.batch_size
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self._pool(self._transformer(pixels))
+
+    def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
+        tower, tokenizer = self._text_side
+        # SigLIP pools at the last position, so the padding is part of the input.
+        length = tower.config.max_position_embeddings
+        tokens = tokenizer(
+            list(texts), padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+        )
+        return tower(input_ids=tokens["input_ids"].to(self.device)).pooler_output
+
+    @functools.cached_property
+    def _text_side(self) -> tuple[Any, Any]:
+        from transformers import SiglipTextModel, SiglipTokenizer
+        from transformers.utils import logging
+
+        # Otherwise it lists every image tensor as unused.
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        tower, report = SiglipTextModel.from_pretrained(
+            self._folder, local_files_only=True, use_safetensors=True, output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise ValueError(f"the tensor {min(report['missing_keys'])} is missing")
+        return tower.to(self.device).eval(), SiglipTokenizer.from_pretrained(self._folder, local_files_only=True)
+
+
+def _block(tensors: Tensors, at: str) -> BlockWeights:
+    parts = [tensors.affine(f"{at}.self_attn.{letter}_proj") for letter in "qkv"]
+    return BlockWeights(
+        attention_norm=tensors.affine(f"{at}.layer_norm1"),
+        qkv=Affine(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])),
+        out=tensors.affine(f"{at}.self_attn.out_proj"),
+        mlp_norm=tensors.affine(f"{at}.layer_norm2"),
+        up=tensors.affine(f"{at}.mlp.fc1"),
+        down=tensors.affine(f"{at}.mlp.fc2"),
+    )

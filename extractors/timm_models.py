@@ -1,0 +1,47 @@
+"""Any timm image model. Its feature is the pooled output before the classifier."""
+
+import math
+
+import timm
+import torch
+from timm.data import resolve_model_data_config
+
+from framebank.extractors.base import Checkpoint, Extractor, Preprocess
+from framebank.extractors.errors import UsageError
+
+
+def default_repo(architecture: str) -> str:
+    """The hub repository of the weights that timm picks for a name without a tag."""
+    published = timm.get_pretrained_cfg(architecture)
+    if published is None or not published.hf_hub_id:
+        raise UsageError(f"timm has no published weights named {architecture!r}")
+    return str(published.hf_hub_id)
+
+
+class Timm(Extractor):
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
+        super().__init__(checkpoint, device, precision)
+        assert checkpoint.path is not None
+        model = timm.create_model(f"local-dir:{checkpoint.path.parent}", pretrained=True, num_classes=0)
+        settings = resolve_model_data_config(model)
+        _, height, width = settings["input_size"]
+        squash = settings["crop_mode"] == "squash"
+        if not squash and (settings["crop_mode"] != "center" or height != width):
+            raise UsageError(f"timm's crop mode {settings['crop_mode']!r} at this size is not supported")
+        scaled = (math.floor(height / settings["crop_pct"]), math.floor(width / settings["crop_pct"]))
+        if settings["interpolation"] not in ("bicubic", "bilinear") or scaled[0] < height:
+            raise UsageError(f"the preprocessing of {checkpoint.card.name} is not supported: {settings}")
+        self.preprocess = Preprocess(
+            (height, width),
+            scaled if squash else scaled[0],
+            settings["interpolation"],
+            tuple(settings["mean"]),
+            tuple(settings["std"]),
+        )
+        self._model = model.to(device, self.dtype).eval()
+        self.batch_size = 8 if device.type == "cpu" else 64
+        with torch.inference_mode():
+            self.dim = self.encode(torch.zeros(1, 3, height, width, dtype=torch.uint8, device=device)).shape[1]
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self._model(self.normalised(pixels))

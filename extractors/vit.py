@@ -1,0 +1,188 @@
+"""A pre-norm vision transformer arranged for inference speed, shared by CLIP and SigLIP."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from framebank.extractors import int8, layers
+from framebank.extractors.base import Extractor
+from framebank.extractors.layers import Activation, Affine
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+# Tokens per batch. On a CPU the activations then stay in cache; a GPU is full from about here.
+_CPU_TOKENS = 400
+_GPU_TOKENS = 6400
+
+
+@dataclass(frozen=True)
+class BlockWeights:
+    attention_norm: Affine
+    qkv: Affine
+    out: Affine
+    mlp_norm: Affine
+    up: Affine
+    down: Affine
+
+    def quick_gelu_as_silu(self) -> "BlockWeights":
+        """x * sigmoid(1.702 x) is silu(1.702 x) / 1.702, and SiLU is one pass, not three."""
+        up = Affine(self.up.weight * 1.702, self.up.bias * 1.702)
+        return replace(self, up=up, down=Affine(self.down.weight / 1.702, self.down.bias))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    heads: int
+    depth: int
+    eps: float
+    activation: Activation
+
+
+class _Block:
+    def __init__(self, weights: BlockWeights, shape: Architecture, model: Extractor, first_only: bool) -> None:
+        # The folds run in float64 for int8, so that every machine rounds the weights to the same levels.
+        exact = torch.float64 if model.precision == "int8" else torch.float32
+        attention_norm, qkv, out, mlp_norm, up, down = (
+            Affine(layer.weight.to(exact), layer.bias.to(exact)) for layer in vars(weights).values()
+        )
+        qkv, up = qkv.after_norm(attention_norm), up.after_norm(mlp_norm)
+        width = len(out.bias)
+        norm_linear: Callable[[Affine, Activation], Layer]
+        self._out: Layer
+        self._down: Layer
+        if model.precision == "int8":
+            qkv, out = _spread_values(qkv, out, width // shape.heads)
+            self._out = int8.Linear(_spread_outputs(out), after_activation=False)
+            self._down = int8.Linear(_spread_outputs(down), after_activation=True)
+
+            def norm_linear(layer: Affine, activation: Activation) -> Layer:
+                return int8.NormLinear(Affine(int8.spread(layer.weight), layer.bias), shape.eps, activation)
+        else:
+            self._out = layers.Linear(out, model.device, model.dtype)
+            self._down = layers.Linear(down, model.device, model.dtype)
+
+            def norm_linear(layer: Affine, activation: Activation) -> Layer:
+                return layers.NormLinear(layer, shape.eps, activation, model.device, model.dtype)
+
+        self._head_width = width // shape.heads
+        self._heads = shape.heads
+        self._first_query = norm_linear(qkv.outputs(slice(width)), "none") if first_only else None
+        self._qkv = norm_linear(qkv.outputs(slice(width if first_only else 0, None)), "none")
+        self._up = norm_linear(up, shape.activation)
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        parts = self._split_heads(self._qkv(tokens))
+        if self._first_query is not None:
+            tokens = tokens[:, :1].contiguous()
+            parts = self._split_heads(self._first_query(tokens)) + parts
+        attended = F.scaled_dot_product_attention(parts[0], parts[1], parts[2]).transpose(1, 2).flatten(2)
+        tokens += self._out(attended)
+        tokens += self._down(self._up(tokens))
+        return tokens
+
+    def _split_heads(self, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return values.unflatten(-1, (-1, self._heads, self._head_width)).permute(2, 0, 3, 1, 4).unbind()
+
+
+def _spread_outputs(layer: Affine, within: int | None = None) -> Affine:
+    return Affine(int8.spread(layer.weight.T, within).T, int8.spread(layer.bias, within))
+
+
+def _spread_values(qkv: Affine, out: Affine, head_width: int) -> tuple[Affine, Affine]:
+    """Attention is linear in each head's values, so they can be spread too and gathered by `out`."""
+    first = 2 * len(out.bias)
+    values = _spread_outputs(qkv.outputs(slice(first, None)), head_width)
+    qkv = Affine(torch.cat([qkv.weight[:first], values.weight]), torch.cat([qkv.bias[:first], values.bias]))
+    return qkv, Affine(int8.spread(out.weight, head_width), out.bias)
+
+
+class VisionTransformer:
+    """From uint8 pixels to the last block's tokens.
+
+    With a `class_token` only that token is returned, and only it goes through the last block.
+    """
+
+    def __init__(
+        self,
+        model: Extractor,
+        shape: Architecture,
+        patches: Affine,
+        positions: torch.Tensor,
+        blocks: Iterable[BlockWeights],
+        class_token: torch.Tensor | None = None,
+        input_norm: Affine | None = None,
+    ) -> None:
+        def placed(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(model.device, model.dtype, copy=True)
+
+        self._dtype = model.dtype
+        self._eps = shape.eps
+        self._int8 = model.precision == "int8"
+        self._patch = patches.weight.shape[-1]
+        embedding = _fold_normalisation(patches, model.preprocess.mean, model.preprocess.std)
+        self._embed: Layer = (
+            int8.PixelLinear(embedding) if self._int8 else layers.Linear(embedding, model.device, model.dtype)
+        )
+        self._positions = placed(positions)
+        self._class_token = None if class_token is None else placed(class_token)
+        self._input_norm = input_norm and Affine(placed(input_norm.weight), placed(input_norm.bias))
+        self._blocks = [
+            _Block(weights, shape, model, first_only=class_token is not None and number == shape.depth)
+            for number, weights in enumerate(blocks, start=1)
+        ]
+        self.batch_size = max(1, (_CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS) // len(positions))
+        self._fixed_batch = model.device.type == "cpu"
+
+    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
+        if not self._fixed_batch:
+            return self._forward(pixels)
+        # Packed weights need one shape, and one shape also means one order of summation.
+        padded = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, -len(pixels) % self.batch_size))
+        return torch.cat([self._forward(batch) for batch in padded.split(self.batch_size)])[: len(pixels)]
+
+    def _forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        patch = self._patch
+        grid = pixels.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5)
+        patches = grid.reshape(len(pixels), -1, 3 * patch * patch)
+        tokens = self._embed(patches if self._int8 else patches.to(self._dtype).sub_(128))
+        if self._class_token is not None:
+            tokens = torch.cat([self._class_token.expand(len(tokens), 1, -1), tokens], dim=1)
+        tokens += self._positions
+        if norm := self._input_norm:
+            tokens = F.layer_norm(tokens, norm.weight.shape, norm.weight, norm.bias, self._eps)
+        if self._int8:
+            tokens = int8.spread(tokens)
+        for block in self._blocks:
+            tokens = block(tokens)
+        return int8.spread(tokens) if self._int8 else tokens
+
+
+def _fold_normalisation(patches: Affine, mean: tuple[float, ...], std: tuple[float, ...]) -> Affine:
+    """The patch convolution as a linear layer on pixels less 128."""
+    centre, deviation = (255 * torch.tensor(values, dtype=torch.float64).view(3, 1, 1) for values in (mean, std))
+    weight = patches.weight.double() / deviation
+    return Affine(weight.flatten(1), patches.bias + (weight * (128 - centre)).sum((1, 2, 3)))
+
+
+class Tensors:
+    """Named tensors under one prefix, each read once. `check_all_read` makes loading strict."""
+
+    def __init__(self, read: Callable[[str], torch.Tensor], names: Iterable[str], prefix: str) -> None:
+        self._read = read
+        self._prefix = prefix
+        self._unread = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._unread:
+            raise ValueError(f"the tensor {self._prefix}{name} is missing")
+        self._unread.remove(name)
+        return self._read(self._prefix + name).float()
+
+    def affine(self, name: str) -> Affine:
+        return Affine(self[f"{name}.weight"], self[f"{name}.bias"])
+
+    def check_all_read(self) -> None:
+        if self._unread:
+            raise ValueError(f"the tensor {self._prefix}{min(self._unread)} is unexpected")
