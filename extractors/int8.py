@@ -10,7 +10,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from framebank.extractors.layers import Activation, Affine
+from framebank.extractors.layers import ONEDNN_ACTIVATIONS, Activation, Affine
 
 # Without VNNI, oneDNN sums pairs of products in 16 bits, which 8-bit weights can overflow.
 _WEIGHT_LEVELS = 63
@@ -18,12 +18,6 @@ _WEIGHT_LEVELS = 63
 _NORM_RANGE = 4.5
 # No SiLU or GELU output is below minus this.
 _ACTIVATION_FLOOR = 0.28
-_POST_OPS = {
-    "none": ("none", ""),
-    "silu": ("swish", ""),
-    "gelu": ("gelu", "none"),
-    "gelu_tanh": ("gelu", "tanh"),
-}
 
 
 def spread(values: torch.Tensor, within: int | None = None) -> torch.Tensor:
@@ -61,7 +55,7 @@ class _Product:
         bias: torch.Tensor | None = None,
         activation: Activation = "none",
     ) -> torch.Tensor:
-        name, algorithm = _POST_OPS[activation]
+        name, algorithm = ONEDNN_ACTIVATIONS[activation]
         return torch.ops.onednn.qlinear_pointwise(
             *(levels, scale, zero, self._packed, self._scales, self._zeros, bias),
             *(1.0, 0, torch.float32, name, [], algorithm),

@@ -1,5 +1,6 @@
 """Linear layers for inference in floating point."""
 
+import threading
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,12 @@ import torch
 import torch.nn.functional as F
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh"]
+ONEDNN_ACTIVATIONS = {
+    "none": ("none", ""),
+    "silu": ("swish", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,25 +30,42 @@ class Affine:
 
 
 class Linear:
-    """On x86 in fp32 the weights are packed once, for the first input's shape, which later ones must keep."""
+    """A linear layer and an activation. On x86 in fp32 the weights are packed once, for the fastest kernel.
 
-    def __init__(self, layer: Affine, device: torch.device, dtype: torch.dtype) -> None:
+    That is MKL's on Intel's processors. On AMD's it runs at 40% of the speed of oneDNN's.
+    """
+
+    def __init__(
+        self, layer: Affine, device: torch.device, dtype: torch.dtype, activation: Activation = "none"
+    ) -> None:
         self._weight = layer.weight.to(device, dtype).contiguous()
         self._bias = layer.bias.to(device, dtype, copy=True)
-        self._packs = packs_weights(device, dtype)
+        self._activation = activation
+        self._library = _library(device, dtype)
         self._packed: torch.Tensor | None = None
         self._rows = 0
+        self._packing = threading.Lock()
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        if not self._packs:
-            return F.linear(values, self._weight, self._bias)
+        if self._library == "torch":
+            return _activate(F.linear(values, self._weight, self._bias), self._activation)
         rows = values.numel() // values.shape[-1]
-        if self._packed is None:
-            self._packed, self._rows = torch.ops.mkl._mkl_reorder_linear_weight(self._weight, rows), rows
-            # From here on the kernel reads only the original's shape, so its memory can go.
-            self._weight = torch.full((1, 1), torch.nan).expand_as(self._weight)
-        assert rows == self._rows
-        return torch.ops.mkl._mkl_linear(values.contiguous(), self._packed, self._weight, self._bias, rows)
+        self._pack(rows)
+        values = values.contiguous()
+        if self._library == "onednn":
+            name, algorithm = ONEDNN_ACTIVATIONS[self._activation]
+            return torch.ops.mkldnn._linear_pointwise(values, self._packed, self._bias, name, [], algorithm)
+        assert rows == self._rows, "MKL packs for one number of rows"
+        values = torch.ops.mkl._mkl_linear(values, self._packed, self._weight, self._bias, rows)
+        return _activate(values, self._activation)
+
+    def _pack(self, rows: int) -> None:
+        with self._packing:
+            if self._packed is None:
+                mkl, onednn = torch.ops.mkl._mkl_reorder_linear_weight, torch.ops.mkldnn._reorder_linear_weight
+                self._packed, self._rows = (mkl if self._library == "mkl" else onednn)(self._weight, rows), rows
+                # From here on a kernel reads only the original's shape, so its memory can go.
+                self._weight = torch.full((1, 1), torch.nan).expand_as(self._weight)
 
 
 class NormLinear:
@@ -50,18 +74,23 @@ class NormLinear:
     def __init__(
         self, layer: Affine, eps: float, activation: Activation, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._linear = Linear(layer, device, dtype)
+        self._linear = Linear(layer, device, dtype, activation)
         self._eps = eps
-        self._activation = activation
 
     def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
-        values = self._linear(F.layer_norm(tokens, tokens.shape[-1:], eps=self._eps))
-        if self._activation == "none":
-            return values
-        if self._activation == "silu":
-            return F.silu(values, inplace=True)
-        return torch.ops.aten.gelu_(values, approximate="tanh" if self._activation == "gelu_tanh" else "none")
+        return self._linear(F.layer_norm(tokens, tokens.shape[-1:], eps=self._eps))
 
 
-def packs_weights(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available()
+def _activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if activation == "none":
+        return values
+    if activation == "silu":
+        return F.silu(values, inplace=True)
+    return torch.ops.aten.gelu_(values, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def _library(device: torch.device, dtype: torch.dtype) -> Literal["torch", "mkl", "onednn"]:
+    if device.type != "cpu" or dtype != torch.float32 or not torch.backends.mkl.is_available():
+        return "torch"
+    # Only AMD has SSE4a.
+    return "onednn" if torch.cpu.get_capabilities().get("sse4a") else "mkl"

@@ -1,0 +1,1 @@
+"""What trains on stored features, with its annotations and metrics."""

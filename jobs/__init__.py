@@ -1,0 +1,1 @@
+"""What runs where: the local and Ray runners, and job files."""

@@ -1,0 +1,78 @@
+"""What a job did, and the line that shows it while it runs."""
+
+import datetime
+import sys
+import time
+from dataclasses import dataclass, field
+
+MAX_LISTED_FAILURES = 1000
+_LOG_SECONDS = 15
+
+
+@dataclass
+class Report:
+    run: str
+    features: list[str]
+    runner: str = "local"
+    status: str = "running"
+    """Then `done`, `interrupted` or `error`."""
+    found: int = 0
+    unchanged: int = 0
+    moved: int = 0
+    to_extract: int = 0
+    extracted: int = 0
+    failed: int = 0
+    failures: list[dict[str, str]] = field(default_factory=list)
+    """The first thousand; the store has them all."""
+    rows: int = 0
+    video_seconds: float = 0
+    seconds: float = 0
+    startup_seconds: float = 0
+    """Until the first video began."""
+    working_seconds: float = 0
+    """From then until the last one was on disk."""
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    """Summed over all lanes of all workers."""
+    limit: str | None = None
+    """`decode`, `model` or `storage`: where most of that time went."""
+    pictures: dict[str, int] = field(default_factory=dict)
+    """By where they were decoded."""
+    workers: list[dict[str, str | int]] = field(default_factory=list)
+    workers_lost: int = 0
+
+    def summary(self) -> str:
+        counts = {"extracted": self.extracted, "already stored": self.unchanged, "moved": self.moved}
+        text = ", ".join(f"{n:,} {what}" for what, n in (counts | {"failed": self.failed}).items() if n)
+        if self.rows and self.working_seconds:
+            speed = self.video_seconds / self.working_seconds
+            text += f"; {self.rows:,} rows in {self.seconds:.1f} s, {speed:.1f}x real time, limited by {self.limit}"
+        return text or "nothing to do"
+
+
+class ProgressLine:
+    """Redrawn in place on a terminal; in a log, a plain line now and then."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._in_place = enabled and sys.stderr.isatty()
+        self._due = time.monotonic() + (0 if self._in_place else _LOG_SECONDS)
+
+    def show(self, report: Report, decoded: int, all_planned: bool) -> None:
+        if not self._enabled or time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + (0.25 if self._in_place else _LOG_SECONDS)
+        done = min(decoded + report.failed, report.to_extract)
+        parts = [f"{done:,}/{report.to_extract:,}{'' if all_planned else '+'} videos"]
+        if report.working_seconds and report.video_seconds:
+            speed = report.video_seconds / report.working_seconds
+            parts += [f"{report.video_seconds / 3600:,.2f} h of video", f"{speed:,.1f}x real time"]
+        parts.append(f"{report.failed:,} failed")
+        if all_planned and decoded:
+            left = (report.to_extract - done) * report.working_seconds / decoded
+            parts.append(f"{datetime.timedelta(seconds=round(left))} left")
+        self.clear()
+        print(" | ".join(parts), end="" if self._in_place else "\n", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._in_place:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,46 @@
+"""Writing files and folders that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from framebank.extractors.errors import FramebankError
+
+TEMPORARY_SUFFIX = ".partial"
+
+
+@contextmanager
+def published(path: Path) -> Iterator[Path]:
+    """A temporary name beside `path` to write a file or folder under. It is then synced and renamed."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
+    try:
+        yield temporary
+        for written in (*temporary.rglob("*"), temporary) if temporary.is_dir() else (temporary,):
+            _sync(written)
+        os.replace(temporary, path)
+        _sync(path.parent)
+    except OSError as error:
+        raise FramebankError(f"{path}: cannot be written: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    with published(path) as temporary:
+        temporary.write_bytes(data)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,74 @@
+"""Colour arithmetic on tensors, the same on every device."""
+
+import functools
+
+import torch
+
+PQ, HLG = 16, 18
+_BT2020 = 9
+# The red and blue shares of luma, by FFmpeg's number for the matrix. Untagged video is BT.601.
+_BT601 = (0.299, 0.114)
+LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601, 9: (0.2627, 0.0593)}
+_BT2020_TO_BT709 = (
+    (1.660491, -0.587641, -0.072850),
+    (-0.124550, 1.132900, -0.008349),
+    (-0.018151, -0.100579, 1.118730),
+)
+# Light is in units of 100 nits; 1,000 nits becomes white.
+_PEAK = 10.0
+
+
+def nv12_to_rgb(luma: torch.Tensor, chroma: torch.Tensor, matrix: int, full_range: bool) -> torch.Tensor:
+    """uint8 (3, H, W) from (H, W) and (H/2, W/2, 2), as swscale does it on x86.
+
+    That is: the nearest chroma sample, 13-bit coefficients, and each term rounded down. Exact arithmetic
+    is visibly the same, but moves CLIP's features by more than the allowed bound.
+    """
+    gain, black, weights = _coefficients(matrix, full_range, luma.device)
+    height, width = luma.shape
+    grey = luma.float().sub_(black).mul_(gain).floor_()
+    centred = chroma.permute(2, 0, 1).float().sub_(128)
+    tint = (weights * centred).floor_().sum(1)
+    pixels = grey.view(height // 2, 2, width // 2, 2) + tint[:, :, None, :, None]
+    return pixels.clamp_(0, 255).to(torch.uint8).reshape(3, height, width)
+
+
+@functools.cache
+def _coefficients(matrix: int, full_range: bool, device: torch.device) -> tuple[float, int, torch.Tensor]:
+    red, blue = LUMA_SHARES[matrix]
+    green = 1 - red - blue
+    from_v, from_u = 2 * (1 - red), 2 * (1 - blue)
+    weights = torch.tensor(
+        [[0, from_v], [-from_u * blue / green, -from_v * red / green], [from_u, 0]], dtype=torch.float64
+    )
+    gain, stretch, black = (1.0, 1.0, 0) if full_range else (255 / 219, 255 / 224, 16)
+    weights = (weights * stretch * 8192).round() / 8192
+    return round(gain * 8192) / 8192, black, weights.float().view(3, 2, 1, 1).to(device)
+
+
+def tone_map(signal: torch.Tensor, transfer: int, primaries: int) -> torch.Tensor:
+    """uint8 (H, W, 3) in BT.709 from 16-bit PQ or HLG, by Hable's curve on the brightest channel."""
+    light = _light(transfer, signal.device)[signal.int()]
+    if primaries in (_BT2020, 2):
+        light = light @ light.new_tensor(_BT2020_TO_BT709).T
+    brightest = light.amax(-1, keepdim=True).clamp_min_(1e-6)
+    light *= _hable(brightest) / (brightest * _hable(light.new_tensor(_PEAK)))
+    return light.clamp_(0, 1).pow_(1 / 2.4).mul_(255).round_().to(torch.uint8)
+
+
+def _hable(x: torch.Tensor) -> torch.Tensor:
+    return (x * (0.15 * x + 0.05) + 0.004) / (x * (0.15 * x + 0.5) + 0.06) - 0.02 / 0.3
+
+
+@functools.cache
+def _light(transfer: int, device: torch.device) -> torch.Tensor:
+    """The light of each 16-bit level, by ITU-R BT.2100."""
+    # swscale widens 8-bit white to 0xFF00, not to 0xFFFF.
+    level = (torch.arange(65536, dtype=torch.float64) / 65280).clamp_(max=1)
+    if transfer == PQ:
+        root = level ** (1 / 78.84375)
+        light = 100 * ((root - 0.8359375).clamp_min(0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
+    else:
+        bright = (torch.exp((level - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        light = 10 * torch.where(level <= 0.5, level**2 / 3, bright) ** 1.2
+    return light.float().to(device)

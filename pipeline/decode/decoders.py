@@ -1,0 +1,27 @@
+"""The decoders. Each gives the pictures of the wanted frames, in order."""
+
+from collections.abc import Callable, Generator
+
+import numpy as np
+
+from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.frames import decode_frames
+from framebank.pipeline.decode.picture import Picture, PictureMaker
+from framebank.pipeline.decode.timeline import Timeline
+
+Pictures = Generator[Picture, None, None]
+Decoder = Callable[[Video, Timeline, np.ndarray], Pictures]
+
+
+def pyav_pictures(video: Video, timeline: Timeline, wanted: np.ndarray) -> Pictures:
+    make = PictureMaker()
+    for shown in decode_frames(video, timeline, wanted):
+        yield make(shown, video.pixel_aspect)
+
+
+def decoder_named(name: str) -> Decoder:
+    if name == "decord":
+        from framebank.pipeline.decode.decord_decoder import decord_pictures
+
+        return decord_pictures
+    return pyav_pictures

@@ -1,0 +1,124 @@
+"""The picture recipe: deinterlace, convert to RGB, tone-map, turn upright.
+
+A change to what it gives needs a new `PICTURE_RECIPE` in the store's spec.
+"""
+
+import struct
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import av.filter
+import torch
+from av.sidedata.sidedata import SideDataContainer
+from av.video.frame import VideoFrame
+from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
+
+from framebank.extractors.errors import VideoError
+from framebank.pipeline.decode import colour
+from framebank.pipeline.decode.container import check_picture_size
+from framebank.pipeline.decode.frames import Shown
+
+_SQUARE_WITHIN = 0.01
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: torch.Tensor
+    """uint8 (3, height, width), upright."""
+    pixel_aspect: float
+
+
+class Orientation(NamedTuple):
+    transpose: bool = False
+    flip_x: bool = False
+    flip_y: bool = False
+
+    @classmethod
+    def of(cls, frame: VideoFrame) -> "Orientation":
+        """From the display matrix, to the nearest quarter turn. `frame.rotation` would miss mirroring."""
+        # `frame.side_data` would tie the frame into a reference cycle, and hold its memory.
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls()
+        a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
+        return cls(False, a < 0, d < 0) if abs(a) >= abs(b) else cls(True, c < 0, b < 0)
+
+    def upright(self, pixels: torch.Tensor, pixel_aspect: float) -> Picture:
+        if self.transpose:
+            pixels, pixel_aspect = pixels.transpose(1, 2), 1 / pixel_aspect
+        if flips := [axis for axis, flip in ((1, self.flip_y), (2, self.flip_x)) if flip]:
+            pixels = pixels.flip(flips)
+        return Picture(pixels, pixel_aspect if abs(pixel_aspect - 1) > _SQUARE_WITHIN else 1.0)
+
+
+class UnsuitedToDevice(Exception):
+    """This frame needs a step of the recipe that only the CPU has."""
+
+
+class PictureMaker:
+    """Makes one video's pictures."""
+
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()
+
+    def __call__(self, shown: Shown, pixel_aspect: float) -> Picture:
+        frame = shown.frame
+        check_picture_size(frame.width, frame.height)
+        pixels = _on_device(frame) if frame.format.name == "cuda" else self._on_cpu(shown)
+        return Orientation.of(frame).upright(pixels, pixel_aspect)
+
+    def _on_cpu(self, shown: Shown) -> torch.Tensor:
+        frame = _deinterlaced(shown) if shown.frame.interlaced_frame else shown.frame
+        is_hdr = frame.color_trc in (colour.PQ, colour.HLG)
+        try:
+            rgb = self._reformatter.reformat(
+                frame, format="rgb48le" if is_hdr else "rgb24", interpolation=Interpolation.BICUBIC, threads=1
+            )
+        except av.FFmpegError as error:
+            raise VideoError(f"its {frame.format.name} pixels cannot be converted to RGB") from error
+        values = rgb.to_ndarray()
+        # A bottom-up picture has a negative stride, which torch refuses.
+        pixels = torch.from_numpy(values if values.strides[0] > 0 else values.copy())
+        if is_hdr:
+            pixels = colour.tone_map(pixels, frame.color_trc, frame.color_primaries)
+        return pixels.permute(2, 0, 1)
+
+
+def _on_device(frame: VideoFrame) -> torch.Tensor:
+    if (
+        frame.interlaced_frame
+        or frame.width % 2
+        or frame.height % 2
+        or frame.color_trc in (colour.PQ, colour.HLG)
+        or frame.colorspace not in colour.LUMA_SHARES
+        or frame.sw_format is None
+        or frame.sw_format.name != "nv12"
+    ):
+        raise UnsuitedToDevice
+    # FFmpeg fills the planes on CUDA's default stream, as torch reads them, so neither has to wait.
+    luma, chroma = (torch.from_dlpack(plane.__dlpack__()) for plane in frame.planes)
+    return colour.nv12_to_rgb(luma, chroma, frame.colorspace, frame.color_range == ColorRange.JPEG)
+
+
+def _deinterlaced(shown: Shown) -> VideoFrame:
+    frame = shown.frame
+    layout = (frame.width, frame.height, frame.format.name)
+    before, after = (
+        [other] if other is not None and (other.width, other.height, other.format.name) == layout else []
+        for other in (shown.before, shown.after)
+    )
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add(
+        "buffer",
+        video_size=f"{frame.width}x{frame.height}",
+        pix_fmt=frame.format.name,
+        time_base=str(Fraction(1, 25)),
+        colorspace=str(frame.colorspace),
+        range=str(frame.color_range),
+    )
+    graph.link_nodes(source, graph.add("yadif"), graph.add("buffersink")).configure()
+    for one in (*before, frame, *after, None):
+        graph.vpush(one)
+    return [graph.vpull() for _ in range(len(before) + 1)][-1]

@@ -1,0 +1,77 @@
+"""Reaching any packet of a video. FFmpeg's seeks are approximate, so each is checked against the table."""
+
+from collections.abc import Iterator
+
+import av
+import numpy as np
+
+from framebank.extractors.errors import VideoError
+from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.timeline import PacketTable
+
+# Over fewer bytes than this, reading on is as quick as a seek.
+_READ_THROUGH_BYTES = 1 << 19
+
+
+class PacketCursor:
+    def __init__(self, video: Video, table: PacketTable) -> None:
+        self._video = video
+        self._table = table
+        self._packets: Iterator[av.Packet] = iter(())
+        self._next = len(table.pts)
+        self._can_seek = True
+
+    def read(self, first: int, last: int) -> Iterator[tuple[int, av.Packet]]:
+        """Packets `first` to `last`, inclusive, with their numbers."""
+        for number in range(first, last + 1):
+            yield number, self._packet(number)
+
+    def _packet(self, number: int) -> av.Packet:
+        packet = None
+        if number == self._next or (number > self._next and not self._worth_seeking(number)):
+            packet = self._read_on(number)
+        elif self._can_seek:
+            packet = self._seek(number)
+        if packet is None:
+            # One miss at the very start says nothing about the rest of the file.
+            self._can_seek &= number == 0
+            self._video.reopen()
+            self._start_reading()
+            self._next = 0
+            packet = self._read_on(number)
+        if packet is None:
+            raise VideoError("the file changed while it was being read")
+        self._next = number + 1
+        return packet
+
+    def _worth_seeking(self, number: int) -> bool:
+        return self._can_seek and self._table.sizes[self._next : number].sum() > _READ_THROUGH_BYTES
+
+    def _start_reading(self) -> None:
+        self._packets = (packet for packet in self._video.packets() if packet.size)
+
+    def _read_on(self, number: int) -> av.Packet | None:
+        for at, packet in enumerate(self._packets, start=self._next):
+            if at == number:
+                return packet if self._is(packet, number) else None
+        return None
+
+    def _seek(self, number: int) -> av.Packet | None:
+        table = self._table
+        earlier = table.entries[: np.searchsorted(table.entries, number)]
+        # Some containers index by presentation time, some by decoding time, and some land late.
+        for stamp in (table.pts[number], table.dts[number], *table.dts[earlier[:-3:-1]]):
+            try:
+                self._video.container.seek(int(stamp), stream=self._video.stream)
+            except av.FFmpegError:
+                return None
+            self._start_reading()
+            for packet in self._packets:
+                if self._is(packet, number):
+                    return packet
+                if packet.dts is not None and packet.dts > table.pts[number]:
+                    break
+        return None
+
+    def _is(self, packet: av.Packet, number: int) -> bool:
+        return bool(packet.pts == self._table.pts[number] and packet.size == self._table.sizes[number])

@@ -1,0 +1,121 @@
+"""Entries: what a shard says about a video."""
+
+import math
+import secrets
+import time
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+WHOLE = (0.0, math.inf)
+_63_BITS = 2**63 - 1
+
+
+class Kind(IntEnum):
+    ROWS = 0
+    REMOVED = 1
+    MOVED = 2
+    FAILED = 3
+
+
+class Identity(NamedTuple):
+    id: str
+    origin: int
+    """The same in every entry about this video, through moves and changes, in every feature."""
+    claimed: int
+    """The generation that gave it its id. If two writers give one id to two videos, the earlier keeps it."""
+
+
+class FileState(NamedTuple):
+    size: int = -1
+    mtime_ns: int = 0
+    fingerprint: int = 0
+    stamp: int = 0
+    """A digest of path, size, time stamp, clip and given id. While it holds, nothing has to be read."""
+
+
+class Rows(NamedTuple):
+    features: np.ndarray
+    """fp16, rows x dim."""
+    start: np.ndarray
+    end: np.ndarray
+    """Seconds in the source video; NaN where imported rows did not say."""
+    shots: np.ndarray | None = None
+    """Each row's shot id."""
+
+    def take(self, which: slice | np.ndarray) -> "Rows":
+        shots = None if self.shots is None else self.shots[which]
+        return Rows(self.features[which], self.start[which], self.end[which], shots)
+
+    @staticmethod
+    def joined(parts: "list[Rows]") -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        features, start, end, shots = zip(*parts, strict=True)
+        all_shots = None if shots[0] is None else np.concatenate(shots)
+        return Rows(np.concatenate(features), np.concatenate(start), np.concatenate(end), all_shots)
+
+    def checksum(self) -> int:
+        state = xxhash.xxh3_64()
+        for values in self[:3]:
+            state.update(np.ascontiguousarray(values).data)
+        return state.intdigest() & _63_BITS
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Kind
+    generation: int
+    identity: Identity
+    source: str
+    clip: tuple[float, float] = WHOLE
+    state: FileState = FileState()  # noqa: RUF009
+    shots_digest: int = 0
+    duration: float = 0.0
+    rows: Rows | None = None
+    first_row: int = 0
+    total_rows: int = 0
+    error: str = ""
+
+
+# Numbers only, so that millions of entries load and sort without making a string.
+ENTRY = np.dtype(
+    [
+        ("kind", "u1"),
+        ("generation", "<i8"),
+        ("origin", "<i8"),
+        ("claimed", "<i8"),
+        ("id_digest", "<i8"),
+        ("source_digest", "<i8"),
+        ("clip_start", "<f8"),
+        ("clip_end", "<f8"),
+        ("size", "<i8"),
+        ("mtime_ns", "<i8"),
+        ("fingerprint", "<i8"),
+        ("stamp", "<i8"),
+        ("shots_digest", "<i8"),
+        ("duration", "<f8"),
+        ("offset", "<i8"),
+        ("count", "<i4"),
+        ("first_row", "<i4"),
+        ("total_rows", "<i4"),
+        ("checksum", "<i8"),
+    ]
+)
+
+
+def to_bytes(text: str) -> bytes:
+    """File names need not be valid UTF-8, and keep their bytes."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def digest(data: str | bytes, seed: int = 0) -> int:
+    return xxhash.xxh3_64_intdigest(to_bytes(data) if isinstance(data, str) else data, seed) & _63_BITS
+
+
+def next_generation(highest_seen: int) -> int:
+    """Above all that the writer has seen, whatever its clock says, and its own among concurrent writers."""
+    return max(time.time_ns(), highest_seen + 1) + secrets.randbelow(1 << 20)

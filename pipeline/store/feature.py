@@ -1,0 +1,265 @@
+"""Reading one feature: a snapshot of its shards, seen through the catalogue."""
+
+import functools
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from framebank.extractors.errors import FramebankError
+from framebank.pipeline.store.catalogue import Catalogue, positions_in
+from framebank.pipeline.store.entries import ENTRY, Entry, Rows, digest
+from framebank.pipeline.store.shard import Shard
+from framebank.pipeline.store.spec import FeatureSpec
+
+T = TypeVar("T")
+_BLOCK_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole units, side by side. A unit is a shot if the feature has shots, and otherwise a video."""
+
+    ids: list[str]
+    videos: list[str]
+    bounds: np.ndarray
+    """Unit n has the rows from `bounds[n]` up to `bounds[n + 1]`."""
+    rows: Rows
+
+    @classmethod
+    def of(cls, units: Sequence[tuple[str, str, Rows]]) -> "Block":
+        ids, videos, rows = (list(column) for column in zip(*units, strict=True))
+        return cls(ids, videos, np.cumsum([0, *(len(part.start) for part in rows)]), Rows.joined(rows))
+
+    def __iter__(self) -> Iterator[tuple[str, str, Rows]]:
+        spans = itertools.pairwise(self.bounds.tolist())
+        for unit, video, (first, stop) in zip(self.ids, self.videos, spans, strict=True):
+            yield unit, video, self.rows.take(slice(first, stop))
+
+
+class Feature:
+    """The rows of one feature as they were when it was opened. Rows are read when they are asked for."""
+
+    def __init__(self, folder: Path, spec: FeatureSpec, known: Iterable[Shard] = ()) -> None:
+        self.folder = folder
+        self.name = folder.name
+        self.spec = spec
+        self.shards = _load_shards(folder, {shard.path.name: shard for shard in known})
+        self.dim = max((shard.dim for shard in self.shards), default=0)
+        for shard in self.shards:
+            if shard.spec != spec or shard.dim not in (0, self.dim):
+                raise FramebankError(f"{shard.path}: its rows were not made like the rest of {self.name}")
+        self.shard_bounds = np.cumsum([0, *(len(shard.entries) for shard in self.shards)])
+        # As bytes, since NumPy copies records field by field.
+        tables = [np.zeros(0, np.uint8), *(shard.entries.view(np.uint8) for shard in self.shards)]
+        self.entries = np.concatenate(tables).view(ENTRY)
+        for shard, (first, stop) in zip(self.shards, itertools.pairwise(self.shard_bounds), strict=True):
+            shard.entries = self.entries[first:stop]
+        self.catalogue = Catalogue(self.entries)
+        self._successor: Feature | None = None
+        self._indexes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def __len__(self) -> int:
+        return len(self.catalogue.origins)
+
+    def __contains__(self, video: str) -> bool:
+        return self.number_of(video) is not None
+
+    def __getitem__(self, video: str) -> Rows:
+        number = self.number_of(video)
+        rows = None if number is None else self.read([number])[0]
+        if rows is None:
+            raise KeyError(video)
+        return rows[1]
+
+    def reopened(self) -> "Feature":
+        """The feature as it is now."""
+        return Feature(self.folder, self.spec, self.shards)
+
+    @functools.cached_property
+    def heads(self) -> np.ndarray:
+        """Per video, the position in `entries` of its first part."""
+        return self.catalogue.heads
+
+    @property
+    def row_count(self) -> int:
+        return int(self.entries["total_rows"][self.heads].sum())
+
+    @functools.cached_property
+    def ids(self) -> list[str]:
+        """The video ids, sorted."""
+        return sorted(name for name in self.ids_of(range(len(self))) if name is not None)
+
+    def ids_of(self, numbers: Iterable[int]) -> list[str | None]:
+        return self._despite_compaction(Feature._ids_of, numbers)
+
+    def number_of(self, video: str) -> int | None:
+        for number in self.find("id_digest", digest(video)):
+            if not self.catalogue.renamed[number]:
+                return number
+        if "~" in video:
+            numbers = self.find("id_digest", digest(video.rpartition("~")[0]))
+            return next((n for n, name in zip(numbers, self.ids_of(numbers), strict=True) if name == video), None)
+        return None
+
+    def find(self, field: str, value: int) -> list[int]:
+        """The videos whose newest entry has this value."""
+        values, numbers = self.index(field)
+        return numbers[values.searchsorted(value) : values.searchsorted(value, "right")].tolist()
+
+    def index(self, field: str) -> tuple[np.ndarray, np.ndarray]:
+        """A field of the videos' newest entries, sorted, and the video of each value."""
+        if field not in self._indexes:
+            values = self.entries[field][self.heads if field == "id_digest" else self.catalogue.locations]
+            order = np.argsort(values)
+            self._indexes[field] = values[order], order
+        return self._indexes[field]
+
+    def location(self, number: int) -> Entry | None:
+        """The newest entry about a video, without rows."""
+        return self._despite_compaction(Feature._locations, [number])[0]
+
+    def entry_at(self, position: int, rows: Rows | None = None) -> Entry:
+        shard = int(self.shard_bounds.searchsorted(position, "right")) - 1
+        return self.shards[shard].entry(position - self.shard_bounds[shard], rows)
+
+    def failures(self) -> list[Entry]:
+        try:
+            return [self.entry_at(position) for position in self.catalogue.failures]
+        except FileNotFoundError:
+            return self.reopened().failures()
+
+    def read(self, numbers: Iterable[int]) -> list[tuple[str, Rows] | None]:
+        """Each video's id and rows; None if it has been removed and compacted away since the snapshot."""
+        return self._despite_compaction(Feature._read, numbers)
+
+    def blocks(self, ids: Iterable[str] | None = None) -> Iterator[Block]:
+        """Every unit once, in the order of the disk. `ids` names videos or shots; all must be there."""
+        missing = None if ids is None else set(ids)
+        numbers, whole = np.arange(len(self)), set()
+        if missing is not None:
+            found = {name: number for name in missing if (number := self.number_of(name)) is not None}
+            whole, missing = set(found), missing - set(found)
+            if not (missing and self.spec.shots):
+                self._require_none(missing)
+                numbers = np.array(list(found.values()), int)
+        for videos in self.in_disk_order(numbers):
+            units = [unit for video in self.read(videos) if video for unit in units_of(*video)]
+            if missing is not None:
+                units = [unit for unit in units if unit[1] in whole or unit[0] in missing]
+                missing.difference_update(unit[0] for unit in units)
+            if units:
+                yield Block.of(units)
+        self._require_none(missing or set())
+
+    def in_disk_order(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """The videos in groups of a size to read at once."""
+        numbers = numbers[np.argsort(self.heads[numbers])]
+        sizes = self.entries["total_rows"][self.heads[numbers]].astype(np.int64) * 2 * self.dim
+        return np.split(numbers, np.flatnonzero(np.diff(np.cumsum(sizes) // _BLOCK_BYTES)) + 1)
+
+    def rows_at(self, positions: np.ndarray) -> list[Rows]:
+        found: dict[int, Rows] = {}
+        for shard, local, own in self._by_shard(positions):
+            found.update(zip(own, shard.rows(shard.entries[local]), strict=True))
+        return [found[position] for position in positions.tolist()]
+
+    def _read(self, numbers: np.ndarray) -> list[tuple[str, Rows]]:
+        bounds = self.catalogue.bounds
+        spans = list(zip(bounds[numbers].tolist(), bounds[numbers + 1].tolist(), strict=True))
+        positions = self.catalogue.parts[[at for first, stop in spans for at in range(first, stop)]]
+        parts = zip(self.entries["first_row"][positions].tolist(), self.rows_at(positions), strict=True)
+        videos = [_stitched(list(itertools.islice(parts, stop - first))) for first, stop in spans]
+        return list(zip(self._ids_of(numbers), videos, strict=True))
+
+    def _ids_of(self, numbers: np.ndarray) -> list[str]:
+        found: dict[int, str] = {}
+        for shard, local, own in self._by_shard(self.heads[numbers]):
+            found.update(zip(own, shard.texts("ids")[local], strict=True))
+        ids = [found[position] for position in self.heads[numbers].tolist()]
+        for at in np.flatnonzero(self.catalogue.renamed[numbers]):
+            ids[at] = distinguished(ids[at], int(self.catalogue.origins[numbers[at]]))
+        return ids
+
+    def _locations(self, numbers: np.ndarray) -> list[Entry]:
+        entries = [self.entry_at(position) for position in self.catalogue.locations[numbers]]
+        names = self._ids_of(numbers)
+        return [replace(e, identity=e.identity._replace(id=n)) for e, n in zip(entries, names, strict=True)]
+
+    def _by_shard(self, positions: np.ndarray) -> Iterator[tuple[Shard, np.ndarray, list[int]]]:
+        groups = defaultdict(list)
+        shards = self.shard_bounds.searchsorted(positions, "right") - 1
+        for shard, position in zip(shards.tolist(), positions.tolist(), strict=True):
+            groups[shard].append(position)
+        for shard, own in groups.items():
+            yield self.shards[shard], np.array(own) - self.shard_bounds[shard], own
+
+    def _despite_compaction(
+        self, read: Callable[["Feature", np.ndarray], Sequence[T]], videos: Iterable[int]
+    ) -> list[T | None]:
+        numbers = np.fromiter(videos, np.int64)
+        try:
+            return list(read(self, numbers))
+        except FileNotFoundError:
+            self._successor = successor = self._successor or self.reopened()
+        numbers = positions_in(successor.catalogue.origins, self.catalogue.origins[numbers])
+        found = iter(successor._despite_compaction(read, numbers[numbers >= 0]))
+        return [next(found) if number >= 0 else None for number in numbers]
+
+    def _require_none(self, missing: set[str]) -> None:
+        if missing:
+            raise FramebankError(f"{self.folder}: lacks {some_of(missing)}")
+
+
+def distinguished(video: str, origin: int) -> str:
+    return f"{video}~{origin >> 31:08x}"
+
+
+def some_of(ids: Iterable[Any]) -> str:
+    names = sorted(map(str, ids))
+    shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+    return f"{len(names):,} of the ids: {shown}"
+
+
+def units_of(video: str, rows: Rows) -> list[tuple[str, str, Rows]]:
+    """Unit id, video id and rows of each of a video's units."""
+    if rows.shots is None:
+        return [(video, video, rows)]
+    bounds = [0, *(np.flatnonzero(rows.shots[1:] != rows.shots[:-1]) + 1).tolist(), len(rows.shots)]
+    return [(rows.shots[first], video, rows.take(slice(first, stop))) for first, stop in itertools.pairwise(bounds)]
+
+
+def shard_names(folder: Path) -> set[str]:
+    return {name for name in os.listdir(folder) if name.endswith(".h5") and not name.startswith(".")}
+
+
+def _stitched(parts: list[tuple[int, Rows]]) -> Rows:
+    """Parts overlap where a piece of work was done twice."""
+    if len(parts) == 1:
+        return parts[0][1]
+    pieces, reached = [], 0
+    for first_row, rows in parts:
+        pieces.append(rows.take(slice(reached - first_row, None)))
+        reached = first_row + len(rows.start)
+    return Rows.joined(pieces)
+
+
+def _load_shards(folder: Path, loaded: dict[str, Shard]) -> list[Shard]:
+    """One listing can miss both a shard that a compaction removes and the one that replaces it; two cannot."""
+    earlier: set[str] | None = None
+    while True:
+        names = shard_names(folder)
+        try:
+            for name in names - loaded.keys():
+                loaded[name] = Shard(folder / name)
+        except FileNotFoundError:
+            earlier = None
+            continue
+        if earlier is not None and earlier <= names:
+            return [loaded[name] for name in sorted(names)]
+        earlier = names

@@ -1,0 +1,67 @@
+"""What makes two sets of rows the same feature."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from framebank.extractors.errors import UsageError
+from framebank.pipeline.limits import MAX_FPS, MAX_ROWS
+
+PICTURE_RECIPE = 1
+
+
+@dataclass(frozen=True)
+class Sampling:
+    kind: Literal["fps", "frames", "keyframes", "segments", "rows"]
+    """`segments` is a segment model's own window and stride; `rows` is imported rows of unknown rate."""
+    value: float = 0
+
+    @classmethod
+    def from_options(cls, fps: float | None, frames: int | None, keyframes: bool) -> "Sampling | None":
+        if (fps is not None) + (frames is not None) + keyframes > 1:
+            raise UsageError("give only one of --fps, --frames and --keyframes")
+        if fps is not None:
+            if not 1e-6 <= fps <= MAX_FPS:
+                raise UsageError(f"--fps must be between 0.000001 and {MAX_FPS}, not {fps:g}")
+            return cls("fps", float(fps))
+        if frames is not None:
+            if not 1 <= frames <= MAX_ROWS:
+                raise UsageError(f"--frames must be between 1 and {MAX_ROWS:,}, not {frames}")
+            return cls("frames", frames)
+        return cls("keyframes") if keyframes else None
+
+    def __str__(self) -> str:
+        return (np.format_float_positional(float(self.value), trim="-") if self.value else "") + self.kind
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    model: str
+    weights: str
+    """The digest of the model's files."""
+    sampling: Sampling
+    pixels: str = "square"
+    int8: bool = False
+    shots: bool = False
+    imported: bool = False
+    recipe: int = PICTURE_RECIPE
+
+    @property
+    def name(self) -> str:
+        flags = {"stored": self.pixels == "stored", "int8": self.int8, "shots": self.shots}
+        marks = [mark for mark, is_set in (flags | {"imported": self.imported}).items() if is_set]
+        return "-".join([f"{folder_safe(self.model)}@{self.sampling}", *marks])
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), sort_keys=True)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "FeatureSpec":
+        return cls(**values | {"sampling": Sampling(**values["sampling"])})
+
+
+def folder_safe(model: str) -> str:
+    return re.sub(r"[^\w.+-]", "-", model).lstrip(".")[:160]

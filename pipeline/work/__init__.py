@@ -1,0 +1,1 @@
+"""Deciding what to extract, and the worker that does it."""
