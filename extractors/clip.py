@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 
 from framebank.extractors.base import Checkpoint, Extractor, Preprocess
+from framebank.extractors.clip_text import ClipText, residual_block
 from framebank.extractors.errors import FramebankError, UsageError
 from framebank.extractors.layers import Affine
 from framebank.extractors.vit import Architecture, BlockWeights, Tensors, VisionTransformer
@@ -25,15 +27,7 @@ _PLAIN_VIT_SETTINGS = {"image_size", "layers", "width", "patch_size", "head_widt
 class _ImageTower:
     def __init__(self, model: Extractor, tensors: Tensors, heads: int, depth: int, quick_gelu: bool) -> None:
         def block(number: int) -> BlockWeights:
-            at = f"transformer.resblocks.{number}"
-            weights = BlockWeights(
-                attention_norm=tensors.affine(f"{at}.ln_1"),
-                qkv=Affine(tensors[f"{at}.attn.in_proj_weight"], tensors[f"{at}.attn.in_proj_bias"]),
-                out=tensors.affine(f"{at}.attn.out_proj"),
-                mlp_norm=tensors.affine(f"{at}.ln_2"),
-                up=tensors.affine(f"{at}.mlp.c_fc"),
-                down=tensors.affine(f"{at}.mlp.c_proj"),
-            )
+            weights = residual_block(tensors, number)
             return weights.quick_gelu_as_silu() if quick_gelu else weights
 
         kernel = tensors["conv1.weight"]
@@ -69,8 +63,8 @@ class Clip(Extractor):
         super().__init__(checkpoint, device, precision)
         size, width, depth = _OPENAI_TOWERS[str(checkpoint.card.architecture)]
         self.preprocess = Preprocess((size, size), size, "bicubic", MEAN, STD)
-        with safe_open(checkpoint.path, "pt") as file:
-            tensors = Tensors(file.get_tensor, file.keys(), "visual.")
+        with self._opened() as (read, names):
+            tensors = Tensors(read, names, "visual.")
             self._tower = _ImageTower(self, tensors, width // 64, depth, quick_gelu=True)
         self.dim = self._tower.dim
         self.batch_size = self._tower.transformer.batch_size
@@ -79,23 +73,18 @@ class Clip(Extractor):
         return self._tower(pixels)
 
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
-        tower, tokenizer = self._text_side
-        return tower(tokenizer(list(texts)).to(self.device))
+        return self.text_tower.encode(texts)
 
     @functools.cached_property
-    def _text_side(self) -> tuple[Any, Any]:
-        import open_clip
+    def text_tower(self) -> ClipText:
+        with self._opened() as (read, names):
+            return ClipText(Tensors(read, [name for name in names if not name.startswith("visual.")], ""), self.device)
 
-        architecture = str(self.checkpoint.card.architecture)
-        with torch.device("meta"):
-            model = open_clip.CLIP(**open_clip.get_model_config(architecture))
-        model.visual = torch.nn.Identity()
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Callable[[str], torch.Tensor], list[str]]]:
+        """How to read a tensor by OpenAI's name for it, and those names."""
         with safe_open(self.checkpoint.path, "pt") as file:
-            names = [name for name in list(file.keys()) if not name.startswith("visual.")]
-            model.load_state_dict({name: file.get_tensor(name).float() for name in names}, assign=True)
-        length = model.context_length
-        model.attn_mask = torch.full((length, length), -torch.inf).triu(1)
-        return model.to(self.device).eval().encode_text, open_clip.get_tokenizer(architecture)
+            yield file.get_tensor, list(file.keys())
 
 
 class OpenClip(Extractor):

@@ -27,6 +27,7 @@ DEFAULT_MODEL = "clip-vit-b32"
 _CLIP = "framebank.extractors.clip:Clip"
 _OPEN_CLIP = "framebank.extractors.clip:OpenClip"
 _OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
+_OPEN_CLIP_CONFIG = "open_clip_config.json"
 _TIMM = "framebank.extractors.timm_models:Timm"
 _TIMM_FILES = ("model.safetensors", "config.json")
 
@@ -125,7 +126,8 @@ def resolve(text: str) -> Checkpoint:
             repo = default_repo(rest)
         card = ModelCard(reference.name, _TIMM, repo=repo, files=_TIMM_FILES)
     else:
-        repo, files = None, (_OPEN_CLIP_WEIGHTS,)
+        repo = None
+        files: tuple[str, ...] = (_OPEN_CLIP_WEIGHTS,) if "/" in rest else (_OPEN_CLIP_WEIGHTS, _OPEN_CLIP_CONFIG)
         if reference.local is None:
             from framebank.extractors.clip import published_file
 

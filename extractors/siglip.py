@@ -25,9 +25,7 @@ class _AttentionPool:
         def placed(layer: Affine) -> tuple[torch.Tensor, torch.Tensor]:
             return layer.weight.to(device, dtype, copy=True), layer.bias.to(device, dtype, copy=True)
 
-        weight, bias = placed(
-            Affine(tensors["head.attention.in_proj_weight"], tensors["head.attention.in_proj_bias"])
-        )
+        weight, bias = placed(Affine(tensors["head.attention.in_proj_weight"], tensors["head.attention.in_proj_bias"]))
         query_weight, key_weight, self._value_weight = weight.view(3, shape.heads, -1, weight.shape[1])
         query_bias, _, self._value_bias = bias.view(3, shape.heads, -1)
         query = query_weight @ tensors["head.probe"].flatten().to(device, dtype) + query_bias
@@ -93,9 +91,7 @@ class Siglip(Extractor):
         tower, tokenizer = self._text_side
         # SigLIP pools at the last position, so the padding is part of the input.
         length = tower.config.max_position_embeddings
-        tokens = tokenizer(
-            list(texts), padding="max_length", max_length=length, truncation=True, return_tensors="pt"
-        )
+        tokens = tokenizer(list(texts), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         return tower(input_ids=tokens["input_ids"].to(self.device)).pooler_output
 
     @functools.cached_property

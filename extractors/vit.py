@@ -174,6 +174,9 @@ class Tensors:
         self._prefix = prefix
         self._unread = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._unread:
             raise ValueError(f"the tensor {self._prefix}{name} is missing")

@@ -1,11 +1,14 @@
 """Finding a model's files, on the hub or in a local folder."""
 
 import hashlib
+import logging
 import re
 from pathlib import Path
 
 from framebank.extractors.base import Checkpoint, ModelCard
 from framebank.extractors.errors import FramebankError
+
+log = logging.getLogger("framebank")
 
 
 def cached_files(card: ModelCard) -> list[Path] | None:
@@ -28,7 +31,10 @@ def find_checkpoint(card: ModelCard, local: Path | None) -> Checkpoint:
         path = (cached_files(card) or _download(card))[0]
     else:
         return Checkpoint(card, None, "none")
-    return Checkpoint(card, path, _sha256(path))
+    digests = [_sha256(file) for file in (path, *(path.parent / name for name in card.files[1:]))]
+    # The other files set the preprocessing, and so are part of what makes a feature.
+    digest = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+    return Checkpoint(card, path, digest)
 
 
 def _download(card: ModelCard) -> list[Path]:
@@ -36,6 +42,7 @@ def _download(card: ModelCard) -> list[Path]:
 
     # The hub client adds library versions to its requests unless told not to.
     constants.HF_HUB_DISABLE_TELEMETRY = True
+    log.info("fetching %s from huggingface.co/%s", card.name, card.repo)
     try:
         return [Path(hf_hub_download(card.repo or "", name)) for name in card.files]
     except Exception as error:  # the client raises its own, its HTTP library's and the system's errors

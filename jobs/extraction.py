@@ -102,6 +102,7 @@ def extract(
         with ExitStack() as stack:
             stack.callback(line.clear)
             stack.callback(journal.commit)
+            recorder.write("running")
             runner = stack.enter_context(closing(_runner(setup, device, devices, ray, workers, found)))
             backlog = stack.enter_context(closing(Backlog(tasks)))
             scheduler = Scheduler(setup, runner, backlog, journal, report)

@@ -48,7 +48,7 @@ class _Job:
 @dataclass
 class _Worker:
     lanes: int = 0
-    """None until it is ready."""
+    """0 until it is ready."""
     jobs: dict[int, _Job] = field(default_factory=dict)
     undecoded: set[int] = field(default_factory=set)
     started: set[int] = field(default_factory=set)

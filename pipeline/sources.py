@@ -14,10 +14,10 @@ from framebank.pipeline.id_lists import id_problem, unquoted
 from framebank.pipeline.store.entries import WHOLE
 from framebank.pipeline.tables import NoHeader, Record, read_lines, read_table
 
-VIDEO_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in "mp4 mov mkv webm avi m4v ts mts m2ts m2t mpg mpeg mpe m2v vob wmv asf flv f4v ogv 3gp 3g2 mxf "
-    "gif ivf y4m h264 264 h265 265 hevc obu rm rmvb dv divx qt nut wtv".split()
+VIDEO_SUFFIXES = (
+    *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".ts", ".mts", ".m2ts", ".m2t", ".mpg", ".mpeg", ".mpe"),
+    *(".m2v", ".vob", ".wmv", ".asf", ".flv", ".f4v", ".ogv", ".3gp", ".3g2", ".mxf", ".gif", ".ivf", ".y4m"),
+    *(".h264", ".264", ".h265", ".265", ".hevc", ".obu", ".rm", ".rmvb", ".dv", ".divx", ".qt", ".nut", ".wtv"),
 )
 _TEXT_SUFFIXES = (".txt", ".lst", ".list")
 _MANIFEST_SUFFIXES = (*_TEXT_SUFFIXES, ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from framebank.extractors.errors import FramebankError
-from framebank.pipeline.limits import MAX_LINE_CHARACTERS
+from framebank.pipeline.limits import MAX_JSON_BYTES, MAX_LINE_CHARACTERS
 
 Columns = Mapping[str, Sequence[str]]
 """Each wanted column with the headings that mean it, the most specific first."""
@@ -90,6 +90,15 @@ def parse_json(text: str | bytes, where: object) -> Any:
         return json.loads(text, parse_int=str, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise FramebankError(f"{where}: is not valid JSON ({str(error)[:100]})") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise FramebankError(f"{path}: is larger than {MAX_JSON_BYTES >> 30} GiB; use JSON Lines")
+        return parse_json(path.read_bytes(), path)
+    except OSError as error:
+        raise FramebankError(f"{path}: cannot be read: {error.strerror}") from error
 
 
 def read_table(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Record]:

@@ -79,9 +79,7 @@ class Video:
 
 def check_picture_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise VideoError(
-            f"the picture is {width}x{height}; the limit is {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side"
-        )
+        raise VideoError(f"the picture is {width}x{height}; the limit is {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side")
 
 
 def _open(path: str, hardware: HWAccel | None = None) -> tuple[InputContainer, VideoStream]:

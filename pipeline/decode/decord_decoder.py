@@ -66,9 +66,7 @@ def _witnesses(video: Video, timeline: Timeline, checked: np.ndarray) -> dict[in
     return pictures
 
 
-def _read(
-    reader: decord.VideoReader, video: Video, timeline: Timeline, frames: np.ndarray
-) -> Iterator[torch.Tensor]:
+def _read(reader: decord.VideoReader, video: Video, timeline: Timeline, frames: np.ndarray) -> Iterator[torch.Tensor]:
     table = timeline.packets
     assert table is not None
     closed_gops = np.array_equal(table.of_frame[timeline.keyframes], timeline.keyframes)

@@ -38,7 +38,7 @@ class Orientation(NamedTuple):
     def of(cls, frame: VideoFrame) -> "Orientation":
         """From the display matrix, to the nearest quarter turn. `frame.rotation` would miss mirroring."""
         # `frame.side_data` would tie the frame into a reference cycle, and hold its memory.
-        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
         if matrix is None:
             return cls()
         a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -60,7 +60,7 @@ class FeatureSpec:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "FeatureSpec":
-        return cls(**values | {"sampling": Sampling(**values["sampling"])})
+        return replace(cls(**values), sampling=Sampling(**values["sampling"]))
 
 
 def folder_safe(model: str) -> str:

@@ -95,15 +95,15 @@ class Collector:
                     for target, share in work.shares.items()
                     if work.started <= began_by and (share.made < len(share.todo) or work.is_decoded)
                 ]
-                entries = defaultdict(list)
+                entries: dict[int, list[Entry]] = defaultdict(list)
                 for _, target, share in sorted(taken, key=lambda item: item[0].number):
                     entries[target] += _parts(share)
                     share.finished = {}
                 self._bytes = 0
             for number, own in entries.items():
                 if own:
-                    target = self._setup.targets[number]
-                    write_shard(target.folder, target.spec, own, self._setup.run)
+                    feature = self._setup.targets[number]
+                    write_shard(feature.folder, feature.spec, own, self._setup.run)
             rows = sum(len(entry.rows.start) for own in entries.values() for entry in own if entry.rows)
             if done or rows:
                 self._emit(Committed([work.number for work in done], rows))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,7 +46,7 @@ class Planner:
         self._failing = {f.name: np.sort(f.entries["origin"][f.catalogue.failures]) for f in store.features}
         self._unfinished = [f.entries["origin"][f.catalogue.unfinished] for f in features]
 
-    def tasks(self, sources: Iterable[Source], forget_gone: bool = True) -> Iterator[Task]:
+    def tasks(self, sources: Iterable[Source], forget_gone: bool = True) -> Generator[Task, None, None]:
         """Moves are recorded on the way. Some tasks carry an error, and need no worker."""
         stream = iter(sources)
         deferred: list[Source] = []

@@ -36,13 +36,15 @@ def choose_features(
     choices: dict[FeatureSpec, Choice] = {}
     default = [*dict.fromkeys(label.spec.model for label in stored.values())] or [registry.DEFAULT_MODEL]
     for text in models or default:
-        name, _, path = text.partition("=")
+        name = text.partition("=")[0]
         if name in extracted:
             own, text = [extracted[name]], text.replace(name, extracted[name].spec.model, 1)
         else:
             own = [label for label in stored.values() if label.spec.model == registry.parse_reference(text).name]
         reference = registry.parse_reference(text)
-        options = given | ({"sampling": Sampling("segments")} if registry.level_of(reference.name) != "frame" else {})
+        options: dict[str, Any] = given | (
+            {"sampling": Sampling("segments")} if registry.level_of(reference.name) != "frame" else {}
+        )
         own = [label for label in own if all(getattr(label.spec, k) == v for k, v in options.items())] or own
         for like in own or [_like_the_rest(store, reference.name, list(stored.values()), options)]:
             follows = bool(own) and reference.local is None

@@ -42,7 +42,7 @@ class Worker:
         # TF32 keeps ten bits, which is not what fp32 promises.
         torch.backends.cudnn.allow_tf32 = False
         self._batchers = _load(setup, device)
-        decoders, decoding = _decoders(setup.decoder, device, seat.cores)
+        decoders, decoding = lane_decoders(setup.decoder, device, seat.cores)
         self._lanes = [Lane(setup, self._batchers, self._collector, decoder, emit) for decoder in decoders]
         for lane in self._lanes:
             self._start(self._drive, lane, device)
@@ -145,7 +145,7 @@ def _load(setup: Setup, device: torch.device) -> list[Batcher]:
     return [loaded[target.spec.model, target.spec.weights, target.spec.int8] for target in setup.targets]
 
 
-def _decoders(name: str, device: torch.device, cores: int) -> tuple[list[Decoder], str]:
+def lane_decoders(name: str, device: torch.device, cores: int) -> tuple[list[Decoder], str]:
     """One per lane, and a description."""
     on_cpu = decoder_named(name)
     if device.type != "cuda" or name != "pyav":

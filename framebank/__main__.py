@@ -1,0 +1,3 @@
+from framebank.cli import main
+
+main()

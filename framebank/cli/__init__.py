@@ -1,0 +1,37 @@
+"""The command line. Each command is a thin call of a function of the package."""
+
+import io
+import logging
+import os
+import signal
+import sys
+
+from framebank.cli import extracting, searching, stores
+from framebank.cli.common import app
+from framebank.extractors.errors import FramebankError, UsageError
+
+__all__ = ["app", "extracting", "main", "searching", "stores"]
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    handler = logging.StreamHandler()
+    # On a terminal a message takes the place of the progress line, which is then drawn again.
+    handler.setFormatter(logging.Formatter(("\r\x1b[K" if sys.stderr.isatty() else "") + "%(message)s"))
+    log = logging.getLogger("framebank")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    # A scheduler's notice ends a job as Ctrl-C does: finished work is committed first.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="framebank")
+    except FramebankError as error:
+        log.error("error: %s", error)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        log.error("error: %s%s", f"{error.filename}: " if error.filename else "", error.strerror or error)
+        sys.exit(1)

@@ -1,0 +1,59 @@
+"""The options and output that commands share."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import framebank
+
+SOME_FAILED = 3
+
+log = logging.getLogger("framebank")
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+StoreOption = Annotated[Path, typer.Option("--store", metavar="DIR", help="The store.", readable=False)]
+ModelOption = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="A feature or its model, if several fit.")
+]
+IdsOption = Annotated[Path | None, typer.Option("--ids", metavar="FILE", help="Only these ids, one a line.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(framebank.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Extract features from videos, and search them by text.
+
+    Exit status: 0 all done; 1 the job could not run; 2 a wrong call; 3 done, but some inputs failed.
+    """
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never wrapped or cut, so that ids can be copied and piped."""
+    lines = [list(headings), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    # A file name can hold a terminal's control codes.
+    return "-" if value is None else re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", str(value))

@@ -1,0 +1,88 @@
+"""Commands that fill a store."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import framebank
+from framebank.cli.common import SOME_FAILED, IdsOption, JsonOption, StoreOption, app, log, print_json, print_table
+from framebank.cli.searching import print_hits
+
+
+@app.command()
+def extract(
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Files, folders, globs or manifests.")],
+    store: StoreOption,
+    model: Annotated[list[str] | None, Option(metavar="NAME", help="NAME or NAME=PATH; repeat for several.")] = None,
+    fps: Annotated[float | None, Option(metavar="F", help="A row per 1/F seconds.")] = None,
+    frames: Annotated[int | None, Option(metavar="N", help="N rows per video or shot.")] = None,
+    keyframes: Annotated[bool, Option("--keyframes", help="A row per keyframe.")] = False,
+    shots: Annotated[Path | None, Option(metavar="PATH", help="A table of shots, or V3C's folder.")] = None,
+    pixels: Annotated[str | None, Option(metavar="square|stored", help="Correct pixel shape, or not.")] = None,
+    device: Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    precision: Annotated[str | None, Option(metavar="P", help="auto, fp32, fp16, bf16 or int8.")] = None,
+    decoder: Annotated[str, Option(metavar="pyav|decord", help="The decoder.")] = "pyav",
+    ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Join a cluster, or start a Ray.")] = None,
+    workers: Annotated[int | None, Option(metavar="N", help="Worker processes.")] = None,
+    part: Annotated[str | None, Option(metavar="I/N", help="One of N shares, for array jobs.")] = None,
+    ids: IdsOption = None,
+    commit_seconds: Annotated[float, Option(metavar="S", help="How often finished rows are written.")] = 30,
+    stall_seconds: Annotated[float, Option(metavar="S", help="When a silent decoder counts as hung.")] = 60,
+) -> None:
+    """Store the features of every video that the store lacks.
+
+    A new store gets clip-vit-b32 at --fps 1. On an existing one, options left out follow what is stored.
+    """
+    report = framebank.extract(
+        sources,
+        store,
+        models=model or (),
+        fps=fps,
+        frames=frames,
+        keyframes=keyframes,
+        shots=shots,
+        pixels=pixels,
+        device=device,
+        precision=precision,
+        decoder=decoder,
+        ray=ray,
+        workers=workers,
+        ids=ids,
+        part=part,
+        commit_seconds=commit_seconds,
+        stall_seconds=stall_seconds,
+        progress=True,
+    )
+    log.info("%s: %s", ", ".join(report.features), report.summary())
+    raise typer.Exit(SOME_FAILED if report.failed else 0)
+
+
+@app.command()
+def run(job: Annotated[Path, Argument(metavar="JOB.yaml")]) -> None:
+    """Run a job file: an extraction and the commands after it. Run it again to resume."""
+    raise typer.Exit(framebank.run(job))
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path | None, Argument(metavar="[FOLDER]", help="Videos; four drawn clips if left out.")] = None,
+    store: Annotated[Path, Option(metavar="DIR", help="The store.")] = Path("demo-store"),
+    query: Annotated[list[str] | None, Option(metavar="TEXT", help="What to search for.")] = None,
+) -> None:
+    """Extract a folder of videos with CLIP, then search it."""
+    from framebank.jobs.demo import run_demo
+
+    report, results = run_demo(folder, store, query or ())
+    for text, hits in results.items():
+        print(f'\n$ framebank search "{text}" --store {store} --top {len(hits)}')
+        print_hits(hits)
+    raise typer.Exit(SOME_FAILED if report.failed else 0)
+
+
+@app.command()
+def models(json: JsonOption = False) -> None:
+    """List the models."""
+    cards = framebank.models()
+    print_json(cards) if json else print_table(list(cards[0]), (list(card.values()) for card in cards))

@@ -1,0 +1,67 @@
+"""Commands that look after a store."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import framebank
+from framebank.cli.common import IdsOption, JsonOption, ModelOption, StoreOption, app, log, print_json, print_table
+
+_INFO_COLUMNS = ("name", "dim", "videos", "rows", "hours", "unfinished", "shards")
+
+
+@app.command()
+def info(store: StoreOption, ids: IdsOption = None, json: JsonOption = False) -> None:
+    """List a store's features, and the files that failed."""
+    found = framebank.info(store, ids=ids)
+    if json:
+        print_json(found)
+        return
+    print_table(_INFO_COLUMNS, ([feature[column] for column in _INFO_COLUMNS] for feature in found["features"]))
+    if found["failed"]:
+        print()
+        print_table(["failed", "cause"], ([failure["source"], failure["error"]] for failure in found["failed"]))
+
+
+@app.command()
+def verify(store: StoreOption, ids: IdsOption = None) -> None:
+    """Check every shard against its checksums. Exits with 1 if one is damaged."""
+    verdict = framebank.verify(store, ids=ids)
+    for problem in verdict.problems:
+        log.error("error: %s", problem)
+    print(f"{verdict.shards:,} shards with {verdict.rows:,} rows are sound; {len(verdict.problems):,} are not")
+    raise typer.Exit(1 if verdict.problems else 0)
+
+
+@app.command()
+def export(
+    store: StoreOption,
+    out: Annotated[Path, Option(metavar="PATH", help="Where to write.")],
+    format: Annotated[str, Option(metavar="npz", help="The format.")] = "npz",
+    model: ModelOption = None,
+    ids: IdsOption = None,
+) -> None:
+    """Write a feature in a format that others read."""
+    count = framebank.export(store, out, format=format, model=model, ids=ids)
+    log.info("wrote %s items to %s", f"{count:,}", out)
+
+
+@app.command()
+def remove(
+    store: StoreOption,
+    videos: Annotated[list[str] | None, Argument(metavar="[ID]...")] = None,
+    ids: IdsOption = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="From this feature only.")] = None,
+) -> None:
+    """Remove videos. `compact` then frees their space."""
+    if bool(videos) == bool(ids):
+        raise framebank.UsageError("give either video ids or --ids")
+    log.info("removed %s videos", f"{framebank.remove(store, videos or ids or (), model=model):,}")
+
+
+@app.command()
+def compact(store: StoreOption, model: ModelOption = None) -> None:
+    """Merge small shards, and free the space of removed and replaced videos."""
+    log.info("%d shards are now %d", *framebank.compact(store, model=model))

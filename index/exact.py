@@ -1,0 +1,67 @@
+"""Exact search: every row is scored, one block at a time."""
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framebank.index.scoring import Scores, Windows, unit_length
+from framebank.pipeline.store.feature import Block
+
+# Row scores held at once.
+_SCORES_AT_ONCE = 1 << 24
+
+
+class Hit(NamedTuple):
+    """Hits sort as everything here ranks them, backwards: by score, and then by id."""
+
+    score: float
+    id: str
+    """The shot's where there are shots, and otherwise the video's."""
+    video: str
+    start: float
+    end: float
+    is_shot: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        start, end = (None if math.isnan(time) else round(time, 6) for time in (self.start, self.end))
+        values = {"video": self.video, "score": self.score, "start": start, "end": end}
+        return values | ({"shot": self.id} if self.is_shot else {})
+
+
+def scored(block: Block, queries: np.ndarray, pool: str) -> Iterator[tuple[int, Scores]]:
+    """The block's scores for a group of queries at a time, with the number of the group's first."""
+    windows, directions = Windows(block, pool, queries.shape[1]), unit_length(queries)
+    step = max(1, _SCORES_AT_ONCE * queries.shape[1] // block.rows.features.size)
+    for first in range(0, len(queries), step):
+        yield first, windows.score(directions[first : first + step])
+
+
+def best_hits(blocks: Iterable[Block], queries: np.ndarray, top: int, pool: str) -> list[list[Hit]]:
+    """Per query, best first."""
+    heaps: list[list[Hit]] = [[] for _ in queries]
+    for block in blocks:
+        for first, scores in scored(block, queries, pool):
+            for query, own in enumerate(scores.of_units):
+                heap = heaps[first + query]
+                least = np.partition(own, -top)[-top] if len(own) > top else -np.inf
+                for unit in np.flatnonzero(own >= max(least, heap[0].score if len(heap) == top else -np.inf)):
+                    span, is_shot = scores.span(query, int(unit)), block.rows.shots is not None
+                    hit = Hit(float(own[unit]), block.ids[unit], block.videos[unit], *span, is_shot)
+                    heapq.heappush(heap, hit) if len(heap) < top else heapq.heappushpop(heap, hit)
+    return [sorted(heap, reverse=True) for heap in heaps]
+
+
+def score_table(blocks: Iterable[Block], queries: np.ndarray, ids: list[str], pool: str) -> np.ndarray:
+    """Queries x ids. An id of a video that has shots gets the score of its best one."""
+    column = {name: number for number, name in enumerate(ids)}
+    table = np.full((len(queries), len(ids)), -np.inf, np.float32)
+    for block in blocks:
+        for first, scores in scored(block, queries, pool):
+            part = table[first : first + len(scores.of_units)]
+            for unit, names in enumerate(zip(block.ids, block.videos, strict=True)):
+                for at in {column[name] for name in names if name in column}:
+                    np.maximum(part[:, at], scores.of_units[:, unit], out=part[:, at])
+    return table

@@ -1,0 +1,98 @@
+import os
+import queue
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from framebank.jobs import extraction
+from framebank.pipeline.work.messages import Died, Order
+
+ROOT = Path(__file__).parents[1]
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests/plugin"), os.environ.get("PYTHONPATH", "")])
+
+settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("ci")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+
+
+class InProcessRunner:
+    """The real worker on threads, which spares a test the seconds that a process takes to import torch."""
+
+    name = "in-process"
+
+    def __init__(self, setup, seats):
+        self.events = queue.SimpleQueue()
+        self._setup, self._seat = setup, seats[0]._replace(cores=2)
+        self._worker = None
+
+    def room(self):
+        return self._worker is None
+
+    def start(self):
+        from framebank.pipeline.work.worker import Worker
+
+        self._worker = Worker(self._setup, self._seat, lambda event: self.events.put((self, event)))
+        return self
+
+    def send(self, message):
+        self._worker.receive(message)
+        if message is Order.STOP:
+            self._worker.stopped.wait()
+            self.events.put((self, Died("it was told to stop")))
+
+    def kill(self):
+        pass
+
+    close = kill
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    monkeypatch.setattr(extraction, "LocalRunner", InProcessRunner)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+class Command:
+    """The command line, in a process of its own."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def start(self, *arguments, prefix=(), env=None, **options):
+        return subprocess.Popen(
+            [*prefix, sys.executable, "-m", "framebank", *map(str, arguments)],
+            cwd=self._folder,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+
+    def __call__(self, *arguments, status=0, **options):
+        process = self.start(*arguments, **options)
+        out, err = process.communicate()
+        assert process.returncode == status, err
+        assert "Traceback" not in err
+        return subprocess.CompletedProcess(arguments, status, out, err)
+
+
+@pytest.fixture
+def command(tmp_path):
+    return Command(tmp_path)
