@@ -64,6 +64,12 @@ class Checkpoint:
     digest: str
 
 
+def cpu_has_bf16() -> bool:
+    import torch
+
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 class Extractor(ABC):
     """A loaded backbone. Subclasses set the attributes below in `__init__` and implement `encode`."""
 
@@ -74,12 +80,16 @@ class Extractor(ABC):
 
     half_is_safe: bool = False
     """Whether fp16 stays within cosine 0.999 of fp32, and so is the default on a GPU."""
+    bf16_is_safe: bool = False
+    """The same for bf16, which is then the default on a CPU that multiplies in it."""
     has_int8: bool = False
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         import torch
 
-        if precision == "auto":
+        if precision == "auto" and device.type == "cpu":
+            precision = "bf16" if self.bf16_is_safe and cpu_has_bf16() else "fp32"
+        elif precision == "auto":
             precision = "fp16" if device.type == "cuda" and self.half_is_safe else "fp32"
         if precision == "int8" and not self.has_int8:
             raise UsageError(f"{checkpoint.card.name} has no int8 path; use --precision fp32")

@@ -60,6 +60,8 @@ class Clip(Extractor):
     has_int8 = True
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
+        # Measured on these weights only.
+        self.bf16_is_safe = checkpoint.card.name == "clip-vit-b32"
         super().__init__(checkpoint, device, precision)
         size, width, depth = _OPENAI_TOWERS[str(checkpoint.card.architecture)]
         self.preprocess = Preprocess((size, size), size, "bicubic", MEAN, STD)

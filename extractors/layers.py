@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
+from framebank.extractors.base import cpu_has_bf16
+
 Activation = Literal["none", "silu", "gelu", "gelu_tanh"]
 ONEDNN_ACTIVATIONS = {
     "none": ("none", ""),
@@ -14,6 +16,8 @@ ONEDNN_ACTIVATIONS = {
     "gelu": ("gelu", "none"),
     "gelu_tanh": ("gelu", "tanh"),
 }
+# Per batch. The activations then stay in cache.
+CPU_TOKENS = 400
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,9 @@ class Affine:
 
 
 class Linear:
-    """A linear layer and an activation. On x86 in fp32 the weights are packed once, for the fastest kernel.
+    """A linear layer and an activation. On x86 the weights are packed once, for the fastest kernel.
 
-    That is MKL's on Intel's processors. On AMD's it runs at 40% of the speed of oneDNN's.
+    In fp32 that is MKL's on Intel's processors. On AMD's it runs at 40% of the speed of oneDNN's.
     """
 
     def __init__(
@@ -45,8 +49,11 @@ class Linear:
         self._packed: torch.Tensor | None = None
         self._rows = 0
         self._packing = threading.Lock()
+        if self._library == "onednn":
+            self._pack(CPU_TOKENS)
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        values = values.to(self._bias.dtype)
         if self._library == "torch":
             return _activate(F.linear(values, self._weight, self._bias), self._activation)
         rows = values.numel() // values.shape[-1]
@@ -90,7 +97,9 @@ def _activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
 
 
 def _library(device: torch.device, dtype: torch.dtype) -> Literal["torch", "mkl", "onednn"]:
-    if device.type != "cpu" or dtype != torch.float32 or not torch.backends.mkl.is_available():
+    if device.type != "cpu" or not torch.backends.mkl.is_available():
         return "torch"
+    if dtype != torch.float32:
+        return "onednn" if dtype == torch.bfloat16 and cpu_has_bf16() else "torch"
     # Only AMD has SSE4a.
     return "onednn" if torch.cpu.get_capabilities().get("sse4a") else "mkl"

@@ -50,6 +50,7 @@ class _AttentionPool:
 
 class Siglip(Extractor):
     half_is_safe = True
+    bf16_is_safe = True
     has_int8 = True
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:

@@ -12,8 +12,7 @@ from framebank.extractors.layers import Activation, Affine
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
-# Tokens per batch. On a CPU the activations then stay in cache; a GPU is full from about here.
-_CPU_TOKENS = 400
+# Per batch. A GPU is full from about here.
 _GPU_TOKENS = 6400
 
 
@@ -115,9 +114,10 @@ class VisionTransformer:
         input_norm: Affine | None = None,
     ) -> None:
         def placed(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(model.device, model.dtype, copy=True)
+            return tensor.to(model.device, self._dtype, copy=True)
 
-        self._dtype = model.dtype
+        # bf16 has too few digits for the sum of all blocks, so it is kept for the products.
+        self._dtype = torch.float32 if model.precision == "bf16" else model.dtype
         self._eps = shape.eps
         self._int8 = model.precision == "int8"
         self._patch = patches.weight.shape[-1]
@@ -132,7 +132,7 @@ class VisionTransformer:
             _Block(weights, shape, model, first_only=class_token is not None and number == shape.depth)
             for number, weights in enumerate(blocks, start=1)
         ]
-        self.batch_size = max(1, (_CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS) // len(positions))
+        self.batch_size = max(1, (layers.CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS) // len(positions))
         self._fixed_batch = model.device.type == "cpu"
 
     def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -146,7 +146,7 @@ class VisionTransformer:
         patch = self._patch
         grid = pixels.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5)
         patches = grid.reshape(len(pixels), -1, 3 * patch * patch)
-        tokens = self._embed(patches if self._int8 else patches.to(self._dtype).sub_(128))
+        tokens = self._embed(patches if self._int8 else patches.to(self._dtype).sub_(128)).to(self._dtype)
         if self._class_token is not None:
             tokens = torch.cat([self._class_token.expand(len(tokens), 1, -1), tokens], dim=1)
         tokens += self._positions

@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "FramebankError": "extractors.errors",
+    "Report": "jobs.report",
     "UsageError": "extractors.errors",
     "compact": "pipeline.store.compaction",
     "evaluate_retrieval": "index.searching",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from framebank.index.searching import search as search
     from framebank.jobs.extraction import extract as extract
     from framebank.jobs.job_file import run as run
+    from framebank.jobs.report import Report as Report
     from framebank.pipeline.export import export as export
     from framebank.pipeline.store.compaction import compact as compact
     from framebank.pipeline.store.compaction import remove as remove

@@ -87,7 +87,7 @@ def _cells(block: Block) -> np.ndarray:
     start, end = np.where(unknown, numbers, block.rows.start), np.where(unknown, numbers + 1, block.rows.end)
     begins = start[block.bounds[:-1]]
     lengths = np.maximum(end[block.bounds[1:] - 1] - begins, 1e-9)
-    cell = np.floor(((start + end) / 2 - begins[unit]) * (np.ceil(lengths / CELL_SECONDS) / lengths)[unit])
+    cell = np.floor(((start + end) / 2 - begins[unit]) * (np.ceil(lengths / CELL_SECONDS) / lengths)[unit] + 1e-9)
     cell[(lengths <= 2 * CELL_SECONDS)[unit]] = 0
     opens = (np.diff(cell, prepend=-1) != 0) | (numbers == 0)
     return np.append(np.flatnonzero(opens), len(unit))

@@ -11,6 +11,8 @@ _LOG_SECONDS = 15
 
 @dataclass
 class Report:
+    """What an extraction did. The store keeps it as `runs/<run>.json`."""
+
     run: str
     features: list[str]
     runner: str = "local"

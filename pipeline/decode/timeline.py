@@ -126,7 +126,6 @@ def _read_packets(
 
 
 def _ends_badly(video: Video, last: av.Packet) -> bool:
-    # A download that was given its full size first, and then stopped, ends in zeros.
     is_blank = video.codec.name != "rawvideo" and last.size > 8 and not any(bytes(last))
     index, size = video.stream.index_entries, video.container.size or 0
     past_the_end = video.format == "mov" and len(index) > 0 and index[-1].pos + index[-1].size > size

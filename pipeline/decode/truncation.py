@@ -13,6 +13,7 @@ _MATROSKA_SEGMENT = 0x18538067
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _MXF_HEADER_PARTITION = bytes.fromhex("060e2b34020501010d0102010102")
 _LONGEST_OGG_PAGE = 65307
+_LONGEST_PADDING = 1 << 14
 
 
 def is_truncated(path: str, container_format: str, tick: Callable[[], None]) -> bool:
@@ -39,6 +40,10 @@ class _File:
 
     def tail(self, count: int) -> bytes:
         return self.read(self.size - count, count)
+
+    def ends_in_zeros(self, count: int = _LONGEST_PADDING) -> bool:
+        """As a download does that was given its full size first, and then stopped."""
+        return not any(self.tail(count))
 
 
 def _mp4(file: _File) -> bool:
@@ -83,23 +88,24 @@ def _avi(file: _File) -> bool:
         if kind != b"RIFF" or length in (0, 0xFFFFFFFF):  # the latter: written to a pipe
             return False
         at += 8 + length + length % 2
-    return at > file.size + 1
+    return at > file.size + 1 or file.ends_in_zeros()
 
 
 def _asf(file: _File) -> bool:
     header = file.read(0, 1 << 20)
     at = header.find(_ASF_FILE_PROPERTIES)
-    if at < 0 or at + 92 > len(header):
+    if at < 0 or at + 100 > len(header):
         return False
     is_broadcast = header[at + 88] & 1
-    return not is_broadcast and int.from_bytes(header[at + 40 : at + 48], "little") > file.size
+    promised, packet_size = struct.unpack_from("<Q48xI", header, at + 40)
+    return (not is_broadcast and promised > file.size) or file.ends_in_zeros(min(packet_size + 1, 1 << 20))
 
 
 def _flv(file: _File) -> bool:
     header = file.read(0, 4096)
     at = header.find(b"\x00\x08filesize\x00")
     if 0 <= at <= len(header) - 19 and (promised := struct.unpack_from(">d", header, at + 11)[0]):
-        return bool(promised > file.size)
+        return promised > file.size or file.ends_in_zeros()
     last_tag = int.from_bytes(file.tail(4))
     return last_tag >= file.size or file.number(file.size - 3 - last_tag, 3) + 11 != last_tag
 
@@ -124,6 +130,14 @@ def _transport_stream(file: _File) -> bool:
     return not any(set(tail[-last::-step]) == {0x47} for step, last in layouts)
 
 
+def _program_stream(file: _File) -> bool:
+    """Whole if its last video packet is. A cut between two packets leaves a valid stream."""
+    tail = file.tail(1 << 17)
+    at = tail.rfind(b"\x00\x00\x01\xe0")
+    is_cut = at >= 0 and at + 6 + int.from_bytes(tail[at + 4 : at + 6]) > len(tail)
+    return is_cut or file.ends_in_zeros(1 << 17)
+
+
 def _mxf(file: _File) -> bool:
     header = file.read(0, 1 << 16)
     at = header.find(_MXF_HEADER_PARTITION)
@@ -142,5 +156,6 @@ _CHECKS: dict[str, Callable[[_File], bool]] = {
     "ogg": _ogg,
     "gif": _gif,
     "mpegts": _transport_stream,
+    "mpeg": _program_stream,
     "mxf": _mxf,
 }

@@ -1,0 +1,22 @@
+# From the checkout: docker build -f jobs/cluster/Dockerfile -t framebank .
+FROM python:3.12-slim
+
+# torch's wheels hold CUDA, and PyAV's FFmpeg. NVDEC needs the driver's video library too.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
+    HOME=/home/framebank
+
+# KubeRay's health probes call wget.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+
+COPY . /src
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir /src "ray[default]" && rm -rf /src
+
+# Ray probes cloud metadata addresses unless HOME holds a cluster config.
+RUN useradd --create-home --uid 1000 framebank && echo '{}' >/home/framebank/ray_bootstrap_config.yaml
+USER 1000
+WORKDIR /home/framebank
+CMD ["framebank", "--help"]

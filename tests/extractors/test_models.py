@@ -1,0 +1,170 @@
+"""Each model against its own library, from a real picture to a row."""
+
+import json
+
+import numpy as np
+import open_clip
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import framebank
+from framebank.extractors import layers, registry
+from framebank.extractors.errors import FramebankError, UsageError
+from tests.extractors.parity import TEXTS, assert_close, images, loaded, rows_of
+from tests.videos import write_video
+
+TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 1, "layers": 1}
+TINY_VIT = {"image_size": 64, "layers": 2, "width": 128, "patch_size": 16}
+TINY_RESNET = {"image_size": 64, "layers": [1, 1, 1, 1], "width": 16, "patch_size": None}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def upstream_clip():
+    path = registry.resolve("clip-vit-b32").path
+    model, _, transform = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", str(path))
+    with torch.no_grad():
+        rows = model.eval().encode_image(torch.stack([transform(image) for image in images()]))
+        return rows, model.encode_text(open_clip.tokenize(TEXTS))
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("name", ["clip-vit-b32", "open_clip:ViT-B-32/openai"])
+def test_clip_is_open_clips(upstream_clip, name):
+    model = loaded(name)
+    assert_close(rows_of(model), upstream_clip[0], 0.9999)
+    assert_close(model.encode_text(TEXTS), upstream_clip[1], 0.99999)
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_clip_in_half_precision(upstream_clip, precision):
+    assert_close(rows_of(loaded("clip-vit-b32", precision), images()[:2]), upstream_clip[0][:2], 0.999)
+
+
+@pytest.mark.weights
+def test_int8_is_close_and_depends_on_nothing_but_the_picture(upstream_clip):
+    rows = rows_of(loaded("clip-vit-b32", "int8"))
+    assert torch.cosine_similarity(rows.float(), upstream_clip[0]).mean() >= 0.995
+    again = loaded("clip-vit-b32", "int8")
+    assert torch.equal(rows.half(), torch.cat([rows_of(again, [image]) for image in images()]).half())
+
+
+@pytest.mark.weights
+def test_siglip_is_that_of_transformers():
+    from transformers import SiglipImageProcessor, SiglipModel, SiglipTokenizer
+
+    model, pictures = loaded("siglip-b16"), images()[:3]
+    folder = model.checkpoint.path.parent
+    output = SiglipModel.from_pretrained(folder)(
+        **SiglipImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt"),
+        input_ids=SiglipTokenizer.from_pretrained(folder)(
+            TEXTS, padding="max_length", max_length=64, truncation=True, return_tensors="pt"
+        ).input_ids,
+    )
+    assert_close(rows_of(model, pictures), output.vision_model_output.pooler_output, 0.9999)
+    assert_close(model.encode_text(TEXTS), output.text_model_output.pooler_output, 0.99999)
+
+
+@pytest.mark.weights
+def test_a_timm_model_is_timms():
+    model = loaded("timm:resnet18.a1_in1k")
+    upstream = timm.create_model(f"local-dir:{model.checkpoint.path.parent}", pretrained=True, num_classes=0).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(upstream))
+    assert_close(rows_of(model), upstream(torch.stack([transform(image) for image in images()])), 0.9999)
+
+
+def test_clip_l14_336_loads_its_real_architecture(tmp_path, monkeypatch):
+    """With random weights, and two blocks of the 24."""
+    from framebank.extractors import clip
+
+    config = open_clip.get_model_config("ViT-L-14-336-quickgelu")
+    size, width, depth = clip._OPENAI_TOWERS["ViT-L-14-336-quickgelu"]
+    assert [size, width, depth] == [config["vision_cfg"][key] for key in ("image_size", "width", "layers")]
+    config["vision_cfg"]["layers"] = config["text_cfg"]["layers"] = 2
+    monkeypatch.setitem(clip._OPENAI_TOWERS, "ViT-L-14-336-quickgelu", (size, width, 2))
+    upstream = open_clip.CLIP(**config).eval()
+    save_file(upstream.state_dict(), tmp_path / "open_clip_model.safetensors")
+    model, transform = loaded(f"clip-vit-l14-336={tmp_path}"), open_clip.image_transform(336, is_train=False)
+    assert_close(rows_of(model, images()[:1]), upstream.encode_image(transform(images()[0])[None]), 0.9999)
+    assert_close(model.encode_text(TEXTS), upstream.encode_text(open_clip.tokenize(TEXTS)), 0.99999)
+
+
+def open_clip_folder(folder, vision, preprocess=None):
+    folder.mkdir(exist_ok=True)
+    config = {"embed_dim": 32, "vision_cfg": vision, "text_cfg": TINY_TEXT}
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocess or {}}))
+    return folder
+
+
+@pytest.mark.parametrize("library", ["torch", "mkl", "onednn"])
+@pytest.mark.parametrize("vision", [TINY_VIT, TINY_RESNET], ids=["vit", "resnet"])
+def test_a_local_open_clip_folder_brings_its_preprocessing(tmp_path, monkeypatch, vision, library):
+    if library != "torch" and not torch.backends.mkl.is_available():
+        pytest.skip("this is not an x86 build of torch")
+    monkeypatch.setattr(layers, "_library", lambda *_: library)
+    open_clip_folder(tmp_path, vision, {"resize_mode": "squash", "mean": [0.5] * 3, "std": [0.4] * 3})
+    upstream, _, transform = open_clip.create_model_and_transforms(f"local-dir:{tmp_path}")
+    expected = upstream.eval().encode_image(torch.stack([transform(image) for image in images()]))
+    assert_close(rows_of(loaded(f"open_clip:{tmp_path}")), expected, 0.9999)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_other_weights_are_another_feature(here):
+    write_video("v.mp4")
+    names = [
+        framebank.extract("v.mp4", "store", models=f"open_clip:{open_clip_folder(here / 'mine', TINY_VIT)}").features[0]
+        for _ in range(2)
+    ]
+    assert names[0] == "open_clip-mine@1fps" != names[1]
+    assert framebank.search("a grid", "store", model=names[1])[0].video == "v"
+    with pytest.raises(FramebankError, match="not the weights that open_clip-mine@1fps was made with"):
+        framebank.search("a grid", "store", model=names[0])
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(("pixels", "width"), [("square", 256), ("stored", 128)])
+def test_wide_pixels_are_corrected_inside_the_resize(here, pixels, width):
+    from framebank.pipeline.store.store import Store
+
+    def paint(number, size):
+        return np.asarray(images()[0].resize(size))
+
+    path = write_video("v.mp4", 1, size=(128, 96), paint=paint, sample_aspect_ratio=2)
+    folder = open_clip_folder(here / "mine", TINY_VIT)
+    framebank.extract(path, "store", models=f"open_clip:{folder}", pixels=pixels)
+    upstream, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}")
+    with pytest.importorskip("av").open(path) as container:
+        picture = next(container.decode(video=0)).to_image().resize((width * 64 // 96, 64), Image.BICUBIC)
+    row = torch.from_numpy(Store("store").feature()["v"].features)
+    assert_close(row, upstream.eval().encode_image(transform(picture)[None]), 0.9999)
+
+
+def test_loading_is_strict(tmp_path):
+    weights = open_clip_folder(tmp_path, TINY_VIT) / "open_clip_model.safetensors"
+    with pytest.raises(FramebankError, match="cannot be loaded as clip-vit-b32"):
+        loaded(f"clip-vit-b32={tmp_path}")
+    save_file({k: v for k, v in load_file(weights).items() if k != "visual.proj"}, weights)
+    with pytest.raises(FramebankError, match=r"visual\.proj"):
+        loaded(f"open_clip:{tmp_path}")
+
+
+def test_a_bare_weights_file_is_refused_rather_than_guessed_at(tmp_path):
+    (open_clip_folder(tmp_path, TINY_VIT) / "open_clip_config.json").unlink()
+    with pytest.raises(FramebankError, match=r"open_clip_config\.json"):
+        loaded(f"open_clip:ViT-B-32/{tmp_path}/open_clip_model.safetensors")
+
+
+@pytest.mark.parametrize("name", ["clip", "open_clip:ViT-Z-1/openai", "open_clip:ViT-B-32/nobody", "timm:nonet"])
+def test_an_unknown_model_is_a_wrong_call(name):
+    with pytest.raises(UsageError):
+        registry.resolve(name)

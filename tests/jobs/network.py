@@ -1,0 +1,106 @@
+"""Machines for tests: network namespaces that can reach each other and nothing else."""
+
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.jobs.watching import wait_until
+
+NODE_SCRIPT = Path(__file__).parents[2] / "jobs/cluster/ray-node.sh"
+HEAD = "10.77.0.1:6379"
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+class Network:
+    def __init__(self, machines):
+        self._names = [f"framebank-{secrets.token_hex(4)}" for _ in range(machines)]
+        self._nodes = []
+        self.scratch = Path(tempfile.mkdtemp())
+        self.env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        if (
+            not shutil.which("ip")
+            or subprocess.run(["ip", "netns", "add", self._names[0]], capture_output=True).returncode
+        ):
+            pytest.skip("network namespaces need root and iproute2")
+        for name in self._names[1:]:
+            ip("netns", "add", name)
+        first, other = self._names[0], self._names[-1]
+        ip("-n", first, "link", "add", "eth0", "type", "veth", "peer", "eth1", "netns", other)
+        ip("-n", other, "link", "set", "eth1", "up")
+        for number, name in enumerate(self._names):
+            ip("-n", name, "link", "set", "lo", "up")
+            ip("-n", name, "link", "set", f"eth{number}", "up")
+            ip("-n", name, "address", "add", f"10.77.0.{number + 1}/24", "dev", f"eth{number}")
+            # Looks like a way out, and leads nowhere.
+            ip("-n", name, "route", "add", "default", "dev", f"eth{number}")
+
+    def on(self, machine, traced=False):
+        prefix = ["ip", "netns", "exec", self._names[machine]]
+        if traced:
+            if not shutil.which("strace"):
+                pytest.skip("strace is not installed")
+            log = self.scratch / f"{secrets.token_hex(4)}.trace"
+            prefix += ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o", log]
+        return prefix
+
+    def contacted(self):
+        """Every address that a traced process connected or sent to, DNS servers included."""
+        traces = "".join(path.read_text() for path in self.scratch.glob("*.trace"))
+        return {
+            address.removeprefix("::ffff:") for address in re.findall(r'inet_(?:addr|pton)\((?:\w+, )?"(.*?)"', traces)
+        }
+
+    def start_node(self, machine, traced=False, env=None, first=()):
+        """`first` is a command to run before, in the node's own mount namespace."""
+        role = (
+            ["--head", "--include-dashboard=false", f"--temp-dir={self.scratch}"]
+            if machine == 0
+            else [f"--address={HEAD}"]
+        )
+        options = [f"--node-ip-address=10.77.0.{machine + 1}", "--num-cpus=1", "--object-store-memory=100000000"]
+        setup = ["sh", "-c", f'{" ".join(map(str, first))} && exec "$@"', "-"] if first else []
+        log = self.scratch / f"{secrets.token_hex(4)}.log"
+        path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONUNBUFFERED": "1"}
+        with log.open("w") as out:
+            command = [*self.on(machine, traced), *setup, NODE_SCRIPT, *role, *options]
+            node = subprocess.Popen(command, env=os.environ | self.env | path | (env or {}), stdout=out, stderr=out)
+        self._nodes.append(node)
+        wait_until(lambda: node.poll() is not None or "runtime started" in log.read_text())
+        assert node.poll() is None, log.read_text()
+
+    def processes(self, machine):
+        found = []
+        for pid in ip("netns", "pids", self._names[machine]).split():
+            with suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(int(pid)).as_dict(["pid", "cmdline"]))
+        return found
+
+    def workers(self, machine):
+        return [p["pid"] for p in self.processes(machine) if (p["cmdline"] or [""])[-1] == "framebank.jobs.child"]
+
+    def switch_off(self, machine):
+        while processes := self.processes(machine):
+            for process in processes:
+                with suppress(ProcessLookupError):
+                    os.kill(process["pid"], signal.SIGKILL)
+
+    def close(self):
+        for machine, name in enumerate(self._names):
+            self.switch_off(machine)
+            ip("netns", "delete", name)
+        for node in self._nodes:
+            node.wait()
+        shutil.rmtree(self.scratch)

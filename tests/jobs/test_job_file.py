@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+import framebank
+from framebank.extractors.errors import FramebankError
+from tests.videos import write_colours
+
+JOB = """
+store: store
+sources: videos
+models: [colour]
+frames: 2
+then:
+  - export --format npz --out 'first out'
+  - framebank eval retrieval --annotations captions.csv --json
+"""
+
+
+def test_a_job_file_runs_from_its_own_folder_and_resumes(tmp_path, command):
+    for name in ("red", "blue"):
+        write_colours(tmp_path / f"job/videos/{name}.mp4", name)
+    (tmp_path / "job/job.yaml").write_text(JOB)
+    assert "captions.csv: cannot be read" in command("run", "job/job.yaml", status=1).stderr
+    assert (tmp_path / "job/first out/red.npz").exists()
+    (tmp_path / "job/captions.csv").write_text("video,caption\nred,red\nblue,blue\n")
+    done = command("run", "job/job.yaml")
+    assert "2 already stored" in done.stderr
+    assert "already done: framebank export" in done.stderr
+    assert json.loads(done.stdout)["R@1"] == 100
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("store: s\nmodel: clip", "model: Extra inputs"),
+        ("sources: [a]", "store: Field required"),
+        ("store: [", "is not valid YAML"),
+        ('store: s\nthen: ["search \'a"]', "No closing quotation"),
+        ("[" * 5000, "is not valid YAML"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_job_file_is_named_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(FramebankError, match=f"job.yaml: .*{cause}"):
+        framebank.run(tmp_path / "job.yaml")

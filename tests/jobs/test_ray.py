@@ -1,0 +1,143 @@
+"""Ray on two machines. Every Ray here runs inside network namespaces of the test's own."""
+
+import json
+import os
+import signal
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import framebank
+from framebank.pipeline.store.store import Store
+from tests.jobs.network import HEAD, Network
+from tests.jobs.watching import BRISK, rows_on_disk, stored, wait_until, write_collection
+from tests.videos import SHARED, needs_shared, write_video
+
+SLOW = {"SECONDS_PER_ROW": "0.05"}
+
+
+@pytest.fixture
+def network():
+    with closing(Network(2)) as network:
+        yield network
+
+
+def workers_in_report(store):
+    report = json.loads(max((store / "runs").iterdir(), key=os.path.getmtime).read_text())
+    assert report["runner"] == "ray"
+    return report["workers"]
+
+
+@needs_shared
+@pytest.mark.weights
+def test_two_nodes_store_what_a_local_run_does(tmp_path, command, network):
+    clips = sorted(SHARED.glob("data/msrvtt/videos/*"))[:100]
+    options = os.environ.get("FRAMEBANK_TEST_SAMPLING", "--frames 2").split()
+    command("extract", *clips, "--store", "local", *options)
+    for machine in (0, 1):
+        network.start_node(machine)
+    command("extract", *clips, "--store", "ray", *options, "--ray", HEAD, prefix=network.on(0), env=network.env)
+    assert len(workers_in_report(tmp_path / "ray")) == 2
+    local, on_ray = (Store(tmp_path / name).feature() for name in ("local", "ray"))
+    assert on_ray.ids == local.ids == [clip.stem for clip in clips]
+    for video in local.ids:
+        np.testing.assert_array_equal(on_ray[video][1:3], local[video][1:3])
+        rows = (torch.from_numpy(feature[video].features).float() for feature in (local, on_ray))
+        assert torch.cosine_similarity(*rows).min() >= 0.9999
+
+
+def test_a_job_survives_a_new_node_a_lost_worker_a_lost_node_and_a_lost_driver(tmp_path, command, network):
+    expected, store = write_collection(tmp_path / "videos", 240), tmp_path / "store"
+    write_video(tmp_path / "videos/segfaults.mp4")
+    network.start_node(0, env=SLOW)
+
+    def start():
+        return command.start("extract", "videos", *BRISK, "--ray", HEAD, prefix=network.on(0), env=network.env)
+
+    def wait_for_work_on(machine):
+        (pid,) = wait_until(lambda: network.workers(machine), driver)
+        wait_until(lambda: any(file.path.endswith(".mp4") for file in psutil.Process(pid).open_files()), driver)
+        return pid
+
+    def wait_for_progress():
+        before = rows_on_disk(store)
+        wait_until(lambda: rows_on_disk(store) > before + 12, driver)
+
+    driver = start()
+    wait_for_progress()
+    network.start_node(1, env=SLOW)
+    os.kill(killed := wait_for_work_on(1), signal.SIGKILL)
+    wait_until(lambda: set(network.workers(1)) - {killed}, driver)
+    wait_for_work_on(1)
+    network.switch_off(1)
+    wait_for_progress()
+    driver.kill()
+    log = driver.communicate()[1]
+    assert "a worker died (Killed)" in log
+    wait_until(lambda: not network.workers(0))
+    assert 0 < len(stored(store)) < len(expected)
+
+    network.start_node(1, env={"SECONDS_PER_ROW": "0"})
+    driver = start()
+    assert "segfaults.mp4: it crashes the decoder" in driver.communicate()[1]
+    assert driver.returncode == 3
+    assert stored(store) == expected
+
+
+def test_a_job_finishes_by_itself_after_losing_a_node(tmp_path, command, network):
+    expected, store = write_collection(tmp_path / "videos", 40), tmp_path / "store"
+    for machine in (0, 1):
+        network.start_node(machine, env=SLOW)
+    driver = command.start("extract", "videos", *BRISK, "--ray", HEAD, prefix=network.on(0), env=network.env)
+    wait_until(lambda: rows_on_disk(store) > 60, driver)
+    network.switch_off(1)
+    assert "a worker died" in driver.communicate()[1]
+    assert driver.returncode == 0
+    assert stored(store) == expected
+
+
+@pytest.mark.parametrize(("hidden", "cause"), [("store", "does not see the store"), ("videos", "not see the source")])
+def test_a_node_that_sees_other_files_stops_the_job_before_any_work(tmp_path, command, network, hidden, cause):
+    write_collection(tmp_path / "videos", 3)
+    (tmp_path / "store").mkdir()
+    network.start_node(0)
+    network.start_node(1, first=("mount", "-t", "tmpfs", "tmpfs", tmp_path / hidden))
+    done = command("extract", "videos", *BRISK, "--ray", HEAD, prefix=network.on(0), env=network.env, status=1)
+    assert cause in done.stderr
+    assert rows_on_disk(tmp_path / "store") == 0
+
+
+def test_a_cluster_contacts_only_its_own_nodes(tmp_path, command, network):
+    expected = write_collection(tmp_path / "videos", 4)
+    for machine in (0, 1):
+        network.start_node(machine, traced=True)
+    command("extract", "videos", *BRISK, "--ray", HEAD, prefix=network.on(0, traced=True), env=network.env)
+    assert stored(tmp_path / "store") == expected
+    assert {"10.77.0.1", "10.77.0.2"} <= network.contacted() <= {"10.77.0.1", "10.77.0.2", "127.0.0.1", "::1"}
+
+
+def test_a_private_ray_stays_on_loopback_and_leaves_nothing_running(tmp_path, command, network):
+    expected = write_collection(tmp_path / "videos", 4)
+    command("extract", "videos", *BRISK, "--ray", "local", prefix=network.on(0, traced=True))
+    assert stored(tmp_path / "store") == expected
+    assert workers_in_report(tmp_path / "store")
+    assert {"127.0.0.1"} <= network.contacted() <= {"127.0.0.1", "::1"}
+    assert network.processes(0) == []
+
+
+@pytest.mark.weights
+def test_a_local_run_with_cached_weights_contacts_nothing(tmp_path, command, network):
+    framebank.extract(write_video(tmp_path / "v.mp4"), tmp_path / "cached")
+    command("extract", "v.mp4", "--store", "store", prefix=network.on(0, traced=True))
+    command("search", "a grid", "--store", "store", prefix=network.on(0, traced=True))
+    assert network.contacted() == set()
+
+
+def test_an_address_where_no_ray_is_fails_at_once(tmp_path, command, network):
+    write_collection(tmp_path / "videos", 1)
+    assert (
+        "no Ray answers" in command("extract", "videos", *BRISK, "--ray", HEAD, prefix=network.on(0), status=1).stderr
+    )
