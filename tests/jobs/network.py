@@ -63,7 +63,11 @@ class Network:
             address.removeprefix("::ffff:") for address in re.findall(r'inet_(?:addr|pton)\((?:\w+, )?"(.*?)"', traces)
         }
 
-    def start_node(self, machine, traced=False, env=None, first=()):
+    def sent_to(self):
+        """Every address that a packet left for: all routes are on-link, so each is looked up as a neighbour."""
+        return {line.split()[0] for name in self._names for line in ip("-4", "-n", name, "neighbour").splitlines()}
+
+    def start_node(self, machine, env=None, first=()):
         """`first` is a command to run before, in the node's own mount namespace."""
         role = (
             ["--head", "--include-dashboard=false", f"--temp-dir={self.scratch}"]
@@ -75,7 +79,7 @@ class Network:
         log = self.scratch / f"{secrets.token_hex(4)}.log"
         path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONUNBUFFERED": "1"}
         with log.open("w") as out:
-            command = [*self.on(machine, traced), *setup, NODE_SCRIPT, *role, *options]
+            command = [*self.on(machine), *setup, NODE_SCRIPT, *role, *options]
             node = subprocess.Popen(command, env=os.environ | self.env | path | (env or {}), stdout=out, stderr=out)
         self._nodes.append(node)
         wait_until(lambda: node.poll() is not None or "runtime started" in log.read_text())

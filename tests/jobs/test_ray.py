@@ -113,10 +113,11 @@ def test_a_node_that_sees_other_files_stops_the_job_before_any_work(tmp_path, co
 def test_a_cluster_contacts_only_its_own_nodes(tmp_path, command, network):
     expected = write_collection(tmp_path / "videos", 4)
     for machine in (0, 1):
-        network.start_node(machine, traced=True)
+        network.start_node(machine)
     command("extract", "videos", *BRISK, "--ray", HEAD, prefix=network.on(0, traced=True), env=network.env)
     assert stored(tmp_path / "store") == expected
-    assert {"10.77.0.1", "10.77.0.2"} <= network.contacted() <= {"10.77.0.1", "10.77.0.2", "127.0.0.1", "::1"}
+    assert network.sent_to() == {"10.77.0.1", "10.77.0.2"}
+    assert {"10.77.0.1"} <= network.contacted() <= {"10.77.0.1", "10.77.0.2", "127.0.0.1", "::1"}
 
 
 def test_a_private_ray_stays_on_loopback_and_leaves_nothing_running(tmp_path, command, network):

@@ -39,7 +39,7 @@ def test_the_reader_in_the_docs_needs_only_h5py():
     put("b", [5])
     framebank.remove("store", ["b"])
     page = (Path(__file__).parents[3] / "docs/store.md").read_text()
-    (code,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "import h5py" in block)
+    (code,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "h5py.File" in block)
     assert "framebank" not in code
     exec(code, namespace := {})
     for _ in range(2):
