@@ -6,8 +6,8 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from framebank.extractors.errors import FramebankError
 from framebank.pipeline.id_lists import id_problem, unquoted
@@ -29,7 +29,8 @@ _COLUMNS = {
 }
 
 
-class Source(NamedTuple):
+@dataclass(slots=True)
+class Source:
     path: str
     """Absolute."""
     name_at: int
@@ -61,39 +62,48 @@ class Sources:
                 raise FramebankError(f"{argument}: no such file or folder")
 
     def __iter__(self) -> Iterator[Source]:
+        return itertools.chain.from_iterable(self._groups())
+
+    def _groups(self) -> Iterator[Iterable[Source]]:
         for are_videos, arguments in itertools.groupby(self.arguments, _is_video_file):
             if are_videos:
-                yield from map(_named_directly, sorted(arguments, key=_mp4_first))
+                yield map(_named_directly, sorted(arguments, key=_mp4_first))
                 continue
             for argument in arguments:
                 if os.path.isdir(argument):
                     folder = os.path.abspath(argument)
                     yield from self._walk(folder, len(os.path.join(folder, "")), ())
                 elif os.path.lexists(argument):
-                    yield from _manifest(Path(argument))
+                    yield _manifest(Path(argument))
                 else:
                     yield from self._matches(argument)
 
-    def _walk(self, folder: str, name_at: int, above: tuple[str, ...]) -> Iterator[Source]:
+    def _walk(self, folder: str, name_at: int, above: tuple[str, ...]) -> Iterator[Iterable[Source]]:
         real = os.path.realpath(folder)
         if real in above:
             return
+        files: list[str] = []
+        folders: list[str] = []
         try:
             with os.scandir(folder) as listing:
-                # Hidden names are a desktop's own: `._x.mp4`, `.Trash`.
-                entries = [(entry.name, entry.is_dir()) for entry in listing if entry.name[0] != "."]
+                for entry in listing:
+                    # Hidden names are a desktop's own: `._x.mp4`, `.Trash`.
+                    if entry.name[0] != ".":
+                        (folders if entry.is_dir() else files).append(entry.path)
         except OSError:
-            yield Source(folder, name_at if above else folder.rfind(os.sep) + 1)  # fails, by name
+            yield [Source(folder, name_at if above else folder.rfind(os.sep) + 1)]  # fails, by name
             return
-        prefix = os.path.join(folder, "")
-        files = [name for name, is_folder in entries if not is_folder]
-        videos = sorted((name for name in files if name.lower().endswith(VIDEO_SUFFIXES)), key=_mp4_first)
+        videos = [path for path in files if path.endswith(".mp4")]
+        if len(videos) == len(files):
+            videos.sort()
+        else:
+            videos = sorted((path for path in files if path.lower().endswith(VIDEO_SUFFIXES)), key=_mp4_first)
         self.passed_over += len(files) - len(videos)
-        yield from (Source(prefix + name, name_at) for name in videos)
-        for name in sorted(name for name, is_folder in entries if is_folder):
-            yield from self._walk(prefix + name, name_at, (*above, real))
+        yield map(Source, videos, itertools.repeat(name_at))
+        for path in sorted(folders):
+            yield from self._walk(path, name_at, (*above, real))
 
-    def _matches(self, pattern: str) -> Iterator[Source]:
+    def _matches(self, pattern: str) -> Iterator[Iterable[Source]]:
         fixed = os.path.dirname(re.split(r"[*?\[]", pattern)[0])
         name_at = len(os.path.join(os.path.abspath(fixed), ""))
         for path in sorted(map(os.path.abspath, glob.iglob(pattern, recursive=True)), key=_mp4_first):
@@ -101,9 +111,9 @@ class Sources:
                 if "**" not in pattern:
                     yield from self._walk(path, name_at, ())
             elif path.lower().endswith(VIDEO_SUFFIXES):
-                yield Source(path, name_at)
+                yield [Source(path, name_at)]
             elif pattern.lower().endswith(_MANIFEST_SUFFIXES):
-                yield from _manifest(Path(path))
+                yield _manifest(Path(path))
             else:
                 self.passed_over += 1
 
@@ -115,7 +125,7 @@ def _is_video_file(argument: str) -> bool:
 
 def _mp4_first(name: str) -> str:
     """Of `x.mkv` and `x.mp4`, the first to come gets the id `x`."""
-    return name.lower().replace(".mp4", ".\0") + name
+    return name.replace(".mp4", ".\0").replace(".MP4", ".\0")
 
 
 def _named_directly(path: str, given_id: str | None = None, clip: tuple[float, float] = WHOLE) -> Source:

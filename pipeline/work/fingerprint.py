@@ -3,6 +3,8 @@
 import os
 import stat
 
+from xxhash import xxh3_64_intdigest
+
 from framebank.extractors.errors import VideoError
 from framebank.pipeline.sources import Source
 from framebank.pipeline.store.entries import WHOLE, FileState, digest
@@ -12,10 +14,12 @@ _SAMPLE_BYTES = 1 << 16
 
 
 def stamp(source: Source, status: os.stat_result) -> int:
-    path, _, given_id, clip = source
-    if given_id or clip != WHOLE:
-        path = f"{path}\0{given_id}\0{clip}"
-    return digest(path, (status.st_mtime_ns + status.st_size * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF)
+    """A rerun spends its time here, so `digest` is written out."""
+    text = source.path
+    if source.given_id or source.clip != WHOLE:
+        text = f"{text}\0{source.given_id}\0{source.clip}"
+    seed = (status.st_mtime_ns + status.st_size * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
+    return xxh3_64_intdigest(text.encode("utf-8", "surrogateescape"), seed) & 0x7FFFFFFFFFFFFFFF
 
 
 def regular_status(path: str) -> os.stat_result:

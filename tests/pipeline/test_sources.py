@@ -23,13 +23,13 @@ def ids(*arguments):
 
 def test_a_folder_gives_its_videos_at_any_depth(here):
     (here / "videos/sub/loop").symlink_to(here / "videos")
-    assert ids("videos") == ids("./videos/") == ["a", "B", "sub/c.d", "sub/deep/a"]
+    assert ids("videos") == ids("./videos/") == ["B", "a", "sub/c.d", "sub/deep/a"]
 
 
 def test_files_and_globs():
     assert ids("videos/sub/deep/a.mp4") == ["a"]
     assert ids("videos/**/*.mp4") == ["a", "sub/deep/a"]
-    assert ids("videos/*") == ["a", "B", "sub/c.d", "sub/deep/a"]
+    assert ids("videos/*") == ["B", "a", "sub/c.d", "sub/deep/a"]
 
 
 @pytest.mark.parametrize("argument", ["nowhere", "videos/*.avi", "https://example.org/a.mp4"])
