@@ -1,0 +1,43 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.videos import write_colours
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_a_built_wheel_has_one_import_name_and_runs_outside_the_checkout(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "demo-*")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, source], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        wheel.extractall(tmp_path / "site")
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"framebank"}
+    for folder in ("extractors", "pipeline", "heads", "index", "jobs"):
+        assert {f"framebank/{path.relative_to(ROOT)}" for path in (ROOT / folder).rglob("*.py")} <= set(names)
+
+    write_colours(tmp_path / "v.mp4", "red")
+    code = "import framebank as f; f.extract('v.mp4', 's', models='colour'); print(f.__file__, f.search('red', 's')[0].id)"
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT / 'tests/plugin'}"}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == [str(tmp_path / "site/framebank/__init__.py"), "v"], done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
+def test_the_shell_scripts_pass_shellcheck():
+    scripts = [*ROOT.glob("scripts/*"), ROOT / ".ci/run", *ROOT.glob("jobs/cluster/*.s*")]
+    done = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.weights
+def test_the_demo_finds_each_of_its_clips(command):
+    tables = command("demo").stdout.split("$ ")[1:]
+    assert [table.splitlines()[2].split()[-1] for table in tables] == ["clip1", "clip2", "clip3", "clip4"]
