@@ -6,12 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from framebank.extractors.errors import UsageError
 
 if TYPE_CHECKING:
     import torch
+
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Preprocess:
     interpolation: Literal["bicubic", "bilinear"]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    antialias: bool = True
+    """As PIL resizes. Video models were trained on OpenCV's or torch's plain resize."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,16 @@ class Segment:
     frames: int
     window: float
     stride: float
+
+
+class File(NamedTuple):
+    """A file that is published apart from a model's own repository."""
+
+    name: str
+    repo: str | None = None
+    url: str | None = None
+    unless_has: tuple[str, ...] = ()
+    """Local weights with a tensor whose name begins with one of these do not need it."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +64,14 @@ class ModelCard:
     licence: str = "unknown"
     repo: str | None = None
     """Where `files` are on the Hugging Face hub."""
-    files: tuple[str, ...] = ()
-    """The weights first, then whatever else the loader reads from the same folder."""
+    files: tuple[str | File, ...] = ()
+    """The weights first, then whatever else the loader reads."""
+    size: int | None = None
+    """Millions of parameters, of the parts that are loaded."""
+    side: int | None = None
+    """Of its pictures, where that is not the checkpoint's own."""
+    extracts: bool = True
+    """False if it has only a text side, for imported rows."""
     architecture: str | None = None
     """For a loader that serves several."""
 
@@ -60,8 +81,15 @@ class Checkpoint:
     """A model's weights, found on this machine."""
 
     card: ModelCard
-    path: Path | None
+    weights: tuple[Path, ...]
+    """The card's first file, or its shards."""
+    companions: dict[str, Path]
+    """The card's other files, by name."""
     digest: str
+
+    @property
+    def path(self) -> Path:
+        return self.weights[0]
 
 
 def cpu_has_bf16() -> bool:
@@ -110,12 +138,30 @@ class Extractor(ABC):
         raise UsageError(f"{self.checkpoint.card.name} has no text side, so it cannot be searched by text")
 
     def match(self, pixels: torch.Tensor, text: str) -> torch.Tensor:
-        """One score per picture, from a head that sees picture and text together, for reranking."""
+        """Per picture, the probability that it shows the text, from a head that sees both together."""
         raise UsageError(f"{self.checkpoint.card.name} has no matching head")
 
+    def warm_up(self) -> None:
+        """A worker calls this once before any video, so that lazy parts load and a misfit shows early."""
+        self.encode(self.test_input())
+
+    def test_input(self) -> torch.Tensor:
+        """A batch of one, with detail at every scale."""
+        import torch
+        import torch.nn.functional as F
+
+        random, frames = torch.Generator().manual_seed(0), self.segment.frames if self.segment else 1
+        octaves = (torch.rand(frames, 3, cells, cells, generator=random) for cells in (3, 9, 27, 81))
+        levels = torch.stack([F.interpolate(octave, self.preprocess.size, mode="bilinear") for octave in octaves])
+        pixels = (levels.mean(0) * 512 - 128).clamp(0, 255).to(self.device, torch.uint8)
+        return pixels[None] if self.segment else pixels
+
     def normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        """uint8 pixels as the model's usual input, in its precision."""
-        values = pixels.float()
-        mean = values.new_tensor(self.preprocess.mean).view(3, 1, 1)
-        std = values.new_tensor(self.preprocess.std).view(3, 1, 1)
-        return values.sub_(255 * mean).div_(255 * std).to(self.dtype)
+        return normalised(pixels, self.preprocess)
+
+
+def normalised(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:
+    """uint8 pixels as a model's usual fp32 input."""
+    values = pixels.float()
+    mean, std = (255 * values.new_tensor(channels).view(3, 1, 1) for channels in (preprocess.mean, preprocess.std))
+    return values.sub_(mean).div_(std)

@@ -1,26 +1,22 @@
-"""OpenAI's CLIP, and any other open_clip model."""
+"""OpenAI's CLIP, its video fine-tunes, and any other open_clip model."""
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
 
-from framebank.extractors.base import Checkpoint, Extractor, Preprocess
+from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Checkpoint, Extractor, Preprocess
 from framebank.extractors.clip_text import ClipText, residual_block
 from framebank.extractors.errors import FramebankError, UsageError
 from framebank.extractors.layers import Affine
+from framebank.extractors.modules import ModuleExtractor
+from framebank.extractors.state import State, check_nothing_left, count_of, read_state, renamed, take
 from framebank.extractors.vit import Architecture, BlockWeights, Tensors, VisionTransformer
 
-MEAN = (0.48145466, 0.4578275, 0.40821073)
-STD = (0.26862954, 0.26130258, 0.27577711)
-
-# Image size, width and depth, so that extracting with OpenAI's models need not import open_clip.
-_OPENAI_TOWERS = {"ViT-B-32-quickgelu": (224, 768, 12), "ViT-L-14-336-quickgelu": (336, 1024, 24)}
 _PLAIN_VIT_SETTINGS = {"image_size", "layers", "width", "patch_size", "head_width", "mlp_ratio"}
 
 
@@ -58,16 +54,19 @@ class Clip(Extractor):
 
     half_is_safe = True
     has_int8 = True
+    resize_before_crop: int | None = None
+    text_tokens = 77
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         # Measured on these weights only.
         self.bf16_is_safe = checkpoint.card.name == "clip-vit-b32"
         super().__init__(checkpoint, device, precision)
-        size, width, depth = _OPENAI_TOWERS[str(checkpoint.card.architecture)]
-        self.preprocess = Preprocess((size, size), size, "bicubic", MEAN, STD)
-        with self._opened() as (read, names):
-            tensors = Tensors(read, names, "visual.")
-            self._tower = _ImageTower(self, tensors, width // 64, depth, quick_gelu=True)
+        state = take(self._state(), "visual.")
+        width, _, patch, _ = state["conv1.weight"].shape
+        side = patch * math.isqrt(len(state["positional_embedding"]) - 1)
+        self.preprocess = Preprocess((side, side), self.resize_before_crop or side, "bicubic", CLIP_MEAN, CLIP_STD)
+        depth = count_of(state, "transformer.resblocks.")
+        self._tower = _ImageTower(self, Tensors(state), width // 64, depth, quick_gelu=True)
         self.dim = self._tower.dim
         self.batch_size = self._tower.transformer.batch_size
 
@@ -75,21 +74,37 @@ class Clip(Extractor):
         return self._tower(pixels)
 
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
-        return self.text_tower.encode(texts)
+        return self.text_tower.encode(texts, self.text_tokens)
 
     @functools.cached_property
     def text_tower(self) -> ClipText:
-        with self._opened() as (read, names):
-            return ClipText(Tensors(read, [name for name in names if not name.startswith("visual.")], ""), self.device)
+        return ClipText(renamed(self._state(), [], discard=r"^visual\.|^logit_scale$"), self.device)
 
-    @contextmanager
-    def _opened(self) -> Iterator[tuple[Callable[[str], torch.Tensor], list[str]]]:
-        """How to read a tensor by OpenAI's name for it, and those names."""
-        with safe_open(self.checkpoint.path, "pt") as file:
-            yield file.get_tensor, list(file.keys())
+    def _state(self) -> State:
+        """Under OpenAI's names."""
+        return renamed(read_state(self.checkpoint.weights), [], "^(input_resolution|context_length|vocab_size)$")
 
 
-class OpenClip(Extractor):
+class ActionClip(Clip):
+    """CLIP as ActionCLIP tuned it, frame by frame. Its temporal head is kept apart in the file, and is not used."""
+
+    resize_before_crop = 256
+
+
+class Clip4Clip(Clip):
+    """CLIP as CLIP4Clip tuned it, frame by frame, without a temporal head."""
+
+    text_tokens = 32
+
+    def _state(self) -> State:
+        temporal = r"^(frame_position_embeddings|transformerClip|lstm_visual)\."
+        state = renamed(read_state(self.checkpoint.weights), [], temporal)
+        clip = take(state, "clip.")
+        check_nothing_left(state)
+        return clip
+
+
+class OpenClip(ModuleExtractor):
     """Any open_clip model. Plain ViT towers run on the fast transformer, the rest on open_clip's modules."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
@@ -98,25 +113,27 @@ class OpenClip(Extractor):
         self._name, settings, options = _creation_options(checkpoint)
         vision = settings["vision_cfg"]
         plain = set(vision) <= _PLAIN_VIT_SETTINGS and isinstance(vision.get("layers"), int)
-        self.half_is_safe = self.has_int8 = plain
+        self.has_int8 = plain
         super().__init__(checkpoint, device, precision)
+        self.half_is_on_trial &= not plain
         self._model = open_clip.create_model(self._name, require_pretrained=True, **options).eval()
         self.preprocess = _preprocess(self._model.visual.preprocess_cfg)
         self._tower = None
         if plain:
             state = self._model.visual.state_dict()
             heads = vision["width"] // vision.get("head_width", 64)
-            tensors = Tensors(state.__getitem__, state, "")
+            tensors = Tensors(state)
             self._tower = _ImageTower(self, tensors, heads, vision["layers"], settings.get("quick_gelu", False))
             self.batch_size = self._tower.transformer.batch_size
             self._model.visual = torch.nn.Identity()
-        self._model.to(device).visual.to(self.dtype)
+        self._model.to(device)
         self.dim = settings["embed_dim"]
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         if self._tower:
             return self._tower(pixels)
-        return self._model.encode_image(self.normalised(pixels), normalize=False)
+        with self.lowered():
+            return self._model.encode_image(self.normalised(pixels), normalize=False)
 
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         return self._model.encode_text(self._tokenizer(list(texts)).to(self.device), normalize=False)
@@ -151,7 +168,6 @@ def _creation_options(checkpoint: Checkpoint) -> tuple[str, dict[str, Any], dict
     """
     import open_clip
 
-    assert checkpoint.path is not None
     architecture, _, tag = str(checkpoint.card.architecture).partition("/")
     config = checkpoint.path.with_name("open_clip_config.json")
     if not tag and config.is_file():

@@ -1,6 +1,5 @@
 """CLIP's text tower. Its attention is causal, so a batch runs at the length of its longest text, not at 77."""
 
-import itertools
 import logging
 from collections.abc import Sequence
 
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from framebank.extractors.layers import Affine
+from framebank.extractors.state import State, count_of
 from framebank.extractors.vit import BlockWeights, Tensors
 
 log = logging.getLogger("framebank")
@@ -26,28 +26,27 @@ def residual_block(tensors: Tensors, number: int) -> BlockWeights:
 
 
 class ClipText:
-    def __init__(self, tensors: Tensors, device: torch.device) -> None:
+    def __init__(self, state: State, device: torch.device) -> None:
         from open_clip.tokenizer import SimpleTokenizer
 
         def placed(layer: Affine) -> tuple[torch.Tensor, torch.Tensor]:
             return layer.weight.to(device, copy=True), layer.bias.to(device, copy=True)
 
+        depth, tensors = count_of(state, "transformer.resblocks."), Tensors(state)
         self.tokenizer = SimpleTokenizer()
         self.words = tensors["token_embedding.weight"].to(device, copy=True)
         self._positions = tensors["positional_embedding"].to(device, copy=True)
-        numbers = itertools.takewhile(lambda n: f"transformer.resblocks.{n}.ln_1.weight" in tensors, itertools.count())
-        blocks = (residual_block(tensors, number).quick_gelu_as_silu() for number in numbers)
+        blocks = (residual_block(tensors, number).quick_gelu_as_silu() for number in range(depth))
         self._blocks = [[placed(layer) for layer in vars(block).values()] for block in blocks]
         self._norm = placed(tensors.affine("ln_final"))
         self._projection = tensors["text_projection"].to(device, copy=True)
-        tensors["logit_scale"]
         tensors.check_all_read()
 
-    def encode(self, texts: Sequence[str]) -> torch.Tensor:
-        tokens = self.tokenizer(list(texts), len(self._positions)).to(self.words.device)
+    def encode(self, texts: Sequence[str], longest: int) -> torch.Tensor:
+        tokens = self.tokenizer(list(texts), longest).to(self.words.device)
         ends = tokens.argmax(1)
-        if cut := int((ends == len(self._positions) - 1).sum()):
-            log.warning("CLIP reads only the first %d tokens of a text; %d reach that", len(self._positions) - 2, cut)
+        if cut := int((ends == longest - 1).sum()):
+            log.warning("the model reads only the first %d tokens of a text, and %d reach that", longest - 2, cut)
         return self.from_embeddings(self.words[tokens[:, : int(ends.max()) + 1]], ends)
 
     def from_embeddings(self, embeddings: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:

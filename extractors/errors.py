@@ -9,5 +9,9 @@ class UsageError(FramebankError):
     """The call itself is wrong."""
 
 
+class DoesNotFit(FramebankError):
+    """The models ran out of device memory. Fewer at a time may fit."""
+
+
 class VideoError(FramebankError):
     """One video cannot be used; the rest of the job goes on."""

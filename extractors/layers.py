@@ -16,6 +16,7 @@ ONEDNN_ACTIVATIONS = {
     "gelu": ("gelu", "none"),
     "gelu_tanh": ("gelu", "tanh"),
 }
+_CALLED_ONLY = ("qkv", "proj", "projection", "fc1", "fc2", "query", "key", "value", "dense")
 # Per batch. The activations then stay in cache.
 CPU_TOKENS = 400
 
@@ -86,6 +87,30 @@ class NormLinear:
 
     def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
         return self._linear(F.layer_norm(tokens, tokens.shape[-1:], eps=self._eps))
+
+
+class _PackedModule(torch.nn.Module):
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias.detach()
+        self._linear = Linear(Affine(layer.weight.detach(), bias), layer.weight.device, torch.float32)
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return self._linear(values)
+
+
+def pack_linears(module: torch.nn.Module, device: torch.device) -> None:
+    """Move another library's large linear layers to oneDNN, where that is the faster kernel."""
+    if _library(device, torch.float32) == "onednn":
+        for parent in list(module.modules()):
+            for name, layer in parent.named_children():
+                # Only under names whose weights no library reads directly.
+                if type(layer) is torch.nn.Linear and name in _CALLED_ONLY and not _reads_qkv(parent, name):
+                    setattr(parent, name, _PackedModule(layer))
+
+
+def _reads_qkv(parent: torch.nn.Module, name: str) -> bool:
+    return name == "qkv" and hasattr(parent, "q_bias")
 
 
 def _activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:

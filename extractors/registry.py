@@ -9,14 +9,17 @@ from __future__ import annotations
 import functools
 import os
 import pkgutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from framebank.extractors.base import Checkpoint, Extractor, ModelCard
-from framebank.extractors.errors import FramebankError, UsageError
-from framebank.extractors.weights import cached_files, find_checkpoint
+from framebank.extractors.cards import BUILT_IN, LAVIS_NAMES, OPEN_CLIP_WEIGHTS, RUCMM
+from framebank.extractors.errors import DoesNotFit, FramebankError, UsageError
+from framebank.extractors.weights import find_checkpoint, is_cached
 
 if TYPE_CHECKING:
     import torch
@@ -24,50 +27,10 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "framebank.extractors"
 DEFAULT_MODEL = "clip-vit-b32"
 
-_CLIP = "framebank.extractors.clip:Clip"
 _OPEN_CLIP = "framebank.extractors.clip:OpenClip"
-_OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
 _OPEN_CLIP_CONFIG = "open_clip_config.json"
 _TIMM = "framebank.extractors.timm_models:Timm"
 _TIMM_FILES = ("model.safetensors", "config.json")
-
-_BUILT_IN = (
-    ModelCard(
-        "clip-vit-b32",
-        _CLIP,
-        dim=512,
-        text=True,
-        licence="MIT",
-        repo="timm/vit_base_patch32_clip_224.openai",
-        files=(_OPEN_CLIP_WEIGHTS,),
-        architecture="ViT-B-32-quickgelu",
-    ),
-    ModelCard(
-        "clip-vit-l14-336",
-        _CLIP,
-        dim=768,
-        text=True,
-        licence="MIT",
-        repo="timm/vit_large_patch14_clip_336.openai",
-        files=(_OPEN_CLIP_WEIGHTS,),
-        architecture="ViT-L-14-336-quickgelu",
-    ),
-    ModelCard(
-        "siglip-b16",
-        "framebank.extractors.siglip:Siglip",
-        dim=768,
-        text=True,
-        licence="Apache-2.0",
-        repo="google/siglip-base-patch16-224",
-        files=(
-            "model.safetensors",
-            "config.json",
-            "preprocessor_config.json",
-            "spiece.model",
-            "tokenizer_config.json",
-        ),
-    ),
-)
 
 
 @dataclass(frozen=True)
@@ -82,6 +45,11 @@ class Reference:
 def parse_reference(text: str) -> Reference:
     """Split a reference into a name and an absolute path, and check that the name can mean something."""
     name, _, path = text.partition("=")
+    architecture, _, kind = name.removeprefix("lavis:").partition("/")
+    if kinds := LAVIS_NAMES.get(architecture):
+        if kind and kind not in kinds:
+            raise UsageError(f"LAVIS's {architecture} has no type {kind!r} here; choose {' or '.join(kinds)}")
+        name = kinds[kind or next(iter(kinds))]
     family, _, rest = name.partition(":")
     if not path and family == "timm" and os.path.isdir(rest):
         name, path = f"timm:{Path(rest).resolve().name}", rest
@@ -98,10 +66,22 @@ def parse_reference(text: str) -> Reference:
     return Reference(name, Path(os.path.abspath(os.path.expanduser(path))) if path else None)
 
 
+def expand(references: Iterable[str]) -> list[str]:
+    """With `rucmm` replaced by its seven. `rucmm=FOLDER` finds each in the subfolder of its name, or in FOLDER."""
+    expanded = []
+    for text in references:
+        name, _, folder = text.partition("=")
+        for member in RUCMM if name == "rucmm" else ():
+            own = Path(folder, member).expanduser()
+            expanded.append(f"{member}={own if own.is_dir() else own.parent}" if folder else member)
+        expanded += [text] * (name != "rucmm")
+    return expanded
+
+
 @functools.cache
 def registered() -> dict[str, ModelCard]:
     """The built-in models and those that other packages add by entry point."""
-    cards = {card.name: card for card in _BUILT_IN}
+    cards = {card.name: card for card in BUILT_IN}
     for point in entry_points(group=ENTRY_POINT_GROUP):
         card = point.load()
         cards.setdefault(card.name, card)
@@ -127,7 +107,7 @@ def resolve(text: str) -> Checkpoint:
         card = ModelCard(reference.name, _TIMM, repo=repo, files=_TIMM_FILES)
     else:
         repo = None
-        files: tuple[str, ...] = (_OPEN_CLIP_WEIGHTS,) if "/" in rest else (_OPEN_CLIP_WEIGHTS, _OPEN_CLIP_CONFIG)
+        files: tuple[str, ...] = (OPEN_CLIP_WEIGHTS,) if "/" in rest else (OPEN_CLIP_WEIGHTS, _OPEN_CLIP_CONFIG)
         if reference.local is None:
             from framebank.extractors.clip import published_file
 
@@ -138,28 +118,35 @@ def resolve(text: str) -> Checkpoint:
 
 
 def load(checkpoint: Checkpoint, device: torch.device, precision: str = "auto") -> Extractor:
+    with loading(checkpoint.card.name, next(iter(checkpoint.weights), None)):
+        return pkgutil.resolve_name(checkpoint.card.loader)(checkpoint, device, precision)
+
+
+@contextmanager
+def loading(name: str, path: Path | None) -> Iterator[None]:
+    import torch
+
     try:
-        extractor: Extractor = pkgutil.resolve_name(checkpoint.card.loader)(checkpoint, device, precision)
+        yield
     except FramebankError:
         raise
+    except torch.OutOfMemoryError as error:
+        raise DoesNotFit(f"{name} does not fit in the device's memory") from error
     except Exception as error:  # whatever the model's library makes of a damaged or foreign file
-        where = f"{checkpoint.path}: " if checkpoint.path else ""
-        raise FramebankError(
-            f"{where}cannot be loaded as {checkpoint.card.name}: {type(error).__name__}: {str(error)[:400]}"
-        ) from error
-    return extractor
+        cause = f"the tensor {error.args[0]} is missing" if type(error) is KeyError else str(error)[:400]
+        raise FramebankError(f"{f'{path}: ' if path else ''}cannot be loaded as {name}: {cause}") from error
 
 
 def models() -> list[dict[str, Any]]:
-    """The registered models: name, level, dim, text side, licence, and whether the weights are cached."""
+    """The registered models. `size` is in millions of parameters; `cached` is whether the weights are here."""
     return [
-        {
-            "name": card.name,
-            "level": card.level,
-            "dim": card.dim,
-            "text": card.text,
-            "licence": card.licence,
-            "cached": cached_files(card) is not None,
-        }
+        {key: getattr(card, key) for key in ("name", "level", "dim", "text", "size", "licence")}
+        | {"cached": is_cached(card)}
         for card in registered().values()
     ]
+
+
+def pull(references: str | Iterable[str]) -> dict[str, list[Path]]:
+    """Fetch models into the caches, for machines without a network. Returns each one's files."""
+    checkpoints = map(resolve, expand([references] if isinstance(references, str) else references))
+    return {found.card.name: [*found.weights, *found.companions.values()] for found in checkpoints}

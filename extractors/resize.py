@@ -18,7 +18,7 @@ def resize(pixels: torch.Tensor, preprocess: Preprocess, pixel_aspect: float = 1
     size = _resized_size(pixels, preprocess, pixel_aspect)
     # torch's uint8 kernel is PIL's algorithm, vectorised; it is fastest on interleaved channels.
     batch = pixels[None].contiguous(memory_format=torch.channels_last)
-    resized = F.interpolate(batch, size, mode=preprocess.interpolation, antialias=True)[0]
+    resized = F.interpolate(batch, size, mode=preprocess.interpolation, antialias=preprocess.antialias)[0]
     rows, columns = (_centre(have, want) for have, want in zip(size, preprocess.size, strict=True))
     return resized[:, rows, columns]
 
@@ -27,7 +27,7 @@ def resize_by_matrices(pixels: torch.Tensor, preprocess: Preprocess, pixel_aspec
     """The same for devices without a uint8 kernel. PIL rounds after each pass, and CLIP notices."""
     size = _resized_size(pixels, preprocess, pixel_aspect)
     rows, columns = (
-        _filter(source, resized, kept, preprocess.interpolation, pixels.device)
+        _filter(source, resized, kept, preprocess, pixels.device)
         for source, resized, kept in zip(pixels.shape[1:], size, preprocess.size, strict=True)
     )
     narrow = (pixels.float() @ columns).round_().clamp_(0, 255)
@@ -51,7 +51,8 @@ def _centre(have: int, want: int) -> slice:
 
 
 @functools.lru_cache(maxsize=64)
-def _filter(source: int, resized: int, kept: int, mode: str, device: torch.device) -> torch.Tensor:
+def _filter(source: int, resized: int, kept: int, preprocess: Preprocess, device: torch.device) -> torch.Tensor:
     """(source, kept) weights of one pass, read off torch's resize of an identity matrix."""
-    weights = F.interpolate(torch.eye(source)[None, None], (source, resized), mode=mode, antialias=True)
+    identity = torch.eye(source)[None, None]
+    weights = F.interpolate(identity, (source, resized), mode=preprocess.interpolation, antialias=preprocess.antialias)
     return weights[0, 0, :, _centre(resized, kept)].contiguous().to(device)

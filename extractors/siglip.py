@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
 
 from framebank.extractors.base import Checkpoint, Extractor, Preprocess
 from framebank.extractors.layers import Affine
+from framebank.extractors.state import read_state, take
 from framebank.extractors.vit import Architecture, BlockWeights, Tensors, VisionTransformer
 
 # What SiglipVisionConfig assumes where a checkpoint's config is silent.
@@ -55,7 +55,6 @@ class Siglip(Extractor):
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         super().__init__(checkpoint, device, precision)
-        assert checkpoint.path is not None
         self._folder = checkpoint.path.parent
         config = _DEFAULTS | json.loads((self._folder / "config.json").read_bytes())["vision_config"]
         processor = json.loads((self._folder / "preprocessor_config.json").read_bytes())
@@ -70,18 +69,17 @@ class Siglip(Extractor):
         shape = Architecture(
             config["num_attention_heads"], config["num_hidden_layers"], config["layer_norm_eps"], "gelu_tanh"
         )
-        with safe_open(checkpoint.path, "pt") as file:
-            tensors = Tensors(file.get_tensor, file.keys(), "vision_model.")
-            self._transformer = VisionTransformer(
-                self,
-                shape,
-                patches=tensors.affine("embeddings.patch_embedding"),
-                positions=tensors["embeddings.position_embedding.weight"],
-                blocks=(_block(tensors, f"encoder.layers.{number}") for number in range(shape.depth)),
-            )
-            exact = torch.float64 if self.precision == "int8" else torch.float32
-            self._pool = _AttentionPool(tensors, shape, device, exact)
-            tensors.check_all_read()
+        tensors = Tensors(take(read_state(checkpoint.weights), "vision_model."))
+        self._transformer = VisionTransformer(
+            self,
+            shape,
+            patches=tensors.affine("embeddings.patch_embedding"),
+            positions=tensors["embeddings.position_embedding.weight"],
+            blocks=(_block(tensors, f"encoder.layers.{number}") for number in range(shape.depth)),
+        )
+        exact = torch.float64 if self.precision == "int8" else torch.float32
+        self._pool = _AttentionPool(tensors, shape, device, exact)
+        tensors.check_all_read()
         self.dim = self._pool.dim
         self.batch_size = self._transformer.batch_size
 

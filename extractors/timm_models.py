@@ -6,8 +6,9 @@ import timm
 import torch
 from timm.data import resolve_model_data_config
 
-from framebank.extractors.base import Checkpoint, Extractor, Preprocess
+from framebank.extractors.base import Checkpoint, Preprocess
 from framebank.extractors.errors import UsageError
+from framebank.extractors.modules import ModuleExtractor
 
 
 def default_repo(architecture: str) -> str:
@@ -18,11 +19,12 @@ def default_repo(architecture: str) -> str:
     return str(published.hf_hub_id)
 
 
-class Timm(Extractor):
+class Timm(ModuleExtractor):
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         super().__init__(checkpoint, device, precision)
-        assert checkpoint.path is not None
-        model = timm.create_model(f"local-dir:{checkpoint.path.parent}", pretrained=True, num_classes=0)
+        # Asked for no classifier, timm would load without checking for missing tensors.
+        model = timm.create_model(f"local-dir:{checkpoint.path.parent}", pretrained=True)
+        model.reset_classifier(0)
         settings = resolve_model_data_config(model)
         _, height, width = settings["input_size"]
         squash = settings["crop_mode"] == "squash"
@@ -38,10 +40,10 @@ class Timm(Extractor):
             tuple(settings["mean"]),
             tuple(settings["std"]),
         )
-        self._model = model.to(device, self.dtype).eval()
-        self.batch_size = 8 if device.type == "cpu" else 64
+        self._model = model.to(device).eval()
         with torch.inference_mode():
-            self.dim = self.encode(torch.zeros(1, 3, height, width, dtype=torch.uint8, device=device)).shape[1]
+            self.dim = self.encode(self.test_input()).shape[1]
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self._model(self.normalised(pixels))
+        with self.lowered():
+            return self._model(self.normalised(pixels))

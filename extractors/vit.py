@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from framebank.extractors import int8, layers
 from framebank.extractors.base import Extractor
 from framebank.extractors.layers import Activation, Affine
+from framebank.extractors.state import State, check_nothing_left
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -167,25 +168,16 @@ def _fold_normalisation(patches: Affine, mean: tuple[float, ...], std: tuple[flo
 
 
 class Tensors:
-    """Named tensors under one prefix, each read once. `check_all_read` makes loading strict."""
+    """Named tensors, each read once. `check_all_read` makes loading strict."""
 
-    def __init__(self, read: Callable[[str], torch.Tensor], names: Iterable[str], prefix: str) -> None:
-        self._read = read
-        self._prefix = prefix
-        self._unread = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._unread
+    def __init__(self, state: State) -> None:
+        self._unread = state
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self._unread:
-            raise ValueError(f"the tensor {self._prefix}{name} is missing")
-        self._unread.remove(name)
-        return self._read(self._prefix + name).float()
+        return self._unread.pop(name).float()
 
     def affine(self, name: str) -> Affine:
         return Affine(self[f"{name}.weight"], self[f"{name}.bias"])
 
     def check_all_read(self) -> None:
-        if self._unread:
-            raise ValueError(f"the tensor {self._prefix}{min(self._unread)} is unexpected")
+        check_nothing_left(self._unread)

@@ -1,56 +1,148 @@
-"""Finding a model's files, on the hub or in a local folder."""
+"""Finding a model's files: in a local folder, in a cache, or at their publisher."""
 
 import hashlib
 import logging
+import os
 import re
+import shutil
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from framebank.extractors.base import Checkpoint, ModelCard
+from framebank.extractors.base import Checkpoint, File, ModelCard
 from framebank.extractors.errors import FramebankError
 
 log = logging.getLogger("framebank")
 
+# What a folder that transformers or timm saved holds its weights in, perhaps in shards.
+_SAVED_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
-def cached_files(card: ModelCard) -> list[Path] | None:
-    """The card's files in the hub's cache, or None if any is missing. Contacts nothing."""
-    from huggingface_hub import try_to_load_from_cache
 
-    found = [try_to_load_from_cache(card.repo or "", name) for name in card.files]
-    paths = [Path(path) for path in found if isinstance(path, str)]
-    return paths if len(paths) == len(found) else None
+def torch_home() -> Path:
+    """As `torch.hub` finds it. LAVIS keeps its downloads there too, so they are not fetched twice."""
+    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    return Path(os.environ.get("TORCH_HOME", f"{cache}/torch")).expanduser()
+
+
+def files_of(card: ModelCard) -> list[File]:
+    return [File(file, repo=card.repo) if isinstance(file, str) else file for file in card.files]
+
+
+def is_cached(card: ModelCard) -> bool:
+    """Contacts nothing."""
+    return all(map(_cached, files_of(card)))
 
 
 def find_checkpoint(card: ModelCard, local: Path | None) -> Checkpoint:
-    """The card's weights: from `local` (a folder, or the weights file), else the cache, else the hub."""
-    if local is not None:
-        path = local / card.files[0] if local.is_dir() and card.files else local
-        for needed in (path, *(path.parent / name for name in card.files[1:])):
-            if not needed.is_file():
-                raise FramebankError(f"{needed}: no such file, and {card.name} needs it")
-    elif card.files:
-        path = (cached_files(card) or _download(card))[0]
-    else:
-        return Checkpoint(card, None, "none")
-    digests = [_sha256(file) for file in (path, *(path.parent / name for name in card.files[1:]))]
-    # The other files set the preprocessing, and so are part of what makes a feature.
+    """`local` is the weights file or its folder. Other files are taken from beside it if they are there."""
+    if not card.files:
+        return Checkpoint(card, (), {}, "none")
+    first, *others = files_of(card)
+    weights = _local_weights(card, first, local) if local else [_fetched(card, first)]
+    companions = {}
+    for file in others:
+        beside = weights[0].with_name(file.name)
+        if local and (beside.is_file() or file.name in card.files):
+            companions[file.name] = _existing(card, beside)
+        elif not (local and file.unless_has and _holds(weights, file.unless_has)):
+            companions[file.name] = _fetched(card, file)
+    # The other files set the preprocessing or hold more weights, and so are part of what makes a feature.
+    digests = [_sha256(path) for path in (*weights, *companions.values())]
     digest = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-    return Checkpoint(card, path, digest)
+    return Checkpoint(card, tuple(weights), companions, digest)
 
 
-def _download(card: ModelCard) -> list[Path]:
-    from huggingface_hub import constants, hf_hub_download
+def hub_folder(card: ModelCard) -> Path:
+    """A whole repository, for a model that transformers loads by itself."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    wanted = ["*.json", "*.safetensors", "*.model", "*.txt"]
+    try:
+        return Path(snapshot_download(str(card.repo), allow_patterns=wanted, local_files_only=True))
+    except LocalEntryNotFoundError:
+        with _fetching(card, f"huggingface.co/{card.repo}"):
+            return Path(snapshot_download(str(card.repo), allow_patterns=wanted))
+
+
+def _local_weights(card: ModelCard, first: File, local: Path) -> list[Path]:
+    if not local.is_dir():
+        return [_existing(card, local)]
+    for pattern in (first.name, *_SAVED_WEIGHTS):
+        found = sorted(local.glob(pattern))
+        if len(found) > 1 and pattern == first.name:
+            raise FramebankError(f"{local}: holds several checkpoints; name the one for {card.name}")
+        if found:
+            return found
+    return [_existing(card, local / first.name)]
+
+
+def _existing(card: ModelCard, path: Path) -> Path:
+    if not path.is_file():
+        raise FramebankError(f"{path}: no such file, and {card.name} needs it")
+    return path
+
+
+def _holds(weights: list[Path], prefixes: tuple[str, ...]) -> bool:
+    from framebank.extractors.state import read_state
+
+    return any(name.startswith(prefixes) for name in read_state(weights))
+
+
+def _cached(file: File) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = torch_home() / "hub/checkpoints" / file.name if file.url else None
+    found = try_to_load_from_cache(file.repo, file.name) if file.repo else path
+    return Path(found) if isinstance(found, str | Path) and os.path.isfile(found) else None
+
+
+def _fetched(card: ModelCard, file: File) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    if path := _cached(file):
+        return path
+    if not file.repo and not file.url:
+        raise FramebankError(f"{card.name} has no published weights to fetch; pass --model {card.name}=PATH")
+    with _fetching(card, file.url or f"huggingface.co/{file.repo}/{file.name}"):
+        if file.url:
+            return _download(file.url, torch_home() / "hub/checkpoints" / file.name)
+        return Path(hf_hub_download(str(file.repo), file.name))
+
+
+@contextmanager
+def _fetching(card: ModelCard, address: str) -> Iterator[None]:
+    from huggingface_hub import constants
 
     # The hub client adds library versions to its requests unless told not to.
     constants.HF_HUB_DISABLE_TELEMETRY = True
-    log.info("fetching %s from huggingface.co/%s", card.name, card.repo)
+    log.info("fetching %s", address)
     try:
-        return [Path(hf_hub_download(card.repo or "", name)) for name in card.files]
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        yield
+    except Exception as error:  # the clients raise their own, their HTTP libraries' and the system's errors
+        cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:120]}"
+        names = ", ".join(file.name for file in files_of(card)) or "its files"
         raise FramebankError(
-            f"the weights of {card.name} are not cached and could not be fetched from "
-            f"huggingface.co/{card.repo} ({type(error).__name__}). Copy {', '.join(card.files)} "
-            f"into a folder and pass --model {card.name}=FOLDER"
+            f"the weights of {card.name} are not cached, and {address} could not be fetched ({cause}). Run "
+            f"`framebank models pull` where there is a network, or put {names} into a folder and pass "
+            f"--model {card.name}=FOLDER"
         ) from error
+
+
+def _download(url: str, path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as file:
+            shutil.copyfileobj(response, file)
+            if response.length:
+                raise OSError(f"the connection closed {response.length:,} bytes early")
+            file.flush()
+            os.fsync(file)
+        return partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _sha256(path: Path) -> str:

@@ -12,6 +12,8 @@ _HOMES = {
     "FramebankError": "extractors.errors",
     "Report": "jobs.report",
     "UsageError": "extractors.errors",
+    "caption": "jobs.captioning",
+    "pull": "extractors.registry",
     "compact": "pipeline.store.compaction",
     "evaluate_retrieval": "index.searching",
     "export": "pipeline.export",
@@ -29,8 +31,10 @@ if TYPE_CHECKING:
     from framebank.extractors.errors import FramebankError as FramebankError
     from framebank.extractors.errors import UsageError as UsageError
     from framebank.extractors.registry import models as models
+    from framebank.extractors.registry import pull as pull
     from framebank.index.searching import evaluate_retrieval as evaluate_retrieval
     from framebank.index.searching import search as search
+    from framebank.jobs.captioning import caption as caption
     from framebank.jobs.extraction import extract as extract
     from framebank.jobs.job_file import run as run
     from framebank.jobs.report import Report as Report

@@ -1,24 +1,23 @@
 """The extraction job: from options to a filled store and a report."""
 
 import importlib.util
-import json
+import itertools
 import logging
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from framebank.extractors.errors import FramebankError, UsageError
+from framebank.extractors.errors import DoesNotFit, FramebankError, UsageError
 from framebank.jobs import hardware
 from framebank.jobs.backlog import Backlog
 from framebank.jobs.local import LocalRunner
-from framebank.jobs.report import ProgressLine, Report
+from framebank.jobs.report import ProgressLine, Recorder, Report
 from framebank.jobs.runner import Runner
 from framebank.jobs.scheduler import Scheduler
-from framebank.pipeline.atomic import write_atomically
 from framebank.pipeline.id_lists import Ids, read_ids
 from framebank.pipeline.shots import ShotList
 from framebank.pipeline.sources import Source, Sources
@@ -35,7 +34,6 @@ from framebank.pipeline.work.targets import choose_features
 log = logging.getLogger("framebank")
 
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8")
-_REPORT_SECONDS = 10
 
 
 def extract(
@@ -87,23 +85,94 @@ def extract(
         Target(feature.folder, feature.spec, choice.label.hints["weights"], choice.checkpoint)
         for feature, choice in zip(features, choices, strict=True)
     )
-    run = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(3)}"
+    shots_of = {targets[at].folder: shot_lists[path] for at, path in paths.items()}
     float_precision = "auto" if precision in (None, "int8") else str(precision)
-    setup = Setup(run, targets, float_precision, decoder, commit_seconds, stall_seconds)
-    journal = Journal(run, commit_seconds)
-    planner = Planner(opened, features, {at: shot_lists[path] for at, path in paths.items()}, journal)
-    unmatched = set(wanted or ())
-    tasks = planner.tasks(_selected(found, wanted, unmatched, share), forget_gone=share is None)
-    report = Report(run, [feature.name for feature in features])
-    recorder = _Recorder(opened.path / RUNS / f"{run}.json", report, planner, began)
+    setup = Setup("", targets, float_precision, decoder, commit_seconds, stall_seconds)
+    job = _Job(found, wanted, share, shots_of, device, devices, ray, workers, progress)
+    report = _in_passes(job, opened, setup)
+    report.seconds = time.monotonic() - began
+    if job.unmatched:
+        raise FramebankError(f"the sources lack {some_of(job.unmatched)}. The rest: {report.summary()}")
+    if found.passed_over:
+        log.info("passed over %s files that are not named like videos", f"{found.passed_over:,}")
+    return report
 
-    line = ProgressLine(progress)
+
+@dataclass
+class _Job:
+    sources: Sources
+    wanted: set[str] | None
+    share: tuple[int, int] | None
+    shots: dict[Path, ShotList]
+    device: str
+    local_devices: list[str]
+    ray: str | None
+    workers: int | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self.unmatched = set(self.wanted or ())
+
+    def selected(self) -> Iterable[Source]:
+        self.sources.passed_over = 0
+        return self.sources if self.wanted is None and self.share is None else filter(self._is_selected, self.sources)
+
+    def _is_selected(self, source: Source) -> bool:
+        names = source.ids()
+        self.unmatched.difference_update(names)
+        # By id, so that files that compete for one are settled by one job.
+        in_share = self.share is None or digest(names[0]) % self.share[1] == self.share[0]
+        return in_share and (self.wanted is None or not self.wanted.isdisjoint(names))
+
+    def runner(self, setup: Setup) -> Runner:
+        if self.ray is not None or len(self.local_devices) > 1:
+            from framebank.jobs.ray_runner import RayRunner
+
+            return RayRunner(setup, self.ray or "local", self.device, self.workers, self.sources)
+        cores, memory, each = hardware.usable_cores(), hardware.usable_memory(), hardware.worker_bytes(setup.targets)
+        if self.local_devices == ["cpu"] and each > memory and len(_by_model(setup)) > 1:
+            raise DoesNotFit(f"the models may need {each / 2**30:.1f} GiB, and {memory / 2**30:.1f} are free")
+        return LocalRunner(setup, hardware.seats(self.local_devices[0], cores, memory, each, self.workers))
+
+
+def _by_model(setup: Setup) -> list[list[Target]]:
+    names = dict.fromkeys(target.spec.model for target in setup.targets)
+    return [[target for target in setup.targets if target.spec.model == name] for name in names]
+
+
+def _in_passes(job: _Job, store: Store, setup: Setup) -> Report:
+    """One pass over the videos if the models fit together, and otherwise one for each half of them."""
+    try:
+        return _one_pass(job, store, setup)
+    except DoesNotFit as error:
+        models = _by_model(setup)
+        if len(models) == 1:
+            raise
+        log.warning("%s; taking the models in two passes", error)
+    first, second = (
+        _in_passes(job, Store(store.path), replace(setup, targets=tuple(itertools.chain(*half))))
+        for half in (models[::2], models[1::2])
+    )
+    return first.followed_by(second)
+
+
+def _one_pass(job: _Job, store: Store, setup: Setup) -> Report:
+    run = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(3)}"
+    setup = replace(setup, run=run)
+    features = [store[target.folder.name] for target in setup.targets]
+    journal = Journal(run, setup.commit_seconds)
+    shot_lists = {at: job.shots[f.folder] for at, f in enumerate(features) if f.folder in job.shots}
+    planner = Planner(store, features, shot_lists, journal)
+    report = Report(run, [feature.name for feature in features])
+    recorder = Recorder(store.path / RUNS / f"{run}.json", report, planner.tally)
+    line = ProgressLine(job.progress)
     try:
         with ExitStack() as stack:
             stack.callback(line.clear)
             stack.callback(journal.commit)
             recorder.write("running")
-            runner = stack.enter_context(closing(_runner(setup, device, devices, ray, workers, found)))
+            runner = stack.enter_context(closing(job.runner(setup)))
+            tasks = planner.tasks(job.selected(), forget_gone=job.share is None)
             backlog = stack.enter_context(closing(Backlog(tasks)))
             scheduler = Scheduler(setup, runner, backlog, journal, report)
             report.runner = runner.name
@@ -113,20 +182,16 @@ def extract(
                 recorder.write_if_due()
 
             scheduler.run(on_tick)
-        if not planner.tally.found and share is None and not wanted:
-            raise FramebankError(f"{', '.join(found.arguments)}: no videos found")
+        if not planner.tally.found and job.share is None and not job.wanted:
+            raise FramebankError(f"{', '.join(job.sources.arguments)}: no videos found")
         if journal.has_written or report.rows:
             for feature in features:
-                tidy(feature, run, others_too=share is None)
+                tidy(feature, run, others_too=job.share is None)
     except BaseException as error:
         with suppress(FramebankError):
             recorder.write("interrupted" if isinstance(error, KeyboardInterrupt) else "error")
         raise
     recorder.write("done")
-    if unmatched:
-        raise FramebankError(f"the sources lack {some_of(unmatched)}. The rest: {report.summary()}")
-    if found.passed_over:
-        log.info("passed over %s files that are not named like videos", f"{found.passed_over:,}")
     return report
 
 
@@ -153,52 +218,3 @@ def _parse_part(part: str | None) -> tuple[int, int] | None:
     if not (number.isdecimal() and count.isdecimal() and 0 <= int(number) <= int(count) > 0):
         raise UsageError(f"--part takes I/N, with I from 1 to N or from 0 to N-1, not {part!r}")
     return int(number) % int(count), int(count)
-
-
-def _selected(
-    sources: Iterable[Source], wanted: set[str] | None, unmatched: set[str], share: tuple[int, int] | None
-) -> Iterator[Source]:
-    if wanted is None and share is None:
-        return iter(sources)
-
-    def is_selected(source: Source) -> bool:
-        names = source.ids()
-        unmatched.difference_update(names)
-        # By id, so that files that compete for one are settled by one job.
-        in_share = share is None or digest(names[0]) % share[1] == share[0]
-        return in_share and (wanted is None or not wanted.isdisjoint(names))
-
-    return filter(is_selected, sources)
-
-
-def _runner(
-    setup: Setup, device: str, devices: list[str], ray: str | None, workers: int | None, sources: Sources
-) -> Runner:
-    if ray is not None or len(devices) > 1:
-        from framebank.jobs.ray_runner import RayRunner
-
-        return RayRunner(setup, ray or "local", device, workers, sources)
-    memory, each = hardware.usable_memory(), hardware.worker_bytes(setup.targets)
-    return LocalRunner(setup, hardware.seats(devices[0], hardware.usable_cores(), memory, each, workers))
-
-
-class _Recorder:
-    """Keeps the report on disk current, so that a job that is killed leaves one too."""
-
-    def __init__(self, path: Path, report: Report, planner: Planner, began: float) -> None:
-        self._path = path
-        self._report = report
-        self._tally = planner.tally
-        self._began = self._written = began
-
-    def write_if_due(self) -> None:
-        if time.monotonic() - self._written > _REPORT_SECONDS:
-            self.write("running")
-
-    def write(self, status: str) -> None:
-        report, self._written = self._report, time.monotonic()
-        report.found, report.unchanged, report.moved = self._tally.found, self._tally.unchanged, self._tally.moved
-        report.status, report.seconds = status, self._written - self._began
-        with suppress(OSError):
-            self._path.parent.mkdir(exist_ok=True)
-        write_atomically(self._path, json.dumps(asdict(report), indent=2).encode())

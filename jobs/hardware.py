@@ -63,8 +63,9 @@ def usable_memory() -> int:
 
 def worker_bytes(targets: Sequence[Target]) -> int:
     """An upper estimate: weights kept in fp16 double as they load."""
-    paths = {target.checkpoint.path for target in targets}
-    return _PROCESS_BYTES + sum(2 * path.stat().st_size for path in paths if path)
+    found = {(target.spec.model, target.spec.int8): target.checkpoint for target in targets}.values()
+    files = [path for checkpoint in found for path in (*checkpoint.weights, *checkpoint.companions.values())]
+    return _PROCESS_BYTES + sum(2 * path.stat().st_size for path in files)
 
 
 def seats(device: str, cores: int, memory: float, each_needs: int, workers: int | None) -> list[Seat]:

@@ -6,6 +6,7 @@ reports, and listens on the machine's public address. jobs/cluster/ray-node.sh d
 
 import logging
 import os
+import secrets
 import signal
 import site
 import socket
@@ -19,8 +20,11 @@ from typing import Any
 from unittest import mock
 
 from framebank.extractors.errors import FramebankError, UsageError
+from framebank.extractors.weights import torch_home
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
+# One per process, since Ray keeps the first that it reads.
+_TOKEN = secrets.token_hex(32)
 # Only paths and timelines pass through it; Ray would otherwise set aside 30% of memory.
 _OBJECT_STORE_BYTES = 512 << 20
 
@@ -57,6 +61,9 @@ def _private_home(home: str) -> dict[str, str]:
     return {
         "HOME": home,
         "HF_HOME": constants.HF_HOME,
+        "TORCH_HOME": str(torch_home()),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _TOKEN,
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -1,12 +1,19 @@
 """What a job did, and the line that shows it while it runs."""
 
 import datetime
+import json
 import sys
 import time
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from framebank.pipeline.atomic import write_atomically
+from framebank.pipeline.work.planner import Tally
 
 MAX_LISTED_FAILURES = 1000
 _LOG_SECONDS = 15
+_REPORT_SECONDS = 10
 
 
 @dataclass
@@ -41,6 +48,19 @@ class Report:
     """By where they were decoded."""
     workers: list[dict[str, str | int]] = field(default_factory=list)
     workers_lost: int = 0
+
+    def followed_by(self, other: "Report") -> "Report":
+        """Two passes over the same videos, with different models."""
+        failures = list({failure["source"]: failure for failure in self.failures + other.failures}.values())
+        return replace(
+            max(self, other, key=lambda report: report.extracted),
+            features=self.features + other.features,
+            failed=max(self.failed, other.failed, len(failures)),
+            failures=failures,
+            rows=self.rows + other.rows,
+            working_seconds=self.working_seconds + other.working_seconds,
+            workers=self.workers + other.workers,
+        )
 
     def summary(self) -> str:
         counts = {"extracted": self.extracted, "already stored": self.unchanged, "moved": self.moved}
@@ -78,3 +98,25 @@ class ProgressLine:
     def clear(self) -> None:
         if self._in_place:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+class Recorder:
+    """Keeps the report on disk current, so that a job that is killed leaves one too."""
+
+    def __init__(self, path: Path, report: Report, tally: Tally) -> None:
+        self._path = path
+        self._report = report
+        self._tally = tally
+        self._began = self._written = time.monotonic()
+
+    def write_if_due(self) -> None:
+        if time.monotonic() - self._written > _REPORT_SECONDS:
+            self.write("running")
+
+    def write(self, status: str) -> None:
+        report, self._written = self._report, time.monotonic()
+        report.found, report.unchanged, report.moved = self._tally.found, self._tally.unchanged, self._tally.moved
+        report.status, report.seconds = status, self._written - self._began
+        with suppress(OSError):
+            self._path.parent.mkdir(exist_ok=True)
+        write_atomically(self._path, json.dumps(asdict(report), indent=2).encode())

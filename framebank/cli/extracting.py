@@ -82,7 +82,34 @@ def demo(
 
 
 @app.command()
-def models(json: JsonOption = False) -> None:
-    """List the models."""
-    cards = framebank.models()
-    print_json(cards) if json else print_table(list(cards[0]), (list(card.values()) for card in cards))
+def caption(
+    store: StoreOption,
+    out: Annotated[Path, Option(metavar="FILE.jsonl", help="Run again to resume it.")],
+    model: Annotated[str, Option(metavar="blip|blip2", help="The captioner, as NAME or NAME=PATH.")] = "blip",
+    device: Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    ids: IdsOption = None,
+) -> None:
+    """Caption the middle frame of each stored video or shot, in a file that `train` reads."""
+    written, errors = framebank.caption(store, out, model=model, device=device, ids=ids)
+    for error in errors:
+        log.warning("failed: %s", error)
+    log.info("wrote %s captions to %s", f"{written:,}", out)
+    raise typer.Exit(SOME_FAILED if errors else 0)
+
+
+models = typer.Typer(rich_markup_mode=None)
+app.add_typer(models, name="models")
+
+
+@models.callback(invoke_without_command=True)
+def list_models(context: typer.Context, json: JsonOption = False) -> None:
+    """List the models; size is in millions of parameters."""
+    if context.invoked_subcommand is None:
+        cards = framebank.models()
+        print_json(cards) if json else print_table(list(cards[0]), (list(card.values()) for card in cards))
+
+
+@models.command()
+def pull(names: Annotated[list[str], Argument(metavar="NAME...")]) -> None:
+    """Fetch weights into the caches, for nodes without a network."""
+    print_table(["model", "file"], ([name, path] for name, paths in framebank.pull(names).items() for path in paths))

@@ -19,6 +19,8 @@ spec:
           env: &env
             - name: HF_HOME
               value: /data/huggingface
+            - name: TORCH_HOME
+              value: /data/torch
             - name: RAY_AUTH_MODE
               value: token
             - name: RAY_AUTH_TOKEN

@@ -7,6 +7,7 @@ set -euo pipefail
 
 # Ray probes cloud metadata addresses unless HOME holds a cluster config, so it gets a HOME of its own.
 export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
+export TORCH_HOME=${TORCH_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/torch}
 export PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local}
 home=$(mktemp -d)
 trap 'rm -rf "$home"' EXIT

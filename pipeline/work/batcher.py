@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from framebank.extractors.base import Extractor
-from framebank.extractors.errors import FramebankError
+from framebank.extractors.errors import DoesNotFit, FramebankError
 
 
 class ModelError(FramebankError):
@@ -59,7 +59,7 @@ class Batcher:
                     rows = self._encode([item.pixels for item in batch])
             except torch.OutOfMemoryError as error:
                 if len(batch) == 1:
-                    raise ModelError(f"{name} does not fit in the memory of {self.extractor.device}") from error
+                    raise DoesNotFit(f"{name} does not fit in the memory of {self.extractor.device}") from error
                 self.batch_size = min(self.batch_size, len(batch) // 2)
                 continue
             except Exception as error:

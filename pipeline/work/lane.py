@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from framebank.extractors.base import Preprocess
-from framebank.extractors.errors import VideoError
+from framebank.extractors.errors import DoesNotFit, VideoError
 from framebank.extractors.resize import resize
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import Decoder
@@ -62,7 +62,7 @@ class Lane:
         self._collector.begin(work)
         try:
             self._run(work, assignment)
-        except ModelError:
+        except (ModelError, DoesNotFit):
             raise
         except Exception as error:  # whatever a file does to a decoder costs only that file
             self._collector.fail(work, cause_of(error))

@@ -8,6 +8,7 @@ from typing import Any
 
 from framebank.extractors import registry
 from framebank.extractors.base import Checkpoint
+from framebank.extractors.cards import RUCMM, RUCMM_FPS
 from framebank.extractors.errors import FramebankError, UsageError
 from framebank.pipeline.store.spec import PICTURE_RECIPE, FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
@@ -27,6 +28,9 @@ def choose_features(
     precision: str | None,
     shots: Path | None,
 ) -> list[Choice]:
+    if sampling is None and any(text.partition("=")[0] == "rucmm" for text in models):
+        same = [label.spec.sampling for label in store.labels.values() if label.spec.model == RUCMM[0]]
+        sampling = same[0] if len(same) == 1 else Sampling("fps", RUCMM_FPS)
     given: dict[str, Any] = {"sampling": sampling, "pixels": pixels, "shots": True if shots else None}
     given["int8"] = None if precision is None else precision == "int8"
     given = {option: value for option, value in given.items() if value is not None}
@@ -35,7 +39,7 @@ def choose_features(
 
     choices: dict[FeatureSpec, Choice] = {}
     default = [*dict.fromkeys(label.spec.model for label in stored.values())] or [registry.DEFAULT_MODEL]
-    for text in models or default:
+    for text in registry.expand(models) or default:
         name = text.partition("=")[0]
         if name in extracted:
             own, text = [extracted[name]], text.replace(name, extracted[name].spec.model, 1)
@@ -45,6 +49,8 @@ def choose_features(
         options: dict[str, Any] = given | (
             {"sampling": Sampling("segments")} if registry.level_of(reference.name) != "frame" else {}
         )
+        if reference.name in registry.registered() and not registry.registered()[reference.name].extracts:
+            raise UsageError(f"{reference.name} has only a text side here; `framebank import` takes its rows")
         own = [label for label in own if all(getattr(label.spec, k) == v for k, v in options.items())] or own
         for like in own or [_like_the_rest(store, reference.name, list(stored.values()), options)]:
             follows = bool(own) and reference.local is None

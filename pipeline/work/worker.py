@@ -64,8 +64,8 @@ class Worker:
             try:
                 loop(*arguments)
             except Exception as error:
-                known = isinstance(error, FramebankError)
-                self._emit(Fatal(FramebankError(str(error) if known else f"a worker failed: {error!r}")))
+                fault = FramebankError(f"a worker failed: {error!r}")
+                self._emit(Fatal(error if isinstance(error, FramebankError) else fault))
 
         threading.Thread(target=guarded, daemon=True).start()
 
@@ -97,7 +97,7 @@ class Worker:
                     self._emit(self._pulse())
                     return
         except FramebankError as error:
-            self._emit(Fatal(FramebankError(str(error))))
+            self._emit(Fatal(error))
         finally:
             self.stopped.set()
 
@@ -141,6 +141,8 @@ def _load(setup: Setup, device: torch.device) -> list[Batcher]:
         if (spec.model, spec.weights, spec.int8) not in loaded:
             precision = "int8" if spec.int8 else setup.precision
             extractor = registry.load(target.checkpoint, device, precision)
+            with registry.loading(spec.model, None), torch.inference_mode():
+                extractor.warm_up()
             loaded[spec.model, spec.weights, spec.int8] = Batcher(extractor, turn)
     return [loaded[target.spec.model, target.spec.weights, target.spec.int8] for target in setup.targets]
 

@@ -82,15 +82,10 @@ def test_a_timm_model_is_timms():
     assert_close(rows_of(model), upstream(torch.stack([transform(image) for image in images()])), 0.9999)
 
 
-def test_clip_l14_336_loads_its_real_architecture(tmp_path, monkeypatch):
+def test_clip_l14_336_loads_its_real_architecture(tmp_path):
     """With random weights, and two blocks of the 24."""
-    from framebank.extractors import clip
-
     config = open_clip.get_model_config("ViT-L-14-336-quickgelu")
-    size, width, depth = clip._OPENAI_TOWERS["ViT-L-14-336-quickgelu"]
-    assert [size, width, depth] == [config["vision_cfg"][key] for key in ("image_size", "width", "layers")]
     config["vision_cfg"]["layers"] = config["text_cfg"]["layers"] = 2
-    monkeypatch.setitem(clip._OPENAI_TOWERS, "ViT-L-14-336-quickgelu", (size, width, 2))
     upstream = open_clip.CLIP(**config).eval()
     save_file(upstream.state_dict(), tmp_path / "open_clip_model.safetensors")
     model, transform = loaded(f"clip-vit-l14-336={tmp_path}"), open_clip.image_transform(336, is_train=False)
@@ -151,11 +146,11 @@ def test_wide_pixels_are_corrected_inside_the_resize(here, pixels, width):
 
 def test_loading_is_strict(tmp_path):
     weights = open_clip_folder(tmp_path, TINY_VIT) / "open_clip_model.safetensors"
-    with pytest.raises(FramebankError, match="cannot be loaded as clip-vit-b32"):
-        loaded(f"clip-vit-b32={tmp_path}")
     save_file({k: v for k, v in load_file(weights).items() if k != "visual.proj"}, weights)
     with pytest.raises(FramebankError, match=r"visual\.proj"):
         loaded(f"open_clip:{tmp_path}")
+    with pytest.raises(FramebankError, match="cannot be loaded as clip-vit-b32: the tensor proj is missing"):
+        loaded(f"clip-vit-b32={tmp_path}")
 
 
 def test_a_bare_weights_file_is_refused_rather_than_guessed_at(tmp_path):

@@ -24,7 +24,9 @@ def test_a_built_wheel_has_one_import_name_and_runs_outside_the_checkout(tmp_pat
         assert {f"framebank/{path.relative_to(ROOT)}" for path in (ROOT / folder).rglob("*.py")} <= set(names)
 
     write_colours(tmp_path / "v.mp4", "red")
-    code = "import framebank as f; f.extract('v.mp4', 's', models='colour'); print(f.__file__, f.search('red', 's')[0].id)"
+    code = (
+        "import framebank as f; f.extract('v.mp4', 's', models='colour'); print(f.__file__, f.search('red', 's')[0].id)"
+    )
     environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT / 'tests/plugin'}"}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.split() == [str(tmp_path / "site/framebank/__init__.py"), "v"], done.stderr

@@ -7,8 +7,9 @@ import torch
 
 import framebank
 from framebank.extractors import registry
+from framebank.extractors.errors import DoesNotFit
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.work.batcher import Batcher, Item, ModelError
+from framebank.pipeline.work.batcher import Batcher, Item
 from tests.videos import write_video
 
 pytestmark = pytest.mark.usefixtures("in_process", "here")
@@ -43,7 +44,7 @@ def test_a_model_that_never_fits_ends_the_job():
 
     batcher = batcher_with(encode)
     batcher.add(Item(torch.zeros(3), print))
-    with pytest.raises(ModelError, match="colour does not fit"):
+    with pytest.raises(DoesNotFit, match="colour does not fit"):
         batcher.flush()
 
 
@@ -55,7 +56,7 @@ def test_batches_are_filled_across_videos(monkeypatch):
     for number in range(8):
         write_video(f"videos/{number}.mp4", 30)
     framebank.extract("videos", "store", models="number")
-    assert sizes == [4] * 6
+    assert sizes == [1] + [4] * 6
 
 
 def test_a_row_that_is_not_finite_fails_its_video_only():

@@ -1,0 +1,67 @@
+"""BLIP on transformers' modules, from a checkpoint in LAVIS's layout or in transformers'."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import BlipTextConfig, BlipTextModel, BlipVisionConfig, BlipVisionModel
+
+from framebank.extractors import lavis
+from framebank.extractors.base import Checkpoint
+from framebank.extractors.modules import ModuleExtractor
+from framebank.extractors.state import State, built, check_nothing_left, linear_from, read_state, renamed, take
+
+# Momentum copies, queues, the temperature and the caption decoder serve training only.
+_FOR_TRAINING = r"^\w+_m\.|queue|^temp$|position_ids$|^text_decoder\."
+_MATCH_TOKENS = 35
+
+
+def text_config(state: State, vision_width: int) -> BlipTextConfig:
+    settings = lavis.bert_settings(state) | lavis.embedding_settings(state)
+    # The two tokens that BLIP adds to BERT's come last: [DEC], then [ENC].
+    return BlipTextConfig(**settings, encoder_hidden_size=vision_width, bos_token_id=settings["vocab_size"] - 2)
+
+
+def vision_tower(state: State, side: int | None) -> BlipVisionModel:
+    own = take(state, "vision_model.")
+    config = BlipVisionConfig(**lavis.vision_settings(own, 64, side))
+    return built(lambda: BlipVisionModel(config), own)
+
+
+class Blip(ModuleExtractor):
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
+        super().__init__(checkpoint, device, precision)
+        state = renamed(read_state(checkpoint.weights), lavis.VISION_NAMES, _FOR_TRAINING)
+        self.vision = self.placed(vision_tower(state, checkpoint.card.side))
+        text = take(state, "text_encoder.")
+        config = text_config(text, self.vision.config.hidden_size)
+        self.text = built(lambda: BlipTextModel(config, add_pooling_layer=False), text)
+        self.vision_proj, self.text_proj, self.itm_head = (
+            linear_from(state, name).to(device, torch.float32) for name in ("vision_proj", "text_proj", "itm_head")
+        )
+        check_nothing_left(state)
+        self.dim = self.vision_proj.out_features
+        self.preprocess = lavis.squashed(self.vision.config.image_size)
+        self._tokenizer = lavis.Tokenizer(checkpoint.companions["vocab.txt"], device)
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.vision_proj(self._tokens(pixels)[:, 0])
+
+    def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
+        ids, mask = self._tokenizer([lavis.cleaned(text) for text in texts], self.text.config.max_position_embeddings)
+        return self.text_proj(self._text_tower()(ids, mask).last_hidden_state[:, 0])
+
+    def match(self, pixels: torch.Tensor, text: str) -> torch.Tensor:
+        ids, mask = self._tokenizer([lavis.cleaned(text)] * len(pixels), _MATCH_TOKENS)
+        # transformers would leave [CLS] here, but the head was trained on [ENC].
+        ids[:, 0] = self.text.config.vocab_size - 1
+        tokens = self._text_tower()(ids, mask, encoder_hidden_states=self._tokens(pixels)).last_hidden_state
+        return self.itm_head(tokens[:, 0]).softmax(1)[:, 1]
+
+    def _tokens(self, pixels: torch.Tensor) -> torch.Tensor:
+        # Never `pooler_output`, which is normed twice.
+        with self.lowered():
+            return self.vision(self.normalised(pixels)).last_hidden_state.float()
+
+    def _text_tower(self) -> BlipTextModel:
+        """Until it is used it is only mapped, so an extraction never reads it."""
+        return self.text.to(self.device, torch.float32)

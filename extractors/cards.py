@@ -1,0 +1,144 @@
+"""The built-in models."""
+
+from framebank.extractors.base import File, ModelCard
+
+OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
+
+_SALESFORCE = "https://storage.googleapis.com/sfr-vision-language-research"
+_VOCABULARY = File("vocab.txt", repo="google-bert/bert-base-uncased")
+
+
+def _from(url: str, unless_has: tuple[str, ...] = ()) -> File:
+    return File(url.rpartition("/")[2], url=url, unless_has=unless_has)
+
+
+_EVA = _from(f"{_SALESFORCE}/LAVIS/models/BLIP2/eva_vit_g.pth", ("visual_encoder.cls_token", "vision_model."))
+_BLIP2_PRETRAINED = (_from(f"{_SALESFORCE}/LAVIS/models/BLIP2/blip2_pretrained.pth"), _EVA, _VOCABULARY)
+
+
+def _clip(name: str, dim: int, millions: int, repo: str) -> ModelCard:
+    loader = "framebank.extractors.clip:Clip"
+    return ModelCard(name, loader, dim, text=True, licence="MIT", repo=repo, files=(OPEN_CLIP_WEIGHTS,), size=millions)
+
+
+def _blip(name: str, path: str, millions: int, side: int | None = None) -> ModelCard:
+    loader, files = "framebank.extractors.blip:Blip", (_from(f"{_SALESFORCE}/{path}"), _VOCABULARY)
+    return ModelCard(name, loader, 256, text=True, licence="BSD-3-Clause", files=files, size=millions, side=side)
+
+
+def _blip2(name: str, loader: str, dim: int, files: tuple[File, ...], side: int | None = None) -> ModelCard:
+    loader = f"framebank.extractors.blip2:{loader}"
+    return ModelCard(name, loader, dim, text=True, licence="BSD-3-Clause", files=files, size=1173, side=side)
+
+
+BUILT_IN = (
+    _clip("clip-vit-b32", 512, 151, "timm/vit_base_patch32_clip_224.openai"),
+    _clip("clip-vit-l14-336", 768, 428, "timm/vit_large_patch14_clip_336.openai"),
+    ModelCard(
+        "siglip-b16",
+        "framebank.extractors.siglip:Siglip",
+        768,
+        text=True,
+        licence="Apache-2.0",
+        repo="google/siglip-base-patch16-224",
+        files=("model.safetensors", "config.json", "preprocessor_config.json", "spiece.model", "tokenizer_config.json"),
+        size=203,
+    ),
+    _blip("blip", "BLIP/models/model_base_capfilt_large.pth", 223),
+    _blip("blip-itm-base", "BLIP/models/model_base_retrieval_coco.pth", 224, 384),
+    _blip("blip-itm-large", "BLIP/models/model_large_retrieval_coco.pth", 446, 384),
+    _blip("blip-retrieval-coco", "LAVIS/models/BLIP/blip_coco_retrieval.pth", 224, 384),
+    _blip("blip-retrieval-flickr", "LAVIS/models/BLIP/blip_flickr_retrieval.pth", 224, 384),
+    _blip2("blip2", "Blip2", 256, _BLIP2_PRETRAINED),
+    _blip2("blip2-queries", "Blip2Queries", 32 * 256, _BLIP2_PRETRAINED),
+    _blip2(
+        "blip2-coco",
+        "Blip2",
+        256,
+        (_from(f"{_SALESFORCE}/LAVIS/models/BLIP2/blip2_finetune_coco.pth"), _EVA, _VOCABULARY),
+        side=364,
+    ),
+    ModelCard(
+        "beit",
+        "framebank.extractors.beit:Beit",
+        1024,
+        licence="Apache-2.0",
+        repo="timm/beit_large_patch16_224.in22k_ft_in22k_in1k",
+        files=("model.safetensors",),
+        size=303,
+    ),
+    ModelCard(
+        "wsl",
+        "framebank.extractors.wsl:Wsl",
+        2048,
+        licence="CC-BY-NC-4.0",
+        files=(_from("https://download.pytorch.org/models/ig_resnext101_32x48-3e41cc8a.pth"),),
+        size=826,
+    ),
+    ModelCard(
+        "ircsn",
+        "framebank.extractors.ircsn:IrCsn",
+        2048,
+        "segment",
+        licence="Apache-2.0",
+        files=(
+            _from(
+                "https://github.com/bjuncek/VMZ/releases/download/test_models/"
+                "irCSN_152_ig65m_from_scratch_f125286141.pth"
+            ),
+        ),
+        size=29,
+    ),
+    ModelCard(
+        "video-llama",
+        "framebank.extractors.video_llama:VideoLlama",
+        768,
+        "segment",
+        licence="non-commercial",
+        repo="DAMO-NLP-SG/Video-LLaMA-2-7B-Finetuned",
+        files=(
+            "VL_LLaMA_2_7B_Finetuned.pth",
+            _from(f"{_SALESFORCE}/LAVIS/models/BLIP2/blip2_pretrained_flant5xxl.pth"),
+            _EVA,
+        ),
+        size=1110,
+    ),
+    *(
+        ModelCard(name, f"framebank.extractors.clip:{loader}", 512, text=True, licence="MIT", files=(file,), size=151)
+        for name, loader, file in (("actionclip", "ActionClip", "*.pt"), ("clip4clip", "Clip4Clip", "*.bin*"))
+    ),
+    ModelCard(
+        "videoclip",
+        "framebank.extractors.videoclip:VideoClip",
+        768,
+        "segment",
+        text=True,
+        licence="MIT",
+        files=(_from("https://dl.fbaipublicfiles.com/MMPT/retri/videoclip/checkpoint_best.pt"), _VOCABULARY),
+        size=109,
+        extracts=False,
+    ),
+)
+
+CAPTIONERS = {
+    "blip": ModelCard(
+        "blip",
+        "framebank.extractors.captioners:BlipCaptioner",
+        files=(_from(f"{_SALESFORCE}/LAVIS/models/BLIP/blip_coco_caption_base.pth"), _VOCABULARY),
+    ),
+    "blip2": ModelCard("blip2", "framebank.extractors.captioners:Blip2Captioner", repo="Salesforce/blip2-flan-t5-xl"),
+}
+
+# LAVIS's `name/model_type`. Without a type, the first.
+LAVIS_NAMES = {
+    "blip_feature_extractor": {"base": "blip"},
+    "blip_image_text_matching": {"base": "blip-itm-base", "large": "blip-itm-large"},
+    "blip_retrieval": {"coco": "blip-retrieval-coco", "flickr": "blip-retrieval-flickr"},
+    "blip2": {"pretrain": "blip2", "coco": "blip2-coco"},
+    "blip2_feature_extractor": {"pretrain": "blip2", "coco": "blip2-coco"},
+    "blip2_image_text_matching": {"pretrain": "blip2", "coco": "blip2-coco"},
+}
+
+# The features of RUCMM's TRECVID 2023 system, whose frames are two a second.
+RUCMM = ("clip-vit-l14-336", "blip", "blip2", "beit", "wsl", "ircsn", "video-llama")
+RUCMM_FPS = 2.0

@@ -1,0 +1,50 @@
+"""Backbones that run on their own library's modules."""
+
+import logging
+from contextlib import AbstractContextManager
+
+import torch
+import torch.nn.functional as F
+
+from framebank.extractors import layers
+from framebank.extractors.base import Checkpoint, Extractor
+from framebank.extractors.state import Module
+
+log = logging.getLogger("framebank")
+
+# Ten times closer than the bound on a row, since one picture is little to go by.
+_HALF_AGREES = 0.9999
+
+
+class ModuleExtractor(Extractor):
+    """Weights stay in fp32, and half precision is torch's autocast.
+
+    It is the default on a GPU only if it agrees with fp32 on a test picture, with these very weights.
+    """
+
+    half_is_safe = True
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
+        super().__init__(checkpoint, device, precision)
+        self.half_is_on_trial = precision == "auto" and self.precision != "fp32"
+        self.batch_size = 4 if device.type == "cpu" else 64
+
+    def placed(self, module: Module) -> Module:
+        module = module.to(self.device, torch.float32)
+        if self.precision == "fp32":
+            layers.pack_linears(module, self.device)
+        return module
+
+    def lowered(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
+
+    def warm_up(self) -> None:
+        pixels = self.test_input()
+        rows = self.encode(pixels)
+        if self.half_is_on_trial:
+            half, self.precision = self.precision, "fp32"
+            cosine = F.cosine_similarity(rows.float(), self.encode(pixels)).min()
+            if cosine >= _HALF_AGREES:
+                self.precision = half
+            else:
+                log.warning("%s runs in fp32: in %s its cosine is %.4f", self.checkpoint.card.name, half, cosine)

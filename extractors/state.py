@@ -1,0 +1,98 @@
+"""Reading checkpoints without running their code, and loading them strictly."""
+
+import argparse
+import itertools
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors.torch import load_file
+
+from framebank.extractors.errors import FramebankError
+
+State = dict[str, torch.Tensor]
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+# Under which key each training framework keeps the tensors.
+_CONTAINERS = ("model", "module", "state_dict", "model_state", "model_state_dict")
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Memory-mapped where the format allows, so a tensor that is never used is never read."""
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        # Training scripts save their options beside the weights. A Namespace is only data.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except pickle.UnpicklingError as error:
+        raise FramebankError(f"{path}: is not a checkpoint of plain tensors, and nothing else is unpickled") from error
+    except Exception as error:  # a damaged file fails in any layer of either reader
+        raise FramebankError(f"{path}: cannot be read as a checkpoint: {str(error)[:200]}") from error
+
+
+def read_state(paths: Sequence[Path]) -> State:
+    state: State = {}
+    for path in paths:
+        content = read_file(path)
+        content = next((content[key] for key in _CONTAINERS if isinstance(content.get(key), dict)), content)
+        state |= {name.removeprefix("module."): tensor for name, tensor in content.items()}
+    return state
+
+
+def renamed(state: State, rules: Iterable[tuple[str, str]], discard: str = "$^") -> State:
+    """Each rule is a pattern and its replacement. `discard` matches the names of tensors that are not needed."""
+    state = {name: tensor for name, tensor in state.items() if not re.search(discard, name)}
+    for pattern, replacement in rules:
+        state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
+    return state
+
+
+def take(state: State, prefix: str) -> State:
+    """Remove the tensors under a prefix, and return them without it."""
+    return {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
+
+
+def count_of(state: State, prefix: str) -> int:
+    """How many numbered blocks there are, as in `layers.0.`, `layers.1.`."""
+    return len({name.removeprefix(prefix).partition(".")[0] for name in state if name.startswith(prefix)})
+
+
+def check_nothing_left(state: State) -> None:
+    if state:
+        raise ValueError(f"the tensor {min(state)} is unexpected")
+
+
+def built(make: Callable[[], Module], state: State) -> Module:
+    """The module with exactly these tensors. It is made without memory, so nothing can stay random."""
+    with torch.device("meta"):
+        module = make()
+    counters = {name: torch.tensor(0) for name in module.state_dict() if name.endswith("num_batches_tracked")}
+    missing, unexpected = module.load_state_dict(counters | state, strict=False, assign=True)
+    if missing:
+        raise ValueError(f"the tensor {missing[0]} is missing")
+    check_nothing_left({name: state[name] for name in unexpected})
+    for part in module.modules():
+        # Buffers that checkpoints leave out, since they follow from the architecture.
+        for name, buffer in list(part.named_buffers(recurse=False)):
+            if buffer.is_meta:
+                setattr(part, name, torch.empty_like(buffer, device="cpu"))
+                if name == "position_ids":
+                    part.get_buffer(name).copy_(torch.arange(buffer.shape[-1]))
+                elif name in ("token_type_ids", "k_bias"):
+                    part.get_buffer(name).zero_()
+                else:
+                    part.init_non_persistent_buffers()  # type: ignore[operator]
+    assert not any(tensor.is_meta for tensor in itertools.chain(module.parameters(), module.buffers()))
+    return module.eval().requires_grad_(False)
+
+
+def linear_from(state: State, prefix: str) -> torch.nn.Linear:
+    own = take(state, f"{prefix}.")
+    if "weight" not in own:
+        raise ValueError(f"the tensor {prefix}.weight is missing")
+    return built(lambda: torch.nn.Linear(own["weight"].shape[1], len(own["weight"])), own)
