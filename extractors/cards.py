@@ -27,8 +27,8 @@ def _blip(name: str, path: str, millions: int, side: int | None = None) -> Model
 
 
 def _blip2(name: str, loader: str, dim: int, files: tuple[File, ...], side: int | None = None) -> ModelCard:
-    loader = f"framebank.extractors.blip2:{loader}"
-    return ModelCard(name, loader, dim, text=True, licence="BSD-3-Clause", files=files, size=1173, side=side)
+    loader, size = f"framebank.extractors.blip2:{loader}", 1173 if side else 1172
+    return ModelCard(name, loader, dim, text=True, licence="BSD-3-Clause", files=files, size=size, side=side)
 
 
 BUILT_IN = (

@@ -1,7 +1,7 @@
 """Backbones that run on their own library's modules."""
 
 import logging
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +36,7 @@ class ModuleExtractor(Extractor):
         return module
 
     def lowered(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
+        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
 
     def warm_up(self) -> None:
         pixels = self.test_input()

@@ -76,8 +76,13 @@ def built(make: Callable[[], Module], state: State) -> Module:
     if missing:
         raise ValueError(f"the tensor {missing[0]} is missing")
     check_nothing_left({name: state[name] for name in unexpected})
+    _fill_derived_buffers(module)
+    return module.eval().requires_grad_(False)
+
+
+def _fill_derived_buffers(module: torch.nn.Module) -> None:
+    """Those that checkpoints leave out, since they follow from the architecture."""
     for part in module.modules():
-        # Buffers that checkpoints leave out, since they follow from the architecture.
         for name, buffer in list(part.named_buffers(recurse=False)):
             if buffer.is_meta:
                 setattr(part, name, torch.empty_like(buffer, device="cpu"))
@@ -88,7 +93,6 @@ def built(make: Callable[[], Module], state: State) -> Module:
                 else:
                     part.init_non_persistent_buffers()  # type: ignore[operator]
     assert not any(tensor.is_meta for tensor in itertools.chain(module.parameters(), module.buffers()))
-    return module.eval().requires_grad_(False)
 
 
 def linear_from(state: State, prefix: str) -> torch.nn.Linear:
