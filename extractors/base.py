@@ -72,6 +72,8 @@ class ModelCard:
     """Of its pictures, where that is not the checkpoint's own."""
     extracts: bool = True
     """False if it has only a text side, for imported rows."""
+    vectors: int = 1
+    """How many vectors a row holds side by side. Search scores it by the best of them."""
     architecture: str | None = None
     """For a loader that serves several."""
 

@@ -1,5 +1,7 @@
 """The built-in models."""
 
+from dataclasses import replace
+
 from framebank.extractors.base import File, ModelCard
 
 OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
@@ -26,9 +28,10 @@ def _blip(name: str, path: str, millions: int, side: int | None = None) -> Model
     return ModelCard(name, loader, 256, text=True, licence="BSD-3-Clause", files=files, size=millions, side=side)
 
 
-def _blip2(name: str, loader: str, dim: int, files: tuple[File, ...], side: int | None = None) -> ModelCard:
+def _blip2(name: str, loader: str, vectors: int, files: tuple[File, ...], side: int | None = None) -> ModelCard:
     loader, size = f"framebank.extractors.blip2:{loader}", 1173 if side else 1172
-    return ModelCard(name, loader, dim, text=True, licence="BSD-3-Clause", files=files, size=size, side=side)
+    card = ModelCard(name, loader, 256 * vectors, text=True, licence="BSD-3-Clause", files=files, size=size, side=side)
+    return replace(card, vectors=vectors)
 
 
 BUILT_IN = (
@@ -49,12 +52,12 @@ BUILT_IN = (
     _blip("blip-itm-large", "BLIP/models/model_large_retrieval_coco.pth", 446, 384),
     _blip("blip-retrieval-coco", "LAVIS/models/BLIP/blip_coco_retrieval.pth", 224, 384),
     _blip("blip-retrieval-flickr", "LAVIS/models/BLIP/blip_flickr_retrieval.pth", 224, 384),
-    _blip2("blip2", "Blip2", 256, _BLIP2_PRETRAINED),
-    _blip2("blip2-queries", "Blip2Queries", 32 * 256, _BLIP2_PRETRAINED),
+    _blip2("blip2", "Blip2", 1, _BLIP2_PRETRAINED),
+    _blip2("blip2-queries", "Blip2Queries", 32, _BLIP2_PRETRAINED),
     _blip2(
         "blip2-coco",
         "Blip2",
-        256,
+        1,
         (_from(f"{_SALESFORCE}/LAVIS/models/BLIP2/blip2_finetune_coco.pth"), _EVA, _VOCABULARY),
         side=364,
     ),

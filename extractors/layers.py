@@ -37,7 +37,7 @@ class Affine:
 class Linear:
     """A linear layer and an activation. On x86 the weights are packed once, for the fastest kernel.
 
-    In fp32 that is MKL's on Intel's processors. On AMD's it runs at 40% of the speed of oneDNN's.
+    In fp32 that is MKL's, except on AMD's processors with AVX-512, where it has 40% of the speed of oneDNN's.
     """
 
     def __init__(
@@ -127,4 +127,4 @@ def _library(device: torch.device, dtype: torch.dtype) -> Literal["torch", "mkl"
     if dtype != torch.float32:
         return "onednn" if dtype == torch.bfloat16 and cpu_has_bf16() else "torch"
     # Only AMD has SSE4a.
-    return "onednn" if torch.cpu.get_capabilities().get("sse4a") else "mkl"
+    return "onednn" if all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f"))) else "mkl"

@@ -91,7 +91,8 @@ class Siglip(Extractor):
         # SigLIP pools at the last position, so the padding is part of the input.
         length = tower.config.max_position_embeddings
         tokens = tokenizer(list(texts), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-        return tower(input_ids=tokens["input_ids"].to(self.device)).pooler_output
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return tower(input_ids=tokens["input_ids"].to(self.device)).pooler_output
 
     @functools.cached_property
     def _text_side(self) -> tuple[Any, Any]:
@@ -106,6 +107,9 @@ class Siglip(Extractor):
         )
         if report["missing_keys"]:
             raise ValueError(f"the tensor {min(report['missing_keys'])} is missing")
+        for module in tower.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.to(self.dtype)
         return tower.to(self.device).eval(), SiglipTokenizer.from_pretrained(self._folder, local_files_only=True)
 
 

@@ -10,35 +10,51 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "FramebankError": "extractors.errors",
+    "Hit": "index.exact",
     "Report": "jobs.report",
     "UsageError": "extractors.errors",
+    "build_index": "jobs.indexing",
     "caption": "jobs.captioning",
-    "pull": "extractors.registry",
     "compact": "pipeline.store.compaction",
     "evaluate_retrieval": "index.searching",
-    "export": "pipeline.export",
+    "evaluate_trec": "heads.infap",
+    "export": "pipeline.exchange.exporting",
     "extract": "jobs.extraction",
+    "fuse": "index.runs",
+    "import_features": "pipeline.exchange.importing",
     "info": "pipeline.store.inspection",
     "models": "extractors.registry",
+    "open": "pipeline.access",
+    "pull": "extractors.registry",
     "remove": "pipeline.store.compaction",
+    "rerank": "index.runs",
     "run": "jobs.job_file",
     "search": "index.searching",
+    "search_topics": "index.searching",
     "verify": "pipeline.store.inspection",
 }
-__all__ = list(_HOMES)
+__all__ = [name for name in _HOMES if name != "open"]
 
 if TYPE_CHECKING:
     from framebank.extractors.errors import FramebankError as FramebankError
     from framebank.extractors.errors import UsageError as UsageError
     from framebank.extractors.registry import models as models
     from framebank.extractors.registry import pull as pull
+    from framebank.heads.infap import evaluate_trec as evaluate_trec
+    from framebank.index.exact import Hit as Hit
+    from framebank.index.runs import fuse as fuse
+    from framebank.index.runs import rerank as rerank
     from framebank.index.searching import evaluate_retrieval as evaluate_retrieval
     from framebank.index.searching import search as search
+    from framebank.index.searching import search_topics as search_topics
     from framebank.jobs.captioning import caption as caption
     from framebank.jobs.extraction import extract as extract
+    from framebank.jobs.indexing import build_index as build_index
     from framebank.jobs.job_file import run as run
     from framebank.jobs.report import Report as Report
-    from framebank.pipeline.export import export as export
+    from framebank.pipeline.access import open as open
+    from framebank.pipeline.exchange.exporting import export as export
+    from framebank.pipeline.exchange.importing import import_features as import_features
     from framebank.pipeline.store.compaction import compact as compact
     from framebank.pipeline.store.compaction import remove as remove
     from framebank.pipeline.store.inspection import info as info

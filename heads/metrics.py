@@ -1,9 +1,11 @@
 """Caption retrieval metrics."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 
-def ranks_of(table: np.ndarray, ids: list[str], answers: list[str]) -> np.ndarray:
+def ranks_of(table: np.ndarray, ids: list[str], answers: Sequence[str]) -> np.ndarray:
     """The rank, from 1, of each query's answer in a queries x `ids` table of scores. `ids` are sorted.
 
     Ties go to the greater id, as everywhere. Counting only higher scores would flatter a constant model.
@@ -14,7 +16,8 @@ def ranks_of(table: np.ndarray, ids: list[str], answers: list[str]) -> np.ndarra
     return 1 + ((table > scores) | ((table == scores) & (np.arange(len(ids)) > own))).sum(1)
 
 
-def retrieval_metrics(ranks: np.ndarray) -> dict[str, float]:
+def retrieval_metrics(found_at: Sequence[int] | np.ndarray) -> dict[str, float]:
     """Recall is in percent. With one answer per query, mAP is the mean reciprocal rank."""
+    ranks = np.asarray(found_at)
     recalls = {f"R@{k}": round(100 * float((ranks <= k).mean()), 4) for k in (1, 5, 10)}
     return recalls | {"MedR": int(np.median(ranks)), "mAP": round(float((1 / ranks).mean()), 6)}

@@ -2,13 +2,14 @@
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framebank.index.scoring import Scores, Windows, unit_length
-from framebank.pipeline.store.feature import Block
+from framebank.pipeline.store.blocks import Block
 
 # Row scores held at once.
 _SCORES_AT_ONCE = 1 << 24
@@ -31,6 +32,11 @@ class Hit(NamedTuple):
         return values | ({"shot": self.id} if self.is_shot else {})
 
 
+def contenders(scores: np.ndarray, top: int) -> np.ndarray:
+    """The positions of the `top` highest, and of all that tie with the last of them."""
+    return np.flatnonzero(scores >= (np.partition(scores, -top)[-top] if len(scores) > top else -np.inf))
+
+
 def scored(block: Block, queries: np.ndarray, pool: str) -> Iterator[tuple[int, Scores]]:
     """The block's scores for a group of queries at a time, with the number of the group's first."""
     windows, directions = Windows(block, pool, queries.shape[1]), unit_length(queries)
@@ -46,8 +52,8 @@ def best_hits(blocks: Iterable[Block], queries: np.ndarray, top: int, pool: str)
         for first, scores in scored(block, queries, pool):
             for query, own in enumerate(scores.of_units):
                 heap = heaps[first + query]
-                least = np.partition(own, -top)[-top] if len(own) > top else -np.inf
-                for unit in np.flatnonzero(own >= max(least, heap[0].score if len(heap) == top else -np.inf)):
+                units = np.flatnonzero(own >= (heap[0].score if len(heap) == top else -np.inf))
+                for unit in units[contenders(own[units], top)]:
                     span, is_shot = scores.span(query, int(unit)), block.rows.shots is not None
                     hit = Hit(float(own[unit]), block.ids[unit], block.videos[unit], *span, is_shot)
                     heapq.heappush(heap, hit) if len(heap) < top else heapq.heappushpop(heap, hit)
@@ -59,9 +65,28 @@ def score_table(blocks: Iterable[Block], queries: np.ndarray, ids: list[str], po
     column = {name: number for number, name in enumerate(ids)}
     table = np.full((len(queries), len(ids)), -np.inf, np.float32)
     for block in blocks:
-        for first, scores in scored(block, queries, pool):
-            part = table[first : first + len(scores.of_units)]
-            for unit, names in enumerate(zip(block.ids, block.videos, strict=True)):
-                for at in {column[name] for name in names if name in column}:
-                    np.maximum(part[:, at], scores.of_units[:, unit], out=part[:, at])
+        names = enumerate(zip(block.ids, block.videos, strict=True))
+        pairs = sorted({(column[name], unit) for unit, both in names for name in both if name in column})
+        columns, units = np.array(pairs, int).reshape(-1, 2).T
+        columns, firsts = np.unique(columns, return_index=True)
+        for first, scores in scored(block, queries, pool) if pairs else ():
+            best = np.maximum.reduceat(scores.of_units[:, units], firsts, axis=1)
+            table[first : first + len(best), columns] = best
     return table
+
+
+def with_spans(blocks: Iterable[Block], queries: np.ndarray, hits: list[list[Hit]], pool: str) -> list[list[Hit]]:
+    """The same hits, each at the time that these rows match its query best."""
+    wanted = defaultdict(list)
+    for query, own in enumerate(hits):
+        for rank, hit in enumerate(own):
+            wanted[hit.id].append((query, rank))
+    hits = [list(own) for own in hits]
+    for block in blocks:
+        for first, scores in scored(block, queries, pool):
+            for unit, name in enumerate(block.ids):
+                for query, rank in wanted.get(name, ()):
+                    if first <= query < first + len(scores.of_units):
+                        start, end = scores.span(query - first, unit)
+                        hits[query][rank] = hits[query][rank]._replace(start=start, end=end)
+    return hits

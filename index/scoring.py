@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from framebank.extractors.errors import UsageError
-from framebank.pipeline.store.feature import Block
+from framebank.pipeline.store.blocks import Block
 
 POOLS = ("blend", "mean", "max")
 BEST_ROW_WEIGHT = 0.6
@@ -23,7 +23,7 @@ def check_pool(pool: str) -> None:
 
 
 def unit_length(vectors: np.ndarray) -> torch.Tensor:
-    return F.normalize(torch.from_numpy(np.ascontiguousarray(vectors)).float(), dim=-1)
+    return F.normalize(torch.from_numpy(np.require(vectors, requirements="CW")).float(), dim=-1)
 
 
 class Windows:
@@ -41,19 +41,41 @@ class Windows:
         """Unit n has the windows from `bounds[n]` up to `bounds[n + 1]`."""
         self._first = np.arange(self.bounds[-1]) + np.repeat(first_cell[:-1] - self.bounds[:-1], counts)
         self._last = np.minimum(self._first + 1, np.repeat(first_cell[1:] - 1, counts))
-        cell_of_row = torch.from_numpy(np.repeat(np.arange(len(self._cells) - 1), np.diff(self._cells)))
-        rows = self.vectors[:, 0] if self.vectors.shape[1] == 1 else F.normalize(self.vectors.sum(1), dim=-1)
-        sums = torch.zeros(len(self._cells) - 1, dim).index_add_(0, cell_of_row, rows)
-        # A window of one cell counts it twice, which its direction does not show.
-        self.means = F.normalize(sums[self._first] + sums[self._last], dim=-1)
+        self._rows = self.vectors[:, 0] if self.vectors.shape[1] == 1 else F.normalize(self.vectors.sum(1), dim=-1)
+        self._is_trivial = len(self._rows) == len(block.bounds) - 1 and self.vectors.shape[1] == 1
+        self.means = self._rows
+        if not self._is_trivial:
+            sums = torch.zeros(len(self._cells) - 1, dim).index_add_(0, self._cell_of_row(), self._rows)
+            # A window of one cell counts it twice, which its direction does not show.
+            self.means = F.normalize(sums[self._first] + sums[self._last], dim=-1)
+
+    def for_an_index(self, per_row: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Vectors, and the unit of each, whose best inner product with a query is close to the unit's score.
+
+        With `per_row` it is the score itself where a unit is one window, since a blend of two cosines is one
+        inner product. A row in two windows is blended with the mean of both.
+        """
+        units = np.arange(len(self.bounds) - 1)
+        if not per_row or not self._weight:
+            return self.means.numpy(), np.repeat(units, np.diff(self.bounds))
+        cells = torch.from_numpy(np.concatenate([self._first, self._last]))
+        around = torch.zeros(len(self._cells) - 1, self.means.shape[1]).index_add_(0, cells, self.means.repeat(2, 1))
+        blended = torch.lerp(F.normalize(around, dim=-1)[self._cell_of_row()], self._rows, self._weight)
+        return blended.numpy(), np.repeat(units, np.diff(self.block.bounds))
 
     def score(self, queries: torch.Tensor) -> "Scores":
         """`queries` have unit length."""
-        rows = (queries @ self.vectors.flatten(0, 1).T).unflatten(1, self.vectors.shape[:2]).amax(2).numpy()
+        products = (queries @ self.vectors.flatten(0, 1).T).unflatten(1, self.vectors.shape[:2])
+        rows = (products[:, :, 0] if self.vectors.shape[1] == 1 else products.amax(2)).numpy()
+        if self._is_trivial:
+            return Scores(self, rows, rows)
         cells = np.maximum.reduceat(rows, self._cells[:-1], axis=1)
         best = np.maximum(cells[:, self._first], cells[:, self._last])
         windows = self._weight * best + (1 - self._weight) * (queries @ self.means.T).numpy()
         return Scores(self, rows, windows)
+
+    def _cell_of_row(self) -> torch.Tensor:
+        return torch.from_numpy(np.repeat(np.arange(len(self._cells) - 1), np.diff(self._cells)))
 
     def rows_of(self, window: int) -> slice:
         return slice(self._cells[self._first[window]], self._cells[self._last[window] + 1])
@@ -64,8 +86,10 @@ class Scores:
         self._windows = windows
         self.of_rows = of_rows
         self._of_windows = of_windows
-        self.of_units: np.ndarray = np.maximum.reduceat(of_windows, windows.bounds[:-1], axis=1)
+        self.of_units: np.ndarray = of_windows
         """Queries x units."""
+        if of_windows.shape[1] > len(windows.bounds) - 1:
+            self.of_units = np.maximum.reduceat(of_windows, windows.bounds[:-1], axis=1)
 
     def span(self, query: int, unit: int) -> tuple[float, float]:
         """A shot's own span; for a video, that of the best row of its best window."""
@@ -80,6 +104,8 @@ class Scores:
 def _cells(block: Block) -> np.ndarray:
     """The row at which each cell that has any begins, and then the number of rows."""
     counts = np.diff(block.bounds)
+    if len(counts) == block.bounds[-1]:
+        return block.bounds
     unit = np.repeat(np.arange(len(counts)), counts)
     # Rows of unknown time count as a second each.
     numbers = np.arange(len(unit)) - block.bounds[unit]

@@ -18,7 +18,7 @@ from framebank.extractors.resize import resize
 from framebank.heads.captions import read_captions
 from framebank.jobs.hardware import check_device_name, local_devices
 from framebank.pipeline.id_lists import Ids, read_ids
-from framebank.pipeline.pictures import pictures_at
+from framebank.pipeline.pictures import pictures_at, source_of
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.store import Store, StrPath
 
@@ -41,7 +41,8 @@ def caption(
     if path.suffix != ".jsonl":
         raise UsageError(f"{out}: captions are written as JSON Lines, so the name must end in .jsonl")
     check_device_name(device)
-    features = [feature for feature in Store(store).features if len(feature) and not feature.spec.imported]
+    opened = Store(store)
+    features = [feature for feature in opened.features if len(feature) and not feature.spec.imported]
     if not features:
         raise FramebankError(f"{store}: holds no extracted videos")
     feature = max(features, key=lambda feature: (feature.spec.shots, len(feature)))
@@ -51,7 +52,7 @@ def caption(
         captioner = pkgutil.resolve_name(card.loader)(card, Path(local).expanduser() if local else None, where)
 
     written, errors = 0, list[str]()
-    frames = _middle_frames(feature, read_ids(ids), done, captioner.preprocess, errors)
+    frames = _middle_frames(opened, feature, read_ids(ids), done, captioner.preprocess, errors)
     with path.open("a", encoding="utf-8") as file, torch.inference_mode():
         while batch := list(itertools.islice(frames, _BATCH)):
             texts = captioner(torch.stack([pixels for _, pixels in batch]).to(where))
@@ -78,13 +79,13 @@ def _captioned(path: Path) -> set[str]:
 
 
 def _middle_frames(
-    feature: Feature, wanted: set[str] | None, done: set[str], preprocess: Preprocess, errors: list[str]
+    store: Store, feature: Feature, wanted: set[str] | None, done: set[str], preprocess: Preprocess, errors: list[str]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     units = (unit for block in feature.blocks(wanted) for unit in block if unit[0] not in done)
     for video, own in itertools.groupby(units, lambda unit: unit[1]):
         names, middles = zip(*((name, (rows.start[0] + rows.end[-1]) / 2) for name, _, rows in own), strict=True)
         try:
-            for positions, picture in pictures_at(feature, video, middles):
+            for positions, picture in pictures_at(source_of(store, video), middles):
                 pixels = resize(picture.pixels, preprocess, picture.pixel_aspect)
                 yield from ((names[position], pixels) for position in positions)
         except VideoError as error:

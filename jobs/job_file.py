@@ -120,7 +120,7 @@ def _read(path: Path) -> Job:
 def _rows_digest(store: Path) -> str:
     state = hashlib.sha256()
     for feature in Store(store, create=True).features:
-        state.update(feature.name.encode() + feature.entries["generation"][feature.heads].tobytes())
+        state.update(feature.name.encode() + feature.generations.tobytes())
     return state.hexdigest()
 
 

@@ -1,27 +1,31 @@
-"""Going back from a stored video to its pictures."""
+"""Pictures outside an extraction: those of a stored video, and image files."""
 
 from collections.abc import Iterator, Sequence
+from typing import IO
 
 import numpy as np
+import torch
+from PIL import Image, ImageOps
 
 from framebank.extractors.errors import FramebankError, VideoError
-from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.container import Video, check_picture_size
 from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.picture import Picture
 from framebank.pipeline.decode.timeline import read_timeline
 from framebank.pipeline.sources import Source
-from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.store import Store
 from framebank.pipeline.work.fingerprint import cause_of, file_state
 
 
-def source_of(feature: Feature, video: str) -> str:
+def source_of(store: Store, video: str) -> str:
     """The path of a stored video's file, which is still the file that was stored."""
-    number = feature.number_of(video)
-    entry = None if number is None else feature.location(number)
-    if entry is None:
-        raise FramebankError(f"{feature.folder}: has no video {video!r}")
-    if feature.spec.imported:
+    holders = [(feature, number) for feature in store.features if (number := feature.number_of(video)) is not None]
+    if not holders:
+        raise FramebankError(f"{store.path}: has no video {video!r}")
+    entries = [entry for f, number in holders if not f.spec.imported and (entry := f.location(number))]
+    if not entries:
         raise VideoError(f"{video}: its rows were imported, so its video file is unknown")
+    entry = max(entries, key=lambda entry: entry.generation)
     try:
         is_same = file_state(Source(entry.source, 0)).fingerprint == entry.state.fingerprint
     except (OSError, VideoError) as error:
@@ -31,9 +35,8 @@ def source_of(feature: Feature, video: str) -> str:
     return entry.source
 
 
-def pictures_at(feature: Feature, video: str, times: Sequence[float]) -> Iterator[tuple[list[int], Picture]]:
+def pictures_at(path: str, times: Sequence[float]) -> Iterator[tuple[list[int], Picture]]:
     """Each picture that is on screen at some of `times`, with the positions of those times."""
-    path = source_of(feature, video)
     try:
         with Video(path) as opened:
             timeline = read_timeline(opened)
@@ -43,3 +46,18 @@ def pictures_at(feature: Feature, video: str, times: Sequence[float]) -> Iterato
                 yield np.flatnonzero(frames == frame).tolist(), picture
     except Exception as error:  # as in a worker: whatever a file does to the decoder
         raise VideoError(f"{path}: {cause_of(error)}") from error
+
+
+def read_image(file: str | IO[bytes], name: str) -> torch.Tensor:
+    """uint8 (3, height, width), upright, with anything transparent on white."""
+    try:
+        # Others, such as PostScript, would start programs.
+        with Image.open(file, formats=("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")) as image:
+            check_picture_size(*image.size)
+            upright = ImageOps.exif_transpose(image).convert("RGBA")
+    except Image.UnidentifiedImageError as error:
+        raise FramebankError(f"{name}: is not a JPEG, PNG, WebP, GIF, BMP or TIFF image") from error
+    except Exception as error:  # a damaged file fails in any layer of its decoder
+        raise FramebankError(f"{name}: cannot be read as an image: {cause_of(error)}") from error
+    on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
+    return torch.from_numpy(np.array(on_white.convert("RGB"))).permute(2, 0, 1)

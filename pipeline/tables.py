@@ -68,13 +68,13 @@ def line_error(path: Path, line: int, cause: str) -> FramebankError:
     return FramebankError(f"{path}, line {line}: {cause}")
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, longest: int | None = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """With their line ends."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise line_error(path, number, f"it is longer than {MAX_LINE_CHARACTERS:,} characters")
+            for number, line in enumerate(iter(lambda: file.readline(longest + 1 if longest else -1), ""), start=1):
+                if longest and len(line) > longest:
+                    raise line_error(path, number, f"it is longer than {longest:,} characters")
                 if "\0" in line:
                     raise UnicodeError
                 yield line

@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 
-from framebank.cli import extracting, searching, stores
+from framebank.cli import evaluating, extracting, searching, serving, stores, training
 from framebank.cli.common import app
 from framebank.extractors.errors import FramebankError, UsageError
 
-__all__ = ["app", "extracting", "main", "searching", "stores"]
+__all__ = ["app", "evaluating", "extracting", "main", "searching", "serving", "stores", "training"]
 
 
 def main() -> None:

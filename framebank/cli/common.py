@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +21,18 @@ ModelOption = Annotated[
     str | None, typer.Option("--model", metavar="NAME", help="A feature or its model, if several fit.")
 ]
 IdsOption = Annotated[Path | None, typer.Option("--ids", metavar="FILE", help="Only these ids, one a line.")]
+HeadOption = Annotated[Path | None, typer.Option("--head", metavar="DIR", help="A trained head.")]
+ModelsOption = Annotated[
+    list[str] | None, typer.Option("--model", metavar="NAME", help="A feature or its model; repeat to fuse.")
+]
+HeadsOption = Annotated[list[Path] | None, typer.Option("--head", metavar="DIR", help="A head; repeat to fuse.")]
+FusionOption = Annotated[Path | None, typer.Option("--fusion", metavar="FILE", help="What `fuse` wrote.")]
+RerankOption = Annotated[
+    str | None, typer.Option("--rerank", metavar="MODEL", help="Rescore the top 5,000 by its best frame.")
+]
+PoolOption = Annotated[
+    str, typer.Option(metavar="blend|mean|max", help="blend is 0.6 x the best row + 0.4 x the mean of its window.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -42,6 +54,10 @@ def _root(
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_record(values: Mapping[str, object], as_json: bool) -> None:
+    print_json(values) if as_json else print_table(list(values), [list(values.values())])
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

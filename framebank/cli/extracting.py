@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import framebank
 from framebank.cli.common import SOME_FAILED, IdsOption, JsonOption, StoreOption, app, log, print_json, print_table
-from framebank.cli.searching import print_hits
+from framebank.cli.results import print_hits
 
 
 @app.command()

@@ -1,59 +1,151 @@
-"""Commands that search, and that measure a search."""
+"""Commands that index and search."""
 
-from __future__ import annotations
-
+import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 import framebank
-from framebank.cli.common import IdsOption, JsonOption, ModelOption, StoreOption, app, print_json, print_table
+from framebank.cli.common import (
+    FusionOption,
+    HeadOption,
+    HeadsOption,
+    IdsOption,
+    JsonOption,
+    ModelOption,
+    ModelsOption,
+    PoolOption,
+    RerankOption,
+    StoreOption,
+    app,
+    log,
+    print_json,
+    print_table,
+)
+from framebank.cli.results import chosen_format, write_results
 
-if TYPE_CHECKING:
-    from framebank.index.exact import Hit
+TopicsOption = Annotated[Path | None, Option("--topics", metavar="FILE", help="`NUMBER TEXT` a line, or a table.")]
+TagOption = Annotated[str, Option(metavar="NAME", help="The run's name in a TREC file.")]
 
-evaluate = typer.Typer(no_args_is_help=True, help="Measure search against annotations.", rich_markup_mode=None)
-app.add_typer(evaluate, name="eval")
 
-PoolOption = Annotated[
-    str, Option(metavar="blend|mean|max", help="blend is 0.6 x the best row + 0.4 x the mean of its window.")
-]
+@app.command()
+def index(
+    store: StoreOption,
+    model: ModelOption = None,
+    head: HeadOption = None,
+    over: Annotated[str | None, Option(metavar="frames|shots|videos", help="Frames, if they fit.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Such as 4G; a quarter of what is free.")] = None,
+    queries: Annotated[Path | None, Option(metavar="FILE", help="Topics or captions to tune it with.")] = None,
+    pool: Annotated[str | None, Option(metavar="blend|mean|max", help="The rule that it serves.")] = None,
+    rebuild: Annotated[bool, Option("--rebuild", help="Train it anew.")] = False,
+    ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Build its parts as Ray tasks.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Build a FAISS index, or add the videos that it lacks. Search uses it unasked."""
+    built = framebank.build_index(
+        store, model=model, head=head, over=over, pool=pool, memory=memory, queries=queries, rebuild=rebuild, ray=ray
+    )
+    if json:
+        print_json(built)
+        return
+    values = {key: built[key] for key in ("name", "over", "type", "vectors", "added_videos")}
+    values["MiB"] = f"{built['bytes'] / 2**20:.1f}"
+    values |= {f"recall@100 ({kind})": effort["recall"] for kind, effort in built["efforts"].items()}
+    print_table(list(values), [list(values.values())])
 
 
 @app.command()
 def search(
-    text: Annotated[str, Argument(metavar="TEXT")],
     store: StoreOption,
-    model: ModelOption = None,
-    top: Annotated[int, Option(metavar="K", help="How many hits.")] = 10,
+    text: Annotated[str | None, Argument(metavar="[TEXT]")] = None,
+    image: Annotated[Path | None, Option(metavar="FILE", help="Search by an image.")] = None,
+    like: Annotated[str | None, Option(metavar="ID", help="Search by a stored video or shot.")] = None,
+    topics: TopicsOption = None,
+    model: ModelsOption = None,
+    head: HeadsOption = None,
+    fusion: FusionOption = None,
+    rerank: RerankOption = None,
+    match: Annotated[str | None, Option(metavar="MODEL", help="Rescore the top 32 by its matching head.")] = None,
+    top: Annotated[int | None, Option(metavar="K", help="How many hits: 10, or 1,000 a topic.")] = None,
     pool: PoolOption = "blend",
+    exact: Annotated[bool, Option("--exact", help="Use no index.")] = False,
     ids: IdsOption = None,
     json: JsonOption = False,
+    format: Annotated[str | None, Option(metavar="json|csv|trec|xml", help="Instead of a table.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write here, in the format of its suffix.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page of thumbnails.")] = None,
+    tag: TagOption = "framebank",
 ) -> None:
-    """Find the videos or shots that match a text."""
-    hits = framebank.search(text, store, model=model, top=top, pool=pool, ids=ids)
-    print_json([hit.to_json() for hit in hits]) if json else print_hits(hits)
-
-
-@evaluate.command()
-def retrieval(
-    store: StoreOption,
-    annotations: Annotated[Path, Option(metavar="FILE", help="Captions with their video ids.")],
-    model: ModelOption = None,
-    pool: PoolOption = "blend",
-    ids: IdsOption = None,
-    json: JsonOption = False,
-) -> None:
-    """Rank the annotated videos for each caption."""
-    metrics = framebank.evaluate_retrieval(store, annotations, model=model, pool=pool, ids=ids)
-    print_json(metrics) if json else print_table(list(metrics), [list(metrics.values())])
-
-
-def print_hits(hits: list[Hit]) -> None:
-    shots = ["shot"] if any(hit.is_shot for hit in hits) else []
-    print_table(
-        ["score", "start", "end", "video", *shots],
-        ([f"{h.score:.4f}", f"{h.start:.2f}", f"{h.end:.2f}", h.video, *[h.id] * len(shots)] for h in hits),
+    """Find the videos or shots that match a text, an image, a stored video, or each topic of a file."""
+    format, began = chosen_format(format, json, out), time.monotonic()
+    options = {"model": model, "head": head, "fusion": fusion, "rerank": rerank, "match": match, "pool": pool}
+    options |= {"exact": exact, "ids": ids} | ({} if top is None else {"top": top})  # type: ignore[dict-item]
+    if topics and (text or image or like):
+        raise framebank.UsageError("give one of a text, --image, --like and --topics")
+    results = (
+        framebank.search_topics(topics, store, **options)  # type: ignore[arg-type]
+        if topics
+        else framebank.search(text, store, image=image, like=like, **options)  # type: ignore[arg-type]
     )
+    write_results(results, format, out, tag, time.monotonic() - began)
+    if html:
+        framebank.write_html(
+            {str(text or image or like): results} if isinstance(results, list) else results, store, html
+        )
+        log.info("wrote %s", html)
+
+
+@app.command()
+def rerank(
+    run: Annotated[Path, Argument(metavar="RUN", help="A TREC run, as text or XML.")],
+    store: StoreOption,
+    topics: Annotated[Path, Option(metavar="FILE", help="The run's topics.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The new run; XML if it ends in .xml.")],
+    model: ModelOption = None,
+    depth: Annotated[int, Option(metavar="N", help="How many items of each topic to rescore.")] = 5000,
+    top: Annotated[int | None, Option(metavar="K", help="How many to keep.")] = None,
+    tag: TagOption = "framebank",
+) -> None:
+    """Rescore a run by each item's best frame: 0.6 x that + 0.4 x its first score."""
+    result = framebank.rerank(run, store, out, topics=topics, model=model, depth=depth, top=top, tag=tag)
+    log.info("wrote %d topics to %s", len(result), out)
+
+
+@app.command()
+def fuse(
+    out: Annotated[Path, Option(metavar="FILE", help="A fusion for `search` (.json), or the fused run.")],
+    store: Annotated[Path | None, Option(metavar="DIR", help="The store.")] = None,
+    model: ModelsOption = None,
+    head: HeadsOption = None,
+    run: Annotated[list[Path] | None, Option(metavar="FILE", help="A run from elsewhere; repeat it.")] = None,
+    weights: Annotated[str | None, Option(metavar="W,W,...", help="Of the models, heads and runs, in turn.")] = None,
+    topics: TopicsOption = None,
+    qrels: Annotated[Path | None, Option(metavar="FILE", help="Learn the weights from these judgments.")] = None,
+    top: Annotated[int, Option(metavar="K", help="Items a topic, in a run.")] = 5000,
+    ids: IdsOption = None,
+    tag: TagOption = "framebank",
+    json: JsonOption = False,
+) -> None:
+    """Merge features, heads and runs, with equal, given or learned weights."""
+    try:
+        given = [float(weight) for weight in weights.split(",")] if weights else None
+    except ValueError:
+        raise framebank.UsageError(f"--weights takes numbers with commas between them, not {weights!r}") from None
+    report = framebank.fuse(
+        out,
+        store=store,
+        model=model,
+        head=head,
+        run=run,
+        weights=given,
+        topics=topics,
+        qrels=qrels,
+        top=top,
+        ids=ids,
+        tag=tag,
+    )
+    for step, value in report.get("infap", {}).items():
+        log.info("mean infAP on the topics that were learned from, %s: %.4f", step, value)
+    rows = zip(report["members"], (f"{weight:.4f}" for weight in report["weights"]), strict=True)
+    print_json(report) if json else print_table(["member", "weight"], rows)

@@ -7,7 +7,17 @@ import typer
 from typer import Argument, Option
 
 import framebank
-from framebank.cli.common import IdsOption, JsonOption, ModelOption, StoreOption, app, log, print_json, print_table
+from framebank.cli.common import (
+    SOME_FAILED,
+    IdsOption,
+    JsonOption,
+    ModelOption,
+    StoreOption,
+    app,
+    log,
+    print_json,
+    print_table,
+)
 
 _INFO_COLUMNS = ("name", "dim", "videos", "rows", "hours", "unfinished", "shards")
 
@@ -39,13 +49,32 @@ def verify(store: StoreOption, ids: IdsOption = None) -> None:
 def export(
     store: StoreOption,
     out: Annotated[Path, Option(metavar="PATH", help="Where to write.")],
-    format: Annotated[str, Option(metavar="npz", help="The format.")] = "npz",
+    format: Annotated[str, Option(metavar="npz|npy|h5|parquet|bigfile", help="The format.")] = "npz",
     model: ModelOption = None,
+    pool: Annotated[str | None, Option(metavar="mean|max", help="One row per video or shot.")] = None,
     ids: IdsOption = None,
 ) -> None:
     """Write a feature in a format that others read."""
-    count = framebank.export(store, out, format=format, model=model, ids=ids)
+    count = framebank.export(store, out, format=format, model=model, pool=pool, ids=ids)
     log.info("wrote %s items to %s", f"{count:,}", out)
+
+
+@app.command("import")
+def import_features(
+    path: Annotated[Path, Argument(metavar="PATH", help="An export, or a folder of <id>.npy.")],
+    store: StoreOption,
+    model: Annotated[str, Option(metavar="NAME", help="A known model's name gives the rows its text side.")],
+    fps: Annotated[float | None, Option(metavar="F", help="Rows a second, if the file gives no times.")] = None,
+    offset: Annotated[float | None, Option(metavar="S", help="Where the first row's span begins.")] = None,
+    ids: IdsOption = None,
+) -> None:
+    """Store features that were made elsewhere."""
+    done = framebank.import_features(path, store, model, fps=fps, offset=offset, ids=ids)
+    for failure in done.failures:
+        log.warning("failed: %s", failure)
+    counts = (f"{count:,}" for count in (done.videos, done.rows, done.unchanged, len(done.failures)))
+    log.info("%s: imported %s videos with %s rows; %s already stored, %s failed", done.feature, *counts)
+    raise typer.Exit(SOME_FAILED if done.failures else 0)
 
 
 @app.command()

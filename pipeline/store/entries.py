@@ -112,7 +112,7 @@ def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def digest(data: str | bytes, seed: int = 0) -> int:
+def digest(data: str | bytes | memoryview, seed: int = 0) -> int:
     return xxhash.xxh3_64_intdigest(to_bytes(data) if isinstance(data, str) else data, seed) & _63_BITS
 
 

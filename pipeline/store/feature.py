@@ -5,13 +5,14 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from framebank.extractors.errors import FramebankError
+from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.catalogue import Catalogue, positions_in
 from framebank.pipeline.store.entries import ENTRY, Entry, Rows, digest
 from framebank.pipeline.store.shard import Shard
@@ -19,27 +20,6 @@ from framebank.pipeline.store.spec import FeatureSpec
 
 T = TypeVar("T")
 _BLOCK_BYTES = 32 << 20
-
-
-@dataclass(frozen=True)
-class Block:
-    """Whole units, side by side. A unit is a shot if the feature has shots, and otherwise a video."""
-
-    ids: list[str]
-    videos: list[str]
-    bounds: np.ndarray
-    """Unit n has the rows from `bounds[n]` up to `bounds[n + 1]`."""
-    rows: Rows
-
-    @classmethod
-    def of(cls, units: Sequence[tuple[str, str, Rows]]) -> "Block":
-        ids, videos, rows = (list(column) for column in zip(*units, strict=True))
-        return cls(ids, videos, np.cumsum([0, *(len(part.start) for part in rows)]), Rows.joined(rows))
-
-    def __iter__(self) -> Iterator[tuple[str, str, Rows]]:
-        spans = itertools.pairwise(self.bounds.tolist())
-        for unit, video, (first, stop) in zip(self.ids, self.videos, spans, strict=True):
-            yield unit, video, self.rows.take(slice(first, stop))
 
 
 class Feature:
@@ -86,9 +66,21 @@ class Feature:
         """Per video, the position in `entries` of its first part."""
         return self.catalogue.heads
 
+    @functools.cached_property
+    def generations(self) -> np.ndarray:
+        """Per video. With its origin this tells one version of its rows from another."""
+        return self.entries["generation"][self.heads]
+
+    @functools.cached_property
+    def row_counts(self) -> np.ndarray:
+        return self.entries["total_rows"][self.heads].astype(np.int64)
+
+    def is_current(self) -> bool:
+        return shard_names(self.folder) == {shard.path.name for shard in self.shards}
+
     @property
     def row_count(self) -> int:
-        return int(self.entries["total_rows"][self.heads].sum())
+        return int(self.row_counts.sum())
 
     @functools.cached_property
     def ids(self) -> list[str]:
@@ -140,27 +132,45 @@ class Feature:
 
     def blocks(self, ids: Iterable[str] | None = None) -> Iterator[Block]:
         """Every unit once, in the order of the disk. `ids` names videos or shots; all must be there."""
-        missing = None if ids is None else set(ids)
-        numbers, whole = np.arange(len(self)), set()
-        if missing is not None:
-            found = {name: number for name in missing if (number := self.number_of(name)) is not None}
-            whole, missing = set(found), missing - set(found)
-            if not (missing and self.spec.shots):
-                self._require_none(missing)
-                numbers = np.array(list(found.values()), int)
-        for videos in self.in_disk_order(numbers):
-            units = [unit for video in self.read(videos) if video for unit in units_of(*video)]
-            if missing is not None:
-                units = [unit for unit in units if unit[1] in whole or unit[0] in missing]
-                missing.difference_update(unit[0] for unit in units)
-            if units:
-                yield Block.of(units)
-        self._require_none(missing or set())
+        if ids is None:
+            yield from self.blocks_of(np.arange(len(self)))
+            return
+        missing = set(ids)
+        whole = {name: number for name in missing if (number := self.number_of(name)) is not None}
+        missing -= whole.keys()
+        if not self.spec.shots:
+            self._require_none(missing)
+        numbers = np.union1d(np.fromiter(whole.values(), int), self._videos_with(missing))
+        for block in self.blocks_of(numbers):
+            kept = [n for n, unit in enumerate(block.ids) if unit in missing or block.videos[n] in whole]
+            missing.difference_update(block.ids)
+            if kept:
+                yield block if len(kept) == len(block.ids) else block.take(np.array(kept))
+        self._require_none(missing)
+
+    def require(self, ids: Iterable[str]) -> None:
+        """Raise unless all these videos or shots are there."""
+        for _ in self.blocks(name for name in ids if name not in self):
+            pass
+
+    def blocks_of(self, numbers: np.ndarray) -> Iterator[Block]:
+        for group in self.in_disk_order(numbers):
+            if videos := [video for video in self.read(group) if video]:
+                yield Block.of_videos(videos)
+
+    def _videos_with(self, shots: set[str]) -> np.ndarray:
+        """Those that have, or once had, one of these shots."""
+        try:
+            origins = [shard.origins_with(shots) for shard in self.shards if shots and shard.row_count]
+        except FileNotFoundError:
+            return np.arange(len(self))
+        numbers = positions_in(self.catalogue.origins, np.concatenate([np.zeros(0, np.int64), *origins]))
+        return numbers[numbers >= 0]
 
     def in_disk_order(self, numbers: np.ndarray) -> list[np.ndarray]:
         """The videos in groups of a size to read at once."""
         numbers = numbers[np.argsort(self.heads[numbers])]
-        sizes = self.entries["total_rows"][self.heads[numbers]].astype(np.int64) * 2 * self.dim
+        sizes = self.row_counts[numbers] * 2 * self.dim
         return np.split(numbers, np.flatnonzero(np.diff(np.cumsum(sizes) // _BLOCK_BYTES)) + 1)
 
     def rows_at(self, positions: np.ndarray) -> list[Rows]:
@@ -224,14 +234,6 @@ def some_of(ids: Iterable[Any]) -> str:
     names = sorted(map(str, ids))
     shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
     return f"{len(names):,} of the ids: {shown}"
-
-
-def units_of(video: str, rows: Rows) -> list[tuple[str, str, Rows]]:
-    """Unit id, video id and rows of each of a video's units."""
-    if rows.shots is None:
-        return [(video, video, rows)]
-    bounds = [0, *(np.flatnonzero(rows.shots[1:] != rows.shots[:-1]) + 1).tolist(), len(rows.shots)]
-    return [(rows.shots[first], video, rows.take(slice(first, stop))) for first, stop in itertools.pairwise(bounds)]
 
 
 def shard_names(folder: Path) -> set[str]:

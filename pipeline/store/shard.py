@@ -4,6 +4,7 @@ import errno
 import functools
 import io
 import json
+import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -136,6 +137,28 @@ class Shard:
             self.texts("errors")[number],
         )
 
+    def origins_with(self, shots: set[str]) -> np.ndarray:
+        """Of the entries that hold rows of these shots."""
+        is_wanted = np.fromiter(map(shots.__contains__, self.texts("shot_ids")), bool)
+        holding = self.entries[self.entries["count"] > 0]
+        rows = np.flatnonzero(is_wanted[self._shot_numbers])
+        return np.unique(holding["origin"][holding["offset"].searchsorted(rows, "right") - 1])
+
+    def unchecked(self, dataset: str, firsts: list[int], counts: list[int]) -> np.ndarray:
+        """Runs of rows of one dataset, joined. No checksum is compared, since each covers a whole entry.
+
+        They are read and not mapped: on NFS a mapped shard that another node compacts kills the process.
+        """
+        dtype, at = np.dtype(_ROW_DATASETS[dataset]), self._positions[dataset]
+        size = dtype.itemsize * (self.dim if dataset == "features" else 1)
+        with _noticing_removal(self.path), self.path.open("rb", buffering=0) as file:
+            number, runs = file.fileno(), zip(firsts, counts, strict=True)
+            data = b"".join([os.pread(number, count * size, at + first * size) for first, count in runs])
+            return np.frombuffer(data, dtype).reshape(sum(counts), size // dtype.itemsize)
+
+    def shots_at(self, rows: np.ndarray) -> np.ndarray:
+        return self.texts("shot_ids")[self._shot_numbers[rows]]
+
     @functools.cached_property
     def _shot_numbers(self) -> np.ndarray:
         with self._opened() as file:
@@ -148,7 +171,7 @@ class Shard:
             unread = values.reshape(-1).view(np.uint8).data
             while unread:
                 unread = unread[file.readinto(unread) or self._cut_short() :]
-        shots = self.texts("shot_ids")[self._shot_numbers[first : first + count]] if self.spec.shots else None
+        shots = self.shots_at(np.arange(first, first + count)) if self.spec.shots else None
         return Rows(features, start, end, shots)
 
     def _cut_short(self) -> int:

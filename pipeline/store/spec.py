@@ -15,8 +15,8 @@ PICTURE_RECIPE = 1
 
 @dataclass(frozen=True)
 class Sampling:
-    kind: Literal["fps", "frames", "keyframes", "segments", "rows"]
-    """`segments` is a segment model's own window and stride; `rows` is imported rows of unknown rate."""
+    kind: Literal["fps", "frames", "keyframes", "segments", "rows", "mean", "max"]
+    """`segments` is a segment model's window and stride; the rest are imported rows, of unknown rate or pooled."""
     value: float = 0
 
     @classmethod

@@ -17,6 +17,7 @@ from framebank.pipeline.store.spec import FeatureSpec
 StrPath = str | os.PathLike[str]
 _LABEL = "feature.json"
 RUNS = "runs"
+DERIVED = "derived"
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,19 @@ class Store:
             raise FramebankError(f"{path}: is a file, and a store is a folder")
         if not create and not self.path.is_dir():
             raise FramebankError(f"{path}: no such store")
+        self._features: dict[str, Feature] = {}
+        self.refresh()
+        if not (create or self.labels) and {p.name for p in self.path.glob("[!.]*")} - {RUNS, DERIVED}:
+            raise FramebankError(f"{path}: is not a store")
+
+    def refresh(self) -> None:
+        """See what has been written since it was opened."""
         folders = sorted(self.path.glob("[!.]*@*/"))
         self.labels = {folder.name: label for folder in folders if (label := read_label(folder))}
-        if not create and not self.labels and any(p.name[0] != "." and p.name != RUNS for p in self.path.iterdir()):
-            raise FramebankError(f"{path}: is not a store")
-        self._features: dict[str, Feature] = {}
+        kept = {n: f for n, f in self._features.items() if n in self.labels and self.labels[n].spec == f.spec}
+        self._features = {
+            name: feature if feature.is_current() else feature.reopened() for name, feature in kept.items()
+        }
 
     def __getitem__(self, name: str) -> Feature:
         """By its exact name."""

@@ -42,7 +42,7 @@ class Planner:
         self._shot_lists = shot_lists
         self._journal = journal
         self._generation = store.new_generation()
-        self._identities = Identities(store.features, self._generation)
+        self._identities = Identities([f for f in store.features if not f.spec.imported], self._generation)
         self._failing = {f.name: np.sort(f.entries["origin"][f.catalogue.failures]) for f in store.features}
         self._unfinished = [f.entries["origin"][f.catalogue.unfinished] for f in features]
 

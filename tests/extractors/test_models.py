@@ -122,7 +122,7 @@ def test_other_weights_are_another_feature(here):
     ]
     assert names[0] == "open_clip-mine@1fps" != names[1]
     assert framebank.search("a grid", "store", model=names[1])[0].video == "v"
-    with pytest.raises(FramebankError, match="not the weights that open_clip-mine@1fps was made with"):
+    with pytest.raises(FramebankError, match="not the weights that the rows of open_clip:mine were made with"):
         framebank.search("a grid", "store", model=names[0])
 
 

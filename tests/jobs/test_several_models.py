@@ -39,5 +39,3 @@ def test_models_that_do_not_fit_together_take_turns(here, monkeypatch):
     report = framebank.extract(write_video("v.mp4"), "store", models=["number", "colour", "number-segments"])
     assert (report.extracted, len(report.features), len(report.workers)) == (1, 3, 2)
     assert [len(feature) for feature in Store("store").features] == [1, 1, 1]
-
-

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import time
+import zlib
 
 import torch
 
@@ -52,6 +53,23 @@ class Colour(Number):
 
     def encode_text(self, texts):
         return torch.tensor([[float(text.count(name)) for name in ("red", "green", "blue")] for text in texts])
+
+    def match(self, pixels, text):
+        """It likes what is bright."""
+        return self.encode(pixels).mean(1)
+
+
+def word_vector(word):
+    return torch.randn(64, generator=torch.Generator().manual_seed(zlib.crc32(word.encode())))
+
+
+class Words(Number):
+    """A text is the sum of a random vector per word. Tests write its rows themselves."""
+
+    dim = 64
+
+    def encode_text(self, texts):
+        return torch.stack([sum(map(word_vector, text.split())) for text in texts])
 
 
 _packets = Video.packets

@@ -1,0 +1,54 @@
+"""A synthetic store with the shape of V3C2, grown from real CLIP features."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import framebank
+from benchmarks.workloads import DATA
+from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows
+from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.store import Label, Store
+
+_SHOTS_PER_VIDEO = 140
+_VIDEOS_PER_SHARD = 500
+
+
+def real_queries() -> list[str]:
+    """MSR-VTT's test sentences, and TRECVID's topics."""
+    with (DATA / "msrvtt/MSRVTT_JSFUSION_test.csv").open() as file:
+        texts = [row["sentence"] for row in csv.DictReader(file)][::10]
+    topics = (path.read_text().splitlines() for path in sorted(DATA.glob("trecvid-topics/tv2*.txt")))
+    return texts + [line.split(None, 1)[1].strip() for lines in topics for line in lines if line.strip()]
+
+
+def grown_store(scratch: Path, count: int) -> Path:
+    """Each vector is a real frame, moved up to half the way to another, plus noise with the frames' covariance."""
+    path = scratch / f"grown-{count}"
+    if (path / "runs").exists():
+        return path
+    framebank.extract(DATA / "msrvtt/videos", scratch / "msrvtt-1fps")
+    seeds = Store(scratch / "msrvtt-1fps").feature()
+    real = [block.rows.features for block in seeds.blocks()]
+    real += [np.load(file)[::5] for file in sorted(DATA.glob("moments/charades_sta/clip_vit_b32_1fps/*.npy"))]
+    frames = F.normalize(torch.from_numpy(np.concatenate(real)).float())
+    noise = 0.4 * torch.linalg.cholesky(frames.T.cov() + 1e-7 * torch.eye(512)).T
+    spec = type(seeds.spec)(**vars(seeds.spec) | {"shots": True})
+    folder, videos = Store(path, create=True).claim(Label(spec)).folder, count // _SHOTS_PER_VIDEO
+    torch.manual_seed(0)
+    times = 3.0 * np.arange(_SHOTS_PER_VIDEO + 1)
+    for first in range(0, videos, _VIDEOS_PER_SHARD):
+        size = min(_VIDEOS_PER_SHARD, videos - first) * _SHOTS_PER_VIDEO
+        one, other = frames[torch.randint(len(frames), (2, size))]
+        vectors = F.normalize(torch.lerp(one, other, torch.rand(size, 1) / 2) + torch.randn(size, 512) @ noise)
+        entries = []
+        for number, own in enumerate(vectors.half().split(_SHOTS_PER_VIDEO), first):
+            shots = np.array([f"shot{number:05}_{shot + 1}" for shot in range(len(own))], object)
+            rows, identity = Rows(own.numpy(), times[:-1], times[1:], shots), Identity(f"{number:05}", number, 1)
+            entries.append(Entry(Kind.ROWS, 1, identity, "synthetic", rows=rows, total_rows=len(own)))
+        write_shard(folder, spec, entries, "grown")
+    (path / "runs").mkdir()
+    return path

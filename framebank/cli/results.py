@@ -1,0 +1,54 @@
+"""Printing hits."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import framebank
+from framebank.cli.common import log, print_table
+
+if TYPE_CHECKING:
+    from framebank.index.exact import Hit
+
+_BY_SUFFIX = {".json": "json", ".csv": "csv", ".xml": "xml"}
+
+
+def chosen_format(format: str | None, as_json: bool, out: Path | None) -> str:
+    format = "json" if as_json else format or (_BY_SUFFIX.get(out.suffix.lower(), "trec") if out else "table")
+    if format not in ("json", "csv", "trec", "xml") and (out or format != "table"):
+        raise framebank.UsageError(f"unknown --format {format!r}; choose json, csv, trec or xml")
+    return format
+
+
+def write_results(
+    results: dict[str, list[Hit]] | list[Hit], format: str, out: Path | None, tag: str, seconds: float
+) -> None:
+    from framebank.index.formats import formatted
+    from framebank.pipeline.atomic import write_atomically
+
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, formatted(results, format, tag, seconds).encode())
+        log.info("wrote %s", out)
+    elif format != "table":
+        sys.stdout.write(formatted(results, format, tag, seconds))
+    elif isinstance(results, list):
+        print_hits(results)
+    else:
+        for topic, hits in results.items():
+            print_table([f"\ntopic {topic}"], [])
+            print_hits(hits)
+
+
+def print_hits(hits: list[Hit]) -> None:
+    shots = ["shot"] if any(hit.is_shot for hit in hits) else []
+    print_table(
+        ["score", "start", "end", "video", *shots],
+        ([f"{h.score:.4f}", _time(h.start), _time(h.end), h.video, *[h.id] * len(shots)] for h in hits),
+    )
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f}".replace("nan", "-")

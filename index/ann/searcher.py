@@ -1,0 +1,119 @@
+"""Searching with an index. It never answers for rows that have changed: those are searched exactly."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from framebank.index.ann import devices
+from framebank.index.ann.files import Contents, Effort, Manifest, read_arrays, read_index, unit_checks
+from framebank.index.ann.recipe import Projection
+from framebank.index.exact import Hit, best_hits, contenders
+from framebank.index.scoring import Windows, unit_length
+from framebank.pipeline.store.blocks import Block
+from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.ranges import Ranges
+
+TUNED_TOP = 100
+_RESCORED_BYTES = 32 << 20
+# The lists that are visited hold at least this many vectors per candidate.
+_VISITED_PER_CANDIDATE = 16
+
+
+class _Overtaken(Exception):
+    """The rows on disk are not the ones that were indexed."""
+
+
+def live_numbers(contents: Contents, feature: Feature) -> np.ndarray:
+    """Per indexed video, its number in the feature, or -1 if it has been removed or replaced."""
+    numbers = positions_in(feature.catalogue.origins, contents.origins)
+    return np.where(np.append(feature.generations, -1)[numbers] == contents.generations, numbers, -1)
+
+
+class Index:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.projection = Projection(**read_arrays(folder / manifest.trained))
+        self.parts = [devices.Placed(read_index(folder / name)) for name in manifest.parts]
+        contents = [Contents(**read_arrays(folder / name)) for name in manifest.parts]
+        self.contents = Contents.joined(contents)
+        self._first_units = np.cumsum([0, *(len(own.videos) for own in contents)])
+        self.vectors = sum(part.index.ntotal for part in self.parts)
+        self.lists = self.parts[0].index.nlist
+
+    def candidates(self, queries: np.ndarray, count: int, lists: int) -> np.ndarray:
+        """Per query, positions in `contents`, with repeats and with -1."""
+        projected, results = self.projection.queries(queries), []
+        for part, first in zip(self.parts, self._first_units, strict=False):
+            scores, units = part.search(projected, count, lists)
+            results.append((scores, np.where(units >= 0, units + first, -1)))
+            results = [devices.merged(results, count)]
+        return results[0][1]
+
+
+class Searcher:
+    """An index beside one snapshot of its feature."""
+
+    def __init__(self, index: Index, feature: Feature) -> None:
+        self.index = index
+        self._feature = feature
+        self._ranges = Ranges(feature)
+        self._numbers = live_numbers(index.contents, feature)
+        self.unindexed = np.setdiff1d(np.arange(len(feature)), self._numbers)
+        self._live_share = max(float((self._numbers >= 0)[index.contents.videos].mean()), 1e-3)
+
+    def best_hits(self, queries: np.ndarray, top: int, effort: Effort) -> list[list[Hit]]:
+        pool = self.index.manifest.pool
+        directions, scale = unit_length(queries).numpy(), max(1.0, top / TUNED_TOP) / self._live_share
+        found = self._candidates(directions, top, math.ceil(effort.candidates * scale), effort.lists)
+        try:
+            hits = [self._rescored(query[None], units, top) for query, units in zip(directions, found, strict=True)]
+        except (FileNotFoundError, _Overtaken):
+            # The ordinary reader follows a compaction, and names a damaged shard.
+            return best_hits(self._feature.blocks(), queries, top, pool)
+        rest = best_hits(self._feature.blocks_of(self.unindexed), queries, top, pool) if len(self.unindexed) else None
+        return [sorted(a + b, reverse=True)[:top] for a, b in zip(hits, rest, strict=True)] if rest else hits
+
+    def _candidates(self, queries: np.ndarray, top: int, count: int, lists: int) -> list[np.ndarray]:
+        index, count = self.index, min(count, self.index.vectors)
+        lists = min(max(lists, math.ceil(_VISITED_PER_CANDIDATE * count * index.lists / index.vectors)), index.lists)
+        found = []
+        for query, units in zip(queries, index.candidates(queries, count, lists), strict=True):
+            units = np.unique(units[units >= 0])
+            units = units[self._numbers[index.contents.videos[units]] >= 0]
+            # The rows of a few long videos can fill all places.
+            is_short = len(units) < top and count < index.vectors
+            found += self._candidates(query[None], top, 4 * count, lists) if is_short else [units]
+        return found
+
+    def _rescored(self, query: np.ndarray, units: np.ndarray, top: int) -> list[Hit]:
+        if not len(units):
+            return []
+        pool, counts = self.index.manifest.pool, self.index.contents.counts[units]
+        # Times decide the windows, so units of one row can go without.
+        blocks = (self._block(group, labelled=counts.max() > 1) for group in self._groups(units))
+        scores = [Windows(block, pool, query.shape[1]).score(unit_length(query)).of_units[0] for block in blocks]
+        best = self._groups(units[contenders(np.concatenate(scores), top)])
+        return best_hits((self._named(group) for group in best), query, top, pool)[0]
+
+    def _groups(self, units: np.ndarray) -> list[np.ndarray]:
+        sizes = np.cumsum(self.index.contents.counts[units], dtype=np.int64) * 2 * self._feature.dim
+        return np.split(units, np.flatnonzero(np.diff(sizes // _RESCORED_BYTES)) + 1)
+
+    def _block(self, units: np.ndarray, labelled: bool) -> Block:
+        contents = self.index.contents
+        counts = contents.counts[units]
+        rows = self._ranges.read(self._numbers[contents.videos[units]], contents.firsts[units], counts, labelled)
+        bounds = np.append(0, np.cumsum(counts))
+        if (unit_checks(rows.features, bounds) != contents.checks[units]).any():
+            raise _Overtaken
+        return Block([], [], bounds, rows)
+
+    def _named(self, units: np.ndarray) -> Block:
+        block = self._block(units, labelled=True)
+        videos = [name for name in self._feature.ids_of(self._numbers[self.index.contents.videos[units]]) if name]
+        if len(videos) < len(units):
+            raise _Overtaken
+        ids = videos if block.rows.shots is None else block.rows.shots[block.bounds[:-1]].tolist()
+        return Block(ids, videos, block.bounds, block.rows)

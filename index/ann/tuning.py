@@ -1,0 +1,38 @@
+"""Finding the least effort at which an index finds what exact search does."""
+
+import numpy as np
+
+from framebank.index.ann.files import Effort
+from framebank.index.ann.searcher import TUNED_TOP, Searcher
+from framebank.index.exact import Hit
+
+# Above the 0.98 that is promised, since real queries differ from any sample.
+TARGET_RECALL = 0.993
+_FIRST_CANDIDATES = 2 * TUNED_TOP
+_MAX_CANDIDATES = 200 * TUNED_TOP
+_STEP = 1.4
+
+
+def recall(found: list[list[Hit]], truth: list[list[Hit]]) -> float:
+    """A hit that ties with the last true one counts, whatever its id."""
+    pairs = zip(found, truth, strict=True)
+    return float(np.mean([sum(hit.score >= own[-1].score - 1e-6 for hit in hits) / len(own) for hits, own in pairs]))
+
+
+def tuned(searcher: Searcher, queries: np.ndarray, truth: list[list[Hit]]) -> Effort:
+    """First the candidates, with every list visited; then the lists. Each may cost half of the allowed loss."""
+    index = searcher.index
+
+    def measured(lists: int, candidates: int) -> Effort:
+        found = searcher.best_hits(queries, TUNED_TOP, Effort(lists, candidates, 0))
+        return Effort(lists, candidates, round(recall(found, truth), 4))
+
+    best = measured(index.lists, _FIRST_CANDIDATES)
+    while best.recall < (1 + TARGET_RECALL) / 2 and best.candidates < min(_MAX_CANDIDATES, index.vectors):
+        best = measured(index.lists, round(best.candidates * _STEP))
+    while best.lists > 1:
+        fewer = measured(int(best.lists / _STEP), best.candidates)
+        if fewer.recall < TARGET_RECALL:
+            break
+        best = fewer
+    return best

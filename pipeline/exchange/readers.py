@@ -1,0 +1,188 @@
+"""Reading features that were written elsewhere. Nothing is unpickled, and no file leads to another."""
+
+import functools
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from framebank.extractors.errors import FramebankError
+from framebank.pipeline.exchange.exporting import DESCRIPTION, DESCRIPTION_KEY, TIMES, Description
+from framebank.pipeline.tables import read_json, read_lines
+
+_MAX_UNIT_BYTES = 4 << 30
+
+
+class Values(NamedTuple):
+    features: np.ndarray
+    start: Any = None
+    end: Any = None
+    numbers: np.ndarray | None = None
+    """Each row's frame number, where the file gives those instead of times."""
+
+
+class Unit(NamedTuple):
+    id: str
+    video: str
+    source: Path
+    read: Callable[[], Values]
+
+
+def read_export(path: Path, has_rate: bool) -> tuple[Description, Iterator[Unit]]:
+    """The description is empty unless framebank wrote the file. The shots of a video come one after the other."""
+    if not path.exists():
+        raise FramebankError(f"{path}: no such file or folder")
+    suffix = path.suffix.lower()
+    if path.is_file() and suffix == ".parquet":
+        return _parquet(path)
+    if path.is_file() and suffix not in (".npy", ".npz"):
+        return _h5(path)
+    description = _described(path / DESCRIPTION)
+    if (path / "feature.bin").exists():
+        per_frame = not description.get("pool") if description else has_rate or path.parent.name == "frame"
+        return description, _bigfile(path, per_frame)
+    return description, _array_files(path, description.get("spec", {}).get("shots", False))
+
+
+def _described(path: Path) -> Description:
+    content = read_json(path) if path.is_file() else None
+    is_ours = isinstance(content, dict) and str(content.get("made_by")).startswith("framebank")
+    return json.loads(path.read_bytes()) if is_ours else {}
+
+
+def _times(folder: Path) -> dict[str, dict[str, Any]]:
+    lines = (json.loads(line) for line in read_lines(folder / TIMES, None) if line.strip())
+    return {own.pop("id"): own for own in lines} if (folder / TIMES).is_file() else {}
+
+
+def _array_files(path: Path, has_shots: bool) -> Iterator[Unit]:
+    folder, times, units = path if path.is_dir() else path.parent, _times(path), []
+    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        name = file.relative_to(folder).with_suffix("").as_posix()
+        if file.suffix.lower() in (".npy", ".npz") and "/." not in f"/{name}":
+            own = times.get(name, {})
+            video = _video_in(file) if has_shots and not own else own.get("video", name)
+            units.append(Unit(name, video, file, functools.partial(_array_file, file, own)))
+    yield from sorted(units, key=lambda unit: unit.video)
+
+
+def _video_in(file: Path) -> str:
+    with np.load(file) as arrays:
+        return str(arrays["video"])
+
+
+def _array_file(file: Path, times: dict[str, Any]) -> Values:
+    if file.suffix.lower() == ".npy":
+        return Values(np.load(file, mmap_mode="r"), times.get("start"), times.get("end"))
+    with np.load(file) as arrays:
+        _check_size(sum(member.file_size for member in arrays.zip.infolist()))
+        names = ["features"] if "features" in arrays else [name for name in arrays if arrays[name].ndim > 1]
+        names = names or list(arrays)
+        if len(names) != 1:
+            raise ValueError(f"it has no array named 'features', and {len(names)} that could be them")
+        return Values(arrays[names[0]], arrays.get("start"), arrays.get("end"))
+
+
+def _check_size(size: int) -> None:
+    if size > _MAX_UNIT_BYTES:
+        raise ValueError(f"it is larger than {_MAX_UNIT_BYTES >> 30} GiB")
+
+
+def _bigfile(folder: Path, per_frame: bool) -> Iterator[Unit]:
+    shape, names = ("".join(read_lines(folder / name, None)).split() for name in ("shape.txt", "id.txt"))
+    file, times = folder / "feature.bin", _times(folder)
+    if len(shape) != 2 or not all(map(str.isdecimal, shape)):
+        raise FramebankError(f"{folder / 'shape.txt'}: must hold two numbers, the rows and their length")
+    count, dim = map(int, shape)
+    if not count == len(names) == len(set(names)) or file.stat().st_size != 4 * count * dim:
+        sizes = f"{len(names):,} ids ({len(set(names)):,} distinct) and {file.stat().st_size:,} bytes"
+        raise FramebankError(f"{folder}: {count:,} rows of {dim} do not fit its {sizes}")
+    frames = defaultdict(list)
+    for row, name in enumerate(names):
+        unit, _, number = name.rpartition("_") if per_frame else (name, "", "0")
+        if not (unit and number.isdecimal()):
+            raise FramebankError(f"{folder / 'id.txt'}: {name!r} is not a frame's id, which is VIDEO_NUMBER")
+        frames[unit].append((int(number), row))
+    values = np.memmap(file, "<f4", "r", shape=(count, dim))
+
+    def read(unit: str) -> Values:
+        (numbers, rows), own = np.array(sorted(frames[unit])).T, times.get(unit, {})
+        return Values(values[rows], own.get("start"), own.get("end"), numbers)
+
+    units = (Unit(unit, times.get(unit, {}).get("video", unit), file, functools.partial(read, unit)) for unit in frames)
+    yield from sorted(units, key=lambda unit: unit.video)
+
+
+def _h5(path: Path) -> tuple[Description, Iterator[Unit]]:
+    if not h5py.is_hdf5(path):
+        raise FramebankError(f"{path}: is not HDF5, Parquet, .npy or .npz")
+    file = h5py.File(path, "r", locking=False)
+    description = json.loads(file.attrs.get(DESCRIPTION_KEY, "{}"))
+
+    def units() -> Iterator[Unit]:
+        with file:
+            if not description:
+                yield from (Unit(name, name, path, functools.partial(_h5_video, file, name)) for name in file)
+                return
+            ids, videos, offsets, *columns = (
+                _own(file, name) for name in ("ids", "videos", "offsets", "features", "start", "end")
+            )
+            for unit, video, span in zip(
+                ids.asstr()[:], videos.asstr()[:], itertools.pairwise(offsets[:]), strict=True
+            ):
+                yield Unit(unit, video, path, lambda span=span: Values(*(own[slice(*span)] for own in columns)))  # type: ignore[misc]
+
+    return description, units()
+
+
+def _own(group: h5py.Group, name: str) -> Any:
+    member = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+    if member is None or (isinstance(member, h5py.Dataset) and (member.external or member.is_virtual)):
+        raise ValueError(f"{name} is missing, or refers to something outside it")
+    return member
+
+
+def _h5_video(file: h5py.File, name: str) -> Values:
+    """As published feature sets have it: a dataset per video, or a group with one."""
+    member = _own(file, name)
+    if isinstance(member, h5py.Group):
+        if len(member) != 1:
+            raise ValueError(f"its group holds {len(member)} things, and not one dataset")
+        member = _own(member, next(iter(member)))
+    _check_size(member.nbytes)
+    return Values(member[()])
+
+
+def _parquet(path: Path) -> tuple[Description, Iterator[Unit]]:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(path.open("rb"))
+    schema = file.schema_arrow
+    headings = {name.lower(): name for name in schema.names}
+    key = next((headings[name] for name in ("id", "video_id", "video") if name in headings), None)
+    lists = [
+        field.name for field in schema if hasattr(field.type, "value_type") and not pa.types.is_dictionary(field.type)
+    ]
+    vectors = "features" if "features" in lists else lists[0] if len(lists) == 1 else None
+    if not key or not vectors:
+        raise FramebankError(f"{path}: needs a column `id`, and a column `features` of lists")
+    others = [headings.get("video", key), headings.get("start"), headings.get("end")]
+
+    def rows() -> Iterator[tuple[Any, ...]]:
+        for batch in file.iter_batches(4096, columns=list({key, vectors, *filter(None, others)})):
+            cells = [batch[name].to_pylist() if name else [None] * len(batch) for name in (key, *others)]
+            yield from zip(*cells, batch[vectors].to_numpy(zero_copy_only=False), strict=True)
+
+    def units() -> Iterator[Unit]:
+        for (unit, video), own in itertools.groupby(rows(), lambda row: row[:2]):
+            _, _, start, end, features = zip(*own, strict=True)
+            read = functools.partial(lambda rows, *times: Values(np.stack(rows), *times), features, start, end)
+            yield Unit("" if unit is None else str(unit), "" if video is None else str(video), path, read)
+
+    return json.loads((schema.metadata or {}).get(DESCRIPTION_KEY.encode(), "{}")), units()

@@ -1,0 +1,59 @@
+"""Blocks: the rows of many units at once."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from framebank.pipeline.store.entries import Rows
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole units, side by side. A unit is a shot if the feature has shots, and otherwise a video."""
+
+    ids: list[str]
+    videos: list[str]
+    bounds: np.ndarray
+    """Unit n has the rows from `bounds[n]` up to `bounds[n + 1]`."""
+    rows: Rows
+
+    @classmethod
+    def of(cls, units: Sequence[tuple[str, str, Rows]]) -> "Block":
+        ids, videos, rows = (list(column) for column in zip(*units, strict=True))
+        return cls(ids, videos, np.cumsum([0, *(len(part.start) for part in rows)]), Rows.joined(rows))
+
+    @classmethod
+    def of_videos(cls, videos: Sequence[tuple[str, Rows]]) -> "Block":
+        whole = cls.of([(name, name, rows) for name, rows in videos])
+        if (shots := whole.rows.shots) is None:
+            return whole
+        bounds = np.union1d(whole.bounds, np.flatnonzero(shots[1:] != shots[:-1]) + 1)
+        names = np.array(whole.videos, object)[whole.bounds.searchsorted(bounds[:-1], "right") - 1]
+        return cls(shots[bounds[:-1]].tolist(), names.tolist(), bounds, whole.rows)
+
+    def take(self, units: np.ndarray) -> "Block":
+        counts = np.diff(self.bounds)[units]
+        ids, videos = ([names[unit] for unit in units.tolist()] for names in (self.ids, self.videos))
+        return Block(ids, videos, np.append(0, np.cumsum(counts)), self.rows.take(runs(self.bounds[units], counts)))
+
+    def pooled(self, pool: str) -> "Block":
+        """A float32 row per unit, `mean` or `max`, that spans it."""
+        firsts, values = self.bounds[:-1], self.rows.features.astype(np.float32)
+        pooled = (np.maximum if pool == "max" else np.add).reduceat(values, firsts)
+        if pool == "mean":
+            pooled /= np.diff(self.bounds)[:, None]
+        shots = None if self.rows.shots is None else self.rows.shots[firsts]
+        rows = Rows(pooled, self.rows.start[firsts], self.rows.end[self.bounds[1:] - 1], shots)
+        return Block(self.ids, self.videos, np.arange(len(self.bounds)), rows)
+
+    def __iter__(self) -> Iterator[tuple[str, str, Rows]]:
+        spans = itertools.pairwise(self.bounds.tolist())
+        for unit, video, (first, stop) in zip(self.ids, self.videos, spans, strict=True):
+            yield unit, video, self.rows.take(slice(first, stop))
+
+
+def runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`counts[n]` numbers from each `firsts[n]` on, joined."""
+    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
