@@ -113,6 +113,8 @@ class Extractor(ABC):
     bf16_is_safe: bool = False
     """The same for bf16, which is then the default on a CPU that multiplies in it."""
     has_int8: bool = False
+    first_word: int = 1
+    """The position of a text's first word among its tokens."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         import torch
@@ -138,6 +140,25 @@ class Extractor(ABC):
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         """One vector per text, comparable with the rows by cosine."""
         raise UsageError(f"{self.checkpoint.card.name} has no text side, so it cannot be searched by text")
+
+    def word_table(self) -> torch.nn.Embedding | None:
+        """The module in which `encode_text` looks up its tokens. With it, prompts can be learned."""
+        return None
+
+    def encode_prompts(self, texts: Sequence[str], contexts: torch.Tensor, own: Sequence[int]) -> torch.Tensor:
+        """`encode_text` with the vectors `contexts[own[n]]` before the words of text n. Gradients reach them."""
+        import torch
+
+        table, count = self.word_table(), contexts.shape[1]
+        assert table is not None
+
+        def replaced(_: object, __: object, words: torch.Tensor) -> torch.Tensor:
+            before, _, after = words.tensor_split([self.first_word, self.first_word + count], dim=1)
+            return torch.cat([before, contexts[list(own)].to(words.dtype), after], dim=1)
+
+        with table.register_forward_hook(replaced):
+            # `a` is one token in every vocabulary.
+            return self.encode_text(["a " * count + text for text in texts])
 
     def match(self, pixels: torch.Tensor, text: str) -> torch.Tensor:
         """Per picture, the probability that it shows the text, from a head that sees both together."""

@@ -50,6 +50,9 @@ class Blip(ModuleExtractor):
         ids, mask = self._tokenizer([lavis.cleaned(text) for text in texts], self.text.config.max_position_embeddings)
         return self.text_proj(self._text_tower()(ids, mask).last_hidden_state[:, 0])
 
+    def word_table(self) -> torch.nn.Embedding:
+        return self.text.embeddings.word_embeddings
+
     def match(self, pixels: torch.Tensor, text: str) -> torch.Tensor:
         ids, mask = self._tokenizer([lavis.cleaned(text)] * len(pixels), _MATCH_TOKENS)
         # transformers would leave [CLS] here, but the head was trained on [ENC].

@@ -89,9 +89,10 @@ class Blip2Queries(FirstStage):
         super().__init__(checkpoint, device, precision)
         state = first_stage_state(checkpoint.weights, checkpoint.companions.get("eva_vit_g.pth"), _FOR_TRAINING)
         self.load_first_stage(state)
-        self.words, self.positions = (
+        words, self.positions = (
             state.pop(f"embeddings.{kind}_embeddings.weight").to(device, torch.float32) for kind in ("word", "position")
         )
+        self.words = torch.nn.Embedding.from_pretrained(words)
         self.vision_projection, self.text_projection, self.itm_head = (
             linear_from(state, name).to(device, torch.float32)
             for name in ("vision_projection", "text_projection", "itm_head")
@@ -107,6 +108,9 @@ class Blip2Queries(FirstStage):
         words, mask = self._embedded(texts, len(self.positions))
         return self.text_projection(self.qformer(words, query_length=0, attention_mask=mask).last_hidden_state[:, 0])
 
+    def word_table(self) -> torch.nn.Embedding:
+        return self.words
+
     def match(self, pixels: torch.Tensor, text: str) -> torch.Tensor:
         words, _ = self._embedded([text], _MATCH_TOKENS)
         both = torch.cat([self.queries, words], dim=1).expand(len(pixels), -1, -1)
@@ -116,7 +120,7 @@ class Blip2Queries(FirstStage):
 
     def _embedded(self, texts: Sequence[str], longest: int) -> tuple[torch.Tensor, torch.Tensor]:
         ids, mask = self._tokenizer([lavis.cleaned(text) for text in texts], longest)
-        return self.words[ids] + self.positions[: ids.shape[1]], mask
+        return self.words(ids) + self.positions[: ids.shape[1]], mask
 
 
 class Blip2(Blip2Queries):

@@ -76,6 +76,12 @@ class Clip(Extractor):
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         return self.text_tower.encode(texts, self.text_tokens)
 
+    def word_table(self) -> torch.nn.Embedding:
+        return torch.nn.Embedding.from_pretrained(self.text_tower.words)
+
+    def encode_prompts(self, texts: Sequence[str], contexts: torch.Tensor, own: Sequence[int]) -> torch.Tensor:
+        return self.text_tower.encode(texts, self.text_tokens, contexts, own)
+
     @functools.cached_property
     def text_tower(self) -> ClipText:
         return ClipText(renamed(self._state(), [], discard=r"^visual\.|^logit_scale$"), self.device)
@@ -126,7 +132,7 @@ class OpenClip(ModuleExtractor):
             self._tower = _ImageTower(self, tensors, heads, vision["layers"], settings.get("quick_gelu", False))
             self.batch_size = self._tower.transformer.batch_size
             self._model.visual = torch.nn.Identity()
-        self._model.to(device)
+        self._model.to(device).requires_grad_(False)
         self.dim = settings["embed_dim"]
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -137,6 +143,9 @@ class OpenClip(ModuleExtractor):
 
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         return self._model.encode_text(self._tokenizer(list(texts)).to(self.device), normalize=False)
+
+    def word_table(self) -> torch.nn.Embedding | None:
+        return getattr(getattr(self._model, "text", self._model), "token_embedding", None)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

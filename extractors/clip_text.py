@@ -1,8 +1,13 @@
-"""CLIP's text tower. Its attention is causal, so a batch runs at the length of its longest text, not at 77."""
+"""CLIP's text tower.
+
+Its attention is causal, so a token's state depends only on the tokens before it. A batch is therefore run as a tree
+of its texts' beginnings: there is no padding, and what texts have in common at their start is computed once.
+"""
 
 import logging
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -11,6 +16,9 @@ from framebank.extractors.state import State, count_of
 from framebank.extractors.vit import BlockWeights, Tensors
 
 log = logging.getLogger("framebank")
+
+# Attention over a tree costs the square of its size.
+_TREE_TOKENS = 384
 
 
 def residual_block(tensors: Tensors, number: int) -> BlockWeights:
@@ -42,21 +50,50 @@ class ClipText:
         self._projection = tensors["text_projection"].to(device, copy=True)
         tensors.check_all_read()
 
-    def encode(self, texts: Sequence[str], longest: int) -> torch.Tensor:
-        tokens = self.tokenizer(list(texts), longest).to(self.words.device)
-        ends = tokens.argmax(1)
-        if cut := int((ends == longest - 1).sum()):
-            log.warning("the model reads only the first %d tokens of a text, and %d reach that", longest - 2, cut)
-        return self.from_embeddings(self.words[tokens[:, : int(ends.max()) + 1]], ends)
+    def encode(
+        self, texts: Sequence[str], longest: int, contexts: torch.Tensor | None = None, own: Sequence[int] = ()
+    ) -> torch.Tensor:
+        """With `contexts`, the vectors `contexts[own[n]]` come before the words of text n."""
+        count, first_learned = 0 if contexts is None else contexts.shape[1], len(self.words)
+        words = [self.tokenizer.encode(text) for text in texts]
+        if cut := sum(len(tokens) > longest - 2 - count for tokens in words):
+            log.warning("the model reads only the first %d tokens of a text, and %d are longer", longest - 2, cut)
+        learned = [
+            range(first_learned + at * count, first_learned + (at + 1) * count) for at in own or [0] * len(texts)
+        ]
+        start, end = self.tokenizer.sot_token_id, self.tokenizer.eot_token_id
+        paths = [(start, *[*before, *after][: longest - 2], end) for before, after in zip(learned, words, strict=True)]
 
-    def from_embeddings(self, embeddings: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        """`ends` has the position of each text's end token. Gradients reach `embeddings`."""
-        tokens = embeddings + self._positions[: embeddings.shape[1]]
-        width = tokens.shape[-1:]
-        for attention_norm, qkv, out, mlp_norm, up, down in self._blocks:
+        found, ordered = {}, sorted(set(paths), reverse=True)
+        while ordered:
+            nodes: dict[tuple[int, ...], int] = {}
+            ends = []
+            while ordered and len(nodes) < _TREE_TOKENS:
+                ends.append(path := ordered.pop())
+                for length in range(1, len(path) + 1):
+                    nodes.setdefault(path[:length], len(nodes))
+            found.update(zip(ends, self._forward(nodes, ends, contexts), strict=True))
+        return torch.stack([found[path] for path in paths])
+
+    def _forward(
+        self, nodes: dict[tuple[int, ...], int], ends: list[tuple[int, ...]], contexts: torch.Tensor | None
+    ) -> torch.Tensor:
+        device, sees = self.words.device, np.eye(len(nodes), dtype=bool)
+        for path, number in nodes.items():
+            sees[number] |= sees[nodes.get(path[:-1], 0)]
+        ids, depths = torch.tensor([(path[-1], len(path) - 1) for path in nodes], device=device).T
+        tokens = self.words[ids.clamp_max(len(self.words) - 1)]
+        if contexts is not None and contexts.numel():
+            learned = contexts.flatten(0, 1)[(ids - len(self.words)).clamp_min(0)]
+            tokens = torch.where(ids[:, None] >= len(self.words), learned, tokens)
+        tokens, width = tokens + self._positions[depths], tokens.shape[-1:]
+        mask, last = torch.from_numpy(sees).to(device), [nodes[path] for path in ends]
+        for number, (attention_norm, qkv, out, mlp_norm, up, down) in enumerate(self._blocks, start=1):
             mixed = F.linear(F.layer_norm(tokens, width, *attention_norm), *qkv)
-            query, key, value = mixed.unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
-            attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-            tokens = tokens + F.linear(attended.transpose(1, 2).flatten(2), *out)
+            query, key, value = mixed.view(1, len(nodes), 3, -1, 64).permute(2, 0, 3, 1, 4)
+            if number == len(self._blocks):
+                tokens, query, mask = tokens[last], query[:, :, last], mask[last]
+            attended = F.scaled_dot_product_attention(query, key, value, mask)
+            tokens = tokens + F.linear(attended[0].transpose(0, 1).flatten(1), *out)
             tokens = tokens + F.linear(F.silu(F.linear(F.layer_norm(tokens, width, *mlp_norm), *up)), *down)
-        return F.layer_norm(tokens[torch.arange(len(ends)), ends], width, *self._norm) @ self._projection
+        return F.layer_norm(tokens, width, *self._norm) @ self._projection

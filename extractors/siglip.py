@@ -52,6 +52,7 @@ class Siglip(Extractor):
     half_is_safe = True
     bf16_is_safe = True
     has_int8 = True
+    first_word = 0
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         super().__init__(checkpoint, device, precision)
@@ -94,6 +95,9 @@ class Siglip(Extractor):
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return tower(input_ids=tokens["input_ids"].to(self.device)).pooler_output
 
+    def word_table(self) -> torch.nn.Embedding:
+        return self._text_side[0].get_input_embeddings()
+
     @functools.cached_property
     def _text_side(self) -> tuple[Any, Any]:
         from transformers import SiglipTextModel, SiglipTokenizer
@@ -110,7 +114,9 @@ class Siglip(Extractor):
         for module in tower.modules():
             if isinstance(module, torch.nn.Linear):
                 module.to(self.dtype)
-        return tower.to(self.device).eval(), SiglipTokenizer.from_pretrained(self._folder, local_files_only=True)
+        return tower.to(self.device).eval().requires_grad_(False), SiglipTokenizer.from_pretrained(
+            self._folder, local_files_only=True
+        )
 
 
 def _block(tensors: Tensors, at: str) -> BlockWeights:

@@ -29,6 +29,9 @@ class VideoClip(Extractor):
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         raise UsageError("videoclip has only its text side here")
 
+    def word_table(self) -> torch.nn.Embedding:
+        return self.text.embeddings.word_embeddings
+
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         ids, mask = self._tokenizer(texts, _TOKENS)
         # The mean is over the words and [SEP], without [CLS].

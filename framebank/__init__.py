@@ -16,6 +16,7 @@ _HOMES = {
     "build_index": "jobs.indexing",
     "caption": "jobs.captioning",
     "compact": "pipeline.store.compaction",
+    "evaluate_moments": "index.locating",
     "evaluate_retrieval": "index.searching",
     "evaluate_trec": "heads.infap",
     "export": "pipeline.exchange.exporting",
@@ -23,6 +24,7 @@ _HOMES = {
     "fuse": "index.runs",
     "import_features": "pipeline.exchange.importing",
     "info": "pipeline.store.inspection",
+    "locate": "index.locating",
     "models": "extractors.registry",
     "open": "pipeline.access",
     "pull": "extractors.registry",
@@ -31,6 +33,7 @@ _HOMES = {
     "run": "jobs.job_file",
     "search": "index.searching",
     "search_topics": "index.searching",
+    "train": "jobs.training",
     "verify": "pipeline.store.inspection",
 }
 __all__ = [name for name in _HOMES if name != "open"]
@@ -42,6 +45,8 @@ if TYPE_CHECKING:
     from framebank.extractors.registry import pull as pull
     from framebank.heads.infap import evaluate_trec as evaluate_trec
     from framebank.index.exact import Hit as Hit
+    from framebank.index.locating import evaluate_moments as evaluate_moments
+    from framebank.index.locating import locate as locate
     from framebank.index.runs import fuse as fuse
     from framebank.index.runs import rerank as rerank
     from framebank.index.searching import evaluate_retrieval as evaluate_retrieval
@@ -52,6 +57,7 @@ if TYPE_CHECKING:
     from framebank.jobs.indexing import build_index as build_index
     from framebank.jobs.job_file import run as run
     from framebank.jobs.report import Report as Report
+    from framebank.jobs.training import train as train
     from framebank.pipeline.access import open as open
     from framebank.pipeline.exchange.exporting import export as export
     from framebank.pipeline.exchange.importing import import_features as import_features

@@ -11,9 +11,13 @@ def ranks_of(table: np.ndarray, ids: list[str], answers: Sequence[str]) -> np.nd
     Ties go to the greater id, as everywhere. Counting only higher scores would flatter a constant model.
     """
     column = {name: number for number, name in enumerate(ids)}
-    own = np.array([column[answer] for answer in answers])[:, None]
+    return ranks_at(table, np.array([column[answer] for answer in answers]))
+
+
+def ranks_at(table: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    own = columns[:, None]
     scores = np.take_along_axis(table, own, 1)
-    return 1 + ((table > scores) | ((table == scores) & (np.arange(len(ids)) > own))).sum(1)
+    return 1 + ((table > scores) | ((table == scores) & (np.arange(table.shape[1]) > own))).sum(1)
 
 
 def retrieval_metrics(found_at: Sequence[int] | np.ndarray) -> dict[str, float]:

@@ -43,7 +43,7 @@ class Library:
 
         key = "", os.path.abspath(head)
         if key not in self._spaces:
-            self._spaces[key] = HeadSpace(self, Path(head))
+            self._spaces[key] = HeadSpace(self.store, Path(head))
         return self._spaces[key]
 
     def spaces(self, model: Names, head: Names) -> list[Space]:

@@ -101,7 +101,8 @@ class Encoder:
 
     def _encode(self, texts: list[str]) -> np.ndarray:
         model = self.loaded
-        with registry.loading(self.model, None), torch.inference_mode():
+        # Not inference mode: a text tower that loads in here may later carry gradients to a prompt.
+        with registry.loading(self.model, None), torch.no_grad():
             batches = (texts[first : first + _TEXT_BATCH] for first in range(0, len(texts), _TEXT_BATCH))
             return torch.cat([model.encode_text(batch).float().cpu() for batch in batches]).numpy()
 

@@ -1,0 +1,66 @@
+"""The command that trains heads."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import framebank
+from framebank.cli.common import IdsOption, JsonOption, app, log, print_json, print_table
+
+
+@app.command()
+def train(
+    kind: Annotated[str, Argument(metavar="laff|teachclip|mgqp")],
+    store: Annotated[list[Path], Option(metavar="DIR", help="One for all annotations, or one for each.")],
+    annotations: Annotated[list[Path], Option(metavar="FILE", help="Captions or moments; repeat for several.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The head. Run the command again to resume it.")],
+    model: Annotated[list[str] | None, Option(metavar="NAME", help="Its features; laff takes all.")] = None,
+    text: Annotated[list[str] | None, Option(metavar="NAME", help="laff's text encoders; the features' own.")] = None,
+    validation: Annotated[Path | None, Option(metavar="FILE", help="Instead of videos that it holds out.")] = None,
+    validation_store: Annotated[Path | None, Option(metavar="DIR", help="If not the first store.")] = None,
+    init: Annotated[Path | None, Option(metavar="DIR", help="A head to fine-tune.")] = None,
+    preset: Annotated[str | None, Option(metavar="NAME", help="`published` is the paper's recipe.")] = None,
+    variant: Annotated[str | None, Option(metavar="NAME", help="One of mgqp's ablations or baselines.")] = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="At most this many.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="The seed.")] = None,
+    assignments: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting.")] = None,
+    device: Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace another head in --out.")] = False,
+    ids: IdsOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Train a head on cached features."""
+    settings: dict[str, Any] = dict(assignment.partition("=")[::2] for assignment in assignments or ())
+    settings |= {k: v for k, v in {"variant": variant, "epochs": epochs, "seed": seed}.items() if v is not None}
+    report = framebank.train(
+        kind,
+        store,
+        annotations,
+        out,
+        model=model,
+        text=text,
+        validation=validation,
+        validation_store=validation_store,
+        init=init,
+        preset=preset,
+        settings=settings,
+        ids=ids,
+        device=device,
+        overwrite=overwrite,
+    )
+    log.info("%s holds the head as it was after epoch %d of %d", out, report["best_epoch"], report["epochs"])
+    if json:
+        print_json(report)
+        return
+    _print_rows(f"on {report['validation_videos']} validation videos", report["validation"])
+    if "importance" in report:
+        print()
+        _print_rows("feature", report["importance"])
+
+
+def _print_rows(heading: str, rows: dict[str, dict[str, float]]) -> None:
+    columns = list(next(iter(rows.values())))
+    print_table(
+        [heading, *columns], ([name, *(f"{own[column]:.4g}" for column in columns)] for name, own in rows.items())
+    )

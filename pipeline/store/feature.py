@@ -148,10 +148,24 @@ class Feature:
                 yield block if len(kept) == len(block.ids) else block.take(np.array(kept))
         self._require_none(missing)
 
+    def videos_of(self, ids: Iterable[str]) -> dict[str, str]:
+        """Those of these videos and shots that are there, each with its video."""
+        found, others = {}, set()
+        for name in ids:
+            found.update({name: name}) if name in self else others.add(name)
+        for block in self.blocks_of(np.unique(self._videos_with(others))) if self.spec.shots else ():
+            found |= {shot: video for shot, video in zip(block.ids, block.videos, strict=True) if shot in others}
+        return found
+
+    def rows_digest(self, ids: Iterable[str]) -> int:
+        """It changes when the rows of one of these videos or shots do."""
+        numbers = [self.number_of(video) for video in sorted(set(self.videos_of(ids).values()))]
+        return digest(self.generations[np.array(numbers, int)].tobytes())
+
     def require(self, ids: Iterable[str]) -> None:
         """Raise unless all these videos or shots are there."""
-        for _ in self.blocks(name for name in ids if name not in self):
-            pass
+        wanted = set(ids)
+        self._require_none(wanted - self.videos_of(wanted).keys())
 
     def blocks_of(self, numbers: np.ndarray) -> Iterator[Block]:
         for group in self.in_disk_order(numbers):

@@ -1,0 +1,118 @@
+"""A head on disk: `head.json`, which names the features that it needs, and `head.safetensors`."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from framebank.extractors.errors import FramebankError
+from framebank.pipeline.atomic import write_atomically
+from framebank.pipeline.encoders import Encoder, vector_dim
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.spec import FeatureSpec
+from framebank.pipeline.store.store import Store
+
+CARD, WEIGHTS = "head.json", "head.safetensors"
+FORMAT_VERSION = 1
+
+
+class Need(pydantic.BaseModel):
+    spec: FeatureSpec
+    dim: int
+
+    @classmethod
+    def of(cls, feature: Feature) -> "Need":
+        return cls(spec=feature.spec, dim=vector_dim(feature))
+
+    def differences(self, spec: FeatureSpec) -> list[str]:
+        """A shot is sampled like a video, so shots make none. Nor does what imported rows leave unsaid."""
+        ours, theirs = vars(self.spec), vars(spec)
+        names = ["sampling"]
+        if self.spec.weights and spec.weights:
+            names += ["weights", "pixels", "int8", "recipe"]
+        return [
+            f"{name} {str(theirs[name])[:12]}, not {str(ours[name])[:12]}"
+            for name in names
+            if ours[name] != theirs[name]
+        ]
+
+    def found_in(self, store: Store, who: object) -> Feature:
+        same = [store[name] for name, label in store.labels.items() if label.spec.model == self.spec.model]
+        fitting = [f for f in same if len(f) and vector_dim(f) == self.dim and not self.differences(f.spec)]
+        if fitting:
+            return max(fitting, key=lambda feature: (feature.spec.shots, feature.spec == self.spec, len(feature)))
+        causes = (
+            f"{f.name} has {'; '.join(self.differences(f.spec)) or f'no rows of {self.dim} values'}" for f in same
+        )
+        cause = f"was made differently: {'. '.join(causes)}" if same else "is not there"
+        raise FramebankError(f"{who}: needs {self.spec.name}, which in {store.path} {cause}")
+
+
+class TextSide(pydantic.BaseModel):
+    model: str
+    weights: str
+    reference: str
+    dim: int
+
+    @classmethod
+    def of(cls, encoder: Encoder, dim: int) -> "TextSide":
+        return cls(**asdict(encoder) | {"weights": encoder.checkpoint.digest}, dim=dim)
+
+    def encoder(self, store: Store) -> Encoder:
+        """The store knows best where the weights are on this machine."""
+        for name, label in store.labels.items():
+            if (label.spec.model, label.spec.weights) == (self.model, self.weights):
+                return Encoder.of(store[name])
+        return Encoder(self.model, self.weights, self.reference)
+
+
+class Card(pydantic.BaseModel):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["laff", "teachclip", "mgqp"]
+    settings: dict[str, Any]
+    features: list[Need]
+    texts: list[TextSide]
+    facts: dict[str, Any] = {}
+    """What else using it needs, such as the length of its training videos."""
+    training: str = ""
+    """A digest of the data and settings that made it."""
+    digest: str = ""
+    """Of its weights."""
+    report: dict[str, Any] = {}
+
+
+def write_head(folder: Path, card: Card, model: torch.nn.Module) -> None:
+    data = save({name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()})
+    card.digest = hashlib.sha256(data).hexdigest()
+    write_atomically(folder / WEIGHTS, data)
+    write_atomically(folder / CARD, card.model_dump_json(indent=2).encode())
+
+
+def read_card(folder: Path, *kinds: str) -> Card:
+    try:
+        card = Card.model_validate_json((folder / CARD).read_bytes())
+    except OSError as error:
+        unfinished = "; its training is unfinished, and the same command resumes it" * (folder / "training").is_dir()
+        raise FramebankError(f"{folder}: is not a head, since it has no {CARD}{unfinished}") from error
+    except pydantic.ValidationError as error:
+        raise FramebankError(f"{folder / CARD}: is not a head's description: {error.errors()[0]['msg']}") from error
+    if card.format_version > FORMAT_VERSION:
+        raise FramebankError(f"{folder}: format version {card.format_version} needs a newer framebank")
+    if kinds and card.kind not in kinds:
+        raise FramebankError(f"{folder}: is a head of kind {card.kind}, and this takes {' or '.join(kinds)}")
+    return card
+
+
+def load_weights(folder: Path, card: Card, model: torch.nn.Module) -> None:
+    try:
+        data = (folder / WEIGHTS).read_bytes()
+        if hashlib.sha256(data).hexdigest() != card.digest:
+            raise RuntimeError(f"they are not the ones that {CARD} describes")
+        model.load_state_dict(load(data))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise FramebankError(f"{folder / WEIGHTS}: cannot be loaded: {str(error)[:300]}") from error

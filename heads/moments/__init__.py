@@ -1,0 +1,1 @@
+"""Heads that rank the moments of a video: MMN and MGQP."""

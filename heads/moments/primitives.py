@@ -1,0 +1,103 @@
+"""MGQP's prompt primitives: a sentence's protagonist, actions and objects, by a chunk parser.
+
+The tags come from the lexicon that TextBlob bundles, which needs no download. It knows no context and calls `cuts`
+and `place` nouns, so the tags are repaired by their neighbours before they are chunked.
+"""
+
+import functools
+import re
+from typing import NamedTuple
+
+# A head records this, since other chunks would be other prompts.
+CHUNKER = "framebank-1"
+
+_PEOPLE = "person people man men woman women boy girl child children kid baby lady guy chef cook player"
+_PERSON_WORDS = {word + ending for word in _PEOPLE.split() for ending in ("", "s")}
+_STANDS_FOR = {"he": "the man", "she": "the woman", "they": "the people", "we": "the people"}
+_STANDS_FOR |= dict.fromkeys(("i", "you", "someone", "somebody"), "the person")
+_BE = {"is", "are", "was", "were", "be", "being", "been"}
+_PARTICLES = {"up", "down", "out", "off", "away"}
+_LEAD_IN = {"start", "starts", "started", "begin", "begins", "began", "continues", "keeps", "stops", "finishes"}
+# One letter per word, so that chunks are regular expressions.
+_LETTERS = {"DT": "d", "PRP$": "d", "JJ": "a", "CD": "a", "NN": "n", "VB": "v", "RB": "r", "PRP": "o", "IN": "i"}
+_NOUN_CHUNK, _VERB_CHUNK = re.compile("d*a*n+"), re.compile("v+(?:tv+)?p?")
+
+
+class Primitives(NamedTuple):
+    protagonist: str
+    actions: list[str]
+    objects: list[str]
+
+    def prompts(self) -> tuple[str, ...]:
+        slots = {"protagonist in this clip is": [self.protagonist], "actions in this clip are": self.actions}
+        slots["objects in this clip are"] = self.objects
+        return tuple(f"The {start} {', '.join(chunks)}".strip() + "." for start, chunks in slots.items())
+
+
+@functools.lru_cache(maxsize=1 << 17)
+def parse(sentence: str) -> Primitives:
+    words = re.findall(r"\w+(?:['-]\w+)*|,", sentence.lower())
+    words[:1] = _STANDS_FOR.get(words[0], words[0]).split() if words else []
+    letters = _repaired(words)
+    nouns = [words[found.start() : found.end()] for found in _NOUN_CHUNK.finditer(letters)]
+    people = [chunk for chunk in nouns if chunk[-1] in _PERSON_WORDS]
+    people += [_STANDS_FOR[word].split() for word in words if word in _STANDS_FOR]
+    protagonist = people[0] if people else []
+    actions = [" ".join(words[found.start() : found.end()]) for found in _VERB_CHUNK.finditer(letters)]
+    return Primitives(" ".join(protagonist), actions, [" ".join(chunk) for chunk in nouns if chunk != protagonist])
+
+
+def _letter(word: str, tag: str) -> str:
+    if word in _PERSON_WORDS:
+        return "n"
+    if word in _PARTICLES or word in ("to", "and", ","):
+        return {"to": "t", "and": "c", ",": "c"}.get(word, "p")
+    return "a" if word[0].isdigit() else _LETTERS.get(tag, _LETTERS.get(tag[:2], "x"))
+
+
+def _repaired(words: list[str]) -> str:
+    from textblob.en import tag
+
+    tags = [own for _, own in tag(" ".join(words), tokenize=False)] if words else []
+    letters = [_letter(word, own) for word, own in zip(words, tags, strict=True)]
+    for at, word in enumerate(words):
+        earlier = [place for place in range(at) if letters[place] != "r" or words[place] == "then"]
+        before, kind_before = (words[earlier[-1]], letters[earlier[-1]]) if earlier else ("", "^")
+        after, kind_after = (words[at + 1], letters[at + 1]) if at + 1 < len(words) else ("", "$")
+        in_a_noun_chunk = kind_before == "d" or (kind_before == "a" and not word.endswith("ing"))
+        if letters[at] == "v" and word not in _BE and (in_a_noun_chunk or _names_a_thing(tags[at], kind_before)):
+            letters[at] = "a" if kind_after in "na" else "n"
+        elif letters[at] == "v" and word.endswith("ing") and f"{word} {after}".rstrip("s") in _COMPOUNDS:
+            letters[at] = "a"
+        elif letters[at] in "na" and word not in _PERSON_WORDS - {"cook", "cooks"} and _can_be_a_verb(word):
+            is_after_subject = before in _PERSON_WORDS or before in _STANDS_FOR or before == "then"
+            if (
+                (kind_before == "^" and after not in _PERSON_WORDS and kind_after != "v")
+                or is_after_subject
+                or (kind_before in "ct" and kind_after in "do")
+                or (before == "and" and word.endswith("s") and kind_after != "$" and "v" in letters[:at])
+                or (word.endswith("ing") and (before in _BE | _LEAD_IN or kind_before in "nc") and kind_after != "n")
+            ):
+                letters[at] = "v"
+        # An adjective with no noun after it is the noun: `the light`, `the top of`.
+        if letters[at] == "a" and kind_before == "d" and kind_after not in "navc" and not word[0].isdigit():
+            letters[at] = "n"
+    return "".join(letters)
+
+
+_COMPOUNDS = {"cutting board", "chopping board", "frying pan", "living room", "dining room", "washing machine"}
+
+
+def _names_a_thing(tag: str, kind_before: str) -> bool:
+    """After a preposition only an -ing form is a verb: `in sink`, `after eating`."""
+    return kind_before == "i" and tag != "VBG"
+
+
+def _can_be_a_verb(word: str) -> bool:
+    from textblob.en import lexicon
+
+    if word.endswith("ing"):
+        return len(word) > 5
+    stems = {word, word.removesuffix("s"), word.removesuffix("es"), word.removesuffix("ed"), re.sub("ies$", "y", word)}
+    forms = (form for stem in stems if stem for form in (stem, stem.removesuffix("e"), stem + stem[-1]))
+    return any(f"{form}ing" in lexicon for form in forms)

@@ -1,0 +1,85 @@
+"""MGQP's settings. The defaults train on a laptop; the published ones are presets."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from framebank.heads.training.settings import Settings
+
+_PUBLISHED: dict[str, Any] = (
+    {"width": 512, "joint": 256, "kernel": 5, "layers": 8, "query_width": 512, "query_layers": 6, "query_heads": 8}
+    | {"dropout": 0, "cell_positions": False, "centre_rows": False, "similarity": False, "context_epochs": 1000}
+    | {"lr": 1e-4, "weight_decay": 1e-5, "schedule": "steps", "milestones": [8, 13], "batch_size": 48}
+    | {"epochs": 18, "patience": 18, "average": 0, "low": 0.5, "high": 1.0}
+)
+
+
+class MomentSettings(Settings):
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "published": _PUBLISHED,
+        "published-activitynet": _PUBLISHED
+        | {"rows": 256, "clips": 64, "pooling": [15, 8, 8], "kernel": 9, "layers": 4, "margin": 0.3, "lr": 8e-4}
+        | {"contrast": 0.1, "milestones": [7, 15], "contrast_epochs": 6},
+        "published-tacos": _PUBLISHED
+        | {"rows": 256, "clips": 128, "pooling": [15, 8, 8, 8], "low": 0.3, "high": 0.7, "positives": 3, "margin": 0.1}
+        | {"contrast": 0.1, "lr": 1.5e-3, "batch_size": 4, "epochs": 250, "patience": 250, "milestones": [130, 190]}
+        | {"frozen_epochs": 40, "contrast_epochs": 100, "nms": 0.4, "gamma": 0.3},
+    }
+
+    variant: Literal[
+        "mgqp", "no-primitives", "no-refiner", "no-incorporator", "mmn", "mmn-feature", "coop", "cocoop"
+    ] = "mgqp"
+
+    rows: int = Field(32, ge=1, le=4096)
+    clips: int = Field(16, ge=2, le=256)
+    pooling: list[int] = [15]
+    width: int = Field(64, ge=1, le=4096)
+    kernel: int = Field(3, ge=1, le=15)
+    layers: int = Field(2, ge=0, le=32)
+    joint: int = Field(128, ge=1, le=4096)
+    dropout: float = Field(0.3, ge=0, lt=1)
+    """Of the rows."""
+    centre_rows: bool = True
+    """Take the video's mean from its rows, so that the map sees what changes and not where it was filmed."""
+    cell_positions: bool = True
+    """A learned vector per cell. The published network is deep enough to tell a cell's place by its padding."""
+    similarity: bool = True
+    """Add to the IoU logit how each cell stands out by zero-shot similarity."""
+
+    contexts: int = Field(4, ge=0, le=16)
+    context_epochs: int = Field(2, ge=0)
+    """After these the context is fixed, and the prompts' vectors are cached."""
+    query_width: int = Field(128, ge=8, le=4096)
+    query_layers: int = Field(2, ge=1, le=32)
+    query_heads: int = Field(4, ge=1)
+    bert: str = "distilbert/distilbert-base-uncased"
+    """The text encoder of the variant `mmn`: a hub repository or a folder."""
+    frozen_epochs: int = Field(4, ge=0)
+
+    low: float = 0.5
+    high: float = 1.0
+    positives: int = Field(1, ge=1)
+    margin: float = 0.4
+    contrast: float = Field(0.05, ge=0)
+    contrast_epochs: int = Field(7, ge=0)
+    nms: float = Field(0.5, ge=0, le=1)
+    gamma: float = Field(0.5, ge=0)
+
+    epochs: int = Field(16, ge=0)
+    patience: int = Field(5, ge=1)
+    batch_size: int = Field(32, ge=2)
+    lr: float = Field(2e-3, gt=0)
+    weight_decay: float = Field(0.05, ge=0)
+    clip_norm: float = Field(5, gt=0)
+    average: float = Field(0.98, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if (
+            self.rows % self.clips
+            or not self.kernel % 2
+            or self.query_width % self.query_heads
+            or self.low >= self.high
+        ):
+            raise ValueError("clips must divide rows, and query_heads query_width; kernel must be odd, low below high")
+        return self

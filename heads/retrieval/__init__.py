@@ -1,0 +1,1 @@
+"""Heads that rank videos for a text: LAFF and TeachCLIP."""

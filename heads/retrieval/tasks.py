@@ -1,0 +1,89 @@
+"""The retrieval heads as tasks of the trainer."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from framebank.heads.metrics import ranks_at, retrieval_metrics
+from framebank.heads.retrieval.laff import Laff, contrastive_loss
+from framebank.heads.retrieval.pairs import Pairs
+from framebank.heads.retrieval.teachclip import Student, XClipTeacher, frame_teacher
+from framebank.heads.training.trainer import Task
+
+_AT_ONCE = 512
+_SAMPLE = 4096
+
+
+def _parts(count: int) -> list[np.ndarray]:
+    return np.split(np.arange(count), range(_AT_ONCE, count, _AT_ONCE))
+
+
+def _sample(count: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:_SAMPLE])
+
+
+class _RetrievalTask(Task):
+    monitor = "mAP"
+
+    def __init__(self, model: Any, training: Pairs, validation: Pairs) -> None:
+        self.model, self.examples = model, len(training)
+        self._training, self._validation = training, validation
+
+    def validate(self, model: Any) -> dict[str, float]:
+        pairs = self._validation
+        videos = torch.cat([model.embed_videos(pairs.videos(part)) for part in _parts(pairs.video_count)])
+        return self._metrics(lambda texts: model.embed_texts(texts) @ videos.T)
+
+    def _metrics(self, score: Any) -> dict[str, float]:
+        pairs = self._validation
+        ranks = [ranks_at(score(pairs.texts(part)).cpu().numpy(), pairs.video_of[part]) for part in _parts(len(pairs))]
+        return retrieval_metrics(np.concatenate(ranks))
+
+
+class LaffTask(_RetrievalTask):
+    model: Laff
+    speeds = {"space_logits": 100.0}  # noqa: RUF012
+
+    @torch.no_grad()
+    def centre(self) -> None:
+        videos, texts = self._sampled(self._training)
+        self.model.video.centre_on(videos)
+        self.model.text.centre_on(texts)
+
+    def loss(self, batch: np.ndarray, epoch: int) -> torch.Tensor:
+        return self.model.loss(*self._training.batch(batch))
+
+    @torch.no_grad()
+    def importance(self) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
+        """Of the video features and of the text features, on the validation data."""
+        videos, texts = self._sampled(self._validation)
+        return self.model.importance(self.model.video, videos), self.model.importance(self.model.text, texts)
+
+    def _sampled(self, pairs: Pairs) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        return self.model.pooled(pairs.videos(_sample(pairs.video_count))), pairs.texts(_sample(len(pairs)))
+
+
+class TeacherTask(_RetrievalTask):
+    def loss(self, batch: np.ndarray, epoch: int) -> torch.Tensor:
+        [frames], [texts], same_video = self._training.batch(batch)
+        return contrastive_loss(self.model(F.normalize(texts), frames), same_video)
+
+    def validate(self, model: XClipTeacher) -> dict[str, float]:
+        [frames] = self._validation.videos(np.arange(self._validation.video_count))
+        videos = model.videos(frames)
+        return self._metrics(lambda texts: model(F.normalize(texts[0]), frames, videos))
+
+
+class StudentTask(_RetrievalTask):
+    model: Student
+    speeds = {"aggregator": 10.0, "adapter": 10.0}  # noqa: RUF012
+    teacher: XClipTeacher | None = None
+
+    def loss(self, batch: np.ndarray, epoch: int) -> torch.Tensor:
+        [frames], [texts], same_video = self._training.batch(batch)
+        teachers: dict[str, Any] = {"frames": frame_teacher, "xclip": self.teacher}
+        with torch.no_grad():
+            taught = [teachers[name](F.normalize(texts), frames) for name in self.model.settings.teachers]
+        return self.model.loss(frames, texts, same_video, taught)

@@ -1,0 +1,26 @@
+"""Training curves, as a picture and in TensorBoard's format."""
+
+import shutil
+from pathlib import Path
+
+from framebank.pipeline.atomic import published
+
+
+def draw_curves(folder: Path, history: list[dict[str, float]]) -> None:
+    from matplotlib.figure import Figure
+    from torch.utils.tensorboard import SummaryWriter
+
+    names = [name for name in history[-1] if name != "epoch"]
+    curves = {name: [(record["epoch"], record[name]) for record in history if name in record] for name in names}
+    figure = Figure((3 * len(names), 2.8), layout="constrained")
+    for axes, (name, points) in zip(figure.subplots(1, len(names), squeeze=False)[0], curves.items(), strict=True):
+        axes.plot(*zip(*points, strict=True), marker=".")
+        axes.set(title=name if name == "loss" else f"validation {name}", xlabel="epoch")
+    folder.mkdir(parents=True, exist_ok=True)
+    with published(folder / "curves.png") as temporary:
+        figure.savefig(temporary, format="png")
+    shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+    with SummaryWriter(str(folder / "tensorboard")) as writer:
+        for name, points in curves.items():
+            for epoch, value in points:
+                writer.add_scalar("loss" if name == "loss" else f"validation/{name}", value, epoch)
