@@ -16,6 +16,7 @@ _HOMES = {
     "build_index": "jobs.indexing",
     "caption": "jobs.captioning",
     "compact": "pipeline.store.compaction",
+    "create_app": "jobs.server.app",
     "evaluate_moments": "index.locating",
     "evaluate_retrieval": "index.searching",
     "evaluate_trec": "heads.infap",
@@ -33,8 +34,10 @@ _HOMES = {
     "run": "jobs.job_file",
     "search": "index.searching",
     "search_topics": "index.searching",
+    "serve": "jobs.server.app",
     "train": "jobs.training",
     "verify": "pipeline.store.inspection",
+    "write_html": "jobs.server.sheet",
 }
 __all__ = [name for name in _HOMES if name != "open"]
 
@@ -57,6 +60,9 @@ if TYPE_CHECKING:
     from framebank.jobs.indexing import build_index as build_index
     from framebank.jobs.job_file import run as run
     from framebank.jobs.report import Report as Report
+    from framebank.jobs.server.app import create_app as create_app
+    from framebank.jobs.server.app import serve as serve
+    from framebank.jobs.server.sheet import write_html as write_html
     from framebank.jobs.training import train as train
     from framebank.pipeline.access import open as open
     from framebank.pipeline.exchange.exporting import export as export

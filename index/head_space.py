@@ -18,7 +18,7 @@ from framebank.pipeline.encoders import default_device
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.compaction import compact, tidy
-from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest
+from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest, next_generation
 from framebank.pipeline.store.shard import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import DERIVED, Label, Store
@@ -26,7 +26,6 @@ from framebank.pipeline.store.store import DERIVED, Label, Store
 log = logging.getLogger("framebank")
 
 _UNITS_AT_ONCE = 256
-_WRITER = "embedded"
 
 
 class HeadSpace(Space):
@@ -55,12 +54,11 @@ class HeadSpace(Space):
         super().__init__(str(folder), self._derived.claim(Label(spec)), store.path / DERIVED / "indexes" / name)
         self._catch_up()
 
-    def refresh(self) -> None:
-        if not all(source.feature.is_current() for source in self._sources):
+    def follow(self, store: Store) -> None:
+        if any(source.feature is not store[source.name] for source in self._sources):
             for source in self._sources:
-                source.refresh()
+                source.follow(store)
             self._catch_up()
-        super().refresh()
 
     def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
         vectors = [encoder.encode_texts(texts, self._store) for encoder in self._encoders]
@@ -82,15 +80,16 @@ class HeadSpace(Space):
 
     def _catch_up(self) -> None:
         """Embed each video whose rows are not those that its embedding was made from."""
-        super().refresh()
+        self._switch_to(self.feature.reopened())
         keys, versions, numbers = self._complete_videos()
         feature = self.feature
         own = positions_in(feature.catalogue.origins, keys)
         stale = np.flatnonzero(np.append(feature.entries["fingerprint"][feature.heads], -1)[own] != versions)
         gone = np.setdiff1d(np.arange(len(feature)), own)
-        generation = self._derived.new_generation()
+        generation = next_generation(int(feature.entries["generation"].max(initial=0)))
+        run = f"embedded-{generation:x}"
         if removals := [Entry(Kind.REMOVED, generation, e.identity, "") for n in gone if (e := feature.location(n))]:
-            write_shard(feature.folder, feature.spec, removals, _WRITER)
+            write_shard(feature.folder, feature.spec, removals, run)
         if len(stale):
             log.info("%s: embedding %s videos", self.name, f"{len(stale):,}")
             widest = max(
@@ -101,12 +100,12 @@ class HeadSpace(Space):
                 videos = [position[number] for number in group.tolist()]
                 entries = self._embedded(numbers[:, videos], versions[videos], generation)
                 if entries:
-                    write_shard(feature.folder, feature.spec, entries, _WRITER)
+                    write_shard(feature.folder, feature.spec, entries, run)
         if len(gone) + (own[stale] >= 0).sum() > len(feature) / 4:
             compact(self._derived.path)
         elif len(stale):
-            tidy(feature, f"{_WRITER} ", others_too=True)
-        super().refresh()
+            tidy(feature, run, others_too=True)
+        self._switch_to(self.feature.reopened())
         if not len(self.feature):
             raise FramebankError(f"{self.name}: no video in {self._store} has all of its features")
 

@@ -28,8 +28,11 @@ class Library:
 
     def refresh(self) -> None:
         self.store.refresh()
-        for space in self._spaces.values():
-            space.refresh()
+        for key, space in list(self._spaces.items()):
+            try:
+                space.follow(self.store)
+            except KeyError:  # a feature's folder was deleted
+                del self._spaces[key]
 
     def feature_space(self, model: str | None) -> Space:
         feature = self.store.feature(model, has_text_side)

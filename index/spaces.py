@@ -16,7 +16,7 @@ from framebank.index.scoring import unit_length
 from framebank.pipeline.encoders import Encoder, has_text_side, text_side_of, vector_dim
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.store import DERIVED
+from framebank.pipeline.store.store import DERIVED, Store
 
 if TYPE_CHECKING:
     from framebank.index.ann.searcher import Searcher
@@ -62,12 +62,15 @@ class Space(ABC):
     @abstractmethod
     def encode_picture(self, pixels: torch.Tensor) -> np.ndarray: ...
 
-    def refresh(self) -> None:
-        """Follow the store."""
-        if not self.feature.is_current():
-            self.feature, self._held = self.feature.reopened(), None
+    @abstractmethod
+    def follow(self, store: Store) -> None:
+        """Take in what the store has gained or lost."""
+
+    def _switch_to(self, feature: Feature) -> None:
+        if feature is not self.feature:
+            self.feature, self._held = feature, None
             if self._searcher:
-                self._searcher = type(self._searcher)(self._searcher.index, self.feature)
+                self._searcher = type(self._searcher)(self._searcher.index, feature)
 
     def encode(self, queries: Sequence[Query]) -> np.ndarray:
         texts = [query for query in queries if isinstance(query, str)]
@@ -147,6 +150,9 @@ class FeatureSpace(Space):
         super().__init__(feature.name, feature, self._store / DERIVED / "indexes" / feature.name)
         self.has_text_side = has_text_side(feature.spec)
         self.encoder = Encoder.of(feature, named)
+
+    def follow(self, store: Store) -> None:
+        self._switch_to(store[self.name])
 
     def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
         if not self.has_text_side:

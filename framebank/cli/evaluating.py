@@ -9,9 +9,11 @@ from typer import Option
 import framebank
 from framebank.cli.common import (
     FusionOption,
+    HeadOption,
     HeadsOption,
     IdsOption,
     JsonOption,
+    ModelOption,
     ModelsOption,
     PoolOption,
     RerankOption,
@@ -41,6 +43,25 @@ def retrieval(
     """Rank the annotated videos for each caption."""
     ranking = {"model": model, "head": head, "fusion": fusion, "rerank": rerank, "pool": pool}
     print_record(framebank.evaluate_retrieval(store, annotations, ids=ids, **ranking), json)
+
+
+@evaluate.command()
+def moments(
+    annotations: Annotated[Path, Option(metavar="FILE", help="Sentences with their videos and times.")],
+    store: Annotated[Path | None, Option(metavar="DIR", help="The store.")] = None,
+    model: ModelOption = None,
+    head: HeadOption = None,
+    predictions: Annotated[Path | None, Option(metavar="FILE", help="Measure these, with no store.")] = None,
+    strict: Annotated[bool, Option("--strict", help="A hit needs an IoU above m, and not just m.")] = False,
+    ids: IdsOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Find each sentence's moment in its video: Rank@n at IoU=m."""
+    metrics = framebank.evaluate_moments(
+        store, annotations, model=model, head=head, predictions=predictions, ids=ids, strict=strict
+    )
+    rows = [(name, value) for name, value in metrics.items() if name != "repairs"]
+    print_json(metrics) if json else print_table(["measure", "value"], rows)
 
 
 @evaluate.command()

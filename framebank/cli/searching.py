@@ -97,6 +97,24 @@ def search(
 
 
 @app.command()
+def locate(
+    text: Annotated[str, Argument(metavar="TEXT")],
+    store: StoreOption,
+    video: Annotated[str | None, Option(metavar="ID", help="Without it, the best videos of the store.")] = None,
+    model: ModelOption = None,
+    head: HeadOption = None,
+    top: Annotated[int, Option(metavar="K", help="How many moments.")] = 5,
+    ids: IdsOption = None,
+    plot: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the score over time.")] = None,
+    clip: Annotated[Path | None, Option(metavar="FILE.mp4", help="Write the best moment as a video.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Find the moments that match a text."""
+    hits = framebank.locate(text, store, video=video, model=model, head=head, top=top, ids=ids, plot=plot, clip=clip)
+    write_results(hits, "json" if json else "table", None, "", 0)
+
+
+@app.command()
 def rerank(
     run: Annotated[Path, Argument(metavar="RUN", help="A TREC run, as text or XML.")],
     store: StoreOption,

@@ -46,7 +46,7 @@ class Tower:
         return F.normalize(torch.from_numpy(np.stack([self._sentences[text] for text in texts])))
 
     def prompts(self, prompts: list[tuple[int, str]], contexts: torch.Tensor) -> torch.Tensor:
-        """Each is a context's number and a text. A distinct one is encoded once, and for a fixed context once for all."""
+        """Each is a context's number and a text. It is encoded once a batch, or for a fixed context once."""
         if not contexts.numel():
             return self.sentences([text for _, text in prompts]).to(contexts.device)
         known = {} if contexts.requires_grad and torch.is_grad_enabled() else self._cache_for(contexts)

@@ -45,7 +45,7 @@ def measured(
 class MomentTask(Task):
     model: MomentHead
     monitor = "mIoU"
-    speeds = {"query.bert": 0.1, "contrast_weights": 10.0}  # noqa: RUF012
+    speeds = {"query.bert": 0.1, "contrast_weights": 10.0}
 
     def __init__(
         self, model: MomentHead, training: list[Annotated], validation: list[Annotated], arrays: Arrays

@@ -44,7 +44,7 @@ class _RetrievalTask(Task):
 
 class LaffTask(_RetrievalTask):
     model: Laff
-    speeds = {"space_logits": 100.0}  # noqa: RUF012
+    speeds = {"space_logits": 100.0}
 
     @torch.no_grad()
     def centre(self) -> None:
@@ -78,7 +78,7 @@ class TeacherTask(_RetrievalTask):
 
 class StudentTask(_RetrievalTask):
     model: Student
-    speeds = {"aggregator": 10.0, "adapter": 10.0}  # noqa: RUF012
+    speeds = {"aggregator": 10.0, "adapter": 10.0}
     teacher: XClipTeacher | None = None
 
     def loss(self, batch: np.ndarray, epoch: int) -> torch.Tensor:

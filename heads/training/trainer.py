@@ -33,7 +33,7 @@ class Task(ABC):
     examples: int
     monitor: str
     """The validation result to maximise."""
-    speeds: dict[str, float] = {}  # noqa: RUF012
+    speeds: dict[str, float] = {}
 
     @abstractmethod
     def loss(self, batch: np.ndarray, epoch: int) -> torch.Tensor:

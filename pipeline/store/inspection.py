@@ -16,8 +16,11 @@ from framebank.pipeline.store.store import Store, StrPath
 
 def info(store: StrPath, *, ids: Ids | None = None) -> dict[str, Any]:
     """The store's features, and the files that failed with their causes."""
-    wanted = read_ids(ids)
-    features = Store(store).features
+    return described(Store(store), read_ids(ids))
+
+
+def described(store: Store, wanted: set[str] | None) -> dict[str, Any]:
+    features = store.features
     failed: dict[int, dict[str, Any]] = {}
     for feature in features:
         for entry in feature.failures():

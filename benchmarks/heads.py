@@ -1,0 +1,115 @@
+"""The retrieval heads: python -m benchmarks.heads [folds] [epoch] [--scratch DIR]
+
+`folds` trains and tests on the 500 captioned MSR-VTT clips, in three folds by source video. `epoch` times LAFF at
+MSR-VTT's full size, on synthetic features.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import framebank
+from benchmarks.workloads import DATA
+from framebank.heads.captions import Caption
+from framebank.heads.folder import Card, Need, TextSide
+from framebank.heads.retrieval.laff import Laff, LaffSettings
+from framebank.heads.retrieval.pairs import CaptionSet, Pairs
+from framebank.heads.retrieval.tasks import LaffTask
+from framebank.heads.training.data import Arrays
+from framebank.heads.training.trainer import Trainer
+from framebank.pipeline.store.store import Store
+from tests.stores import fill
+
+CAPTIONS = DATA / "msrvtt/test_videodatainfo_500.json"
+CLIP, SIGLIP = "clip-vit-b32", "siglip-b16"
+_HEADS = {
+    "LAFF": ("laff", {}),
+    "TeachCLIP": ("teachclip", {"model": CLIP}),
+    "TeachCLIP, no text adapter": ("teachclip", {"model": CLIP, "settings": {"text_adapter": False}}),
+}
+_ZERO_SHOT = {
+    "CLIP, mean pooling": {"model": CLIP, "pool": "mean"},
+    "CLIP": {"model": CLIP},
+    "SigLIP": {"model": SIGLIP},
+    "CLIP + SigLIP, equal weights": {"model": [CLIP, SIGLIP]},
+}
+
+
+def split(fold: int) -> tuple[list[str], list[str]]:
+    """Training and test ids. Clips that were cut from one YouTube video stay together."""
+    videos = json.loads(CAPTIONS.read_bytes())["videos"]
+    tested = set(sorted({video["url"] for video in videos})[fold::3])
+    training, test = ([v["video_id"] for v in videos if (v["url"] in tested) == side] for side in (False, True))
+    return training, test
+
+
+def folds(scratch: Path) -> None:
+    store, results = scratch / "msrvtt-3frames", defaultdict(list)
+    framebank.extract(DATA / "msrvtt/videos", store, models=[CLIP, SIGLIP, "timm:resnet50.a1_in1k"], frames=3)
+    with tempfile.TemporaryDirectory() as heads:
+        for fold in range(3):
+            (training, test), contenders = split(fold), dict(_ZERO_SHOT)
+            for name, (kind, options) in _HEADS.items():
+                contenders[name] = {"head": Path(heads, f"{name}{fold}")}
+                framebank.train(kind, store, CAPTIONS, contenders[name]["head"], ids=training, **options)
+            for name, options in contenders.items():
+                metrics = framebank.evaluate_retrieval(store, CAPTIONS, ids=test, **options)
+                results[name].append([metrics[key] for key in ("R@1", "R@5", "R@10")])
+    print("| | R@1 | R@1 of each fold | R@5 | R@10 |\n|---|---|---|---|---|")
+    for name, values in results.items():
+        (one, five, ten), each = np.mean(values, axis=0), ", ".join(f"{own[0]:.1f}" for own in values)
+        print(f"| {name} | {one:.1f} | {each} | {five:.1f} | {ten:.1f} |")
+
+
+class _RandomTexts:
+    def __init__(self, dim: int) -> None:
+        self._vectors = np.random.default_rng(0).standard_normal((1 << 17, dim), np.float32)
+
+    def encode_texts(self, texts: list[str], _: Path) -> np.ndarray:
+        return self._vectors[: len(texts)]
+
+
+def epoch(_: Path) -> None:
+    dims = {"clip": 768, "blip": 256, "blip2": 256, "beit": 1024, "wsl": 2048, "ircsn": 2048, "video-llama": 768}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, dim in dims.items():
+            # 15 s at two frames a second, or in segments.
+            rows = np.random.default_rng(0).normal(size=({"ircsn": 7, "video-llama": 4}.get(name, 30), dim))
+            for first in range(0, 9000, 1000):
+                fill(folder, name, {f"video{n}": rows for n in range(first, first + 1000)})
+        features = [Store(folder).feature(name) for name in dims]
+        captions = [Caption(f"video{number // 20}", "") for number in range(180_000)]
+        texts = [TextSide(model=name, weights="", reference="", dim=dim) for name, dim in list(dims.items())[:3]]
+        settings, encoders = LaffSettings(), [(_RandomTexts(side.dim), side.dim) for side in texts]
+        head = Laff(Card(kind="laff", settings={}, features=list(map(Need.of, features)), texts=texts))
+
+        began = time.perf_counter()
+        pairs = Pairs(
+            [CaptionSet(features, captions)], head.inputs, encoders, Arrays(Path(folder)), torch.device("cpu")
+        )
+        loading, trainer = time.perf_counter() - began, Trainer(LaffTask(head, pairs, pairs), settings, Path(folder))
+        batches = np.random.default_rng(0).permutation(len(pairs))[: 300 * settings.batch_size].reshape(300, -1)
+        seconds = []
+        for work in (lambda batch: trainer.step(batch, 1, 0), pairs.batch):
+            began = time.perf_counter()
+            for batch in batches:
+                work(batch)
+            seconds.append((time.perf_counter() - began) * len(pairs) / batches.size)
+    whole, reading = seconds
+    print(f"an epoch takes {whole:.0f} s, of which gathering batches {reading:.1f} s: {reading / whole:.1%}")
+    print(f"with the {loading:.1f} s in which the shards are read once: {(reading + loading) / (whole + loading):.1%}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["folds", "epoch"])
+    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        {"folds": folds, "epoch": epoch}[part](arguments.scratch)

@@ -1,0 +1,140 @@
+"""The moment heads: python -m benchmarks.moments [charades] [domains] [--scratch DIR]
+
+`charades` splits the test videos of Charades-STA, the only ones whose features are at hand. `domains` trains on that
+and tests on joined MSR-VTT clips, and the reverse. Heads are kept in the scratch folder, so a rerun goes on.
+"""
+
+import argparse
+import csv
+import json
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+import torch
+
+import framebank
+from benchmarks.workloads import DATA
+from framebank.heads.folder import read_card
+from framebank.heads.moments.annotations import cleaned, read_moments
+from framebank.heads.moments.spans import moment_metrics
+from framebank.jobs.hardware import usable_cores
+
+CHARADES = DATA / "moments/charades_sta"
+_KEYS = ("R@1,IoU=0.3", "R@1,IoU=0.5", "R@1,IoU=0.7", "R@5,IoU=0.5", "mIoU")
+_SEEDS = {"mgqp": 3, "mmn-feature": 3, "no-primitives": 1, "no-refiner": 1, "no-incorporator": 1}
+_CLIPS_PER_VIDEO, _SENTENCES_PER_CLIP, _JOINED_CLIPS = 4, 3, 400
+
+
+class Domain(NamedTuple):
+    name: str
+    store: Path
+    training: Path
+    test: Path
+
+
+def _domain(name: str, scratch: Path, videos: dict[str, dict]) -> Domain:
+    """Of the sorted ids, every fourth is for testing."""
+    domain = Domain(name, scratch / name, scratch / f"{name}-training.json", scratch / f"{name}-test.json")
+    for path, is_test in ((domain.training, False), (domain.test, True)):
+        path.write_text(json.dumps({v: videos[v] for n, v in enumerate(sorted(videos)) if (n % 4 == 3) == is_test}))
+    return domain
+
+
+def charades_domain(scratch: Path) -> Domain:
+    durations, videos = json.loads((CHARADES / "durations.json").read_bytes()), {}
+    for moment in read_moments(CHARADES / "charades_sta_test.txt"):
+        own = videos.setdefault(moment.video, {"duration": durations[moment.video], "timestamps": [], "sentences": []})
+        own["timestamps"] += moment.spans
+        own["sentences"].append(moment.text)
+    domain = _domain("charades", scratch, videos)
+    framebank.import_features(CHARADES / "clip_vit_b32_1fps", domain.store, "clip-vit-b32", fps=1)
+    return domain
+
+
+def joined_domain(scratch: Path) -> Domain:
+    """Videos of four clips each, in a seeded order, with each clip cut to between 4 and 10 s. A clip is a moment."""
+    with (DATA / "msrvtt/MSRVTT_JSFUSION_test_500.csv").open() as file:
+        clips = [row["video_id"] for row in csv.DictReader(file)]
+    sentences = json.loads((DATA / "msrvtt/test_videodatainfo_500.json").read_bytes())["sentences"]
+    random, videos = np.random.default_rng(0), {}
+    (folder := scratch / "joined-videos").mkdir(exist_ok=True)
+    for number, own in enumerate(random.permutation(clips)[:_JOINED_CLIPS].reshape(-1, _CLIPS_PER_VIDEO)):
+        seconds = random.integers(4, 11, len(own)).tolist()
+        if not (path := folder / f"joined{number:03}.mp4").exists():
+            _join(own, seconds, path)
+        edges, texts = (
+            np.cumsum([0, *seconds]).tolist(),
+            ([s["caption"] for s in sentences if s["video_id"] == c] for c in own),
+        )
+        moments = [
+            (edges[at : at + 2], text) for at, listed in enumerate(texts) for text in listed[:_SENTENCES_PER_CLIP]
+        ]
+        videos[path.stem] = {"duration": edges[-1]} | dict(
+            zip(("timestamps", "sentences"), zip(*moments, strict=True), strict=True)
+        )
+    domain = _domain("joined", scratch, videos)
+    framebank.extract(folder, domain.store, fps=1)
+    return domain
+
+
+def _join(clips: list[str], seconds: list[int], path: Path) -> None:
+    with av.open(path, "w") as target:
+        stream = target.add_stream("libx264", 3, {"crf": "18", "preset": "veryfast"})
+        stream.width, stream.height, stream.pix_fmt = 298, 224, "yuv420p"
+        for clip, length in zip(clips, seconds, strict=True):
+            with av.open(DATA / f"msrvtt/videos/{clip}.mp4") as source:
+                for frame in list(source.decode(video=0))[: 3 * length]:
+                    target.mux(stream.encode(av.VideoFrame.from_ndarray(frame.to_ndarray(format="yuv420p"), "yuv420p")))
+        target.mux(stream.encode())
+
+
+def _head(source: Domain, variant: str, seed: int) -> Path:
+    return source.store.with_name(f"{source.name}-{variant}-{seed}")
+
+
+def _run(source: Domain, target: Domain, variant: str, seed: int) -> tuple[dict, float]:
+    torch.set_num_threads(1)
+    head = _head(source, variant, seed)
+    report = framebank.train("mgqp", source.store, source.training, head, settings={"variant": variant, "seed": seed})
+    return framebank.evaluate_moments(target.store, target.test, head=head), report["seconds"]
+
+
+def compare(source: Domain, target: Domain, seeds: dict[str, int]) -> None:
+    """The trainings run side by side, each on one core."""
+    with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
+        runs = {v: [pool.submit(_run, source, target, v, seed) for seed in range(count)] for v, count in seeds.items()}
+        results = {variant: [run.result() for run in own] for variant, own in runs.items()}
+    start, end = read_card(_head(source, "mgqp", 0)).facts["fixed_span"]
+    moments, _ = cleaned(target.test, read_moments(target.test))
+    fixed = moment_metrics([[(start * m.duration, end * m.duration)] for m in moments], [m.spans for m in moments])
+    results |= {"zero-shot": [(framebank.evaluate_moments(target.store, target.test), 0)], "fixed span": [(fixed, 0)]}
+    print(f"\n| {source.name} to {target.name}, {len(moments)} queries | {' | '.join(_KEYS)} | training, s |")
+    print("|---" * (len(_KEYS) + 2) + "|")
+    for name, own in results.items():
+        values = np.array([[metrics[key] for key in _KEYS] for metrics, _ in own]).T
+        cells = (f"{v.mean():.1f}" + (f" ± {v.std(ddof=1):.1f}" if len(v) > 1 else "") for v in values)
+        print(f"| {name} | {' | '.join(cells)} | {np.mean([seconds for _, seconds in own]):.0f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["charades", "domains"])
+    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
+    options = parser.parse_args()
+    options.scratch.mkdir(parents=True, exist_ok=True)
+    charades = charades_domain(options.scratch)
+    if "charades" in options.parts:
+        compare(charades, charades, _SEEDS)
+    if "domains" in options.parts:
+        joined = joined_domain(options.scratch)
+        for source, target in ((charades, joined), (joined, charades)):
+            compare(source, target, {"mgqp": 1, "mmn-feature": 1})
+
+
+if __name__ == "__main__":
+    main()

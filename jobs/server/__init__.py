@@ -1,0 +1,1 @@
+"""The search server: a page, and an HTTP API."""

@@ -1,0 +1,67 @@
+"""The grid of results as one HTML file, with no script and nothing to load."""
+
+import base64
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from html import escape
+from pathlib import Path
+
+from framebank.extractors.errors import UsageError, VideoError
+from framebank.index.exact import Hit
+from framebank.jobs.server.media import thumbnails
+from framebank.pipeline.atomic import write_atomically
+from framebank.pipeline.pictures import source_of
+from framebank.pipeline.store.store import Store, StrPath
+
+log = logging.getLogger("framebank")
+
+# A thumbnail takes about 25 KB.
+MAX_THUMBNAILS = 600
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def write_html(results: Mapping[str, list[Hit]], store: StrPath, out: StrPath) -> None:
+    """A grid under each heading. Of more than 600 hits in all, it shows each heading's best."""
+    if Path(out).suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"{out}: the name must end in .html")
+    shown = {heading: hits[: max(1, MAX_THUMBNAILS // len(results))] for heading, hits in results.items()}
+    pictures = _pictures(Store(store), [hit for hits in shown.values() for hit in hits])
+    sections = "".join(
+        f"<h2>{escape(heading)}</h2><p>The best {len(hits):,} of {len(results[heading]):,} hits.</p>"
+        f'<ol class="grid">{"".join(_card(hit, pictures.get(hit)) for hit in hits)}</ol>'
+        for heading, hits in shown.items()
+    )
+    page = (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" '
+        f'content="{_POLICY}"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>framebank: {escape(next(iter(results)))}</title>"
+        f"<style>{Path(__file__).with_name('static').joinpath('style.css').read_text()}</style><main>{sections}</main>"
+    )
+    Path(out).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(Path(out), page.encode(errors="replace"))
+
+
+def _pictures(store: Store, hits: list[Hit]) -> dict[Hit, bytes]:
+    by_video, pictures, problems = defaultdict(list), dict[Hit, bytes](), []
+    for hit in hits:
+        by_video[hit.video].append(hit)
+    for video, own in by_video.items():
+        try:
+            found = thumbnails(source_of(store, video), [(hit.start + hit.end) / 2 for hit in own])
+            pictures.update(zip(own, found, strict=True))
+        except VideoError as error:
+            problems.append(error)
+    if problems:
+        log.warning("%d videos have no thumbnail, such as %s", len(problems), problems[0])
+    return pictures
+
+
+def _card(hit: Hit, picture: bytes | None) -> str:
+    image = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(picture).decode()}">' if picture else ""
+    span = "" if math.isnan(hit.start) else f"{hit.start:.1f} to {hit.end:.1f} s"
+    return (
+        f'<li class="card"><div class="picture">{image}</div><div class="name">{escape(hit.id)}</div>'
+        f'<div class="facts"><span>{span}</span><span>{hit.score:.3f}</span></div></li>'
+    )
