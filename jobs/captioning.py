@@ -53,6 +53,7 @@ def caption(
 
     written, errors = 0, list[str]()
     frames = _middle_frames(opened, feature, read_ids(ids), done, captioner.preprocess, errors)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file, torch.inference_mode():
         while batch := list(itertools.islice(frames, _BATCH)):
             texts = captioner(torch.stack([pixels for _, pixels in batch]).to(where))

@@ -16,6 +16,7 @@ from framebank.heads.moments.mmn import VideoSide, resampled
 from framebank.heads.moments.primitives import CHUNKER
 from framebank.heads.moments.queries import Tower, query_side
 from framebank.heads.moments.settings import MomentSettings
+from framebank.heads.moments.zero_shot import standing
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.store import Store
 
@@ -80,8 +81,8 @@ class MomentHead(nn.Module):
         logits = 10 * torch.einsum("sj,scj->sc", queries[:, 0], cells[owners, :, 0])
         if hasattr(self, "contrasts"):
             cosines = torch.einsum("sd,spd->sp", sentences, rows[owners])
-            standing = (cosines - cosines.mean(1, keepdim=True)) / (cosines.std(1, correction=0, keepdim=True) + 0.005)
-            logits = logits + torch.einsum("sp,kcp,k->sc", standing, self.contrasts, self.contrast_weights)
+            centred = (cosines - cosines.mean(1, keepdim=True)) / (cosines.std(1, correction=0, keepdim=True) + 0.005)
+            logits = logits + torch.einsum("sp,kcp,k->sc", centred, self.contrasts, self.contrast_weights)
         return logits, queries[:, 1], cells[:, :, 1]
 
     @torch.no_grad()
@@ -90,13 +91,13 @@ class MomentHead(nn.Module):
 
         A video more than twice as long as nearly all that the head was trained on is taken in windows.
         """
-        jobs, count = [], 0
+        jobs, wholes = [], list[tuple[Footage, str]]()
         for footage, texts in videos:
             is_long = footage.end - footage.start > 2 * self._facts["long_seconds"]
             for window in footage.windows(self._facts["usual_seconds"]) if is_long else [footage]:
-                jobs.append((window, texts, count))
-            count += len(texts)
-        found: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(count)]
+                jobs.append((window, texts, len(wholes)))
+            wholes += [(footage, text) for text in texts]
+        found: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in wholes]
         step, device = max(1, _CELLS_AT_ONCE // self.video.mask.numel()), self.video.mask.device
         for part in (jobs[first : first + step] for first in range(0, len(jobs), step)):
             rows = torch.stack([resampled(window.rows, self.settings.rows) for window, _, _ in part]).to(device)
@@ -109,7 +110,21 @@ class MomentHead(nn.Module):
             ):
                 window = part[at][0]
                 found[number].append((window.start + self.video.cells * (window.end - window.start), own.numpy()))
-        return [(np.concatenate([s for s, _ in own]), np.concatenate([scores for _, scores in own])) for own in found]
+        return [
+            own[0] if len(own) == 1 else self._across(own, *whole) for own, whole in zip(found, wholes, strict=True)
+        ]
+
+    def _across(
+        self, windows: list[tuple[np.ndarray, np.ndarray]], footage: Footage, text: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Every video that the head has seen held its moment, so it finds one in each window. Similarity says which."""
+        spans, scores = (np.stack(side) for side in zip(*windows, strict=True))
+        if self.tower:
+            cosines = (F.normalize(footage.rows) @ self.tower.sentences([text])[0]).numpy()
+            rows = np.round((spans - footage.start) / (footage.end - footage.start) * len(cosines)).astype(int)
+            evidence = standing(cosines, rows[..., 0], rows[..., 1]).max(1, keepdims=True)
+            scores = scores * np.exp(evidence - evidence.max())
+        return spans.reshape(-1, 2), scores.ravel()
 
 
 def _contrasts(cells: np.ndarray, rows: int) -> torch.Tensor:

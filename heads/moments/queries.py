@@ -77,11 +77,28 @@ def refined(prompts: torch.Tensor, sentence: torch.Tensor, video: torch.Tensor) 
     return torch.cat([prompts + mix[:, None] for mix in mixes], dim=2)
 
 
+class _Centred(nn.Module):
+    """Less the running mean, and scaled up. Texts of one model share most of their direction, and it says nothing."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(shape))
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        if self.training:
+            self.mean.lerp_(values.detach().mean(0), 0.1 if self.mean.any() else 1.0)
+        return (values - self.mean) * values.shape[-1] ** 0.5
+
+
+def _centred(settings: MomentSettings, *shape: int) -> nn.Module:
+    return _Centred(*shape) if settings.centre_texts else nn.Identity()
+
+
 class QuerySide(nn.Module):
     def __init__(self, width: int, settings: MomentSettings) -> None:
         super().__init__()
         self.settings = settings
-        self.heads = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * settings.joint))
+        self.heads = nn.Sequential(_centred(settings, width), nn.LayerNorm(width), nn.Linear(width, 2 * settings.joint))
 
     def begin_epoch(self, epoch: int) -> None:
         pass
@@ -124,7 +141,9 @@ class Mgqp(_Prompted):
     def __init__(self, dim: int, settings: MomentSettings, tower: Tower, word_width: int) -> None:
         width, self._templates = settings.query_width, 1 if settings.variant == "no-primitives" else 3
         super().__init__(2 * width, settings, tower, self._templates, word_width)
-        self.from_prompts, self.from_sentence = nn.Linear(2 * dim, width), nn.Linear(dim, width)
+        self.heads[0] = nn.Identity()
+        self.from_prompts = nn.Sequential(_centred(settings, self._templates, 2 * dim), nn.Linear(2 * dim, width))
+        self.from_sentence = nn.Sequential(_centred(settings, dim), nn.Linear(dim, width))
         if settings.variant != "no-incorporator":
             self.learned = nn.Parameter(0.02 * torch.randn(1 + _GLOBAL_PROMPTS, width))
             self.positions = nn.Parameter(0.02 * torch.randn(2 + self._templates + _GLOBAL_PROMPTS, width))

@@ -9,6 +9,7 @@ from framebank.heads.training.settings import Settings
 _PUBLISHED: dict[str, Any] = (
     {"width": 512, "joint": 256, "kernel": 5, "layers": 8, "query_width": 512, "query_layers": 6, "query_heads": 8}
     | {"dropout": 0, "cell_positions": False, "centre_rows": False, "similarity": False, "context_epochs": 1000}
+    | {"centre_texts": False, "contrast_epochs": 7, "query_speed": 1}
     | {"lr": 1e-4, "weight_decay": 1e-5, "schedule": "steps", "milestones": [8, 13], "batch_size": 48}
     | {"epochs": 18, "patience": 18, "average": 0, "low": 0.5, "high": 1.0}
 )
@@ -37,7 +38,7 @@ class MomentSettings(Settings):
     kernel: int = Field(3, ge=1, le=15)
     layers: int = Field(2, ge=0, le=32)
     joint: int = Field(128, ge=1, le=4096)
-    dropout: float = Field(0.3, ge=0, lt=1)
+    dropout: float = Field(0.5, ge=0, lt=1)
     """Of the rows."""
     centre_rows: bool = True
     """Take the video's mean from its rows, so that the map sees what changes and not where it was filmed."""
@@ -46,22 +47,25 @@ class MomentSettings(Settings):
     similarity: bool = True
     """Add to the IoU logit how each cell stands out by zero-shot similarity."""
 
+    centre_texts: bool = True
     contexts: int = Field(4, ge=0, le=16)
     context_epochs: int = Field(2, ge=0)
     """After these the context is fixed, and the prompts' vectors are cached."""
     query_width: int = Field(128, ge=8, le=4096)
     query_layers: int = Field(2, ge=1, le=32)
     query_heads: int = Field(4, ge=1)
+    query_speed: float = Field(0.3, gt=0)
+    """The text side's share of the learning rate."""
     bert: str = "distilbert/distilbert-base-uncased"
     """The text encoder of the variant `mmn`: a hub repository or a folder."""
     frozen_epochs: int = Field(4, ge=0)
 
-    low: float = 0.5
+    low: float = 0.3
     high: float = 1.0
     positives: int = Field(1, ge=1)
     margin: float = 0.4
     contrast: float = Field(0.05, ge=0)
-    contrast_epochs: int = Field(7, ge=0)
+    contrast_epochs: int = Field(1000, ge=0)
     nms: float = Field(0.5, ge=0, le=1)
     gamma: float = Field(0.5, ge=0)
 

@@ -45,12 +45,13 @@ def measured(
 class MomentTask(Task):
     model: MomentHead
     monitor = "mIoU"
-    speeds = {"query.bert": 0.1, "contrast_weights": 10.0}
 
     def __init__(
         self, model: MomentHead, training: list[Annotated], validation: list[Annotated], arrays: Arrays
     ) -> None:
         self.model, self.examples = model, len(training)
+        self.speeds = {"query.bert": 0.1, "query.contexts": 1, "query": model.settings.query_speed}
+        self.speeds["contrast_weights"] = 10
         self._training, self._validation = training, validation
         self._held_out = [(video.footage(), video.texts) for video in validation]
         shape = len(training), model.settings.rows, vector_dim(training[0].feature)

@@ -1,0 +1,36 @@
+"""A made-up world in which training has something to learn: the rows know the words by other vectors, in part."""
+
+import numpy as np
+from stand_in_models import word_vector
+
+from tests.stores import fill
+
+WORDS = [f"w{number}" for number in range(30)]
+
+
+def captioned(store, path, count=150, seed=0, rows_per_shot=None, **spec):
+    """`words` sees a video's three words dimly, `plain` clearly but with no text side, and `noise` not at all."""
+    random, features, lines = np.random.default_rng(seed), {"words": {}, "plain": {}, "noise": {}}, ["video,caption"]
+    for number in range(count):
+        name, own = f"v{seed}-{number}", random.choice(WORDS, 3, replace=False)
+        seen = sum(word_vector(word) + 2 * word_vector(f"seen {word}") for word in own).numpy()
+        features["words"][name] = seen + 3 * random.normal(size=(4, 64))
+        features["plain"][name] = np.isin(WORDS, own) + 0.05 * random.normal(size=(4, 30))
+        features["noise"][name] = random.normal(size=(4, 30))
+        lines += [f"{name},{' '.join(random.permutation(own)[:length])}" for length in (2, 2, 3, 3)]
+    for model, videos in features.items():
+        fill(store, model, videos, rows_per_shot, **spec)
+    path.write_text("\n".join(lines))
+
+
+def with_moments(store, path, count=60, seed=0, seconds=16):
+    """Each video shows one word for a quarter to a half of its time."""
+    random, videos, lines = np.random.default_rng(seed), {}, ["video,start,end,sentence"]
+    for number in range(count):
+        word, length = random.choice(WORDS[:4]), random.integers(4, 9)
+        start, rows = random.integers(seconds - length + 1), random.normal(size=(seconds, 64))
+        rows[start : start + length] += word_vector(word).numpy()
+        videos[f"v{seed}-{number}"] = rows
+        lines.append(f"v{seed}-{number},{start},{start + length},{word}")
+    fill(store, "words", videos)
+    path.write_text("\n".join(lines))
