@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -26,6 +27,7 @@ import torch
 import framebank
 from benchmarks import workloads
 from framebank.extractors import registry
+from framebank.extractors.base import cpu_has_bf16
 from framebank.jobs.hardware import WORKER_ENVIRONMENT, usable_cores
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import Decoder
@@ -125,25 +127,33 @@ def _cosines(store: Path, reference: Path) -> np.ndarray:
     return torch.cosine_similarity(ours, theirs).numpy()
 
 
-def compare(name: str, folder: Path, weights: str, device: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        reference = Path(scratch, "usual.npz")
-        usual = _apart(usual_script, videos=str(folder), weights=weights, device=device, out=str(reference))
-        decode = _apart(decode_alone, videos=str(folder), device=device)
-        print(f"| {name} | usual script | {usual:.1f} | 1 | | | | | |", flush=True)
-        for precision in ("auto", "int8") if device == "cpu" else ("auto",):
-            model = _apart(model_alone, weights=weights, device=device, precision=precision)
-            store = Path(scratch, precision)
-            # decord ignores the shape of pixels, so this does too; it costs the same either way.
-            options = {"device": device, "precision": precision, "pixels": "stored"}
-            report = framebank.extract(folder, store, models=f"clip-vit-b32={weights}", **options)
-            rate, cosines = report.rows / report.working_seconds, _cosines(store, reference)
-            # On a CPU the two limits share the cores, and on a GPU they run side by side.
-            limit = 1 / (1 / decode + 1 / model) if device == "cpu" else min(decode, model)
-            cells = (f"{rate:.1f}", f"{rate / usual:.2f}", f"{decode:.1f}", f"{model:.1f}", f"{rate / limit:.0%}")
-            cells += (f"{cosines.mean():.4f}", f"{cosines.min():.4f}")
-            print(f"| {name} | framebank, {report.workers[0]['precision']} | {' | '.join(cells)} |", flush=True)
-            print(report.workers[0], report.pictures, report.stage_seconds, file=sys.stderr)
+def compare(name: str, folder: Path, weights: str, device: str, rounds: int) -> None:
+    """The contenders take turns, and each figure is the median over the rounds: shared machines drift."""
+    precisions = ["auto"] if device != "cpu" else ["auto", *["fp32"] * cpu_has_bf16(), "int8"]
+    usuals, figures, labels = [], defaultdict(list), {}
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as scratch:
+            reference = Path(scratch, "usual.npz")
+            usuals.append(_apart(usual_script, videos=str(folder), weights=weights, device=device, out=str(reference)))
+            decode = _apart(decode_alone, videos=str(folder), device=device)
+            for precision in precisions:
+                model = _apart(model_alone, weights=weights, device=device, precision=precision)
+                store = Path(scratch, precision)
+                # decord ignores the shape of pixels, so this does too; it costs the same either way.
+                options = {"device": device, "precision": precision, "pixels": "stored"}
+                report = framebank.extract(folder, store, models=f"clip-vit-b32={weights}", **options)
+                rate, cosines = report.rows / report.working_seconds, _cosines(store, reference)
+                # On a CPU the two limits share the cores, and on a GPU they run side by side.
+                limit = 1 / (1 / decode + 1 / model) if device == "cpu" else min(decode, model)
+                figures[precision].append(
+                    [rate, rate / usuals[-1], decode, model, rate / limit, cosines.mean(), cosines.min()]
+                )
+                labels[precision] = report.workers[0]["precision"]
+                print(report.workers[0], report.pictures, report.stage_seconds, file=sys.stderr)
+    print(f"| {name} | usual script | {np.median(usuals):.1f} | 1 | | | | | |")
+    for precision, values in figures.items():
+        cells = map(format, np.median(values, axis=0), (".1f", ".2f", ".1f", ".1f", ".0%", ".4f", ".4f"))
+        print(f"| {name} | framebank, {labels[precision]} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -152,6 +162,7 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--footage", type=Path, nargs="*", default=[p for p in workloads.FOOTAGE if p.exists()])
     parser.add_argument("--videos", type=int, help="per workload")
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -177,7 +188,7 @@ def main() -> None:
         headings += ["mean cosine", "lowest cosine"]
         print(f"| {' | '.join(headings)} |\n|{'|'.join(itertools.repeat('---', len(headings)))}|")
         for name, folder in folders.items():
-            compare(name, folder, str(weights), options.device)
+            compare(name, folder, str(weights), options.device, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A synthetic store with the shape of V3C2, grown from real CLIP features."""
 
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +31,13 @@ def grown_store(scratch: Path, count: int) -> Path:
     path = scratch / f"grown-{count}"
     if (path / "runs").exists():
         return path
-    framebank.extract(DATA / "msrvtt/videos", scratch / "msrvtt-1fps")
-    seeds = Store(scratch / "msrvtt-1fps").feature()
+    framebank.extract(DATA / "msrvtt/videos", scratch / "msrvtt-8frames", models="clip-vit-b32", frames=8)
+    seeds = Store(scratch / "msrvtt-8frames").feature("clip-vit-b32")
     real = [block.rows.features for block in seeds.blocks()]
-    real += [np.load(file)[::5] for file in sorted(DATA.glob("moments/charades_sta/clip_vit_b32_1fps/*.npy"))]
+    real += [np.load(file)[::10] for file in sorted(DATA.glob("moments/charades_sta/clip_vit_b32_1fps/*.npy"))]
     frames = F.normalize(torch.from_numpy(np.concatenate(real)).float())
     noise = 0.4 * torch.linalg.cholesky(frames.T.cov() + 1e-7 * torch.eye(512)).T
-    spec = type(seeds.spec)(**vars(seeds.spec) | {"shots": True})
+    spec = replace(seeds.spec, shots=True)
     folder, videos = Store(path, create=True).claim(Label(spec)).folder, count // _SHOTS_PER_VIDEO
     torch.manual_seed(0)
     times = 3.0 * np.arange(_SHOTS_PER_VIDEO + 1)

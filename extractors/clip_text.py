@@ -64,7 +64,7 @@ class ClipText:
         start, end = self.tokenizer.sot_token_id, self.tokenizer.eot_token_id
         paths = [(start, *[*before, *after][: longest - 2], end) for before, after in zip(learned, words, strict=True)]
 
-        found, ordered = {}, sorted(set(paths), reverse=True)
+        found, ordered = dict[tuple[int, ...], torch.Tensor](), sorted(set(paths), reverse=True)
         while ordered:
             nodes: dict[tuple[int, ...], int] = {}
             ends = []

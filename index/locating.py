@@ -69,10 +69,7 @@ class Locator:
             except FramebankError as error:
                 raise FramebankError(f"{feature.folder}: {video}: {error}") from error
         return [
-            [
-                self._hit(video, *spans[at].tolist(), float(scores[at]))
-                for at in suppressed(spans, scores, self.nms, top)
-            ]
+            [self._hit(video, spans[at], float(scores[at])) for at in suppressed(spans, scores, self.nms, top)]
             for video, (spans, scores) in zip(videos, self.candidates(asked), strict=True)
         ]
 
@@ -89,13 +86,16 @@ class Locator:
         ]
         return sorted(hits, reverse=True)[:top]
 
-    def _hit(self, video: str, start: float, end: float, score: float) -> Hit:
+    def _hit(self, video: str, span: np.ndarray, score: float) -> Hit:
         """Where there are shots, it names the one at its middle."""
+        start, end = span.tolist()
         if not self.space.feature.spec.shots:
             return Hit(score, video, video, start, end)
         rows = self.space.feature[video]
         assert rows.shots is not None
-        return Hit(score, rows.shots[max(0, rows.start.searchsorted((start + end) / 2) - 1)], video, start, end, True)
+        return Hit(
+            score, rows.shots[max(0, int(rows.start.searchsorted((start + end) / 2)) - 1)], video, start, end, True
+        )
 
 
 def locate(

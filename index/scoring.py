@@ -23,7 +23,7 @@ def check_pool(pool: str) -> None:
 
 
 def unit_length(vectors: np.ndarray) -> torch.Tensor:
-    return F.normalize(torch.from_numpy(np.require(vectors, requirements="CW")).float(), dim=-1)
+    return F.normalize(torch.from_numpy(np.require(vectors, requirements=("C", "W"))).float(), dim=-1)
 
 
 class Windows:

@@ -92,10 +92,10 @@ def _sound(video: Video, start: float, seconds: float) -> Iterator[av.AudioFrame
         if start > 2:
             video.container.seek(int((start - 1) * av.time_base))
         for decoded in video.container.decode(stream):
-            if decoded.pts is None or decoded.time >= start + seconds:
+            if decoded.time is None or decoded.time >= start + seconds:
                 return
             for frame in resampler.resample(decoded) if decoded.time >= start else ():
-                position = max(position, round((decoded.time - start) * _SOUND_RATE) if not position else 0)
+                position = position or round((decoded.time - start) * _SOUND_RATE)
                 frame.pts, frame.time_base, position = position, Fraction(1, _SOUND_RATE), position + frame.samples
                 yield frame
     except (av.FFmpegError, ValueError):

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -79,14 +79,21 @@ def search(
 ) -> None:
     """Find the videos or shots that match a text, an image, a stored video, or each topic of a file."""
     format, began = chosen_format(format, json, out), time.monotonic()
-    options = {"model": model, "head": head, "fusion": fusion, "rerank": rerank, "match": match, "pool": pool}
-    options |= {"exact": exact, "ids": ids} | ({} if top is None else {"top": top})  # type: ignore[dict-item]
+    options: dict[str, Any] = {
+        "model": model,
+        "head": head,
+        "fusion": fusion,
+        "rerank": rerank,
+        "match": match,
+        "pool": pool,
+    }
+    options |= {"exact": exact, "ids": ids} | ({} if top is None else {"top": top})
     if topics and (text or image or like):
         raise framebank.UsageError("give one of a text, --image, --like and --topics")
     results = (
-        framebank.search_topics(topics, store, **options)  # type: ignore[arg-type]
+        framebank.search_topics(topics, store, **options)
         if topics
-        else framebank.search(text, store, image=image, like=like, **options)  # type: ignore[arg-type]
+        else framebank.search(text, store, image=image, like=like, **options)
     )
     write_results(results, format, out, tag, time.monotonic() - began)
     if html:

@@ -95,11 +95,11 @@ def _from_json(path: Path, content: Any, subset: str | None) -> Iterator[Moment]
         for item in content:
             votes = Counter(_span(pair) for pair in item["times"])
             first, last = min(votes, key=lambda pair: (-votes[pair], pair))
-            span, duration = (
+            span, seconds = (
                 (_DIDEMO_CHUNK * first, _DIDEMO_CHUNK * (last + 1)),
                 _DIDEMO_CHUNK * int(item["num_segments"]),
             )
-            yield Moment(item["video"], item["description"], [span], duration, item.get("annotation_id", ""))
+            yield Moment(item["video"], item["description"], [span], seconds, item.get("annotation_id", ""))
     elif "database" in content:
         videos = content["database"]
         if subset and len({item.get("subset") for item in videos.values()}) > 1:

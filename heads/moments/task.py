@@ -72,16 +72,15 @@ class MomentTask(Task):
         owners = torch.tensor([at for at, number in enumerate(batch) for _ in self._shares[number]], device=device)
         truths = [spans for number in batch for spans in self._shares[number]]
         firsts = np.array([spans[0] for spans in truths])
-        overlaps = np.array([iou(model.video.cells, spans[:, None]).max(0) for spans in truths])
-        overlaps, mutual = (
-            torch.from_numpy(own).float().to(device) for own in (overlaps, iou(firsts[:, None], firsts))
-        )
+        of_cells = np.array([iou(model.video.cells, spans[:, None]).max(0) for spans in truths])
+        of_others = iou(firsts[:, None], firsts)
+        overlaps, mutual = (torch.from_numpy(own).float().to(device) for own in (of_cells, of_others))
 
         logits, queries, cells = model(torch.from_numpy(self._rows[batch]).to(device).float(), texts, owners)
         cosines = torch.einsum("sj,vcj->svc", queries, cells)
-        contrastive = sum(contrastive_losses(cosines, owners, overlaps, mutual, settings.positives, settings.margin))
+        both = contrastive_losses(cosines, owners, overlaps, mutual, settings.positives, settings.margin)
         weight = settings.contrast * (1 if epoch <= settings.contrast_epochs else 0.01)
-        return iou_loss(logits, overlaps, settings.low, settings.high) + weight * contrastive
+        return iou_loss(logits, overlaps, settings.low, settings.high) + weight * torch.add(*both)
 
     def validate(self, model: MomentHead) -> dict[str, float]:
         metrics = measured(self._validation, model.candidates(self._held_out), model.settings.nms)

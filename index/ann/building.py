@@ -198,6 +198,9 @@ def _blocks(feature: Feature, origins: np.ndarray) -> Iterator[tuple[Block, Cont
             block = Block.of_videos(videos)
             begins = np.cumsum([0, *(len(rows.start) for _, rows in videos)])
             owners = begins.searchsorted(block.bounds[:-1], "right") - 1
-            places = np.array([owners, block.bounds[:-1] - begins[owners], np.diff(block.bounds)], np.int32)
+            videos_at, firsts, counts = np.array(
+                [owners, block.bounds[:-1] - begins[owners], np.diff(block.bounds)], np.int32
+            )
             checks = unit_checks(block.rows.features, block.bounds)
-            yield block, Contents(feature.catalogue.origins[group], feature.generations[group], *places, checks)
+            versions = feature.catalogue.origins[group], feature.generations[group]
+            yield block, Contents(*versions, videos_at, firsts, counts, checks)

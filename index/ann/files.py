@@ -85,7 +85,7 @@ class Contents:
 
     @classmethod
     def empty(cls) -> "Contents":
-        return cls(*np.zeros((2, 0), np.int64), *np.zeros((3, 0), np.int32), np.zeros(0, np.uint32))
+        return cls(*(np.zeros(0, dtype) for dtype in ("i8", "i8", "i4", "i4", "i4", "u4")))
 
     @classmethod
     def joined(cls, parts: "list[Contents]") -> "Contents":
@@ -102,7 +102,10 @@ def unit_checks(features: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 def write_folder(folder: Path, kind: str, index: faiss.Index, arrays: Contents | Projection) -> str:
     name = f"{kind}-{secrets.token_hex(6)}"
-    files = {"index.faiss": faiss.serialize_index(index).data, "arrays.safetensors": save(vars(arrays))}
+    files: dict[str, bytes | memoryview] = {
+        "index.faiss": faiss.serialize_index(index).data,
+        "arrays.safetensors": save(vars(arrays)),
+    }
     with published(folder / name) as temporary:
         temporary.mkdir(parents=True)
         for file, data in files.items():

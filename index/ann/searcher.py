@@ -78,7 +78,7 @@ class Searcher:
     def _candidates(self, queries: np.ndarray, top: int, count: int, lists: int) -> list[np.ndarray]:
         index, count = self.index, min(count, self.index.vectors)
         lists = min(max(lists, math.ceil(_VISITED_PER_CANDIDATE * count * index.lists / index.vectors)), index.lists)
-        found = []
+        found: list[np.ndarray] = []
         for query, units in zip(queries, index.candidates(queries, count, lists), strict=True):
             units = np.unique(units[units >= 0])
             units = units[self._numbers[index.contents.videos[units]] >= 0]

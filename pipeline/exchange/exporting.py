@@ -128,7 +128,7 @@ def _h5(path: Path, blocks: Iterable[Block], description: Description) -> None:
         for name, dtype in {"start": "<f8", "end": "<f8", "ids": text, "videos": text, "offsets": "<i8"}.items():
             file.create_dataset(name, (int(name == "offsets"),), dtype, maxshape=(None,), chunks=(1024,))
         for block in blocks:
-            columns = dict(zip(("features", "start", "end"), block.rows, strict=False))
+            columns: dict[str, Any] = dict(zip(("features", "start", "end"), block.rows, strict=False))
             columns |= {"ids": block.ids, "videos": block.videos, "offsets": len(file["start"]) + block.bounds[1:]}
             for name, values in columns.items():
                 file[name].resize(len(file[name]) + len(values), axis=0)

@@ -111,7 +111,8 @@ def test_the_whole_page_on_a_phone(here, command, browser):
         expect(names.first).to_have_text(TRICKY)
         page.get_by_role("button", name="More like this").nth(1).click()
         expect(page.locator("#status")).to_contain_text("more like")
-        expect(names.first).to_have_text("unplayable")
+        expect(page).to_have_url(re.compile(r"like=\w+&time=3"))
+        expect(names).to_have_count(3)
         assert page.title() == "framebank"
 
         page.get_by_role("link", name="Store").click()
