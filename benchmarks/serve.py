@@ -49,7 +49,7 @@ def latency(store: Path, port: int, texts: list[str]) -> None:
         time.sleep(0.05)
     encoder, bare, served = 1000 * np.median(seconds[len(texts) :], axis=0)
     print(
-        f"text encoder {encoder:.1f} ms, FAISS {bare:.1f} ms, over HTTP {served:.1f} ms: {served / (encoder + bare):.2f}x"
+        f"text encoder {encoder:.1f} ms, FAISS {bare:.1f} ms, served {served:.1f} ms: {served / (encoder + bare):.2f}x"
     )
 
 

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -14,6 +16,7 @@ import framebank
 from framebank.pipeline.store.store import Store
 from tests.jobs.network import HEAD, Network
 from tests.jobs.watching import BRISK, rows_on_disk, stored, wait_until, write_collection
+from tests.stores import fill, scenes
 from tests.videos import SHARED, needs_shared, write_video
 
 SLOW = {"SECONDS_PER_ROW": "0.05"}
@@ -142,3 +145,17 @@ def test_an_address_where_no_ray_is_fails_at_once(tmp_path, command, network):
     assert (
         "no Ray answers" in command("extract", "videos", *BRISK, "--ray", HEAD, prefix=network.on(0), status=1).stderr
     )
+
+
+def test_an_index_is_built_as_ray_tasks_twice_in_one_process(tmp_path, network):
+    fill(tmp_path / "store", "words", scenes(300, 4))
+    code = """
+import framebank, framebank.index.ann.building as building
+building.PART_ROWS = 300
+for _ in range(2):
+    print(framebank.build_index("store", ray="local", rebuild=True)["parts"])
+"""
+    done = subprocess.run([*network.on(0), sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["3", "3"], done.stderr
+    indexed, exact = (framebank.search("a cat", tmp_path / "store", exact=exact) for exact in (False, True))
+    assert [hit.id for hit in indexed] == [hit.id for hit in exact]
