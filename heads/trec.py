@@ -121,7 +121,7 @@ def _rows(path: Path, widths: Sequence[int], numeric: int, layout: str) -> Itera
     for passed, (number, line) in enumerate(_filled_lines(path)):
         for separators in (r"\s", r"\s;|", r"\s,"):
             cells = [cell.strip('"') for cell in re.findall(f"[^{separators}]+", line)]
-            if len(cells) in widths:
+            if len(cells) in widths and cells[0][-1:] not in (",", ";", "|"):
                 break
         if len(cells) in ((width,) if width else widths) and math.isfinite(_number(cells[numeric])):
             width = len(cells)

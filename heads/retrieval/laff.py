@@ -20,7 +20,7 @@ class LaffSettings(Settings):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "published": {"start": "random", "loss": "triplet", "dropout": 0.2, "input_dropout": 0, "optimiser": "rmsprop"}
         | {"lr": 1e-4, "weight_decay": 0, "schedule": "plateau", "batch_size": 64, "epochs": 80, "patience": 10}
-        | {"seed": 2, "average": 0}
+        | {"seed": 2, "average": 0, "video_speed": 1}
     }
     PRESETS["published-ml"] = PRESETS["published"] | {"frame_attention": True, "batch_norm": True}
 
@@ -37,8 +37,10 @@ class LaffSettings(Settings):
     input_dropout: float = Field(0.2, ge=0, lt=1)
     loss: Literal["contrastive", "triplet"] = "contrastive"
     margin: float = 0.2
-    temperature: float = Field(0.02, gt=0)
-    lr: float = Field(1e-4, gt=0)
+    temperature: float = Field(0.01, gt=0)
+    video_speed: float = Field(0.3, gt=0)
+    """The video tower's share of the learning rate. It has the fewest examples, and overfits first."""
+    lr: float = Field(5e-5, gt=0)
     weight_decay: float = Field(1, ge=0)
     average: float = Field(0.95, ge=0, lt=1)
 

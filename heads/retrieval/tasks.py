@@ -44,7 +44,10 @@ class _RetrievalTask(Task):
 
 class LaffTask(_RetrievalTask):
     model: Laff
-    speeds = {"space_logits": 100.0}
+
+    def __init__(self, model: Laff, training: Pairs, validation: Pairs) -> None:
+        super().__init__(model, training, validation)
+        self.speeds = {"space_logits": 100.0, "video": model.settings.video_speed}
 
     @torch.no_grad()
     def centre(self) -> None:

@@ -57,6 +57,7 @@ def test_topics_as_people_save_them(tmp_path, text):
     [
         "1 0 00607 1 0.5 x\r\n\r\n1\t0\t50E06  2  2.5e-1 x",
         "My run\ntopic;q;shot;rank;score;tag\n1;0;00607;1;0,5;x\n1;0;50E06;2;0,25;x\n;;;;;\n",
+        "1, 0, 00607, 1, 0.5, x\n1, 0, 50E06, 2, 0.25, x\n",
         '"1","Q0","00607",1,0.5,"x"\n"1","Q0","50E06",2,0.25,"x"\n',
     ],
 )
