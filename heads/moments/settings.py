@@ -11,7 +11,7 @@ _PUBLISHED: dict[str, Any] = (
     | {"dropout": 0, "cell_positions": False, "centre_rows": False, "similarity": False, "context_epochs": 1000}
     | {"centre_texts": False, "contrast_epochs": 7, "query_speed": 1}
     | {"lr": 1e-4, "weight_decay": 1e-5, "schedule": "steps", "milestones": [8, 13], "batch_size": 48}
-    | {"epochs": 18, "patience": 18, "average": 0, "low": 0.5, "high": 1.0}
+    | {"epochs": 18, "patience": 18, "average": 0, "contrast": 0.05}
 )
 
 
@@ -38,7 +38,7 @@ class MomentSettings(Settings):
     kernel: int = Field(3, ge=1, le=15)
     layers: int = Field(2, ge=0, le=32)
     joint: int = Field(128, ge=1, le=4096)
-    dropout: float = Field(0.5, ge=0, lt=1)
+    dropout: float = Field(0.6, ge=0, lt=1)
     """Of the rows."""
     centre_rows: bool = True
     """Take the video's mean from its rows, so that the map sees what changes and not where it was filmed."""
@@ -54,22 +54,22 @@ class MomentSettings(Settings):
     query_width: int = Field(128, ge=8, le=4096)
     query_layers: int = Field(2, ge=1, le=32)
     query_heads: int = Field(4, ge=1)
-    query_speed: float = Field(0.3, gt=0)
+    query_speed: float = Field(0.15, gt=0)
     """The text side's share of the learning rate."""
     bert: str = "distilbert/distilbert-base-uncased"
     """The text encoder of the variant `mmn`: a hub repository or a folder."""
     frozen_epochs: int = Field(4, ge=0)
 
-    low: float = 0.3
+    low: float = 0.5
     high: float = 1.0
     positives: int = Field(1, ge=1)
     margin: float = 0.4
-    contrast: float = Field(0.05, ge=0)
+    contrast: float = Field(0.02, ge=0)
     contrast_epochs: int = Field(1000, ge=0)
     nms: float = Field(0.5, ge=0, le=1)
     gamma: float = Field(0.5, ge=0)
 
-    epochs: int = Field(16, ge=0)
+    epochs: int = Field(24, ge=0)
     patience: int = Field(5, ge=1)
     batch_size: int = Field(32, ge=2)
     lr: float = Field(2e-3, gt=0)
