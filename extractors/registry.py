@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from framebank.extractors.base import Checkpoint, Extractor, ModelCard
-from framebank.extractors.cards import BUILT_IN, LAVIS_NAMES, OPEN_CLIP_WEIGHTS, RUCMM
+from framebank.extractors.cards import BUILT_IN, CAPTIONERS, LAVIS_NAMES, OPEN_CLIP_WEIGHTS, RUCMM
 from framebank.extractors.errors import DoesNotFit, FramebankError, UsageError
-from framebank.extractors.weights import find_checkpoint, is_cached
+from framebank.extractors.weights import find_checkpoint, hub_folder, is_cached
 
 if TYPE_CHECKING:
     import torch
@@ -148,5 +148,12 @@ def models() -> list[dict[str, Any]]:
 
 def pull(references: str | Iterable[str]) -> dict[str, list[Path]]:
     """Fetch models into the caches, for machines without a network. Returns each one's files."""
-    checkpoints = map(resolve, expand([references] if isinstance(references, str) else references))
-    return {found.card.name: [*found.weights, *found.companions.values()] for found in checkpoints}
+    files = {}
+    for text in expand([references] if isinstance(references, str) else references):
+        captioner = CAPTIONERS.get(text.removeprefix("caption:")) if text.startswith("caption:") else None
+        if captioner and captioner.repo:
+            files[text] = [hub_folder(captioner)]
+        else:
+            found = find_checkpoint(captioner, None) if captioner else resolve(text)
+            files[text if captioner else found.card.name] = [*found.weights, *found.companions.values()]
+    return files

@@ -29,6 +29,7 @@ def rerank(
     model: str | None = None,
     depth: int = RERANK_DEPTH,
     top: int | None = None,
+    ids: Ids | None = None,
     tag: str = "framebank",
 ) -> Run:
     """Rescore each topic's first `depth` items by their best frame, and write the run to `out`.
@@ -37,6 +38,9 @@ def rerank(
     """
     check_top(min(depth, top or depth))
     given, space = read_run(Path(run)), Library(store).feature_space(model)
+    if (only := read_ids(ids)) is not None:
+        kept = only | {unit for block in space.feature.blocks(only) for unit in block.ids}
+        given = {topic: {item: own[item] for item in own.keys() & kept} for topic, own in given.items()}
     texts = aligned(read_topics(Path(topics)), given)
     if missing := given.keys() - texts.keys():
         raise FramebankError(f"{topics}: lacks {some_of(missing)}")

@@ -1,5 +1,6 @@
 """The indexing job, on this machine or with its parts as Ray tasks."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from framebank.index.library import Library
 from framebank.index.scoring import check_pool
 from framebank.jobs import hardware
 from framebank.jobs.private_ray import connected
+from framebank.pipeline.id_lists import Ids, read_ids
 from framebank.pipeline.store.store import StrPath
 
 _MEMORY_SHARE = 4
@@ -29,6 +31,7 @@ def build_index(
     queries: StrPath | Sequence[str] | None = None,
     rebuild: bool = False,
     ray: str | None = None,
+    ids: Ids | None = None,
 ) -> dict[str, Any]:
     """Build the index of a feature or a head, or add the videos that it lacks. Returns its type, size and recall.
 
@@ -39,8 +42,9 @@ def build_index(
     if over not in (None, *LEVELS):
         raise UsageError(f"unknown --over {over!r}; choose {', '.join(LEVELS)}")
     check_pool(pool or "blend")
-    texts = _texts(Path(queries)) if isinstance(queries, str | Path) else queries
-    options = Options(over, pool, _bytes(memory), hardware.usable_memory() // _MEMORY_SHARE, texts, rebuild)  # type: ignore[arg-type]
+    texts = _texts(Path(queries)) if isinstance(queries, str | os.PathLike) else queries
+    free = hardware.usable_memory() // _MEMORY_SHARE
+    options = Options(over, pool, _bytes(memory), free, texts, rebuild, read_ids(ids))
     library = Library(store)
     space = library.head_space(head) if head else library.feature_space(model)
     if ray:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
 from framebank.extractors import registry
 from framebank.extractors.base import Checkpoint, Extractor
@@ -127,10 +127,9 @@ def check_texts(texts: Sequence[str]) -> None:
 def _cached(folder: Path, wanted: np.ndarray) -> dict[int, np.ndarray]:
     known: dict[int, np.ndarray] = {}
     for path in sorted(folder.glob("*.safetensors")):
-        with suppress(OSError, SafetensorError):
-            content = load_file(path)
-            is_wanted = np.isin(content["keys"], wanted)
-            known.update(zip(content["keys"][is_wanted].tolist(), content["vectors"][is_wanted], strict=True))
+        with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+            if (is_wanted := np.isin(keys := file.get_tensor("keys"), wanted)).any():
+                known.update(zip(keys[is_wanted].tolist(), file.get_tensor("vectors")[is_wanted], strict=True))
     return known
 
 

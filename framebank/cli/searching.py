@@ -40,11 +40,21 @@ def index(
     pool: Annotated[str | None, Option(metavar="blend|mean|max", help="The rule that it serves.")] = None,
     rebuild: Annotated[bool, Option("--rebuild", help="Train it anew.")] = False,
     ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Build its parts as Ray tasks.")] = None,
+    ids: IdsOption = None,
     json: JsonOption = False,
 ) -> None:
     """Build a FAISS index, or add the videos that it lacks. Search uses it unasked."""
     built = framebank.build_index(
-        store, model=model, head=head, over=over, pool=pool, memory=memory, queries=queries, rebuild=rebuild, ray=ray
+        store,
+        model=model,
+        head=head,
+        over=over,
+        pool=pool,
+        memory=memory,
+        queries=queries,
+        rebuild=rebuild,
+        ray=ray,
+        ids=ids,
     )
     if json:
         print_json(built)
@@ -130,10 +140,11 @@ def rerank(
     model: ModelOption = None,
     depth: Annotated[int, Option(metavar="N", help="How many items of each topic to rescore.")] = 5000,
     top: Annotated[int | None, Option(metavar="K", help="How many to keep.")] = None,
+    ids: IdsOption = None,
     tag: TagOption = "framebank",
 ) -> None:
     """Rescore a run by each item's best frame: 0.6 x that + 0.4 x its first score."""
-    result = framebank.rerank(run, store, out, topics=topics, model=model, depth=depth, top=top, tag=tag)
+    result = framebank.rerank(run, store, out, topics=topics, model=model, depth=depth, top=top, ids=ids, tag=tag)
     log.info("wrote %d topics to %s", len(result), out)
 
 

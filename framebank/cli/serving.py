@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import framebank
-from framebank.cli.common import StoreOption, app
+from framebank.cli.common import IdsOption, StoreOption, app
 
 
 @app.command()
@@ -15,9 +15,10 @@ def serve(
     port: Annotated[int, Option(metavar="N", help="0 takes a free one.")] = 8000,
     host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs a token.")] = "127.0.0.1",
     head: Annotated[list[Path] | None, Option(metavar="DIR", help="A head to offer; repeat it.")] = None,
+    ids: IdsOption = None,
     token: Annotated[
         str | None, Option("--token", envvar="FRAMEBANK_TOKEN", metavar="TEXT", help="Better set in the environment.")
     ] = None,
 ) -> None:
     """Serve a search page and an HTTP API."""
-    framebank.serve(store, host=host, port=port, head=head, token=token)
+    framebank.serve(store, host=host, port=port, head=head, ids=ids, token=token)

@@ -59,6 +59,7 @@ class Options:
     default_budget: int
     texts: Sequence[str] | None
     rebuild: bool
+    ids: set[str] | None
 
 
 def build(space: Space, options: Options, run_parts: PartRunner) -> dict[str, Any]:
@@ -81,13 +82,18 @@ def build(space: Space, options: Options, run_parts: PartRunner) -> dict[str, An
         manifest = _trained(space, pool, options.over or "auto", budget or options.default_budget, probes)
         manifest.budget, new = budget, np.arange(len(feature))
 
+    if options.ids is not None:
+        feature.require(options.ids)
+        new = np.intersect1d(new, [feature.number_of(video) or 0 for video in feature.videos_of(options.ids).values()])
     if tasks := _tasks(folder, manifest, feature, new):
         manifest.parts = [name for name in manifest.parts if name != tasks[0].extends] + list(run_parts(tasks))
     searcher = Searcher(Index(folder, manifest), feature)
+    # Recall is of what is indexed.
+    indexed, searcher.unindexed = np.setdiff1d(np.arange(len(feature)), searcher.unindexed), searcher.unindexed[:0]
     if needs_tuning:
         log.info("measuring recall against exact search")
         held_out = {kind: own[: min(_MEASURED, -(-len(own) // 2))] for kind, own in probes.items()}
-        truth = iter(best_hits(feature.blocks(), np.concatenate(list(held_out.values())), TUNED_TOP, pool))
+        truth = iter(best_hits(feature.blocks_of(indexed), np.concatenate(list(held_out.values())), TUNED_TOP, pool))
         manifest.efforts = {kind: tuned(searcher, own, [next(truth) for _ in own]) for kind, own in held_out.items()}
         manifest.tuned_on_rows = feature.row_count
     manifest.publish(folder, replacing=old)

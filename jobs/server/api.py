@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -73,7 +74,9 @@ def search_routes(service: Service) -> APIRouter:
     router, uploads = APIRouter(prefix="/api", tags=["search"]), asyncio.Semaphore(_UPLOADS_AT_ONCE)
 
     async def called(work: Callable[[], Any]) -> Response:
-        return await run_in_threadpool(JSONResponse, await asyncio.wrap_future(service.call(work)))
+        # As ASCII, since a file's name need not be valid UTF-8.
+        text = await run_in_threadpool(json.dumps, await asyncio.wrap_future(service.call(work)))
+        return Response(text, media_type="application/json")
 
     async def answer(choice: Choice, query: spaces.Query, top: int, format: str) -> Response:
         hits = await asyncio.wrap_future(service.search(choice, query, top))
@@ -104,7 +107,8 @@ def search_routes(service: Service) -> APIRouter:
 
         def work() -> list[dict[str, Any]]:
             locator = service.locator(choice._replace(rerank=None))
-            hits = locator.in_videos(q, [video], top)[0] if video else locator.anywhere(q, top, None)
+            videos = [service.check_video(video)] if video else []
+            hits = locator.in_videos(q, videos, top)[0] if videos else locator.anywhere(q, top, service.ids)
             return [hit.to_json() for hit in hits]
 
         return await called(work)
@@ -114,7 +118,8 @@ def search_routes(service: Service) -> APIRouter:
         """The `start`, `end` and `score` of each row of one video."""
 
         def work() -> dict[str, list[float | None]]:
-            columns = scores_over_time(service.library.feature_space(service.feature_name(model)), query, video)
+            space = service.library.feature_space(service.feature_name(model))
+            columns = scores_over_time(space, query, service.check_video(video))
             return dict(zip(("start", "end", "score"), map(_listed, columns), strict=True))
 
         return await called(work)
@@ -125,7 +130,7 @@ def search_routes(service: Service) -> APIRouter:
 
         def work() -> dict[str, Any]:
             feature = service.library.store.feature(service.feature_name(model))
-            if video not in feature:
+            if service.check_video(video) not in feature:
                 raise HTTPException(404, f"{feature.name} has no video {video!r}")
             rows = feature[video]
             rows = rows.take(~((rows.end <= start) & (rows.end > rows.start) | (rows.start >= end)))
@@ -141,7 +146,7 @@ def search_routes(service: Service) -> APIRouter:
     async def store() -> Response:
         """Features and their coverage, heads, failed files, and recent jobs."""
         heads = [{"name": name, "kind": kind} for name, (_, kind) in service.heads.items()]
-        return await called(lambda: overview(service.library.store) | {"heads": heads})
+        return await called(lambda: overview(service.library.store, service.ids) | {"heads": heads})
 
     return router
 
@@ -150,9 +155,7 @@ def media_routes(service: Service) -> APIRouter:
     router, media, decodes = APIRouter(prefix="/api", tags=["media"]), Media(), asyncio.Semaphore(_DECODES_AT_ONCE)
 
     def source(video: Id) -> str:
-        if not any(video in feature for feature in service.library.store.features):
-            raise HTTPException(404, f"the store has no video {video!r}")
-        return source_of(service.library.store, video)
+        return source_of(service.library.store, service.check_video(video))
 
     Source = Annotated[str, Depends(source)]
 

@@ -22,7 +22,8 @@ from framebank.extractors.errors import FramebankError, UsageError
 from framebank.index.library import Names, listed
 from framebank.jobs.server.api import media_routes, search_routes
 from framebank.jobs.server.guard import Guard, is_loopback
-from framebank.jobs.server.service import Busy, Service
+from framebank.jobs.server.service import Busy, Service, Unknown
+from framebank.pipeline.id_lists import Ids, read_ids
 from framebank.pipeline.store.store import StrPath
 
 log = logging.getLogger("framebank")
@@ -48,7 +49,7 @@ class _Timing:
         await self._app(scope, receive, timed)
 
 
-def create_app(store: StrPath, *, head: Names = None, token: str | None = None) -> FastAPI:
+def create_app(store: StrPath, *, head: Names = None, ids: Ids | None = None, token: str | None = None) -> FastAPI:
     """The server as an ASGI app, with its models and indexes loaded. Without a token it answers loopback names only."""
     if token is not None and not re.fullmatch(r"[A-Za-z0-9._~-]{16,}", token):
         raise UsageError("a token is at least 16 letters, digits, or . _ ~ -; `openssl rand -hex 16` makes one")
@@ -61,7 +62,7 @@ def create_app(store: StrPath, *, head: Names = None, token: str | None = None) 
         "framebank_batch_size", "Queries at once.", buckets=(1, 2, 4, 8, 16, 32), registry=metrics
     )
     videos = prometheus.Gauge("framebank_videos", "Searchable videos.", ["feature"], registry=metrics)
-    service = Service(store, listed(head), batches.observe)
+    service = Service(store, listed(head), read_ids(ids), batches.observe)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -92,7 +93,9 @@ def create_app(store: StrPath, *, head: Names = None, token: str | None = None) 
     @app.exception_handler(FramebankError)
     async def refused(_: Request, error: FramebankError) -> Response:
         detail = {"detail": str(error).encode(errors="replace").decode()}
-        return JSONResponse(detail, 503, {"retry-after": "1"}) if isinstance(error, Busy) else JSONResponse(detail, 400)
+        if isinstance(error, Busy):
+            return JSONResponse(detail, 503, {"retry-after": "1"})
+        return JSONResponse(detail, 404 if isinstance(error, Unknown) else 400)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
@@ -102,7 +105,13 @@ def create_app(store: StrPath, *, head: Names = None, token: str | None = None) 
 
 
 def serve(
-    store: StrPath, *, host: str = "127.0.0.1", port: int = 8000, head: Names = None, token: str | None = None
+    store: StrPath,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    head: Names = None,
+    ids: Ids | None = None,
+    token: str | None = None,
 ) -> None:
     """Serve the page and the API until interrupted. Any `host` but loopback needs a `token`; port 0 is any free one."""
     if token is None and not is_loopback(host):
@@ -114,7 +123,7 @@ def serve(
     with listener:
         # Accepted connections inherit it. Otherwise a small answer waits 40 ms for the headers' acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(store, head=head, token=token)
+        app = create_app(store, head=head, ids=ids, token=token)
         # No access log: it would hold the token, and what people search for.
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, limit_concurrency=_MAX_CONNECTIONS, ws="none"

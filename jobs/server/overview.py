@@ -17,10 +17,10 @@ _LISTED_RUNS = 20
 _SILENT_SECONDS = 120
 
 
-def overview(store: Store) -> dict[str, Any]:
-    found = described(store, None)
+def overview(store: Store, ids: set[str] | None) -> dict[str, Any]:
+    found = described(store, ids)
     digests = [np.zeros(0, np.int64), *(feature.entries["id_digest"][feature.heads] for feature in store.features)]
-    videos = len(np.unique(np.concatenate(digests)))
+    videos = len(ids or np.unique(np.concatenate(digests)))
     for feature in found["features"]:
         feature["text"] = has_text_side(store.labels[feature["name"]].spec)
         feature["indexed"] = (store.path / DERIVED / "indexes" / feature["name"] / "index.json").exists()

@@ -16,7 +16,7 @@ from framebank.heads.folder import read_card
 from framebank.index.exact import Hit
 from framebank.index.library import Library
 from framebank.index.locating import Locator
-from framebank.index.spaces import Query
+from framebank.index.spaces import Like, Query
 from framebank.pipeline.encoders import has_text_side
 from framebank.pipeline.store.store import StrPath
 
@@ -28,6 +28,10 @@ _REFRESH_SECONDS = 1.0
 
 
 class Busy(FramebankError):
+    pass
+
+
+class Unknown(FramebankError):
     pass
 
 
@@ -46,8 +50,11 @@ class _Search(NamedTuple):
 
 
 class Service:
-    def __init__(self, store: StrPath, heads: Sequence[str], on_batch: Callable[[int], None]) -> None:
+    def __init__(
+        self, store: StrPath, heads: Sequence[str], ids: set[str] | None, on_batch: Callable[[int], None]
+    ) -> None:
         self.library = Library(store)
+        self.ids = ids
         self.heads = {Path(head).resolve().name: (head, read_card(Path(head)).kind) for head in heads}
         if len(self.heads) < len(heads):
             raise UsageError("two heads have folders of the same name")
@@ -64,6 +71,8 @@ class Service:
         self._thread.join()
 
     def search(self, choice: Choice, query: Query, top: int) -> "Future[list[Hit]]":
+        if isinstance(query, Like) and self.ids is not None:
+            self.check_video(query.id)
         return self.call(_Search(choice, query, top))
 
     def call(self, work: _Search | Callable[[], Any]) -> "Future[Any]":
@@ -72,6 +81,12 @@ class Service:
         except queue.Full:
             raise Busy(f"{MAX_WAITING} requests are waiting already; try again soon") from None
         return future
+
+    def check_video(self, video: str) -> str:
+        is_offered = self.ids is None or video in self.ids
+        if not (is_offered and any(video in feature for feature in self.library.store.features)):
+            raise Unknown(f"the store has no video {video!r}")
+        return video
 
     def feature_name(self, name: str | None) -> str | None:
         """With no name, the first feature that can be searched by text."""
@@ -97,10 +112,14 @@ class Service:
     def _ranked(self, choice: Choice, queries: list[Query], top: int) -> list[list[Hit]]:
         model = None if choice.head and not choice.model else self.feature_name(choice.model)
         rerank = choice.rerank and self.feature_name(choice.rerank)
-        return self.library.ranker(model=model, head=self._head(choice.head), rerank=rerank).search(queries, top)
+        return self.library.ranker(model=model, head=self._head(choice.head), rerank=rerank).search(
+            queries, top, self.ids
+        )
 
     def _warm_up(self) -> None:
         """A head that cannot work ends the server now. A feature without its weights is only left out."""
+        for video in self.ids or ():
+            self.check_video(video)
         for feature in self.library.store.features:
             if len(feature) and has_text_side(feature.spec):
                 try:

@@ -1,6 +1,7 @@
 """Handing features to other teams. docs/exchange.md has the formats."""
 
 import json
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -12,17 +13,11 @@ import numpy as np
 import framebank
 from framebank.extractors.errors import FramebankError, UsageError
 from framebank.pipeline.atomic import published
+from framebank.pipeline.exchange.description import DESCRIPTION, DESCRIPTION_KEY, TIMES, Description, description_of
 from framebank.pipeline.id_lists import Ids, read_ids
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.store import Store, StrPath
-
-DESCRIPTION = "description.json"
-TIMES = "times.jsonl"
-# The attribute of an HDF5 file, and the key in Parquet's metadata.
-DESCRIPTION_KEY = "framebank"
-
-Description = dict[str, Any]
 
 
 def export(
@@ -36,16 +31,17 @@ def export(
 ) -> int:
     """Write a feature as float32, per row or pooled per video or shot. Returns how many videos or shots.
 
-    `out` appears whole or not at all, and replaces nothing.
+    `out` appears whole or not at all. It replaces nothing but an untouched export of the same feature.
     """
     if format not in _WRITERS:
         raise UsageError(f"unknown --format {format!r}; choose {', '.join(_WRITERS)}")
     if pool not in (None, "mean", "max"):
         raise UsageError(f"unknown --pool {pool!r}; choose mean or max")
     feature, path, count = Store(store).feature(model), Path(out).absolute(), 0
-    _check_free(path, is_folder=format not in ("h5", "parquet"))
     description = {"made_by": f"framebank {framebank.__version__}", "feature": feature.name, "dim": feature.dim}
-    description |= {"pool": pool, "spec": asdict(feature.spec)}
+    description |= {"format": format, "pool": pool, "spec": asdict(feature.spec)}
+    if path.exists() and not _is_replaceable(path, description):
+        raise FramebankError(f"{path}: exists, and is not an earlier export like this one; choose another --out")
 
     def blocks() -> Iterator[Block]:
         nonlocal count
@@ -55,23 +51,28 @@ def export(
             yield block.pooled(pool) if pool else Block(block.ids, block.videos, block.bounds, rows)
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with published(path) as temporary:
+    with tempfile.TemporaryDirectory(".partial", ".", path.parent) as aside, published(path) as temporary:
+        if is_folder := format not in ("h5", "parquet"):
+            temporary.mkdir()
         _WRITERS[format](temporary, blocks(), description)
+        if is_folder:
+            (temporary / DESCRIPTION).write_text(json.dumps(description, indent=2))
+            if path.exists():
+                path.rename(Path(aside, "replaced"))
     return count
 
 
-def _check_free(path: Path, is_folder: bool) -> None:
-    if path.is_file() if is_folder else path.is_dir():
-        raise FramebankError(f"{path}: is a {'file' if is_folder else 'folder'}, and this format is not")
-    if path.is_dir() and any(path.iterdir()):
-        raise FramebankError(f"{path}: is not empty; remove it, or choose another --out")
-    if path.is_file():
-        raise FramebankError(f"{path}: exists; remove it, or choose another --out")
-
-
-def _folder(path: Path, description: Description) -> None:
-    path.mkdir()
-    (path / DESCRIPTION).write_text(json.dumps(description, indent=2))
+def _is_replaceable(path: Path, new: Description) -> bool:
+    if path.is_dir() and not any(path.iterdir()):
+        return new["format"] not in ("h5", "parquet")
+    try:
+        old = description_of(path)
+        # The description is written last, so anything that changed after it is somebody's work.
+        last = (path / DESCRIPTION).stat().st_ctime_ns if path.is_dir() else 0
+    except (OSError, ValueError, FramebankError):
+        return False
+    is_untouched = all(own.lstat().st_ctime_ns <= last for own in path.rglob("*"))
+    return is_untouched and all(old.get(key) == new[key] for key in ("format", "pool", "spec"))
 
 
 def _file_of(folder: Path, unit: str, suffix: str) -> Path:
@@ -92,7 +93,6 @@ def _with_times(folder: Path, blocks: Iterable[Block]) -> Iterator[tuple[str, Ro
 
 
 def _npz(path: Path, blocks: Iterable[Block], description: Description) -> None:
-    _folder(path, description)
     for block in blocks:
         for unit, video, rows in block:
             extra: dict[str, Any] = {} if rows.shots is None else {"video": video}
@@ -100,13 +100,11 @@ def _npz(path: Path, blocks: Iterable[Block], description: Description) -> None:
 
 
 def _npy(path: Path, blocks: Iterable[Block], description: Description) -> None:
-    _folder(path, description)
     for unit, rows in _with_times(path, blocks):
         np.save(_file_of(path, unit, ".npy"), rows.features[0] if description["pool"] else rows.features)
 
 
 def _bigfile(path: Path, blocks: Iterable[Block], description: Description) -> None:
-    _folder(path, description)
     count = 0
     with (path / "feature.bin").open("wb") as values, (path / "id.txt").open("w", encoding="utf-8") as names:
         for unit, rows in _with_times(path, blocks):

@@ -12,7 +12,7 @@ import numpy as np
 
 from framebank.extractors import registry
 from framebank.extractors.errors import FramebankError, UsageError
-from framebank.pipeline.exchange.exporting import Description
+from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.readers import Unit, Values, read_export
 from framebank.pipeline.id_lists import Ids, id_problem, read_ids
 from framebank.pipeline.limits import MAX_ROWS

@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 
 from framebank.extractors.errors import FramebankError
-from framebank.pipeline.exchange.exporting import DESCRIPTION, DESCRIPTION_KEY, TIMES, Description
-from framebank.pipeline.tables import read_json, read_lines
+from framebank.pipeline.exchange.description import TIMES, Description, description_of
+from framebank.pipeline.tables import read_lines
 
 _MAX_UNIT_BYTES = 4 << 30
 
@@ -37,22 +37,13 @@ def read_export(path: Path, has_rate: bool) -> tuple[Description, Iterator[Unit]
     """The description is empty unless framebank wrote the file. The shots of a video come one after the other."""
     if not path.exists():
         raise FramebankError(f"{path}: no such file or folder")
-    suffix = path.suffix.lower()
-    if path.is_file() and suffix == ".parquet":
-        return _parquet(path)
-    if path.is_file() and suffix not in (".npy", ".npz"):
-        return _h5(path)
-    description = _described(path / DESCRIPTION)
+    description = description_of(path)
+    if path.is_file() and path.suffix.lower() not in (".npy", ".npz"):
+        return description, _h5(path, is_ours=bool(description)) if h5py.is_hdf5(path) else _parquet(path)
     if (path / "feature.bin").exists():
         per_frame = not description.get("pool") if description else has_rate or path.parent.name == "frame"
         return description, _bigfile(path, per_frame)
     return description, _array_files(path, description.get("spec", {}).get("shots", False))
-
-
-def _described(path: Path) -> Description:
-    content = read_json(path) if path.is_file() else None
-    is_ours = isinstance(content, dict) and str(content.get("made_by")).startswith("framebank")
-    return json.loads(path.read_bytes()) if is_ours else {}
 
 
 def _times(folder: Path) -> dict[str, dict[str, Any]]:
@@ -118,26 +109,20 @@ def _bigfile(folder: Path, per_frame: bool) -> Iterator[Unit]:
     yield from sorted(units, key=lambda unit: unit.video)
 
 
-def _h5(path: Path) -> tuple[Description, Iterator[Unit]]:
-    if not h5py.is_hdf5(path):
-        raise FramebankError(f"{path}: is not HDF5, Parquet, .npy or .npz")
-    file = h5py.File(path, "r", locking=False)
-    description = json.loads(file.attrs.get(DESCRIPTION_KEY, "{}"))
+def _h5(path: Path, is_ours: bool) -> Iterator[Unit]:
+    with h5py.File(path, "r", locking=False) as file:
+        if not is_ours:
+            yield from (Unit(name, name, path, functools.partial(_h5_video, file, name)) for name in file)
+            return
+        ids, videos, offsets = (_own(file, name) for name in ("ids", "videos", "offsets"))
+        columns = [_own(file, name) for name in ("features", "start", "end")]
 
-    def units() -> Iterator[Unit]:
-        with file:
-            if not description:
-                yield from (Unit(name, name, path, functools.partial(_h5_video, file, name)) for name in file)
-                return
-            ids, videos, offsets, *columns = (
-                _own(file, name) for name in ("ids", "videos", "offsets", "features", "start", "end")
-            )
-            for unit, video, span in zip(
-                ids.asstr()[:], videos.asstr()[:], itertools.pairwise(offsets[:]), strict=True
-            ):
-                yield Unit(unit, video, path, lambda span=span: Values(*(own[slice(*span)] for own in columns)))  # type: ignore[misc]
+        def read(first: int, stop: int) -> Values:
+            _check_size((stop - first) * columns[0][:1].nbytes)
+            return Values(*(column[first:stop] for column in columns))
 
-    return description, units()
+        for unit, video, span in zip(ids.asstr()[:], videos.asstr()[:], itertools.pairwise(offsets[:]), strict=True):
+            yield Unit(unit, video, path, functools.partial(read, *span))
 
 
 def _own(group: h5py.Group, name: str) -> Any:
@@ -158,7 +143,7 @@ def _h5_video(file: h5py.File, name: str) -> Values:
     return Values(member[()])
 
 
-def _parquet(path: Path) -> tuple[Description, Iterator[Unit]]:
+def _parquet(path: Path) -> Iterator[Unit]:
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -179,10 +164,7 @@ def _parquet(path: Path) -> tuple[Description, Iterator[Unit]]:
             cells = [batch[name].to_pylist() if name else [None] * len(batch) for name in (key, *others)]
             yield from zip(*cells, batch[vectors].to_numpy(zero_copy_only=False), strict=True)
 
-    def units() -> Iterator[Unit]:
-        for (unit, video), own in itertools.groupby(rows(), lambda row: row[:2]):
-            _, _, start, end, features = zip(*own, strict=True)
-            read = functools.partial(lambda rows, *times: Values(np.stack(rows), *times), features, start, end)
-            yield Unit("" if unit is None else str(unit), "" if video is None else str(video), path, read)
-
-    return json.loads((schema.metadata or {}).get(DESCRIPTION_KEY.encode(), "{}")), units()
+    for (unit, video), own in itertools.groupby(rows(), lambda row: row[:2]):
+        _, _, start, end, features = zip(*own, strict=True)
+        read = functools.partial(lambda rows, *times: Values(np.stack(rows), *times), features, start, end)
+        yield Unit("" if unit is None else str(unit), "" if video is None else str(video), path, read)

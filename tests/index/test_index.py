@@ -82,6 +82,12 @@ def test_a_stale_index_never_answers_and_is_added_to_without_a_rebuild(monkeypat
     assert framebank.build_index("store")["rebuilt"]
 
 
+def test_videos_that_are_left_out_are_still_found():
+    fill("store", "words", videos := scenes(200, 1))
+    assert framebank.build_index("store", ids=list(videos)[:150])["vectors"] == 150
+    assert_agrees()
+
+
 def test_a_reader_outlives_a_compaction():
     for seed in range(2):
         fill("store", "words", scenes(100, 4, seed=seed, prefix=f"{seed}-"))

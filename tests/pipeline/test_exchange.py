@@ -66,7 +66,21 @@ def test_shots_and_unknown_times_survive_a_round_trip(here, format):
     assert np.isnan(framebank.open("again").feature()["x"].start).all()
 
 
-def test_an_export_replaces_nothing_and_leaves_nothing_when_it_fails(here):
+@pytest.mark.parametrize("format", ["npz", "h5", "parquet"])
+def test_an_export_replaces_only_an_untouched_one_like_itself(here, format):
+    fill("store", "words", VIDEOS)
+    framebank.export("store", "out", format=format)
+    framebank.export("store", "out", format=format, ids=["a_1"])
+    assert framebank.import_features("out", "other", "words").videos == 1
+    with pytest.raises(FramebankError, match="not an earlier export like this one"):
+        framebank.export("store", "out", format=format, pool="mean")
+    if format == "npz":
+        (here / "out/notes.txt").write_text("mine")
+        with pytest.raises(FramebankError, match="exists"):
+            framebank.export("store", "out")
+
+
+def test_an_export_replaces_no_other_file_and_leaves_nothing_when_it_fails(here):
     fill("store", "words", {"my video": np.ones((1, 64))})
     (here / "out.h5").write_text("mine")
     with pytest.raises(FramebankError, match="exists"):

@@ -82,6 +82,14 @@ def test_it_serves_stored_videos_only(client, here):
     assert client.get(f"/api/search?q=red&head={here}").status_code == 400
 
 
+def test_with_ids_the_other_videos_do_not_exist():
+    with TestClient(framebank.create_app("store", ids=[TRICKY]), "http://localhost") as client:
+        for path in ("search?q=red", "locate?q=red"):
+            assert {hit["video"] for hit in client.get(f"/api/{path}").json()} == {TRICKY}
+        for path in ("video", "clip", "thumbnail", "features", "timeline", "locate"):
+            assert client.get(f"/api/{path}?q=red&video=a/mixed").status_code == 404
+
+
 def test_each_limit_refuses_by_name(client, monkeypatch):
     def refusal(response):
         return f"{response.status_code} {response.json()['detail']}"
@@ -126,9 +134,9 @@ def test_with_a_token_nothing_is_answered_without_it():
 
 def test_queries_that_wait_together_are_one_batch_and_fail_alone(monkeypatch):
     sizes, search, release = [], Ranker.search, threading.Event()
-    running = service.Service("store", [], lambda _: None)
+    running = service.Service("store", [], None, lambda _: None)
     monkeypatch.setattr(
-        Ranker, "search", lambda self, queries, top: sizes.append(len(queries)) or search(self, queries, top)
+        Ranker, "search", lambda self, queries, *rest: sizes.append(len(queries)) or search(self, queries, *rest)
     )
     for queries, expected in ((["red", "blue", "green"], [3]), (["red", " "], [2, 1, 1])):
         running.call(release.wait)

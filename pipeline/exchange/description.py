@@ -1,0 +1,35 @@
+"""What an export says about how its rows were made."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from framebank.pipeline.tables import read_json
+
+DESCRIPTION = "description.json"
+TIMES = "times.jsonl"
+# The attribute of an HDF5 file, and the key in Parquet's metadata.
+DESCRIPTION_KEY = "framebank"
+
+Description = dict[str, Any]
+
+
+def description_of(path: Path) -> Description:
+    """Empty unless framebank wrote the file or folder."""
+    if (file := path / DESCRIPTION).is_file():
+        content = read_json(file)
+        is_ours = isinstance(content, dict) and str(content.get("made_by")).startswith("framebank")
+        return json.loads(file.read_bytes()) if is_ours else {}
+    if path.is_dir() or path.suffix.lower() in (".npy", ".npz"):
+        return {}
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r", locking=False) as opened:
+            return json.loads(opened.attrs.get(DESCRIPTION_KEY, "{}"))
+    import pyarrow.parquet
+
+    with path.open("rb") as stream:
+        if stream.read(4) != b"PAR1":
+            raise ValueError("it is not HDF5, Parquet, .npy or .npz")
+        return json.loads((pyarrow.parquet.read_schema(stream).metadata or {}).get(DESCRIPTION_KEY.encode(), "{}"))
