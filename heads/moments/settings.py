@@ -55,7 +55,7 @@ class MomentSettings(Settings):
     query_layers: int = Field(2, ge=1, le=32)
     query_heads: int = Field(4, ge=1)
     query_speed: float = Field(0.15, gt=0)
-    """The text side's share of the learning rate."""
+    """The share of the learning rate for MGQP's text side, which overfits sooner than the baselines' linear ones."""
     bert: str = "distilbert/distilbert-base-uncased"
     """The text encoder of the variant `mmn`: a hub repository or a folder."""
     frozen_epochs: int = Field(4, ge=0)

@@ -8,6 +8,7 @@ import torch
 from framebank.heads.moments.annotations import Moment
 from framebank.heads.moments.head import Footage, MomentHead
 from framebank.heads.moments.mmn import contrastive_losses, iou_loss, resampled
+from framebank.heads.moments.queries import Mgqp
 from framebank.heads.moments.spans import RANKS, iou, moment_metrics, suppressed
 from framebank.heads.training.data import Arrays
 from framebank.heads.training.trainer import Task
@@ -50,8 +51,9 @@ class MomentTask(Task):
         self, model: MomentHead, training: list[Annotated], validation: list[Annotated], arrays: Arrays
     ) -> None:
         self.model, self.examples = model, len(training)
-        self.speeds = {"query.bert": 0.1, "query.contexts": 1, "query": model.settings.query_speed}
-        self.speeds["contrast_weights"] = 10
+        self.speeds = {"query.bert": 0.1, "query.contexts": 1, "contrast_weights": 10}
+        if isinstance(model.query, Mgqp):
+            self.speeds["query"] = model.settings.query_speed
         self._training, self._validation = training, validation
         self._held_out = [(video.footage(), video.texts) for video in validation]
         shape = len(training), model.settings.rows, vector_dim(training[0].feature)

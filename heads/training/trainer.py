@@ -69,7 +69,7 @@ class Trainer:
         history, settings = self._progress.history, self._settings
         if not history:
             self._validate()
-        while len(history) <= settings.epochs and len(history) - self._best()["epoch"] <= settings.patience:
+        while len(history) <= settings.epochs and self._epochs_without_gain() < settings.patience:
             self._epoch(len(history))
             self._validate()
             self._save_if_due()
@@ -126,6 +126,11 @@ class Trainer:
 
     def _best(self) -> dict[str, float]:
         return max(self._progress.history, key=lambda record: record[self._task.monitor])
+
+    def _epochs_without_gain(self) -> int:
+        """The start does not count: a lucky one would end a training that is slow to begin."""
+        results = [record[self._task.monitor] for record in self._progress.history[1:]]
+        return len(results) - 1 - int(np.argmax(results)) if results else 0
 
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self._task.model, "optimiser": self._optimiser}

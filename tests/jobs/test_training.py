@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import framebank
 from framebank.extractors.errors import FramebankError, UsageError
 from framebank.heads.retrieval.loading import load_head
+from framebank.heads.retrieval.tasks import LaffTask
 from framebank.heads.training import data
 from framebank.index.library import Library
 from tests.heads.world import captioned
@@ -175,3 +176,10 @@ def test_a_head_is_not_overwritten_unasked(here):
 def test_a_head_trained_on_a_gpu_learns(kind):
     train(kind=kind, settings={"lr": 1e-3, "epochs": 8, "batch_size": 32}, device="cuda")
     assert recall(head="head") > recall(pool="mean") + 3
+
+
+def test_a_lucky_start_does_not_end_a_training_that_is_gaining(monkeypatch):
+    results = iter([0.5, 0.1, 0.2, 0.3, 0.6, 0.4, 0.4, 0.9])
+    monkeypatch.setattr(LaffTask, "validate", lambda *_: {"mAP": next(results)})
+    report = train(settings={"patience": 2})
+    assert (report["best_epoch"], report["epochs"]) == (4, 6)
