@@ -9,6 +9,8 @@ import numpy as np
 GPU_LIMIT = 2048
 # Together they give 32,768 results, which is the top 5,000 with candidates to spare.
 _SLICES = 16
+# The fast scan otherwise gives each query one thread.
+_THREADS_SHARE_LISTS = 15
 
 
 def gpu_count() -> int:
@@ -29,6 +31,8 @@ class Placed:
 
     def __init__(self, index: faiss.Index) -> None:
         self.index = index
+        if isinstance(index, faiss.IndexIVFFastScan):
+            index.implem = _THREADS_SHARE_LISTS
         self._slices: list[list[faiss.Index]] = []
         if (gpus := gpu_count()) and isinstance(index, faiss.IndexIVFScalarQuantizer):
             count = -(-_SLICES // gpus) * gpus

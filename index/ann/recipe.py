@@ -1,7 +1,7 @@
 """Choosing an index's type, and training it.
 
-Texts lie far from the frames, and along few directions. So vectors are first mapped into a space in which
-distance is the error of a typical query's score; lists and codes that are fitted there serve such queries.
+Texts lie far from the frames. So vectors and queries are first mapped into a space in which both have the same
+covariance, which is where codes of a given length cause the least error in a typical query's scores.
 """
 
 import math
@@ -18,8 +18,8 @@ _MIN_CODE_BYTES = 16
 _MAX_CODE_BYTES = 256
 # A vector's id, and at most one unit's record.
 OVERHEAD_BYTES = 8 + 16
-# Of the queries' weight, this much is spread over all directions, for queries unlike the sample.
-_UNFORESEEN = 0.1
+# Beside the sample's weight of 1, this much is spread over all directions. Real queries are unlike any sample.
+_UNFORESEEN = 1.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Recipe:
 
     @property
     def sample_size(self) -> int:
-        return max(_FLAT_UP_TO, 48 * self.lists)
+        return max(_FLAT_UP_TO, 32 * self.lists)
 
 
 def fits(vectors: int, dim: int, budget: int) -> bool:
@@ -51,13 +51,13 @@ def choose(vectors: int, dim: int, budget: int) -> Recipe:
         least = vectors * (_MIN_CODE_BYTES + OVERHEAD_BYTES)
         raise FramebankError(f"{vectors:,} vectors need at least {math.ceil(least / 2**20):,} MiB; raise --memory")
     kept = min(dim, 2 * (min(affordable, _usual_code_bytes(dim)) // 8 * 8))
-    lists = 1 << max(0, min(round(math.log2(vectors) / 2) + 1, int(math.log2(vectors / 48))))
+    lists = 1 << max(0, min(round(math.log2(vectors) / 2 + 1.4), int(math.log2(vectors / 48))))
     # Both are four bits a dimension. The fast scan is for CPUs only, and needs enough points to train on.
     return Recipe(kept, lists, "SQ4" if devices.gpu_count() or vectors < 1000 else f"PQ{kept}x4fs")
 
 
 def _usual_code_bytes(dim: int) -> int:
-    return min(max(dim // 4, min(dim // 2, 64), _MIN_CODE_BYTES), _MAX_CODE_BYTES)
+    return min(max(3 * dim // 8, min(dim // 2, 64), _MIN_CODE_BYTES), _MAX_CODE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,13 @@ class Projection:
         weights, directions = np.linalg.eigh(sum(moments, _UNFORESEEN / width * np.eye(width)))
         stretch = directions * np.sqrt(weights)
         centred = sample - centre
-        kept = np.linalg.eigh(stretch.T @ (centred.T @ centred) @ stretch)[1][:, -dim:]
+        variances, kept = np.linalg.eigh(stretch.T @ (centred.T @ centred) @ stretch)
+        # The floor is for samples that span fewer directions than are kept.
+        variances, kept = np.maximum(variances[-dim:] / (variances.mean() or 1), 1e-3), kept[:, -dim:]
         # A random turn gives each dimension, and so each code, the same share of the variance.
-        kept = kept @ np.linalg.qr(np.random.default_rng(0).normal(size=(dim, dim)))[0]
-        return cls(centre, (stretch @ kept).astype(np.float32), ((stretch / weights) @ kept).astype(np.float32))
+        turn, balance = np.linalg.qr(np.random.default_rng(0).normal(size=(dim, dim)))[0], variances**0.25
+        maps = (stretch @ kept / balance) @ turn, ((stretch / weights) @ kept * balance) @ turn
+        return cls(centre, *(own.astype(np.float32) for own in maps))
 
     def vectors(self, vectors: np.ndarray) -> np.ndarray:
         return (vectors - self.centre) @ self.for_vectors
@@ -91,7 +94,7 @@ class Projection:
 def trained(recipe: Recipe, sample: np.ndarray) -> faiss.Index:
     """An empty index. `sample` is already projected."""
     index = faiss.index_factory(recipe.dim, recipe.factory, faiss.METRIC_INNER_PRODUCT)
-    options = {"niter": 10, "seed": 0, "min_points_per_centroid": 1, "gpu": devices.gpu_count()}
+    options = {"niter": 8, "seed": 0, "min_points_per_centroid": 1, "gpu": devices.gpu_count()}
     means = faiss.Kmeans(recipe.dim, recipe.lists, **options)
     means.train(sample)
     index.quantizer.add(means.centroids)

@@ -7,7 +7,7 @@ from framebank.index.ann.searcher import TUNED_TOP, Searcher
 from framebank.index.exact import Hit
 
 # Above the 0.98 that is promised, since real queries differ from any sample.
-TARGET_RECALL = 0.993
+TARGET_RECALL = 0.99
 _FIRST_CANDIDATES = 2 * TUNED_TOP
 _MAX_CANDIDATES = 200 * TUNED_TOP
 _STEP = 1.4

@@ -202,10 +202,9 @@ class Feature:
         return list(zip(self._ids_of(numbers), videos, strict=True))
 
     def _ids_of(self, numbers: np.ndarray) -> list[str]:
-        found: dict[int, str] = {}
-        for shard, local, own in self._by_shard(self.heads[numbers]):
-            found.update(zip(own, shard.texts("ids")[local], strict=True))
-        ids = [found[position] for position in self.heads[numbers].tolist()]
+        shards = self.shard_bounds.searchsorted(self.heads[numbers], "right") - 1
+        places = zip(shards.tolist(), (self.heads[numbers] - self.shard_bounds[shards]).tolist(), strict=True)
+        ids = [self.shards[shard].texts("ids")[entry] for shard, entry in places]
         for at in np.flatnonzero(self.catalogue.renamed[numbers]):
             ids[at] = distinguished(ids[at], int(self.catalogue.origins[numbers[at]]))
         return ids

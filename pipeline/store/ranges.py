@@ -1,10 +1,14 @@
 """Reading a few rows of each of many videos, as rescoring does."""
 
+import itertools
+
 import numpy as np
 
 from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
+
+_LOW_BITS = (1 << 32) - 1
 
 
 class Ranges:
@@ -23,17 +27,21 @@ class Ranges:
         """
         keys = runs((videos.astype(np.int64) << 32) + firsts, counts)
         parts = self._keys.searchsorted(keys, "right") - 1
-        shards, offsets = self._shards[parts], self._offsets[parts] + keys - self._keys[parts]
-        features, start, end = np.empty((len(keys), self._feature.dim), np.float16), *np.zeros((2, len(keys)))
-        shots = np.empty(len(keys), object) if labelled and self._feature.spec.shots else None
-        order = np.lexsort((offsets, shards))
-        for own in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(keys) else ():
-            shard, rows = self._feature.shards[shards[own[0]]], offsets[own]
-            opens = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-            spans = rows[opens].tolist(), np.diff(opens, append=len(rows)).tolist()
-            features[own] = shard.unchecked("features", *spans)
-            if labelled:
-                start[own], end[own] = (shard.unchecked(name, *spans)[:, 0] for name in ("start", "end"))
-            if shots is not None:
-                shots[own] = shard.shots_at(rows)
-        return Rows(features, start, end, shots)
+        places = (self._shards[parts].astype(np.int64) << 32) + self._offsets[parts] + keys - self._keys[parts]
+        order = np.argsort(places)
+        places = places[order]
+        opens = np.flatnonzero(np.diff(places, prepend=-2) != 1)
+        spans = np.c_[places[opens] & _LOW_BITS, np.diff(opens, append=len(places))].tolist()
+        numbers, first_spans = np.unique(places[opens] >> 32, return_index=True)
+        shards = [self._feature.shards[number] for number in numbers.tolist()]
+        datasets = ("features", "start", "end") if labelled else ("features",)
+        own_spans = itertools.pairwise([*first_spans.tolist(), len(spans)])
+        read = [shard.unchecked(datasets, spans[slice(*own)]) for shard, own in zip(shards, own_spans, strict=True)]
+
+        back, (features, *times) = np.argsort(order), map(b"".join, zip(*read, strict=True))
+        start, end = (np.frombuffer(own, "<f8")[back] for own in times) if labelled else np.zeros((2, len(keys)))
+        shots = None
+        if labelled and self._feature.spec.shots:
+            rows = np.split(places & _LOW_BITS, opens[first_spans[1:]])
+            shots = np.concatenate([shard.shots_at(own) for shard, own in zip(shards, rows, strict=True)])[back]
+        return Rows(np.frombuffer(features, "<f2").reshape(len(keys), -1)[back], start, end, shots)

@@ -144,19 +144,22 @@ class Shard:
         rows = np.flatnonzero(is_wanted[self._shot_numbers])
         return np.unique(holding["origin"][holding["offset"].searchsorted(rows, "right") - 1])
 
-    def unchecked(self, dataset: str, firsts: list[int], counts: list[int]) -> np.ndarray:
-        """Runs of rows of one dataset, joined. No checksum is compared, since each covers a whole entry.
+    def unchecked(self, datasets: Sequence[str], runs: Sequence[Sequence[int]]) -> list[bytes]:
+        """Per dataset, its runs of rows (first, count). No checksum is compared, since each covers a whole entry.
 
         They are read and not mapped: on NFS a mapped shard that another node compacts kills the process.
         """
-        dtype, at = np.dtype(_ROW_DATASETS[dataset]), self._positions[dataset]
-        size = dtype.itemsize * (self.dim if dataset == "features" else 1)
-        with _noticing_removal(self.path), self.path.open("rb", buffering=0) as file:
-            number, runs = file.fileno(), zip(firsts, counts, strict=True)
-            data = b"".join([os.pread(number, count * size, at + first * size) for first, count in runs])
-            return np.frombuffer(data, dtype).reshape(sum(counts), size // dtype.itemsize)
+        found = []
+        with _noticing_removal(self.path), open(self.path, "rb", buffering=0) as file:
+            number, rows = file.fileno(), sum(count for _, count in runs)
+            for name in datasets:
+                at, size = self._positions[name], 2 * self.dim if name == "features" else 8
+                found.append(b"".join([os.pread(number, count * size, at + first * size) for first, count in runs]))
+                if len(found[-1]) != rows * size:
+                    self._cut_short()
+        return found
 
-    def shots_at(self, rows: np.ndarray) -> np.ndarray:
+    def shots_at(self, rows: np.ndarray | slice) -> np.ndarray:
         return self.texts("shot_ids")[self._shot_numbers[rows]]
 
     @functools.cached_property
@@ -171,7 +174,7 @@ class Shard:
             unread = values.reshape(-1).view(np.uint8).data
             while unread:
                 unread = unread[file.readinto(unread) or self._cut_short() :]
-        shots = self.shots_at(np.arange(first, first + count)) if self.spec.shots else None
+        shots = self.shots_at(slice(first, first + count)) if self.spec.shots else None
         return Rows(features, start, end, shots)
 
     def _cut_short(self) -> int:
