@@ -1,9 +1,12 @@
 """Searching with an index. It never answers for rows that have changed: those are searched exactly."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from framebank.index.ann import devices
 from framebank.index.ann.files import Contents, Effort, Manifest, read_arrays, read_index, unit_checks
@@ -23,6 +26,17 @@ _VISITED_PER_CANDIDATE = 16
 
 class _Overtaken(Exception):
     """The rows on disk are not the ones that were indexed."""
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """FAISS and torch each bring an OpenMP, whose idle threads spin. Taking turns quickly, they halve each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def live_numbers(contents: Contents, feature: Feature) -> np.ndarray:
@@ -68,7 +82,8 @@ class Searcher:
         directions, scale = unit_length(queries).numpy(), max(1.0, top / TUNED_TOP) / self._live_share
         found = self._candidates(directions, top, math.ceil(effort.candidates * scale), effort.lists)
         try:
-            hits = [self._rescored(query[None], units, top) for query, units in zip(directions, found, strict=True)]
+            with _one_torch_thread():
+                hits = [self._rescored(own[None], units, top) for own, units in zip(directions, found, strict=True)]
         except (FileNotFoundError, _Overtaken):
             # The ordinary reader follows a compaction, and names a damaged shard.
             return best_hits(self._feature.blocks(), queries, top, pool)
