@@ -157,8 +157,8 @@ class Extractor(ABC):
             return torch.cat([before, contexts[list(own)].to(words.dtype), after], dim=1)
 
         with table.register_forward_hook(replaced):
-            # `a` is one token in every vocabulary.
-            return self.encode_text(["a " * count + text for text in texts])
+            # `the` is one token in each vocabulary. `a` is two in SigLIP's.
+            return self.encode_text(["the " * count + text for text in texts])
 
     def match(self, pixels: torch.Tensor, text: str) -> torch.Tensor:
         """Per picture, the probability that it shows the text, from a head that sees both together."""

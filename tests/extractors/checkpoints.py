@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torchvision.models.video.resnet import Bottleneck, VideoResNet
 
-PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "dog", "running", "word", "picture", "of", ",", "!"]
+PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "dog", "running", "word", "picture", "of", ",", "!"]
 PIECES += [*string.ascii_lowercase[1:], *(f"##{letter}" for letter in string.ascii_lowercase)]
 BERT = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT = BERT | {"image_size": 32, "patch_size": 16, "layer_norm_eps": 1e-6}

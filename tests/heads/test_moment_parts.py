@@ -149,11 +149,11 @@ def check_prompts(encoder):
     assert model.word_table().weight.grad is None
     assert torch.equal(torch.from_numpy(encoder.encode_texts(texts)), before)
 
-    # With the vector of the word `a` as its context, a prompt is the text that begins with that word.
+    # With the vector of the word `the` as its context, a prompt is the text that begins with that word.
     looked_up = []
     with model.word_table().register_forward_hook(lambda *call: looked_up.append(call[2][0, model.first_word].clone())):
-        expected = model.encode_text([f"a a {text}" for text in texts])
-    word = looked_up[0] if looked_up else model.word_table().weight[model.text_tower.tokenizer.encode("a")[0]]
+        expected = model.encode_text([f"the the {text}" for text in texts])
+    word = looked_up[0] if looked_up else model.word_table().weight[model.text_tower.tokenizer.encode("the")[0]]
     contexts = torch.stack([torch.zeros(2, len(word)), word.expand(2, -1)])
     assert torch.cosine_similarity(model.encode_prompts(texts, contexts, [1, 1]), expected).min() > 0.99999
 
