@@ -43,9 +43,11 @@ def scaling(scratch: Path) -> None:
         for number in range(100 * workers):
             (folder / f"{number}.mp4").hardlink_to(video)
         report = framebank.extract(folder, scratch / f"store{workers}", models="waiting", ray="local", workers=workers)
-        rates.append(_rate(report))
-    one, sixteen = rates
-    print(f"a model that waits: 1 worker {one:.2f} rows/s, 16 {sixteen:.2f}: {sixteen / one / 16:.2f} of linear")
+        # A lone worker takes a lane per core, so the rates are per lane.
+        lanes = sum(int(worker["lanes"]) for worker in report.workers)
+        rates.append(_rate(report) / lanes)
+        print(f"a model that waits: {workers} workers with {lanes} lanes, {_rate(report):.2f} rows/s")
+    print(f"{rates[1] / rates[0]:.2f} of linear")
 
 
 def rerun(scratch: Path) -> None:

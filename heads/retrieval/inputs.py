@@ -21,10 +21,13 @@ class Input(NamedTuple):
     """Whether a long unit gives frames from all over it, or its first."""
 
     def of(self, block: Block) -> torch.Tensor:
-        rows = torch.from_numpy(block.rows.features).float().view(block.bounds[-1], -1, self.dim).mean(1)
-        rows, counts = F.normalize(rows) if self.unit_rows else rows, np.diff(block.bounds)[:, None]
+        rows, counts = torch.from_numpy(block.rows.features).float(), np.diff(block.bounds)[:, None]
+        if rows.shape[1] != self.dim:
+            rows = rows.view(len(rows), -1, self.dim).mean(1)
+        if self.unit_rows:
+            rows = rows / rows.norm(dim=1, keepdim=True).clamp_min(1e-12)
         if not self.frames:
-            return torch.from_numpy(np.add.reduceat(rows.numpy(), block.bounds[:-1]) / counts).float()[:, None]
+            return F.embedding_bag(torch.arange(len(rows)), rows, torch.from_numpy(block.bounds[:-1]))[:, None]
         places = np.arange(min(self.frames, counts.max()))
         stride = np.maximum((counts - 1) / max(self.frames - 1, 1), 1) if self.thinned else 1
         chosen = block.bounds[:-1, None] + np.minimum((places * stride + 1e-6).astype(int), counts - 1)
