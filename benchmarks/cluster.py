@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -95,7 +94,7 @@ def _seconds(job) -> float:
 
 
 def manifest(scratch: Path) -> None:
-    """Ten million clips of one file, interrupted once all are planned."""
+    """Ten million clips of one file, interrupted after two minutes."""
     video = write_video(scratch / "v.mp4")
     with (scratch / "list.csv").open("w") as file:
         file.write("path,id\n")
@@ -103,21 +102,15 @@ def manifest(scratch: Path) -> None:
     os.environ["SECONDS_PER_ROW"] = "1"
     command = [sys.executable, "-m", "framebank", "extract", "list.csv", "--store=store", "--model=waiting"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    driver, began, peak = (
-        psutil.Popen(command, cwd=scratch, env=environment, stderr=subprocess.PIPE, text=True),
-        time.time(),
-        0,
-    )
-    planned = threading.Thread(target=lambda: any("/10,000,000 videos" in line for line in driver.stderr))
-    planned.start()
-    while planned.is_alive():
-        peak = max(peak, driver.memory_info().rss)
-        planned.join(1)
+    driver, memory = psutil.Popen(command, cwd=scratch, env=environment, stderr=subprocess.DEVNULL), []
+    for _ in range(4):
+        time.sleep(30)
+        memory.append(driver.memory_info().rss >> 20)
     driver.terminate()
     driver.wait()
     report = json.loads(next(scratch.glob("store/runs/*.json")).read_text())
     print(f"a manifest of ten million: first video after {report['startup_seconds']:.1f} s, ", end="")
-    print(f"all planned after {time.time() - began:.0f} s, the driver's peak {peak >> 20} MiB")
+    print(f"{report['found']:,} planned; the driver's MiB every 30 s: {memory}")
 
 
 if __name__ == "__main__":

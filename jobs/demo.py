@@ -34,7 +34,8 @@ def run_demo(folder: Path | None, store: Path, queries: Sequence[str]) -> tuple[
 def _film(path: Path, paint: Callable[[ImageDraw.ImageDraw, float], None]) -> None:
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", _RATE)
-        stream.width, stream.height, stream.pix_fmt = _WIDTH, _HEIGHT, "yuv420p"
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = _WIDTH, _HEIGHT, "yuv420p"
         for number in range(_RATE * _SECONDS):
             image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
             paint(ImageDraw.Draw(image), number / _RATE)

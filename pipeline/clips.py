@@ -52,16 +52,17 @@ def _write(
 ) -> None:
     wanted = np.unique(timeline.frames_at(np.arange(start, end, 1 / _MAX_RATE)))
     stream = target.add_stream("libx264", 30, {"preset": "ultrafast", "crf": "26"} if side else {"crf": "18"})
-    stream.pix_fmt, stream.codec_context.time_base = "yuv420p", Fraction(1, _TICKS)
-    stream.codec_context.colorspace, stream.codec_context.thread_count = _BT709, 1 if side else 0
+    encoder = stream.codec_context
+    encoder.pix_fmt, encoder.time_base = "yuv420p", Fraction(1, _TICKS)
+    encoder.colorspace, encoder.thread_count = _BT709, 1 if side else 0
     has_sound = any(own.codec_context for own in video.container.streams.audio)
     sound = target.add_stream("aac", _SOUND_RATE, layout="stereo") if has_sound else None
     ticks = np.round(np.maximum(timeline.times[wanted] - start, 0) * _TICKS).astype(int).tolist()
     for tick, picture in zip(ticks, pyav_pictures(video, timeline, wanted), strict=True):
-        if not stream.codec_context.is_open:
-            stream.width, stream.height = (max(2, own // 2 * 2) for own in shown_size(picture, side))
+        if not encoder.is_open:
+            encoder.width, encoder.height = (max(2, own // 2 * 2) for own in shown_size(picture, side))
         frame = av.VideoFrame.from_ndarray(picture.pixels.permute(1, 2, 0).contiguous().numpy(), "rgb24")
-        frame = frame.reformat(stream.width, stream.height, "yuv420p", dst_colorspace=_BT709, threads=1)
+        frame = frame.reformat(encoder.width, encoder.height, "yuv420p", dst_colorspace=_BT709, threads=1)
         frame.pts, frame.time_base = tick, Fraction(1, _TICKS)
         target.mux(stream.encode(frame))
     # Once more at the end, since a frame may be on screen for long.

@@ -112,6 +112,9 @@ def _main_stream(container: InputContainer) -> VideoStream:
     streams = [stream for stream in streams if stream.codec_context is not None]
     if not streams:
         raise VideoError("there is no decoder for its video codec")
-    stream = max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.width * s.height))
-    check_picture_size(stream.width, stream.height)
+    stream = max(
+        streams,
+        key=lambda s: (bool(s.disposition & Disposition.default), s.codec_context.width * s.codec_context.height),
+    )
+    check_picture_size(stream.codec_context.width, stream.codec_context.height)
     return stream

@@ -96,8 +96,9 @@ def _test_clips() -> Iterator[str]:
             path = str(Path(folder, f"{matrix}-{colour_range}.mp4"))
             with av.open(path, "w") as container:
                 stream = container.add_stream("libx264", 25, {"preset": "veryfast"})
-                stream.width, stream.height, stream.pix_fmt = 360, 264, "yuv420p"
-                stream.codec_context.colorspace, stream.codec_context.color_range = matrix, colour_range
+                encoder = stream.codec_context
+                encoder.width, encoder.height, encoder.pix_fmt = 360, 264, "yuv420p"
+                encoder.colorspace, encoder.color_range = matrix, colour_range
                 for number in range(12):
                     frame = av.VideoFrame.from_ndarray(noise[5 * number : 5 * number + 264], "rgb24")
                     container.mux(stream.encode(frame))
