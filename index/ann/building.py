@@ -83,8 +83,7 @@ def build(space: Space, options: Options, run_parts: PartRunner) -> dict[str, An
         manifest.budget, new = budget, np.arange(len(feature))
 
     if options.ids is not None:
-        feature.require(options.ids)
-        new = np.intersect1d(new, [feature.number_of(video) or 0 for video in feature.videos_of(options.ids).values()])
+        new = np.intersect1d(new, [feature.number_of(video) or 0 for video in feature.require(options.ids).values()])
     if tasks := _tasks(folder, manifest, feature, new):
         manifest.parts = [name for name in manifest.parts if name != tasks[0].extends] + list(run_parts(tasks))
     searcher = Searcher(Index(folder, manifest), feature)

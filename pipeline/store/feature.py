@@ -162,10 +162,12 @@ class Feature:
         numbers = [self.number_of(video) for video in sorted(set(self.videos_of(ids).values()))]
         return digest(self.generations[np.array(numbers, int)].tobytes())
 
-    def require(self, ids: Iterable[str]) -> None:
-        """Raise unless all these videos or shots are there."""
+    def require(self, ids: Iterable[str]) -> dict[str, str]:
+        """`videos_of`, but all these videos or shots must be there."""
         wanted = set(ids)
-        self._require_none(wanted - self.videos_of(wanted).keys())
+        found = self.videos_of(wanted)
+        self._require_none(wanted - found.keys())
+        return found
 
     def blocks_of(self, numbers: np.ndarray) -> Iterator[Block]:
         for group in self.in_disk_order(numbers):
