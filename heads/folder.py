@@ -69,12 +69,13 @@ class RequiredFeature(pydantic.BaseModel):
         ]
         if fitting:
             return max(store.joined(fitting), key=self._preference)
+        if not same_model:
+            raise FramebankError(f"{who}: needs {self.spec.name}, which {store.path} lacks; extract it first")
         causes = []
         for feature in same_model:
             difference = "; ".join(self.differences(feature.spec)) or f"no rows of {self.dim} values"
             causes.append(f"{feature.name} has {difference}")
-        cause = f"was made differently: {'. '.join(causes)}" if causes else "is not there"
-        raise FramebankError(f"{who}: needs {self.spec.name}, which in {store.path} {cause}")
+        raise FramebankError(f"{who}: needs {self.spec.name}, but in {store.path}, {'. '.join(causes)}")
 
     def _preference(self, feature: Feature) -> tuple[bool, bool, int]:
         return feature.spec.shots, any(member.spec == self.spec for member in feature.members), len(feature)

@@ -116,7 +116,7 @@ def test_a_head_works_on_shots_and_refuses_features_that_were_made_differently(h
     with pytest.raises(FramebankError, match=r"needs noise@1fps.* has weights bbbb, not aaaa; int8 True, not False"):
         framebank.search("w1", "other", head="head")
     shutil.rmtree("shots/plain@1fps-shots")
-    with pytest.raises(FramebankError, match=r"needs plain@1fps.* is not there"):
+    with pytest.raises(FramebankError, match=r"needs plain@1fps, which .* lacks; extract it first"):
         framebank.search("w1", "shots", head="head")
 
 
