@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import re
+import sys
 from collections.abc import Sequence
 
 import psutil
@@ -38,6 +39,8 @@ def local_devices(device: str) -> list[str]:
 
     `auto` passes over GPUs that torch cannot use, and says why. Naming such a GPU raises FramebankError.
     """
+    if device == "mps" and sys.platform != "darwin":
+        raise FramebankError("--device mps: that is the GPU of a Mac; choose auto, cpu or cuda")
     if device in ("cpu", "mps"):
         return [device]
     gpus = nvidia.survey()

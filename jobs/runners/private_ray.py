@@ -133,6 +133,11 @@ def _init(ray: Any, address: str, options: dict[str, Any]) -> None:
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
     except Exception as error:  # Ray has no one class for these
+        if address == "auto" and isinstance(error, ConnectionError):  # Ray's advice names an option of its own
+            raise FramebankError(
+                "--ray auto: no running Ray was found on this machine. Run the command on a node of the cluster, "
+                "or pass --ray local to start one"
+            ) from error
         raise FramebankError(f"--ray {address}: {str(error).strip().splitlines()[0]}") from error
     finally:
         # Ray's own handler would end the driver before its workers have committed.

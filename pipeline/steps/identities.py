@@ -85,9 +85,14 @@ class Identities:
     def close(self) -> None:
         self._claims.close()
 
-    def mark_unchanged(self, feature: Feature, numbers: np.ndarray) -> None:
-        if len(numbers):
-            self._unchanged[feature.name][numbers] = True
+    def mark_unchanged(self, feature: Feature, numbers: np.ndarray) -> int:
+        """Mark stored videos as unchanged, and count those that were not yet. A manifest may list one many times."""
+        if not len(numbers):
+            return 0
+        is_marked = self._unchanged[feature.name]
+        newly_marked = np.unique(numbers[~is_marked[numbers]])
+        is_marked[newly_marked] = True
+        return len(newly_marked)
 
     def is_taken(self, origin: int) -> bool:
         """Tell whether a source of this job is that video."""

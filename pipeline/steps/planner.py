@@ -108,9 +108,9 @@ class Planner:
             matches = positions_in(values, stamps)
             failing = positions_in(self._failing[feature.name], feature.catalogue.origins[videos[matches]]) >= 0
             stored &= (matches >= 0) & ~failing
-        self._identities.mark_unchanged(feature, videos[matches[stored]])
-        self.tally.found += int(stored.sum())
-        self.tally.unchanged += int(stored.sum())
+        unchanged = self._identities.mark_unchanged(feature, videos[matches[stored]])
+        self.tally.found += unchanged
+        self.tally.unchanged += unchanged
         described = [
             position for position in np.flatnonzero(stored).tolist() if self._may_change_metadata(chunk[position])
         ]

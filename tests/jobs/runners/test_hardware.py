@@ -132,3 +132,9 @@ def test_a_driver_without_a_gpu_is_no_fault(monkeypatch, caplog):
     assert (hardware.local_devices("auto"), caplog.messages) == (["cpu"], [])
     with pytest.raises(FramebankError, match="CUDA_VISIBLE_DEVICES=''"):
         hardware.local_devices("cuda")
+
+
+def test_a_macs_gpu_is_refused_elsewhere(monkeypatch):
+    monkeypatch.setattr("sys.platform", "linux")
+    with pytest.raises(FramebankError, match="that is the GPU of a Mac"):
+        hardware.local_devices("mps")

@@ -46,3 +46,12 @@ def test_the_switch_and_the_environment_are_restored(calls, monkeypatch):
         assert "SET_BY_RAY" not in os.environ
     assert constants.ENABLE_RAY_CLUSTER is True
     assert calls == ["local", "shutdown"]
+
+
+def test_auto_without_a_running_ray_says_what_to_do(calls):
+    def init(**_):
+        raise ConnectionError("Could not find any running Ray instance. Please set the `--address` flag")
+
+    sys.modules["ray"].init = init
+    with pytest.raises(FramebankError, match=r"no running Ray was found .* or pass --ray local"), connected("auto"):
+        pass

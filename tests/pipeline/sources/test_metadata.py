@@ -114,8 +114,9 @@ def test_the_rows_of_one_video_give_it_several_captions(collection, here):
     write_colours("new.mp4", "red")
     rows = [f"{name}.mp4,{text}" for text in ("one", "two") for name in ("red", "new", "green", "blue")]
     (here / "captions.csv").write_text("\n".join(["path,text", *rows]))
-    for _ in range(2):
-        framebank.extract("captions.csv", "store")
+    for already_stored in (3, 4):
+        extraction = framebank.extract("captions.csv", "store")
+        assert (extraction.found, extraction.unchanged) == (4, already_stored)
         assert [framebank.open("store").metadata(name)["text"] for name in ("red", "new")] == ['["one", "two"]'] * 2
     report = framebank.train("laff", "store", None, "head", captions="text", settings={"epochs": 1})
     assert report["captions"] + report["validation_captions"] == 8
