@@ -10,9 +10,13 @@ from framebank.extractors import registry
 from framebank.extractors.weights import is_cached
 from framebank.jobs.doctor import probes, samples
 from framebank.jobs.doctor.findings import Checkup, Finding
-from framebank.jobs.extraction import extract
 from framebank.jobs.runners import hardware, nvidia
+from framebank.jobs.runners.job import Job
+from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import Report
+from framebank.pipeline.sources.listing import Sources
+from framebank.pipeline.steps.choosing import FeatureOptions, choose_embeddings
+from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")
 
@@ -107,7 +111,10 @@ def _trial(video: Path, store: Path, model: str, device: str, devices: list[str]
     folder.mkdir()
     for number in range(_VIDEOS_PER_CORE * hardware.usable_cores() + _VIDEOS_PER_GPU * gpu_count):
         (folder / f"{number}.mp4").hardlink_to(video)
-    report = extract(folder, store, models=model, device=device)
+    # Not `extract`, which goes on to prepare text search. The random weights have no text side.
+    opened = Store(store, create=True)
+    steps = choose_embeddings(opened, [registry.ModelChoice.parse(model)], FeatureOptions())
+    report = Job(opened, Sources(folder), steps, RunOptions(device)).run()
     if report.failures:
         raise FramebankError(f"{report.failed} of its videos failed: {report.failures[0]['error']}")
     return report

@@ -57,7 +57,7 @@ def failures(result):
     return {finding.check: finding.cure for finding in result.findings if finding.status == "failed"}
 
 
-def test_a_sound_machine_passes_with_random_weights(small, monkeypatch, tmp_path, capsys):
+def test_a_sound_machine_passes_with_random_weights(small, monkeypatch, tmp_path, capsys, caplog):
     monkeypatch.setattr(checkup, "is_cached", lambda card: False)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert app(["doctor", "--device", "cpu", "--json"], standalone_mode=False) == 0
@@ -68,6 +68,7 @@ def test_a_sound_machine_passes_with_random_weights(small, monkeypatch, tmp_path
     assert findings["rows"]["figures"]["lowest_cosine"] >= 0.999
     assert (findings["speed"]["figures"]["limit"], findings["speed"]["figures"]["rows"]) == ("model", 30)
     assert not list(tmp_path.glob("framebank-*"))
+    assert "cannot encode texts" not in caplog.text
 
 
 @pytest.mark.gpu
