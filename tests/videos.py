@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import subprocess
+import tempfile
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 SHARED = Path(__file__).parents[2] / "shared"
 needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="the ffmpeg command is not installed")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside the checkout")
+LOWEST_HERTZ, HERTZ_PER_SECOND = 400, 50
 
 
 def numbered(number, size):
@@ -88,6 +90,31 @@ def textured(number, size):
 def ffmpeg(*arguments, timeout=None):
     command = ["ffmpeg", "-nostdin", "-v", "error", "-y", *map(str, arguments)]
     return subprocess.run(command, check=True, capture_output=True, timeout=timeout).stdout
+
+
+def write_clock(path, seconds, *options, rate=10):
+    """A video whose picture and sound both tell the time: frames are numbered, and each second has its own pitch.
+
+    `options` are ffmpeg's for the output.
+    """
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        np.stack([numbered(number, (64, 48)) for number in range(seconds * rate)]).tofile(f"{folder}/frames")
+        times = np.arange(seconds * 48_000) / 48_000
+        tones = 0.5 * np.sin(2 * np.pi * (LOWEST_HERTZ + HERTZ_PER_SECOND * np.floor(times)) * times)
+        tones.astype("<f4").tofile(f"{folder}/tones")
+        frames = f"-f rawvideo -pix_fmt rgb24 -s 64x48 -r {rate} -i".split()
+        sound = ["-f", "f32le", "-ar", "48000", "-i"]
+        ffmpeg(*frames, f"{folder}/frames", *sound, f"{folder}/tones", "-pix_fmt", "yuv420p", *options, path)
+    return Path(path)
+
+
+def second_in(samples):
+    """From some of a clock's sound at 48 kHz. Silence gives None."""
+    if np.abs(samples).max() < 0.1:
+        return None
+    hertz = np.abs(np.fft.rfft(samples)).argmax() * 48_000 / len(samples)
+    return round((hertz - LOWEST_HERTZ) / HERTZ_PER_SECOND)
 
 
 def decoder_named(name):

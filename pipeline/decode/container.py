@@ -8,7 +8,7 @@ import av
 from av.codec.context import Flags
 from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
-from av.stream import Discard, Disposition
+from av.stream import Discard, Disposition, Stream
 from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
@@ -87,7 +87,7 @@ class Video:
         An empty packet repeats a frame, and must not reach the decoder.
         """
         position = 0
-        for packet in self._demux():
+        for packet in demuxed(self.container, self.stream, self._note_error):
             self.tick()
             self.file.check_reads()
             if self.format == "mpegts" and packet.pos is not None:
@@ -99,18 +99,8 @@ class Video:
                 yield packet
         self.file.check_reads()
 
-    def _demux(self) -> Iterator[av.Packet]:
-        """Yield FFmpeg's packets up to the end of the file, or up to bytes that it cannot read."""
-        while True:
-            try:
-                yield from self.container.demux(self.stream)
-            except av.error.BlockingIOError:
-                continue  # FFmpeg has passed over bytes that are no packet, and asks to be called again
-            except _UNREADABLE:
-                self.ended_on_error = True
-            except IndexError:
-                pass  # PyAV, when a stream appeared mid-file, raises this after the last packet
-            return
+    def _note_error(self) -> None:
+        self.ended_on_error = True
 
     def reopen(self) -> None:
         """Go back to the first packet, which seeking cannot promise. The decoder stays if a flush resets it."""
@@ -133,6 +123,22 @@ class Video:
         self.file.close()
         # A read that failed is the true cause of whatever else went wrong.
         self.file.check_reads()
+
+
+def demuxed(
+    container: InputContainer, stream: Stream, on_unreadable: Callable[[], None] = lambda: None
+) -> Iterator[av.Packet]:
+    """Yield a stream's packets up to the end of the file, or up to bytes that FFmpeg cannot read."""
+    while True:
+        try:
+            yield from container.demux(stream)
+        except av.error.BlockingIOError:
+            continue  # FFmpeg has passed over bytes that are no packet, and asks to be called again
+        except _UNREADABLE:
+            on_unreadable()
+        except IndexError:
+            pass  # PyAV, when a stream appeared mid-file, raises this after the last packet
+        return
 
 
 def check_picture_size(width: int, height: int) -> None:

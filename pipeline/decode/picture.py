@@ -75,10 +75,15 @@ def cropped(pixels: torch.Tensor, crop: Crop) -> torch.Tensor:
 
 
 class PictureMaker:
-    """Turns one video's decoded frames into pictures, reusing its converters."""
+    """Turns one video's decoded frames into pictures, reusing its converters.
 
-    def __init__(self, crop: Crop) -> None:
+    With `preview_side`, a longer side may be shrunk to that on the way. It is much quicker, and not for models.
+    """
+
+    def __init__(self, crop: Crop, preview_side: int | None = None) -> None:
         self._crop = crop
+        # The crop counts the stored pixels.
+        self._preview_side = None if any(crop) else preview_side
         self._reformatter = VideoReformatter()
         self._converter: tuple[dict[str, str], av.filter.Graph] | None = None
 
@@ -106,7 +111,14 @@ class PictureMaker:
         return pixels.permute(2, 0, 1)
 
     def _converted(self, frame: VideoFrame, pixel_format: str) -> VideoFrame:
-        return self._reformatter.reformat(frame, format=pixel_format, interpolation=Interpolation.BICUBIC, threads=1)
+        width, height = self._size_for(frame)
+        return self._reformatter.reformat(
+            frame, width, height, pixel_format, interpolation=Interpolation.BICUBIC, threads=1
+        )
+
+    def _size_for(self, frame: VideoFrame) -> tuple[int, int]:
+        scale = min(1, self._preview_side / max(frame.width, frame.height)) if self._preview_side else 1
+        return max(1, round(frame.width * scale)), max(1, round(frame.height * scale))
 
     def _rgb(self, frame: VideoFrame) -> VideoFrame:
         """Convert a frame to 8-bit RGB as the ffmpeg command does.
@@ -115,7 +127,8 @@ class PictureMaker:
         """
         pixel_format = frame.format
         is_subsampled = pixel_format.chroma_width(64) < 64 or pixel_format.chroma_height(64) < 64
-        if not is_subsampled or (pixel_format.name in _NEAREST_CHROMA_FORMATS and frame.height % 2 == 0):
+        takes_nearest = pixel_format.name in _NEAREST_CHROMA_FORMATS and frame.height % 2 == 0
+        if not is_subsampled or takes_nearest or self._preview_side:
             return self._converted(frame, "rgb24")
         frame.color_trc = frame.color_primaries = _UNTAGGED  # the filter refuses reserved values
         layout = _layout(frame)

@@ -12,14 +12,20 @@ from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.images import decode_image
 from framebank.pipeline.decode.opening import open_video, pictures_of, timeline_of
 from framebank.pipeline.decode.picture import Picture
+from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.sources.source import Source
 
 
-def pictures_at(source: Source | str, times: Sequence[float]) -> Iterator[tuple[list[int], Picture]]:
-    """Yield each picture that is on screen at some of `times`, after the positions of those times in the list."""
+def pictures_at(
+    source: Source | str, times: Sequence[float], timeline: Timeline | None = None
+) -> Iterator[tuple[list[int], Picture]]:
+    """Yield each picture that is on screen at some of `times`, after the positions of those times in the list.
+
+    A known `timeline` spares reading it again.
+    """
     try:
         with open_video(source) as video:
-            timeline = timeline_of(video, [(time, time) for time in times])
+            timeline = timeline or timeline_of(video, [(time, time) for time in times])
             frames = timeline.frames_at(times)
             wanted = np.unique(frames)
             for frame, picture in zip(wanted, pictures_of(video, timeline, wanted, pyav_pictures), strict=True):

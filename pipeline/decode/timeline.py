@@ -21,8 +21,8 @@ EPSILON = 1e-6
 MAX_LOST_SECONDS = 1.0
 _DEFAULT_FRAME_SECONDS = 1 / 25
 # In a broadcast stream a longer jump is a splice, not a pause; the ffmpeg command draws the same line.
-_SPLICE_SECONDS = 10
-_SPLICED_FORMATS = ("mpegts", "mpeg")
+SPLICE_SECONDS = 10
+SPLICED_FORMATS = ("mpegts", "mpeg")
 _FORMATS_WITHOUT_DURATIONS = ("flv", "asf")
 # These keep only decoding times. The presentation times that PyAV makes up for them can be a frame off.
 _FORMATS_WITHOUT_PTS = ("avi", "asf")
@@ -155,7 +155,7 @@ def decode_packet(video: Video, packet: av.Packet | None) -> list[VideoFrame] | 
 def _is_spliced(video: Video, dts: np.ndarray) -> bool:
     """Tell whether a broadcast stream's clock jumps, as where two recordings were joined."""
     steps = np.diff(dts[dts != MISSING_TIMESTAMP]) * video.seconds_per_tick
-    return video.format in _SPLICED_FORMATS and bool(((steps < 0) | (steps > _SPLICE_SECONDS)).any())
+    return video.format in SPLICED_FORMATS and bool(((steps < 0) | (steps > SPLICE_SECONDS)).any())
 
 
 def _timestamps_identify_frames(video: Video, pts: np.ndarray) -> bool:
@@ -202,7 +202,7 @@ def _count_frames(video: Video, spliced: bool) -> Timeline:
     if not spliced and not np.isnan(timestamps).any():
         timestamps = np.sort(timestamps)
     step_seconds = np.diff(timestamps) * video.seconds_per_tick
-    is_plausible = (step_seconds >= 0) & (step_seconds <= (_SPLICE_SECONDS if spliced else np.inf))
+    is_plausible = (step_seconds >= 0) & (step_seconds <= (SPLICE_SECONDS if spliced else np.inf))
     if 2 * (step_seconds[is_plausible] > EPSILON).sum() > len(step_seconds):
         step_seconds[~is_plausible] = np.median(step_seconds[is_plausible & (step_seconds > 0)])
         times = np.concatenate([[0], np.cumsum(step_seconds)])
