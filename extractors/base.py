@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import logging
 from abc import ABC, abstractmethod
@@ -166,6 +167,17 @@ class Extractor(ABC):
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         """Return one vector per text, comparable with the embeddings by cosine."""
         raise UsageError(f"{self.checkpoint.card.name} has no text side, so it cannot be searched by text")
+
+    def token_ids(self, text: str) -> list[int] | None:
+        """Return the tokens of a text that `encode_text` reads, or None if that is not known."""
+        return None
+
+    def part_read(self, text: str) -> str:
+        """Return as much of a text as `encode_text` reads, which is all of it unless it has too many tokens."""
+        ids = self.token_ids(text)
+        if ids is None or ids != self.token_ids(f"{text} more"):
+            return text
+        return text[: bisect.bisect(range(len(text)), False, key=lambda length: self.token_ids(text[:length]) == ids)]
 
     def word_table(self) -> torch.nn.Embedding | None:
         """Return the module in which `encode_text` looks up its tokens, or None if no prompts can be learned."""

@@ -55,6 +55,9 @@ class Blip(ModuleExtractor):
         ids, mask = self._tokenizer([lavis.cleaned(text) for text in texts], self.text.config.max_position_embeddings)
         return self.text_proj(self._placed_text_model()(ids, mask).last_hidden_state[:, 0])
 
+    def token_ids(self, text: str) -> list[int]:
+        return self._tokenizer([lavis.cleaned(text)], self.text.config.max_position_embeddings)[0][0].tolist()
+
     def word_table(self) -> torch.nn.Embedding:
         return self.text.embeddings.word_embeddings
 

@@ -117,6 +117,9 @@ class Blip2Queries(FirstStage):
         words, mask = self._embedded(texts, len(self.positions))
         return self.text_projection(self.qformer(words, query_length=0, attention_mask=mask).last_hidden_state[:, 0])
 
+    def token_ids(self, text: str) -> list[int]:
+        return self._tokenizer([lavis.cleaned(text)], len(self.positions))[0][0].tolist()
+
     def word_table(self) -> torch.nn.Embedding:
         return self.words
 

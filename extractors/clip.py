@@ -81,6 +81,9 @@ class Clip(Extractor):
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         return self.text_tower.encode(texts)
 
+    def token_ids(self, text: str) -> list[int]:
+        return self.text_tower.token_ids(text)
+
     def word_table(self) -> torch.nn.Embedding:
         return torch.nn.Embedding.from_pretrained(self.text_tower.words)
 
@@ -179,6 +182,9 @@ class OpenClip(ModuleExtractor):
 
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         return self._model.encode_text(self._tokenizer(list(texts)).to(self.device), normalize=False)
+
+    def token_ids(self, text: str) -> list[int]:
+        return self._tokenizer([text])[0].tolist()
 
     def word_table(self) -> torch.nn.Embedding | None:
         return getattr(getattr(self._model, "text", self._model), "token_embedding", None)

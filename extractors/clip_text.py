@@ -113,6 +113,10 @@ class ClipText(TextTower):
             vectors.update(zip(leaves, self._leaf_vectors(blocks, nodes, leaves, contexts), strict=True))
         return torch.stack([vectors[sequence] for sequence in sequences])
 
+    def token_ids(self, text: str) -> list[int]:
+        """Return the tokens of a text that there is room for, without the start and end tokens."""
+        return list(self._vocabulary.token_ids(text))[: self._max_tokens - 2]
+
     def _tokenized(self, texts: Sequence[str], context_length: int, context_indices: Sequence[int]) -> list[TokenIds]:
         """Return each text's token ids. The ids beyond the vocabulary stand for the contexts' vectors, in order."""
         room = self._max_tokens - 2  # the start and end tokens take two places

@@ -123,6 +123,9 @@ class XClip(_TransformersModel):
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         return self.text_tower.encode(texts)
 
+    def token_ids(self, text: str) -> list[int]:
+        return self.text_tower.token_ids(text)
+
     @functools.cached_property
     def text_tower(self) -> ClipText:
         """Load the text encoder on first use."""

@@ -86,6 +86,9 @@ class Siglip(Extractor):
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         return self.text_tower.encode(texts)
 
+    def token_ids(self, text: str) -> list[int]:
+        return self.text_tower.tokenizer.token_ids(text)
+
     def word_table(self) -> torch.nn.Embedding:
         return self.text_tower.words
 

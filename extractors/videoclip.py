@@ -44,3 +44,6 @@ class VideoClip(Extractor):
         # The mean is over the words and [SEP], without [CLS].
         tokens, weights = self.text(ids, mask).last_hidden_state[:, 1:], mask[:, 1:, None]
         return (tokens * weights).sum(1) / weights.sum(1)
+
+    def token_ids(self, text: str) -> list[int]:
+        return self._tokenizer([text], _MAX_TEXT_TOKENS)[0][0].tolist()

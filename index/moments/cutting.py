@@ -16,10 +16,12 @@ _ID_CHARACTERS = 50
 def clip_paths(hits: Sequence[Hit], folder: Path) -> list[Path]:
     """Name a file in the folder for each hit, by its rank, its video and its seconds."""
     digits = max(2, len(str(len(hits))))
-    return [
-        folder / f"{rank:0{digits}}_{folder_safe(hit.video[-_ID_CHARACTERS:])}_{hit.start:.1f}-{hit.end:.1f}.mp4"
-        for rank, hit in enumerate(hits, start=1)
-    ]
+    names = (clip_name(hit.video, hit.start, hit.end) for hit in hits)
+    return [folder / f"{rank:0{digits}}_{name}" for rank, name in enumerate(names, start=1)]
+
+
+def clip_name(video: str, start: float, end: float) -> str:
+    return f"{folder_safe(video[-_ID_CHARACTERS:])}_{start:.1f}-{end:.1f}.mp4"
 
 
 def write_clips(store: Store, hits_by_path: dict[Path, Hit]) -> None:

@@ -71,6 +71,13 @@ class HeadSpace(Space):
                 source.follow(store)
             self._catch_up()
 
+    @property
+    def frame_space(self) -> FeatureSpace:
+        return self._sources[self._timing_feature]
+
+    def part_read(self, text: str) -> str:
+        return min((encoder.loaded.part_read(text) for encoder in self._encoders), key=len)
+
     def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
         vectors = [encoder.encode_texts(texts, self._store) for encoder in self._encoders]
         if self._timing_encoder is not None:
@@ -84,7 +91,7 @@ class HeadSpace(Space):
         raise UsageError(f"{self.name}: a head takes a text or a stored video; search a feature by image")
 
     def narrowed(self, queries: Sequence[Query], hits: list[list[Hit]]) -> list[list[Hit]]:
-        source = self._sources[self._timing_feature]
+        source = self.frame_space
         if isinstance(queries[0], Like):
             source_vectors = source.encode(queries).vectors
         elif isinstance(queries[0], str) and self._timing_encoder is not None:

@@ -103,6 +103,15 @@ class Space(ABC):
     def follow(self, store: Store) -> None:
         """Take in what the store has gained or lost."""
 
+    @property
+    def frame_space(self) -> "Space":
+        """The space of the stored rows that say where in a video a match is."""
+        return self
+
+    def part_read(self, text: str) -> str:
+        """Return as much of a text as `encode_texts` reads."""
+        return text
+
     def make_bank(self) -> Bank:
         """Put the bank's sentences into this space."""
         return Bank(self.encode_texts(SENTENCES))
@@ -287,6 +296,9 @@ class FeatureSpace(Space):
 
     def follow(self, store: Store) -> None:
         self._switch_to(store[self.name])
+
+    def part_read(self, text: str) -> str:
+        return self.encoder.loaded.part_read(text)
 
     def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
         if not self.has_text_side:

@@ -1,40 +1,48 @@
 """Putting the server together, and running it."""
 
+import asyncio
 import logging
 import re
 import socket
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing
-from pathlib import Path
+from contextlib import ExitStack, asynccontextmanager
 
 import prometheus_client as prometheus
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.index.search.names import Names, listed
-from framebank.jobs.server.api import media_routes, search_routes
 from framebank.jobs.server.guard import Guard, is_loopback
-from framebank.jobs.server.service import ServerBusy, Service, UnknownVideo
+from framebank.jobs.server.media import Media, VideoReplaced
+from framebank.jobs.server.media_routes import media_routes
+from framebank.jobs.server.offer import Offer, UnknownVideo
+from framebank.jobs.server.parameters import UPLOADS_AT_ONCE
+from framebank.jobs.server.responses import STATIC, for_visitors, refusal
+from framebank.jobs.server.search_routes import page_routes, search_routes
+from framebank.jobs.server.service import ServerBusy, Service
+from framebank.jobs.server.store_routes import store_routes
 from framebank.jobs.spread.cluster import joined_cluster
 from framebank.jobs.spread.placement import PartsUnavailable
-from framebank.pipeline.formats.conditions import Where
-from framebank.pipeline.store.id_lists import Ids
+from framebank.pipeline.formats.conditions import Where, parse_where
+from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")
 
-STATIC = Path(__file__).with_name("static")
 _MAX_CONNECTIONS = 1024
+_PROBLEMS_IN_MESSAGE = 5
+_STATUSES = {UnknownVideo: 404, VideoReplaced: 410}
 
 
 class _RequestTimer:
@@ -81,10 +89,13 @@ def create_app(
         "framebank_batch_size", "Queries at once.", buckets=(1, 2, 4, 8, 16, 32), registry=metrics
     )
     video_counts = prometheus.Gauge("framebank_videos", "Searchable videos.", ["feature"], registry=metrics)
-    offered = selected_ids(Store(store), ids, where)
+    opened, tests = Store(store), tuple(condition.text for condition in parse_where(where))
+    listed_ids = None if ids is None else frozenset(read_ids(ids, opened) or ())
+    selected_ids(opened, listed_ids, tests)  # it refuses tests that no video passes
     with ExitStack() as stack:
         cluster = stack.enter_context(joined_cluster(ray)) if ray else None
-        service = stack.enter_context(closing(Service(store, listed(head), offered, batch_sizes.observe, cluster)))
+        service = Service(store, listed(head), listed_ids, tests, batch_sizes.observe, cluster)
+        stack.callback(service.close)
         running = stack.pop_all()
 
     @asynccontextmanager
@@ -93,8 +104,11 @@ def create_app(
             yield
 
     app = FastAPIOffline(title="framebank", version=framebank.__version__, redoc_url=None, lifespan=lifespan)
+    app.state.upload_slots = asyncio.Semaphore(UPLOADS_AT_ONCE)
     app.include_router(search_routes(service))
-    app.include_router(media_routes(service))
+    app.include_router(page_routes(service))
+    app.include_router(store_routes(service, store))
+    app.include_router(media_routes(Media(Offer(opened, listed_ids, tests, opened.refresh))))
     app.mount("/static", StaticFiles(directory=STATIC))
     app.add_middleware(Guard, token=token)
     app.add_middleware(_RequestTimer, histogram=request_seconds)
@@ -108,24 +122,41 @@ def create_app(
         return {"status": "ok"}
 
     @app.get("/metrics", tags=["server"], response_class=Response)
-    def prometheus_metrics() -> Response:
-        for feature in service.library.store.features:
-            video_counts.labels(feature.name).set(len(feature))
+    async def prometheus_metrics() -> Response:
+        counting = service.call(lambda: {feature.name: len(feature) for feature in service.library.store.features})
+        counts = await asyncio.wrap_future(counting)
+        video_counts.clear()
+        for name, count in counts.items():
+            video_counts.labels(name).set(count)
         return Response(prometheus.generate_latest(metrics), media_type=prometheus.CONTENT_TYPE_LATEST)
 
+    _add_refusals(app, str(opened.path))
+    return app
+
+
+def _add_refusals(app: FastAPI, store: str) -> None:
+    """Have every error answered with a `refusal`."""
+
     @app.exception_handler(FramebankError)
-    async def refused(_: Request, error: FramebankError) -> Response:
-        detail = {"detail": str(error).encode(errors="replace").decode()}
+    async def refused(request: Request, error: FramebankError) -> Response:
+        message = for_visitors(str(error), store)
         if isinstance(error, ServerBusy | PartsUnavailable):
-            return JSONResponse(detail, 503, {"retry-after": "1"})
-        return JSONResponse(detail, 404 if isinstance(error, UnknownVideo) else 400)
+            return refusal(request, 503, message, {"retry-after": "1"})
+        return refusal(request, _STATUSES.get(type(error), 400), message)
+
+    @app.exception_handler(HTTPException)
+    async def not_served(request: Request, error: HTTPException) -> Response:
+        return refusal(request, error.status_code, error.detail, error.headers)
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
-        problems = [f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()]
-        return JSONResponse({"detail": "; ".join(problems)}, 422)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        problems = [f"{_parameter_at(problem['loc'])}: {problem['msg']}" for problem in error.errors()]
+        return refusal(request, 422, "; ".join(problems[:_PROBLEMS_IN_MESSAGE]))
 
-    return app
+
+def _parameter_at(location: tuple[str | int, ...]) -> str:
+    """Return the last name in pydantic's location of an error, which can end with a position in a list."""
+    return next((part for part in reversed(location) if isinstance(part, str)), "the body")
 
 
 def serve(
@@ -157,5 +188,8 @@ def serve(
         config.timeout_graceful_shutdown = 5
         url_host = f"[{host}]" if ":" in host else host
         address = f"http://{url_host}:{listener.getsockname()[1]}/"
+        if not (STATIC / "hls.js").exists():
+            cause = "hls.js could not be fetched from npm when framebank was installed"
+            log.warning("%s, so Firefox will not play videos that need converting. Install it again", cause)
         log.info("serving %s at %s%s", store, address, "?token=TOKEN" if token else "")
         uvicorn.Server(config).run([listener])

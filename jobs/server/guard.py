@@ -2,12 +2,14 @@
 
 import ipaddress
 import secrets
+from urllib.parse import parse_qs
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from framebank.jobs.server.responses import is_from_a_person, refusal
 from framebank.pipeline.store.entries import digest
 
 _POLICY = (
@@ -20,6 +22,7 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cross-origin-resource-policy": "same-origin",
 }
+_MAX_FORM_BYTES = 4096
 
 
 def is_loopback(host: str) -> bool:
@@ -31,7 +34,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Middleware that refuses requests from those who may not ask, and adds security headers to every response."""
+    """Middleware that refuses requests from those who may not ask, and gives every response its default headers."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app, self._token = app, token
@@ -39,36 +42,56 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                policy = _POLICY_FOR_DOCS if scope["path"] == "/docs" else _POLICY
-                MutableHeaders(scope=message).update(_HEADERS | {"content-security-policy": policy})
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers.setdefault("content-security-policy", _POLICY_FOR_DOCS if scope["path"] == "/docs" else _POLICY)
+                # Left to itself, a browser reuses a file for a tenth of its age without asking.
+                headers.setdefault("cache-control", "no-store" if scope["path"].startswith("/api/") else "no-cache")
             await send(message)
 
-        answer = self._intercept(Request(scope)) if scope["type"] == "http" else None
+        answer = await self._intercept(Request(scope, receive)) if scope["type"] == "http" else None
         await (answer or self._app)(scope, receive, with_headers)
 
-    def _intercept(self, request: Request) -> Response | None:
+    async def _intercept(self, request: Request) -> Response | None:
         """Return a refusal, or the redirect that sets the token's cookie. None lets the request through."""
         host, path = request.headers.get("host", ""), request.scope["path"]
-        if path.startswith("/api/") and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            return JSONResponse({"detail": "other sites' pages may not call this API"}, 403)
+        is_api = path.startswith("/api/")
+        if is_api and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            return refusal(request, 403, "other sites' pages may not call this API")
         if self._token is None:
             # Otherwise any site could point one of its names at this machine, and read the answers.
             host_name = host if host.endswith("]") else host.rpartition(":")[0] or host
             if is_loopback(host_name):
                 return None
-            return JSONResponse({"detail": "the Host header must name this machine's loopback"}, 421)
+            advice = "Open it as localhost, or start the server with a token"
+            return refusal(request, 421, f"the Host header must name this machine's loopback. {advice}")
         # Browsers share cookies between the ports of a host.
         cookie_name = f"framebank-{digest(host):x}"
-        if path == "/" and self._is_token(request.query_params.get("token")):
-            response = RedirectResponse(f"./?{request.url.remove_query_params('token').query}")
+        given = None if is_api else await _given_token(request)
+        if self._is_token(given):
+            rest = request.url.remove_query_params("token").query
+            response = RedirectResponse(f"./{'docs' if path == '/docs' else ''}?{rest}", 303)
             response.set_cookie(cookie_name, self._token, httponly=True, samesite="lax")
             return response
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if path == "/health" or self._is_token(bearer) or self._is_token(request.cookies.get(cookie_name)):
+        is_known = self._is_token(bearer) or self._is_token(request.cookies.get(cookie_name))
+        if path == "/health" or (is_known and given is None):
             return None
-        detail = "open /?token=TOKEN once, or send the header `Authorization: Bearer TOKEN`"
-        return JSONResponse({"detail": detail}, 401, {"www-authenticate": "Bearer"})
+        has_form = is_from_a_person(request) and not is_api
+        message = "open the page and enter the token, or send the header `Authorization: Bearer TOKEN`"
+        if has_form:
+            message = "This server needs a token." if given is None else "That is not this server's token."
+            message += " Whoever started it has it, as FRAMEBANK_TOKEN."
+        return refusal(request, 401, message, {"www-authenticate": "Bearer"}, asks_token=has_form)
 
     def _is_token(self, given: str | None) -> bool:
         """Compare a text with the token in constant time."""
         return secrets.compare_digest((given or "").encode(), str(self._token).encode())
+
+
+async def _given_token(request: Request) -> str | None:
+    """Return the token that a person has put into the address or the form, if any."""
+    length = request.headers.get("content-length", "")
+    if request.method != "POST" or not length.isdecimal() or int(length) > _MAX_FORM_BYTES:
+        return request.query_params.get("token")
+    return parse_qs((await request.body()).decode(errors="replace")).get("token", [""])[0].strip()

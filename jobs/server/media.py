@@ -3,35 +3,51 @@
 import functools
 import io
 import math
-import tempfile
 import threading
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
-from framebank.errors import VideoError
+from framebank.errors import FramebankError, UsageError, VideoError
+from framebank.jobs.server.offer import Offer
 from framebank.jobs.server.service import ServerBusy
-from framebank.pipeline.decode.clips import shown_size, write_clip
-from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.opening import open_video, timeline_of
+from framebank.pipeline.decode.clips import write_clip
+from framebank.pipeline.decode.encoding import shown_size
 from framebank.pipeline.decode.stills import pictures_at
+from framebank.pipeline.decode.streaming import Playback, pieces_from
+from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
+from framebank.pipeline.sources.stored import StoredSource, newest_place
+from framebank.pipeline.store.entries import FileState, digest
 
-MAX_TRANSCODES = 2
-CLIP_SECONDS = 20
-_CLIP_SIDE_PIXELS = 960
+MAX_CLIPS_AT_ONCE = 2
 _THUMBNAIL_SIDE_PIXELS = 384
 _KEPT_THUMBNAILS = 1024
-_BROWSER_MEDIA_TYPES = {"mov": "video/mp4", "matroska": "video/webm"}
+# Each holds a timeline, of about 5 MB an hour.
+_KEPT_PLAYBACKS = 24
+# Each holds an open file and a decoder.
+_KEPT_CONVERSIONS = 8
 
 
-def thumbnails(source: Source, timestamps: Sequence[float]) -> list[bytes]:
+class VideoReplaced(FramebankError):
+    """A request is for content that a video no longer has."""
+
+
+def version_of(state: FileState) -> str:
+    """Name a file's content, for addresses. It stays the same when the file is moved."""
+    return f"{digest(f'{state.size} {state.fingerprint} {state.sampled and state.mtime_ns}'):x}"
+
+
+def thumbnails(source: Source, timestamps: Sequence[float], timeline: Timeline | None = None) -> list[bytes]:
     """Return a JPEG of the frame on screen at each timestamp, in seconds. NaN gives the first frame."""
     jpegs = [b""] * len(timestamps)
-    for positions, picture in pictures_at(source, [0 if math.isnan(seconds) else seconds for seconds in timestamps]):
+    known_times = [0 if math.isnan(seconds) else seconds for seconds in timestamps]
+    for positions, picture in pictures_at(source, known_times, timeline):
         image = Image.fromarray(picture.pixels.permute(1, 2, 0).numpy())
         data = io.BytesIO()
         image.resize(shown_size(picture, _THUMBNAIL_SIDE_PIXELS), reducing_gap=2).save(data, "JPEG", quality=82)
@@ -40,56 +56,92 @@ def thumbnails(source: Source, timestamps: Sequence[float]) -> list[bytes]:
     return jpegs
 
 
-class Playback(NamedTuple):
-    """A video's duration in seconds, and how a browser can play it."""
+class CheckedFile(NamedTuple):
+    """A video's file, which had the stored content a moment ago."""
 
-    duration: float
-    media_type: str | None
-    """This is set only if a browser may be able to play the file itself, with the same clock as the store's."""
+    video: str
+    path: str
+    version: str
+
+    @contextmanager
+    def reading(self) -> Iterator[Source]:
+        """Yield its source, and have errors name the video instead of the path."""
+        try:
+            yield source_at(self.path)
+        except VideoError as error:
+            raise VideoError(f"the file of {self.video!r}: {str(error).removeprefix(f'{self.path}: ')}") from error
 
 
 class Media:
-    """Makes thumbnails and clips. Each method takes a source that `source_of` has checked against the store."""
+    """Finds videos' files, and makes thumbnails, pieces and clips of them. Any thread may call it.
 
-    def __init__(self) -> None:
-        self._transcodes = threading.BoundedSemaphore(MAX_TRANSCODES)
-        # The second argument is the file's stamp, so that a changed file misses the cache.
-        self._thumbnail = functools.lru_cache(_KEPT_THUMBNAILS)(
-            lambda path, _, seconds: thumbnails(source_at(path), [seconds])[0]
-        )
-        self._playback = functools.lru_cache(_KEPT_THUMBNAILS)(lambda path, _: _playback(source_at(path)))
+    Its `offer` is its own, so that a playing video never waits for a search.
+    """
 
-    def thumbnail(self, source: Source, seconds: float) -> bytes:
-        """Return a JPEG of the frame on screen at a time, from the cache if it is there."""
-        return self._thumbnail(source.path, source.stamp(), seconds)
+    def __init__(self, offer: Offer) -> None:
+        self._offer, self._offer_lock = offer, threading.Lock()
+        self._clip_slots = threading.BoundedSemaphore(MAX_CLIPS_AT_ONCE)
+        self._conversions = OrderedDict[tuple[CheckedFile, int], Generator[bytes, None, None]]()
+        """By the number of the piece that each would give next."""
+        self._conversions_lock = threading.Lock()
+        self.thumbnail = functools.lru_cache(_KEPT_THUMBNAILS)(self._thumbnail)
+        self.playback = functools.lru_cache(_KEPT_PLAYBACKS)(self._playback)
 
-    def playback(self, source: Source) -> Playback:
-        """Return the video's duration and media type, from the cache if they are there."""
-        return self._playback(source.path, source.stamp())
-
-    def clip(self, source: Source, start_seconds: float) -> bytes:
-        """Return `CLIP_SECONDS` of the video as MP4. Raises `ServerBusy` if too many are being converted."""
-        if not self._transcodes.acquire(blocking=False):
-            raise ServerBusy(f"{MAX_TRANSCODES} videos are being converted already; try again soon")
+    def file_of(self, video: str, version: str | None) -> CheckedFile:
+        """Return an offered video's file, if it has the stored content, and that is of the `version`."""
         try:
-            with tempfile.TemporaryDirectory(prefix="framebank-") as folder:
-                path = Path(folder, "clip.mp4")
-                write_clip(source, start_seconds, start_seconds + CLIP_SECONDS, path, _CLIP_SIDE_PIXELS)
-                return path.read_bytes()
+            return self._file_of(video, version, at_once=False)
+        except FramebankError:
+            # It may have been stored, replaced or moved within the last second.
+            return self._file_of(video, version, at_once=True)
+
+    def _file_of(self, video: str, version: str | None, at_once: bool) -> CheckedFile:
+        with self._offer_lock:
+            self._offer.keep_current(at_once)
+            entry = newest_place(self._offer.store.features, self._offer.check(video))
+        if entry is None:
+            raise VideoError(f"the rows of {video!r} were imported, so its file is unknown; run extract on the file")
+        file = CheckedFile(video, entry.source, version_of(entry.state))
+        if version not in (None, file.version):
+            cause = f"the file of {video!r} has been replaced since this hit was made"
+            raise VideoReplaced(f"{cause}. Search again, and if it stays so, extract the video with every model")
+        with file.reading():
+            StoredSource.of(entry).describe()
+        return file
+
+    def _thumbnail(self, file: CheckedFile, seconds: float) -> bytes:
+        """Return a JPEG of the frame on screen at a time."""
+        timeline = None if source_at(file.path).is_remote() else self.playback(file).timeline
+        with file.reading() as source:
+            return thumbnails(source, [seconds], timeline)[0]
+
+    def _playback(self, file: CheckedFile) -> Playback:
+        with file.reading() as source:
+            return Playback.of(source)
+
+    def piece(self, file: CheckedFile, number: int) -> bytes:
+        """Return a converted piece, from the conversion that made the one before it if that is still there."""
+        playback = self.playback(file)
+        if number >= playback.piece_count:
+            raise UsageError(f"the last piece of {file.video!r} is number {playback.piece_count - 1}")
+        with self._conversions_lock:
+            conversion = self._conversions.pop((file, number), None)
+        with file.reading() as source:
+            conversion = conversion or pieces_from(source, playback, number)
+            data = next(conversion)
+        if number + 1 < playback.piece_count:
+            with self._conversions_lock:
+                self._conversions[file, number + 1] = conversion
+                if len(self._conversions) > _KEPT_CONVERSIONS:
+                    self._conversions.popitem(last=False)
+        return data
+
+    def write_clip(self, file: CheckedFile, start: float, end: float, out: Path) -> None:
+        """Write a span of the video as MP4. Raises `ServerBusy` if too many are being written."""
+        if not self._clip_slots.acquire(blocking=False):
+            raise ServerBusy(f"{MAX_CLIPS_AT_ONCE} clips are being cut already; try again soon")
+        try:
+            with file.reading() as source:
+                write_clip(source, start, end, out)
         finally:
-            self._transcodes.release()
-
-
-def _playback(source: Source) -> Playback:
-    try:
-        with open_video(source) as video:
-            timeline = timeline_of(video, [(math.inf, math.inf)])
-            if not isinstance(video, Video):
-                return Playback(timeline.duration, None)
-            # Browsers differ in how they count a late start, and in whether they crop.
-            starts_at_zero = max(abs(timeline.origin), timeline.start) < 0.1
-            is_as_stored = video.file.path is not None and not any(video.crop)
-            is_plain = len(video.container.streams.video) == 1 and starts_at_zero and is_as_stored
-            return Playback(timeline.duration, _BROWSER_MEDIA_TYPES.get(video.format) if is_plain else None)
-    except VideoError as error:
-        raise VideoError(f"{source}: {error}") from error
+            self._clip_slots.release()

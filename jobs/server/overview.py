@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from framebank.jobs.server.offer import Offer
 from framebank.pipeline.encoders import has_text_side
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.inspection import described
@@ -12,14 +13,17 @@ from framebank.pipeline.store.store import DERIVED, RUNS, Store
 
 _LISTED_FAILURES = 1000
 _LISTED_RUNS = 20
+_RUN_KEYS = ("run", "status", "features", "to_extract", "extracted", "moved", "unchanged", "failed", "limit")
 # A job that runs writes its report every ten seconds.
 _SILENT_SECONDS = 120
 
 
-def overview(store: Store, ids: frozenset[str] | None) -> dict[str, Any]:
+def overview(offer: Offer) -> dict[str, Any]:
     """Describe a store's features with their coverage, its failed files and its recent jobs."""
+    store = offer.store
+    ids = offer.ids_in(store.features)
     description = described(store, ids)
-    video_count = len(ids) if ids else Feature.count_distinct_videos(store.features)
+    video_count = Feature.count_distinct_videos(store.features) if ids is None else len(ids)
     for feature in description["features"]:
         feature["text"] = has_text_side(store.labels[feature["name"]].spec)
         feature["indexed"] = (store.path.as_listed() / DERIVED / "indexes" / feature["name"] / "index.json").exists()
@@ -43,9 +47,7 @@ def _runs(store: Store) -> list[dict[str, Any]]:
         path = folder / name
         with suppress(OSError, ValueError, KeyError):
             report = json.loads(path.read_bytes())
-            run = {
-                key: report[key] for key in ("run", "status", "features", "to_extract", "extracted", "failed", "limit")
-            }
+            run = {key: report[key] for key in _RUN_KEYS}
             if run["status"] == "running" and time.time() - path.modified_ns() / 1e9 > _SILENT_SECONDS:
                 run["status"] = "stopped"
             working_seconds = report["working_seconds"]

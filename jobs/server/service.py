@@ -4,7 +4,6 @@ import contextlib
 import logging
 import queue
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -14,10 +13,13 @@ from typing import Any, NamedTuple
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.folder import read_card
 from framebank.index.moments.locating import Locator
+from framebank.index.moments.query import MomentQuery
 from framebank.index.scoring.exact import Hit
 from framebank.index.search.cluster import Cluster
 from framebank.index.search.library import Library
+from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Like, Query
+from framebank.jobs.server.offer import Offer
 from framebank.pipeline.encoders import has_text_side
 from framebank.pipeline.store.paths import StrPath
 
@@ -25,23 +27,19 @@ log = logging.getLogger("framebank")
 
 MAX_WAITING = 256
 _MAX_BATCH_REQUESTS = 32
-_REFRESH_SECONDS = 1.0
 
 
 class ServerBusy(FramebankError):
     """The server is at one of its limits, and the request may be repeated soon."""
 
 
-class UnknownVideo(FramebankError):
-    """A request names a video that the server does not offer."""
-
-
 class RankingChoice(NamedTuple):
-    """The model, head and reranker that a request asks for. These are names, and never paths."""
+    """The model, head and reranker that a request names, and its tests of metadata. A name is never a path."""
 
     model: str | None = None
     head: str | None = None
     rerank: str | None = None
+    where: tuple[str, ...] = ()
 
 
 class _Search(NamedTuple):
@@ -57,26 +55,31 @@ _Request = tuple[_Search | Callable[[], Any], Future[Any]]
 class Service:
     """Runs all work on a store's models and indexes in one thread, and gives the results as futures.
 
-    `ids` limits the videos that are offered. `on_batch` is called with the size of each batch of searches.
+    `ids` and `where` limit the videos that are offered. `on_batch` is called with the size of each batch of searches.
+    Of its methods, only `search`, `call` and `close` are for other threads.
     """
 
     def __init__(
         self,
         store: StrPath,
         heads: Sequence[str],
-        ids: set[str] | None,
+        ids: frozenset[str] | None,
+        where: tuple[str, ...],
         on_batch: Callable[[int], None],
         cluster: Cluster | None = None,
     ) -> None:
         self.library = Library(store, cluster)
-        self.ids = None if ids is None else frozenset(ids)
-        self.heads = {Path(head).resolve().name: (head, read_card(Path(head)).kind) for head in heads}
+        self.offer = Offer(self.library.store, ids, where, self.library.refresh)
+        for video in ids or ():
+            if not any(video in feature for feature in self.library.store.features):
+                raise FramebankError(f"{store}: has no video {video!r}")
+        folders = [Path(head).resolve() for head in heads]
+        self.heads = {folder.name: (str(folder), read_card(folder).kind) for folder in folders}
         if len(self.heads) < len(heads):
             raise UsageError("two heads have folders of the same name")
         self._on_batch = on_batch
-        self._locators: dict[RankingChoice, Locator] = {}
+        self._locators: dict[tuple[str | None, str | None], Locator] = {}
         self._waiting: queue.Queue[_Request | None] = queue.Queue(MAX_WAITING)
-        self._last_refresh_seconds = time.monotonic()
         self._warm_up()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -88,8 +91,6 @@ class Service:
 
     def search(self, choice: RankingChoice, query: Query, top: int) -> "Future[list[Hit]]":
         """Queue a search for the `top` best hits."""
-        if isinstance(query, Like) and self.ids is not None:
-            self.check_video(query.id)
         return self.call(_Search(choice, query, top))
 
     def call(self, work: _Search | Callable[[], Any]) -> "Future[Any]":
@@ -101,13 +102,6 @@ class Service:
             raise ServerBusy(f"{MAX_WAITING} requests are waiting already; try again soon") from None
         return future
 
-    def check_video(self, video: str) -> str:
-        """Return the id unchanged, or raise `UnknownVideo` if the server does not offer that video."""
-        is_offered = self.ids is None or video in self.ids
-        if not (is_offered and any(video in feature for feature in self.library.store.features)):
-            raise UnknownVideo(f"the store has no video {video!r}")
-        return video
-
     def feature_name(self, name: str | None) -> str | None:
         """Return `name`, refusing NAME=PATH. With no name, prefer the first feature that text can search."""
         store = self.library.store
@@ -118,41 +112,60 @@ class Service:
         searchable = sorted(store.searchable, key=lambda feature: not has_text_side(feature.spec))
         return searchable[0].name if searchable else None
 
+    def ranker(self, choice: RankingChoice) -> Ranker:
+        """Return the ranker of videos and shots for a choice."""
+        model = None if choice.head and not choice.model else self.feature_name(choice.model)
+        rerank = choice.rerank and self.feature_name(choice.rerank)
+        return self.library.ranker(model=model, head=self._head_folder(choice.head), rerank=rerank)
+
+    def ranked(self, choice: RankingChoice, queries: list[Query], top: int) -> list[list[Hit]]:
+        """Return each query's best videos or shots."""
+        for query in queries:
+            self.check_query(query)
+        ranker = self.ranker(choice)
+        ids = self.offer.ids_in(ranker.features, choice.where)
+        return [self.library.with_metadata(hits) for hits in ranker.search(queries, top, ids)]
+
+    def check_query(self, query: Query) -> None:
+        """Refuse a stored video as the query if it is not offered."""
+        if isinstance(query, Like) and self.offer.is_narrowed:
+            self.offer.check(query.id)
+
     def locator(self, choice: RankingChoice) -> Locator:
         """Return the locator of moments for a choice, which is loaded on first use."""
-        if not choice.head:
-            # A model's name can come to stand for more features.
-            choice = choice._replace(model=self.library.feature_space(self.feature_name(choice.model)).name)
-        if choice not in self._locators:
-            self._locators[choice] = Locator(self.library, choice.model, self._head_folder(choice.head))
-        return self._locators[choice]
+        # A model's name can come to stand for more features.
+        model = choice.model if choice.head else self.library.feature_space(self.feature_name(choice.model)).name
+        if (model, choice.head) not in self._locators:
+            self._locators[model, choice.head] = Locator(self.library, model, self._head_folder(choice.head))
+        return self._locators[model, choice.head]
+
+    def located(self, choice: RankingChoice, query: MomentQuery, video: str | None = None) -> list[Hit]:
+        """Return the best moments of one video, or of all."""
+        locator = self.locator(choice)
+        ids = self.offer.ids_in([locator.space.feature], choice.where)
+        return self.library.with_metadata(locator.find(query, video and self.offer.check(video), ids))
+
+    def is_moment_head(self, name: str | None) -> bool:
+        return name in self.heads and self.heads[name][1] == "mgqp"
 
     def _head_folder(self, name: str | None) -> str | None:
         if name is not None and name not in self.heads:
             raise UsageError(f"there is no head {name!r}; the server has {', '.join(self.heads) or 'none'}")
         return None if name is None else self.heads[name][0]
 
-    def _ranked(self, choice: RankingChoice, queries: list[Query], top: int) -> list[list[Hit]]:
-        model = None if choice.head and not choice.model else self.feature_name(choice.model)
-        rerank = choice.rerank and self.feature_name(choice.rerank)
-        ranker = self.library.ranker(model=model, head=self._head_folder(choice.head), rerank=rerank)
-        return [self.library.with_metadata(hits) for hits in ranker.search(queries, top, self.ids)]
-
     def _warm_up(self) -> None:
         """Load every model and head. A head that cannot work raises; a feature without weights is only logged."""
-        for video in self.ids or ():
-            self.check_video(video)
         for feature in self.library.store.searchable:
             if has_text_side(feature.spec):
                 try:
-                    self._ranked(RankingChoice(feature.name), ["a"], 1)
+                    self.ranked(RankingChoice(feature.name), ["a"], 1)
                 except FramebankError as error:
                     log.warning("%s", error)
-        for name, (_, kind) in self.heads.items():
-            if kind == "mgqp":
+        for name in self.heads:
+            if self.is_moment_head(name):
                 self.locator(RankingChoice(head=name))
             else:
-                self._ranked(RankingChoice(head=name), ["a"], 1)
+                self.ranked(RankingChoice(head=name), ["a"], 1)
 
     def _next_batch(self) -> list[_Request]:
         """Wait for a request, and return it with those queued behind it. After `close`, the batch is empty."""
@@ -173,7 +186,7 @@ class Service:
     def _serve(self) -> None:
         """Answer requests until `close`. Searches with the same ranking and kind of query are ranked together."""
         while batch := self._next_batch():
-            self._refresh()
+            self.offer.keep_current()
             groups = defaultdict(list)
             for work, future in batch:
                 if not future.set_running_or_notify_cancel():
@@ -181,7 +194,7 @@ class Service:
                 if isinstance(work, _Search):
                     groups[work.choice, isinstance(work.query, str)].append((work, future))
                 else:
-                    _settle(future, work)
+                    settle(future, work)
             for (choice, _), searches in groups.items():
                 self._answer(choice, searches)
 
@@ -189,7 +202,7 @@ class Service:
         """Rank searches as one batch. If that fails, rank each alone, so that only the faulty one gets the error."""
         self._on_batch(len(searches))
         try:
-            hits_per_search = self._ranked(
+            hits_per_search = self.ranked(
                 choice, [work.query for work, _ in searches], max(work.top for work, _ in searches)
             )
         except Exception as error:  # it goes to whoever asked, and costs the others nothing
@@ -202,17 +215,8 @@ class Service:
             for (work, future), hits in zip(searches, hits_per_search, strict=True):
                 future.set_result(hits[: work.top])
 
-    def _refresh(self) -> None:
-        """Pick up changes to the store, at most once in `_REFRESH_SECONDS`."""
-        if time.monotonic() - self._last_refresh_seconds >= _REFRESH_SECONDS:
-            try:
-                self.library.refresh()
-            except Exception as error:  # the last good snapshot goes on serving
-                log.warning("%s", error)
-            self._last_refresh_seconds = time.monotonic()
 
-
-def _settle(future: "Future[Any]", work: Callable[[], Any]) -> None:
+def settle(future: "Future[Any]", work: Callable[[], Any]) -> None:
     """Run `work`, and give its result or its error to the future."""
     try:
         future.set_result(work())

@@ -74,8 +74,9 @@ def _pictures(store: Store, hits: list[Hit]) -> dict[Hit, bytes]:
 def _card(hit: Hit, picture: bytes | None) -> str:
     """Return one hit as an HTML list item."""
     image = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(picture).decode()}">' if picture else ""
+    name = escape(hit.id)
     span = "" if math.isnan(hit.start) else f"{hit.start:.1f} to {hit.end:.1f} s"
     return (
-        f'<li class="card"><div class="picture">{image}</div><div class="name">{escape(hit.id)}</div>'
+        f'<li class="card"><div class="picture">{image}</div><div class="name" title="{name}">{name}</div>'
         f'<div class="facts"><span>{span}</span><span>{hit.score:.3f}</span></div></li>'
     )

@@ -26,6 +26,7 @@ from framebank.pipeline.sources.source import Source
 _MAX_FRAMES_PER_SECOND = 60
 # Frames keep their own times. This is how long the last one is shown.
 _NOMINAL_RATE = 30
+_H264_OPTIONS = {"crf": "18", "preset": "veryfast", "threads": "auto"}
 
 
 def check_clip_path(out: Path) -> None:
@@ -59,7 +60,7 @@ def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target
     ticks = np.round((timeline.times[wanted] - start) * TICKS_PER_SECOND).astype(int).tolist()
     frames = yuv_frames(pictures_of(video, timeline, wanted, pyav_pictures))
     frame = next(frames)
-    pictures = add_h264(target, frame, _NOMINAL_RATE, {"crf": "18", "threads": "auto"})
+    pictures = add_h264(target, frame, _NOMINAL_RATE, _H264_OPTIONS)
     sound = add_aac(target) if has_sound(video) else None
     ticks[0] = 0  # the first picture is on screen already, or fills the wait where the sound begins first
     target.mux(h264_packets(pictures, frame, 0))

@@ -62,18 +62,24 @@ class StoredSource(Source):
 
 def source_of(store: Store, video: str) -> Source:
     """Return a stored video's file, after checking that it is still the file that was stored."""
-    holders = [(feature, number) for feature in store.features if (number := feature.number_of(video)) is not None]
-    if not holders:
-        raise FramebankError(f"{store.path}: has no video {video!r}")
-    entries = [entry for feature, number in holders if (entry := feature.location(number)) and entry.state.has_place]
-    if not entries:
+    entry = newest_place(store.features, video)
+    if entry is None:
+        if not any(video in feature for feature in store.features):
+            raise FramebankError(f"{store.path}: has no video {video!r}")
         raise VideoError(f"{video}: its rows were imported, so its video file is unknown")
-    source = StoredSource.of(max(entries, key=lambda entry: entry.generation))
+    source = StoredSource.of(entry)
     try:
         source.describe()
     except VideoError as error:
         raise VideoError(f"{source.path}: {error}") from error
     return source
+
+
+def newest_place(features: Iterable[Feature], video: str) -> Entry | None:
+    """Return the newest entry of these features that says where a video's file is, if any does."""
+    holders = ((feature, number) for feature in features if (number := feature.number_of(video)) is not None)
+    entries = [entry for feature, number in holders if (entry := feature.location(number)) and entry.state.has_place]
+    return max(entries, key=lambda entry: entry.generation, default=None)
 
 
 class StoredSources:

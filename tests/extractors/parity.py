@@ -48,3 +48,10 @@ def assert_close(ours, theirs, cosine):
     assert ours.shape == theirs.shape
     assert torch.cosine_similarity(ours, theirs, dim=-1).min() >= cosine
     torch.testing.assert_close(ours.norm(dim=-1), theirs.norm(dim=-1), rtol=0.02, atol=0)
+
+
+def assert_reads_words(model, count):
+    """`the` is one token in each vocabulary."""
+    fitting = " ".join(["the"] * count)
+    assert [model.part_read(text) for text in ("the the ", fitting)] == ["the the ", fitting]
+    assert model.part_read(f"{fitting} the the") == fitting

@@ -14,7 +14,7 @@ from framebank.extractors import registry
 from framebank.extractors.base import CLIP_MEAN, CLIP_STD, IMAGENET_MEAN, IMAGENET_STD
 from framebank.pipeline.store.store import Store
 from tests.extractors import checkpoints
-from tests.extractors.parity import assert_close, images, loaded, pixels_of, rows_of
+from tests.extractors.parity import assert_close, assert_reads_words, images, loaded, pixels_of, rows_of
 from tests.videos import SHARED, textured, write_video
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -161,6 +161,7 @@ def test_blips_text_is_cleaned_and_its_matching_head_gets_the_enc_token(tmp_path
     model, tokens = loaded(f"blip={tmp_path}"), tokenizer(CLEANED, padding=True, return_tensors="pt")
     states = upstream.text_encoder(tokens.input_ids, tokens.attention_mask)[0]
     torch.testing.assert_close(model.encode_text(TEXTS), upstream.text_proj(states[:, 0]), atol=1e-4, rtol=0)
+    assert_reads_words(model, 50)
 
     ids = tokenizer(CLEANED[2:], truncation=True, max_length=35, return_tensors="pt").input_ids
     with_cls = upstream(ids, squashed(images()[:1])).itm_score.softmax(1)[:, 1]
@@ -176,6 +177,7 @@ def test_blip2s_text_side_and_matching_head(tmp_path):
     tokens = tokenizer(CLEANED, padding=True, return_tensors="pt")
     expected = upstream(pixels, tokens.input_ids, tokens.attention_mask).text_embeds
     torch.testing.assert_close(F.normalize(model.encode_text(TEXTS)), expected, atol=1e-5, rtol=0)
+    assert_reads_words(model, 50)
     tokens = tokenizer(CLEANED[2:], truncation=True, max_length=32, return_tensors="pt")
     logits = upstream(pixels, tokens.input_ids, tokens.attention_mask, True).logits_per_image
     assert model.match(pixels_of(model, images()[:1]), TEXTS[2]) == pytest.approx(logits.softmax(1)[:, 1], abs=2e-4)
@@ -216,6 +218,7 @@ def test_the_text_sides_of_clip4clip_and_videoclip(tmp_path):
     upstream, tokenizer = checkpoints.videoclip(tmp_path), checkpoints.tokenizer(tmp_path)
     expected = [upstream(tokenizer(text, return_tensors="pt").input_ids)[0][0, 1:].mean(0) for text in TEXTS[:2]]
     assert_close(loaded(f"videoclip={tmp_path}").encode_text(TEXTS[:2]), torch.stack(expected), 0.99999)
+    assert_reads_words(loaded(f"videoclip={tmp_path}"), 61)
     with pytest.raises(UsageError, match="only a text side"):
         framebank.extract(write_video(tmp_path / "v.mp4"), tmp_path / "store", models=f"videoclip={tmp_path}")
 

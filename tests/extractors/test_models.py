@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import int16, layers, registry
-from tests.extractors.parity import TEXTS, assert_close, images, loaded, rows_of
+from tests.extractors.parity import TEXTS, assert_close, assert_reads_words, images, loaded, rows_of
 from tests.videos import write_video
 
 TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 1, "layers": 1}
@@ -42,6 +42,7 @@ def test_clip_is_open_clips(upstream_clip, name):
     model = loaded(name)
     assert_close(rows_of(model), upstream_clip[0], 0.9999)
     assert_close(model.encode_text(TEXTS), upstream_clip[1], 0.99999)
+    assert_reads_words(model, 75)
 
 
 @pytest.mark.weights
@@ -98,6 +99,7 @@ def test_siglip_is_that_of_transformers():
     )
     assert_close(rows_of(model, pictures), output.vision_model_output.pooler_output, 0.9999)
     assert_close(model.encode_text(TEXTS), output.text_model_output.pooler_output, 0.99999)
+    assert_reads_words(model, 63)
 
 
 @pytest.mark.weights

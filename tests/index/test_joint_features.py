@@ -8,7 +8,7 @@ import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.index.ann import building
 from framebank.index.search.library import Library
-from framebank.jobs.server import service
+from framebank.jobs.server import offer
 from framebank.pipeline.store.spec import Sampling
 from framebank.pipeline.store.store import Store
 from tests.heads.world import captioned
@@ -59,7 +59,7 @@ def test_search_locate_and_eval_see_each_video_once(here, model):
 
 @pytest.mark.usefixtures("colours")
 def test_a_server_takes_in_a_feature_that_is_extracted_beside_an_imported_one(monkeypatch):
-    monkeypatch.setattr(service, "_REFRESH_SECONDS", 0)
+    monkeypatch.setattr(offer, "_REFRESH_SECONDS", 0)
     with TestClient(framebank.create_app("store"), "http://localhost:8000") as client:
         assert client.get("/api/locate?q=red&model=colour&video=imported").status_code == 200
         framebank.extract("videos", "store", models="colour")

@@ -56,6 +56,10 @@ class Colour(Number):
         texts = ["" if text in SENTENCES else text for text in texts]
         return torch.tensor([[float(text.count(name)) for name in ("red", "green", "blue")] for text in texts])
 
+    def token_ids(self, text):
+        """It claims to read twelve words."""
+        return [zlib.crc32(word.encode()) for word in text.split()[:12]]
+
     def match(self, pixels, text):
         """It likes what is bright."""
         return self.encode(pixels).mean(1)

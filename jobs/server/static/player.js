@@ -1,96 +1,111 @@
-// Plays the file itself where the browser can, and otherwise one converted clip after another.
-import { address, ask, askJson, byId, clock, say } from "./common.js";
+// The dialog that plays a video, with its score over time and its matching moments.
+import { card, marks } from "./cards.js";
+import { ask, byId, counted, say } from "./common.js";
+import { searchLike } from "./form.js";
+import { Playback } from "./playback.js";
+import * as state from "./state.js";
 
 const dialog = byId("player");
 const video = dialog.querySelector("video");
-const [strip, position, status] = ["strip", "position", "player-status"].map(byId);
-let playing = null;
+const [strip, scores, playhead, status] = ["strip", "scores", "playhead", "player-status"].map(byId);
 
-export const currentTime = () => playing.offset + video.currentTime;
+/** What the dialog shows: its `key`, its `requests`, and once they are known its `playback` and `duration`. */
+let open = null;
+let wasPressedOnBackdrop = false;
 
-export async function play(id, time, query) {
-  stop();
-  const own = (playing = { id, offset: 0, wanted: time, requests: new AbortController() });
-  const options = { signal: own.requests.signal };
-  byId("player-title").textContent = id;
-  strip.hidden = true;
-  if (!dialog.open) dialog.showModal();
+export function drawPlayer() {
+  const { play, at, version } = state.current();
+  const key = JSON.stringify([play, at, version]);
+  if (key === open?.key) return;
+  open?.requests.abort();
+  open = play ? { key, requests: new AbortController() } : null;
+  if (!open) return dialog.close();
+  byId("player-title").textContent = play;
+  strip.hidden = byId("moments-title").hidden = true;
+  for (const list of ["moments", "strip-marks"]) byId(list).replaceChildren();
   say(status, "Loading…");
-  try {
-    Object.assign(own, await askJson("playback", { video: id }, options));
-    position.max = own.duration;
-    if (own.direct) video.src = `${address("api/video", { video: id })}#t=${time}`;
-    else convert(time);
-  } catch (error) {
-    say(status, error);
-  }
-  if (query) askJson("timeline", { video: id, ...query }, options).then((rows) => draw(rows, own), () => {});
+  if (!dialog.open) dialog.showModal();
+  load(open, { video: play, version }, Number(at)).catch((error) => say(status, error));
 }
 
-export function stop() {
-  playing?.requests.abort();
-  playing = null;
-  URL.revokeObjectURL(video.src);
-  video.removeAttribute("src");
-  video.load();
+async function load(own, asked, time) {
+  const { signal } = own.requests;
+  const { duration, version, direct } = await ask("playback", asked, { signal });
+  const file = { video: asked.video, version };
+  own.duration = duration;
+  own.playback = new Playback(video, file, Math.min(time, duration), signal, (error) => say(status, error));
+  if (direct) own.playback.playFile();
+  else own.playback.stream();
+  drawPlayhead();
+  if (state.request()) await loadMatches(own, file).catch((error) => drawMomentsTitle(error));
 }
 
-async function convert(time) {
-  const own = playing;
-  Object.assign(own, { direct: false, wanted: time });
-  say(status, "Converting…");
-  try {
-    const clip = await (await ask("clip", { video: own.id, start: time }, { signal: own.requests.signal })).blob();
-    if (own.wanted !== time) return;
-    URL.revokeObjectURL(video.src);
-    own.offset = time;
-    video.src = URL.createObjectURL(clip);
-  } catch (error) {
-    if (error.status === 503) setTimeout(() => playing === own && own.wanted === time && convert(time), 1000);
-    else say(status, error);
-  }
-}
-
-function seek(time) {
-  const within = time - playing.offset;
-  if (playing.direct || (within >= 0 && within < video.duration)) video.currentTime = within;
-  else convert(Math.max(0, Math.min(time, playing.duration - 0.5)));
-}
-
-function draw(rows, own) {
-  const duration = own.duration ?? rows.end.at(-1);
-  const [low, high] = rows.score.reduce(([a, b], score) => [Math.min(a, score), Math.max(b, score)], [1, -1]);
+async function loadMatches({ duration, playback, requests: { signal } }, file) {
+  const [query, body] = state.request();
+  const parameters = { ...query, video: file.video };
+  const [found] = await ask("moments", parameters, { body, signal });
+  // Rows that were made from other content say nothing about this one.
+  if (!found?.moments.length || found.version !== file.version) return;
+  const parts = query.then ? [parameters, { ...parameters, q: query.then }] : [parameters];
+  const timelines = await Promise.all(parts.map((part) => ask("timeline", part, { body, signal })));
+  const playMoment = ({ opens_at }) => {
+    playback.seek(opens_at);
+    video.play().catch(() => {});
+    video.scrollIntoView({ block: "nearest" });
+  };
   strip.hidden = false;
-  strip.width = 2 * strip.clientWidth;
-  const canvas = strip.getContext("2d");
-  canvas.fillStyle = getComputedStyle(strip).color;
-  rows.score.forEach((score, row) => {
-    const share = 0.08 + (0.92 * (score - low)) / (high - low || 1);
-    const [left, right] = [rows.start[row], rows.end[row]].map((time) => (time / duration) * strip.width);
-    canvas.globalAlpha = 0.3 + 0.7 * share;
-    canvas.fillRect(left, strip.height * (1 - share), Math.max(1, right - left - 1), strip.height * share);
+  drawScores(timelines, duration);
+  byId("strip-marks").replaceChildren(...marks(found.moments, 0, duration, playMoment));
+  drawMomentsTitle(counted(found.moments.length, "matching moment"));
+  byId("moments").replaceChildren(...found.moments.map((moment) => card(moment, playMoment)));
+}
+
+function drawMomentsTitle(message) {
+  if (message.name === "AbortError") return;
+  byId("moments-title").hidden = false;
+  say(byId("moments-title"), message);
+}
+
+/** Draw each row's score as a bar. The parts of a sequence lie one below the other. */
+function drawScores(timelines, duration) {
+  scores.width = 2 * scores.clientWidth;
+  const context = scores.getContext("2d");
+  const height = scores.height / timelines.length;
+  context.fillStyle = getComputedStyle(scores).color;
+  timelines.forEach((rows, lane) => {
+    const [low, high] = rows.score.reduce(([a, b], score) => [Math.min(a, score), Math.max(b, score)], [1, -1]);
+    rows.score.forEach((score, row) => {
+      const share = 0.08 + (0.92 * (score - low)) / (high - low || 1);
+      const [left, right] = [rows.start[row], rows.end[row]].map((time) => (time / duration) * scores.width);
+      context.globalAlpha = 0.3 + 0.7 * share;
+      context.fillRect(left, height * (lane + 1 - share), Math.max(1, right - left - 1), height * share);
+    });
   });
 }
 
-video.addEventListener("loadedmetadata", () => {
-  // A browser that knows only the sound's codec plays that alone, and reports no error.
-  if (!video.videoWidth && playing.direct) return convert(playing.wanted);
-  say(status, "");
-  video.play().catch(() => {});
-});
-video.addEventListener("error", () => {
-  if (playing?.direct) convert(Math.max(playing.wanted, video.currentTime));
-  else if (playing) say(status, new Error("This browser cannot play H.264."));
-});
-video.addEventListener("ended", () => {
-  const next = playing.offset + playing.clip_seconds;
-  if (!playing.direct && next < playing.duration - 0.1) convert(next);
-});
-video.addEventListener("timeupdate", () => {
-  if (!playing?.duration) return;
-  if (!position.matches(":active")) position.value = currentTime();
-  byId("clock").textContent = `${clock(currentTime())} of ${clock(playing.duration)}`;
-});
-position.addEventListener("change", () => seek(position.valueAsNumber));
-strip.addEventListener("click", (event) => seek((event.offsetX / strip.clientWidth) * playing.duration));
-dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
+function drawPlayhead() {
+  if (open?.playback) playhead.style.left = `${(100 * open.playback.time) / open.duration}%`;
+}
+
+function isOnBackdrop({ target, clientX, clientY }) {
+  const { left, right, top, bottom } = dialog.getBoundingClientRect();
+  return target === dialog && (clientX < left || clientX > right || clientY < top || clientY > bottom);
+}
+
+video.ontimeupdate = video.onseeking = drawPlayhead;
+video.oncanplay = video.onseeked = () => say(status, "");
+video.onwaiting = () => status.classList.contains("error") || say(status, "Loading…");
+scores.onclick = ({ offsetX }) => {
+  open.playback.seek((offsetX / scores.clientWidth) * open.duration);
+  drawPlayhead();
+};
+byId("player-like").onclick = () => searchLike(state.current().play, open.playback?.time ?? Number(state.current().at));
+// The press counts too, since a drag along the video's controls can end outside.
+dialog.onpointerdown = (event) => (wasPressedOnBackdrop = isOnBackdrop(event));
+dialog.onclick = (event) => wasPressedOnBackdrop && isOnBackdrop(event) && dialog.close();
+dialog.onclose = () => {
+  if (dialog.open || !state.current().play) return;
+  // Going back leaves no second entry for the same results.
+  if (state.entry().opensPlayer) history.back();
+  else state.go(state.NOT_PLAYING, { replace: true });
+};

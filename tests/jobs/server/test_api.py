@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import av
+import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
@@ -11,12 +12,16 @@ from PIL import Image
 import framebank
 from framebank.errors import UsageError
 from framebank.index.search.ranking import Ranker
-from framebank.jobs.server import media, service
+from framebank.jobs.runners import job
+from framebank.jobs.server import media, offer, service, store_routes
+from framebank.jobs.server.responses import for_visitors
 from tests.heads.world import captioned, with_moments
+from tests.stores import fill, scenes
 from tests.videos import write_colours
 
 TRICKY = "=<img src=x onerror=alert(1)>"
 TOKEN = "0123456789abcdef"
+MEDIA_ROUTES = ("thumbnail", "playback", "video", "stream.m3u8", "piece.ts", "clip")
 
 
 @pytest.fixture(autouse=True)
@@ -89,8 +94,11 @@ def test_with_ids_the_other_videos_do_not_exist():
     with TestClient(framebank.create_app("store", ids=[TRICKY]), "http://localhost") as client:
         for path in ("search?q=red", "locate?q=red"):
             assert {hit["video"] for hit in client.get(f"/api/{path}").json()} == {TRICKY}
-        for path in ("video", "clip", "thumbnail", "features", "timeline", "locate"):
-            assert client.get(f"/api/{path}?q=red&video=a/mixed").status_code == 404
+        for path in (*MEDIA_ROUTES, "features", "timeline", "locate"):
+            assert client.get(f"/api/{path}?q=red&video=a/mixed&number=0").status_code == 404
+        assert client.get("/api/moments?q=red&video=a/mixed").json() == []
+        for path in ("search", "results", "moments", "timeline"):
+            assert client.get(f"/api/{path}", params={"like": "a/mixed", "video": TRICKY}).status_code == 404
 
 
 def test_each_limit_refuses_by_name(client, monkeypatch):
@@ -100,7 +108,14 @@ def test_each_limit_refuses_by_name(client, monkeypatch):
     assert refusal(client.get(f"/api/search?q={'a' * 1001}")) == "422 q: String should have at most 1000 characters"
     assert refusal(client.get("/api/search?q=a&top=1001")) == "422 top: Input should be less than or equal to 1000"
     assert refusal(client.post("/api/search", content=bytes(11 << 20))) == "413 an image may have at most 10 MiB"
-    assert refusal(client.post("/api/search", content=b"x")).startswith("400 the upload: is not a JPEG")
+    assert refusal(client.post("/api/search", content=b"x")).startswith("400 the image: is not a JPEG")
+    assert refusal(client.get("/api/clip?video=a/mixed&end=601")).startswith("422 a clip lasts from 0 to 600 s")
+    assert refusal(client.get("/api/piece.ts?video=a/mixed&number=1")) == "400 the last piece of 'a/mixed' is number 0"
+    assert refusal(client.get("/api/moments?q=a" + "&video=v" * 25)).startswith(
+        "422 video: List should have at most 24"
+    )
+    assert refusal(client.get("/api/embed?" + "&q=a" * 65)).startswith("422 q: List should have at most 64")
+    assert refusal(client.post("/api/download?format=csv", json=[{"video": "v"}])).startswith("422 score: Field req")
     assert refusal(client.get("/api/search?q=+")) == "400 the query is empty"
 
     busy, release = threading.Barrier(3), threading.Event()
@@ -108,7 +123,7 @@ def test_each_limit_refuses_by_name(client, monkeypatch):
     with ThreadPoolExecutor() as threads:
         running = [threads.submit(client.get, "/api/clip?video=a/mixed") for _ in range(2)]
         busy.wait()
-        assert refusal(client.get("/api/clip?video=a/mixed")).startswith("503 2 videos are being converted")
+        assert refusal(client.get("/api/clip?video=a/mixed")).startswith("503 2 clips are being cut")
         release.set()
     assert [own.result().status_code for own in running] == [200, 200]
 
@@ -137,7 +152,7 @@ def test_with_a_token_nothing_is_answered_without_it():
 
 def test_queries_that_wait_together_are_one_batch_and_fail_alone(monkeypatch):
     sizes, search, release = [], Ranker.search, threading.Event()
-    running = service.Service("store", [], None, lambda _: None)
+    running = service.Service("store", [], None, (), lambda _: None)
     monkeypatch.setattr(
         Ranker, "search", lambda self, queries, *rest: sizes.append(len(queries)) or search(self, queries, *rest)
     )
@@ -154,8 +169,7 @@ def test_queries_that_wait_together_are_one_batch_and_fail_alone(monkeypatch):
     running.close()
 
 
-def test_new_videos_are_found_without_a_restart(client, monkeypatch):
-    monkeypatch.setattr(service, "_REFRESH_SECONDS", 0)
+def test_new_videos_are_found_without_a_restart(client):
     framebank.build_index("store")
     assert len(client.get("/api/search?q=red").json()) == 2
     framebank.extract(write_colours("new.mp4", "red"), "store")
@@ -163,8 +177,7 @@ def test_new_videos_are_found_without_a_restart(client, monkeypatch):
     assert client.get("/api/thumbnail?video=new").status_code == 200
 
 
-def test_heads_are_offered_by_name(here, monkeypatch):
-    monkeypatch.setattr(service, "_REFRESH_SECONDS", 0)
+def test_heads_are_offered_by_name(here):
     with_moments("world", here / "moments.csv", count=6, seed=5)
     captioned("world", here / "captions.csv", count=8)
     framebank.train("laff", "world", "captions.csv", "heads/fused", settings={"epochs": 1})
@@ -176,3 +189,126 @@ def test_heads_are_offered_by_name(here, monkeypatch):
         assert len(found) == 10
         expected = framebank.locate("w1", "world", head="heads/moments")
         assert client.get("/api/locate?q=w1&head=moments").json() == [hit.to_json() for hit in expected]
+        for head, video in (("fused", "v0-1"), ("moments", "v5-1")):
+            assert client.get(f"/api/results?q=w1&head={head}").json()["hits"]
+            assert client.get(f"/api/moments?q=w1&head={head}&video={video}").json()[0]["moments"]
+            assert client.get(f"/api/timeline?q=w1&head={head}&video={video}").json()["score"]
+
+
+def test_embed_gives_the_functions_vectors(client):
+    answer = client.get("/api/embed?q=red&q=green+blue").json()
+    assert answer == {"feature": "colour@1fps", "vectors": framebank.embed(["red", "green blue"], "store").tolist()}
+    expected = framebank.embed(Image.open(io.BytesIO(png("orange"))), "store")
+    assert client.post("/api/embed", content=png("orange")).json()["vectors"] == expected.tolist()
+
+
+def test_every_route_forgets_a_removed_video_without_a_search_between():
+    for options in ({}, {"ids": ["a/mixed", TRICKY]}):
+        framebank.extract("videos", "store")
+        with TestClient(framebank.create_app("store", **options), "http://localhost") as client:
+            addresses = [f"/api/{route}?video=a/mixed&number=0" for route in (*MEDIA_ROUTES, "features")]
+            assert {client.get(address).status_code for address in addresses} == {200}
+            framebank.remove("store", ["a/mixed"])
+            assert {client.get(address).status_code for address in addresses} == {404}
+            assert 'framebank_videos{feature="colour@1fps"} 1' in client.get("/metrics").text
+            assert [hit["video"] for hit in client.get("/api/search?q=red").json()] == [TRICKY]
+            assert client.get("/api/store").json()["videos"] == 1
+
+
+def test_a_moved_file_is_found_at_once_and_keeps_its_version(client, here, monkeypatch):
+    monkeypatch.setattr(offer, "_REFRESH_SECONDS", 1000)
+    version = client.get("/api/playback?video=a/mixed").json()["version"]
+    (here / "videos").rename("moved")
+    detail = client.get("/api/video?video=a/mixed").json()["detail"]
+    assert "If it has moved, run extract" in detail
+    assert "videos" not in detail
+    framebank.extract("moved", "store")
+    assert client.get(f"/api/video?video=a/mixed&version={version}").status_code == 200
+
+
+def test_rows_of_old_content_never_get_the_new_content(client, monkeypatch):
+    """A job that is killed has not yet dropped the other features' rows."""
+    monkeypatch.setattr(job, "hide_outdated_rows", lambda store: None)
+    write_colours("videos/a/mixed.mp4", "green")
+    framebank.extract("videos", "store", models="number")
+    (hit,) = client.get("/api/results?q=red&top=1").json()["hits"]
+    for route in MEDIA_ROUTES:
+        answer = client.get(f"/api/{route}", params={"video": "a/mixed", "version": hit["version"], "number": 0})
+        assert answer.status_code == 410
+
+
+def test_only_an_answer_for_one_version_may_be_kept(client):
+    version = client.get("/api/playback?video=a/mixed").json()["version"]
+    for route in MEDIA_ROUTES:
+        assert client.get(f"/api/{route}?video=a/mixed&number=0").headers["cache-control"] == "no-store"
+    assert "max-age" in client.get(f"/api/thumbnail?video=a/mixed&version={version}").headers["cache-control"]
+    assert f"version={version}" in client.get("/api/stream.m3u8?video=a/mixed").text
+
+
+def test_pieces_in_a_row_come_from_one_conversion(client, monkeypatch):
+    framebank.extract(write_colours("long.mp4", *["red"] * 16), "store")
+    firsts, pieces_from = [], media.pieces_from
+    monkeypatch.setattr(media, "pieces_from", lambda *call: firsts.append(call[2]) or pieces_from(*call))
+    pieces = [client.get(f"/api/piece.ts?video=long&number={number}").content for number in (0, 1, 3, 2, 1)]
+    assert firsts == [0, 3, 1]
+    assert pieces[1] == pieces[4]
+
+
+def test_tests_of_metadata_narrow_a_request_and_a_server(here):
+    def found(client, address):
+        answer = client.get(f"/api/{address}").json()
+        return {hit["video"] for hit in (answer["hits"] if "results" in address else answer)}
+
+    write_colours("new.mp4", "red")
+    (here / "list.csv").write_text("path,id,year\nvideos/a/mixed.mp4,a/mixed,2020\nnew.mp4,new,2024\n")
+    framebank.extract("list.csv", "store")
+    with TestClient(framebank.create_app("store", where="year>2000"), "http://localhost") as client:
+        for route in ("search", "locate", "results"):
+            assert found(client, f"{route}?q=red") == {"a/mixed", "new"}
+            assert found(client, f"{route}?q=red&where=year<2022") == {"a/mixed"}
+            assert found(client, f"{route}?q=red&where=year<2022&where=year>2021") == set()
+        assert (
+            client.get("/api/search?q=red&where=yaer=1").json()["detail"].startswith("the store has no column 'yaer'")
+        )
+        (here / "list.csv").write_text("path,id,year\nvideos/a/mixed.mp4,a/mixed,2020\nnew.mp4,new,1999\n")
+        framebank.extract("list.csv", "store")
+        assert found(client, "search?q=red") == {"a/mixed"}
+        assert client.get("/api/thumbnail?video=new").status_code == 404
+
+
+def test_more_like_a_shot_leaves_out_only_that_shot():
+    fill("shots", "colour", {"v": np.eye(3).repeat(2, 0), "w": np.eye(3)[:2]}, rows_per_shot=2)
+    with TestClient(framebank.create_app("shots"), "http://localhost") as client:
+        hits = client.get("/api/results?like=v&time=2.5").json()["hits"]
+        assert hits[0]["shot"] == "shotw_1"
+        assert {hit["shot"] for hit in hits} == {"shotw_1", "shotv_1", "shotv_3"}
+
+
+def test_duplicates_are_those_of_the_command_and_follow_the_store(monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(20, 64))
+    fill("copies", "words", {"one": rows, "part": rows[5:15]} | scenes(5, 10))
+    calls, search = [], store_routes.duplicates
+    monkeypatch.setattr(
+        store_routes, "duplicates", lambda *call, **options: calls.append(1) or search(*call, **options)
+    )
+    with TestClient(framebank.create_app("copies"), "http://localhost") as client:
+        for _ in range(2):
+            assert client.get("/api/duplicates").json() == framebank.duplicates("copies") != []
+        assert len(calls) == 1
+        framebank.remove("copies", ["part"])
+        assert client.get("/api/duplicates").json() == []
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("/data/my store: holds no videos yet", "the store holds no videos yet"),
+        ("/data/my store/colour@1fps: has no video 'a/b'", "colour@1fps: has no video 'a/b'"),
+        ("/home/my name/heads/fused: a head takes a text", "fused: a head takes a text"),
+        ("it cannot be read from https://host:8443/secret/v.mp4: 403", "it cannot be read from v.mp4: 403"),
+        ("[Errno 2] No such file: '/a/b/c.bin'", "[Errno 2] No such file: 'c.bin'"),
+        ("--where date=2024/3/5: write a number", "where date=2024/3/5: write a number"),
+    ],
+)
+def test_messages_lose_the_servers_folders(message, shown):
+    assert for_visitors(message, "/data/my store") == shown

@@ -1,128 +1,177 @@
-"""The page in a real Chromium."""
+"""Reading the page, and taking results from it, in a real browser."""
 
+import csv
 import io
+import json
 import re
-import shutil
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import framebank
-from tests.videos import SHARED, needs_shared, write_colours, write_video
+from framebank.cli import app
+from tests.jobs.server.pages import (
+    PAUSE_AT_ONCE,
+    RED,
+    colour_of,
+    downloaded,
+    expect,
+    names,
+    parameters,
+    search,
+    settled_video,
+)
+from tests.stores import fill
+from tests.videos import SHARED, needs_shared, write_colours
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=30_000)
+pytestmark = pytest.mark.usefixtures("here", "in_process")
 
 TRICKY = '<img src=x onerror="document.title=1">'
-SHOWN_COLOUR = """video => {
-  const canvas = new OffscreenCanvas(1, 1).getContext("2d");
-  canvas.drawImage(video, 0, 0, 1, 1);
-  return [...canvas.getImageData(0, 0, 1, 1).data].slice(0, 3).map((level) => Math.round(level / 255));
-}"""
-# Stops the video at the first frame that it plays, however slow the test is.
-PAUSE_AT_ONCE = 'document.addEventListener("play", (event) => event.target.pause(), true)'
+TOKEN = "0123456789abcdef"
+LONG = "recordings/2024/the_camera_at_the_north_entrance_of_the_building_0001"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    quiet.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=quiet)
-
-
-@contextmanager
-def served(command, browser, **options):
+@needs_shared
+@pytest.mark.weights
+def test_real_clips_are_searched_shown_and_played_from_the_right_second(command, browser):
+    framebank.extract(SHARED / "data/demo", "store", frames=3)
+    hits = framebank.search("cars seen from above", "store")
+    rank, chosen = next((rank, hit) for rank, hit in enumerate(hits) if hit.end - hit.start > 3)
+    assert hits[0].video == "cars"
     server = command.start("serve", "--store", "store", "--port", 0)
     try:
-        address = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
-        with browser.new_context(base_url=address, **options) as context:
-            page, requests, errors = context.new_page(), [], []
+        with browser.new_context() as context:
+            page = context.new_page()
             page.add_init_script(PAUSE_AT_ONCE)
-            page.on("request", lambda request: requests.append(request.url))
-            page.on("pageerror", lambda error: errors.append(error))
-            yield page
-        assert not errors
-        assert all(url.removeprefix("blob:").startswith((address, "data:")) for url in requests)
+            page.goto(next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line))))
+            search(page, "cars seen from above" + " and more" * 40)
+            expect(page.locator("#cut")).to_contain_text("too long for the model")
+            search(page, "cars seen from above")
+            expect(page.locator("#cut")).to_be_hidden()
+            expect(names(page)).to_have_text([hit.video for hit in hits])
+            expect(page.locator(".card img").first).to_have_js_property("naturalWidth", 384)
+            assert Image.open(io.BytesIO(page.locator(".card img").first.screenshot())).entropy() > 5
+            for key in ("ArrowDown", *["ArrowRight"] * rank, "Enter"):
+                page.keyboard.press(key)
+            settled_video(page, (chosen.start + chosen.end) / 2)
+            expect(page.locator("#player-title")).to_have_text(chosen.video)
+            expect(page.locator("#strip")).to_be_visible()
     finally:
         server.kill()
         server.communicate()
 
 
-def loaded_video(page):
-    expect(page.locator("video")).to_have_js_property("readyState", 4)
-    return page.locator("video")
+def test_downloads_hold_the_hits_on_screen_and_a_run_is_read_back(visit, here, capsys):
+    pytrec_eval = pytest.importorskip("pytrec_eval")
+    fill("store", "colour", {"my café": [[3, 1, 0]], "=b": [[2, 1, 0]], "c": [[1, 1, 0]]})
+    page = visit()
+    page.goto("/?q=red")
+    expect(names(page)).to_have_text(["my café", "=b", "c"])
+    fill("store", "colour", {"newer": [[1, 0, 0]]})
+
+    table = downloaded(page, page.get_by_role("button", name="CSV")).read_bytes()
+    assert table.startswith(b"\xef\xbb\xbf")
+    assert [row["video"] for row in csv.DictReader(io.StringIO(table.decode("utf-8-sig")))] == ["my café", "'=b", "c"]
+
+    run = downloaded(page, page.get_by_role("button", name="TREC run"))
+    (here / "qrels").write_text("1 0 ./my%20café 1\n1 0 =b 0\n1 0 c 1\n")
+    average_precision = pytest.approx((1 + 2 / 3) / 2, abs=1e-4)
+    with run.open(encoding="utf-8") as run_lines, open("qrels", encoding="utf-8") as qrels_lines:
+        evaluator = pytrec_eval.RelevanceEvaluator(pytrec_eval.parse_qrel(qrels_lines), {"map"})
+        assert evaluator.evaluate(pytrec_eval.parse_run(run_lines))["1"]["map"] == average_precision
+    app(["eval", "trec", "--qrels", "qrels", "--run", str(run), "--json"], standalone_mode=False)
+    assert json.loads(capsys.readouterr().out)["mean_infap"] == average_precision
 
 
-@needs_shared
-@pytest.mark.weights
-@pytest.mark.usefixtures("in_process")
-def test_real_clips_are_searched_shown_and_played_from_the_right_second(here, command, browser):
-    framebank.extract(SHARED / "data/demo", "store", frames=3)
-    hits = framebank.search("cars seen from above", "store")
-    rank, chosen = next((rank, hit) for rank, hit in enumerate(hits) if hit.start > 1)
-    assert hits[0].video == "cars"
-    with served(command, browser) as page:
-        page.goto("/")
-        page.get_by_role("searchbox").fill("cars seen from above")
-        page.keyboard.press("Enter")
-        expect(page.locator(".card")).to_have_count(8)
-        expect(page.locator(".card img").first).to_have_js_property("naturalWidth", 384)
-        assert Image.open(io.BytesIO(page.locator(".card img").first.screenshot())).entropy() > 5
-        for key in ("ArrowDown", *["ArrowRight"] * rank, "Enter"):
-            page.keyboard.press(key)
-        assert loaded_video(page).evaluate("video => video.currentTime") == pytest.approx(chosen.start, abs=0.3)
-        expect(page.locator("#player-title")).to_have_text(chosen.video)
-        expect(page.locator("#strip")).to_be_visible()
-
-
-@pytest.mark.usefixtures("in_process")
-def test_the_whole_page_on_a_phone(here, command, browser):
-    colours = [(0, 0, 255)] * 30 + [(255, 0, 0)] + [(0, 255, 0)] * 5
-    for name, codec in (("old.avi", "mpeg4"), ("unplayable.mp4", "mpeg4")):
-        write_video(
-            f"videos/{name}", 36, rate=1, codec=codec, paint=lambda n, size: np.full((48, 64, 3), colours[n], np.uint8)
-        )
+def test_names_are_whole_and_stay_text_on_a_phone(visit):
+    write_colours(f"videos/{LONG}.mp4", "red")
     write_colours(f"videos/{TRICKY}.mp4", "yellow")
+    framebank.extract("videos", "store", models="colour")
+    page = visit(viewport={"width": 375, "height": 700})
+    page.goto("/?q=red")
+    expect(names(page)).to_have_text([LONG, TRICKY])
+    assert names(page).first.evaluate("name => name.scrollWidth <= name.clientWidth")
+    assert page.locator("#q").bounding_box()["width"] > 330
+    assert page.locator("#results .picture").first.bounding_box()["y"] < 400
+    page.locator("#results .like").first.click()
+    expect(names(page)).to_have_text([TRICKY])
+    page.locator("#results .picture").click()
+    expect(page.locator("#player-title")).to_have_text(TRICKY)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert page.title() == "framebank"
+
+
+def test_a_form_takes_the_token(visit):
+    fill("store", "colour", {"v": [[1, 0, 0]]})
+    page = visit(token=TOKEN)
+    page.goto("/?q=red")
+    expect(page.get_by_role("alert")).to_contain_text("This server needs a token")
+    page.get_by_label("Token").fill("wrong")
+    page.get_by_role("button", name="Open").click()
+    expect(page.get_by_role("alert")).to_contain_text("That is not this server's token")
+    page.get_by_label("Token").fill(f"{TOKEN} ")
+    page.get_by_role("button", name="Open").click()
+    expect(names(page)).to_have_text(["v"])
+    assert parameters(page) == {"q": "red"}
+    page.context.clear_cookies()
+    search(page, "blue")
+    expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_messages_say_what_happened_and_what_to_do(visit, here):
+    framebank.extract(write_colours("videos/v.mp4", "red"), "store", models="colour")
+    (here / "videos").rename("moved")
+    page = visit()
+    page.goto("/absent")
+    expect(page.get_by_role("alert")).to_have_text("Not Found")
+    page.goto("/?q=red&model=absent")
+    expect(page.locator("#status")).to_have_text("the store has no feature 'absent'; it has colour@1fps")
+
+    page.goto("/?q=" + "+".join(f"red{number}" for number in range(1, 20)))
+    expect(page.locator("#cut")).to_contain_text("red11 red12”")
+    expect(page.locator("#results .picture")).to_contain_text("If it has moved, run extract on its new place")
+    page.locator("#results .clip").click()
+    expect(page.locator("#results .problem")).to_contain_text("the file of 'v'")
+    assert here.name not in page.locator("body").inner_text()
+
+    page.stop_server()
+    search(page, "blue")
+    expect(page.locator("#status")).to_have_text(
+        "The server cannot be reached. Check that it is running, and try again."
+    )
+
+
+def test_the_store_view_tells_of_jobs_failures_and_duplicates_and_keeps_a_selection(visit, here):
+    write_colours("videos/v.mp4", "red")
     (here / "videos/<b>broken.mp4").write_text("no video")
     framebank.extract("videos", "store", models="colour")
-    Image.new("RGB", (20, 20), "yellow").save("yellow.png")
-    with served(command, browser, viewport={"width": 375, "height": 700}) as page:
-        names = page.locator(".card .name")
-        for name in ("old", "unplayable"):
-            page.goto("/?q=red")
-            page.get_by_role("button", name=f"Play {name} from 0:30").click()
-            assert loaded_video(page).evaluate(SHOWN_COLOUR) == [1, 0, 0]
-        page.reload()
-        assert loaded_video(page).evaluate(SHOWN_COLOUR) == [1, 0, 0]
-        page.keyboard.press("Escape")
-        expect(page).to_have_url(re.compile(r"\?q=red$"))
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    (here / "videos/v.mp4").rename("v.mp4")
+    framebank.extract("v.mp4", "store")
+    rows = np.random.default_rng(0).normal(size=(20, 64))
+    fill("store", "words", {"whole": rows, "part": rows[5:15]})
+    page = visit()
+    page.add_init_script("setInterval = (refresh) => (window.refreshNow = refresh)")
+    page.goto("/?model=words")
+    page.get_by_role("link", name="Store").click()
+    expect(page.locator("#failed td").first).to_have_text("<b>broken.mp4")
+    expect(page.locator("#runs")).to_contain_text("1 moved")
+    expect(page.locator("#runs")).not_to_contain_text("0 of 0")
+    expect(page.locator("#duplicates tr").last).to_contain_text(re.compile(r"whole0:05.0 to 0:15.0"))
+    page.locator("#duplicates").get_by_role("link", name="whole").click()
+    expect(page.locator("#player-title")).to_have_text("whole")
+    page.keyboard.press("Escape")
 
-        with page.expect_download() as download:
-            page.get_by_role("button", name="CSV").click()
-        assert download.value.path().read_text().count("\n") == 4
-        page.locator("#image").set_input_files("yellow.png")
-        expect(names.first).to_have_text(TRICKY)
-        page.get_by_role("button", name="More like this").nth(1).click()
-        expect(page.locator("#status")).to_contain_text("more like")
-        expect(page).to_have_url(re.compile(r"like=\w+&time=3"))
-        expect(names).to_have_count(3)
-        assert page.title() == "framebank"
+    page.locator("#features td").first.evaluate("cell => getSelection().selectAllChildren(cell)")
+    fill("store", "words", {"newer": rows[:1]})
+    page.evaluate("refreshNow()")
+    expect(page.locator("#store-status")).to_contain_text("4 videos")
+    assert page.evaluate("getSelection().toString()") == "colour@1fps"
 
-        page.get_by_role("link", name="Store").click()
-        expect(page.locator("#failed")).to_contain_text("<b>broken.mp4")
-        expect(page.locator("#runs")).to_contain_text("x real time")
-        page.get_by_role("link", name="API").click()
-        expect(page.get_by_text("/api/locate")).to_be_visible()
+    page.get_by_role("link", name="API").click()
+    expect(page.get_by_text("/api/duplicates")).to_be_visible()
 
 
-@pytest.mark.usefixtures("in_process")
 def test_the_mailable_page_stands_alone(here, command, browser):
     framebank.extract(write_colours(f"{TRICKY}.mp4", "blue", "red"), "store", models="colour")
     command("search", f"red {TRICKY}", "--store", "store", "--html", "hits.html")
@@ -131,4 +180,5 @@ def test_the_mailable_page_stands_alone(here, command, browser):
         page.set_content((here / "hits.html").read_text())
         expect(page.locator("h2")).to_have_text(f"red {TRICKY}")
         expect(page.locator(".name")).to_have_text(TRICKY)
-        assert page.locator("img").evaluate(SHOWN_COLOUR) == [1, 0, 0]
+        expect(page.locator(".name")).to_have_attribute("title", TRICKY)
+        assert colour_of(page.locator("img")) == RED

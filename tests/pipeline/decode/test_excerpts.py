@@ -1,13 +1,15 @@
+import itertools
 import shutil
 
 import numpy as np
 import pytest
 
 import framebank
-from framebank.jobs.server.media import Media
-from framebank.pipeline.decode import excerpts
+from framebank.jobs.server.media import thumbnails
+from framebank.pipeline.decode import excerpts, streaming
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.streaming import Playback
 from framebank.pipeline.decode.timeline import read_timeline
 from framebank.pipeline.sources import source as source_module
 from framebank.pipeline.sources.kinds import source_at
@@ -50,9 +52,21 @@ def test_a_clip_reads_only_its_ranges_and_has_the_rows_of_a_local_run(here, web,
 def test_a_thumbnail_and_the_duration_need_little_of_the_file(web, long_video):
     shutil.copy(long_video, web.folder)
     source = source_at(f"{web.url}/{long_video.name}")
-    assert Media().thumbnail(source, 200) == Media().thumbnail(source_at(str(long_video)), 200)
-    assert Media().playback(source) == (pytest.approx(300), None)
+    assert thumbnails(source, [200]) == thumbnails(source_at(str(long_video)), [200])
+    playback = Playback.of(source)
+    assert (playback.duration, playback.media_type) == (pytest.approx(300), None)
     assert web.bytes_sent < long_video.stat().st_size / 5
+
+
+def test_streaming_needs_little_of_the_file_and_gives_the_same_pieces(web, long_video, monkeypatch):
+    monkeypatch.setattr(streaming, "_PIECES_PER_EXCERPT", 2)
+    shutil.copy(long_video, web.folder)
+    remote, local = (
+        list(itertools.islice(streaming.pieces_from(source, Playback.of(source), 50), 3))
+        for source in map(source_at, (f"{web.url}/{long_video.name}", str(long_video)))
+    )
+    assert remote == local
+    assert web.bytes_sent < long_video.stat().st_size / 3
 
 
 def test_the_pieces_of_a_long_video_do_not_each_download_it(web, long_video, monkeypatch):

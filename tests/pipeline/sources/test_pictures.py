@@ -234,8 +234,9 @@ def test_thumbnails_playback_matching_clips_and_captions_from_the_stored_path(he
                 thumbnail = Image.open(io.BytesIO(client.get(f"/api/thumbnail?video={video}&time=1.5").content))
                 assert np.argmax(thumbnail.getpixel((5, 5))) == 2
                 assert client.get(f"/api/playback?video={video}").json()["duration"] == duration
-                with av.open(io.BytesIO(client.get(f"/api/clip?video={video}").content)) as clip:
-                    assert clip.duration / av.time_base == pytest.approx(duration, abs=0.1)
+                for route in ("clip", "piece.ts"):
+                    with av.open(io.BytesIO(client.get(f"/api/{route}?video={video}&number=0").content)) as clip:
+                        assert clip.duration / av.time_base == pytest.approx(duration, abs=0.15)
         assert {hit.video for hit in framebank.search("blue", store, match="colour")} == set(durations)
         framebank.locate("blue", store, ids=["still"], clip=f"{store}.mp4")
         assert (here / f"{store}.mp4").stat().st_size

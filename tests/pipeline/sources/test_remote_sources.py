@@ -236,11 +236,8 @@ def test_thumbnails_playback_matching_and_clips(here, s3):
     with TestClient(framebank.create_app("store"), "http://localhost") as client:
         thumbnail = Image.open(io.BytesIO(client.get("/api/thumbnail?video=a&time=1.5").content))
         assert np.argmax(thumbnail.getpixel((5, 5))) == 2
-        assert client.get("/api/playback?video=a").json() | {"clip_seconds": 0} == {
-            "duration": 3,
-            "direct": False,
-            "clip_seconds": 0,
-        }
+        playback = client.get("/api/playback?video=a").json()
+        assert (playback["duration"], playback["direct"]) == (3, False)
         assert client.get("/api/clip?video=a").content[4:8] == b"ftyp"
     assert [hit.video for hit in framebank.search("blue", "store", match="colour")] == ["a"]
     framebank.locate("blue", "store", clip="blue.mp4")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import framebank
-from framebank.jobs.server.media import Media
 from framebank.pipeline.decode.clips import write_clip
 from framebank.pipeline.decode.stills import pictures_at
+from framebank.pipeline.decode.streaming import Playback
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.store.store import Store
 from tests.videos import ffmpeg, needs_ffmpeg, number_in, numbers_in, write_video
@@ -104,7 +104,8 @@ def test_times_are_on_the_files_clock_where_the_picture_starts_late(here, name):
 def test_thumbnails_cut_clips_and_playback_use_the_same_clock(here):
     source = write_late_video("v.mkv")
     assert [number_in(picture.pixels) for _, picture in pictures_at(source, [0, 4.5])] == [0, 15]
-    assert Media().playback(source_at(str(source))) == (pytest.approx(9), None)
+    playback = Playback.of(source_at(str(source)))
+    assert (playback.duration, playback.media_type) == (pytest.approx(9), None)
     write_clip(source, 2, 5, here / "cut.mp4")
     assert [number_in(picture.pixels) for _, picture in pictures_at("cut.mp4", [0.5, 2.55])] == [0, 15]
     with av.open("cut.mp4") as clip:

@@ -1,0 +1,84 @@
+"""The videos that a server offers, as the store has them now."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from framebank.errors import FramebankError
+from framebank.pipeline.formats.conditions import parse_where
+from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.metadata import Metadata
+from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.store import Store
+
+log = logging.getLogger("framebank")
+
+_REFRESH_SECONDS = 1.0
+_KEPT_SELECTIONS = 8
+
+
+class UnknownVideo(FramebankError):
+    """A request names a video that the server does not offer."""
+
+
+class Offer:
+    """A store's videos, narrowed to `ids` and to those that pass the tests in `where`. One thread uses it at a time.
+
+    `refresh` takes in the store's changes, for the store and whatever else is made from it.
+    """
+
+    def __init__(
+        self, store: Store, ids: frozenset[str] | None, where: tuple[str, ...], refresh: Callable[[], None]
+    ) -> None:
+        self.store = store
+        self.is_narrowed = ids is not None or bool(where)
+        self._ids, self._where, self._refresh = ids, where, refresh
+        self._refreshed_at = time.monotonic()
+        self._selected_from: list[Feature] = []
+        self._selected = functools.lru_cache(_KEPT_SELECTIONS)(self._select)
+
+    def keep_current(self, at_once: bool = False) -> None:
+        """Pick up changes to the store, unless that was done within the last second."""
+        if at_once or time.monotonic() - self._refreshed_at >= _REFRESH_SECONDS:
+            try:
+                self._refresh()
+            except Exception as error:  # the last good snapshot goes on serving
+                log.warning("%s", error)
+            self._refreshed_at = time.monotonic()
+
+    def check(self, video: str) -> str:
+        """Return the id unchanged, or raise `UnknownVideo` if that video is not offered."""
+        if not self.has(video):
+            raise UnknownVideo(f"the store has no video {video!r}. If it has been removed, search again")
+        return video
+
+    def has(self, video: str) -> bool:
+        is_listed = self._ids is None or video in self._ids
+        if not (is_listed and any(video in feature for feature in self.store.features)):
+            return False
+        (columns,) = Metadata(self.store).of([video])
+        return all(condition.holds(columns, video) for condition in parse_where(self._where))
+
+    def ids_in(self, features: Sequence[Feature], where: tuple[str, ...] = ()) -> frozenset[str] | None:
+        """Return the offered videos that some of these features have, and that pass further tests. None is all."""
+        if not (self.is_narrowed or where):
+            return None
+        # A feature that has not changed stays the same object.
+        if (snapshot := self.store.all_features) != self._selected_from:
+            self._selected_from = snapshot
+            self._selected.cache_clear()
+        return self._selected(tuple(features), self._where + where)
+
+    def _select(self, features: tuple[Feature, ...], where: tuple[str, ...]) -> frozenset[str]:
+        passing = selected_ids(self.store, None, where, features, may_be_empty=True)
+        if self._ids is None:
+            return frozenset(passing or ())
+        if passing is not None:
+            return self._ids & passing
+        names = np.array(list(self._ids), object)
+        stored_digests = np.concatenate([np.zeros(0, np.int64), *(feature.id_digests() for feature in features)])
+        return frozenset(names[np.isin(np.fromiter(map(digest, names), np.int64), stored_digests)])

@@ -1,0 +1,102 @@
+"""What requests can say, and its limits."""
+
+import asyncio
+import io
+import math
+from typing import Annotated, Any
+
+import pydantic
+import torch
+import torch.nn.functional as F
+from fastapi import Depends, HTTPException, Query, Request
+from fastapi.concurrency import run_in_threadpool
+
+from framebank.errors import UsageError
+from framebank.index.search import spaces
+from framebank.jobs.server.cards import PageQuery
+from framebank.jobs.server.service import RankingChoice
+from framebank.pipeline.decode.stills import read_image
+from framebank.pipeline.encoders import check_texts
+
+MAX_QUERY_CHARACTERS = 1000
+MAX_TOP = 1000
+MAX_BODY_BYTES = 10 << 20
+MAX_TESTS = 16
+UPLOADS_AT_ONCE = 2
+_BODY_SECONDS = 30
+_QUERY_IMAGE_SIDE_PIXELS = 1024
+
+IMAGE_BODY = {"requestBody": {"content": {"image/*": {"schema": {"type": "string", "format": "binary"}}}}}
+"""For the schema of a route whose query is the request's body."""
+
+ShortText = Annotated[str, pydantic.Field(max_length=MAX_QUERY_CHARACTERS)]
+Text = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="What to look for.")]
+Id = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="A stored video's id.")]
+Then = Annotated[tuple[ShortText, ...], Query(description="What must follow; repeat it.")]
+Within = Annotated[float | None, Query(description="The most seconds between two parts.")]
+Where = Annotated[
+    tuple[ShortText, ...], Query(max_length=MAX_TESTS, description="A test of metadata, as `year>=2020`; repeat it.")
+]
+Top = Annotated[int, Query(ge=1, le=MAX_TOP)]
+Seconds = Annotated[float, Query(ge=0, le=1e7, allow_inf_nan=False)]
+
+
+async def _ranking_choice(
+    model: str | None = None, head: str | None = None, rerank: str | None = None, where: Where = ()
+) -> RankingChoice:
+    return RankingChoice(model or None, head or None, rerank or None, where)
+
+
+async def _query(
+    request: Request,
+    q: Annotated[str | None, Query(max_length=MAX_QUERY_CHARACTERS, description="A text.")] = None,
+    like: Annotated[str | None, Query(max_length=MAX_QUERY_CHARACTERS, description="Or a stored id.")] = None,
+    time: Annotated[float | None, Query(allow_inf_nan=False, description="The moment of `like`.")] = None,
+) -> spaces.Query:
+    """Return a request's query: a text, a stored video or shot, or the image that is its body."""
+    if [q is not None, like is not None, request.method == "POST"].count(True) != 1:
+        raise UsageError("give one query: a text as q, a stored id as like, or an image as the body of a POST")
+    if request.method == "POST":
+        async with request.app.state.upload_slots:
+            return await run_in_threadpool(_shrunk, await uploaded_image(request))
+    check_texts([q or like or ""])
+    return spaces.Like(like, time) if like else str(q)
+
+
+RankingParameters = Annotated[RankingChoice, Depends(_ranking_choice)]
+QueryParameters = Annotated[Any, Depends(_query)]
+
+
+async def _page_query(
+    query: QueryParameters, choice: RankingParameters, then: Then = (), within: Within = None
+) -> PageQuery:
+    return PageQuery(query, choice, then, within)
+
+
+PageParameters = Annotated[PageQuery, Depends(_page_query)]
+
+
+async def uploaded_image(request: Request) -> torch.Tensor:
+    """Decode a request's body. The caller holds one of the app's `upload_slots` for as long as it keeps the pixels."""
+    return await run_in_threadpool(read_image, io.BytesIO(await read_body(request, "an image")), "the image")
+
+
+async def read_body(request: Request, what: str) -> bytearray:
+    """Read a request's body, refusing one that is too large or too slow."""
+    data = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES:
+                    raise HTTPException(413, f"{what} may have at most {MAX_BODY_BYTES >> 20} MiB")
+    except TimeoutError:
+        raise HTTPException(408, f"{what} must arrive within {_BODY_SECONDS} s") from None
+    return data
+
+
+def _shrunk(pixels: torch.Tensor) -> torch.Tensor:
+    """Shrink an image so that it can wait in the queue. It stays larger than any model's input."""
+    scale = _QUERY_IMAGE_SIDE_PIXELS / math.sqrt(pixels[0].numel())
+    size = [max(1, round(side * scale)) for side in pixels.shape[1:]]
+    return F.interpolate(pixels[None], size, mode="bicubic", antialias=True)[0] if scale < 1 else pixels

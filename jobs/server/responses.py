@@ -1,0 +1,69 @@
+"""Answers and refusals: JSON for programs, and a page for a person whose browser asked."""
+
+import asyncio
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+
+from framebank.jobs.server.service import Service
+
+STATIC = Path(__file__).with_name("static")
+_NOTICE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
+_TOKEN_FORM = """<form method="post" class="row">
+<input type="password" name="token" aria-label="Token" placeholder="Token" required autofocus>
+<button class="primary">Open</button></form>"""
+# All of an absolute path or a URL but its last name.
+_FOLDERS = re.compile(r"""(?<![^\s('"=])(?:\w+://|/)(?:[^/:'"\n]+(?::\d+)?/)+""")
+_OPTION = re.compile(r"(?<!\S)--(where|within|then|model|head|top)\b")
+
+
+async def json_response(value: Any) -> Response:
+    # As ASCII, since a file's name need not be valid UTF-8.
+    return Response(await run_in_threadpool(json.dumps, value), media_type="application/json")
+
+
+async def json_from_service(service: Service, work: Callable[[], Any]) -> Response:
+    """Run `work` in the service's thread, and return its result as JSON."""
+    return await json_response(await asyncio.wrap_future(service.call(work)))
+
+
+def json_numbers(values: np.ndarray) -> list[float | None]:
+    """Round values to six decimals, with None for NaN, which JSON lacks."""
+    return [None if math.isnan(value) else round(value, 6) for value in values.tolist()]
+
+
+def for_visitors(message: str, store: str) -> str:
+    """Reword an error that was written for the command line: without the server's folders, and without dashes."""
+    if message.startswith((f"{store}:", f"{store}/")):
+        message = message.removeprefix(store)
+        message = f"the store{message[1:]}" if message.startswith(":") else message[1:]
+    return _OPTION.sub(r"\1", _FOLDERS.sub("", message)).encode(errors="replace").decode()
+
+
+def is_from_a_person(request: Request) -> bool:
+    """Tell whether a browser would show the answer as a page."""
+    return "text/html" in request.headers.get("accept", "")
+
+
+def refusal(
+    request: Request, status: int, message: str, headers: Mapping[str, str] | None = None, asks_token: bool = False
+) -> Response:
+    """Return an error in the form that suits whoever asked."""
+    if not is_from_a_person(request):
+        return JSONResponse({"detail": message}, status, headers)
+    page = (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1"><title>framebank</title>'
+        f'<style>{(STATIC / "style.css").read_text()}</style><main class="notice"><h1>framebank</h1>'
+        f'<p role="alert">{escape(message)}</p>{_TOKEN_FORM if asks_token else ""}</main>'
+    )
+    return HTMLResponse(page, status, {**(headers or {}), "content-security-policy": _NOTICE_POLICY})

@@ -1,0 +1,171 @@
+"""The routes that answer queries."""
+
+import asyncio
+import math
+from typing import Annotated, Any, Literal
+
+import pydantic
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+
+from framebank.index.moments.plots import scores_over_time
+from framebank.index.moments.query import MomentQuery
+from framebank.index.scoring import exact
+from framebank.index.scoring.windows import unit_length
+from framebank.index.search import spaces
+from framebank.index.search.hit_formats import formatted
+from framebank.jobs.server import cards
+from framebank.jobs.server.parameters import (
+    IMAGE_BODY,
+    MAX_TOP,
+    Id,
+    PageParameters,
+    QueryParameters,
+    RankingParameters,
+    ShortText,
+    Text,
+    Then,
+    Top,
+    Within,
+    read_body,
+    uploaded_image,
+)
+from framebank.jobs.server.responses import json_from_service, json_numbers
+from framebank.jobs.server.service import Service
+
+MAX_VIDEOS_FOR_MOMENTS = 24
+MAX_TEXTS_TO_EMBED = 64
+_DOWNLOADS = {"csv": ("text/csv", "results.csv"), "trec": ("text/plain", "run.txt"), "xml": ("text/xml", "run.xml")}
+# Without it, Excel reads UTF-8 in the machine's own code page.
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+# The JSON form of a search hit. Its name is part of the OpenAPI schema.
+class Hit(pydantic.BaseModel):
+    video: str
+    score: float
+    start: float | None
+    end: float | None
+    shot: str | None = None
+    metadata: dict[str, str] | None = None
+
+    def as_found(self) -> exact.Hit:
+        start, end = (math.nan if seconds is None else seconds for seconds in (self.start, self.end))
+        return exact.Hit(self.score, self.shot or self.video, self.video, start, end, bool(self.shot), self.metadata)
+
+
+_HITS = pydantic.TypeAdapter(Annotated[list[Hit], pydantic.Field(max_length=MAX_TOP)])
+_HITS_BODY = {
+    "requestBody": {
+        "content": {"application/json": {"schema": {"type": "array", "items": {"$ref": "#/components/schemas/Hit"}}}}
+    }
+}
+
+
+def search_routes(service: Service) -> APIRouter:
+    """Return the routes that answer as the commands do. Where one takes a POST, the query is the image in the body."""
+    router = APIRouter(prefix="/api", tags=["search"])
+
+    @router.post("/search", response_model=list[Hit], openapi_extra=IMAGE_BODY)
+    @router.get("/search", response_model=list[Hit])
+    async def search(
+        query: QueryParameters,
+        choice: RankingParameters,
+        top: Top = 10,
+        format: Literal["json", "csv", "trec", "xml"] = "json",
+    ) -> Response:
+        """The best videos or shots for a text, a stored video or an image."""
+        hits = await asyncio.wrap_future(service.search(choice, query, top))
+        if format == "json":
+            return JSONResponse([hit.to_json() for hit in hits])
+        return _download(formatted(hits, format), format)
+
+    @router.get("/locate", response_model=list[Hit])
+    async def locate(
+        q: Text,
+        choice: RankingParameters,
+        video: str | None = None,
+        then: Then = (),
+        within: Within = None,
+        top: Top = 5,
+        min_score: float | None = None,
+    ) -> Response:
+        """The best moments of one video, or of the whole store."""
+        query = MomentQuery.of(q, then, top, min_score, within)
+        return await json_from_service(
+            service, lambda: [hit.to_json() for hit in service.located(choice, query, video)]
+        )
+
+    async def embedded(queries: list[spaces.Query], model: str | None) -> Response:
+        def work() -> dict[str, Any]:
+            space = service.library.feature_space(service.feature_name(model))
+            return {"feature": space.name, "vectors": unit_length(space.encode(queries).vectors).tolist()}
+
+        return await json_from_service(service, work)
+
+    @router.get("/embed")
+    async def embed(
+        q: Annotated[list[ShortText], Query(max_length=MAX_TEXTS_TO_EMBED, description="A text; repeat it.")],
+        model: str | None = None,
+    ) -> Response:
+        """A vector of length 1 for each text, which can be compared with the feature's rows."""
+        return await embedded(list(q), model)
+
+    @router.post("/embed", openapi_extra=IMAGE_BODY)
+    async def embed_image(request: Request, model: str | None = None) -> Response:
+        """The same for an image."""
+        async with request.app.state.upload_slots:
+            return await embedded([await uploaded_image(request)], model)
+
+    return router
+
+
+def page_routes(service: Service) -> APIRouter:
+    """Return the routes that give what the page shows. Where one takes a POST, the query is the image in the body."""
+    router = APIRouter(prefix="/api", tags=["page"])
+
+    @router.post("/results", openapi_extra=IMAGE_BODY)
+    @router.get("/results")
+    async def results(asked: PageParameters, show: Literal["videos", "moments"] = "videos", top: Top = 24) -> Response:
+        """The hits of `search` or `locate`, with their files' versions and the times to show and play."""
+        return await json_from_service(service, lambda: cards.results(service, asked, show == "moments", top))
+
+    @router.post("/moments", openapi_extra=IMAGE_BODY)
+    @router.get("/moments")
+    async def moments(
+        asked: PageParameters,
+        video: Annotated[list[ShortText], Query(max_length=MAX_VIDEOS_FOR_MOMENTS, description="An id; repeat it.")],
+    ) -> Response:
+        """All matching moments of each video, in the order of time."""
+        return await json_from_service(service, lambda: cards.moments(service, asked, video))
+
+    @router.post("/timeline", openapi_extra=IMAGE_BODY)
+    @router.get("/timeline")
+    async def timeline(video: Id, query: QueryParameters, choice: RankingParameters) -> Response:
+        """The `start`, `end` and `score` of each row of one video."""
+
+        def work() -> dict[str, list[float | None]]:
+            service.check_query(query)
+            columns = scores_over_time(cards.frame_space(service, choice), query, service.offer.check(video))
+            return dict(zip(("start", "end", "score"), map(json_numbers, columns), strict=True))
+
+        return await json_from_service(service, work)
+
+    @router.post("/download", response_class=Response, openapi_extra=_HITS_BODY)
+    async def download(request: Request, format: Literal["csv", "trec", "xml"]) -> Response:
+        """The hits in the body, as a file. Nothing is searched again."""
+        try:
+            async with request.app.state.upload_slots:
+                hits = _HITS.validate_json(await read_body(request, "a list of hits"))
+        except pydantic.ValidationError as error:
+            raise RequestValidationError(error.errors()) from error
+        text = formatted([hit.as_found() for hit in hits], format)
+        return _download(_BYTE_ORDER_MARK + text if format == "csv" else text, format)
+
+    return router
+
+
+def _download(text: str, format: str) -> Response:
+    media_type, file_name = _DOWNLOADS[format]
+    return Response(text, headers={"content-disposition": f"attachment; filename={file_name}"}, media_type=media_type)

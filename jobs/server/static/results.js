@@ -1,0 +1,133 @@
+// The grid of hits. It always shows one whole answer of the server, which is also what the downloads hold.
+import { card, marks } from "./cards.js";
+import { ask, byId, count, counted, save, say } from "./common.js";
+import { drawForm, suggestColumns } from "./form.js";
+import * as state from "./state.js";
+
+const VIDEOS_AT_ONCE = 12;
+const LOAD_AHEAD_PIXELS = 600;
+const [grid, status, more, end] = ["results", "status", "more", "end"].map(byId);
+
+/** The search on screen: its `key`, `hits`, `cards` by hit, `videos` with their moments, and its `requests`. */
+let shown = null;
+
+const pageSize = () => Number(state.current().top) || state.PAGE_SIZE;
+const keyOf = ({ video, shot, start, end, score, version }) => JSON.stringify([video, shot, start, end, score, version]);
+const play = ({ video, opens_at, version }) => state.go({ play: video, at: String(opens_at), version });
+
+/** Show the results of the present state, unless they are on screen and need not be searched `again`. */
+export async function drawResults(again) {
+  if (again || shown?.key !== state.searchKey() || shown.hasFailed) {
+    shown?.requests.abort();
+    shown = { key: state.searchKey(), hits: [], cards: new Map(), videos: new Map(), requests: new AbortController() };
+    grid.replaceChildren();
+    more.hidden = byId("downloads").hidden = true;
+    say(end, "");
+    say(byId("cut"), "");
+    if (state.request()) shown.firstLoad = load(state.entry().loaded ?? pageSize(), status);
+    else say(status, whyNoQuery());
+  }
+  await shown.firstLoad;
+}
+
+function whyNoQuery() {
+  const { image } = state.current();
+  return image && new Error(`This address is of a search by the image ${image}, which it cannot hold. Choose it again.`);
+}
+
+/** Ask for the best `top` hits, and show them. Progress and errors go to `line`. */
+async function load(top, line) {
+  const search = shown;
+  const [parameters, body] = state.request();
+  const options = { body, signal: search.requests.signal };
+  const began = performance.now();
+  search.isLoading = true;
+  say(line, "Searching…");
+  try {
+    const answer = await ask("results", { ...parameters, show: state.current().show, top }, options);
+    state.spellOut(answer);
+    state.remember({ loaded: top });
+    search.key = state.searchKey();
+    search.milliseconds ??= Math.round(performance.now() - began);
+    drawForm();
+    drawHits(answer);
+    markMoments(search, parameters, options);
+  } catch (error) {
+    search.hasFailed = !search.hits.length;
+    say(line, error);
+  }
+  search.isLoading = false;
+}
+
+function drawHits({ hits, more: hasMore, cut_texts }) {
+  const now = state.current();
+  shown.hits = hits;
+  shown.cards = new Map(hits.map((hit) => [keyOf(hit), shown.cards.get(keyOf(hit)) ?? card(hit, play)]));
+  // Cards that stay in their place are not touched, so that they keep the focus.
+  [...shown.cards.values()].forEach((item, rank) => grid.children[rank] === item || grid.insertBefore(item, grid.children[rank]));
+  while (grid.children.length > hits.length) grid.lastChild.remove();
+
+  const what = now.q ? `“${now.q}”${now.then && `, then “${now.then}”`}` : now.like ? `more like ${now.like}` : now.image;
+  const found = counted(hits.length, state.showsMoments(now) ? "moment" : "hit");
+  const advice = !hits.length && now.where.length ? ". Remove a filter to see more" : "";
+  say(status, `${hasMore ? "The best " : ""}${found} for ${what}, in ${shown.milliseconds} ms${advice}`);
+  const cuts = cut_texts.map((read) => `The text is too long for the model, which read only up to “…${read.slice(-40)}”.`);
+  say(byId("cut"), cuts.join(" "));
+  more.hidden = !hasMore || hits.length >= state.MAX_HITS;
+  const atLimit = `The page shows ${count(state.MAX_HITS)} hits at most. Narrow the search to see others.`;
+  say(end, !hits.length || !more.hidden ? "" : hasMore ? atLimit : "There are no more.");
+  byId("downloads").hidden = !hits.length;
+  const trecProblem = state.showsMoments(now) ? "A TREC run holds videos and shots, and no moments." : "";
+  Object.assign(byId("download-trec"), { disabled: Boolean(trecProblem), title: trecProblem });
+  suggestColumns(hits);
+}
+
+/** Fetch the matching moments of the videos on screen, a few at a time, and mark them on their cards. */
+async function markMoments(search, parameters, options) {
+  const unknown = [...new Set(search.hits.map((hit) => hit.video))].filter((video) => !search.videos.has(video));
+  for (const video of unknown) search.videos.set(video, null);
+  drawMoments(search);
+  for (let first = 0; first < unknown.length; first += VIDEOS_AT_ONCE) {
+    const video = unknown.slice(first, first + VIDEOS_AT_ONCE);
+    // The cards stand without them, and the player tells what is wrong.
+    const answers = await ask("moments", { ...parameters, video }, options).catch(() => []);
+    for (const answer of answers) search.videos.set(answer.video, answer);
+    drawMoments(search);
+  }
+}
+
+function drawMoments({ hits, cards, videos }) {
+  for (const hit of hits) {
+    const [item, video] = [cards.get(keyOf(hit)), videos.get(hit.video)];
+    const strip = item.querySelector(".marks");
+    if (strip.firstChild || !video?.moments.length || video.version !== hit.version) continue;
+    strip.append(...marks(video.moments, video.start, video.end, play));
+    const textContent = counted(video.moments.length, "moment");
+    Object.assign(item.querySelector(".count"), { textContent, onclick: () => play(hit) });
+  }
+}
+
+function loadMore() {
+  if (!more.hidden && !shown.isLoading) return load(Math.min(shown.hits.length + pageSize(), state.MAX_HITS), end);
+}
+
+async function download(format, name) {
+  try {
+    save(await ask("download", { format }, { as: "blob", body: JSON.stringify(shown.hits) }), name);
+  } catch (error) {
+    say(status, error);
+  }
+}
+
+byId("download-csv").onclick = () => download("csv", "results.csv");
+byId("download-trec").onclick = () => download("trec", "run.txt");
+more.onclick = async () => {
+  const firstNew = shown.hits.length;
+  await loadMore();
+  grid.children[firstNew]?.querySelector(".picture").focus();
+};
+addEventListener("scroll", () => {
+  const isNear = more.offsetParent && more.getBoundingClientRect().top < innerHeight + LOAD_AHEAD_PIXELS;
+  // After an error only the button tries again, or every scroll would.
+  if (isNear && !end.classList.contains("error")) loadMore();
+});

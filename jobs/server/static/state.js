@@ -1,0 +1,134 @@
+// The one state of the page. The address holds it, and everything on screen is drawn from that.
+// The history entry adds what an address cannot hold: the image, and how far the visitor has got in the results.
+import { address } from "./common.js";
+
+export const PAGE_SIZE = 24;
+export const MAX_HITS = 1000;
+export const NO_QUERY = { q: "", then: "", within: "", like: "", time: "", image: "" };
+export const NOT_PLAYING = { play: "", at: "", version: "" };
+
+const SEARCH_NAMES = [...Object.keys(NO_QUERY), "where", "show", "model", "head", "rerank", "top"];
+const NAMES = [...SEARCH_NAMES, "view", ...Object.keys(NOT_PLAYING)];
+const isSeconds = (text) => Number.isFinite(Number(text)) && Number(text) >= 0;
+const VALID = {
+  top: [(text) => /^[1-9]\d*$/.test(text) && Number(text) <= MAX_HITS, `a number from 1 to ${MAX_HITS}`],
+  show: [(text) => ["videos", "moments"].includes(text), "videos or moments"],
+  view: [(text) => ["search", "store"].includes(text), "search or store"],
+  at: [isSeconds, "a number of seconds"],
+  time: [isSeconds, "a number of seconds"],
+  within: [isSeconds, "a number of seconds"],
+};
+
+let headKinds = new Map();
+let draw = () => {};
+
+export function current() {
+  const given = new URLSearchParams(location.search);
+  return Object.fromEntries(NAMES.map((name) => [name, name === "where" ? given.getAll(name) : (given.get(name) ?? "")]));
+}
+
+export const entry = () => history.state ?? {};
+
+export const remember = (values) => history.replaceState({ ...entry(), ...values }, "");
+
+export const findsMoments = (head) => headKinds.get(head) === "mgqp";
+
+export const ranksVideos = (head) => headKinds.has(head) && !findsMoments(head);
+
+/** Return the choices that do not apply in a state, each with the reason. */
+export function inapplicable({ q, then, like, image, show, head }) {
+  const reasons = {};
+  if (!q && (like || image)) reasons.show = "it needs a text";
+  else if (then || findsMoments(head)) reasons.show = `${then ? "a sequence" : "this head"} always gives moments`;
+  else if (ranksVideos(head)) reasons.show = "this head ranks whole videos";
+  if (ranksVideos(head)) reasons.then = "this head ranks whole videos";
+  if (!then) reasons.within = "it needs a sequence";
+  if (head) reasons.model = "a head brings its own features";
+  if (showsMoments({ then, show, head })) reasons.rerank = "moments are not reranked";
+  if (image) reasons.head = "heads take no images";
+  return reasons;
+}
+
+export const showsMoments = ({ then, show, head }) => Boolean(then) || show === "moments" || findsMoments(head);
+
+/** Return a state without the choices that do not apply, and a note on each of those. */
+function settled(wanted) {
+  const state = { ...wanted };
+  const notes = [];
+  const drop = (name, reason) => {
+    if (state[name]) notes.push(`“${name}=${state[name]}” was left out: ${reason}.`);
+    state[name] = "";
+  };
+  for (const [name, [isValid, kind]] of Object.entries(VALID)) {
+    if (state[name] && !isValid(state[name])) drop(name, `it must be ${kind}`);
+  }
+  if (state.q) drop("like", "there is a text");
+  if (state.q || state.like) drop("image", "there is another query");
+  if (!state.like) state.time = "";
+  if (!state.q) drop("then", "it needs a text to follow");
+  if (state.like && findsMoments(state.head)) drop("head", "it finds moments for texts only");
+  // Each may depend on those before it.
+  for (const name of ["head", "then", "within", "show", "model", "rerank"]) {
+    const reason = inapplicable(state)[name];
+    const holdsAnyway = name === "show" && state.show === (showsMoments({ ...state, show: "" }) ? "moments" : "videos");
+    if (holdsAnyway) state.show = "";
+    else if (reason) drop(name, reason);
+  }
+  return [state, notes];
+}
+
+/** Return a text that changes whenever the results must. */
+export function searchKey(state = current(), image = entry().image) {
+  return JSON.stringify([SEARCH_NAMES.map((name) => state[name]), state.image && image?.key]);
+}
+
+/** Return the parameters and the body that ask the API about the present query, or null if there is none. */
+export function request() {
+  const { q, then, within, like, time, image, where, model, head, rerank } = current();
+  const body = image ? entry().image?.bytes : undefined;
+  return q || like || body ? [{ q, then, within, like, time, where, model, head, rerank }, body] : null;
+}
+
+/** Change the state, as a new entry of the history unless `replace` is set or nothing changes. */
+export function go(changes, { image = entry().image, replace = false, again = false } = {}) {
+  const before = current();
+  const [state] = settled({ ...before, ...changes });
+  const isSameSearch = !again && searchKey(state, image) === searchKey();
+  const kept = isSameSearch ? { loaded: entry().loaded, scroll: state.view === before.view ? scrollY : 0 } : {};
+  const isSame = address("./", state) === address("./", before) && searchKey(state, image) === searchKey();
+  const opensPlayer = Boolean(state.play) && (before.play ? entry().opensPlayer : true);
+  const next = { ...kept, image: state.image ? image : undefined, opensPlayer };
+  remember({ scroll: scrollY });
+  history[replace || isSame ? "replaceState" : "pushState"](next, "", address("./", state));
+  draw({ notes: [], again });
+}
+
+/** Put the full names of the features that the server has used into the address. Nothing is drawn anew. */
+export function spellOut({ model, rerank }) {
+  const state = current();
+  history.replaceState(entry(), "", address("./", { ...state, model: state.model && model, rerank }));
+}
+
+export function knowHeads(heads) {
+  headKinds = new Map(heads.map(({ name, kind }) => [name, kind]));
+}
+
+/** Have `drawPage` called now, and after every change of the state. */
+export function follow(drawPage) {
+  draw = drawPage;
+  history.scrollRestoration = "manual";
+  window.onpopstate = arrive;
+  arrive();
+}
+
+/** Take in an address that the visitor has typed or gone back to, and say what is wrong with it. */
+function arrive() {
+  const given = new URLSearchParams(location.search);
+  const [state, notes] = settled(current());
+  for (const name of new Set(given.keys())) {
+    if (!NAMES.includes(name)) notes.push(`“${name}” was left out: the page has no such choice.`);
+    else if (name !== "where" && given.getAll(name).length > 1) notes.push(`Only the first “${name}” was taken.`);
+  }
+  history.replaceState(entry(), "", address("./", state));
+  draw({ notes });
+}

@@ -1,0 +1,91 @@
+"""Reading what a page shows and plays."""
+
+from urllib.parse import parse_qsl, urlsplit
+
+import numpy as np
+import pytest
+
+from tests.videos import numbers_in, second_in
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+RED, GREEN, BLUE = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+# Stops the video at the first frame that it plays, however slow the test is.
+PAUSE_AT_ONCE = 'document.addEventListener("play", (event) => event.target.pause(), true)'
+_PIXELS = """picture => {
+  const canvas = new OffscreenCanvas(64, 48).getContext("2d");
+  canvas.drawImage(picture, 0, 0, 64, 48);
+  return [...canvas.getImageData(0, 0, 64, 48).data];
+}"""
+# Resolves to a tenth of a second of what the video plays, once it has played a fifth, and to the time at its end.
+_LISTEN = """async video => {
+  if (!window.analyser) {
+    const context = new AudioContext({ sampleRate: 48000 });
+    window.analyser = new AnalyserNode(context, { fftSize: 4096 });
+    context.createMediaElementSource(video).connect(analyser).connect(context.destination);
+  }
+  const began = video.currentTime;
+  await video.play();
+  while (video.currentTime < began + 0.4) await new Promise((resolve) => setTimeout(resolve, 10));
+  const samples = new Float32Array(4096);
+  analyser.getFloatTimeDomainData(samples);
+  video.pause();
+  return [[...samples], video.currentTime];
+}"""
+
+
+def wait_for(page, condition):
+    """Wait until an expression is true. The page's security policy forbids Playwright's own way."""
+    for _ in range(1500):
+        if page.evaluate(condition):
+            return
+        page.wait_for_timeout(20)
+    raise AssertionError(f"it never became true: {condition}")
+
+
+def parameters(page):
+    return dict(parse_qsl(urlsplit(page.evaluate("location.href")).query))
+
+
+def names(page):
+    return page.locator("#results .name")
+
+
+def search(page, text):
+    page.locator("#q").fill(text)
+    page.locator("#q").press("Enter")
+
+
+def downloaded(page, button):
+    with page.expect_download() as download:
+        button.click()
+    return download.value.path()
+
+
+def settled_video(page, seconds=None):
+    """Return the video element, once it shows a frame, and that of a given time."""
+    is_there = "true" if seconds is None else f"Math.abs(video.currentTime - {seconds}) < 0.5"
+    wait_for(page, f"(video => video.readyState >= 3 && !video.seeking && {is_there})(document.querySelector('video'))")
+    return page.locator("video")
+
+
+def _pixels(picture):
+    return np.reshape(picture.evaluate(_PIXELS), (48, 64, 4))[..., :3]
+
+
+def colour_of(picture):
+    """Of an image or a video."""
+    expect(picture).not_to_have_js_property("naturalWidth", 0)
+    return np.round(_pixels(picture).mean((0, 1)) / 255).tolist()
+
+
+def frame_number(picture):
+    expect(picture).not_to_have_js_property("naturalWidth", 0)
+    return numbers_in(_pixels(picture)[6::12, 8::16, 1] > 127)[0]
+
+
+def assert_its_second_is_heard(video):
+    samples, seconds = video.evaluate(_LISTEN)
+    heard = second_in(np.array(samples))
+    assert heard is not None
+    assert heard - 0.3 <= seconds <= heard + 1.5
