@@ -1,5 +1,6 @@
 """What the driver and Ray cost: python -m benchmarks.cluster [ray] [scaling] [rerun] [manifest]"""
 
+import argparse
 import json
 import os
 import subprocess
@@ -120,6 +121,9 @@ def manifest(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("ray", "scaling", "rerun", "manifest"):
+    parts = {"ray": ray, "scaling": scaling, "rerun": rerun, "manifest": manifest}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    for name in parser.parse_args().parts:
         with tempfile.TemporaryDirectory() as folder:
-            {"ray": ray, "scaling": scaling, "rerun": rerun, "manifest": manifest}[name](Path(folder))
+            parts[name](Path(folder))
