@@ -17,7 +17,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from framebank.jobs.server.service import Service
 
 STATIC = Path(__file__).with_name("static")
-_NOTICE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
+_NOTICE_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
 _TOKEN_FORM = """<form method="post" class="row">
 <input type="password" name="token" aria-label="Token" placeholder="Token" required autofocus>
 <button class="primary">Open</button></form>"""
@@ -63,6 +63,7 @@ def refusal(
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><title>framebank</title>'
+        '<link rel="icon" href="data:,">'
         f'<style>{(STATIC / "style.css").read_text()}</style><main class="notice"><h1>framebank</h1>'
         f'<p role="alert">{escape(message)}</p>{_TOKEN_FORM if asks_token else ""}</main>'
     )

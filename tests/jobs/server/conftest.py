@@ -20,7 +20,7 @@ QUIET_CHROMIUM = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--autoplay-policy=no-user-gesture-required",
 ]
-FIREFOX_PREFERENCES = {"media.autoplay.default": 0, "media.autoplay.block-webaudio": False}
+AUTOPLAY = {"media.autoplay.default": 0, "media.autoplay.block-webaudio": False}
 
 
 @pytest.fixture(autouse=True)
@@ -29,16 +29,21 @@ def refreshing_at_once(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
+@pytest.fixture(scope="module")
+def browser(downloads):
+    """Chromium, or the Firefox at FRAMEBANK_TEST_FIREFOX."""
     playwright = pytest.importorskip("playwright.sync_api")
     playwright.expect.set_options(timeout=30_000)
     with playwright.sync_playwright() as driver:
         if path := os.environ.get("FRAMEBANK_TEST_FIREFOX"):
-            yield driver.firefox.launch(
-                channel="moz-firefox", executable_path=path, firefox_user_prefs=FIREFOX_PREFERENCES
-            )
+            options = {"channel": "moz-firefox", "firefox_user_prefs": AUTOPLAY}
+            yield driver.firefox.launch(executable_path=path, downloads_path=downloads, **options)
         elif path := shutil.which("chromium") or shutil.which("chromium-browser"):
-            yield driver.chromium.launch(executable_path=path, args=QUIET_CHROMIUM)
+            yield driver.chromium.launch(executable_path=path, downloads_path=downloads, args=QUIET_CHROMIUM)
         else:
             pytest.skip("Chromium is not installed")
 

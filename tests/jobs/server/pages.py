@@ -12,12 +12,13 @@ expect = pytest.importorskip("playwright.sync_api").expect
 RED, GREEN, BLUE = [1, 0, 0], [0, 1, 0], [0, 0, 1]
 # Stops the video at the first frame that it plays, however slow the test is.
 PAUSE_AT_ONCE = 'document.addEventListener("play", (event) => event.target.pause(), true)'
+_TRIES, _PAUSE_MILLISECONDS = 1500, 20
 _PIXELS = """picture => {
   const canvas = new OffscreenCanvas(64, 48).getContext("2d");
   canvas.drawImage(picture, 0, 0, 64, 48);
   return [...canvas.getImageData(0, 0, 64, 48).data];
 }"""
-# Resolves to a tenth of a second of what the video plays, once it has played a fifth, and to the time at its end.
+# Resolves to a tenth of a second of what the video plays, after it has played for a while, and to its time then.
 _LISTEN = """async video => {
   if (!window.analyser) {
     const context = new AudioContext({ sampleRate: 48000 });
@@ -36,10 +37,10 @@ _LISTEN = """async video => {
 
 def wait_for(page, condition):
     """Wait until an expression is true. The page's security policy forbids Playwright's own way."""
-    for _ in range(1500):
+    for _ in range(_TRIES):
         if page.evaluate(condition):
             return
-        page.wait_for_timeout(20)
+        page.wait_for_timeout(_PAUSE_MILLISECONDS)
     raise AssertionError(f"it never became true: {condition}")
 
 
@@ -56,10 +57,16 @@ def search(page, text):
     page.locator("#q").press("Enter")
 
 
-def downloaded(page, button):
-    with page.expect_download() as download:
-        button.click()
-    return download.value.path()
+def downloaded(folder, button):
+    """Press a button, and return the file that it saves. Playwright hears of no downloads from a stock Firefox."""
+    before = set(folder.iterdir())
+    button.click()
+    for _ in range(_TRIES):
+        new = set(folder.iterdir()) - before
+        if new and all(path.suffix not in (".part", ".crdownload") and path.stat().st_size for path in new):
+            return new.pop()
+        button.page.wait_for_timeout(_PAUSE_MILLISECONDS)
+    raise AssertionError("nothing was downloaded")
 
 
 def settled_video(page, seconds=None):

@@ -62,7 +62,7 @@ def test_real_clips_are_searched_shown_and_played_from_the_right_second(command,
         server.communicate()
 
 
-def test_downloads_hold_the_hits_on_screen_and_a_run_is_read_back(visit, here, capsys):
+def test_downloads_hold_the_hits_on_screen_and_a_run_is_read_back(visit, downloads, here, capsys):
     pytrec_eval = pytest.importorskip("pytrec_eval")
     fill("store", "colour", {"my café": [[3, 1, 0]], "=b": [[2, 1, 0]], "c": [[1, 1, 0]]})
     page = visit()
@@ -70,11 +70,11 @@ def test_downloads_hold_the_hits_on_screen_and_a_run_is_read_back(visit, here, c
     expect(names(page)).to_have_text(["my café", "=b", "c"])
     fill("store", "colour", {"newer": [[1, 0, 0]]})
 
-    table = downloaded(page, page.get_by_role("button", name="CSV")).read_bytes()
+    table = downloaded(downloads, page.get_by_role("button", name="CSV")).read_bytes()
     assert table.startswith(b"\xef\xbb\xbf")
     assert [row["video"] for row in csv.DictReader(io.StringIO(table.decode("utf-8-sig")))] == ["my café", "'=b", "c"]
 
-    run = downloaded(page, page.get_by_role("button", name="TREC run"))
+    run = downloaded(downloads, page.get_by_role("button", name="TREC run"))
     (here / "qrels").write_text("1 0 ./my%20café 1\n1 0 =b 0\n1 0 c 1\n")
     average_precision = pytest.approx((1 + 2 / 3) / 2, abs=1e-4)
     with run.open(encoding="utf-8") as run_lines, open("qrels", encoding="utf-8") as qrels_lines:

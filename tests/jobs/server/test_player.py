@@ -196,7 +196,7 @@ def test_a_sparsely_sampled_hit_opens_on_its_thumbnail_and_only_the_backdrop_clo
     wait_for(page, "location.search == '?q=red'")
 
 
-def test_every_moment_is_on_the_strips_and_has_a_card_and_a_clip(visit):
+def test_every_moment_is_on_the_strips_and_has_a_card_and_a_clip(visit, downloads):
     colours = ["blue"] * 36
     colours[4:8] = colours[16:20] = colours[28:32] = ["red"] * 4
     colours[20:24] = ["green"] * 4
@@ -210,7 +210,7 @@ def test_every_moment_is_on_the_strips_and_has_a_card_and_a_clip(visit):
     assert colour_of(settled_video(page, 16)) == RED
     expect(page.locator("#strip .mark")).to_have_count(3)
     expect(page.locator("#moments .span")).to_have_text(["0:04.0 to 0:08.0", "0:16.0 to 0:20.0", "0:28.0 to 0:32.0"])
-    with av.open(str(downloaded(page, page.locator("#moments .clip").last))) as clip:
+    with av.open(str(downloaded(downloads, page.locator("#moments .clip").last))) as clip:
         assert clip.duration / av.time_base == pytest.approx(4, abs=0.1)
         assert {frame.to_ndarray(format="rgb24")[0, 0].argmax() for frame in clip.decode()} == {0}
     page.locator("#moments .picture").last.click()

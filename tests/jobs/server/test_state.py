@@ -23,9 +23,9 @@ def page(visit):
 
 
 def choose_image(page, path):
-    with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Image…").click()
-    chooser.value.set_files(path)
+    page.locator("#image").set_input_files(path)
+    # A browser reports no change for the file that the input holds already.
+    expect(page.locator("#image")).to_have_value("")
 
 
 def test_a_models_name_chooses_it_and_what_is_unknown_is_reported(visit):
