@@ -1,14 +1,13 @@
-"""Locating in long videos: python -m benchmarks.locate [occurrences] [order] [absent] [scale] [--scratch DIR]
+"""Long videos: python -m benchmarks.locate [occurrences] [matching] [order] [absent] [scale] [--scratch DIR]
 
-The first three measure quality on `benchmarks.long_videos`, with the clips that chose no setting. `occurrences` also
-runs the last release's code, from git. `scale` measures time and memory on videos of growing length.
+The first four measure quality on `benchmarks.long_videos`, with the clips that chose no setting. `scale` measures time
+and memory on videos of growing length.
 """
 
 import argparse
 import csv
 import functools
 import itertools
-import json
 import tempfile
 import time
 import tracemalloc
@@ -22,25 +21,14 @@ from benchmarks.long_videos import Piece, halves, scatter
 from benchmarks.workloads import DATA
 from framebank.heads.moments.spans import iou
 from framebank.index.moments.locating import Locator
+from framebank.index.moments.matching import matching_moments
 from framebank.index.moments.query import MomentQuery
 from framebank.index.search.library import Library
-from tests import released
 from tests.stores import fill
 
 MODEL = "clip-vit-b32"
 _TOP = 100
 _PAIRS = 400
-_WITH_RELEASE = """
-import json, sys
-import framebank
-from framebank.index.library import Library
-from framebank.index.locating import Locator
-
-rows, store, model, top, *texts = sys.argv[1:]
-framebank.import_features(rows, store, model)
-locator = Locator(Library(store), None, None)
-print(json.dumps([[hit.to_json() for hit in locator.anywhere(text, int(top), None)] for text in texts]))
-"""
 
 
 def average_precision(hits: list[dict], pieces: list[Piece]) -> float:
@@ -68,15 +56,21 @@ class Benchmark:
 
     def occurrences(self) -> None:
         texts = [self._texts[clip] for clip in self._pieces]
-        framebank.export(self._store, rows := self._folder / "rows", format="npz")
-        (release := self._folder / "release").mkdir()
-        released.unpack(released.FORMAT_1, release)
-        ran = released.python(release, "-P", "-c", _WITH_RELEASE, rows, self._folder / "old", MODEL, _TOP, *texts)
-        assert ran.returncode == 0, ran.stderr
-        now = [[hit.to_json() for hit in self._locator.find(MomentQuery([text], _TOP))] for text in texts]
-        for name, hits in ((released.FORMAT_1, json.loads(ran.stdout)), ("now", now)):
-            precision = np.mean(list(map(average_precision, hits, self._pieces.values())))
-            print(f"{name}: mAP at IoU 0.5 is {100 * precision:.1f}, for {len(texts)} queries", flush=True)
+        hits = [[hit.to_json() for hit in self._locator.find(MomentQuery([text], _TOP))] for text in texts]
+        precision = np.mean(list(map(average_precision, hits, self._pieces.values())))
+        print(f"mAP at IoU 0.5 is {100 * precision:.1f}, for {len(texts)} queries", flush=True)
+
+    def matching(self) -> None:
+        """Compare a clip's pieces with the moments that the page marks in their video."""
+        space, found, marked = self._locator.space, [], 0
+        for clip, pieces in self._pieces.items():
+            hits = matching_moments(space, space.encode([self._texts[clip]]), pieces[0].video)
+            spans = np.array([(hit.start, hit.end) for hit in hits])
+            found += [iou(spans, np.array([piece.start, piece.end])).max() >= 0.5 for piece in pieces]
+            marked += len(hits)
+        print(
+            f"marked moments at IoU 0.5: recall {np.mean(found):.1%}, precision {sum(found) / marked:.1%}", flush=True
+        )
 
     def order(self) -> None:
         random, clips = np.random.default_rng(0), framebank.open(self._clip_store)[MODEL]
@@ -151,7 +145,7 @@ def _locator(store: Path) -> Locator:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["occurrences", "order", "absent", "scale"])
+    parser.add_argument("parts", nargs="*", default=["occurrences", "matching", "order", "absent", "scale"])
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     options = parser.parse_args()
     framebank.extract(DATA / "msrvtt/videos", clip_store := options.scratch / "msrvtt-1fps", models=MODEL, fps=1)

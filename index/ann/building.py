@@ -138,7 +138,7 @@ def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dic
     manifest.publish(folder, replacing=previous)
     return {
         "name": space.name,
-        "over": "frames" if manifest.per_row else "shots" if feature.spec.shots else "videos",
+        "over": "frames" if manifest.per_row and pool != "mean" else "shots" if feature.spec.shots else "videos",
         "type": manifest.factory,
         "vectors": sum(vector_count(folder / name) for name in manifest.parts),
         "added_videos": len(new_videos),

@@ -47,7 +47,7 @@ def thumbnails(source: Source, timestamps: Sequence[float], timeline: Timeline |
     """Return a JPEG of the frame on screen at each timestamp, in seconds. NaN gives the first frame."""
     jpegs = [b""] * len(timestamps)
     known_times = [0 if math.isnan(seconds) else seconds for seconds in timestamps]
-    for positions, picture in pictures_at(source, known_times, timeline):
+    for positions, picture in pictures_at(source, known_times, _THUMBNAIL_SIDE_PIXELS, timeline):
         image = Image.fromarray(picture.pixels.permute(1, 2, 0).numpy())
         data = io.BytesIO()
         image.resize(shown_size(picture, _THUMBNAIL_SIDE_PIXELS), reducing_gap=2).save(data, "JPEG", quality=82)

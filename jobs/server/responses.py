@@ -17,7 +17,9 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from framebank.jobs.server.service import Service
 
 STATIC = Path(__file__).with_name("static")
-_NOTICE_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
+_NOTICE_POLICY = (
+    "default-src 'none'; img-src data:; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
+)
 _TOKEN_FORM = """<form method="post" class="row">
 <input type="password" name="token" aria-label="Token" placeholder="Token" required autofocus>
 <button class="primary">Open</button></form>"""

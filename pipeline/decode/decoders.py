@@ -14,8 +14,8 @@ Pictures = Generator[Picture, None, None]
 Decoder = Callable[[Video, Timeline, np.ndarray], Generator[Picture | DevicePicture, None, None]]
 
 
-def pyav_pictures(video: Video, timeline: Timeline, wanted: np.ndarray, preview_side: int | None = None) -> Pictures:
-    """Yield the pictures of the frames numbered `wanted`, decoded by FFmpeg. For `preview_side`, see `PictureMaker`."""
-    make_picture = PictureMaker(video.crop, preview_side)
+def pyav_pictures(video: Video, timeline: Timeline, wanted: np.ndarray) -> Pictures:
+    """Yield the pictures of the frames numbered `wanted`, decoded by FFmpeg."""
+    make_picture = PictureMaker(video.crop)
     for shown in decode_frames(video, timeline, wanted):
         yield make_picture(shown, video.pixel_aspect)

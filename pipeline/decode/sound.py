@@ -73,11 +73,10 @@ def _with_gaps_filled(video: Video, timeline: Timeline, start: float) -> Iterato
 
 def _timed_frames(video: Video, timeline: Timeline, start: float) -> Iterator[tuple[float, av.AudioFrame]]:
     """Yield decoded sound from some time before `start`, each frame after its time on the file's clock."""
-    # Such a timeline is counted from the file's start, and closes the jumps of a broadcast's clock.
-    is_counted = timeline.packets is None
-    closes_jumps = is_counted and video.format in SPLICED_FORMATS
+    # Such a timeline closes the jumps of a broadcast's clock, so the sound too must be followed from the start.
+    closes_jumps = timeline.packets is None and video.format in SPLICED_FORMATS
     origin, expected = timeline.origin, None
-    for frame in _frames_from(video, origin + start, () if is_counted else _leads_before(start)):
+    for frame in _frames_from(video, origin + start, () if closes_jumps else _leads_before(start)):
         seconds = (expected or 0.0) if frame.time is None else frame.time - origin
         if closes_jumps and expected is not None and not -_JITTER_SECONDS <= seconds - expected <= SPLICE_SECONDS:
             origin, seconds = origin + seconds - expected, expected

@@ -12,23 +12,29 @@ from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.images import decode_image
 from framebank.pipeline.decode.opening import open_video, pictures_of, timeline_of
 from framebank.pipeline.decode.picture import Picture
+from framebank.pipeline.decode.previews import preview_timeline, previews
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.sources.source import Source
 
 
 def pictures_at(
-    source: Source | str, times: Sequence[float], timeline: Timeline | None = None
+    source: Source | str, times: Sequence[float], preview_side: int | None = None, timeline: Timeline | None = None
 ) -> Iterator[tuple[list[int], Picture]]:
     """Yield each picture that is on screen at some of `times`, after the positions of those times in the list.
 
-    A known `timeline` spares reading it again.
+    With `preview_side` they are `previews`. A known `timeline` spares reading it again.
     """
     try:
         with open_video(source) as video:
-            timeline = timeline or timeline_of(video, [(time, time) for time in times])
+            read_timeline = preview_timeline if preview_side else timeline_of
+            timeline = timeline or read_timeline(video, [(time, time) for time in times])
             frames = timeline.frames_at(times)
             wanted = np.unique(frames)
-            for frame, picture in zip(wanted, pictures_of(video, timeline, wanted, pyav_pictures), strict=True):
+            if preview_side:
+                pictures = previews(video, timeline, wanted, preview_side)
+            else:
+                pictures = pictures_of(video, timeline, wanted, pyav_pictures)
+            for frame, picture in zip(wanted, pictures, strict=True):
                 yield np.flatnonzero(frames == frame).tolist(), picture
     except Exception as error:  # as in a worker: whatever a file does to the decoder
         raise VideoError(f"{source}: {cause_of(error)}") from error

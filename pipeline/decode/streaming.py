@@ -3,7 +3,6 @@
 A piece has a fixed place in the video, and the same timestamps whichever piece the conversion began with.
 """
 
-import functools
 import io
 import itertools
 import math
@@ -15,7 +14,6 @@ import numpy as np
 
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.encoding import (
     TICKS_PER_SECOND,
     aac_packets,
@@ -25,7 +23,8 @@ from framebank.pipeline.decode.encoding import (
     yuv_frames,
 )
 from framebank.pipeline.decode.excerpts import is_worth_excerpting
-from framebank.pipeline.decode.opening import AnyVideo, open_video, pictures_of, timeline_of
+from framebank.pipeline.decode.opening import AnyVideo, open_video
+from framebank.pipeline.decode.previews import preview_timeline, previews
 from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks, sound_tracks
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.sources.source import Source
@@ -58,13 +57,13 @@ class Playback:
     rate: int
     """The pieces' frames a second."""
     timeline: Timeline | None
-    """None if reading all of it would mean downloading the file."""
+    """The `preview_timeline`, or None if reading all of it would mean downloading the file."""
 
     @classmethod
     def of(cls, source: Source) -> "Playback":
         try:
             with open_video(source) as video:
-                timeline = timeline_of(video, [(math.inf, math.inf)])
+                timeline = preview_timeline(video, [(math.inf, math.inf)])
                 is_excerpt = isinstance(video, Video) and is_worth_excerpting(video)
                 media_type = _browser_media_type(video, timeline) if isinstance(video, Video) else None
         except Exception as error:  # as in a worker: whatever a file does to the decoder
@@ -128,10 +127,9 @@ def pieces_from(source: Source, playback: Playback, first: int) -> Generator[byt
 def _pieces(video: AnyVideo, playback: Playback, first: int, stop: int) -> Iterator[bytes]:
     """Yield the pieces with numbers from `first` up to `stop`."""
     middles = (np.arange(playback.first_frame_of(first), playback.first_frame_of(stop)) + 0.5) / playback.rate
-    timeline = playback.timeline or timeline_of(video, [(middles[0], middles[-1])])
+    timeline = playback.timeline or preview_timeline(video, [(middles[0], middles[-1])])
     wanted, repeats = np.unique(timeline.frames_at(middles), return_counts=True)
-    previews = pictures_of(video, timeline, wanted, functools.partial(pyav_pictures, preview_side=_SIDE_PIXELS))
-    converted = yuv_frames(previews, _SIDE_PIXELS)
+    converted = yuv_frames(previews(video, timeline, wanted, _SIDE_PIXELS), _SIDE_PIXELS)
     frames = itertools.chain.from_iterable(map(itertools.repeat, converted, repeats))
     sound_start = (playback.first_block_of(first) - _MARGIN_BLOCKS) * BLOCK_SAMPLES / SAMPLE_RATE
     all_blocks, blocks = sound_blocks(video, timeline, sound_start), list[np.ndarray]()

@@ -152,6 +152,11 @@ def decode_packet(video: Video, packet: av.Packet | None) -> list[VideoFrame] | 
         return None
 
 
+def is_avi_with_b_frames(video: Video) -> bool:
+    """Tell whether a video is an AVI whose packets do not say in which order their frames are shown."""
+    return video.format == "avi" and bool(video.codec.has_b_frames) and video.codec.name not in _CODECS_WITH_KNOWN_ORDER
+
+
 def _is_spliced(video: Video, dts: np.ndarray) -> bool:
     """Tell whether a broadcast stream's clock jumps, as where two recordings were joined."""
     steps = np.diff(dts[dts != MISSING_TIMESTAMP]) * video.seconds_per_tick

@@ -1,0 +1,73 @@
+"""Pictures for people to look at, which may be made in quicker ways than those for models.
+
+An AVI with B-frames has no presentation times, so its exact timeline takes decoding all of it, and each frame is found
+by counting from the start. That timeline gives a frame the decoding time of the packet that releases it. So a preview
+goes by those times, which need no decoding and can be sought.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+
+import av
+import numpy as np
+
+from framebank.errors import VideoError
+from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.excerpts import Spans
+from framebank.pipeline.decode.frames import Shown, decode_frames, is_true_keyframe
+from framebank.pipeline.decode.opening import AnyVideo, timeline_of
+from framebank.pipeline.decode.picture import Picture, PictureMaker
+from framebank.pipeline.decode.scanning import scan_packets
+from framebank.pipeline.decode.timeline import EPSILON, Timeline, decode_packet, is_avi_with_b_frames
+
+# A keyframe is released at most this many packets after its own.
+_MOST_HELD_BACK = 16
+
+
+def preview_timeline(video: AnyVideo, spans: Spans) -> Timeline:
+    """Return a newly opened video's timeline for `previews`. `spans` are those of `read_timeline`."""
+    if not (isinstance(video, Video) and is_avi_with_b_frames(video)):
+        return timeline_of(video, spans)
+    packets = scan_packets(video)
+    origin = (video.container.start_time or 0) / av.time_base
+    times = packets.dts * video.seconds_per_tick - origin
+    last_frame_seconds = np.median(np.diff(times)) if len(times) > 1 else video.seconds_per_tick
+    return Timeline(times, float(times[-1] + last_frame_seconds), packets.entries, None, origin)
+
+
+def previews(video: AnyVideo, timeline: Timeline, wanted: np.ndarray, side: int) -> Iterator[Picture]:
+    """Yield the frames numbered `wanted` in a `preview_timeline`. A longer side may be shrunk to `side` pixels."""
+    if not isinstance(video, Video):
+        return video.pictures(wanted)
+    decode = _by_decoding_time if is_avi_with_b_frames(video) else decode_frames
+    make_picture = PictureMaker(video.crop, side)
+    return (make_picture(shown, video.pixel_aspect) for shown in decode(video, timeline, wanted))
+
+
+def _by_decoding_time(video: Video, timeline: Timeline, wanted: np.ndarray) -> Iterator[Shown]:
+    """Yield for each wanted packet the latest frame that has been released once it is decoded."""
+    video.reopen()
+    video.codec.flush_buffers()
+    packets = (packet for packet in video.packets() if packet.size)
+    entry = timeline.keyframes[timeline.keyframes <= wanted[0] - _MOST_HELD_BACK].max(initial=0)
+    if entry:
+        # The first packet may hold settings that later ones leave out.
+        decode_packet(video, next(packets))
+        video.codec.flush_buffers()
+        entry_dts = round((timeline.origin + timeline.times[entry]) / video.seconds_per_tick)
+        video.container.seek(entry_dts, stream=video.stream)
+        packets = (packet for packet in video.packets() if packet.size)
+    targets, latest = deque((timeline.origin + timeline.times[wanted]).tolist()), None
+    for packet in itertools.chain(packets, [None]):
+        seconds = np.inf if packet is None else (packet.dts or 0) * video.seconds_per_tick
+        while latest and targets and targets[0] < seconds - EPSILON:
+            targets.popleft()
+            yield Shown(None, latest, None)
+        if not targets:
+            return
+        for frame in decode_packet(video, packet) or ():
+            latest = frame if latest or not entry or is_true_keyframe(frame) else None
+    if latest is None:
+        raise VideoError("no frame of the video can be decoded there")
+    yield from [Shown(None, latest, None)] * len(targets)
