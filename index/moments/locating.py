@@ -3,6 +3,7 @@
 import functools
 import heapq
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -26,10 +27,13 @@ from framebank.pipeline.encoders import default_device, text_side_of
 from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.outputs import check_output
 from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids
+
+log = logging.getLogger("framebank")
 
 # The index is first asked for this many videos or shots a text.
 _FIRST_DEPTH = 50
@@ -68,6 +72,8 @@ class _BestHits:
     def __init__(self, query: MomentQuery) -> None:
         self._query = query
         self._heap: list[Hit] = []
+        self.untimed: set[str] = set()
+        """The videos that were passed over because the times of their rows are unknown."""
 
     @property
     def score_to_reach(self) -> float:
@@ -83,6 +89,12 @@ class _BestHits:
                 middle_row = max(0, int(rows.start.searchsorted((start + end) / 2)) - 1)
                 hit = hit._replace(id=rows.shots[middle_row], is_shot=True)
             (heapq.heappush if len(self._heap) < self._query.top else heapq.heappushpop)(self._heap, hit)
+
+    def can_take(self, video: str, rows: Rows) -> bool:
+        """Tell whether a video's rows have times, and note it if not."""
+        if np.isnan(rows.start + rows.end).any():
+            self.untimed.add(video)
+        return video not in self.untimed
 
     def ranked(self) -> list[Hit]:
         return sorted(self._heap, reverse=True)
@@ -112,22 +124,33 @@ class Locator:
             raise FramebankError(f"{feature.folder}: has no video {video!r}")
         if isinstance(self._proposer, MomentHead):
             self._with_head(query, {video: None} if video else self._best_videos(query, ids), best)
-            return best.ranked()
+        else:
+            self._zero_shot(query, video, ids, best)
+        hits = best.ranked()
+        if best.untimed:
+            problem = f"{self.space.name}: the times of its rows are unknown for {some_of(best.untimed)}"
+            if not hits:
+                raise FramebankError(f"{problem}; import them with --fps")
+            log.warning("%s. They are left out", problem)
+        return hits
+
+    def _zero_shot(self, query: MomentQuery, video: str | None, ids: Iterable[str] | None, best: _BestHits) -> None:
+        """Offer the moments that are found without a head, with the index where it serves."""
         texts = self.space.encode(query.texts)
         ids = None if ids is None else frozenset(ids)
         # With shots among the ids, a video that the index proposes could not be read whole.
         if video or not self.space.searcher_for(ids) or (ids is not None and self.space.selection(ids).shots):
-            self._scan(feature.blocks([video] if video else ids), query, texts, best)
+            self._scan(self.space.feature.blocks([video] if video else ids), query, texts, best)
         else:
             self._scan_with_index(query, texts, ids, best)
-        return best.ranked()
 
     def _scan(self, blocks: Iterable[Block], query: MomentQuery, texts: Embedded, best: _BestHits) -> None:
         """Offer the moments of the blocks' videos. A video is passed over if even its best rows are too weak."""
         bank = self.space.bank("text", "blend")
         assert bank
         for video, rows in _promising_videos(blocks, texts.vectors, bank, best):
-            self._require_times(video, rows)
+            if not best.can_take(video, rows):
+                continue
             parts = [appearances(rows, text_scores) for text_scores in row_scores(rows, texts.vectors, bank)]
             best.offer(video, rows, sequences(parts, query.within) if len(parts) > 1 else once_each(parts[0]))
 
@@ -168,7 +191,8 @@ class Locator:
         """
         for video, video_score in video_scores.items():
             rows = self.space.feature[video]
-            self._require_times(video, rows)
+            if not best.can_take(video, rows):
+                continue
             parts = []
             for spans, scores in self.candidates([(Footage.of(rows, self.space.dim), query.texts)]):
                 # The parts of a sequence are chosen from all moments that do not overlap.
@@ -180,11 +204,6 @@ class Locator:
                 shares = moments.scores / (moments.scores.max(initial=0) or 1)
                 moments = moments._replace(scores=video_score - size_of(video_score) * (1 - shares))
             best.offer(video, rows, moments)
-
-    def _require_times(self, video: str, rows: Rows) -> None:
-        if np.isnan(rows.start + rows.end).any():
-            cause = "the times of its rows are unknown; import them with --fps"
-            raise FramebankError(f"{self.space.feature.folder}: {video}: {cause}")
 
 
 def _promising_videos(

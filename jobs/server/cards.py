@@ -3,8 +3,9 @@
 Everything here runs in the service's thread.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from framebank.errors import UsageError
@@ -20,6 +21,7 @@ from framebank.pipeline.store.feature import Feature
 # Playback opens at a hit's start if the first frame that the model saw of it follows within this time.
 _LEAD_SECONDS = 1.0
 _HEAD_CANDIDATES = 100
+_QUOTED_CHARACTERS = 40
 
 
 class PageQuery(NamedTuple):
@@ -41,56 +43,80 @@ class PageQuery(NamedTuple):
 
 
 def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> dict[str, Any]:
-    """Search or locate, and return the hits with what a card needs, and the choices as they were applied."""
+    """Search or locate, and return the hits with what a card needs, and the features that were used."""
     choice = asked.choice
+    # One hit beyond `top` tells whether there are more.
     if as_moments or asked.then or service.is_moment_head(choice.head):
-        spaces, reranker = [service.locator(choice).space], None
+        space, reranker = service.locator(choice).space, None
         hits = service.located(choice, asked.for_locating(top + 1))
     else:
         ranker = service.ranker(choice)
-        spaces, reranker = [space for space, _ in ranker.members], ranker.reranker
+        space, reranker = ranker.members[0][0], ranker.reranker
+        # Another makes up for the query's own video.
         hits = service.ranked(choice, [asked.query], top + 2)[0]
         hits = [hit for hit in hits if not _is_the_query(hit, asked.query)]
-    all_spaces = [*filter(None, [reranker]), *spaces]
-    features = [space.frame_space.feature for space in all_spaces]
+    spaces = [reranker, space] if reranker else [space]
+    features = [space.frame_space.feature for space in spaces]
     videos = {video: _Video(service, features, video) for video in {hit.video for hit in hits[:top]}}
-    texts = [part for part in asked.parts if isinstance(part, str)]
-    parts_read = {text: min((space.part_read(text) for space in all_spaces), key=len) for text in texts}
     return {
         "hits": [videos[hit.video].card(hit, bool(asked.then)) for hit in hits[:top]],
         "more": len(hits) > top,
-        "model": None if choice.head else spaces[0].name,
+        "model": None if choice.head else space.name,
         "rerank": reranker and reranker.name,
-        "cut_texts": [read for text, read in parts_read.items() if len(read) < len(text.rstrip())],
+        "notes": list(_notes(asked, spaces, reranker)),
     }
+
+
+def _notes(asked: PageQuery, spaces: Sequence[Space], reranker: Space | None) -> Iterator[str]:
+    """Yield a sentence on each part of the query that was not used."""
+    for text in (part for part in asked.parts if isinstance(part, str)):
+        read = min((space.part_read(text) for space in spaces), key=len)
+        if len(read) < len(text.rstrip()):
+            yield f"The text is too long for the model, which read only up to “…{read[-_QUOTED_CHARACTERS:]}”."
+    if asked.choice.rerank and not (reranker and _can_encode(reranker, asked.query)):
+        yield "The reranker was left out: it has no rows to go by for this search."
 
 
 def moments(service: Service, asked: PageQuery, videos: Sequence[str]) -> list[dict[str, Any]]:
     """Return the matching moments of those of the videos that are offered, and that have rows to tell by."""
-    service.check_query(asked.query)
-    space = frame_space(service, asked.choice)
-    if isinstance(asked.query, str) and not space.has_text_side:
-        return []
+    spaces = _frame_spaces(service, asked.query, asked.choice)
     within = asked.for_locating(1).within if asked.then else math.inf
-    videos = [video for video in videos if service.offer.has(video) and video in space.feature]
-    if service.is_moment_head(asked.choice.head):
-        locator, query = service.locator(asked.choice), asked.for_locating(_HEAD_CANDIDATES)
-        found = [matching_head_moments(locator.find(query, video)) for video in videos]
-    else:
-        parts = space.encode(asked.parts)
-        found = [matching_moments(space, parts, video, within) for video in videos]
-    return [
-        _Video(service, [space.feature], video).with_moments(hits, bool(asked.then))
-        for video, hits in zip(videos, found, strict=True)
-    ]
+    embedded_in = functools.cache(lambda space: space.encode(asked.parts))
+    answers = []
+    for video in filter(service.offer.has, videos):
+        if space := next((space for space in spaces if video in space.feature), None):
+            if service.is_moment_head(asked.choice.head):
+                candidates = service.locator(asked.choice).find(asked.for_locating(_HEAD_CANDIDATES), video)
+                hits = matching_head_moments(candidates)
+            else:
+                hits = matching_moments(space, embedded_in(space), video, within)
+            answers.append(_Video(service, [space.feature], video).with_moments(hits, bool(asked.then)))
+    return answers
 
 
-def frame_space(service: Service, choice: RankingChoice) -> Space:
-    """Return the space whose rows say where in a video a match is: the reranker's, or else the ranking's own."""
+def timeline_space(service: Service, query: Query, choice: RankingChoice, video: str) -> Space:
+    """Return the space in which a video's `moments` are found."""
+    service.offer.check(video)
+    for space in _frame_spaces(service, query, choice):
+        if video in space.feature:
+            return space
+    raise UsageError(f"the chosen feature has no rows of {video!r} that this query can be compared with")
+
+
+def _frame_spaces(service: Service, query: Query, choice: RankingChoice) -> list[Space]:
+    """Return the spaces whose rows can say where in a video a match is: the reranker's, and then the ranking's own."""
+    service.check_query(query)
     if service.is_moment_head(choice.head):
-        return service.locator(choice).space
+        return [service.locator(choice).space]
     ranker = service.ranker(choice)
-    return (ranker.reranker or ranker.members[0][0]).frame_space
+    spaces = [space.frame_space for space in (ranker.reranker, ranker.members[0][0]) if space]
+    return [space for space in spaces if _can_encode(space, query)]
+
+
+def _can_encode(space: Space, query: Query) -> bool:
+    if isinstance(query, Like):
+        return bool(space.feature.videos_of([query.id]))
+    return space.has_text_side or not isinstance(query, str)
 
 
 def _is_the_query(hit: Hit, query: Query) -> bool:

@@ -77,7 +77,7 @@ class Guard:
         is_known = self._is_token(bearer) or self._is_token(request.cookies.get(cookie_name))
         if path == "/health" or (is_known and given is None):
             return None
-        has_form = is_from_a_person(request) and not is_api
+        has_form = is_from_a_person(request)
         message = "open the page and enter the token, or send the header `Authorization: Bearer TOKEN`"
         if has_form:
             message = "This server needs a token." if given is None else "That is not this server's token."

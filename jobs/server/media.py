@@ -136,6 +136,11 @@ class Media:
                     self._conversions.popitem(last=False)
         return data
 
+    def end_conversion(self, file: CheckedFile, next_number: int) -> None:
+        """Close the conversion that would give this piece next, if it is still waiting."""
+        with self._conversions_lock:
+            self._conversions.pop((file, next_number), None)
+
     def write_clip(self, file: CheckedFile, start: float, end: float, out: Path) -> None:
         """Write a span of the video as MP4. Raises `ServerBusy` if too many are being written."""
         if not self._clip_slots.acquire(blocking=False):

@@ -20,6 +20,7 @@ MAX_CLIP_SECONDS = 600
 _DEFAULT_CLIP_SECONDS = 20
 _DECODES_AT_ONCE = 4
 _PIECES_AT_ONCE = 4
+_IDLE_CONVERSION_SECONDS = 60
 # An address with a version names one content for good, so a browser may keep its answer.
 _KEEP = {"cache-control": "private, max-age=600"}
 
@@ -71,7 +72,9 @@ def media_routes(media: Media) -> APIRouter:
         """One piece of that playlist."""
         async with piece_slots:
             await _require_visitor(request)
-            return Response(await run_in_threadpool(media.piece, file, number), media_type="video/mp2t")
+            data = await run_in_threadpool(media.piece, file, number)
+        asyncio.get_running_loop().call_later(_IDLE_CONVERSION_SECONDS, media.end_conversion, file, number + 1)
+        return Response(data, media_type="video/mp2t")
 
     @router.get("/clip", response_class=Response)
     def clip(file: File, start: Seconds = 0, end: Annotated[float | None, Query()] = None) -> Response:

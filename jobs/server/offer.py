@@ -74,11 +74,10 @@ class Offer:
         return self._selected(tuple(features), self._where + where)
 
     def _select(self, features: tuple[Feature, ...], where: tuple[str, ...]) -> frozenset[str]:
-        passing = selected_ids(self.store, None, where, features, may_be_empty=True)
-        if self._ids is None:
-            return frozenset(passing or ())
-        if passing is not None:
-            return self._ids & passing
-        names = np.array(list(self._ids), object)
-        stored_digests = np.concatenate([np.zeros(0, np.int64), *(feature.id_digests() for feature in features)])
-        return frozenset(names[np.isin(np.fromiter(map(digest, names), np.int64), stored_digests)])
+        stored_ids = None
+        if self._ids is not None:
+            names = np.array(list(self._ids), object)
+            stored_digests = np.concatenate([np.zeros(0, np.int64), *(feature.id_digests() for feature in features)])
+            stored_ids = names[np.isin(np.fromiter(map(digest, names), np.int64), stored_digests)].tolist()
+        # Only offered videos are tested, since an error can quote a video's cell.
+        return frozenset(selected_ids(self.store, stored_ids, where, features, may_be_empty=True) or ())

@@ -33,9 +33,23 @@ def overview(offer: Offer) -> dict[str, Any]:
         "name": store.path.name,
         "videos": video_count,
         "features": description["features"],
-        "searchable": [{"name": feature.name, "text": has_text_side(feature.spec)} for feature in store.searchable],
+        "searchable": _searchable(store),
         "runs": _runs(store),
     } | failures
+
+
+def _searchable(store: Store) -> list[dict[str, Any]]:
+    """List what can be searched. A `choice` is the model's name where that will do, since it outlasts new features."""
+    features = store.searchable
+    models = [feature.name.partition("@")[0] for feature in features]
+    return [
+        {
+            "name": feature.name,
+            "choice": model if models.count(model) == 1 else feature.name,
+            "text": has_text_side(feature.spec),
+        }
+        for feature, model in zip(features, models, strict=True)
+    ]
 
 
 def _runs(store: Store) -> list[dict[str, Any]]:

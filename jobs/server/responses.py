@@ -24,8 +24,15 @@ _TOKEN_FORM = """<form method="post" class="row">
 <input type="password" name="token" aria-label="Token" placeholder="Token" required autofocus>
 <button class="primary">Open</button></form>"""
 # All of an absolute path or a URL but its last name.
-_FOLDERS = re.compile(r"""(?<![^\s('"=])(?:\w+://|/)(?:[^/:'"\n]+(?::\d+)?/)+""")
-_OPTION = re.compile(r"(?<!\S)--(where|within|then|model|head|top)\b")
+_FOLDERS = re.compile(r"""(?<![^\s('"=])(?:\w+://|/)(?:[^/:"\n]+(?::\d+)?/)+""")
+_VERB = re.compile(r"(has|holds|is|cannot)\b")
+_NAMES_OF_OPTIONS = {
+    "--where": "the filter",
+    "--within": "`within`",
+    "--then": "`then`",
+    "--min-score": "`min_score`",
+    "--model": "`model`",
+}
 
 
 async def json_response(value: Any) -> Response:
@@ -44,16 +51,18 @@ def json_numbers(values: np.ndarray) -> list[float | None]:
 
 
 def for_visitors(message: str, store: str) -> str:
-    """Reword an error that was written for the command line: without the server's folders, and without dashes."""
-    if message.startswith((f"{store}:", f"{store}/")):
-        message = message.removeprefix(store)
-        message = f"the store{message[1:]}" if message.startswith(":") else message[1:]
-    return _OPTION.sub(r"\1", _FOLDERS.sub("", message)).encode(errors="replace").decode()
+    """Reword an error that was written for the command line: without the server's folders, and its options."""
+    if message.startswith(f"{store}: "):
+        message = message.removeprefix(f"{store}: ")
+        message = f"the store {message}" if _VERB.match(message) else message
+    for option, name in _NAMES_OF_OPTIONS.items():
+        message = message.replace(option, name)
+    return _FOLDERS.sub("", message).encode(errors="replace").decode()
 
 
 def is_from_a_person(request: Request) -> bool:
-    """Tell whether a browser would show the answer as a page."""
-    return "text/html" in request.headers.get("accept", "")
+    """Tell whether a browser would show the answer as a page. Some programs too say that they accept HTML."""
+    return "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/api/")
 
 
 def refusal(

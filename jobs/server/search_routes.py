@@ -146,8 +146,7 @@ def page_routes(service: Service) -> APIRouter:
         """The `start`, `end` and `score` of each row of one video."""
 
         def work() -> dict[str, list[float | None]]:
-            service.check_query(query)
-            columns = scores_over_time(cards.frame_space(service, choice), query, service.offer.check(video))
+            columns = scores_over_time(cards.timeline_space(service, query, choice, video), query, video)
             return dict(zip(("start", "end", "score"), map(json_numbers, columns), strict=True))
 
         return await json_from_service(service, work)

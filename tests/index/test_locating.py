@@ -101,7 +101,7 @@ def test_missing_videos_and_unknown_times_are_named(here):
     assert framebank.evaluate_moments("store", "a.csv", ids=["v0-0", "v0-1"])["R@1,IoU=0.7"] == 100
     np.save("x.npy", np.ones((3, 64)))
     framebank.import_features("x.npy", "timeless", "words")
-    with pytest.raises(FramebankError, match="x: the times of its rows are unknown"):
+    with pytest.raises(FramebankError, match="the times of its rows are unknown for 1 of the ids: x"):
         framebank.locate("w1", "timeless", video="x")
 
 

@@ -17,10 +17,19 @@ export function card(hit, play) {
   part("picture").ariaLabel = `Play ${name} from ${clock(hit.opens_at)}`;
   part("picture").onclick = () => play(hit);
   part("like").onclick = () => searchLike(hit.video, hit.shown_at);
-  part("clip").disabled = hit.start === null || !hit.version;
-  part("clip").onclick = () => downloadClip(hit, part("clip"), part("problem"));
+  offerClip(item, hit);
   part("metadata").append(...Object.entries(hit.metadata ?? {}).map(metadataLine));
   return item;
+}
+
+/** Have a card's button download the span of a hit or a moment. */
+export function offerClip(item, hit) {
+  const button = item.querySelector(".clip");
+  button.disabled = hit.start === null || !hit.version;
+  button.title = button.disabled
+    ? "Its file or its times are unknown."
+    : `Download ${span(hit.start, hit.end)} as an MP4`;
+  button.onclick = () => downloadClip(hit, button, item.querySelector(".problem"));
 }
 
 /** Return a mark for each moment, placed on a strip that runs from `start` to `end`. */
@@ -40,7 +49,10 @@ function thumbnail({ video, version, shown_at }) {
   const picture = element("img", { alt: "", loading: "lazy", src: address("api/thumbnail", parameters) });
   // An image does not tell why it failed, so the server is asked.
   picture.onerror = async () => {
-    const cause = await ask("thumbnail", parameters, { as: "blob" }).then(() => "search again", ({ message }) => message);
+    const cause = await ask("thumbnail", parameters, { as: "blob" }).then(
+      () => "search again",
+      ({ message }) => message,
+    );
     picture.replaceWith(element("span", {}, `No picture: ${cause}`));
   };
   return picture;
@@ -74,7 +86,9 @@ function metadataLine([column, cell]) {
 function valuesIn(cell) {
   try {
     if (!cell.startsWith("[")) return [cell];
-    return JSON.parse(cell).map((item) => (typeof item === "string" ? item : JSON.stringify(item)));
+    return JSON.parse(cell)
+      .filter((item) => item !== null && item !== "")
+      .map((item) => (typeof item === "string" ? item : JSON.stringify(item)));
   } catch {
     return [cell];
   }

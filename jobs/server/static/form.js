@@ -7,56 +7,81 @@ const BOXES = ["q", "then", "within"];
 const LISTS = ["show", "model", "head", "rerank", "top"];
 const PAGE_SIZES = [state.PAGE_SIZE, 96, 300, state.MAX_HITS].map(String);
 
+/** Each list's choices, as [value, label]. */
 let offered = { model: [], head: [], rerank: [] };
-// A box is written only when its value in the state changes, so that what is being typed stays.
-let drawnTexts = null;
+/** The features that the server has taken names in the address for. */
+const featureNames = new Map();
 let previewAddress = "";
 
 /** Take the lists' choices from the answer of /api/store. */
 export function offerChoices({ searchable, features, heads }) {
   // Features of one model and its weights are offered together first, and then each alone.
-  const all = [...searchable, ...features.filter((feature) => feature.videos)];
-  const names = (items) => [...new Set(items.map((item) => item.name))];
-  const byText = names(all.filter((feature) => feature.text));
-  offered = { model: [...new Set([...byText, ...names(all)])], head: names(heads), rerank: byText };
+  const alone = features.filter(({ name, videos }) => videos && !searchable.some((joined) => joined.name === name));
+  const all = [...searchable, ...alone];
+  const choices = (items) => items.map(({ choice, name }) => [choice ?? name, name]);
+  const byText = all.filter(({ text }) => text);
+  offered = {
+    model: choices([...byText, ...all.filter(({ text }) => !text)]),
+    head: choices(heads),
+    rerank: choices(byText),
+  };
 }
 
-export function drawForm() {
+/** Take from an answer of /api/results which features the address stands for, and show those in the lists. */
+export function showFeaturesUsed(answer) {
+  for (const name of ["model", "rerank"]) if (answer[name]) featureNames.set(state.current()[name], answer[name]);
+  drawChoices();
+}
+
+/** Write the query into the boxes. With `keepsTyped`, only into the empty ones. */
+export function drawBoxes({ keepsTyped = false } = {}) {
+  for (const name of BOXES) if (!(keepsTyped && byId(name).value)) byId(name).value = state.current()[name];
+  drawDisabled();
+}
+
+export function drawChoices() {
   const now = state.current();
-  for (const name of BOXES) {
-    const isTypedAhead = !drawnTexts && byId(name).value;
-    if (!isTypedAhead && now[name] !== drawnTexts?.[name]) byId(name).value = now[name];
-  }
-  drawnTexts = now;
-  drawList("show", ["videos", "moments"], state.showsMoments(now) ? "moments" : "videos");
-  drawList("model", now.head ? [""] : offered.model, now.head ? "" : now.model || (offered.model[0] ?? ""));
-  drawList("head", ["", ...offered.head], now.head);
-  drawList("rerank", ["", ...offered.rerank], now.rerank);
-  drawList("top", [...new Set([...PAGE_SIZES, now.top || PAGE_SIZES[0]])], now.top || PAGE_SIZES[0]);
+  const plain = (values) => values.map((value) => [value, value]);
+  const pageSize = now.top || PAGE_SIZES[0];
+  drawList("show", plain(["videos", "moments"]), state.showsMoments(now) ? "moments" : "videos");
+  if (now.head) drawList("model", [["", "the head's"]], "");
+  else drawList("model", offered.model, now.model || (offered.model[0]?.[0] ?? ""));
+  drawList("head", [["", "none"], ...offered.head], now.head);
+  drawList("rerank", [["", "none"], ...offered.rerank], now.rerank);
+  drawList("top", plain([...new Set([...PAGE_SIZES, pageSize])]), pageSize);
   for (const option of byId("head").options) {
-    option.disabled = now.like ? state.findsMoments(option.value) : Boolean(now.then) && state.ranksVideos(option.value);
+    option.disabled = now.like
+      ? state.findsMoments(option.value)
+      : Boolean(now.then) && state.ranksVideos(option.value);
   }
   byId("head").parentElement.hidden = !offered.head.length && !now.head;
   drawDisabled();
-  byId("chips").replaceChildren(...queryChips(now), ...now.where.map(filterChip));
 }
 
-function drawList(name, values, chosen) {
-  const options = values.map((value) => new Option(value || (name === "model" ? "the head's" : "none"), value));
-  if (!values.includes(chosen)) options.push(new Option(`${chosen} (unknown)`, chosen));
+function drawList(name, choices, given) {
+  const used = featureNames.get(given);
+  const chosen = choices.find(([value]) => value === given) ?? choices.find(([, label]) => label === (used ?? given));
+  const all = chosen ? choices : [...choices, [given, given ? (used ?? `${given} (unknown)`) : "none"]];
+  const drawn = [...byId(name).options].map(({ value, text }) => [value, text]);
   // An open list closes if its options are replaced.
-  const texts = (list) => JSON.stringify([...list].map((option) => option.text));
-  if (texts(options) !== texts(byId(name).options)) byId(name).replaceChildren(...options);
-  byId(name).value = chosen;
+  if (JSON.stringify(all) !== JSON.stringify(drawn)) {
+    byId(name).replaceChildren(...all.map(([value, label]) => new Option(label, value)));
+  }
+  byId(name).value = chosen?.[0] ?? given;
 }
 
 function drawDisabled() {
   const reasons = state.inapplicable(state.current());
-  if (byId("then").value.trim()) delete reasons.within;
+  // The boxes follow what is typed, so that a whole query can be typed before it is searched.
+  const typed = { ...state.current(), q: byId("q").value.trim(), then: byId("then").value.trim() };
   for (const name of [...BOXES, ...LISTS]) {
-    byId(name).disabled = name in reasons;
-    byId(name).title = name in reasons ? `This does not apply: ${reasons[name]}.` : "";
+    const reason = BOXES.includes(name) ? state.inapplicable(typed)[name] : reasons[name];
+    Object.assign(byId(name), { disabled: Boolean(reason), title: reason ? `This does not apply: ${reason}.` : "" });
   }
+}
+
+export function drawChips() {
+  byId("chips").replaceChildren(...queryChips(state.current()), ...state.current().where.map(filterChip));
 }
 
 function queryChips({ like, time, image }) {
@@ -92,17 +117,22 @@ function submit(changes, options) {
 
 /** Change the state, and have the boxes show it even if they were typed in. */
 function change(changes, options) {
-  drawnTexts = {};
   state.go({ ...state.NOT_PLAYING, view: "", ...changes }, options);
+  drawBoxes();
 }
 
-export const filterBy = (test) => submit({ where: [test] });
+export function filterBy(test) {
+  submit({ where: [test] });
+  focusAboveResults();
+}
 
 export function searchLike(video, time) {
   change({ ...state.NO_QUERY, like: video, time: time.toFixed(2) });
-  // The button that was pressed is gone. From here, Tab and the arrows lead into the results.
-  byId("status").focus({ preventScroll: true });
+  focusAboveResults();
 }
+
+/** For when the button that was pressed is gone. From there, Tab and the arrows lead into the results. */
+const focusAboveResults = () => byId("status").focus({ preventScroll: true });
 
 /** Offer the columns of the hits on screen in the filter's box. */
 export function suggestColumns(hits) {
@@ -125,7 +155,7 @@ byId("search").onsubmit = (event) => {
   submit({}, { again: true });
 };
 for (const name of LISTS) byId(name).onchange = () => submit({ [name]: byId(name).value });
-byId("then").oninput = drawDisabled;
+byId("q").oninput = byId("then").oninput = drawDisabled;
 byId("choose-image").onclick = () => byId("image").click();
 byId("image").onchange = ({ target }) => {
   searchByImage(target.files[0]);
@@ -138,9 +168,12 @@ document.onpaste = ({ clipboardData }) => {
     searchByImage(clipboardData.files[0]);
   }
 };
-document.ondragover = document.ondragleave = document.ondrop = (event) => {
-  if (!event.dataTransfer.types.includes("Files")) return;
-  event.preventDefault();
-  document.body.classList.toggle("dropping", event.type === "dragover");
-  if (event.type === "drop") searchByImage(event.dataTransfer.files[0]);
-};
+document.ondragover =
+  document.ondragleave =
+  document.ondrop =
+    (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault();
+      document.body.classList.toggle("dropping", event.type === "dragover");
+      if (event.type === "drop") searchByImage(event.dataTransfer.files[0]);
+    };

@@ -1,6 +1,6 @@
 // Draws the whole page from the state, and handles what belongs to no one part: the views, scrolling and the keys.
 import { ask, byId, say } from "./common.js";
-import { drawForm, offerChoices } from "./form.js";
+import { drawBoxes, drawChips, drawChoices, offerChoices } from "./form.js";
 import { drawPlayer } from "./player.js";
 import { drawResults } from "./results.js";
 import * as state from "./state.js";
@@ -12,6 +12,7 @@ const SCROLL_REST_MILLISECONDS = 150;
 
 const isStoreView = () => state.current().view === "store";
 let wasStoreView = false;
+let drawnSearch = null;
 /** The drawing that is under way. Until it is done, the scroll position is not the visitor's. */
 let drawing = null;
 let scrollTimer = 0;
@@ -33,13 +34,22 @@ async function draw({ notes, again }) {
   const own = (drawing = {});
   const { scroll = 0 } = state.entry();
   const { q } = state.current();
-  for (const [name, isShown] of [["store", isStoreView()], ["search", !isStoreView()]]) {
+  for (const [name, isShown] of [
+    ["store", isStoreView()],
+    ["search", !isStoreView()],
+  ]) {
     byId(`${name}-view`).hidden = !isShown;
     byId(`to-${name}`).ariaCurrent = isShown ? "page" : null;
   }
   document.title = q ? `${q} - framebank` : "framebank";
   say(byId("notes"), notes.join(" "));
-  drawForm();
+  if (drawnSearch !== state.searchKey()) {
+    // What was typed while the page loaded stays.
+    drawBoxes({ keepsTyped: drawnSearch === null });
+    drawChips();
+    drawnSearch = state.searchKey();
+  }
+  drawChoices();
   drawPlayer();
   if (isStoreView() && !wasStoreView) refreshStore().then((store) => store && offerDuplicates(store));
   wasStoreView = isStoreView();
@@ -49,7 +59,10 @@ async function draw({ notes, again }) {
   drawing = null;
 }
 
-for (const [name, view] of [["search", ""], ["store", "store"]]) {
+for (const [name, view] of [
+  ["search", ""],
+  ["store", "store"],
+]) {
   byId(`to-${name}`).onclick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
@@ -61,7 +74,7 @@ addEventListener("scroll", () => {
   scrollTimer = setTimeout(() => drawing || state.remember({ scroll: scrollY }), SCROLL_REST_MILLISECONDS);
 });
 // Features come and go while the page is open, so the lists follow before they are used.
-byId("choices").addEventListener("focusin", () => refreshStore().then(drawForm));
+byId("choices").addEventListener("focusin", () => refreshStore().then(drawChoices));
 document.onkeydown = (event) => {
   const grid = event.target.closest(".grid") ?? byId("results");
   const pictures = [...grid.querySelectorAll(".picture")];

@@ -11,13 +11,19 @@ const PATIENT = {
     errorRetry: { maxNumRetry: 2, retryDelayMs: 500, maxRetryDelayMs: 2000 },
   },
 };
-const HLS_SETTINGS = { enableWorker: false, backBufferLength: 120, fragLoadPolicy: PATIENT, manifestLoadPolicy: PATIENT };
+const HLS_SETTINGS = {
+  enableWorker: false,
+  backBufferLength: 120,
+  fragLoadPolicy: PATIENT,
+  manifestLoadPolicy: PATIENT,
+};
 const NO_STREAMS = "This video must be converted, and this browser cannot play the stream. Try Chrome, Edge or Safari.";
 
 /** Plays one `file`, which is a video's id and version, in a video element until `signal` is aborted. */
 export class Playback {
   #hls = null;
   #isDirect = false;
+  #hasFailed = false;
   /** Where to begin, also if the source has to be changed on the way. */
   startTime = 0;
 
@@ -26,6 +32,7 @@ export class Playback {
     video.addEventListener("loadedmetadata", () => this.#begin(), { signal });
     video.addEventListener("error", () => (this.#isDirect ? this.stream() : this.#fail()), { signal });
     video.addEventListener("timeupdate", () => (this.startTime = this.time), { signal });
+    for (const name of ["seeking", "play"]) video.addEventListener(name, () => this.#resume(), { signal });
     signal.addEventListener("abort", () => this.#unload());
   }
 
@@ -70,8 +77,20 @@ export class Playback {
 
   /** A player does not pass on what the server said, so the server is asked for the piece that failed. */
   async #fail(number = 0) {
+    this.#hasFailed = true;
     const asking = ask("piece.ts", { ...this.file, number }, { as: "blob", signal: this.signal });
-    this.onError(await asking.then(() => new Error("The video could not be played. Open it again."), (error) => error));
+    this.onError(
+      await asking.then(
+        () => new Error("The video could not be played. Open it again."),
+        (error) => error,
+      ),
+    );
+  }
+
+  /** After a failure hls.js loads nothing more until it is told to. */
+  #resume() {
+    if (this.#hasFailed) this.#hls?.startLoad(this.time);
+    this.#hasFailed = false;
   }
 
   #unload() {

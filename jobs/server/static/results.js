@@ -1,29 +1,29 @@
-// The grid of hits. It always shows one whole answer of the server, which is also what the downloads hold.
-import { card, marks } from "./cards.js";
+// The grid of hits. More are only ever added at its end, and the downloads hold exactly these.
+import { card, marks, offerClip } from "./cards.js";
 import { ask, byId, count, counted, save, say } from "./common.js";
-import { drawForm, suggestColumns } from "./form.js";
+import { showFeaturesUsed, suggestColumns } from "./form.js";
 import * as state from "./state.js";
 
 const VIDEOS_AT_ONCE = 12;
 const LOAD_AHEAD_PIXELS = 600;
 const [grid, status, more, end] = ["results", "status", "more", "end"].map(byId);
 
-/** The search on screen: its `key`, `hits`, `cards` by hit, `videos` with their moments, and its `requests`. */
+/** The search on screen: its `key`, `hits`, `videos` with their moments, and its `requests`. */
 let shown = null;
 
 const pageSize = () => Number(state.current().top) || state.PAGE_SIZE;
-const keyOf = ({ video, shot, start, end, score, version }) => JSON.stringify([video, shot, start, end, score, version]);
+const keyOf = ({ video, shot, start }) => JSON.stringify([video, shot, state.showsMoments(state.current()) && start]);
 const play = ({ video, opens_at, version }) => state.go({ play: video, at: String(opens_at), version });
 
 /** Show the results of the present state, unless they are on screen and need not be searched `again`. */
 export async function drawResults(again) {
   if (again || shown?.key !== state.searchKey() || shown.hasFailed) {
     shown?.requests.abort();
-    shown = { key: state.searchKey(), hits: [], cards: new Map(), videos: new Map(), requests: new AbortController() };
+    shown = { key: state.searchKey(), hits: [], videos: new Map(), requests: new AbortController() };
     grid.replaceChildren();
     more.hidden = byId("downloads").hidden = true;
     say(end, "");
-    say(byId("cut"), "");
+    say(byId("search-notes"), "");
     if (state.request()) shown.firstLoad = load(state.entry().loaded ?? pageSize(), status);
     else say(status, whyNoQuery());
   }
@@ -32,7 +32,9 @@ export async function drawResults(again) {
 
 function whyNoQuery() {
   const { image } = state.current();
-  return image && new Error(`This address is of a search by the image ${image}, which it cannot hold. Choose it again.`);
+  return (
+    image && new Error(`This address is of a search by the image ${image}, which it cannot hold. Choose it again.`)
+  );
 }
 
 /** Ask for the best `top` hits, and show them. Progress and errors go to `line`. */
@@ -45,11 +47,9 @@ async function load(top, line) {
   say(line, "Searching…");
   try {
     const answer = await ask("results", { ...parameters, show: state.current().show, top }, options);
-    state.spellOut(answer);
     state.remember({ loaded: top });
-    search.key = state.searchKey();
     search.milliseconds ??= Math.round(performance.now() - began);
-    drawForm();
+    showFeaturesUsed(answer);
     drawHits(answer);
     markMoments(search, parameters, options);
   } catch (error) {
@@ -59,20 +59,23 @@ async function load(top, line) {
   search.isLoading = false;
 }
 
-function drawHits({ hits, more: hasMore, cut_texts }) {
-  const now = state.current();
-  shown.hits = hits;
-  shown.cards = new Map(hits.map((hit) => [keyOf(hit), shown.cards.get(keyOf(hit)) ?? card(hit, play)]));
-  // Cards that stay in their place are not touched, so that they keep the focus.
-  [...shown.cards.values()].forEach((item, rank) => grid.children[rank] === item || grid.insertBefore(item, grid.children[rank]));
-  while (grid.children.length > hits.length) grid.lastChild.remove();
+function drawHits({ hits: found, more: hasMore, notes }) {
+  const [now, { hits }] = [state.current(), shown];
+  // A deeper search with an index can find better hits, which must not land above where the visitor has read.
+  const known = new Set(hits.map(keyOf));
+  const added = found.filter((hit) => !known.has(keyOf(hit))).slice(0, state.MAX_HITS - hits.length);
+  hits.push(...added);
+  grid.append(...added.map((hit) => card(hit, play)));
 
-  const what = now.q ? `“${now.q}”${now.then && `, then “${now.then}”`}` : now.like ? `more like ${now.like}` : now.image;
-  const found = counted(hits.length, state.showsMoments(now) ? "moment" : "hit");
+  const what = now.q
+    ? `“${now.q}”${now.then && `, then “${now.then}”`}`
+    : now.like
+      ? `more like ${now.like}`
+      : now.image;
+  const number = counted(hits.length, state.showsMoments(now) ? "moment" : "hit");
   const advice = !hits.length && now.where.length ? ". Remove a filter to see more" : "";
-  say(status, `${hasMore ? "The best " : ""}${found} for ${what}, in ${shown.milliseconds} ms${advice}`);
-  const cuts = cut_texts.map((read) => `The text is too long for the model, which read only up to “…${read.slice(-40)}”.`);
-  say(byId("cut"), cuts.join(" "));
+  say(status, `${hasMore ? "The best " : ""}${number} for ${what}, in ${shown.milliseconds} ms${advice}`);
+  say(byId("search-notes"), notes.join(" "));
   more.hidden = !hasMore || hits.length >= state.MAX_HITS;
   const atLimit = `The page shows ${count(state.MAX_HITS)} hits at most. Narrow the search to see others.`;
   say(end, !hits.length || !more.hidden ? "" : hasMore ? atLimit : "There are no more.");
@@ -96,15 +99,19 @@ async function markMoments(search, parameters, options) {
   }
 }
 
-function drawMoments({ hits, cards, videos }) {
-  for (const hit of hits) {
-    const [item, video] = [cards.get(keyOf(hit)), videos.get(hit.video)];
+function drawMoments(search) {
+  if (search !== shown) return;
+  search.hits.forEach((hit, rank) => {
+    const [item, video] = [grid.children[rank], search.videos.get(hit.video)];
     const strip = item.querySelector(".marks");
-    if (strip.firstChild || !video?.moments.length || video.version !== hit.version) continue;
+    if (strip.firstChild || !video?.moments.length || video.version !== hit.version) return;
     strip.append(...marks(video.moments, video.start, video.end, play));
     const textContent = counted(video.moments.length, "moment");
     Object.assign(item.querySelector(".count"), { textContent, onclick: () => play(hit) });
-  }
+    // A video's hit spans only its best row, so its clip is of the moment around that.
+    const around = video.moments.find(({ start, end }) => start <= hit.start && hit.end <= end);
+    if (around && !hit.shot && !state.showsMoments(state.current())) offerClip(item, around);
+  });
 }
 
 function loadMore() {

@@ -9,7 +9,7 @@ export const NOT_PLAYING = { play: "", at: "", version: "" };
 
 const SEARCH_NAMES = [...Object.keys(NO_QUERY), "where", "show", "model", "head", "rerank", "top"];
 const NAMES = [...SEARCH_NAMES, "view", ...Object.keys(NOT_PLAYING)];
-const isSeconds = (text) => Number.isFinite(Number(text)) && Number(text) >= 0;
+const isSeconds = (text) => Number(text) >= 0 && Number(text) <= 1e7;
 const VALID = {
   top: [(text) => /^[1-9]\d*$/.test(text) && Number(text) <= MAX_HITS, `a number from 1 to ${MAX_HITS}`],
   show: [(text) => ["videos", "moments"].includes(text), "videos or moments"],
@@ -24,7 +24,9 @@ let draw = () => {};
 
 export function current() {
   const given = new URLSearchParams(location.search);
-  return Object.fromEntries(NAMES.map((name) => [name, name === "where" ? given.getAll(name) : (given.get(name) ?? "")]));
+  return Object.fromEntries(
+    NAMES.map((name) => [name, name === "where" ? given.getAll(name) : (given.get(name) ?? "")]),
+  );
 }
 
 export const entry = () => history.state ?? {};
@@ -38,7 +40,7 @@ export const ranksVideos = (head) => headKinds.has(head) && !findsMoments(head);
 /** Return the choices that do not apply in a state, each with the reason. */
 export function inapplicable({ q, then, like, image, show, head }) {
   const reasons = {};
-  if (!q && (like || image)) reasons.show = "it needs a text";
+  if (!q && (like || image)) reasons.show = reasons.then = "it needs a text";
   else if (then || findsMoments(head)) reasons.show = `${then ? "a sequence" : "this head"} always gives moments`;
   else if (ranksVideos(head)) reasons.show = "this head ranks whole videos";
   if (ranksVideos(head)) reasons.then = "this head ranks whole videos";
@@ -92,21 +94,19 @@ export function request() {
 /** Change the state, as a new entry of the history unless `replace` is set or nothing changes. */
 export function go(changes, { image = entry().image, replace = false, again = false } = {}) {
   const before = current();
-  const [state] = settled({ ...before, ...changes });
-  const isSameSearch = !again && searchKey(state, image) === searchKey();
-  const kept = isSameSearch ? { loaded: entry().loaded, scroll: state.view === before.view ? scrollY : 0 } : {};
-  const isSame = address("./", state) === address("./", before) && searchKey(state, image) === searchKey();
-  const opensPlayer = Boolean(state.play) && (before.play ? entry().opensPlayer : true);
-  const next = { ...kept, image: state.image ? image : undefined, opensPlayer };
+  const [state, notes] = settled({ ...before, ...changes });
+  const isNewSearch = searchKey(state, image) !== searchKey();
+  const isNewEntry = !replace && (isNewSearch || address("./", state) !== address("./", before));
+  const next = {
+    image: state.image ? image : undefined,
+    // Then Back closes the player.
+    opensPlayer: Boolean(state.play) && (!before.play || entry().opensPlayer),
+  };
+  if (!isNewSearch && !again)
+    Object.assign(next, { loaded: entry().loaded, scroll: state.view === before.view ? scrollY : 0 });
   remember({ scroll: scrollY });
-  history[replace || isSame ? "replaceState" : "pushState"](next, "", address("./", state));
-  draw({ notes: [], again });
-}
-
-/** Put the full names of the features that the server has used into the address. Nothing is drawn anew. */
-export function spellOut({ model, rerank }) {
-  const state = current();
-  history.replaceState(entry(), "", address("./", { ...state, model: state.model && model, rerank }));
+  history[isNewEntry ? "pushState" : "replaceState"](next, "", address("./", state));
+  draw({ notes, again });
 }
 
 export function knowHeads(heads) {

@@ -12,7 +12,15 @@ const drawnRows = new Map();
 function fill(id, columns, items) {
   const table = byId(id);
   const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell ?? "")));
-  const rows = [row("th", Object.keys(columns)), ...items.map((item) => row("td", Object.values(columns).map((cell) => cell(item))))];
+  const rows = [
+    row("th", Object.keys(columns)),
+    ...items.map((item) =>
+      row(
+        "td",
+        Object.values(columns).map((cell) => cell(item)),
+      ),
+    ),
+  ];
   const content = JSON.stringify(rows.map((each) => each.textContent));
   const selection = getSelection();
   const isBeingSelected = !selection.isCollapsed && selection.containsNode(table, true);
@@ -36,25 +44,33 @@ const fileName = ({ id, source }) => (source.includes(id) ? source.slice(source.
 
 export function drawStore(store) {
   say(byId("store-status"), `${store.name}: ${counted(store.videos, "video")}`);
-  fill("features", {
-    Feature: (feature) => feature.name,
-    Videos: (feature) => count(feature.videos),
-    Coverage: (feature) => `${Math.floor(100 * feature.coverage)}%`,
-    Hours: (feature) => feature.hours.toFixed(2),
-    Rows: (feature) => count(feature.rows),
-    Dim: (feature) => feature.dim,
-    "By text": (feature) => (feature.text ? "yes" : "no"),
-    Index: (feature) => (feature.indexed ? "yes" : "no"),
-  }, store.features);
-  fill("runs", {
-    Run: (run) => run.run,
-    Status: (run) => run.status,
-    Features: (run) => run.features.join(", "),
-    Videos: whatJobDid,
-    Failed: (run) => count(run.failed),
-    Speed: (run) => (run.speed ? `${run.speed.toFixed(1)}x real time` : ""),
-    "Limited by": (run) => run.limit,
-  }, store.runs);
+  fill(
+    "features",
+    {
+      Feature: (feature) => feature.name,
+      Videos: (feature) => count(feature.videos),
+      Coverage: (feature) => `${Math.floor(100 * feature.coverage)}%`,
+      Hours: (feature) => feature.hours.toFixed(2),
+      Rows: (feature) => count(feature.rows),
+      Dim: (feature) => feature.dim,
+      "By text": (feature) => (feature.text ? "yes" : "no"),
+      Index: (feature) => (feature.indexed ? "yes" : "no"),
+    },
+    store.features,
+  );
+  fill(
+    "runs",
+    {
+      Run: (run) => run.run,
+      Status: (run) => run.status,
+      Features: (run) => run.features.join(", "),
+      Videos: whatJobDid,
+      Failed: (run) => count(run.failed),
+      Speed: (run) => (run.speed ? `${run.speed.toFixed(1)}x real time` : ""),
+      "Limited by": (run) => run.limit,
+    },
+    store.runs,
+  );
   const cut = store.failures > store.failed.length ? `, the first ${count(store.failed.length)} shown` : "";
   say(byId("failed-title"), `Failed files (${count(store.failures)}${cut})`);
   fill("failed", { File: fileName, Cause: (failure) => failure.error }, store.failed);
@@ -63,7 +79,8 @@ export function drawStore(store) {
 /** List the duplicates if that is quick. */
 export function offerDuplicates({ features, videos }) {
   if (videos && features.every(({ rows }) => rows <= MAX_ROWS_UNASKED)) findDuplicates();
-  else if (videos && !drawnRows.has("duplicates")) say(byId("duplicates-status"), "In this store, looking may take minutes.");
+  else if (videos && !drawnRows.has("duplicates"))
+    say(byId("duplicates-status"), "In this store, looking may take minutes.");
 }
 
 async function findDuplicates() {
@@ -71,13 +88,17 @@ async function findDuplicates() {
   say(line, "Looking…");
   try {
     const pairs = await ask("duplicates", { model: state.current().model });
-    fill("duplicates", {
-      Video: (pair) => playLink(pair.video, pair.start),
-      Stretch: (pair) => span(pair.start, pair.end),
-      "Is also in": (pair) => playLink(pair.other, pair.other_start),
-      At: (pair) => span(pair.other_start, pair.other_end),
-      Score: (pair) => pair.score.toFixed(3),
-    }, pairs.slice(0, LISTED_PAIRS));
+    fill(
+      "duplicates",
+      {
+        Video: (pair) => playLink(pair.video, pair.start),
+        Stretch: (pair) => span(pair.start, pair.end),
+        "Is also in": (pair) => playLink(pair.other, pair.other_start),
+        At: (pair) => span(pair.other_start, pair.other_end),
+        Score: (pair) => pair.score.toFixed(3),
+      },
+      pairs.slice(0, LISTED_PAIRS),
+    );
     const cut = pairs.length > LISTED_PAIRS ? `, the ${count(LISTED_PAIRS)} most alike shown` : "";
     say(line, pairs.length ? `${counted(pairs.length, "pair")}${cut}` : "No two videos share a stretch.");
   } catch (error) {

@@ -276,6 +276,35 @@ def test_tests_of_metadata_narrow_a_request_and_a_server(here):
         assert client.get("/api/thumbnail?video=new").status_code == 404
 
 
+def test_a_filters_error_tells_nothing_of_a_video_that_is_not_offered(here):
+    (here / "list.csv").write_text(f'path,id,size\nvideos/a/mixed.mp4,a/mixed,secret 1\n"videos/{TRICKY}.avi",,2\n')
+    framebank.extract("list.csv", "store")
+    with TestClient(framebank.create_app("store", ids=[TRICKY]), "http://localhost") as client:
+        assert [hit["video"] for hit in client.get("/api/search?q=red&where=size>1").json()] == [TRICKY]
+
+
+def test_the_apis_errors_are_json_whatever_a_program_accepts(client):
+    assert client.get("/api/search", headers={"accept": "text/html, */*"}).json()["detail"].startswith("give one query")
+
+
+def test_a_video_that_the_reranker_lacks_has_its_moments_from_the_ranking():
+    fill("store", "words", {TRICKY: np.ones((1, 64))})
+    with TestClient(framebank.create_app("store"), "http://localhost") as client:
+        (found,) = client.get("/api/moments?q=red&model=colour&rerank=words&video=a/mixed").json()
+        assert [(moment["start"], moment["end"]) for moment in found["moments"]] == [(2, 3)]
+        (note,) = client.get("/api/results?like=a/mixed&model=colour&rerank=words").json()["notes"]
+        assert note.startswith("The reranker was left out")
+
+
+def test_a_video_without_times_costs_the_others_no_moments(client, here):
+    (here / "rows").mkdir()
+    np.save("rows/untimed.npy", np.float32([[1, 0, 0]]))
+    framebank.import_features("rows", "store", "colour")
+    assert "untimed" in {hit["video"] for hit in client.get("/api/results?q=red").json()["hits"]}
+    assert client.get("/api/results?q=red&show=moments").json()["hits"][0]["video"] == "a/mixed"
+    assert "import them with --fps" in client.get("/api/locate?q=red&video=untimed").json()["detail"]
+
+
 def test_more_like_a_shot_leaves_out_only_that_shot():
     fill("shots", "colour", {"v": np.eye(3).repeat(2, 0), "w": np.eye(3)[:2]}, rows_per_shot=2)
     with TestClient(framebank.create_app("shots"), "http://localhost") as client:
@@ -307,7 +336,9 @@ def test_duplicates_are_those_of_the_command_and_follow_the_store(monkeypatch):
         ("/home/my name/heads/fused: a head takes a text", "fused: a head takes a text"),
         ("it cannot be read from https://host:8443/secret/v.mp4: 403", "it cannot be read from v.mp4: 403"),
         ("[Errno 2] No such file: '/a/b/c.bin'", "[Errno 2] No such file: 'c.bin'"),
-        ("--where date=2024/3/5: write a number", "where date=2024/3/5: write a number"),
+        ("--where date=2024/3/5: write a number", "the filter date=2024/3/5: write a number"),
+        ("/data/my store: several features fit", "several features fit"),
+        ("/home/o'brien/clips/a.mp4: is gone", "a.mp4: is gone"),
     ],
 )
 def test_messages_lose_the_servers_folders(message, shown):

@@ -46,9 +46,9 @@ def test_real_clips_are_searched_shown_and_played_from_the_right_second(command,
             page.add_init_script(PAUSE_AT_ONCE)
             page.goto(next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line))))
             search(page, "cars seen from above" + " and more" * 40)
-            expect(page.locator("#cut")).to_contain_text("too long for the model")
+            expect(page.locator("#search-notes")).to_contain_text("too long for the model")
             search(page, "cars seen from above")
-            expect(page.locator("#cut")).to_be_hidden()
+            expect(page.locator("#search-notes")).to_be_hidden()
             expect(names(page)).to_have_text([hit.video for hit in hits])
             expect(page.locator(".card img").first).to_have_js_property("naturalWidth", 384)
             assert Image.open(io.BytesIO(page.locator(".card img").first.screenshot())).entropy() > 5
@@ -129,7 +129,7 @@ def test_messages_say_what_happened_and_what_to_do(visit, here):
     expect(page.locator("#status")).to_have_text("the store has no feature 'absent'; it has colour@1fps")
 
     page.goto("/?q=" + "+".join(f"red{number}" for number in range(1, 20)))
-    expect(page.locator("#cut")).to_contain_text("red11 red12”")
+    expect(page.locator("#search-notes")).to_contain_text("red11 red12”")
     expect(page.locator("#results .picture")).to_contain_text("If it has moved, run extract on its new place")
     page.locator("#results .clip").click()
     expect(page.locator("#results .problem")).to_contain_text("the file of 'v'")

@@ -1,6 +1,8 @@
 """The player in a real browser."""
 
 import os
+import re
+import shutil
 import threading
 
 import av
@@ -128,6 +130,20 @@ def test_sound_that_browsers_lack_or_that_follows_a_seek_is_heard(visit):
         assert_its_second_is_heard(video)
 
 
+@needs_ffmpeg
+def test_a_stream_says_why_it_failed_and_goes_on_afterwards(visit, clock, here):
+    framebank.extract(shutil.copy2(clock, "clock.avi"), "store", models="colour")
+    page = paused_page(visit)
+    page.goto("/?q=red&play=clock&at=1")
+    settled_video(page, 1)
+    (here / "clock.avi").rename("away")
+    click_strip(page, 66)
+    expect(page.locator("#player-status")).to_contain_text("If it has moved, run extract")
+    (here / "away").rename("clock.avi")
+    click_strip(page, 61)
+    assert frame_number(settled_video(page, 61)) == pytest.approx(610, abs=5)
+
+
 def test_a_video_whose_codec_the_browser_lacks_is_converted(visit):
     framebank.extract(write_video("v.mp4", 100, codec="mpeg4"), "store", models="colour")
     page = paused_page(visit)
@@ -206,6 +222,7 @@ def test_every_moment_is_on_the_strips_and_has_a_card_and_a_clip(visit, download
     marks = page.locator("#results .mark")
     expect(marks).to_have_count(3)
     expect(page.locator("#results .count")).to_have_text("3 moments")
+    expect(page.locator("#results .clip")).to_have_attribute("title", re.compile(r"0:(04|16|28).0 to 0:(08|20|32).0"))
     marks.nth(1).click()
     assert colour_of(settled_video(page, 16)) == RED
     expect(page.locator("#strip .mark")).to_have_count(3)

@@ -34,9 +34,9 @@ def test_a_models_name_chooses_it_and_what_is_unknown_is_reported(visit):
     page = visit()
     page.goto("/?q=red&model=words&top=5")
     expect(names(page)).to_have_text(["c"])
-    expect(page.locator("#model")).to_have_value("words@1fps")
+    expect(page.locator("#model")).to_have_value("words")
     expect(page.locator("#top")).to_have_value("5")
-    assert parameters(page) == {"q": "red", "model": "words@1fps", "top": "5"}
+    assert parameters(page) == {"q": "red", "model": "words", "top": "5"}
 
     for name in ("model", "rerank", "head"):
         page.goto(f"/?q=red&{name}=absent")
@@ -52,6 +52,19 @@ def test_a_models_name_chooses_it_and_what_is_unknown_is_reported(visit):
     assert parameters(page) == {"q": "red"}
 
 
+def test_a_chosen_model_takes_in_the_features_that_it_gains(visit):
+    fill("store", "colour", {"a": [[1, 0, 0]]})
+    fill("store", "colour", {"b": [[1, 1, 0]]}, imported=True)
+    fill("store", "words", {"c": np.ones((1, 64))})
+    page = visit()
+    page.goto("/?q=red&model=words")
+    page.locator("#model").select_option(index=0)
+    expect(names(page)).to_have_text(["a", "b"])
+    fill("store", "colour", {"d": [[0, 1, 0]]}, int8=True)
+    search(page, "red")
+    expect(names(page)).to_have_text(["a", "b", "d"])
+
+
 def test_choices_that_a_head_ignores_are_disabled_and_leave_the_address(visit, here):
     with_moments("world", here / "moments.csv", count=6, seed=5)
     captioned("world", here / "captions.csv", count=8)
@@ -63,7 +76,7 @@ def test_choices_that_a_head_ignores_are_disabled_and_leave_the_address(visit, h
 
     page.locator("#head").select_option("fused")
     expect(names(page)).to_have_text([hit.id for hit in framebank.search("w1", "world", head="fused", rerank="words")])
-    assert parameters(page) == {"q": "w1", "head": "fused", "rerank": "words@1fps"}
+    assert parameters(page) == {"q": "w1", "head": "fused", "rerank": "words"}
     for name in ("model", "then", "show"):
         expect(page.locator(f"#{name}")).to_be_disabled()
 
@@ -76,6 +89,8 @@ def test_choices_that_a_head_ignores_are_disabled_and_leave_the_address(visit, h
 
     page.locator("#results .like").first.click()
     expect(page.locator("#status")).to_contain_text("hits for more like")
+    expect(page.locator("#notes")).to_contain_text("“head=moments” was left out: it finds moments for texts only")
+    expect(page.locator("#then")).to_be_disabled()
     assert parameters(page).keys() == {"like", "time"}
     expect(page.locator("#head")).to_have_value("")
     expect(page.locator("#head option[value=moments]")).to_have_js_property("disabled", True)
@@ -131,6 +146,10 @@ def test_more_like_this_leaves_out_its_video_keeps_the_focus_and_yields_to_a_tex
     page.locator("#top").select_option("96")
     expect(names(page).first).to_have_text("blue")
     assert parameters(page) == {"q": "blue", "top": "96"}
+    page.locator("#top").select_option("300")
+    page.locator("#q").fill("never searched")
+    page.go_back()
+    expect(page.locator("#q")).to_have_value("blue")
 
 
 def test_text_that_is_typed_while_the_page_loads_stays(page):
@@ -151,19 +170,21 @@ def test_more_results_load_as_one_scrolls_and_back_returns_to_the_place(visit):
     page.goto("/?q=red")
     expect(names(page)).to_have_count(24)
     expect(page.locator("#more")).to_be_visible()
-    for count in (48, 60):
-        page.evaluate("scrollTo(0, document.body.scrollHeight)")
-        expect(names(page)).to_have_text([f"v{number:02}" for number in range(count)])
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    expect(names(page)).to_have_count(48)
+    fill("store", "colour", {"v99": [[1, 0, 0]]})
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    expect(names(page)).to_have_text([f"v{number:02}" for number in (*range(48), 99, *range(48, 60))])
     expect(page.locator("#end")).to_have_text("There are no more.")
 
     like = page.locator("#results .like").nth(50)
     like.scroll_into_view_if_needed()
     place = page.evaluate("scrollY")
     like.click()
-    expect(page.locator("#status")).to_contain_text("more like v50")
+    expect(page.locator("#status")).to_contain_text("more like v49")
     wait_for(page, "scrollY == 0")
     page.go_back()
-    expect(names(page)).to_have_count(60)
+    expect(names(page)).to_have_count(61)
     wait_for(page, f"scrollY == {place}")
 
 
