@@ -80,9 +80,14 @@ class Service:
         self._on_batch = on_batch
         self._locators: dict[tuple[str | None, str | None], Locator] = {}
         self._waiting: queue.Queue[_Request | None] = queue.Queue(MAX_WAITING)
-        self._warm_up()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
+        try:
+            # In this thread it would start a second team of OpenMP threads, and with two, OpenMP wakes them slowly.
+            self.call(self._warm_up).result()
+        except Exception:
+            self.close()
+            raise
 
     def close(self) -> None:
         """Answer the requests that are waiting, and end the thread."""

@@ -97,7 +97,9 @@ class PictureMaker:
         for nearby_frame in shown:
             if nearby_frame is not None and nearby_frame.colorspace not in _USABLE_MATRICES:
                 nearby_frame.colorspace = _UNTAGGED
-        frame = _deinterlaced(shown) if shown.frame.interlaced_frame else shown.frame
+        # At half the height or less, a preview blends the two fields anyway.
+        needs_deinterlacing = shown.frame.interlaced_frame and 2 * self._size_for(shown.frame)[1] > shown.frame.height
+        frame = _deinterlaced(shown) if needs_deinterlacing else shown.frame
         is_hdr = frame.color_trc in (colour.PQ, colour.HLG)
         try:
             rgb = self._converted(frame, "rgb48le") if is_hdr else self._rgb(frame)

@@ -23,6 +23,7 @@ from framebank.pipeline.decode.timeline import EPSILON, Timeline, decode_packet,
 
 # A keyframe is released at most this many packets after its own.
 _MOST_HELD_BACK = 16
+_DECODER_THREADS = 4
 
 
 def preview_timeline(video: AnyVideo, spans: Spans) -> Timeline:
@@ -41,6 +42,9 @@ def previews(video: AnyVideo, timeline: Timeline, wanted: np.ndarray, side: int)
     if not isinstance(video, Video):
         return video.pictures(wanted)
     decode = _by_decoding_time if is_avi_with_b_frames(video) else decode_frames
+    # A decoder with threads holds frames back, which only one that goes by presentation times can allow.
+    if len(wanted) > 1 and timeline.packets is not None and not video.codec.is_open:
+        video.codec.thread_count, video.codec.thread_type = _DECODER_THREADS, "AUTO"
     make_picture = PictureMaker(video.crop, side)
     return (make_picture(shown, video.pixel_aspect) for shown in decode(video, timeline, wanted))
 

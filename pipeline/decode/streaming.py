@@ -13,6 +13,7 @@ import av
 import numpy as np
 
 from framebank.errors import VideoError, cause_of
+from framebank.pipeline.decode.colour import HLG, PQ
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.encoding import (
     TICKS_PER_SECOND,
@@ -33,6 +34,8 @@ PIECE_SECONDS = 4
 # A shorter rest goes to the piece before it.
 _SHORTEST_PIECE_SECONDS = 1
 _SIDE_PIXELS = 960
+# Tone mapping costs more than all else, and must keep up with playing.
+_HDR_SIDE_PIXELS = 640
 # Browsers take a long wait between two frames for a gap, so slower videos repeat theirs.
 _LOWEST_RATE, _HIGHEST_RATE = 10, 30
 _H264_OPTIONS = {"preset": "ultrafast", "crf": "26", "threads": "1"}
@@ -129,7 +132,8 @@ def _pieces(video: AnyVideo, playback: Playback, first: int, stop: int) -> Itera
     middles = (np.arange(playback.first_frame_of(first), playback.first_frame_of(stop)) + 0.5) / playback.rate
     timeline = playback.timeline or preview_timeline(video, [(middles[0], middles[-1])])
     wanted, repeats = np.unique(timeline.frames_at(middles), return_counts=True)
-    converted = yuv_frames(previews(video, timeline, wanted, _SIDE_PIXELS), _SIDE_PIXELS)
+    side = _HDR_SIDE_PIXELS if isinstance(video, Video) and video.codec.color_trc in (PQ, HLG) else _SIDE_PIXELS
+    converted = yuv_frames(previews(video, timeline, wanted, side), side)
     frames = itertools.chain.from_iterable(map(itertools.repeat, converted, repeats))
     sound_start = (playback.first_block_of(first) - _MARGIN_BLOCKS) * BLOCK_SAMPLES / SAMPLE_RATE
     all_blocks, blocks = sound_blocks(video, timeline, sound_start), list[np.ndarray]()

@@ -17,6 +17,7 @@ import pytest
 
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.stills import pictures_at
 from framebank.pipeline.decode.timeline import read_timeline
 from framebank.pipeline.steps.sampling import plan_rows
 from framebank.pipeline.store.entries import WHOLE
@@ -175,3 +176,7 @@ def test_rows_show_ffmpegs_pictures_at_their_times(tmp_path, recipe):
             assert errors[on_screen] == errors.min()
             # In levels of 255. Versions of swscale differ a little; neighbouring frames differ by 20 or more.
             assert errors[on_screen] < 2
+    middles = (plan.start + plan.end) / 2
+    for positions, preview in pictures_at(str(path), middles.tolist(), preview_side=4096):
+        errors = np.abs(expected - preview.pixels.permute(1, 2, 0).numpy().astype(np.int16)).mean((1, 2, 3))
+        assert errors[np.searchsorted(times, middles[positions[0]] + 1e-6, "right") - 1] == errors.min()
