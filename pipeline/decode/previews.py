@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import av
 import numpy as np
+from av.video.frame import VideoFrame
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
@@ -33,8 +34,10 @@ def preview_timeline(video: AnyVideo, spans: Spans) -> Timeline:
     packets = scan_packets(video)
     origin = (video.container.start_time or 0) / av.time_base
     times = packets.dts * video.seconds_per_tick - origin
-    last_frame_seconds = np.median(np.diff(times)) if len(times) > 1 else video.seconds_per_tick
-    return Timeline(times, float(times[-1] + last_frame_seconds), packets.entries, None, origin)
+    frame_seconds = np.median(np.diff(times)) if len(times) > 1 else video.seconds_per_tick
+    # The frames that the decoder still holds come after the last packet.
+    times = np.append(times, times[-1] + frame_seconds * np.arange(1, video.codec.reorder_depth + 1))
+    return Timeline(times, float(times[-1] + frame_seconds), packets.entries, None, origin)
 
 
 def previews(video: AnyVideo, timeline: Timeline, wanted: np.ndarray, side: int) -> Iterator[Picture]:
@@ -50,28 +53,38 @@ def previews(video: AnyVideo, timeline: Timeline, wanted: np.ndarray, side: int)
 
 
 def _by_decoding_time(video: Video, timeline: Timeline, wanted: np.ndarray) -> Iterator[Shown]:
-    """Yield for each wanted packet the latest frame that has been released once it is decoded."""
-    video.reopen()
-    video.codec.flush_buffers()
-    packets = (packet for packet in video.packets() if packet.size)
-    entry = timeline.keyframes[timeline.keyframes <= wanted[0] - _MOST_HELD_BACK].max(initial=0)
+    """Yield for each wanted time of the timeline the latest frame that has been released by then."""
+    entry = int(timeline.keyframes[timeline.keyframes <= wanted[0] - _MOST_HELD_BACK].max(initial=0))
+    released = _released_frames(video, timeline, entry)
     if entry:
-        # The first packet may hold settings that later ones leave out.
-        decode_packet(video, next(packets))
-        video.codec.flush_buffers()
-        entry_dts = round((timeline.origin + timeline.times[entry]) / video.seconds_per_tick)
-        video.container.seek(entry_dts, stream=video.stream)
-        packets = (packet for packet in video.packets() if packet.size)
-    targets, latest = deque((timeline.origin + timeline.times[wanted]).tolist()), None
-    for packet in itertools.chain(packets, [None]):
-        seconds = np.inf if packet is None else (packet.dts or 0) * video.seconds_per_tick
-        while latest and targets and targets[0] < seconds - EPSILON:
+        released = itertools.dropwhile(lambda timed: not is_true_keyframe(timed[1]), released)
+    targets, latest = deque(timeline.times[wanted].tolist()), None
+    for seconds, frame in released:
+        while targets and targets[0] < seconds - EPSILON:
             targets.popleft()
-            yield Shown(None, latest, None)
+            yield Shown(None, latest or frame, None)
         if not targets:
             return
-        for frame in decode_packet(video, packet) or ():
-            latest = frame if latest or not entry or is_true_keyframe(frame) else None
+        latest = frame
     if latest is None:
         raise VideoError("no frame of the video can be decoded there")
     yield from [Shown(None, latest, None)] * len(targets)
+
+
+def _released_frames(video: Video, timeline: Timeline, entry: int) -> Iterator[tuple[float, VideoFrame]]:
+    """Decode from the packet numbered `entry` on, and yield each frame after the time at which it is released."""
+    video.reopen()
+    video.codec.flush_buffers()
+    if entry:
+        # The first packet may hold settings that later ones leave out.
+        decode_packet(video, next(packet for packet in video.packets() if packet.size))
+        video.codec.flush_buffers()
+        entry_dts = round((timeline.origin + timeline.times[entry]) / video.seconds_per_tick)
+        video.container.seek(entry_dts, stream=video.stream)
+    seconds = 0.0
+    for packet in video.packets():
+        if packet.size:
+            seconds = (packet.dts or 0) * video.seconds_per_tick - timeline.origin
+            yield from ((seconds, frame) for frame in decode_packet(video, packet) or ())
+    later_times = timeline.times[timeline.times > seconds + EPSILON].tolist()
+    yield from zip(later_times, decode_packet(video, None) or (), strict=False)
