@@ -13,9 +13,9 @@ from tests.videos import write_colours
 ROOT = Path(__file__).parents[2]
 
 
-def build_wheel(folder, **environment):
+def build_wheel(folder, *left_out, **environment):
     """Build a wheel from a source distribution, and unpack it into `site`. Return the names in it."""
-    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "demo-*", "*.so")
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "demo-*", "*.so", *left_out)
     source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=ignored)
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
     subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
@@ -24,16 +24,18 @@ def build_wheel(folder, **environment):
         return wheel.namelist()
 
 
-def test_a_wheel_builds_without_a_compiler(tmp_path):
-    names = build_wheel(tmp_path, CC=str(tmp_path / "absent"))
+def test_a_wheel_builds_without_a_compiler_and_with_an_npm_that_fails(tmp_path):
+    (tmp_path / "npm").symlink_to(shutil.which("false"))
+    names = build_wheel(tmp_path, "hls.js", CC=str(tmp_path / "absent"), PATH=f"{tmp_path}:{os.environ['PATH']}")
     assert "framebank/extractors/int16.py" in names
-    assert not [name for name in names if name.endswith(".so")]
+    assert not [name for name in names if name.endswith((".so", "hls.js"))]
 
 
 def test_a_built_wheel_has_one_import_name_and_runs_outside_the_checkout(tmp_path):
     names = build_wheel(tmp_path)
     assert ("framebank/extractors/_kernel.abi3.so" in names) == (int16.kernel is not None)
     assert {name.split("/")[0].split("-")[0] for name in names} == {"framebank"}
+    assert {f"framebank/jobs/server/static/{name}" for name in ("page.js", "hls.js")} <= set(names)
     for folder in ("extractors", "pipeline", "heads", "index", "jobs"):
         assert {f"framebank/{path.relative_to(ROOT)}" for path in (ROOT / folder).rglob("*.py")} <= set(names)
 

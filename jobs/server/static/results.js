@@ -5,6 +5,7 @@ import { showFeaturesUsed, suggestColumns } from "./form.js";
 import * as state from "./state.js";
 
 const VIDEOS_AT_ONCE = 12;
+const FAINTEST_MARK = 0.15;
 const LOAD_AHEAD_PIXELS = 600;
 const [grid, status, more, end] = ["results", "status", "more", "end"].map(byId);
 
@@ -101,11 +102,15 @@ async function markMoments(search, parameters, options) {
 
 function drawMoments(search) {
   if (search !== shown) return;
+  const bestScoreOf = (video) => Math.max(0, ...(video?.moments ?? []).map(({ score }) => score));
+  const best = bestScoreOf(search.videos.get(search.hits[0]?.video));
   search.hits.forEach((hit, rank) => {
     const [item, video] = [grid.children[rank], search.videos.get(hit.video)];
     const strip = item.querySelector(".marks");
     if (strip.firstChild || !video?.moments.length || video.version !== hit.version) return;
     strip.append(...marks(video.moments, video.start, video.end, play));
+    // Every video has a best moment, so the marks fade as that falls behind the first video's.
+    if (best) strip.style.setProperty("--strength", Math.max(FAINTEST_MARK, (bestScoreOf(video) / best) ** 2));
     const textContent = counted(video.moments.length, "moment");
     Object.assign(item.querySelector(".count"), { textContent, onclick: () => play(hit) });
     // A video's hit spans only its best row, so its clip is of the moment around that.

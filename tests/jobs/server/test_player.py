@@ -151,6 +151,17 @@ def test_a_video_whose_codec_the_browser_lacks_is_converted(visit):
     assert frame_number(settled_video(page, 6)) == pytest.approx(60, abs=3)
 
 
+def test_without_hls_js_the_browser_plays_the_stream_itself_or_says_that_it_cannot(visit):
+    framebank.extract(write_video("v.avi", 100, codec="mpeg4"), "store", models="colour")
+    page = paused_page(visit)
+    page.route("**/hls.js", lambda route: route.fulfill(status=404))
+    page.goto("/?play=v&at=6")
+    if page.evaluate("new Audio().canPlayType('application/vnd.apple.mpegurl')"):
+        assert frame_number(settled_video(page, 6)) == pytest.approx(60, abs=3)
+    else:
+        expect(page.locator("#player-status")).to_contain_text("this browser cannot play the stream")
+
+
 def test_a_replaced_video_never_shows_its_old_content(visit):
     def stored(colour):
         os.utime(write_colours("v.mp4", colour), (1e9 + len(colour), 1e9 + len(colour)))
