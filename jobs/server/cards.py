@@ -57,6 +57,8 @@ def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> d
         hits = [hit for hit in hits if not _is_the_query(hit, asked.query)]
     spaces = [reranker, space] if reranker else [space]
     features = [space.frame_space.feature for space in spaces]
+    # A head that could not be brought up to date still ranks videos that are gone.
+    hits = [hit for hit in hits if any(hit.video in feature for feature in features)]
     videos = {video: _Video(service, features, video) for video in {hit.video for hit in hits[:top]}}
     return {
         "hits": [videos[hit.video].card(hit, bool(asked.then)) for hit in hits[:top]],

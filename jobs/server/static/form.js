@@ -9,7 +9,7 @@ const PAGE_SIZES = [state.PAGE_SIZE, 96, 300, state.MAX_HITS].map(String);
 
 /** Each list's choices, as [value, label]. */
 let offered = { model: [], head: [], rerank: [] };
-/** The features that the server has taken names in the address for. */
+/** For a name in the address, such as a model's, the feature that the server took it to mean. */
 const featureNames = new Map();
 let previewAddress = "";
 
@@ -168,12 +168,11 @@ document.onpaste = ({ clipboardData }) => {
     searchByImage(clipboardData.files[0]);
   }
 };
-document.ondragover =
-  document.ondragleave =
-  document.ondrop =
-    (event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      document.body.classList.toggle("dropping", event.type === "dragover");
-      if (event.type === "drop") searchByImage(event.dataTransfer.files[0]);
-    };
+for (const type of ["dragover", "dragleave", "drop"]) {
+  document.addEventListener(type, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    document.body.classList.toggle("dropping", type === "dragover");
+    if (type === "drop") searchByImage(event.dataTransfer.files[0]);
+  });
+}

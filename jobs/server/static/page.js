@@ -6,6 +6,7 @@ import { drawResults } from "./results.js";
 import * as state from "./state.js";
 import { drawStore, offerDuplicates } from "./store.js";
 
+const VIEWS = ["search", "store"];
 const STORE_REFRESH_MILLISECONDS = 5000;
 // Browsers limit how often a page may write to its history.
 const SCROLL_REST_MILLISECONDS = 150;
@@ -34,10 +35,8 @@ async function draw({ notes, again }) {
   const own = (drawing = {});
   const { scroll = 0 } = state.entry();
   const { q } = state.current();
-  for (const [name, isShown] of [
-    ["store", isStoreView()],
-    ["search", !isStoreView()],
-  ]) {
+  for (const name of VIEWS) {
+    const isShown = isStoreView() === (name === "store");
     byId(`${name}-view`).hidden = !isShown;
     byId(`to-${name}`).ariaCurrent = isShown ? "page" : null;
   }
@@ -53,20 +52,17 @@ async function draw({ notes, again }) {
   drawPlayer();
   if (isStoreView() && !wasStoreView) refreshStore().then((store) => store && offerDuplicates(store));
   wasStoreView = isStoreView();
-  await drawResults(again);
+  if (!isStoreView()) await drawResults(again);
   if (drawing !== own) return;
-  if (!isStoreView() || !state.current().play) scrollTo(0, scroll);
+  scrollTo(0, scroll);
   drawing = null;
 }
 
-for (const [name, view] of [
-  ["search", ""],
-  ["store", "store"],
-]) {
+for (const name of VIEWS) {
   byId(`to-${name}`).onclick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    state.go({ view });
+    state.go({ view: name === "store" ? name : "" });
   };
 }
 addEventListener("scroll", () => {
@@ -74,7 +70,9 @@ addEventListener("scroll", () => {
   scrollTimer = setTimeout(() => drawing || state.remember({ scroll: scrollY }), SCROLL_REST_MILLISECONDS);
 });
 // Features come and go while the page is open, so the lists follow before they are used.
-byId("choices").addEventListener("focusin", () => refreshStore().then(drawChoices));
+byId("choices").addEventListener("focusin", ({ relatedTarget }) => {
+  if (!byId("choices").contains(relatedTarget)) refreshStore().then(drawChoices);
+});
 document.onkeydown = (event) => {
   const grid = event.target.closest(".grid") ?? byId("results");
   const pictures = [...grid.querySelectorAll(".picture")];

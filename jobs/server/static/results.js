@@ -68,14 +68,9 @@ function drawHits({ hits: found, more: hasMore, notes }) {
   hits.push(...added);
   grid.append(...added.map((hit) => card(hit, play)));
 
-  const what = now.q
-    ? `“${now.q}”${now.then && `, then “${now.then}”`}`
-    : now.like
-      ? `more like ${now.like}`
-      : now.image;
   const number = counted(hits.length, state.showsMoments(now) ? "moment" : "hit");
   const advice = !hits.length && now.where.length ? ". Remove a filter to see more" : "";
-  say(status, `${hasMore ? "The best " : ""}${number} for ${what}, in ${shown.milliseconds} ms${advice}`);
+  say(status, `${hasMore ? "The best " : ""}${number} for ${queryInWords(now)}, in ${shown.milliseconds} ms${advice}`);
   say(byId("search-notes"), notes.join(" "));
   more.hidden = !hasMore || hits.length >= state.MAX_HITS;
   const atLimit = `The page shows ${count(state.MAX_HITS)} hits at most. Narrow the search to see others.`;
@@ -84,6 +79,11 @@ function drawHits({ hits: found, more: hasMore, notes }) {
   const trecProblem = state.showsMoments(now) ? "A TREC run holds videos and shots, and no moments." : "";
   Object.assign(byId("download-trec"), { disabled: Boolean(trecProblem), title: trecProblem });
   suggestColumns(hits);
+}
+
+function queryInWords({ q, then, like, image }) {
+  if (q) return then ? `“${q}”, then “${then}”` : `“${q}”`;
+  return like ? `more like ${like}` : image;
 }
 
 /** Fetch the matching moments of the videos on screen, a few at a time, and mark them on their cards. */

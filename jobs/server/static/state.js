@@ -102,8 +102,10 @@ export function go(changes, { image = entry().image, replace = false, again = fa
     // Then Back closes the player.
     opensPlayer: Boolean(state.play) && (!before.play || entry().opensPlayer),
   };
-  if (!isNewSearch && !again)
-    Object.assign(next, { loaded: entry().loaded, scroll: state.view === before.view ? scrollY : 0 });
+  if (!isNewSearch && !again) {
+    next.loaded = entry().loaded;
+    next.scroll = state.view === before.view ? scrollY : 0;
+  }
   remember({ scroll: scrollY });
   history[isNewEntry ? "pushState" : "replaceState"](next, "", address("./", state));
   draw({ notes, again });

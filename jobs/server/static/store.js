@@ -40,7 +40,8 @@ function whatJobDid({ to_extract, extracted, moved, unchanged }) {
 }
 
 /** Return a failed file's id with its extension, which is its path below the source folder. */
-const fileName = ({ id, source }) => (source.includes(id) ? source.slice(source.lastIndexOf(id)) : id);
+const fileName = ({ id, source }) =>
+  source.includes(`/${id}.`) ? source.slice(source.lastIndexOf(`/${id}.`) + 1) : id;
 
 export function drawStore(store) {
   say(byId("store-status"), `${store.name}: ${counted(store.videos, "video")}`);

@@ -27,9 +27,12 @@ _LISTEN = """async video => {
   }
   const began = video.currentTime;
   await video.play();
-  while (video.currentTime < began + 0.4) await new Promise((resolve) => setTimeout(resolve, 10));
   const samples = new Float32Array(4096);
-  analyser.getFloatTimeDomainData(samples);
+  const isAudible = () => samples.some((sample) => sample > 0.2);
+  while (video.currentTime < began + (isAudible() ? 0.4 : 1.5)) {
+    await new Promise((resolve) => setTimeout(resolve, 10));
+    analyser.getFloatTimeDomainData(samples);
+  }
   video.pause();
   return [[...samples], video.currentTime];
 }"""

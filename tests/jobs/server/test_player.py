@@ -71,7 +71,10 @@ def test_a_converted_video_behaves_as_one_video(visit, clock):
     video = settled_video(page, 19)
     assert video.evaluate("video => video.duration") == pytest.approx(70, abs=0.2)
 
-    # Pieces meet at 20 and at 24 s.
+    # Pieces meet at 20 and at 24 s. They are fetched ahead, and join into one range.
+    wait_for(
+        page, "(({ buffered }) => buffered.start(0) < 19 && buffered.end(0) > 25)(document.querySelector('video'))"
+    )
     stalls, times = video.evaluate(WATCH, 24.5)
     assert stalls == []
     assert times == sorted(times)

@@ -109,6 +109,18 @@ def test_an_image_stays_the_query_has_a_preview_and_can_be_chosen_again(page):
         expect(page.locator("#chips")).to_be_hidden()
 
 
+def test_an_image_can_be_dropped_or_pasted(page, here):
+    give = """([type, bytes]) => {
+      const transfer = new DataTransfer();
+      transfer.items.add(new File([new Uint8Array(bytes)], `${type}.png`, { type: "image/png" }));
+      document.dispatchEvent(Object.assign(new Event(type), { dataTransfer: transfer, clipboardData: transfer }));
+    }"""
+    page.goto("/")
+    for kind, colour in {"drop": "blue", "paste": "yellow"}.items():
+        page.evaluate(give, [kind, list((here / f"{colour}.png").read_bytes())])
+        expect(names(page).first).to_have_text(colour)
+
+
 def test_a_large_photo_is_shrunk_by_the_page(page, here):
     noise = np.random.default_rng(0).integers(0, 256, (2100, 2100, 3), np.uint8)
     Image.fromarray(noise // np.uint8([1, 8, 8])).save("photo.bmp")
