@@ -16,7 +16,8 @@ from tests.videos import textured, write_video
 @pytest.fixture(autouse=True)
 def store(here, in_process):
     for number in range(2):
-        write_video(f"videos/{number}.mp4", 21, first=50 * number, paint=textured)
+        # Without loss: x264's losses vary from run to run, and with some pictures two beams nearly tie.
+        write_video(f"videos/{number}.mp4", 21, first=50 * number, paint=textured, options={"qp": "0"})
     framebank.extract("videos", "store", models="number")
 
 
