@@ -157,7 +157,7 @@ def test_a_video_whose_codec_the_browser_lacks_is_converted(visit):
 def test_without_hls_js_the_browser_plays_the_stream_itself_or_says_that_it_cannot(visit):
     framebank.extract(write_video("v.avi", 100, codec="mpeg4"), "store", models="colour")
     page = paused_page(visit)
-    page.route("**/hls.js", lambda route: route.fulfill(status=404))
+    page.route("**/hls.js", lambda route: route.fulfill(status=404, content_type="text/javascript"))
     page.goto("/?play=v&at=6")
     if page.evaluate("new Audio().canPlayType('application/vnd.apple.mpegurl')"):
         assert frame_number(settled_video(page, 6)) == pytest.approx(60, abs=3)
