@@ -114,6 +114,9 @@ def test_a_form_takes_the_token(visit):
     page.get_by_role("button", name="Open").click()
     expect(names(page)).to_have_text(["v"])
     assert parameters(page) == {"q": "red"}
+    # A request of the card's that is still under way would bring the form back before the search does.
+    expect(page.locator("#results .count")).to_have_text("1 moment")
+    expect(page.locator("#results .picture")).to_contain_text("No picture")
     page.context.clear_cookies()
     search(page, "blue")
     expect(page.get_by_label("Token")).to_be_visible()
