@@ -142,7 +142,7 @@ def _write_videos(folder: Path, feature: Feature, videos: set[str], clip_seconds
     clip_counts, row_count = {}, 0
     for numbers in feature.in_disk_order(np.array([feature.number_of(video) for video in videos])):
         for video, rows in filter(None, feature.read(numbers)):
-            if np.isnan(rows.start + rows.end).any():
+            if not rows.has_times:
                 raise FramebankError(f"{feature.name}: the times of {video} are unknown; import it with --fps")
             clips = _clips(rows, clip_seconds)
             _save(folder / f"{video}.npz", features=clips.features, start=clips.start, end=clips.end)

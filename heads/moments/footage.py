@@ -22,7 +22,7 @@ class Footage(NamedTuple):
     def of(cls, rows: Rows, dim: int, duration: float | None = None) -> "Footage":
         """Take stored rows up to `duration` seconds, if that is given. Rows with unknown times are spread over it."""
         embeddings = torch.from_numpy(rows.features).float().view(len(rows.start), -1, dim).mean(1)
-        if np.isnan(rows.start + rows.end).any():
+        if not rows.has_times:
             if duration is None:
                 raise FramebankError("the times of its rows are unknown; import them with --fps")
             return cls.spread(embeddings, 0.0, duration)

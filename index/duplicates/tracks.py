@@ -23,7 +23,7 @@ class Track:
     def __init__(self, number: int, video: str, rows: Rows, dim: int) -> None:
         self.number, self.video = number, video
         count = len(rows.start)
-        self.is_timed = not np.isnan(rows.start + rows.end).any()
+        self.is_timed = rows.has_times
         # Rows of unknown time count as a second each.
         start, end = (rows.start, rows.end) if self.is_timed else (np.arange(count), np.arange(count) + 1.0)
         vectors = rows.features.reshape(count, -1, dim).sum(1, dtype=np.float32)

@@ -92,7 +92,7 @@ class _BestHits:
 
     def can_take(self, video: str, rows: Rows) -> bool:
         """Tell whether a video's rows have times, and note it if not."""
-        if np.isnan(rows.start + rows.end).any():
+        if not rows.has_times:
             self.untimed.add(video)
         return video not in self.untimed
 

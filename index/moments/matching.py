@@ -24,7 +24,7 @@ def matching_moments(space: Space, parts: Embedded, video: str, within: float = 
     The video is taken to match, so its best moment is among them. There are none if its rows have no times.
     """
     rows = space.feature[video]
-    if np.isnan(rows.start + rows.end).any():
+    if not rows.has_times:
         return []
     scores = row_scores(rows, parts.vectors, space.bank(parts.kind, "blend"))
     of_parts = [appearances(rows, part_scores) for part_scores in scores]

@@ -58,8 +58,10 @@ class Offer:
 
     def has(self, video: str) -> bool:
         is_listed = self._ids is None or video in self._ids
-        if not (is_listed and any(video in feature for feature in self.store.features)):
+        if not (is_listed and self.store.has_video(video)):
             return False
+        if not self._where:
+            return True
         (columns,) = Metadata(self.store).of([video])
         return all(condition.holds(columns, video) for condition in parse_where(self._where))
 

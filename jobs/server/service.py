@@ -71,7 +71,7 @@ class Service:
         self.library = Library(store, cluster)
         self.offer = Offer(self.library.store, ids, where, self.library.refresh)
         for video in ids or ():
-            if not any(video in feature for feature in self.library.store.features):
+            if not self.library.store.has_video(video):
                 raise FramebankError(f"{store}: has no video {video!r}")
         folders = [Path(head).resolve() for head in heads]
         self.heads = {folder.name: (str(folder), read_card(folder).kind) for folder in folders}

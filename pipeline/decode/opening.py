@@ -1,12 +1,13 @@
 """Opening any source for decoding: a video's file, a still or a frame folder."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
 
-from framebank.errors import VideoError
+from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.excerpts import Spans
 from framebank.pipeline.decode.images import NOT_AN_IMAGE, ImageVideo, image_bytes
@@ -49,6 +50,16 @@ def open_video(source: Source | str, tick: Callable[[], None] = lambda: None, co
         if is_image:
             raise
         raise VideoError(f"it {NOT_AN_IMAGE}, nor a video") from error
+
+
+@contextmanager
+def reading_video(source: Source | str) -> Iterator[AnyVideo]:
+    """Open a source outside an extraction. Any error while it is open becomes a `VideoError` that names it."""
+    try:
+        with open_video(source) as video:
+            yield video
+    except Exception as error:  # as in a worker: whatever a file does to the decoder
+        raise VideoError(f"{source}: {cause_of(error)}") from error
 
 
 def timeline_of(video: AnyVideo, spans: Spans | None = None) -> Timeline:

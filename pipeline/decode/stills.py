@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from framebank.errors import FramebankError, VideoError, cause_of
+from framebank.errors import FramebankError, VideoError
 from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.images import decode_image
-from framebank.pipeline.decode.opening import open_video, pictures_of, timeline_of
+from framebank.pipeline.decode.opening import pictures_of, reading_video, timeline_of
 from framebank.pipeline.decode.picture import Picture
 from framebank.pipeline.decode.previews import preview_timeline, previews
 from framebank.pipeline.decode.timeline import Timeline
@@ -24,20 +24,17 @@ def pictures_at(
 
     With `preview_side` they are `previews`. A known `timeline` spares reading it again.
     """
-    try:
-        with open_video(source) as video:
-            read_timeline = preview_timeline if preview_side else timeline_of
-            timeline = timeline or read_timeline(video, [(time, time) for time in times])
-            frames = timeline.frames_at(times)
-            wanted = np.unique(frames)
-            if preview_side:
-                pictures = previews(video, timeline, wanted, preview_side)
-            else:
-                pictures = pictures_of(video, timeline, wanted, pyav_pictures)
-            for frame, picture in zip(wanted, pictures, strict=True):
-                yield np.flatnonzero(frames == frame).tolist(), picture
-    except Exception as error:  # as in a worker: whatever a file does to the decoder
-        raise VideoError(f"{source}: {cause_of(error)}") from error
+    with reading_video(source) as video:
+        read_timeline = preview_timeline if preview_side else timeline_of
+        timeline = timeline or read_timeline(video, [(time, time) for time in times])
+        frames = timeline.frames_at(times)
+        wanted = np.unique(frames)
+        if preview_side:
+            pictures = previews(video, timeline, wanted, preview_side)
+        else:
+            pictures = pictures_of(video, timeline, wanted, pyav_pictures)
+        for frame, picture in zip(wanted, pictures, strict=True):
+            yield np.flatnonzero(frames == frame).tolist(), picture
 
 
 def read_image(file: str | IO[bytes] | Image.Image, name: str) -> torch.Tensor:

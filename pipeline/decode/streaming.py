@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import av
 import numpy as np
 
-from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.colour import HLG, PQ
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.encoding import (
@@ -24,7 +23,7 @@ from framebank.pipeline.decode.encoding import (
     yuv_frames,
 )
 from framebank.pipeline.decode.excerpts import is_worth_excerpting
-from framebank.pipeline.decode.opening import AnyVideo, open_video
+from framebank.pipeline.decode.opening import AnyVideo, reading_video
 from framebank.pipeline.decode.previews import preview_timeline, previews
 from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks, sound_tracks
 from framebank.pipeline.decode.timeline import Timeline
@@ -64,13 +63,10 @@ class Playback:
 
     @classmethod
     def of(cls, source: Source) -> "Playback":
-        try:
-            with open_video(source) as video:
-                timeline = preview_timeline(video, [(math.inf, math.inf)])
-                is_excerpt = isinstance(video, Video) and is_worth_excerpting(video)
-                media_type = _browser_media_type(video, timeline) if isinstance(video, Video) else None
-        except Exception as error:  # as in a worker: whatever a file does to the decoder
-            raise VideoError(f"{source}: {cause_of(error)}") from error
+        with reading_video(source) as video:
+            timeline = preview_timeline(video, [(math.inf, math.inf)])
+            is_excerpt = isinstance(video, Video) and is_worth_excerpting(video)
+            media_type = _browser_media_type(video, timeline) if isinstance(video, Video) else None
         return cls(timeline.duration, media_type, _rate_for(timeline), None if is_excerpt else timeline)
 
     @property
@@ -109,7 +105,7 @@ def _browser_media_type(video: Video, timeline: Timeline) -> str | None:
 
 def _rate_for(timeline: Timeline) -> int:
     """Return the video's usual rate, or a whole fraction or multiple of it, which keeps motion even."""
-    frame_seconds = float(np.median(np.diff([*timeline.times, timeline.duration])))
+    frame_seconds = float(np.median(np.diff(timeline.times, append=timeline.duration)))
     rate = max(1, round(1 / max(frame_seconds, 1e-3)))
     # Matroska's times are whole milliseconds, which makes 60 frames a second look like 59 or 63.
     divisor = math.ceil(rate / (1.1 * _HIGHEST_RATE))
@@ -119,12 +115,9 @@ def _rate_for(timeline: Timeline) -> int:
 def pieces_from(source: Source, playback: Playback, first: int) -> Generator[bytes, None, None]:
     """Yield the pieces from number `first` on, as MPEG-TS. The decoder goes on from one to the next."""
     at_once = playback.piece_count if playback.timeline else _PIECES_PER_EXCERPT
-    try:
-        for start in range(first, playback.piece_count, at_once):
-            with open_video(source) as video:
-                yield from _pieces(video, playback, start, min(start + at_once, playback.piece_count))
-    except Exception as error:  # as in a worker: whatever a file does to the decoder
-        raise VideoError(f"{source}: {cause_of(error)}") from error
+    for start in range(first, playback.piece_count, at_once):
+        with reading_video(source) as video:
+            yield from _pieces(video, playback, start, min(start + at_once, playback.piece_count))
 
 
 def _pieces(video: AnyVideo, playback: Playback, first: int, stop: int) -> Iterator[bytes]:

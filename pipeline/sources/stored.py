@@ -64,7 +64,7 @@ def source_of(store: Store, video: str) -> Source:
     """Return a stored video's file, after checking that it is still the file that was stored."""
     entry = newest_place(store.features, video)
     if entry is None:
-        if not any(video in feature for feature in store.features):
+        if not store.has_video(video):
             raise FramebankError(f"{store.path}: has no video {video!r}")
         raise VideoError(f"{video}: its rows were imported, so its video file is unknown")
     source = StoredSource.of(entry)

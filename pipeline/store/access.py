@@ -97,7 +97,7 @@ class Features(Mapping[str, Rows]):
     def _timed(self, video: str) -> Rows:
         """Return a video's rows, and raise if their times are unknown."""
         rows = self[video]
-        if np.isnan(rows.start + rows.end).any():
+        if not rows.has_times:
             raise FramebankError(f"{self.name}: the times of {video} are unknown; import it with --fps")
         return rows
 

@@ -68,6 +68,11 @@ class Rows(NamedTuple):
     shots: np.ndarray | None = None
     """Each row's shot id."""
 
+    @property
+    def has_times(self) -> bool:
+        """Whether every row's span is known."""
+        return not np.isnan(self.start + self.end).any()
+
     def take(self, which: slice | np.ndarray) -> "Rows":
         shots = None if self.shots is None else self.shots[which]
         return Rows(self.features[which], self.start[which], self.end[which], shots)

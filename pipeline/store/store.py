@@ -111,6 +111,10 @@ class Store:
         """The rows of every step that were made from files, and not imported."""
         return [self[name] for name, label in self.all_labels.items() if not label.spec.imported]
 
+    def has_video(self, video: str) -> bool:
+        """Tell whether any embedding has rows of this video."""
+        return any(video in feature for feature in self.features)
+
     def names_for(self, model: str | None) -> list[str]:
         """Return the names of the features that a feature's or a model's name stands for, without opening any."""
         name = ModelChoice.parse(model).name if model else None
