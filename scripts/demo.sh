@@ -4,6 +4,6 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 
-[ -d "$root/.venv" ] || "${PYTHON:-python3}" -m venv "$root/.venv"
+[ -d "$root/.venv" ] || "${PYTHON:-python3}" -m venv --upgrade-deps "$root/.venv"
 "$root/.venv/bin/pip" install --quiet --editable "$root"
 exec "$root/.venv/bin/framebank" demo "$@"

@@ -3,7 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-[ -d .venv ] || "${PYTHON:-python3}" -m venv .venv
+# The pip that comes with Python takes twice as long to choose the versions.
+[ -d .venv ] || "${PYTHON:-python3}" -m venv --upgrade-deps .venv
 .venv/bin/pip install --quiet --editable '.[dev]'
 # Many tests wait for other processes, so three share two cores, and idle threads must not spin.
 export OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1

@@ -1,5 +1,7 @@
+import gc
 import os
 import queue
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +16,18 @@ from tests.buckets import aws, moto, proxy, quick_retries, s3, web  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests/plugin"), os.environ.get("PYTHONPATH", "")])
+# A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("ci")
+
+
+def pytest_collection_modifyitems(items):
+    # The tests on Ray are the longest. At the end of a run they would leave the other workers idle.
+    items.sort(key=lambda item: "network" not in item.fixturenames)
+    # Later collections of garbage need not visit the libraries' objects again.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
