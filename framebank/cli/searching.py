@@ -37,7 +37,7 @@ def index(
     store: StoreOption,
     model: ModelOption = None,
     head: HeadOption = None,
-    over: Annotated[str | None, Option(metavar="frames|shots|videos", help="Frames, if they fit.")] = None,
+    over: Annotated[str | None, Option(metavar="auto|frames|shots|videos", help="Frames, if they fit.")] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="Such as 4G; a quarter of what is free.")] = None,
     queries: Annotated[Path | None, Option(metavar="FILE", help="Topics or captions to tune it with.")] = None,
     pool: Annotated[str | None, Option(metavar="blend|mean|max", help="The rule that it serves.")] = None,

@@ -108,6 +108,7 @@ def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dic
         is_outdated = previous.bank != space.bank_version(previous.pool)
         kept_videos = None if options.rebuild or is_outdated else _still_indexed(folder, previous, feature, options)
     pool = options.pool or (previous.pool if previous else "blend")
+    over = options.over or (previous.over if previous else "auto")
     needs_tuning = (
         not previous
         or kept_videos is None
@@ -121,7 +122,7 @@ def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dic
             probes["picture"] = _sample(space, "max", True, _PROBES).pictures
     else:
         budget_bytes = options.budget_bytes or (previous.budget if previous else 0)
-        over, allowed_bytes = options.over or "auto", budget_bytes or options.default_budget_bytes
+        allowed_bytes = budget_bytes or options.default_budget_bytes
         manifest, probes["picture"] = _trained(space, pool, over, allowed_bytes, probes)
         manifest.budget, new_videos = budget_bytes, np.arange(len(feature))
 
@@ -135,6 +136,7 @@ def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dic
     if needs_tuning:
         manifest.efforts = _measured_efforts(Searcher(Index(folder, manifest), feature), feature, probes, pool)
         manifest.tuned_on_rows = feature.row_count
+    manifest.over = over
     manifest.publish(folder, replacing=previous)
     return {
         "name": space.name,

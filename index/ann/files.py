@@ -61,6 +61,8 @@ class Manifest:
     """By the kind of query: `text` or `picture`."""
     bank: str = ""
     """The version of the bank whose penalties it holds, if any."""
+    over: str = "auto"
+    """The level that the user asked for, which a new training keeps."""
     retired: list[str] = field(default_factory=list)
     """Folders that only the index before this one used."""
     version: int = _VERSION

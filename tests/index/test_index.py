@@ -55,6 +55,15 @@ def test_the_index_finds_what_exact_search_does(over, rows_per_shot, length):
     assert_agrees(TEXTS[:2], top=5000)
 
 
+def test_a_new_training_keeps_the_level_that_was_asked_for():
+    fill("store", "words", scenes(50, 4))
+    framebank.build_index("store", over="videos")
+    fill("store", "words", scenes(200, 4, seed=1, prefix="new"))
+    grown = framebank.build_index("store")
+    assert (grown["rebuilt"], grown["over"], grown["vectors"]) == (True, "videos", 250)
+    assert framebank.build_index("store", over="auto", rebuild=True)["over"] == "frames"
+
+
 def test_rows_of_several_vectors_score_by_the_best():
     fill("store", "word-pairs", scenes(300, 3, dim=128))
     framebank.build_index("store")
