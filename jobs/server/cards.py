@@ -1,11 +1,12 @@
 """What the page shows of a search: the hits, each video's matching moments, and which picture stands for each.
 
-Everything here runs in the service's thread.
+`results` queues its work. All else here runs in the service's thread.
 """
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from framebank.errors import UsageError
@@ -42,19 +43,27 @@ class PageQuery(NamedTuple):
         return MomentQuery.of(self.query, self.then, top, None, self.within)
 
 
-def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> dict[str, Any]:
-    """Search or locate, and return the hits with what a card needs, and the features that were used."""
+def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> "Future[dict[str, Any]]":
+    """Queue a query. Its result has the hits with what a card needs, and the features that were used."""
     choice = asked.choice
-    # One hit beyond `top` tells whether there are more.
-    if as_moments or asked.then or service.is_moment_head(choice.head):
-        space, reranker = service.locator(choice).space, None
+
+    def located() -> dict[str, Any]:
         hits = service.located(choice, asked.for_locating(top + 1))
-    else:
-        ranker = service.ranker(choice)
-        space, reranker = ranker.members[0][0], ranker.reranker
-        # Another makes up for the query's own video.
-        hits = service.ranked(choice, [asked.query], top + 2)[0]
-        hits = [hit for hit in hits if not _is_the_query(hit, asked.query)]
+        return _as_results(service, asked, hits, top, service.locator(choice).space, None)
+
+    def ranked(hits: list[Hit]) -> dict[str, Any]:
+        ranker, others = service.ranker(choice), [hit for hit in hits if not _is_the_query(hit, asked.query)]
+        return _as_results(service, asked, others, top, ranker.members[0][0], ranker.reranker)
+
+    # One hit beyond `top` tells whether there are more. In a search, another makes up for the query's own video.
+    if as_moments or asked.then or service.is_moment_head(choice.head):
+        return service.call(located)
+    return service.search(choice, asked.query, top + 2, ranked)
+
+
+def _as_results(
+    service: Service, asked: PageQuery, hits: list[Hit], top: int, space: Space, reranker: Space | None
+) -> dict[str, Any]:
     spaces = [reranker, space] if reranker else [space]
     features = [space.frame_space.feature for space in spaces]
     # A head that could not be brought up to date still ranks videos that are gone.
@@ -63,7 +72,7 @@ def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> d
     return {
         "hits": [videos[hit.video].card(hit, bool(asked.then)) for hit in hits[:top]],
         "more": len(hits) > top,
-        "model": None if choice.head else space.name,
+        "model": None if asked.choice.head else space.name,
         "rerank": reranker and reranker.name,
         "notes": list(_notes(asked, spaces, reranker)),
     }

@@ -31,7 +31,7 @@ from framebank.jobs.server.parameters import (
     read_body,
     uploaded_image,
 )
-from framebank.jobs.server.responses import json_from_service, json_numbers
+from framebank.jobs.server.responses import json_from_service, json_numbers, json_response
 from framebank.jobs.server.service import Service
 
 MAX_VIDEOS_FOR_MOMENTS = 24
@@ -129,7 +129,7 @@ def page_routes(service: Service) -> APIRouter:
     @router.get("/results")
     async def results(asked: PageParameters, show: Literal["videos", "moments"] = "videos", top: Top = 24) -> Response:
         """The hits of `search` or `locate`, with their files' versions and the times to show and play."""
-        return await json_from_service(service, lambda: cards.results(service, asked, show == "moments", top))
+        return await json_response(await asyncio.wrap_future(cards.results(service, asked, show == "moments", top)))
 
     @router.post("/moments", openapi_extra=IMAGE_BODY)
     @router.get("/moments")

@@ -1,6 +1,7 @@
 """The one thread that owns the models and indexes. Queries that wait together are answered together."""
 
 import contextlib
+import functools
 import logging
 import queue
 import threading
@@ -46,6 +47,7 @@ class _Search(NamedTuple):
     choice: RankingChoice
     query: Query
     top: int
+    finish: Callable[[list[Hit]], Any]
 
 
 _Request = tuple[_Search | Callable[[], Any], Future[Any]]
@@ -94,9 +96,14 @@ class Service:
         self._waiting.put(None)
         self._thread.join()
 
-    def search(self, choice: RankingChoice, query: Query, top: int) -> "Future[list[Hit]]":
-        """Queue a search for the `top` best hits."""
-        return self.call(_Search(choice, query, top))
+    def search(
+        self, choice: RankingChoice, query: Query, top: int, finish: Callable[[list[Hit]], Any] = list
+    ) -> "Future[Any]":
+        """Queue a search for the `top` best hits.
+
+        `finish` makes the result from them. It runs in the thread, and sees the store as the search saw it.
+        """
+        return self.call(_Search(choice, query, top, finish))
 
     def call(self, work: _Search | Callable[[], Any]) -> "Future[Any]":
         """Queue a search or a function for the thread. Raises `ServerBusy` if the queue is full."""
@@ -218,7 +225,7 @@ class Service:
                     self._answer(choice, [search])
         else:
             for (work, future), hits in zip(searches, hits_per_search, strict=True):
-                future.set_result(hits[: work.top])
+                settle(future, functools.partial(work.finish, hits[: work.top]))
 
 
 def settle(future: "Future[Any]", work: Callable[[], Any]) -> None:

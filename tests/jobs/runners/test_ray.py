@@ -194,6 +194,10 @@ with TestClient(framebank.create_app({store!r}, ray={head!r}), base_url="http://
     for patience_seconds in sys.stdin:
         shares._PATIENCE_SECONDS = float(patience_seconds)
         answer = client.get("/api/search", params=dict(q="a cat", top=50))
+        if answer.is_success:
+            cards = client.get("/api/results", params=dict(q="a cat", top=50)).json()["hits"]
+            assert [card["video"] for card in cards] == [hit["video"] for hit in answer.json()]
+            assert client.get("/api/moments", params=dict(q="a cat", video=cards[0]["video"])).json()[0]["moments"]
         print(json.dumps([answer.status_code, answer.json()]), flush=True)
 """
 # Ray otherwise takes 15 seconds to declare a node dead.

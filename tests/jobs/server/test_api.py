@@ -13,7 +13,7 @@ import framebank
 from framebank.errors import UsageError
 from framebank.index.search.ranking import Ranker
 from framebank.jobs.runners import job
-from framebank.jobs.server import media, offer, service, store_routes
+from framebank.jobs.server import cards, media, offer, service, store_routes
 from framebank.jobs.server.responses import for_visitors
 from tests.heads.world import captioned, with_moments
 from tests.stores import fill, scenes
@@ -167,6 +167,30 @@ def test_queries_that_wait_together_are_one_batch_and_fail_alone(monkeypatch):
         sizes.clear()
         release.clear()
     running.close()
+
+
+def test_the_pages_searches_are_batched_and_keep_the_version_that_was_searched(monkeypatch):
+    sizes, release, search = [], threading.Event(), Ranker.search
+    running = service.Service("store", [], None, (), sizes.append)
+
+    def ask(text):
+        return cards.results(running, cards.PageQuery(text, service.RankingChoice()), as_moments=False, top=1)
+
+    def search_and_replace(*arguments):
+        hits = search(*arguments)
+        write_colours("videos/a/mixed.mp4", "green")
+        framebank.extract("videos", "store")
+        return hits
+
+    (before,) = ask("red").result()["hits"]
+    monkeypatch.setattr(Ranker, "search", search_and_replace)
+    running.call(release.wait)
+    red, yellow = ask("red"), ask("red green")
+    release.set()
+    running.close()
+    assert sizes == [1, 2]
+    assert red.result()["hits"] == [before]
+    assert yellow.result()["hits"][0]["video"] == TRICKY
 
 
 def test_new_videos_are_found_without_a_restart(client):

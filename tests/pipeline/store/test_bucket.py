@@ -14,6 +14,7 @@ from fastapi.testclient import TestClient
 import framebank
 from framebank.cli import app
 from framebank.errors import FramebankError, UsageError
+from framebank.jobs.server import offer
 from framebank.pipeline.remote import objects
 from framebank.pipeline.store import bucket_listing
 from framebank.pipeline.store.cache import cache_folder
@@ -57,15 +58,25 @@ def requests_of(proxy, action):
     return [f"{request.method} {request.path}" for request in proxy.requests]
 
 
-def test_videos_are_extracted_searched_served_and_removed(store, in_process):
+def test_videos_are_extracted_searched_served_and_removed(store, in_process, monkeypatch):
     for colour in ("red", "green", "blue"):
         write_colours(f"videos/{colour}.mp4", colour, colour)
     assert framebank.extract("videos", store, models="colour").extracted == 3
     assert framebank.extract("videos", store).unchanged == 3
     assert framebank.search("red", store)[0].video == framebank.locate("red", store)[0].video == "red"
+    monkeypatch.setattr(offer, "_REFRESH_SECONDS", 0)
     with TestClient(framebank.create_app(store), base_url="http://localhost") as client:
         assert client.get("/api/search?q=green").json()[0]["video"] == "green"
-    framebank.remove(store, ["red"])
+        hit = client.get("/api/results?q=red").json()["hits"][0]
+        (moment,) = client.get("/api/moments?q=red&video=red").json()[0]["moments"]
+        assert (hit["video"], moment["start"], moment["end"]) == ("red", 0, 2)
+        assert client.get("/api/store").json()["runs"][0]["status"] == "done"
+        assert client.get("/api/duplicates").json() == []
+        piece = f"/api/piece.ts?video=red&version={hit['version']}&number=0"
+        assert client.get(piece).status_code == 200
+        framebank.remove(store, ["red"])
+        assert client.get(piece).status_code == 404
+        assert "red" not in [hit["video"] for hit in client.get("/api/results?q=red").json()["hits"]]
     assert framebank.compact(store) == (2, 1)
     assert list(framebank.open(store).feature()) == ["blue", "green"]
     assert framebank.verify(store).problems == []
