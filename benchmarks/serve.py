@@ -3,14 +3,17 @@
 import argparse
 import http.client
 import itertools
+import json
 import re
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.parse
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import faiss
 import numpy as np
@@ -22,17 +25,36 @@ from framebank.index.ann.recipe import with_kind
 from framebank.index.scoring.windows import unit_length
 from framebank.index.search.library import Library
 
-_CLIENTS, _SECONDS = 32, 60
+_CLIENTS, _SECONDS, _TOP = 32, 60, 24
+
+Asking = Callable[[http.client.HTTPConnection, str], bool]
 
 
-def ask(connection: http.client.HTTPConnection, text: str) -> int:
-    connection.request("GET", f"/api/search?{urllib.parse.urlencode({'q': text, 'top': 24})}")
+def get(connection: http.client.HTTPConnection, route: str, **parameters: object) -> Any:
+    """Return the API's answer, or None if it is an error."""
+    connection.request("GET", f"/api/{route}?{urllib.parse.urlencode(parameters, doseq=True)}")
     response = connection.getresponse()
-    response.read()
-    return response.status
+    body = response.read()
+    return json.loads(body) if response.status == 200 else None
 
 
-def latency(store: Path, port: int, texts: list[str]) -> None:
+def search(connection: http.client.HTTPConnection, text: str) -> bool:
+    """Ask as a program does, and tell whether that succeeded."""
+    return bool(get(connection, "search", q=text, top=_TOP))
+
+
+def fill_grid(connection: http.client.HTTPConnection, text: str) -> bool:
+    """Ask as the page does before it shows its cards."""
+    return bool(get(connection, "results", q=text, top=_TOP))
+
+
+def fill_and_mark_grid(connection: http.client.HTTPConnection, text: str) -> bool:
+    """Ask as the page does for its cards and then for their matching moments."""
+    results = get(connection, "results", q=text, top=_TOP)
+    return bool(results and get(connection, "moments", q=text, video=sorted({hit["video"] for hit in results["hits"]})))
+
+
+def latency(ask: Asking, store: Path, port: int, texts: list[str]) -> None:
     """The bare call is the one that the server makes: the same lists, and as many candidates."""
     space, connection = Library(store).feature_space(None), http.client.HTTPConnection("127.0.0.1", port)
     index, seconds = space.searcher().index, []
@@ -47,7 +69,7 @@ def latency(store: Path, port: int, texts: list[str]) -> None:
         # Idle OpenMP threads spin for a while, and would take a core from the other process.
         time.sleep(0.05)
         began = time.perf_counter()
-        assert ask(connection, text) == 200
+        assert ask(connection, text)
         seconds.append([*np.diff(times), time.perf_counter() - began])
         time.sleep(0.05)
     encoder, bare, served = 1000 * np.median(seconds[len(texts) :], axis=0)
@@ -56,21 +78,24 @@ def latency(store: Path, port: int, texts: list[str]) -> None:
     )
 
 
-def load(server: psutil.Popen, port: int, texts: list[str]) -> None:
+def load(ask: Asking, server: psutil.Popen, port: int, texts: list[str]) -> None:
+    """The first client always only fills its grid, which shows how long the others' work makes a visitor wait."""
     until, memory = time.monotonic() + _SECONDS, []
 
-    def client(number: int) -> list[int]:
+    def client(number: int) -> list[bool]:
         connection, own = http.client.HTTPConnection("127.0.0.1", port), itertools.cycle(texts[number::_CLIENTS])
-        return [ask(connection, text) for text in itertools.takewhile(lambda _: time.monotonic() < until, own)]
+        in_time = itertools.takewhile(lambda _: time.monotonic() < until, own)
+        return [(ask if number else fill_grid)(connection, text) for text in in_time]
 
     with ThreadPoolExecutor(_CLIENTS) as threads:
-        clients = threads.map(client, range(_CLIENTS))
+        running = threads.map(client, range(_CLIENTS))
         for _ in range(6):
             time.sleep(_SECONDS / 6)
             memory.append(server.memory_info().rss >> 20)
-        statuses = list(itertools.chain(*clients))
-    print(f"{_CLIENTS} clients for {_SECONDS} s: {len(statuses) / _SECONDS:.0f} queries a second, ", end="")
-    print(f"{len(statuses) - statuses.count(200)} errors; MiB every 10 s: {memory}")
+        first, *others = running
+    successes = list(itertools.chain(first, *others))
+    print(f"{_CLIENTS} clients for {_SECONDS} s: {len(successes) / _SECONDS:.0f} queries a second, ", end="")
+    print(f"{successes.count(False)} errors, {_SECONDS / len(first):.2f} s for a grid; MiB every 10 s: {memory}")
 
 
 def main() -> None:
@@ -84,8 +109,10 @@ def main() -> None:
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"http://.*:(\d+)/", line)))
-            latency(store, port, texts[::2])
-            load(server, port, texts)
+            for ask in (search, fill_grid, fill_and_mark_grid):
+                print(f"{ask.__name__}:")
+                latency(ask, store, port, texts[::2])
+                load(ask, server, port, texts)
         finally:
             server.terminate()
 

@@ -88,25 +88,31 @@ def _notes(asked: PageQuery, spaces: Sequence[Space], reranker: Space | None) ->
         yield "The reranker was left out: it has no rows to go by for this search."
 
 
-def moments(service: Service, asked: PageQuery, videos: Sequence[str]) -> list[dict[str, Any]]:
-    """Return the matching moments of those of the videos that are offered, and that have rows to tell by."""
-    spaces = _frame_spaces(service, asked.query, asked.choice)
-    within = asked.for_locating(1).within if asked.then else math.inf
-    embedded_in = functools.cache(lambda space: space.encode(asked.parts))
-    answers = []
-    for video in filter(service.offer.has, videos):
-        if space := next((space for space in spaces if video in space.feature), None):
-            if service.is_moment_head(asked.choice.head):
-                candidates = service.locator(asked.choice).find(asked.for_locating(_HEAD_CANDIDATES), video)
-                hits = matching_head_moments(candidates)
-            else:
-                hits = matching_moments(space, embedded_in(space), video, within)
-            answers.append(_Video(service, [space.feature], video).with_moments(hits, bool(asked.then)))
-    return answers
+class MomentFinder:
+    """Finds a query's matching moments in one video after another, and encodes the query only once."""
+
+    def __init__(self, service: Service, asked: PageQuery) -> None:
+        self._service, self._asked = service, asked
+        self._embedded_in = functools.cache(lambda space: space.encode(asked.parts))
+
+    def find(self, video: str) -> dict[str, Any] | None:
+        """Return the video with its moments, or None if it is not offered or has no rows to tell by."""
+        service, asked = self._service, self._asked
+        spaces = _frame_spaces(service, asked.query, asked.choice)
+        space = next((space for space in spaces if video in space.feature), None)
+        if not (space and service.offer.has(video)):
+            return None
+        if service.is_moment_head(asked.choice.head):
+            candidates = service.locator(asked.choice).find(asked.for_locating(_HEAD_CANDIDATES), video)
+            hits = matching_head_moments(candidates)
+        else:
+            within = asked.for_locating(1).within if asked.then else math.inf
+            hits = matching_moments(space, self._embedded_in(space), video, within)
+        return _Video(service, [space.feature], video).with_moments(hits, bool(asked.then))
 
 
 def timeline_space(service: Service, query: Query, choice: RankingChoice, video: str) -> Space:
-    """Return the space in which a video's `moments` are found."""
+    """Return the space in which a video's matching moments are found."""
     service.offer.check(video)
     for space in _frame_spaces(service, query, choice):
         if video in space.feature:

@@ -13,7 +13,7 @@ from starlette.background import BackgroundTask
 
 from framebank.index.moments.cutting import clip_name
 from framebank.jobs.server.media import CheckedFile, Media
-from framebank.jobs.server.parameters import Id, Seconds
+from framebank.jobs.server.parameters import Id, Seconds, require_visitor
 from framebank.pipeline.sources.kinds import source_at
 
 MAX_CLIP_SECONDS = 600
@@ -40,7 +40,7 @@ def media_routes(media: Media) -> APIRouter:
     async def thumbnail(request: Request, file: File, version: Version = None, time: Seconds = 0) -> Response:
         """The frame on screen at a time, as JPEG."""
         async with decode_slots:
-            await _require_visitor(request)
+            await require_visitor(request)
             jpeg = await run_in_threadpool(media.thumbnail, file, time)
         return Response(jpeg, 200, _KEEP if version else None, "image/jpeg")
 
@@ -71,7 +71,7 @@ def media_routes(media: Media) -> APIRouter:
     async def piece(request: Request, file: File, number: Annotated[int, Query(ge=0)]) -> Response:
         """One piece of that playlist."""
         async with piece_slots:
-            await _require_visitor(request)
+            await require_visitor(request)
             data = await run_in_threadpool(media.piece, file, number)
         asyncio.get_running_loop().call_later(_IDLE_CONVERSION_SECONDS, media.end_conversion, file, number + 1)
         return Response(data, media_type="video/mp2t")
@@ -90,9 +90,3 @@ def media_routes(media: Media) -> APIRouter:
         return FileResponse(path, media_type="video/mp4", filename=name, background=cleanup)
 
     return router
-
-
-async def _require_visitor(request: Request) -> None:
-    """Drop a request that was given up while it waited, as a seek or a new search does with many."""
-    if await request.is_disconnected():
-        raise HTTPException(408, "the request was given up")

@@ -95,6 +95,12 @@ async def read_body(request: Request, what: str) -> bytearray:
     return data
 
 
+async def require_visitor(request: Request) -> None:
+    """Drop a request that was given up while it waited, as a seek or a new search does with many."""
+    if await request.is_disconnected():
+        raise HTTPException(408, "the request was given up")
+
+
 def _shrunk(pixels: torch.Tensor) -> torch.Tensor:
     """Shrink an image so that it can wait in the queue. It stays larger than any model's input."""
     scale = _QUERY_IMAGE_SIDE_PIXELS / math.sqrt(pixels[0].numel())

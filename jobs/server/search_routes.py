@@ -1,6 +1,7 @@
 """The routes that answer queries."""
 
 import asyncio
+import functools
 import math
 from typing import Annotated, Any, Literal
 
@@ -29,6 +30,7 @@ from framebank.jobs.server.parameters import (
     Top,
     Within,
     read_body,
+    require_visitor,
     uploaded_image,
 )
 from framebank.jobs.server.responses import json_from_service, json_numbers, json_response
@@ -134,11 +136,17 @@ def page_routes(service: Service) -> APIRouter:
     @router.post("/moments", openapi_extra=IMAGE_BODY)
     @router.get("/moments")
     async def moments(
+        request: Request,
         asked: PageParameters,
         video: Annotated[list[ShortText], Query(max_length=MAX_VIDEOS_FOR_MOMENTS, description="An id; repeat it.")],
     ) -> Response:
         """All matching moments of each video, in the order of time."""
-        return await json_from_service(service, lambda: cards.moments(service, asked, video))
+        finder, answers = cards.MomentFinder(service, asked), []
+        # A turn for each video, so that other visitors' searches need not wait for all of them.
+        for name in video:
+            await require_visitor(request)
+            answers.append(await asyncio.wrap_future(service.call(functools.partial(finder.find, name))))
+        return await json_response([answer for answer in answers if answer])
 
     @router.post("/timeline", openapi_extra=IMAGE_BODY)
     @router.get("/timeline")

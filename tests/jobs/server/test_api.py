@@ -193,6 +193,22 @@ def test_the_pages_searches_are_batched_and_keep_the_version_that_was_searched(m
     assert yellow.result()["hits"][0]["video"] == TRICKY
 
 
+def test_a_search_waits_for_the_moments_of_one_video_only(client, monkeypatch):
+    turns, find, search = [], cards.MomentFinder.find, Ranker.search
+
+    def find_beside_a_search(finder, video):
+        turns.append(video)
+        finder._service.search(service.RankingChoice(), "red", 1)
+        return find(finder, video)
+
+    monkeypatch.setattr(cards.MomentFinder, "find", find_beside_a_search)
+    monkeypatch.setattr(Ranker, "search", lambda *arguments: turns.append("search") or search(*arguments))
+    videos = ["a/mixed", "absent", TRICKY]
+    answers = client.get("/api/moments", params={"q": "red", "video": videos}).json()
+    assert [answer["video"] for answer in answers] == ["a/mixed", TRICKY]
+    assert turns.index("search") < turns.index(TRICKY)
+
+
 def test_new_videos_are_found_without_a_restart(client):
     framebank.build_index("store")
     assert len(client.get("/api/search?q=red").json()) == 2
