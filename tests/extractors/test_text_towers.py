@@ -108,7 +108,9 @@ def test_gradients_reach_the_prompts_of_a_batch(small_clip):
     assert contexts.grad.any(2).all()
 
 
-def test_weights_that_are_overwritten_while_mapped_are_refused(tmp_path):
+def test_weights_that_are_overwritten_while_mapped_are_refused(tmp_path, monkeypatch):
+    # Another test may have loaded the same weights from a file of its own.
+    monkeypatch.setattr("framebank.pipeline.encoders._loaded", {})
     checkpoints.clip(tmp_path)
     encoder = Encoder("clip-vit-b32", "", f"clip-vit-b32={tmp_path}")
     before, original = encoder.encode_texts(["a dog"]), encoder.checkpoint.path.read_bytes()
