@@ -34,7 +34,7 @@ def wait_until(condition, process=None, seconds=120):
     while not (result := condition()):
         assert process is None or process.poll() is None, process.communicate()[1]
         assert time.monotonic() < give_up_at
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
 
 

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -147,6 +148,7 @@ def test_memory_is_flat_from_six_minutes_to_an_hour(tmp_path, command):
         try:
             while process.poll() is None:
                 peak = max(peak, worker.memory_info().rss)
+                time.sleep(0.01)
         except psutil.NoSuchProcess:
             pass
         process.communicate()
