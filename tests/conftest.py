@@ -23,9 +23,7 @@ settings.register_profile("ci", derandomize=True, deadline=None, database=None, 
 settings.load_profile("ci")
 
 
-def pytest_collection_modifyitems(items):
-    # The tests on Ray are the longest. At the end of a run they would leave the other workers idle.
-    items.sort(key=lambda item: "network" not in item.fixturenames)
+def pytest_collection_finish():
     # Later collections of garbage need not visit the libraries' objects again.
     gc.freeze()
 

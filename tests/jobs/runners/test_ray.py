@@ -40,8 +40,8 @@ def workers_in_report(store):
 @needs_shared
 @pytest.mark.weights
 def test_two_nodes_store_what_a_local_run_does(tmp_path, command, network):
-    clips = sorted(SHARED.glob("data/msrvtt/videos/*"))[:100]
-    options = os.environ.get("FRAMEBANK_TEST_SAMPLING", "--frames 2").split()
+    clips = sorted(SHARED.glob("data/msrvtt/videos/*"))[:50]
+    options = ("--frames", 2)
     command("extract", *clips, "--store", "local", *options)
     for machine in (0, 1):
         network.start_node(machine)

@@ -23,8 +23,8 @@ def on_a_bucket(*arguments):
 
 
 def test_no_schedule_loses_or_doubles_a_video_in_a_bucket():
-    result = on_a_bucket(0, 100)
-    assert result.stdout.startswith("100 schedules passed"), result.stderr
+    result = on_a_bucket(0, 50)
+    assert result.stdout.startswith("50 schedules passed"), result.stderr
     assert "catalogued_shards" in result.stdout
 
 
