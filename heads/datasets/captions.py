@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from framebank.errors import FramebankError
+from framebank.pipeline.formats.cells import values_in
 from framebank.pipeline.formats.conditions import cell_of, require_columns
 from framebank.pipeline.formats.tables import (
     NoHeader,
@@ -15,7 +16,6 @@ from framebank.pipeline.formats.tables import (
     read_json,
     read_lines,
     read_table,
-    values_in,
 )
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.metadata import Metadata

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from framebank.errors import FramebankError, UsageError
-from framebank.pipeline.formats.tables import values_in
+from framebank.pipeline.formats.cells import values_in
 
 Where = str | Iterable[str] | None
 """One test, or several that must all hold."""

@@ -8,7 +8,6 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -278,25 +277,6 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[Record]:
 def _is_textual(arrow_type: object) -> bool:
     """Tell whether a Parquet column is worth keeping as text, which pictures and embeddings are not."""
     return not re.search(r"binary|list<\w+: (halffloat|float|double)", str(arrow_type))
-
-
-def cell_text(value: Any) -> str:
-    """Return any cell as text: lists, objects and truth values as JSON, and nothing as ""."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, list | dict | bool)
-        else str(value).strip()
-    )
-
-
-def values_in(cell: str) -> list[str]:
-    """Return the items of a cell that is a JSON list, and otherwise the cell alone."""
-    if cell.startswith("["):
-        with suppress(ValueError, RecursionError):
-            return [cell_text(item) for item in json.loads(cell)]
-    return [cell]
 
 
 def _delimited(path: Path, wanted: _TableRequest) -> Iterator[Record]:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from framebank.pipeline.formats.cells import cell_text
 from framebank.pipeline.formats.table_spans import SpanReader
-from framebank.pipeline.formats.tables import NoHeader, Record, cell_text, line_error, read_lines, read_table
+from framebank.pipeline.formats.tables import NoHeader, Record, line_error, read_lines, read_table
 from framebank.pipeline.remote.copies import url_in
 from framebank.pipeline.sources.video_names import LIST_SUFFIXES, VIDEO_SUFFIXES
 from framebank.pipeline.store.entries import WHOLE

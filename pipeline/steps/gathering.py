@@ -6,7 +6,7 @@ import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from framebank.pipeline.formats.tables import values_in
+from framebank.pipeline.formats.cells import values_in
 from framebank.pipeline.remote.urls import without_secrets
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.entries import digest
