@@ -19,16 +19,16 @@ from framebank.pipeline.exchange.buckets import downloaded
 from framebank.pipeline.exchange.columns import import_columns, passing_items
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.fingerprints import Fingerprints, imported_hints
+from framebank.pipeline.exchange.item_rows import Rate, item_rows
 from framebank.pipeline.exchange.ownership import has_rows_as_exported
-from framebank.pipeline.exchange.readers import ExportItem, ItemArrays, read_export
+from framebank.pipeline.exchange.readers import ExportItem, read_export
 from framebank.pipeline.formats.conditions import Where
-from framebank.pipeline.limits import MAX_ROWS
 from framebank.pipeline.steps.identities import StoredVideos
 from framebank.pipeline.store.bucket import BucketPath
 from framebank.pipeline.store.compaction import SHARD_BYTES, tidy
 from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest
 from framebank.pipeline.store.feature import replacement_summary, some_of
-from framebank.pipeline.store.id_lists import Ids, id_problem, read_ids
+from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.paths import StrPath, bucket_path, require_writable
 from framebank.pipeline.store.receipts import restore_from_receipts
@@ -37,8 +37,6 @@ from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 
 log = logging.getLogger("framebank")
-
-_MAX_DIM = 1 << 16
 
 
 @dataclass
@@ -239,7 +237,7 @@ class _Importer:
             self.dim = self._stored.dim
         elif card and not spec.weights:  # weights from a path may be of another size
             self.dim = card.dim
-        self._spec, self._fps, self._offset_seconds, self._result = spec, fps, offset, result
+        self._spec, self._rate, self._result = spec, Rate(fps, offset), result
         self._generation = store.new_generation()
 
     def shards(self, items: Iterator[ExportItem]) -> Iterator[list[Entry]]:
@@ -264,7 +262,8 @@ class _Importer:
                 raise FramebankError(f"{item.source}: the rows of {video!r} are not all together; sort them by id")
             self.seen_ids |= {item.id, video}
             try:
-                parts.append(self._rows(item, item.read(self.dim)))
+                parts.append(item_rows(item, self.dim, self._spec.shots, self._rate))
+                self.dim = parts[-1].features.shape[1]
             except Exception as error:  # a damaged item fails in any layer of its reader, and costs one video
                 problems.append(f"{item.source}: {item.id}: {error}")
         self._finished_videos.add(video)
@@ -306,48 +305,6 @@ class _Importer:
         self._result.videos += 1
         self._result.rows += entry.total_rows
         return entry
-
-    def _rows(self, item: ExportItem, values: ItemArrays) -> Rows:
-        """Convert an item's arrays to fp16 rows, raising ValueError with the cause if they cannot be stored."""
-        if problem := id_problem(item.id) or id_problem(item.video):
-            raise ValueError(problem)
-        if item.id != item.video and not self._spec.shots:
-            raise ValueError("it is a shot, and the first was a whole video")
-        array = np.atleast_2d(values.features)
-        if array.ndim == 3 and array[0].size == self.dim:
-            array = array.reshape(len(array), -1)
-        if array.dtype.kind not in "fiu" or array.ndim != 2 or not array.size:
-            raise ValueError(f"its array is {array.dtype} of shape {array.shape}, and not rows of numbers")
-        if len(array) > MAX_ROWS or array.shape[1] > _MAX_DIM:
-            raise ValueError(f"it has more than {MAX_ROWS:,} rows, or more than {_MAX_DIM:,} values in one")
-        if array.shape[1] != (self.dim or array.shape[1]):
-            raise ValueError(f"its rows have {array.shape[1]} values, and those of {self._spec.model} {self.dim}")
-        with np.errstate(over="ignore"):
-            features = np.array(array, np.float16, order="C")
-        if not np.isfinite(features).all():
-            raise ValueError("a value is not finite, or is past 65,504")
-        start, end = self._times(values, len(features))
-        self.dim = features.shape[1]
-        return Rows(features, start, end, np.full(len(features), item.id, object) if self._spec.shots else None)
-
-    def _times(self, values: ItemArrays, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's start and end in seconds: from the file, else from the rate, else NaN."""
-        start, end = (
-            np.full(count, np.nan) if seconds is None else np.array(seconds, float).ravel()
-            for seconds in (values.start, values.end)
-        )
-        if not len(start) == len(end) == count or (end < start).any() or np.isinf(start + end).any():
-            raise ValueError("its times do not fit its rows")
-        if (np.diff(start) < 0).any():
-            raise ValueError("its rows are not in the order of their times")
-        if self._fps and np.isnan(start).all():
-            numbers = np.arange(count) if values.numbers is None else values.numbers
-            # The last row is as long as the one before it.
-            last_step = numbers[-1] - numbers[-2] if count > 1 else 1
-            edges = np.append(numbers, numbers[-1] + last_step)
-            edges = np.maximum(self._offset_seconds + edges / self._fps, 0)
-            return edges[:-1], edges[1:]
-        return start, end
 
 
 def _is_same_content(stored: Entry, new: Entry) -> bool:
