@@ -89,7 +89,7 @@ def create_app(
         "framebank_batch_size", "Queries at once.", buckets=(1, 2, 4, 8, 16, 32), registry=metrics
     )
     video_counts = prometheus.Gauge("framebank_videos", "Searchable videos.", ["feature"], registry=metrics)
-    opened, tests = Store(store), tuple(condition.text for condition in parse_where(where))
+    opened, tests = Store(store), parse_where(where).texts
     listed_ids = None if ids is None else frozenset(read_ids(ids, opened) or ())
     selected_ids(opened, listed_ids, tests)  # it refuses tests that no video passes
     with ExitStack() as stack:

@@ -8,11 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.conditions import parse_where
 from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.metadata import Metadata
-from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.selection import passing, selected_ids
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")
@@ -40,6 +38,7 @@ class Offer:
         self._refreshed_at = time.monotonic()
         self._selected_from: list[Feature] = []
         self._selected = functools.lru_cache(_KEPT_SELECTIONS)(self._select)
+        self._passing = functools.cache(lambda: passing(self.store, self._where))
 
     def keep_current(self, at_once: bool = False) -> None:
         """Pick up changes to the store, unless that was done within the last second."""
@@ -62,24 +61,35 @@ class Offer:
             return False
         if not self._where:
             return True
-        (columns,) = Metadata(self.store).of([video])
-        return all(condition.holds(columns, video) for condition in parse_where(self._where))
+        self._forget_if_changed()
+        return self._passing()(video)
 
     def ids_in(self, features: Sequence[Feature], where: tuple[str, ...] = ()) -> frozenset[str] | None:
         """Return the offered videos that some of these features have, and that pass further tests. None is all."""
         if not (self.is_narrowed or where):
             return None
+        self._forget_if_changed()
+        return self._selected(tuple(features), where)
+
+    def _forget_if_changed(self) -> None:
         # A feature that has not changed stays the same object.
         if (snapshot := self.store.all_features) != self._selected_from:
             self._selected_from = snapshot
             self._selected.cache_clear()
-        return self._selected(tuple(features), self._where + where)
+            self._passing.cache_clear()
 
     def _select(self, features: tuple[Feature, ...], where: tuple[str, ...]) -> frozenset[str]:
+        if where and self.is_narrowed:
+            # The offered videos are given as ids, since an error can quote the cell of any video that is asked about.
+            offered = self._selected(features, ())
+            return (
+                frozenset(selected_ids(self.store, offered, where, features, may_be_empty=True) or ())
+                if offered
+                else offered
+            )
         stored_ids = None
         if self._ids is not None:
             names = np.array(list(self._ids), object)
             stored_digests = np.concatenate([np.zeros(0, np.int64), *(feature.id_digests() for feature in features)])
             stored_ids = names[np.isin(np.fromiter(map(digest, names), np.int64), stored_digests)].tolist()
-        # Only offered videos are tested, since an error can quote a video's cell.
-        return frozenset(selected_ids(self.store, stored_ids, where, features, may_be_empty=True) or ())
+        return frozenset(selected_ids(self.store, stored_ids, where or self._where, features, may_be_empty=True) or ())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.readers import ExportItem
-from framebank.pipeline.formats.conditions import Where, parse_where, require_columns
+from framebank.pipeline.formats.conditions import Where, parse_where
 from framebank.pipeline.steps.journal import Journal
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.metadata import Given, Metadata, headings_beside
@@ -36,10 +36,10 @@ def passing_items(
     items: Iterator[ExportItem], where: Where, path: Path, description: Description, store: Store
 ) -> Iterator[ExportItem]:
     """Keep the items whose video passes `where`, by the export's columns if it has any, or else by the store's."""
-    conditions, names = parse_where(where), description.get("columns")
+    tests, names = parse_where(where), description.get("columns")
     columns = {given.video: given.columns for given in _read_columns(path, names)} if names else dict(Metadata(store))
-    require_columns((condition.column for condition in conditions), columns.values(), path if names else store.path)
-    return (item for item in items if all(test.holds(columns.get(item.video, {}), item.video) for test in conditions))
+    passes = tests.bind(columns.items(), path if names else store.path, lambda: names.values() if names else ())
+    return (item for item in items if passes(columns.get(item.video, {})))
 
 
 def _read_columns(path: Path, names: dict[str, str]) -> Iterator[Given]:

@@ -1,10 +1,11 @@
 """The tests that `--where` takes, such as `year>=2020`. Numbers and dates are compared as such."""
 
 import datetime
+import itertools
 import operator
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -14,6 +15,12 @@ from framebank.pipeline.formats.cells import values_in
 
 Where = str | Iterable[str] | None
 """One test, or several that must all hold."""
+
+Row = tuple[str, Mapping[str, str]]
+"""What a message calls a video, and the video's cells by column."""
+
+Predicate = Callable[[Mapping[str, str]], bool]
+"""Tells whether a video with these cells passes."""
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "!=": operator.ne,
@@ -72,8 +79,42 @@ class Condition:
         return False  # such as `n/a`
 
 
-def parse_where(where: Where) -> list[Condition]:
-    return [Condition(text) for text in ([where] if isinstance(where, str) else where or ())]
+class Filter:
+    """Tests that must all hold. It is false if there are none."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.texts = tuple(texts)
+        """The tests as they were typed."""
+        self._conditions = [Condition(text) for text in self.texts]
+
+    def __bool__(self) -> bool:
+        return bool(self.texts)
+
+    def bind(
+        self,
+        rows: Iterable[Row],
+        holder: object,
+        known_columns: Callable[[], Iterable[str]] = tuple,
+        quotable: Container[str] | None = None,
+    ) -> Predicate:
+        """Check the tests against a whole table, which is read once, and return the predicate on a row's columns.
+
+        Whatever is wrong is raised here. `holder` is what a message calls the table. `known_columns` names columns that
+        exist although no row may have them. A message quotes only the rows named in `quotable`, if that is given.
+        """
+        names = itertools.chain((columns for _, columns in rows), (list(known()) for known in [known_columns]))
+        require_columns((condition.column for condition in self._conditions), names, holder)
+        return lambda columns: all(condition.holds(columns, "a video") for condition in self._conditions)
+
+
+def parse_where(where: Where) -> Filter:
+    """Read the tests, and raise `UsageError` if one is malformed."""
+    return Filter([where] if isinstance(where, str) else where or ())
+
+
+def equality(column: str, value: str) -> str:
+    """Return the text of the test that passes exactly the cells, or the items of lists, that are `value`."""
+    return f'{column}="{value}"'
 
 
 def cell_of(columns: Mapping[str, str], name: str) -> str:

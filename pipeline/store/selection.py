@@ -1,12 +1,12 @@
 """Narrowing a command to part of a store, by `--ids` and `--where`."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.conditions import Where, parse_where, require_columns
+from framebank.pipeline.formats.conditions import Where, parse_where
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature, some_of
@@ -68,6 +68,15 @@ class Selection:
                 yield block.take(np.array(kept))
 
 
+def passing(store: Store, where: Where) -> Callable[[str], bool]:
+    """Return the function that tells whether the video with an id passes `where`, by the store's metadata of now."""
+    if not (tests := parse_where(where)):
+        return lambda video: True
+    metadata = Metadata(store)
+    passes = tests.bind(metadata, store.path, metadata.column_names)
+    return lambda video: passes(metadata.of([video])[0])
+
+
 def selected_ids(
     store: Store, ids: Ids | None, where: Where, features: Sequence[Feature] | None = None, may_be_empty: bool = False
 ) -> set[str] | None:
@@ -75,11 +84,11 @@ def selected_ids(
 
     Without `ids`, `where` chooses among the videos of `features`, or else among all that are stored or have failed.
     """
-    wanted, conditions = read_ids(ids, store), parse_where(where)
-    if not conditions:
+    wanted, tests = read_ids(ids, store), parse_where(where)
+    if not tests:
         return wanted
     metadata = Metadata(store)
-    require_columns((condition.column for condition in conditions), (columns for _, columns in metadata), store.path)
+    passes = tests.bind(metadata, store.path, metadata.column_names)
     if wanted is not None:
         video_of = {name: video for feature in store.features for name, video in feature.videos_of(wanted).items()}
         names = sorted(wanted)
@@ -91,10 +100,10 @@ def selected_ids(
     selected = {
         name
         for name, columns in zip(names, metadata.of(video_of.get(name, name) for name in names), strict=True)
-        if all(condition.holds(columns, name) for condition in conditions)
+        if passes(columns)
     }
     if not (selected or may_be_empty):
-        raise FramebankError(f"{store.path}: no video has {' and '.join(condition.text for condition in conditions)}")
+        raise FramebankError(f"{store.path}: no video has {' and '.join(tests.texts)}")
     return selected
 
 
