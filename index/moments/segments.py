@@ -16,6 +16,8 @@ from framebank.pipeline.store.entries import Rows
 SLIVER_SECONDS = 0.25
 """Nothing shorter is a segment, or counts as a segment's best step."""
 _STEP_SECONDS = 0.5
+# Some tables end a shot where its last frame begins. A longer gap is a shot that was left out.
+_BETWEEN_SHOTS_SECONDS = 0.05
 _MAX_SEGMENT_STEPS = 48
 _STEPS_AT_ONCE = 96
 _PICTURE_WEIGHT = 6.0
@@ -44,8 +46,15 @@ class Steps(NamedTuple):
         meetings = (end[:-1] + start[1:]) / 2
         start[1:], end[:-1] = np.maximum(start[1:], meetings), np.minimum(end[:-1], meetings)
         start, end = np.maximum.accumulate(np.c_[start, end].ravel()).reshape(-1, 2).T
-        after_gap = np.append(False, start[1:] - end[:-1] > _STEP_SECONDS)
+        gaps = np.append(0, start[1:] - end[:-1])
+        after_gap = gaps > _STEP_SECONDS
         begins_step = (np.diff(start // _STEP_SECONDS, prepend=-np.inf) > 0) | (end - start >= SLIVER_SECONDS)
+        if rows.shots is not None:
+            # No step holds rows of two shots, and the sliver that ends a shot cannot go to a hit in the next.
+            begins_shot = np.append(True, np.not_equal(rows.shots[1:], rows.shots[:-1]))
+            is_last_sliver = np.roll(begins_shot, -1) & (end - start < SLIVER_SECONDS)
+            begins_step = begins_shot | (begins_step & ~is_last_sliver)
+            after_gap |= begins_shot & (gaps > _BETWEEN_SHOTS_SECONDS)
         firsts = np.flatnonzero(begins_step)
         lasts = np.append(firsts[1:], len(start)) - 1
         return cls(firsts, start[firsts], end[lasts], np.maximum(end - start, 1e-6), after_gap[firsts])

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -23,10 +24,12 @@ from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_soun
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.sources.source import Source
 
-_MAX_FRAMES_PER_SECOND = 60
-# Frames keep their own times. This is how long the last one is shown.
-_NOMINAL_RATE = 30
-_H264_OPTIONS = {"crf": "18", "preset": "veryfast", "threads": "auto"}
+# A table of shots may round a frame's time to the millisecond, and so may the video's container.
+_ROUNDING_SECONDS = 0.001
+# The hit of a still has no length.
+_STILL_SECONDS = 1 / 30
+# An MP4 keeps durations in decoding order, so only without B-frames does each frame keep its own.
+_H264_OPTIONS = {"crf": "18", "preset": "veryfast", "threads": "auto", "bf": "0"}
 
 
 def check_clip_path(out: Path) -> None:
@@ -38,7 +41,7 @@ def check_clip_path(out: Path) -> None:
 
 
 def write_clip(source: Source | str, start: float, end: float, out: Path) -> None:
-    """Write the video from `start` to `end`, in seconds, as H.264 and AAC."""
+    """Write each frame that is on screen from `start` until `end`, in seconds, once, as H.264 with AAC."""
     check_clip_path(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -54,24 +57,39 @@ def write_clip(source: Source | str, start: float, end: float, out: Path) -> Non
 
 def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target: av.container.OutputContainer) -> None:
     """Encode the pictures, and then the sound, between two times into `target`."""
-    # The hit of a still has no length.
-    times = [start, *np.arange(start, end, 1 / _MAX_FRAMES_PER_SECOND)]
-    wanted = np.unique(timeline.frames_at(times))
-    ticks = np.round((timeline.times[wanted] - start) * TICKS_PER_SECOND).astype(int).tolist()
+    start, end = (_without_rounding(timeline, seconds) for seconds in (start, end))
+    first = int(timeline.frames_at(start))
+    wanted = np.arange(first, max(first + 1, timeline.times.searchsorted(end)))
+    seconds = end - start if end > start else _STILL_SECONDS
+    # The first picture is on screen already, or fills the wait where the sound begins first.
+    ticks = np.round(np.r_[0, timeline.times[wanted[1:]] - start, seconds] * TICKS_PER_SECOND).astype(int)
+    # Frames of a damaged file can share a time, and those of an MP4 cannot.
+    ticks = np.maximum.accumulate(ticks - np.arange(len(ticks))) + np.arange(len(ticks))
+    durations = dict(zip(ticks[:-1].tolist(), np.diff(ticks).tolist(), strict=True))
+
     frames = yuv_frames(pictures_of(video, timeline, wanted, pyav_pictures))
-    frame = next(frames)
-    pictures = add_h264(target, frame, _NOMINAL_RATE, _H264_OPTIONS)
+    first_frame = next(frames)
+    rate = Fraction(len(wanted) * TICKS_PER_SECOND, int(ticks[-1])).limit_denominator(1001)
+    pictures = add_h264(target, first_frame, max(rate, Fraction(1)), _H264_OPTIONS)
     sound = add_aac(target) if has_sound(video) else None
-    ticks[0] = 0  # the first picture is on screen already, or fills the wait where the sound begins first
-    target.mux(h264_packets(pictures, frame, 0))
-    for tick, frame in zip(ticks[1:], frames, strict=True):
-        target.mux(h264_packets(pictures, frame, tick))
-    # Once more at the end, since a frame may be on screen for long.
-    last_tick = round((end - start - 1 / _NOMINAL_RATE) * TICKS_PER_SECOND)
-    if last_tick > ticks[-1]:
-        target.mux(h264_packets(pictures, frame, last_tick))
-    target.mux(pictures.encode())
-    if sound:
-        block_count = max(1, round((end - start) * SAMPLE_RATE / BLOCK_SAMPLES))
-        for packet in aac_packets(sound, itertools.islice(sound_blocks(video, timeline, start), block_count)):
+
+    def mux_pictures(packets: list[av.Packet]) -> None:
+        for packet in packets:
+            assert packet.pts is not None
+            packet.duration = durations[packet.pts]
             target.mux(packet)
+
+    for tick, frame in zip(durations, itertools.chain([first_frame], frames), strict=True):
+        mux_pictures(h264_packets(pictures, frame, tick))
+    mux_pictures(pictures.encode())
+    if sound:
+        samples_left = range(max(1, round(seconds * SAMPLE_RATE)), 0, -BLOCK_SAMPLES)
+        blocks = zip(samples_left, sound_blocks(video, timeline, start), strict=False)
+        for packet in aac_packets(sound, (block[:, :count] for count, block in blocks)):
+            target.mux(packet)
+
+
+def _without_rounding(timeline: Timeline, seconds: float) -> float:
+    """Return the time at which a frame appears if `seconds` is that time but for rounding, and else `seconds`."""
+    nearest = float(timeline.times[np.abs(timeline.times - seconds).argmin()])
+    return nearest if abs(nearest - seconds) < _ROUNDING_SECONDS else seconds

@@ -279,3 +279,9 @@ def test_an_edit_list_has_sound_and_names_a_video_whose_file_is_unknown():
     assert [type(item) for item in sounds] == [otio.schema.Clip, otio.schema.Gap]
     timeline = otio.adapters.read_from_string(framebank.edit_list(hits, "store", "edl"), "cmx_3600", rate=30)
     assert [clip.name for clip in timeline.audio_tracks()[0].find_clips()] == ["mpeg4.avi"]
+
+
+def test_a_hit_does_not_cross_a_short_shot_that_is_left_out():
+    start, shots = np.array([0, 1, 2.3, 3.3]), np.array(["s1", "s1", "s3", "s3"])
+    moments = appearances(Rows(edited(("red", 4)), start, start + 1, shots), np.ones(4))
+    assert np.c_[moments.start, moments.end].tolist() == [[0, 2], [2.3, 4.3]]
