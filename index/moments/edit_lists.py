@@ -2,12 +2,14 @@
 
 import json
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+import av
+
 from framebank.errors import FramebankError, UsageError, VideoError
+from framebank.index.moments.timecodes import DAY_SECONDS, Timecode, has_timecodes
 from framebank.index.scoring.exact import Hit
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.opening import open_video
@@ -20,6 +22,7 @@ log = logging.getLogger("framebank")
 _ASSUMED_RATE = 25.0
 _STANDARD_RATES = (24000 / 1001, 24.0, 25.0, 30000 / 1001, 30.0, 50.0, 60000 / 1001, 60.0)
 _MAX_EDL_EVENTS = 999
+_FRAME_CODE_MODES = {False: "FCM: NON-DROP FRAME", True: "FCM: DROP FRAME"}
 
 
 class _Media(NamedTuple):
@@ -28,14 +31,15 @@ class _Media(NamedTuple):
     name: str
     url: str | None = None
     rate: float = _ASSUMED_RATE
-    timecode_seconds: float = 0.0
+    timecode: Timecode = Timecode()
     """The timecode of its start, by which editors count its frames."""
+    seconds: float | None = None
     has_sound: bool = False
 
-    def frames(self, hit: Hit, rate: float) -> tuple[int, int]:
-        """Return a hit's first frame at this rate, and its number of frames."""
-        first, stop = (round((self.timecode_seconds + seconds) * rate) for seconds in (hit.start, hit.end))
-        return first, max(1, stop - first)
+    def frames(self, start: float, end: float) -> tuple[int, int]:
+        """Return the first frame of a span in seconds, counted from timecode 0, and the span's number of frames."""
+        first, stop = round(start * self.rate), round(end * self.rate)
+        return self.timecode.frame_number(self.rate) + first, max(1, stop - first)
 
 
 def edit_list(hits: Sequence[Hit], store: StrPath, format: str = "otio") -> str:
@@ -63,33 +67,33 @@ def _media_of(store: Store, video_id: str) -> _Media:
             # A phone's mean rate is a little off the one that it was set to.
             standard = min(_STANDARD_RATES, key=lambda standard: abs(standard - rate))
             rate = standard if abs(standard - rate) < 0.02 * rate else rate
-            timecode = video.stream.metadata.get("timecode") or video.container.metadata.get("timecode", "")
-            has_sound = bool(video.container.streams.audio)
-            return media._replace(rate=rate, timecode_seconds=_frame_number(timecode, rate) / rate, has_sound=has_sound)
+            return media._replace(
+                rate=rate,
+                timecode=_timecode_of(video, rate),
+                seconds=video.container.duration / av.time_base if video.container.duration else None,
+                has_sound=bool(video.container.streams.audio),
+            )
     except VideoError as error:
         log.warning("%s. The edit list names it by its id, at %g frames a second", error, _ASSUMED_RATE)
         return _Media(video_id)
 
 
-def _frame_number(timecode: str, rate: float) -> int:
-    """Return the frame that a SMPTE timecode names, or 0 if the text is none."""
-    if not re.fullmatch(r"\d\d:\d\d:\d\d[:;]\d+", timecode):
-        return 0
-    hours, minutes, seconds, frames = map(int, re.split("[:;]", timecode))
-    minutes += 60 * hours
-    # Drop-frame timecode, marked by ";", skips two numbers in 30 at the start of nine minutes in ten.
-    skipped = round(rate) // 15 * (minutes - minutes // 10) if ";" in timecode else 0
-    return (60 * minutes + seconds) * round(rate) + frames - skipped
+def _timecode_of(video: Video, rate: float) -> Timecode:
+    """Return the timecode of the video's track, or else the container's, or else another track's, as Sony's is."""
+    places = (video.stream.metadata, video.container.metadata, *(track.metadata for track in video.container.streams))
+    # Matroska's tags are in capitals.
+    texts = (text for tags in places for name, text in tags.items() if name.lower() == "timecode")
+    return next(filter(None, (Timecode.parse(text, rate) for text in texts)), Timecode())
 
 
 def _as_otio(events: list[tuple[Hit, _Media]]) -> str:
     pictures, sounds = [], []
     for hit, media in events:
-        start, duration = (
-            _otio("RationalTime.1", rate=media.rate, value=float(frames)) for frames in media.frames(hit, media.rate)
-        )
-        span = _otio("TimeRange.1", start_time=start, duration=duration)
-        file = _otio("ExternalReference.1", target_url=media.url) if media.url else _otio("MissingReference.1")
+        span = _otio_range(media, hit.start, hit.end)
+        # The available range tells an editor at which timecode the file begins.
+        whole = _otio_range(media, 0, max(media.seconds, hit.end)) if media.seconds else None
+        linked = _otio("ExternalReference.1", target_url=media.url, available_range=whole)
+        file = linked if media.url else _otio("MissingReference.1")
         metadata = {"framebank": hit.to_json()}
         clip = _otio("Clip.1", name=media.name, source_range=span, media_reference=file, metadata=metadata)
         pictures.append(clip)
@@ -100,6 +104,11 @@ def _as_otio(events: list[tuple[Hit, _Media]]) -> str:
     return json.dumps(_otio("Timeline.1", name="framebank", tracks=_otio("Stack.1", children=tracks)), indent=2) + "\n"
 
 
+def _otio_range(media: _Media, start: float, end: float) -> dict[str, Any]:
+    first, count = (_otio("RationalTime.1", rate=media.rate, value=float(each)) for each in media.frames(start, end))
+    return _otio("TimeRange.1", start_time=first, duration=count)
+
+
 def _otio(schema: str, **fields: Any) -> dict[str, Any]:
     return {"OTIO_SCHEMA": schema} | fields
 
@@ -107,17 +116,31 @@ def _otio(schema: str, **fields: Any) -> dict[str, Any]:
 def _as_edl(events: list[tuple[Hit, _Media]]) -> str:
     """An EDL has one standard frame rate, and no field for it. It gets the first among the hits, named in the title."""
     rate = next((media.rate for _, media in events if media.rate in _STANDARD_RATES), _ASSUMED_RATE)
-    lines, recorded = [f"TITLE: framebank {rate:.5g} fps", "FCM: NON-DROP FRAME"], 0
-    for number, (hit, media) in enumerate(events, start=1):
-        first, count = media.frames(hit, rate)
-        timecodes = " ".join(_timecode(frame, rate) for frame in (first, first + count, recorded, recorded + count))
+    sources = [_edl_source(hit, media, rate) for hit, media in events]
+    # The first FCM line is about the timeline too. Later ones are about the sources that follow.
+    is_timeline_drop_frame = is_drop_frame = bool(sources) and sources[0][0].is_drop_frame
+    lines, recorded = [f"TITLE: framebank {rate:.5g} fps", _FRAME_CODE_MODES[is_drop_frame]], 0
+    for number, ((_, media), (source_in, count)) in enumerate(zip(events, sources, strict=True), start=1):
+        lines.append("")
+        if source_in.is_drop_frame != is_drop_frame:
+            is_drop_frame = source_in.is_drop_frame
+            lines.append(_FRAME_CODE_MODES[is_drop_frame])
+        source_out = Timecode.of_frame(source_in.frame_number(rate) + count, rate, is_drop_frame)
+        record_in, record_out = (Timecode.of_frame(recorded + n, rate, is_timeline_drop_frame) for n in (0, count))
         name = "".join(character if character.isprintable() else "?" for character in media.name)
         channels = "B" if media.has_sound else "V"
-        lines += ["", f"{number:03}  AX       {channels}     C        {timecodes}", f"* FROM CLIP NAME: {name}"]
+        lines.append(f"{number:03}  AX       {channels}     C        {source_in} {source_out} {record_in} {record_out}")
+        lines.append(f"* FROM CLIP NAME: {name}")
         recorded += count
     return "\n".join(lines) + "\n"
 
 
-def _timecode(frame: int, rate: float) -> str:
-    seconds, frames = divmod(frame, round(rate))
-    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}:{frames:02}"
+def _edl_source(hit: Hit, media: _Media, rate: float) -> tuple[Timecode, int]:
+    """Return the timecode that a hit's first frame has in its file, and the hit's frames, both at the EDL's rate."""
+    if hit.end > DAY_SECONDS:
+        raise FramebankError(f"{media.name}: a hit lies past 24 hours, where an EDL's timecodes end; use .otio")
+    if not has_timecodes(media.rate):
+        media = media._replace(rate=rate, timecode=media.timecode.converted(media.rate, rate))
+    first, count = media.frames(hit.start, hit.end)
+    source_in = Timecode.of_frame(first, media.rate, media.timecode.is_drop_frame)
+    return source_in.converted(media.rate, rate), max(1, round(count * rate / media.rate))
