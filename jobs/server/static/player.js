@@ -101,8 +101,9 @@ scores.onclick = ({ offsetX }) => {
 };
 byId("player-like").onclick = () => searchLike(state.current().play, open.playback?.time ?? Number(state.current().at));
 // The press counts too, since a drag along the video's controls can end outside.
-dialog.onpointerdown = (event) => (wasPressedOnBackdrop = isOnBackdrop(event));
-dialog.onclick = (event) => wasPressedOnBackdrop && isOnBackdrop(event) && dialog.close();
+// They are listeners, since an `onclick` that returns false would cancel every click in the dialog.
+dialog.addEventListener("pointerdown", (event) => (wasPressedOnBackdrop = isOnBackdrop(event)));
+dialog.addEventListener("click", (event) => wasPressedOnBackdrop && isOnBackdrop(event) && dialog.close());
 dialog.onclose = () => {
   if (dialog.open || !state.current().play) return;
   // Going back leaves no second entry for the same results.

@@ -74,9 +74,10 @@ def visit(browser, here, in_process):
     requests, errors = [], []
     with ExitStack() as stack:
 
-        def opened(store="store", viewport=None, **options):
+        def opened(store="store", viewport=None, has_touch=False, **options):
             address, stop = stack.enter_context(running(framebank.create_app(store, **options)))
-            page = stack.enter_context(browser.new_context(base_url=address, viewport=viewport)).new_page()
+            context = browser.new_context(base_url=address, viewport=viewport, has_touch=has_touch)
+            page = stack.enter_context(context).new_page()
             page.on("request", lambda request: requests.append((request.url, address)))
             page.on("pageerror", lambda error: errors.append(error))
             page.stop_server = stop

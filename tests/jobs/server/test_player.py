@@ -226,6 +226,19 @@ def test_a_sparsely_sampled_hit_opens_on_its_thumbnail_and_only_the_backdrop_clo
     wait_for(page, "location.search == '?q=red'")
 
 
+@pytest.mark.parametrize("press", ["click", "tap"])
+def test_close_closes_the_player(visit, press):
+    framebank.extract(write_colours("v.mp4", *["red"] * 30), "store", models="colour")
+    page = visit(has_touch=press == "tap")
+    page.goto("/?q=red")
+    page.locator("#results .picture").click()
+    video = settled_video(page)
+    getattr(page.get_by_role("button", name="Close"), press)()
+    expect(page.locator("#player")).to_be_hidden()
+    expect(video).to_have_js_property("paused", True)
+    wait_for(page, "location.search == '?q=red'")
+
+
 def test_every_moment_is_on_the_strips_and_has_a_card_and_a_clip(visit, downloads):
     colours = ["blue"] * 36
     colours[4:8] = colours[16:20] = colours[28:32] = ["red"] * 4
