@@ -7,21 +7,21 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from framebank.errors import FramebankError
+from framebank.pipeline.formats.cell_values import seconds_in, text_in
+from framebank.pipeline.formats.headings import Columns as Columns
+from framebank.pipeline.formats.headings import column_positions
 from framebank.pipeline.formats.time_headings import time_heading
 from framebank.pipeline.limits import MAX_JSON_BYTES, MAX_LINE_CHARACTERS
 
-Columns = Mapping[str, Sequence[str]]
-"""Each wanted column with the headings that mean it, the most specific first."""
-
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 30
-_CLOCK_TIME = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:\.\d*)?)")
+_Value = TypeVar("_Value")
 
 
 class NoHeader(FramebankError):
@@ -46,13 +46,7 @@ class Record:
 
     def text(self, column: str) -> str:
         """Return a cell as text without the spaces around it, or "" if the cell is empty."""
-        value = self.values.get(column)
-        if isinstance(value, list | dict | bytes):
-            raise self.error(f"its {column} is not text")
-        text = "" if value is None else str(value).strip()
-        if "\0" in text:
-            raise self.error(f"its {column} holds a NUL character")
-        return text
+        return self._read(column, text_in, self.values.get(column))
 
     def required(self, column: str) -> str:
         """Return a cell as text, and raise if it is empty."""
@@ -62,30 +56,23 @@ class Record:
 
     def seconds(self, column: str) -> float | None:
         """Return a cell such as `12.5`, `12,5` or `0:00:12.5` in seconds, or None if it is empty."""
-        return self._seconds(column, self.text(column), 1)
+        return self._read(column, seconds_in, self.values.get(column))
 
     def time(self, heading: str, per_second: float | None) -> float | None:
         """Return one of `times` in seconds. A number in that column counts `per_second` units to a second."""
-        value = self.times[heading]
-        return self._seconds(heading, "" if value is None else str(value).strip(), per_second or 1)
+        return self._read(heading, seconds_in, self.times[heading], per_second or 1)
 
-    def _seconds(self, column: str, written: str, per_second: float) -> float | None:
-        text = written.replace(",", ".")
-        if not text or text.lower() == "nan":
-            return None
-        if per_second > 1 and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
-            raise self.error(f"in its {column}, {written!r}, the mark may be for thousands or decimals; leave it out")
+    def _read(self, column: str, read: Callable[..., _Value], *arguments: Any) -> _Value:
         try:
-            if clock := _CLOCK_TIME.fullmatch(text):
-                value = 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
-            else:
-                value = float(text) / per_second
-        except (ValueError, OverflowError):
-            value = math.nan
-        if not 0 <= value < math.inf:
-            forms = "in seconds or h:mm:ss" if per_second == 1 else "as a plain number or h:mm:ss"
-            raise self.error(f"its {column}, {written[:100]!r}, is not a time {forms}")
-        return value
+            return read(*arguments)
+        except ValueError as error:
+            raise self.error(f"its {column}{error}") from None
+
+
+class _Number(str):
+    """A number in JSON, as it was typed."""
+
+    __slots__ = ()
 
 
 class _TableRequest(NamedTuple):
@@ -137,10 +124,10 @@ def read_lines(path: Path, longest: int | None = MAX_LINE_CHARACTERS) -> Iterato
         raise FramebankError(f"{path}: cannot be read: {error.strerror}") from error
 
 
-def parse_json(text: str | bytes, where: object) -> Any:
+def parse_json(text: str | bytes, where: object, number: type[str] = str) -> Any:
     """Parse JSON, naming `where` in any error. Numbers stay text, since an id can look like one."""
     try:
-        return json.loads(text, parse_int=str, parse_float=str)
+        return json.loads(text, parse_int=number, parse_float=number)
     except (ValueError, RecursionError) as error:
         raise FramebankError(f"{where}: is not valid JSON ({str(error)[:100]})") from error
 
@@ -182,25 +169,13 @@ def object_record(path: Path, line: int, value: Any, columns: Columns) -> Record
 
 
 def _column_positions(path: Path, headings: Sequence[str], columns: Columns) -> dict[str, int]:
-    """Find each wanted column among the headings, ignoring case, punctuation and text in parentheses."""
-    plain_headings = [re.sub(r"\(.*\)|[\W_]", "", heading).lower() for heading in headings]
-    positions: dict[str, int] = {}
-    for column, aliases in columns.items():
-        alias = next(
-            (
-                name
-                for name in aliases
-                if name in plain_headings and plain_headings.index(name) not in positions.values()
-            ),
-            None,
-        )
-        if alias is not None:
-            if plain_headings.count(alias) > 1:
-                raise FramebankError(f"{path}: two columns are headed {alias!r}")
-            positions[column] = plain_headings.index(alias)
-            unit = re.search(r"\((.*)\)", headings[positions[column]])
-            if unit and column in ("start", "end") and not re.fullmatch(r"(?i)s|secs?|seconds|h+:.*", unit[1]):
-                raise FramebankError(f"{path}: the column {headings[positions[column]]!r} must be in seconds")
+    try:
+        positions = column_positions(headings, columns)
+    except ValueError as error:
+        raise FramebankError(f"{path}: {error}") from None
+    for heading in (headings[positions[column]] for column in ("start", "end") if column in positions):
+        if (unit := re.search(r"\((.*)\)", heading)) and not re.fullmatch(r"(?i)s|secs?|seconds|h+:.*", unit[1]):
+            raise FramebankError(f"{path}: the column {heading!r} must be in seconds")
     return positions
 
 
@@ -240,12 +215,33 @@ def _json_lines(path: Path, wanted: _TableRequest) -> Iterator[Record]:
     header = _Header([], {}, {}, {})
     for number, line in enumerate(read_lines(path), start=1):
         if line.strip():
-            row = parse_json(line, f"{path}, line {number}")
+            row = parse_json(line, f"{path}, line {number}", _Number if wanted.with_others else str)
             if not isinstance(row, dict):
                 raise line_error(path, number, "it is not a JSON object")
             if list(row) != header.cells:
                 header = _header(path, list(row), wanted)
-            yield _record(path, number, header, list(row.values()))
+            record = _record(path, number, header, list(row.values()))
+            for heading, cell in record.others.items():
+                try:
+                    record.others[heading] = _json_cell(cell)
+                except RecursionError:
+                    raise record.error(f"its {heading} is nested too deeply") from None
+            yield record
+
+
+def _json_cell(cell: Any) -> Any:
+    """Return a number, a list or an object as the text that was typed, and anything else as it is."""
+    is_infinite = isinstance(cell, float) and math.isinf(cell)
+    return _json_text(cell) if is_infinite or isinstance(cell, _Number | list | dict) else cell
+
+
+def _json_text(value: Any) -> str:
+    """Write JSON as `json.dumps` does, which cannot leave a number as it was typed."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_json_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json_text(key)}: {_json_text(item)}" for key, item in value.items()) + "}"
+    return str(value) if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
 
 
 def _parquet(path: Path, wanted: _TableRequest) -> Iterator[Record]:
@@ -253,34 +249,55 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
 
+    from framebank.pipeline.formats.arrow_cells import cells_of, is_textual
+
+    def rows_of(batch: pyarrow.RecordBatch, headings: dict[str, str], exact: bool) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = [{} for _ in range(len(batch))]
+        for name, heading in headings.items():
+            try:
+                cells = cells_of(batch[heading], exact)
+            except (ValueError, OverflowError) as error:
+                raise FramebankError(f"{path}: the column {heading!r} cannot be read: {error}") from error
+            for row, cell in zip(rows, cells, strict=True):
+                row[name] = cell
+        return rows
+
     try:
         with path.open("rb") as stream:
             file = pyarrow.parquet.ParquetFile(stream)
             header = _header(path, file.schema_arrow.names, wanted)
             if not _is_complete(header, wanted):
                 raise _no_header(path, wanted)
-            headings = {name: header.cells[position] for name, position in header.positions.items()}
-            others = [
-                column.name for column in file.schema_arrow if column.name in header.others and _is_textual(column.type)
-            ]
-            batches = file.iter_batches(4096, columns=list({*headings.values(), *header.times, *others}))
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            for number, row in enumerate(rows, start=1):
-                if any(value is not None for value in row.values()):
-                    values = {name: row[heading] for name, heading in headings.items()}
-                    times = {heading: row[heading] for heading in header.times}
-                    yield Record(path, number, values, times, {heading: row[heading] for heading in others})
+            values = {name: header.cells[position] for name, position in header.positions.items()}
+            times = {heading: heading for heading in header.times}
+            others = {
+                column.name: column.name
+                for column in file.schema_arrow
+                if column.name in header.others and is_textual(column.type)
+            }
+            read = {*values.values(), *times, *others}
+            if repeated := [heading for heading in read if header.cells.count(heading) > 1]:
+                raise FramebankError(f"{path}: two columns are headed {min(repeated)!r}")
+            rows = itertools.chain.from_iterable(
+                zip(
+                    rows_of(batch, values, True),
+                    rows_of(batch, times, True),
+                    rows_of(batch, others, False),
+                    strict=True,
+                )
+                for batch in file.iter_batches(4096, columns=list(read))
+            )
+            for number, parts in enumerate(rows, start=1):
+                if any(cell is not None for part in parts for cell in part.values()):
+                    yield Record(path, number, *parts)
     except (OSError, pyarrow.ArrowException) as error:
         raise FramebankError(f"{path}: cannot be read as Parquet: {error}") from error
 
 
-def _is_textual(arrow_type: object) -> bool:
-    """Tell whether a Parquet column is worth keeping as text, which pictures and embeddings are not."""
-    return not re.search(r"binary|list<\w+: (halffloat|float|double)", str(arrow_type))
-
-
 def _delimited(path: Path, wanted: _TableRequest) -> Iterator[Record]:
     """Yield the records of a CSV file, passing over empty rows and repeats of the header."""
+    # The limit is the whole process's, so it is never lowered.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = read_lines(path)
     header = _find_header(path, lines, wanted)
     separator = header.separator
@@ -301,7 +318,11 @@ def _delimited(path: Path, wanted: _TableRequest) -> Iterator[Record]:
                 raise line_error(path, line, f"it has more cells than the header; quote any with {separator!r}")
             yield _record(path, line, header, cells)
     except csv.Error as error:
-        raise line_error(path, last_line + 1, f"{error}; is a quotation mark not closed?") from error
+        # Lines come whole and the reader is not strict, so its one complaint is a quoted cell past the limit.
+        cause = (
+            f"a quoted cell is longer than {csv.field_size_limit():,} characters, or its quotation mark is not closed"
+        )
+        raise line_error(path, last_line + 1, cause) from error
 
 
 def _copied_to(lines: Iterator[str], copies: list[str]) -> Iterator[str]:

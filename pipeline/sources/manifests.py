@@ -4,11 +4,13 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from framebank.pipeline.formats.cells import cell_text
+from framebank.pipeline.formats.headings import ID, PATH
 from framebank.pipeline.formats.table_spans import SpanReader
 from framebank.pipeline.formats.tables import NoHeader, Record, line_error, read_lines, read_table
 from framebank.pipeline.remote.copies import url_in
@@ -16,10 +18,9 @@ from framebank.pipeline.sources.video_names import LIST_SUFFIXES, VIDEO_SUFFIXES
 from framebank.pipeline.store.entries import WHOLE
 from framebank.pipeline.store.id_lists import id_problem, unquoted
 
-_COLUMNS = {
-    "path": ("path", "videopath", "filepath", "file", "filename", "videofile", "source", "video"),
-    "id": ("id", "videoid", "clipid"),
-}
+_COLUMNS = {"path": PATH, "id": ID}
+_MAX_NUMBERS = 8
+"""How many numbers after a folder's name are looked for."""
 _PATH_AND_LABEL = re.compile(
     rf'(?P<path>.+(?:{"|".join(map(re.escape, VIDEO_SUFFIXES))})"?)(?P<gap>[\s,;|]+)(?P<label>.*)', re.IGNORECASE
 )
@@ -131,15 +132,37 @@ def _records(path: Path, files: _Files, warn: Callable[[str], None]) -> Iterator
 def _path_and_label(path: Path, number: int, line: str, files: _Files, warn: Callable[[str], None]) -> tuple[str, str]:
     """Split a `PATH LABEL` line, as mmaction2 and SlowFast write them. Any other line is all path."""
     parts = _PATH_AND_LABEL.fullmatch(line)
-    if not parts or files.existing(os.path.expanduser(line)):
+    if not (parts or line[-1].isdigit()) or files.existing(os.path.expanduser(line)):
         return line, ""
-    label = parts["label"].strip(',;|\t "')
+    name, gap, label = parts.group("path", "gap", "label") if parts else _folder_and_label(line, files)
+    label = label.strip(',;|\t "')
     numbers = [word for word in re.split(r'[\s;|"]+', label) if re.fullmatch(r"[\d.,:-]*\d[\d.,:]*(s|ms)?", word)]
     is_class_number = re.fullmatch(r"-?\d+", label)
     # After a separator, a word could as well be an id.
-    if label and not is_class_number and (numbers or parts["gap"].strip(" ")):
+    if label and not is_class_number and (numbers or gap.strip(" ")):
         cause = f"{label[:60]!r} follows the path, and may be labels, times or an id"
         raise line_error(path, number, f"{cause}; use a CSV file with a header row, such as path,start,end")
     if label:
         warn(f"{path}: what follows each path is taken for a label, and kept as the column `label`")
-    return unquoted(parts["path"]), label
+    return unquoted(name), label
+
+
+def _folder_and_label(line: str, files: _Files) -> tuple[str, str, str]:
+    """Split `FOLDER LABEL` or `FOLDER FRAMES LABEL` into the path, the gap and the label, if the folder exists."""
+    for count in range(1, _MAX_NUMBERS + 1):
+        name, *numbers = line.rsplit(maxsplit=count)
+        if len(numbers) < count or not re.fullmatch(r"-?\d+", numbers[0]):
+            break
+        if folder := files.existing(os.path.expanduser(unquoted(name))):
+            # Two numbers could as well be a start and an end, so the first must really count the frames.
+            is_counted = count == 2 and numbers[0] in map(str, _frame_counts(folder))
+            return name, " ", numbers[1] if is_counted else " ".join(numbers)
+    return line, "", ""
+
+
+def _frame_counts(folder: str) -> Iterable[int]:
+    """Count each numbered series of files in a folder, which may hold frames of optical flow beside the pictures."""
+    try:
+        return Counter(re.sub(r"\d+", "", name) for name in os.listdir(folder)).values()
+    except OSError:
+        return ()

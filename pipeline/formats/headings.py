@@ -1,0 +1,41 @@
+"""The one rule that finds the path and the id among a table's headings. `time_headings` finds the times.
+
+Manifests, tables of shots, lists of ids and imports all use it. Each tuple has the headings that mean one thing, in
+the form that `plain_heading` gives, and the first that a table has is the one that is read.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+Columns = Mapping[str, Sequence[str]]
+"""Each wanted column with the headings that mean it, the most specific first."""
+
+PATH = (
+    *("path", "videopath", "filepath", "file", "filename", "videofile", "source", "video"),
+    *("url", "videourl", "contenturl", "uri", "clippath", "imagepath", "imageurl"),
+)
+"""Where a video is."""
+ID = ("id", "videoid", "clipid")
+"""The id of what a row describes."""
+VIDEO = ("videoid", "video", "vid", "videoname")
+"""The video that a row is about, which may be a part of it."""
+SHOT = ("shotid", "shot")
+"""The shot that a row is about."""
+
+
+def plain_heading(heading: str) -> str:
+    """Return a heading in lower case, without spaces, punctuation and text in parentheses."""
+    return re.sub(r"\(.*\)|[\W_]", "", heading).lower()
+
+
+def column_positions(headings: Sequence[str], columns: Columns) -> dict[str, int]:
+    """Find each wanted column among the headings. No heading serves twice, and a tie raises ValueError."""
+    plain = [plain_heading(heading) for heading in headings]
+    positions: dict[str, int] = {}
+    for column, aliases in columns.items():
+        free = (alias for alias in aliases if alias in plain and plain.index(alias) not in positions.values())
+        if alias := next(free, None):
+            if plain.count(alias) > 1:
+                raise ValueError(f"two columns are headed {alias!r}")
+            positions[column] = plain.index(alias)
+    return positions
