@@ -1,5 +1,6 @@
 """Job files: an extraction and the commands that follow it, in YAML."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -23,7 +24,6 @@ _MAX_BYTES = 1 << 20
 # Splitting a command takes time that grows with the square of its longest word.
 _MAX_COMMAND_CHARACTERS = 50_000
 _SOME_FAILED = 3
-_TAKE_NO_STORE = (["models"], ["eval", "trec"], ["run"], ["demo"])
 
 
 class JobFile(pydantic.BaseModel, extra="forbid"):
@@ -73,10 +73,28 @@ class JobFile(pydantic.BaseModel, extra="forbid"):
         for line in self.then:
             words = shlex.split(line)
             words = words[1:] if words[:1] == ["framebank"] else words
-            has_store = any(word.partition("=")[0] == "--store" for word in words)
-            takes_none = any(words[: len(start)] == start for start in _TAKE_NO_STORE)
-            commands.append(words if has_store or takes_none else [*words, f"--store={self.store}"])
+            options_end = [*words, "--"].index("--")
+            has_store = any(word.partition("=")[0] == "--store" for word in words[:options_end])
+            if not has_store and any(words[: len(name)] == name for name in _store_commands()):
+                words.insert(options_end, f"--store={self.store}")
+            commands.append(words)
         return commands
+
+
+@functools.cache
+def _store_commands() -> list[list[str]]:
+    """Ask the command line which commands work on a store. It lies above jobs, so it is run and not imported."""
+    with _python(["framebank.cli.store_commands"], stdout=subprocess.PIPE) as process:
+        lines = process.communicate()[0].decode().splitlines()
+    if process.returncode:
+        raise FramebankError(f"the command line cannot be started: exit status {process.returncode}")
+    return [line.split() for line in lines]
+
+
+def _python(module_and_arguments: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a module as a program that imports what this process does."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
+    return subprocess.Popen([sys.executable, "-P", "-m", *module_and_arguments], env=environment, **options)
 
 
 def run(job: StrPath) -> int:
@@ -159,10 +177,8 @@ def _framebank(words: list[str], folder: Path) -> int:
     An interrupt is passed on, so that the command can commit its work.
     """
     log.info("framebank %s", shlex.join(words))
-    python_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    command = [sys.executable, "-P", "-m", "framebank", *words]
     try:
-        process = subprocess.Popen(command, cwd=folder, env=os.environ | {"PYTHONPATH": python_path}, process_group=0)
+        process = _python(["framebank", *words], cwd=folder, process_group=0)
     except (OSError, ValueError) as error:  # too long for the system, or with a NUL character
         raise FramebankError(f"framebank {shlex.join(words)[:100]}: cannot be started: {error}") from error
     with process:

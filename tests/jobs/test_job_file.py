@@ -1,9 +1,13 @@
 import json
+import shlex
 
 import pytest
+import typer
 
 import framebank
+from framebank.cli import app
 from framebank.errors import FramebankError
+from framebank.jobs.job_file import JobFile
 from tests.videos import write_colours
 
 JOB = """
@@ -53,3 +57,30 @@ def test_a_bad_job_file_is_named_with_its_cause(tmp_path, text, cause):
 def test_a_job_file_may_use_aliases(tmp_path):
     (tmp_path / "job.yaml").write_text("store: s\nsources: &none []\nthen: *none")
     assert framebank.run(tmp_path / "job.yaml") == 0
+
+
+def test_the_store_goes_to_just_the_commands_that_have_the_option():
+    def leaves(command, words):
+        for name, inner in getattr(command, "commands", {}).items():
+            yield from leaves(inner, [*words, name])
+        if not hasattr(command, "commands"):
+            yield words, any("--store" in parameter.opts for parameter in command.params)
+
+    known = [leaf for leaf in leaves(typer.main.get_command(app), []) if leaf[0] != ["demo"]]
+    assert (["doctor"], False) in known and (["eval", "retrieval"], True) in known
+    job = JobFile(store="s", then=[" ".join(words) for words, _ in known])
+    assert job.commands() == [[*words, *["--store=s"] * has_option] for words, has_option in known]
+
+
+@pytest.mark.parametrize(
+    ("line", "run"),
+    [
+        ("search -- '-5 degrees'", "search --store=s -- '-5 degrees'"),
+        ("search -- --store", "search --store=s -- --store"),
+        ("info --store other", "info --store other"),
+        ("demo", "demo"),
+        ("framebank --version", "--version"),
+    ],
+)
+def test_the_store_is_added_where_it_is_read_as_an_option(line, run):
+    assert JobFile(store="s", then=[line]).commands() == [shlex.split(run)]
