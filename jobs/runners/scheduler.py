@@ -57,6 +57,8 @@ class _WorkerState:
     """Its tasks, by number."""
     undecoded: set[int] = field(default_factory=set)
     being_read: set[int] = field(default_factory=set)
+    committed_early: dict[int, _TaskState] = field(default_factory=dict)
+    """Tasks whose `Committed` has overtaken their `Decoded`, which another thread of the worker sends."""
     needs_flush: bool = False
     silent_seconds: float = 0
     kill_at: float | None = None
@@ -187,6 +189,8 @@ class Scheduler:
             return
         worker.silent_seconds = 0
         match event:
+            case messages.Started(number) | messages.Split(number) if number not in worker.uncommitted:
+                pass  # the task has failed meanwhile, as when its lane was reported stuck and then woke
             case messages.Ready(lanes, description, warnings):
                 worker.lanes = lanes
                 for warning in warnings:
@@ -201,8 +205,8 @@ class Scheduler:
                 worker.being_read.add(number)
             case messages.Decoded(number, video_seconds):
                 worker.release_lane(number)
-                if number in worker.uncommitted:
-                    self._count_decoded(worker.uncommitted[number], video_seconds)
+                if state := worker.uncommitted.get(number) or worker.committed_early.pop(number, None):
+                    self._count_decoded(state, video_seconds)
             case messages.Split(number, tasks):
                 worker.release_lane(number)
                 pieces = worker.uncommitted.pop(number).pieces
@@ -232,6 +236,8 @@ class Scheduler:
         self._report.rows += rows
         for number in task_numbers:
             if state := worker.uncommitted.pop(number, None):
+                if number in worker.undecoded:
+                    worker.committed_early[number] = state
                 worker.release_lane(number)
                 state.pieces.uncommitted -= 1
                 self._unexplained_deaths = 0

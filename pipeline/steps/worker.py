@@ -239,7 +239,8 @@ class Worker:
                     error = f"it hangs the decoder: no progress in {stall_seconds:g} s"
                     if isinstance(lane, ProcessLane):
                         lane.abandon(task_number, error)
-                    else:
+                    # Once the task is closed, a lane that wakes stores none of its rows.
+                    elif self._collector.drop(task_number) or lane.reading_task == task_number:
                         self._emit(Failed(task_number, error, stuck=True))
             self._emit(self._heartbeat())
 
