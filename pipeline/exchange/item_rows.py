@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.pipeline.exchange.readers import ExportItem, ItemArrays
+from framebank.pipeline.exchange.items import ExportItem, ItemArrays
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.id_lists import id_problem
 
@@ -19,17 +19,14 @@ class Rate(NamedTuple):
 def item_rows(item: ExportItem, dim: int | None, has_shots: bool, rate: Rate) -> Rows:
     """Read an item as fp16 rows of `dim` values, raising ValueError with the cause if they cannot be stored."""
     values = item.read(dim)
+    if not item.id:
+        raise ValueError("some rows have no id")
     if problem := id_problem(item.id) or id_problem(item.video):
         raise ValueError(problem)
     if item.id != item.video and not has_shots:
         raise ValueError("it is a shot, and the first was a whole video")
-    array = np.atleast_2d(values.features)
-    if array.ndim == 3 and array[0].size == dim:
-        array = array.reshape(len(array), -1)
-    if array.ndim != 2 or not array.size:
-        raise ValueError(f"its array is {array.dtype} of shape {array.shape}, and not rows of numbers")
     with np.errstate(over="ignore"):
-        features = np.array(array, np.float16, order="C")
+        features = np.array(values.features, np.float16, order="C")
     if not np.isfinite(features).all():
         raise ValueError("a value is not finite, or is past 65,504")
     start, end = _times(values, len(features), rate)

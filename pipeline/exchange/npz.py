@@ -1,4 +1,4 @@
-"""Looking at the arrays of an .npz file without inflating them."""
+"""Looking at the arrays of .npy and .npz files without reading them."""
 
 import io
 import math
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+ARRAY_SUFFIXES = (".npy", ".npz")
 # NumPy refuses a longer header too, but only after reading it.
 _MAX_HEADER_BYTES = 16384
 
@@ -33,7 +34,19 @@ class PackedArray:
             return np.asarray(npy.read_array(stream, allow_pickle=False), dtype)
 
 
-def packed_arrays(file: Path) -> dict[str, PackedArray]:
+def mapped_array(file: Path) -> np.ndarray:
+    """Map an .npy file's array into memory."""
+    try:
+        return npy.open_memmap(file, "r")
+    except ValueError as error:
+        if "Python objects" in str(error):
+            raise ValueError(
+                f"{file.name} is pickled, and is never loaded; save an array of numbers or of text"
+            ) from error
+        raise
+
+
+def packed_arrays(file: Path) -> dict[str, Any]:
     """List the arrays of an .npz file by name."""
     arrays = {}
     with zipfile.ZipFile(file) as archive:

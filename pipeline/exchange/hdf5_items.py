@@ -1,0 +1,100 @@
+"""The items in an HDF5 file, in framebank's layout or that of another program."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from framebank.errors import FramebankError
+from framebank.pipeline.exchange.array_names import is_known_part, names_companion, names_features
+from framebank.pipeline.exchange.bundles import Members, bundles
+from framebank.pipeline.exchange.description import DESCRIPTION_KEY
+from framebank.pipeline.exchange.items import ExportItem, ItemArrays, check_size, failing_item
+from framebank.pipeline.exchange.named_arrays import ArrayReader, Arrays
+
+_EXPORTED = {"ids", "videos", "offsets", "features", "start", "end"}
+
+
+def hdf5_items(path: Path, has_rate: bool) -> Iterator[ExportItem]:
+    """Yield the items of an HDF5 file, which stays open until the last has been taken."""
+    with h5py.File(path, "r", locking=False) as file:
+        is_ours = DESCRIPTION_KEY in file.attrs or all(name in file for name in _EXPORTED)
+        yield from _exported(path, file) if is_ours else _foreign(path, file, ArrayReader(path, has_rate))
+
+
+def _exported(path: Path, file: h5py.File) -> Iterator[ExportItem]:
+    ids, videos, offsets = (_internal_member(file, name) for name in ("ids", "videos", "offsets"))
+    columns = [_internal_member(file, name) for name in ("features", "start", "end")]
+
+    def read(first: int, stop: int) -> ItemArrays:
+        check_size((stop - first) * columns[0][:1].nbytes)
+        return ItemArrays(*(column[first:stop] for column in columns))
+
+    seen = set()
+    for item_id, video, span in zip(ids.asstr()[:], videos.asstr()[:], itertools.pairwise(offsets[:]), strict=True):
+        if (item_id, video) in seen:
+            raise FramebankError(f"{path}: has the id {item_id!r} twice")
+        seen.add((item_id, video))
+        yield ExportItem(item_id, video, path, functools.partial(read, *span))
+
+
+def _foreign(path: Path, file: h5py.File, reader: ArrayReader) -> Iterator[ExportItem]:
+    """Yield a video for each group or dataset, or the items of one matrix with its ids beside it."""
+    groups = [name for name in file if _is_group(file, name)]
+    names = sorted(set(file).difference(groups))
+    # Groups such as `features` and `labels`, or `rgb` and `flow`, each have a dataset for every video.
+    if len(kinds := list(filter(is_known_part, groups))) > 1:
+        groups = [name for name in groups if name not in kinds]
+        names += [f"{kind}/{name}" for kind in kinds for name in file[kind]]
+
+    def look(name: str) -> Any:
+        with suppress(ValueError):  # its item reports a link
+            return _dataset(file, name)
+
+    def find(members: Members) -> Arrays:
+        return {part: _dataset(file, name) for part, name in members.items()}
+
+    found, strays = bundles(names, look)
+    if groups:
+        strays += [bundle.id for bundle in found if len(bundle.members) == 1 and names_companion(bundle.id)]
+        found = [bundle for bundle in found if bundle.id not in strays]
+    if strays:
+        reader.warn(f"passed over {len(strays):,} datasets of ids, times or labels, such as {min(strays)!r}")
+    for name, members, problem in sorted(found, key=lambda bundle: bundle.id):
+        if problem:
+            yield failing_item(name, path, ValueError(problem))
+            continue
+        is_whole_file = not name or (len(found) == 1 and not groups and names_features(name))
+        yield from reader.items(path.stem if is_whole_file else name, path, functools.partial(find, members))
+    for name in groups:
+        yield from reader.items(name, path, functools.partial(_group_arrays, file[name]))
+
+
+def _is_group(group: h5py.Group, name: str) -> bool:
+    return isinstance(group.get(name, getlink=True), h5py.HardLink) and group.get(name, getclass=True) is h5py.Group
+
+
+def _group_arrays(group: h5py.Group) -> Arrays:
+    """Return a video's datasets. A group in its group may hold annotations, and is passed over."""
+    if arrays := {name: _dataset(group, name) for name in group if not _is_group(group, name)}:
+        return arrays
+    raise ValueError("its group holds no dataset" + (", only other groups" if len(group) else ""))
+
+
+def _dataset(group: h5py.Group, name: str) -> h5py.Dataset:
+    member = _internal_member(group, name)
+    if not isinstance(member, h5py.Dataset) or member.shape is None:
+        raise ValueError(f"{name} is not an array")
+    return member
+
+
+def _internal_member(group: h5py.Group, name: str) -> Any:
+    """Return a member of an HDF5 group, refusing links and datasets whose values lie elsewhere."""
+    member = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+    if member is None or (isinstance(member, h5py.Dataset) and (member.external or member.is_virtual)):
+        raise ValueError(f"{name} is missing, or refers to something outside it")
+    return member

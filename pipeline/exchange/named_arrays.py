@@ -1,0 +1,174 @@
+"""The items in a set of named arrays, which may be an .npz file, a group in HDF5, or files side by side."""
+
+import functools
+import logging
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from framebank.errors import FramebankError
+from framebank.pipeline.exchange.array_names import (
+    LAST_RESORT_IDS,
+    feature_names,
+    is_companion,
+    names_ids,
+    singular,
+    stream_in,
+)
+from framebank.pipeline.exchange.items import (
+    MAX_CELL_BYTES,
+    ExportItem,
+    ItemArrays,
+    check_size,
+    failing_item,
+    rows_shape,
+)
+from framebank.pipeline.exchange.npz import PackedArray
+from framebank.pipeline.exchange.row_ids import named, naming_columns
+from framebank.pipeline.exchange.row_times import RowTimes
+from framebank.pipeline.formats.headings import plain_heading
+from framebank.pipeline.sources.video_names import VIDEO_SUFFIXES
+
+log = logging.getLogger("framebank")
+
+Arrays = Mapping[str, Any]
+"""Arrays by name. Each has a shape and a type, and its values may still be on the disk."""
+
+
+class ArrayReader:
+    """Makes the items of one import, and names each thing that is not used once."""
+
+    def __init__(self, path: Path, has_rate: bool) -> None:
+        self._path = path
+        self._sources: dict[str, Path] = {}
+        self.warn = functools.cache(lambda message: log.warning("%s: %s", path, message))
+        self.times_in = functools.lru_cache(256)(lambda names: RowTimes(names, has_rate, self.warn))
+
+    def items(self, name: str, source: Path, find: Callable[[], Arrays]) -> Iterator[ExportItem]:
+        """Yield the video `name`, or else each item that an array of ids names. A fault in the former costs only it."""
+        try:
+            arrays = find()
+            features = feature_names(arrays)
+            columns = _id_columns(name, arrays, features)
+        except Exception as error:  # a damaged file fails in any layer of its reader
+            yield failing_item(name, source, error)
+            return
+        if columns:
+            try:
+                items = self._rows_by_id(source, arrays, features, columns)
+            except ValueError as error:
+                raise FramebankError(f"{source}: {error}") from error
+        else:
+            items = [ExportItem(name, name, source, functools.partial(self.arrays_of, arrays, features))]
+        for item in items:
+            if item.id == item.video and (earlier := self._sources.get(item.id)):
+                given_by = f", counting those in {' and '.join(columns.values())}" if columns else ""
+                raise FramebankError(f"{self._path}: {earlier} and {source} both have the id {item.id!r}{given_by}")
+            self._sources[item.id] = source
+        yield from items
+
+    def arrays_of(self, arrays: Arrays, features: list[str]) -> ItemArrays:
+        """Return one item's rows and times."""
+        rows = _joined([arrays[name] for name in features])
+        if len(features) > 1:
+            self.warn(f"each row is {features[0]!r} followed by {features[1]!r}")
+        if len(rows.shape) == 1 and rows.dtype.kind in "iu" and rows.dtype.itemsize > 2:
+            raise ValueError(f"its array is a list of whole numbers ({rows.dtype}), as labels and ids are")
+        times = self.times_in(tuple(name for name in arrays if name not in features))
+        if not times.columns:
+            return ItemArrays(rows)
+        # Rows that are matrices may yet be flattened, and then the first axis counts them.
+        has_one_time = all(math.prod(arrays[name].shape) == 1 for name in times.columns)
+        is_stack = len(rows.shape) == 3 and (min(rows.shape) > 1 or (rows.shape[0] == 1 and has_one_time))
+        count = rows.shape[0] if is_stack else rows_shape(rows)[0]
+        start, end = times.read(arrays, count)
+        # video_features stamps each of I3D's windows with the time of its last frame, and the first begins at 0.
+        if stream_in(features[0]) and {"fps", "timestamps_ms"} <= arrays.keys() and start is not None and start[0]:
+            start, end = start - start[0], start
+        return ItemArrays(rows, start, end)
+
+    def _rows_by_id(
+        self, source: Path, arrays: Arrays, features: list[str], columns: dict[str, str]
+    ) -> list[ExportItem]:
+        """Divide arrays that have a row for each id, or several for a repeated one."""
+        count = arrays[features[0]].shape[0]
+        keys = list(zip(*(np.asarray(arrays[name]).ravel().tolist() for name in columns.values()), strict=True))
+        names, rows_of = named(columns, keys), defaultdict(list)
+        for row, key in enumerate(keys):
+            rows_of[names[key]].append(row)
+        needed = features + self.times_in(tuple(name for name in arrays if name not in features)).columns
+
+        @functools.cache
+        def whole(name: str) -> Any:
+            if not isinstance(arrays[name], PackedArray):
+                return arrays[name]
+            check_size(arrays[name].nbytes)
+            return np.asarray(arrays[name])
+
+        def part(name: str, rows: list[int]) -> Any:
+            if arrays[name].shape[:1] != (count,):
+                return arrays[name]
+            check_size(arrays[name].nbytes // count * len(rows))
+            is_together = rows[-1] - rows[0] < len(rows)
+            return whole(name)[rows[0] : rows[-1] + 1] if is_together else whole(name)[rows]
+
+        def locate(rows: list[int]) -> ItemArrays:
+            if any(arrays[name].shape[:1] != (count,) for name in features):
+                raise ValueError("its streams differ in their number of rows")
+            return self.arrays_of({name: part(name, rows) for name in needed}, features)
+
+        items = [ExportItem(*name, source, functools.partial(locate, rows)) for name, rows in rows_of.items()]
+        return sorted(items, key=lambda item: item.video)
+
+
+def _joined(streams: list[Any]) -> Any:
+    """Return the only array, or the rows of two streams side by side."""
+    if len(streams) == 1:
+        return streams[0]
+    shapes = list(map(rows_shape, streams))
+    if shapes[0][0] != shapes[1][0]:
+        raise ValueError(f"its rgb stream has {shapes[0][0]:,} rows, and its flow stream {shapes[1][0]:,}")
+    return np.hstack([np.asarray(stream).reshape(shape) for stream, shape in zip(streams, shapes, strict=True)])
+
+
+def _id_columns(video: str, arrays: Arrays, features: list[str]) -> dict[str, str]:
+    """Return the arrays that name each row, or none if the rows are one video's. Raise ValueError if unclear."""
+    shape = arrays[features[0]].shape
+    if len(shape) < 2:
+        return {}
+    lists = {
+        name: array
+        for name, array in arrays.items()
+        if name not in features and array.shape and (array.dtype.kind != "f" or is_companion(name, array))
+    }
+    per_row = [name for name, array in lists.items() if math.prod(array.shape) == array.shape[0] == shape[0]]
+    columns = naming_columns(per_row)
+    for name, array in lists.items():
+        plain = plain_heading(singular(name))
+        if name in columns.values() and array.nbytes > MAX_CELL_BYTES * shape[0]:
+            raise ValueError(f"its {name!r} is too large to be ids")
+        if columns or math.prod(array.shape) < 2:
+            continue
+        if names_ids(name) and plain not in LAST_RESORT_IDS:
+            raise ValueError(f"its {name!r}, of shape {array.shape}, does not name each of its {shape[0]:,} rows")
+        if name in per_row and array.dtype.kind in "OSU" and plain.endswith("id") and not plain.startswith("frame"):
+            raise ValueError(f"its {name!r} may hold the rows' ids; rename it `ids`, or delete it")
+    return {} if len(columns) == 1 and _names_frames(video, np.asarray(arrays[min(columns.values())])) else columns
+
+
+def _names_frames(video: str, names: np.ndarray) -> bool:
+    """Tell whether names are those of one video's frames, such as `a/0001.jpg` or `a_0001.jpg` for the video `a`."""
+    if names.dtype.kind not in "OSU":
+        return False
+    stem = video.rpartition("/")[2]
+    paths = (os.fsdecode(name) if isinstance(name, bytes) else str(name) for name in names.ravel())
+    return all(
+        (os.path.basename(folder) == stem or file.startswith((f"{stem}_", f"{stem}-")))
+        and not file.lower().endswith(VIDEO_SUFFIXES)
+        for folder, file in map(os.path.split, paths)
+    )

@@ -1,0 +1,314 @@
+"""Imports of other programs' layouts. Each test writes known rows, and expects them back under the right ids."""
+
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+import framebank
+from framebank.errors import FramebankError
+from framebank.pipeline.sources.listing import Sources
+
+pytestmark = pytest.mark.usefixtures("here")
+
+# Whole numbers this small are exact in fp16.
+A, B = np.arange(24.0).reshape(3, 8), np.arange(100.0, 132).reshape(4, 8)
+CONTAINERS = ["npz", "h5", "parquet", "folder"]
+
+
+def save(files):
+    """Write arrays as .npy files, dicts as .npz, HDF5 or Parquet, and strings as text."""
+    for name, content in files.items():
+        (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            path.write_text(content)
+        elif path.suffix == ".npy":
+            np.save(path, content)
+        elif path.suffix == ".npz":
+            np.savez(path, **content)
+        elif path.suffix == ".parquet":
+            columns = {key: cells.tolist() if np.ndim(cells) > 1 else cells for key, cells in content.items()}
+            pyarrow.parquet.write_table(pa.table(columns), path)
+        else:
+            with h5py.File(path, "w") as file:
+                file.update(content)
+
+
+def in_container(container, arrays):
+    if container == "folder":
+        save({f"a/{name}.npy": cells for name, cells in arrays.items()})
+        return "a"
+    save({f"a.{container}": arrays})
+    return f"a.{container}"
+
+
+def one_video(container, arrays):
+    return in_container(container, arrays | ({"id": ["a"] * 3} if container == "parquet" else {}))
+
+
+def imported(path, **options):
+    assert framebank.import_features(path, "store", "theirs", **options).failures == []
+    feature = framebank.open("store").feature()
+    return {video: feature[video] for video in feature}
+
+
+def assert_imports(path, expected, **options):
+    found = {video: rows.features.tolist() for video, rows in imported(path, **options).items()}
+    assert found == {video: np.atleast_2d(rows).tolist() for video, rows in expected.items()}
+
+
+def assert_refused(path, cause, **options):
+    with pytest.raises(FramebankError, match=cause):
+        framebank.import_features(path, "store", "theirs", **options)
+    assert not list(Path("store").rglob("*.h5"))
+
+
+def spans(rows):
+    return list(zip(rows.start.tolist(), rows.end.tolist(), strict=True))
+
+
+STEPS, WINDOWS = [(1, 1.5), (1.5, 2), (2, 2.5)], [(1, 3), (1.5, 3.5), (2, 4)]
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ({"start_ms": [1000, 1500, 2000], "end_ms": [3000, 3500, 4000]}, WINDOWS),
+        ({"Start Time": [1, 1.5, 2], "End Time": [3, 3.5, 4]}, WINDOWS),
+        ({"starts": [1, 1.5, 2], "durations": [2, 2, 2]}, WINDOWS),
+        ({"start": ["0:01", "0:01.5", "0:02"], "stop": ["0:03", "3,5", "4"]}, WINDOWS),
+        ({"timestamps": np.array(WINDOWS)}, WINDOWS),
+        ({"timestamp": [1, 1.5, 2], "duration": [0.5, 0.25, 1]}, [(1, 1.5), (1.5, 1.75), (2, 3)]),
+        ({"timestamp": [1, 1.5, 2], "duration": [60, 60, 60]}, STEPS),
+        ({"timestamps_ms": [1000, 1500, 2000], "frame_idx": [30, 45, 60]}, STEPS),
+        ({"start": [1, 1.5, 2]}, STEPS),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
+)
+def test_times_under_any_heading(container, times, expected):
+    rows = imported(one_video(container, {"embedding": A} | times), fps=7)["a"]
+    assert (spans(rows), rows.features.tolist()) == (expected, A.tolist())
+
+
+@pytest.mark.parametrize("container", ["npz", "parquet"])
+@pytest.mark.parametrize("heading", ["start", "timestamp", "time_ms"])
+def test_typed_durations_have_their_own_unit(container, heading):
+    times = np.array([1000, 1500, 2000], "m8[ms]").astype("m8[ns]")
+    assert spans(imported(one_video(container, {"features": A, heading: times}))["a"]) == STEPS
+
+
+@pytest.mark.parametrize("container", ["npz", "parquet"])
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [
+        ({"start_frame": [0, 16, 32], "end_frame": [16, 32, 48]}, "'start_frame' may be a time"),
+        ({"start_ms": [0, 1, 2], "end": [1, 2, 3]}, "only one names its unit"),
+        ({"timestamp": [0, 500, 1000]}, "seconds, milliseconds or frames"),
+        ({"start": [0, 1e6, 2e6], "end": [1e6, 2e6, 3e6]}, "past 100 hours"),
+        ({"start": ["soon", "1", "2"]}, "'soon', is not a time"),
+        ({"end": [1, 2, 3]}, "and no starts"),
+        ({"frame": [2, 0, 1]}, "not in the order of their 'frame'"),
+    ],
+)
+def test_unclear_times_are_refused(container, times, cause):
+    assert_refused(one_video(container, {"features": A} | times), cause)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [{"timestamp": np.array(["2024-03-05"] * 3, "M8[ns]")}, {"timestamp": [1.7e9] * 3}, {"start_frame": [0, 16, 32]}],
+)
+def test_a_column_that_is_not_used_is_named(times, caplog):
+    assert spans(imported(one_video("parquet", {"features": A} | times), fps=1)["a"]) == [(0, 1), (1, 2), (2, 3)]
+    assert caplog.text.count(f"are not used: {min(times)!r}") == 1
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize(
+    ("heading", "cells", "ids"),
+    [
+        ("ids", [11, 12, 13], ["11", "12", "13"]),
+        ("Video ID", [11.0, 12.0, 13.0], ["11", "12", "13"]),
+        ("clip_id", [b"x", b"007", "é".encode()], ["x", "007", "é"]),
+        ("paths", ["/mnt/x.mp4", "C:\\new\\y.mp4", "old/y.mp4"], ["x", "C:/new/y", "old/y"]),
+        ("video", ["x.mp4", "y.z", "http://127.0.0.1/z.mp4?key=1"], ["x", "y.z", "z"]),
+        ("names", ["x", "y", "z"], ["x", "y", "z"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_ids_beside_a_matrix(container, heading, cells, ids):
+    path = in_container(container, {heading: cells, "img_emb": A, "labels": np.eye(3)})
+    assert_imports(path, dict(zip(ids, A, strict=True)))
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_a_matrix_for_each_id_with_its_times(container):
+    arrays = {"ids": ["x", "y"], "resnet_features": np.stack([A, B[:3]]), "times": np.array([[1, 1.5, 2], [0, 1, 2]])}
+    found = imported(in_container(container, arrays))
+    assert (found["y"].features.tolist(), spans(found["x"])) == (B[:3].tolist(), STEPS)
+
+
+@pytest.mark.parametrize("container", ["npz", "h5"])
+def test_a_repeated_id_gathers_its_rows(container):
+    path = in_container(container, {"video_ids": ["x", "y", "x", "y"], "features": B, "t": [0, 5, 1, 6]})
+    assert_imports(path, {"x": B[::2], "y": B[1::2]})
+    assert spans(imported(path)["y"]) == [(5, 6), (6, 7)]
+
+
+@pytest.mark.parametrize("headings", ["path", "id,path", "Video ID,URL", "id,video", "id,video_id,file"])
+def test_an_import_and_a_manifest_name_a_row_alike(headings):
+    cells = {"id": "7", "Video ID": "8", "video_id": "9"}
+    row = {heading: cells.get(heading, "day/x.y.mp4") for heading in headings.split(",")}
+    save({"list.jsonl": json.dumps(row), "a.parquet": {key: [cell] for key, cell in row.items()} | {"vector": A[:1]}})
+    assert list(imported("a.parquet")) == [source.ids()[0] for source in Sources(["list.jsonl"])]
+
+
+@pytest.mark.parametrize(("heading", "ending"), [("video_id", ""), ("video", ".mp4")])
+def test_several_ids_of_one_video_are_its_shots(heading, ending):
+    videos = [name + ending for name in "xxy"]
+    save({"a.parquet": {"id": [1, 2, 1], heading: videos, "features": A, "start": [0, 1, 0], "end": [1, 2, 1]}})
+    shots = {video: rows.shots.tolist() for video, rows in imported("a.parquet").items()}
+    assert shots == {"x": ["shotx_1", "shotx_2"], "y": ["shoty_1"]}
+
+
+CLIP_RETRIEVAL = {
+    "in/img_emb/img_emb_0.npy": A[:2],
+    "in/img_emb/img_emb_1.npy": A[2:],
+    "in/text_emb/text_emb_0.npy": B[:2],
+    "in/metadata/metadata_0.parquet": {"image_path": ["x.jpg", "y.jpg"], "caption": ["one", "two"]},
+    "in/metadata/metadata_1.parquet": {"image_path": ["z.jpg"]},
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "files"),
+    [
+        ("in", CLIP_RETRIEVAL),
+        ("in/img_emb", CLIP_RETRIEVAL),
+        ("in", {"in/embeddings.npy": A, "in/ids.txt": "x\ny\nz\n"}),
+        ("in", {"in/siglip.npy": A, "in/siglip.csv": "label;video_id\n1;x\n2;y\n3;z\n"}),
+        ("in/feats.npy", {"in/feats.npy": A, "in/other.npy": B, "in/video_ids.json": '["x", "y", "z"]'}),
+        ("in/feats.npy", {"in/feats.npy": A, "in/ids.npy": ["x", "y", "z"]}),
+        ("in", {"in/emb_0.npy": A[:2], "in/ids_0.npy": ["x", "y"], "in/emb_1.npy": A[2:], "in/ids_1.txt": "z"}),
+        ("in", {"in/0.npz": {"ids": ["x", "y"], "data": A[:2]}, "in/1.npz": {"ids": ["z"], "data": A[2:]}}),
+    ],
+)
+def test_ids_in_another_file(path, files):
+    save(files)
+    assert_imports(path, dict(zip("xyz", A, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"in/img_emb/img_emb_0.npy": A}, "no metadata/metadata_N.parquet"),
+        ({"in/embeddings.npy": A, "in/ids.txt": "x\ny\n"}, "3 rows, and ids.txt names 2"),
+        ({"in/siglip.npy": A, "in/ids.txt": "x\ny\n"}, "3 rows, and ids.txt names 2"),
+        ({"in/a.npz": {"video": A[0], "audio": A[0, :4]}}, "2 that could be them"),
+        ({"in/a.npz": {"features": A, "ids": [1, 2]}}, "does not name each of its 3 rows"),
+        ({"in/a.npz": {"features": A, "youtube_ids": list("xyz")}}, "may hold the rows' ids"),
+        ({"in/a.npz": {"features": A, "ids": np.array(list("xyz"), object)}}, "pickle"),
+        ({"in/a.npz": {"features": A, "id": [0, 1, 2]}, "in/b.npz": {"features": B, "id": range(4)}}, "both have"),
+        ({"in/a.npz": {"features": A, "id": [0, 0, 1], "path": ["x.mp4", "y.mp4", "z.mp4"]}}, "several files"),
+        ({"in/img_emb.npy": A, "in/text_emb.npy": A, "in/ids.npy": list("xyz")}, "2 that could be them"),
+        ({"in/a.npz": {"labels": np.eye(3)}}, "no features, only"),
+        ({"in/y.npy": [3, 1, 4]}, "as labels and ids are"),
+        ({"in/a.npy": 25.0}, "not rows of numbers"),
+        ({"in/a.npy": np.ones((5, 10, 8))}, "pool its crops"),
+        ({"in/a.npy": np.ones((256, 5)), "in/b.npy": np.ones((256, 9))}, "dim x time"),
+        ({"in/a_rgb.npy": A, "in/a_flow.npy": B}, "rgb stream has 3 rows, and its flow stream 4"),
+        ({"in/a.pt": "any"}, "but PyTorch files"),
+        ({"in/a.h5": {"features": A}}, "but HDF5 files"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_rightly_stores_nothing(files, cause):
+    save(files)
+    assert_refused("in", cause)
+
+
+@pytest.mark.parametrize(
+    ("features", "times", "labels"),
+    [
+        ("{}_clip", "{}_timestamps_ms", "{}_fps"),
+        ("{}", "{}.times_ms", "{}_labels"),
+        ("{}/features", "{}/timestamps_ms", "{}/labels"),
+        ("features/{}", "timestamps_ms/{}", "labels/{}"),
+    ],
+)
+@pytest.mark.parametrize("path", ["in", "in.h5"])
+def test_a_video_in_several_arrays(path, features, times, labels):
+    arrays = {}
+    for video, rows in {"a": A, "a_b": B}.items():
+        parts = {features: rows, times: 1000 + 500 * np.arange(len(rows)), labels: np.eye(len(rows))}
+        arrays |= {name.format(video): cells for name, cells in parts.items()}
+    save({f"in/{name}.npy": cells for name, cells in arrays.items()} | {"in.h5": arrays})
+    assert_imports(path, {"a": A, "a_b": B})
+    assert spans(imported(path)["a"]) == STEPS
+
+
+def test_one_file_is_imported_with_its_times():
+    save({"a_clip.npy": A, "a_fps.npy": 2.0, "a_timestamps_ms.npy": [1000, 1500, 2000], "a_b_clip.npy": B})
+    assert {video: spans(rows) for video, rows in imported("a_clip.npy").items()} == {"a": STEPS}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"in/a_rgb.npy": A, "in/a_flow.npy": -A},
+        {"in/i3d_rgb/a.npy": A, "in/i3d_flow/a.npy": -A},
+        {"in/a-rgb.npz": {"feature": A[None], "frame_cnt": 48}, "in/a-flow.npz": {"feature": -A[None]}},
+        {"in/a.npz": {"flow": -A, "rgb": A}},
+        {"in.h5": {"a/flow": -A, "a/rgb": A}},
+        {"in.h5": {"flow/a": -A, "rgb/a": A}},
+        {"in.parquet": {"id": ["a"] * 3, "flow": -A, "rgb": A}},
+    ],
+    ids=min,
+)
+def test_two_streams_are_one_video(files):
+    save(files)
+    assert_imports(min(files).partition("/")[0], {"a": np.hstack([A, -A])})
+
+
+def test_i3d_windows_end_at_their_timestamps_and_a_lone_stream_is_reported():
+    save({"in/a_rgb.npy": B, "in/b_rgb.npy": A, "in/b_flow.npy": A, "in/b_fps.npy": 25.0})
+    save({"in/b_timestamps_ms.npy": [2000, 2500, 3000]})
+    [failure] = framebank.import_features("in", "store", "i3d").failures
+    assert "a: it has only its rgb stream" in failure
+    assert spans(framebank.open("store").feature()["b"]) == [(0, 2), (0.5, 2.5), (1, 3)]
+
+
+def test_videos_with_misleading_names_stay_videos(caplog):
+    names = ["race", "race_start", "race_end", "video", "id", "river_flow", "rgb_test", "my_clip", "x_features"]
+    save({f"in/{name}.npy": A + number for number, name in enumerate(names)})
+    save({"in/labels.npy": np.arange(len(names)), "in/metadata.csv": "id\nx\ny\nz\n", "in/race.csv": "id\n0\n1\n2\n"})
+    save({"in/b.npz": {"features": B, "paths": [f"frames/b/{frame}.jpg" for frame in range(4)]}})
+    assert_imports("in", {name: A + number for number, name in enumerate(names)} | {"b": B})
+    assert "such as labels.npy" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("path", "files"),
+    [
+        ("a.h5", {"a.h5": {"features": A}}),
+        ("in.h5", {"in.h5": {"a/c3d": A, "a/scores": A[:, 0], "ids": [1], "labels": np.eye(3)}}),
+        ("in", {"in/a_r21d.npy": A[:, None, None]}),
+        ("in", {"in/a.npy": A[None], "in/ids.txt": "a\nb\n"}),
+        ("a.npz", {"a.npz": {"video": A, "masks": np.ones((3, 8))}}),
+        ("a.parquet", {"a.parquet": {"id": ["a"] * 3, "labels": np.eye(3), "tokens": np.eye(3, dtype=int), "x": A}}),
+    ],
+)
+def test_the_features_are_found_among_other_arrays(path, files):
+    save(files)
+    assert_imports(path, {"a": A})
+
+
+def test_a_tensor_in_parquet_keeps_its_shape():
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.stack([A, B[:3]]))
+    pyarrow.parquet.write_table(pa.table({"id": ["a", "b"], "features": tensors}), "a.parquet")
+    assert_imports("a.parquet", {"a": A, "b": B[:3]})
