@@ -60,7 +60,7 @@ def rows_shape(array: Any, dim: int | None = None) -> tuple[int, int]:
 
     Axes of length one do not count. Rows that are matrices are flattened only where that gives the feature's `dim`.
     """
-    shape = array.shape or ()
+    shape: tuple[int, ...] = array.shape
     if len(shape) == 3 and shape[1] * shape[2] == dim:
         shape = (shape[0], dim)
     elif len(shape) > 2:
