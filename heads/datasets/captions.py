@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from framebank.errors import FramebankError
 from framebank.pipeline.formats.cells import values_in
-from framebank.pipeline.formats.conditions import cell_of, require_columns
+from framebank.pipeline.formats.conditions import cell_of, require_column
 from framebank.pipeline.formats.tables import (
     NoHeader,
     Record,
@@ -50,7 +50,7 @@ def read_captions(path: Path, only: set[str] | None = None) -> list[Caption]:
 def stored_captions(store: Store, column: str, features: Sequence[Feature], only: set[str] | None) -> list[Caption]:
     """Return the captions in a column of the store's metadata, for the videos that all of `features` have."""
     metadata = Metadata(store)
-    require_columns([column], (columns for _, columns in metadata), store.path)
+    require_column(column, metadata.column_names(), store.path)
     captions = [
         Caption(video, _single_spaced(text))
         for video, columns in sorted(metadata)
@@ -100,6 +100,8 @@ def _captions(record: Record) -> Iterator[Caption]:
             yield Caption(clip, _single_spaced(record.text("text")))
         return
     texts = record.values.get("text")
+    if isinstance(texts, str):
+        texts = values_in(texts.strip())
     for text in texts if isinstance(texts, list) else [texts]:
         caption = Record(record.path, record.line, {"caption": text}).required("caption")
         yield Caption(record.required("video"), _single_spaced(caption))

@@ -1,20 +1,29 @@
-"""The tests that `--where` takes, such as `year>=2020`. Numbers and dates are compared as such."""
+"""The filters that `--where` takes, such as `year>=2020 and team in ads,news`, and testing a table's rows with them."""
 
-import datetime
+import functools
 import itertools
-import operator
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
-from contextlib import suppress
-from decimal import Decimal
-from typing import Any
 
-from framebank.errors import FramebankError, UsageError
-from framebank.pipeline.formats.cells import values_in
+import numpy as np
+
+from framebank.errors import UsageError
+from framebank.pipeline.formats.column_types import Column, exact
+from framebank.pipeline.formats.comparisons import DOUBT, YES, comparison
+from framebank.pipeline.formats.where_syntax import (
+    Condition,
+    Group,
+    check_syntax,
+    conditions_in,
+    lacks_a_value,
+    parse,
+    quoted,
+    refusal,
+    shortened,
+)
 
 Where = str | Iterable[str] | None
-"""One test, or several that must all hold."""
+"""One filter's text, or several that must all hold."""
 
 Row = tuple[str, Mapping[str, str]]
 """What a message calls a video, and the video's cells by column."""
@@ -22,61 +31,8 @@ Row = tuple[str, Mapping[str, str]]
 Predicate = Callable[[Mapping[str, str]], bool]
 """Tells whether a video with these cells passes."""
 
-_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
-    "!=": operator.ne,
-    "<=": operator.le,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "=": operator.eq,
-    "<": operator.lt,
-    ">": operator.gt,
-}
-_TEST = re.compile(rf"([^<>=]+?)\s*({'|'.join(_OPERATORS)})(?![<>=])(.*)", re.DOTALL)
-# In `1,000` the comma may mark thousands or decimals, so that is no number here.
-_NUMBER = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d{1,3})?")
-_CLOCK_TIME = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):([0-5]\d(?:\.\d+)?)")
-_YEAR_FIRST = re.compile(r"(?P<year>\d{4})[-/.](?P<month>\d\d?)(?:[-/.](?P<day>\d\d?)(?:[T ](?P<time>.+))?)?")
-_DAY_FIRST = re.compile(r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})(?: (?P<time>.+))?")
-_DIGITS_ONLY = re.compile(r"(?P<year>\d{4})(?:(?P<month>\d\d)(?P<day>\d\d))?")
 _COLUMNS_IN_MESSAGE = 100
-
-
-class Condition:
-    """One test of one column."""
-
-    def __init__(self, text: str) -> None:
-        parts = _TEST.fullmatch(text.strip())
-        if not parts:
-            raise UsageError(f"--where takes COLUMN=VALUE, or one of !=, <, <=, > and >= for the =, not {text!r}")
-        self.text, self.column, self._value = text, parts[1], parts[3].strip()
-        if len(self._value) > 1 and self._value[0] == self._value[-1] in "\"'":
-            self._value = self._value[1:-1]
-        self._compare = _OPERATORS[parts[2]]
-        self._is_order = self._compare not in (operator.eq, operator.ne)
-        self._number, self._date = _number(self._value), _date(self._value)
-        if self._is_order and self._number is None and self._date is None and _looks_numeric(self._value):
-            raise UsageError(f"--where {text}: write a number like 1000 or 12.5, and a date like 2024-03-05")
-
-    def holds(self, columns: Mapping[str, str], video: str) -> bool:
-        """Tell whether a video's columns pass. A list passes `!=` if all its items do, and other tests if any does."""
-        results = (self._holds_for(item, video) for item in values_in(cell_of(columns, self.column)) or [""])
-        return all(results) if self._compare is operator.ne else any(results)
-
-    def _holds_for(self, cell: str, video: str) -> bool:
-        """Test one value. An absent cell is an empty one, which has no place in any order."""
-        number = _number(cell)
-        if self._number is not None and number is not None:
-            return self._compare(number, self._number)
-        if self._date and (date := _date(cell)):
-            return self._compare(*_at_one_precision(date, self._date))
-        if not self._is_order:
-            return self._compare(_comparable(cell), _comparable(self._value))
-        if self._number is None and self._date is None:
-            return bool(cell) and self._compare(_comparable(cell), _comparable(self._value))
-        if re.search(r"\d", cell):
-            form = "a date like 2024-03-05" if self._number is None else "a number like 1000 or 12.5"
-            raise FramebankError(f"--where {self.text}: {video} has {cell[:100]!r} there, which is not {form}")
-        return False  # such as `n/a`
+_ROWS_AT_ONCE = 4096
 
 
 class Filter:
@@ -85,10 +41,19 @@ class Filter:
     def __init__(self, texts: Iterable[str]) -> None:
         self.texts = tuple(texts)
         """The tests as they were typed."""
-        self._conditions = [Condition(text) for text in self.texts]
+        for text in self.texts:
+            if not isinstance(text, str):
+                raise UsageError(f"--where takes texts such as 'year>=2020', not {text!r}")
+            check_syntax(text)
 
     def __bool__(self) -> bool:
         return bool(self.texts)
+
+    def require_values(self) -> None:
+        """Refuse `team=` and `team!=`, which are what `team!=$TEAM` becomes if the variable is not set."""
+        for text in self.texts:
+            if lacks_a_value(text):
+                raise refusal(text, 'a value is missing. To test for an empty cell, write "" after the sign')
 
     def bind(
         self,
@@ -96,25 +61,143 @@ class Filter:
         holder: object,
         known_columns: Callable[[], Iterable[str]] = tuple,
         quotable: Container[str] | None = None,
-    ) -> Predicate:
+    ) -> "BoundFilter":
         """Check the tests against a whole table, which is read once, and return the predicate on a row's columns.
 
         Whatever is wrong is raised here. `holder` is what a message calls the table. `known_columns` names columns that
-        exist although no row may have them. A message quotes only the rows named in `quotable`, if that is given.
+        exist although no row may have them. If only some rows will be tested, `quotable` has their names: the others
+        count towards the columns' types, but no message quotes them, and a stray cell of theirs does no harm.
         """
-        names = itertools.chain((columns for _, columns in rows), (list(known()) for known in [known_columns]))
-        require_columns((condition.column for condition in self._conditions), names, holder)
-        return lambda columns: all(condition.holds(columns, "a video") for condition in self._conditions)
+        return BoundFilter(self.texts, _Table(rows, self.texts, holder, known_columns), quotable)
 
 
 def parse_where(where: Where) -> Filter:
-    """Read the tests, and raise `UsageError` if one is malformed."""
+    """Read the tests, and raise `UsageError` if one is malformed whatever the columns are called."""
+    if isinstance(where, Mapping):
+        raise UsageError("--where takes texts such as 'year>=2020', not a mapping")
     return Filter([where] if isinstance(where, str) else where or ())
 
 
 def equality(column: str, value: str) -> str:
     """Return the text of the test that passes exactly the cells, or the items of lists, that are `value`."""
-    return f'{column}="{value}"'
+    is_plain = re.fullmatch(r"(?!\d)\w{1,100}", column)
+    return f"{column if is_plain else quoted(column)}={quoted(value)}"
+
+
+class _Table:
+    """The names of a table's rows, and the cells of those columns that some texts may mention."""
+
+    def __init__(
+        self, rows: Iterable[Row], texts: Iterable[str], holder: object, known_columns: Callable[[], Iterable[str]]
+    ) -> None:
+        self.row_names: list[str] = []
+        self._holder, self._known_columns = holder, functools.cache(lambda: list(known_columns()))
+        self._cells: dict[str, list[str]] = {}
+        self._seen: dict[str, None] = {}
+        mentioned, rows = _letters(" ".join(texts)), iter(rows)
+        while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            for name in dict.fromkeys(itertools.chain.from_iterable(columns for _, columns in batch)):
+                if name not in self._seen and _letters(name) in mentioned:
+                    self._cells[name] = [""] * len(self.row_names)
+                self._seen[name] = None
+            for name, cells in self._cells.items():
+                cells += [columns.get(name, "") for _, columns in batch]
+            self.row_names += [name for name, _ in batch]
+        self._plain_names = set(map(_plain, self._seen))
+
+    def has_column(self, name: str) -> bool:
+        return _plain(name) in self._plain_names or _plain(name) in self._plain_known_names
+
+    @functools.cached_property
+    def _plain_known_names(self) -> set[str]:
+        return set(map(_plain, self._known_columns()))
+
+    def spellings(self, test: Condition) -> tuple[str, ...]:
+        """Return the names that a test's column has in the table, the one that was typed first.
+
+        Two manifests may spell one column as `Split` and `split`. A name in quotes is only that spelling, if it exists.
+        """
+        typed = test.column.text
+        if not self.has_column(typed):
+            raise _no_column(self._holder, typed, {**self._seen, **dict.fromkeys(self._known_columns())})
+        names = sorted((name for name in self._cells if _plain(name) == _plain(typed)), key=lambda name: name != typed)
+        if test.column.is_quoted and (typed in self._seen or typed in self._known_columns()):
+            return (typed,)
+        if len(names) > 1:
+            is_filled = np.array([list(map(bool, self._cells[name])) for name in names])
+            are_distinct = (is_filled.sum(0) > 1).any()
+            if are_distinct and (names[0] != typed or (is_filled.any(0) & ~is_filled[0]).any()):
+                choices = " and ".join(map(quoted, names))
+                raise refusal(test.text, f"there are the columns {choices}. Write the name of one in those quotes")
+        return tuple(names) or (typed,)
+
+    def cells(self, spellings: tuple[str, ...]) -> list[str]:
+        columns = [self._cells.get(name) or [""] * len(self.row_names) for name in spellings]
+        if len(columns) == 1:
+            return columns[0]
+        return [next(filter(None, cells), "") for cells in zip(*columns, strict=True)]
+
+
+class BoundFilter:
+    """A filter that suits a table. It is a `Predicate`, and each distinct cell is judged once."""
+
+    def __init__(self, texts: Iterable[str], table: _Table, tested: Container[str] | None) -> None:
+        self._tree = Group(True, [parse(text, table.has_column) for text in texts])
+        self._spellings = {test: table.spellings(test) for test in conditions_in(self._tree)}
+        cells = {spellings: table.cells(spellings) for spellings in set(self._spellings.values())}
+        columns = {spellings: Column(cells[spellings]) for spellings in cells}
+        self._comparisons = {
+            test: comparison(test, columns[spellings], table.has_column) for test, spellings in self._spellings.items()
+        }
+        self._judges = {test: functools.cache(bound.judge) for test, bound in self._comparisons.items()}
+
+        names = table.row_names
+        if tested is not None:
+            is_tested = [name in tested for name in names]
+            names = list(itertools.compress(names, is_tested))
+            cells = {spellings: list(itertools.compress(column, is_tested)) for spellings, column in cells.items()}
+        verdicts = self._verdicts(self._tree, cells, len(names))
+        if len(doubtful := np.flatnonzero(verdicts == DOUBT)):
+            row = doubtful[0]
+            columns_there = {spellings[0]: column[row] for spellings, column in cells.items()}
+            raise self._doubt(self._tree, columns_there, names[row])
+        self._names, self._passes = names, verdicts == YES
+
+    def __call__(self, columns: Mapping[str, str]) -> bool:
+        verdict = self._verdict(self._tree, columns)
+        if verdict == DOUBT:
+            raise self._doubt(self._tree, columns, "a video")
+        return verdict == YES
+
+    def by_name(self) -> Callable[[str], bool]:
+        """Return the function that tells whether the row with a name passes. One that the table lacks has no cells."""
+        passes = dict(zip(self._names, self._passes.tolist(), strict=True))
+        empty_row_passes = functools.cache(lambda: self({}))
+        return lambda name: passes[name] if name in passes else empty_row_passes()
+
+    def _verdicts(self, tree: Group | Condition, cells: Mapping[tuple[str, ...], list[str]], count: int) -> np.ndarray:
+        if isinstance(tree, Condition):
+            return np.fromiter(map(self._judges[tree], cells[self._spellings[tree]]), np.int8, count)
+        parts = (self._verdicts(part, cells, count) for part in tree.parts)
+        start = np.full(count, YES * tree.needs_all, np.int8)
+        return functools.reduce(np.minimum if tree.needs_all else np.maximum, parts, start)
+
+    def _verdict(self, tree: Group | Condition, columns: Mapping[str, str]) -> int:
+        if isinstance(tree, Condition):
+            return self._judges[tree](self._cell(tree, columns))
+        return (min if tree.needs_all else max)([self._verdict(part, columns) for part in tree.parts], default=YES)
+
+    def _cell(self, test: Condition, columns: Mapping[str, str]) -> str:
+        return next(filter(None, map(columns.get, self._spellings[test])), "")
+
+    def _doubt(self, tree: Group | Condition, columns: Mapping[str, str], video: str) -> UsageError:
+        """Return the refusal for the test that leaves a row in doubt."""
+        while isinstance(tree, Group):
+            tree = next(part for part in tree.parts if self._verdict(part, columns) == DOUBT)
+        cell = self._cell(tree, columns)
+        held = repr(shortened(cell)) if cell else "an empty cell"
+        reason = f"{video} has {held} in the column {tree.column.text!r}, {self._comparisons[tree].doubt(cell)}"
+        return refusal(tree.text, reason)
 
 
 def cell_of(columns: Mapping[str, str], name: str) -> str:
@@ -124,63 +207,22 @@ def cell_of(columns: Mapping[str, str], name: str) -> str:
     return next((cell for other, cell in columns.items() if _plain(other) == _plain(name)), "")
 
 
-def require_columns(wanted: Iterable[str], rows: Iterable[Collection[str]], holder: object) -> None:
-    """Raise `UsageError` unless each wanted column is in some row. It reads no more rows than it has to."""
-    unseen, known = {_plain(name): name for name in wanted}, dict[str, None]()
-    for row in rows:
-        for name in row:
-            if name not in known:
-                known[name] = None
-                unseen.pop(_plain(name), None)
-        if not unseen:
-            return
-    if unseen:
-        names = ", ".join(list(known)[:_COLUMNS_IN_MESSAGE])
-        hint = f"the columns are {names}" if known else "there are none, since no manifest has had other columns"
-        raise UsageError(f"{holder}: has no column {next(iter(unseen.values()))!r}; {hint}")
+def require_column(name: str, known: Collection[str], holder: object) -> None:
+    """Raise `UsageError` unless a column is known, in any letter case."""
+    if _plain(name) not in map(_plain, known):
+        raise _no_column(holder, name, known)
+
+
+def _no_column(holder: object, name: str, known: Collection[str]) -> UsageError:
+    names = ", ".join(itertools.islice(known, _COLUMNS_IN_MESSAGE))
+    hint = f"the columns are {names}" if known else "there are none, since no manifest has had other columns"
+    return UsageError(f"{holder}: has no column {shortened(name)!r}; {hint}")
 
 
 def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return " ".join(exact(name).casefold().split())
 
 
-def _comparable(text: str) -> str:
-    """Even out what programs spell differently: accents, spaces, and the letter case of true and false."""
-    return text.lower() if text.lower() in ("true", "false") else " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def _looks_numeric(text: str) -> bool:
-    return bool(re.fullmatch(r"[\d\s.,:/+-]*", text))
-
-
-def _number(text: str) -> Decimal | None:
-    """Read `12.5`, `12,5`, `1e3`, or a length of time such as `1:30` in seconds. Long integers stay exact."""
-    if _NUMBER.fullmatch(text):
-        return Decimal(text.replace(",", "."))
-    if clock := _CLOCK_TIME.fullmatch(text):
-        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + Decimal(clock[3])
-    return None
-
-
-_Date = tuple[datetime.datetime, int]
-"""A moment, and how many of year, month, day and time were written."""
-
-
-def _date(text: str) -> _Date | None:
-    """Read a date whose order is beyond doubt, which that of `03/05/2024` is not."""
-    if parts := _YEAR_FIRST.fullmatch(text) or _DAY_FIRST.fullmatch(text) or _DIGITS_ONLY.fullmatch(text):
-        written = parts.groupdict()
-        with suppress(ValueError):
-            day = datetime.date(int(written["year"]), int(written["month"] or 1), int(written["day"] or 1))
-            time = datetime.time.fromisoformat(re.sub(r"^(\d:)", r"0\1", written.get("time") or "00:00"))
-            moment = datetime.datetime.combine(day, time, time.tzinfo or datetime.UTC)
-            return moment, sum(part is not None for part in written.values())
-    return None
-
-
-def _at_one_precision(cell: _Date, value: _Date) -> tuple[Any, Any]:
-    """Return two dates in comparable form. A value that is a day, a month or a year stands for all of it."""
-    (cell_moment, _), (value_moment, precision) = cell, value
-    if precision > 3:
-        return cell_moment, value_moment
-    return cell_moment.timetuple()[:precision], value_moment.timetuple()[:precision]
+def _letters(text: str) -> str:
+    """Return what is left of a column's name however it is typed and quoted."""
+    return re.sub(r"[^a-z0-9]", "", _plain(text))

@@ -1,6 +1,6 @@
 """Narrowing a command to part of a store, by `--ids` and `--where`."""
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Container, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,13 +68,15 @@ class Selection:
                 yield block.take(np.array(kept))
 
 
-def passing(store: Store, where: Where) -> Callable[[str], bool]:
-    """Return the function that tells whether the video with an id passes `where`, by the store's metadata of now."""
+def passing(store: Store, where: Where, among: Container[str] | None = None) -> Callable[[str], bool]:
+    """Return the function that tells whether the video with an id passes `where`, by the store's metadata of now.
+
+    If it will be asked only about some videos, `among` has their ids, and no error quotes the cell of another.
+    """
     if not (tests := parse_where(where)):
         return lambda video: True
     metadata = Metadata(store)
-    passes = tests.bind(metadata, store.path, metadata.column_names)
-    return lambda video: passes(metadata.of([video])[0])
+    return tests.bind(metadata, store.path, metadata.column_names, among).by_name()
 
 
 def selected_ids(
@@ -84,26 +86,20 @@ def selected_ids(
 
     Without `ids`, `where` chooses among the videos of `features`, or else among all that are stored or have failed.
     """
-    wanted, tests = read_ids(ids, store), parse_where(where)
-    if not tests:
+    wanted, texts = read_ids(ids, store), parse_where(where).texts
+    if not texts:
         return wanted
-    metadata = Metadata(store)
-    passes = tests.bind(metadata, store.path, metadata.column_names)
     if wanted is not None:
         video_of = {name: video for feature in store.features for name, video in feature.videos_of(wanted).items()}
-        names = sorted(wanted)
+        passes = passing(store, texts, {video_of.get(name, name) for name in wanted})
+        selected = {name for name in wanted if passes(video_of.get(name, name))}
     else:
-        video_of, names = {}, [name for feature in features or store.features for name in feature.ids]
+        videos = {name for feature in features or store.features for name in feature.ids}
         if not features:
-            names += [entry.identity.id for feature in store.features for entry in feature.failures()]
-        names = list(dict.fromkeys(names))
-    selected = {
-        name
-        for name, columns in zip(names, metadata.of(video_of.get(name, name) for name in names), strict=True)
-        if passes(columns)
-    }
+            videos |= {entry.identity.id for feature in store.features for entry in feature.failures()}
+        selected = set(filter(passing(store, texts, videos), videos))
     if not (selected or may_be_empty):
-        raise FramebankError(f"{store.path}: no video has {' and '.join(tests.texts)}")
+        raise FramebankError(f"{store.path}: no video has {' and '.join(texts)}")
     return selected
 
 
