@@ -17,13 +17,13 @@ from framebank.jobs.runners.options import Part, RunOptions, check_choice
 from framebank.jobs.runners.report import Report
 from framebank.pipeline.encoders import Encoder, has_text_side
 from framebank.pipeline.formats.conditions import Where, parse_where
-from framebank.pipeline.sources.filters import MetadataFilter
 from framebank.pipeline.sources.listing import Sources
 from framebank.pipeline.sources.shots import AUTO, ShotList, Shots
 from framebank.pipeline.steps.choosing import FeatureOptions, choose_embeddings
 from framebank.pipeline.steps.embedding import Embedding
+from framebank.pipeline.steps.filtering import MetadataFilter
 from framebank.pipeline.steps.shot_finding import ShotFinding
-from framebank.pipeline.steps.step import Step
+from framebank.pipeline.steps.step import PerShot, Step
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.spec import Sampling
@@ -59,6 +59,7 @@ def extract(
     limit: int | None = None,
     dry_run: bool = False,
     redo: bool = False,
+    restore: bool = False,
     commit_seconds: float = 30,
     stall_seconds: float = 60,
     progress: bool = False,
@@ -68,6 +69,7 @@ def extract(
     `model` is one name or several; `models` means the same.
     `shots` is "auto" to find them, or the path of a table or folder.
     `steps` are further things to compute in the same pass; with steps and no `model`, nothing is embedded.
+    A removed video is passed over, unless `restore` is set.
     A video that cannot be used is recorded in the store and in the report, and raises nothing.
     `FramebankError` means that the job could not run, or not to its end; the same call resumes it.
     docs/extract.md explains the options.
@@ -80,7 +82,7 @@ def extract(
     shots_place = AUTO if shots == AUTO else os.path.abspath(shots) if shots else None
     feature_options = FeatureOptions(sampling, pixels, precision, shots_place)
     run_options = RunOptions(
-        device, decoder, ray, workers, Part.parse(part), redo, commit_seconds, stall_seconds, progress, limit
+        device, decoder, ray, workers, Part.parse(part), redo, commit_seconds, stall_seconds, progress, limit, restore
     )
     conditions = parse_where(where)
     videos = Sources(sources, frame_folders, images)
@@ -91,6 +93,9 @@ def extract(
     passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
     choices = [ModelChoice.parse(text) for text in listed(model or models)]
     embeddings = choose_embeddings(opened, choices, feature_options) if choices or not steps else []
+    if sampling and not embeddings:
+        log.warning("fps=, frames= and keyframes= are for models; a step's spec says how it is sampled")
+    steps = [PerShot(step) if shots and not step.spec.shots else step for step in steps]
     shot_paths = {step.spec: step.hints["shots"] for step in embeddings if step.spec.shots}
     shot_paths |= {step.spec: feature_options.required_shots(step.spec) for step in steps if step.spec.shots}
     shot_lists: dict[str, Shots | ShotFinding] = {

@@ -62,7 +62,7 @@ def forecast(job: Job) -> Report:
     planner = job.dry_planner()
     census.count(job, planner, report)
     report.found, report.unchanged, report.moved = planner.tally.found, planner.tally.unchanged, planner.tally.moved
-    report.to_extract = census.new + census.changed
+    report.remarks, report.to_extract = planner.tally.remarks, census.new + census.changed
     report.forecast = Forecast(census.new, census.changed, report.unchanged + report.moved)
     job.note_passed_over(report)
     if census.sample:

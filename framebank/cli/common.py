@@ -42,6 +42,9 @@ PoolOption = Annotated[
 RayOption = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS|local", help="Search on the nodes of a Ray cluster.")
 ]
+RestoreOption = Annotated[
+    bool, typer.Option("--restore", help="Take removed videos back; with --ids, undo corrections of columns too.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -72,6 +75,12 @@ def print_record(values: Mapping[str, object], as_json: bool) -> None:
         print_json(values)
     else:
         print_table(list(values), [list(values.values())])
+
+
+def print_lines(values: Iterable[str]) -> None:
+    """Print a value a line, as `--ids` reads them."""
+    for value in values:
+        print(_cell(value))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

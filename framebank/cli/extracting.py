@@ -11,6 +11,7 @@ from framebank.cli.common import (
     SOME_FAILED,
     IdsOption,
     JsonOption,
+    RestoreOption,
     StoreOption,
     WhereOption,
     app,
@@ -51,6 +52,7 @@ def extract(
     limit: Annotated[int | None, Option(metavar="N", help="Stop after N videos, as a trial.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Write nothing; count the work and estimate it.")] = False,
     redo: Annotated[bool, Option("--redo", help="Extract these videos again, even if they are stored.")] = False,
+    restore: RestoreOption = False,
     commit_seconds: Annotated[float, Option(metavar="S", help="How often finished rows are written.")] = 30,
     stall_seconds: Annotated[float, Option(metavar="S", help="When a silent decoder counts as hung.")] = 60,
 ) -> None:
@@ -80,12 +82,15 @@ def extract(
         limit=limit,
         dry_run=dry_run,
         redo=redo,
+        restore=restore,
         commit_seconds=commit_seconds,
         stall_seconds=stall_seconds,
         progress=True,
     )
     if report.forecast:
         print(report.forecast.summary())
+        if remarks := report.remarks.summary():
+            log.info("a real run would say: %s", remarks.removeprefix("; "))
     else:
         log.info("%s: %s", ", ".join(report.features), report.summary())
     raise typer.Exit(SOME_FAILED if report.failed else 0)
@@ -115,7 +120,8 @@ def shots(
         progress=True,
     )
     counts = f"{sum(map(len, videos.values())):,} shots of {len(videos):,} videos"
-    log.info("wrote %s to %s%s", counts, out, f"; {report.failed:,} failed" if report.failed else "")
+    failed = f"; {report.failed:,} failed" if report.failed else ""
+    log.info("wrote %s to %s%s", counts, out, failed + report.remarks.summary())
     raise typer.Exit(SOME_FAILED if report.failed else 0)
 
 

@@ -13,11 +13,13 @@ from framebank.cli.common import (
     IdsOption,
     JsonOption,
     ModelOption,
+    RestoreOption,
     StoreOption,
     WhereOption,
     app,
     log,
     print_json,
+    print_lines,
     print_table,
 )
 
@@ -83,9 +85,12 @@ def import_features(
     offset: Annotated[float | None, Option(metavar="S", help="Where the first row's span begins.")] = None,
     ids: IdsOption = None,
     where: WhereOption = None,
+    restore: RestoreOption = False,
 ) -> None:
     """Store features that were made elsewhere."""
-    report = framebank.import_features(path, store, model, fps=fps, offset=offset, ids=ids, where=where)
+    report = framebank.import_features(
+        path, store, model, fps=fps, offset=offset, ids=ids, where=where, restore=restore
+    )
     for failure in report.failures:
         log.warning("failed: %s", failure)
     log.info("%s: %s", report.feature, report.summary())
@@ -99,11 +104,18 @@ def remove(
     ids: IdsOption = None,
     where: WhereOption = None,
     model: Annotated[str | None, Option(metavar="NAME", help="From this feature only.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Remove nothing; list what would go.")] = False,
+    json: JsonOption = False,
 ) -> None:
-    """Remove videos. `compact` then frees their space."""
+    """Remove videos, and list their ids. They stay out until `extract --restore`; `compact` frees their space."""
     if videos and ids:
         raise framebank.UsageError("give either video ids or --ids")
-    log.info("removed %s videos", f"{framebank.remove(store, videos or ids, where=where, model=model):,}")
+    removed = framebank.remove(store, videos or ids, where=where, model=model, dry_run=dry_run)
+    if json:
+        print_json({"removed": removed.ids, "removed_earlier": removed.earlier, "dry_run": dry_run})
+    else:
+        print_lines(removed.ids)
+    log.info("%s", removed.summary(dry_run))
 
 
 @app.command()

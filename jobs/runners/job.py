@@ -13,23 +13,26 @@ from framebank.jobs.runners import hardware
 from framebank.jobs.runners.backlog import Backlog
 from framebank.jobs.runners.local import LocalRunner
 from framebank.jobs.runners.options import RunOptions
-from framebank.jobs.runners.report import MAX_LISTED, ProgressLine, Recorder, Report
+from framebank.jobs.runners.report import ProgressLine, Recorder, Report, save_report
 from framebank.jobs.runners.runner import Runner
 from framebank.jobs.runners.scheduler import Scheduler
 from framebank.pipeline.sources.listing import Sources
 from framebank.pipeline.sources.shots import Shots
 from framebank.pipeline.sources.source import Source
+from framebank.pipeline.steps.failures import forget_resolved_failures
 from framebank.pipeline.steps.journal import DryJournal, Journal
 from framebank.pipeline.steps.messages import Setup
-from framebank.pipeline.steps.planner import Planner
+from framebank.pipeline.steps.planner import Overrides, Planner
 from framebank.pipeline.steps.shot_finding import FoundShots, ShotFinding
 from framebank.pipeline.steps.step import Step
 from framebank.pipeline.steps.task import Task
 from framebank.pipeline.store.compaction import tidy
-from framebank.pipeline.store.feature import Feature, some_of
+from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.receipts import lost_entries, restore_from_receipts
-from framebank.pipeline.store.reconciling import hide_outdated_rows, settle_ids
+from framebank.pipeline.store.reconciling import hide_outdated_rows, repeated_videos
+from framebank.pipeline.store.remarks import MAX_LISTED
+from framebank.pipeline.store.settling import settle
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
 
@@ -58,7 +61,8 @@ class Job:
         self._named_failures: set[tuple[str, str]] = set()
         self._finding: list[Step] = [*{shots for shots in self.shots.values() if isinstance(shots, ShotFinding)}]
         if all(step.needs_cpu() for step in self.steps) and options.device not in ("auto", "cpu"):
-            raise UsageError(f"int8 runs on CPUs only, not on {options.device}")
+            names = ", ".join(step.spec.name for step in self.steps)
+            raise UsageError(f"{names} can be computed on CPUs only, not on {options.device}")
         if isinstance(self.sources, Sources) and options.part is None and not self.ids:
             self.sources.require_any()
 
@@ -66,16 +70,14 @@ class Job:
         """Return when every video is stored or has failed. FramebankError means that the job could not go on."""
         began = time.monotonic()
         passes = list(self._steps_by_device())
-        settle_ids(self.store)
+        settle(self.store)
+        first_generation = self.store.highest_generation + 1
         self._folder_names = {step.spec: self.store.claim(step.label()).name for step in (*self._finding, *self.steps)}
         shots_report = self._one_pass(self._finding, "cpu") if self._finding else None
         report = functools.reduce(Report.followed_by, [self._in_passes(steps, device) for steps, device in passes])
         if shots_report:
             report = report.after_finding_shots(shots_report)
-        if len(self.store.all_labels) > 1 or report.to_extract:
-            self.store.refresh()
-            settle_ids(self.store)
-            hide_outdated_rows(self.store)
+        self._finish(report, first_generation)
         report.seconds = time.monotonic() - began
         if self._unmatched_ids and self.options.limit is None:
             raise FramebankError(f"the sources lack {some_of(self._unmatched_ids)}. The rest: {report.summary()}")
@@ -84,18 +86,17 @@ class Job:
     def dry_planner(self) -> Planner:
         """Return a planner for all steps that leaves the store as it is."""
         store = self.store
-        features = [self._feature_of(step) for step in self.steps]
+        features = [store.with_spec(step.spec) for step in self.steps]
         lost = {number: lost_entries(feature) for number, feature in enumerate(features)}
         journal = DryJournal(store, features, "", math.inf)
-        return Planner(store, features, self._shots_of(self.steps, is_dry=True), lost, journal, self.options.redo)
+        return Planner(store, features, self._shots_of(self.steps, is_dry=True), lost, journal, self._overrides())
 
     def tasks(self, planner: Planner) -> Generator[Task, None, None]:
         """Plan the sources that the job is narrowed to."""
-        return planner.tasks(self.selected_sources(), forget_gone=self.options.part is None, limit=self.options.limit)
+        return planner.tasks(self._named_sources(), self.where, self.options.limit)
 
     def selected_sources(self) -> Iterable[Source]:
-        takes_all = self.ids is None and self.where is None and self.options.part is None
-        return self.sources if takes_all else filter(self._is_selected, self.sources)
+        return filter(self.where, self._named_sources()) if self.where else self._named_sources()
 
     def name_failure(self, task: Task, error: str) -> None:
         """Log a failure, once however many passes meet it."""
@@ -109,15 +110,38 @@ class Job:
             report.passed_over = dict(self.sources.passed_over.by_extension)
             report.passed_over_files = self.sources.passed_over.paths
 
-    def _feature_of(self, step: Step) -> Feature:
-        """Return a step's rows without claiming a folder. Under the plain name there could be other weights' rows."""
-        name = next((name for name, label in self.store.all_labels.items() if label.spec == step.spec), None)
-        return self.store[name] if name else Feature(self.store.path / f".{step.spec.name}", step.spec)
+    def _named_sources(self) -> Iterable[Source]:
+        takes_all = self.ids is None and self.options.part is None
+        return self.sources if takes_all else filter(self._is_selected, self.sources)
+
+    def _overrides(self) -> Overrides:
+        """A correction is undone only for videos that are named, since a whole list is restored to bring one back."""
+        restore = self.options.restore
+        return Overrides(self.options.redo, restore, corrections=restore and self.ids is not None)
+
+    def _finish(self, report: Report, first_generation: int) -> None:
+        """Settle what the job and those beside it have written, and add what that shows to the report."""
+        store, remarks = self.store, report.remarks
+        has_failures = any(len(store[name].catalogue.failures) for name in self._folder_names.values())
+        if len(store.all_labels) == 1 and not (report.to_extract or has_failures):
+            return
+        store.refresh()
+        _, joined, renamed = settle(store)
+        hide_outdated_rows(store)
+        arguments = self.sources.arguments if isinstance(self.sources, Sources) else []
+        for name in self._folder_names.values():
+            forget_resolved_failures(store[name], arguments, first_generation)
+        repeats = repeated_videos(store[report.features[0]], first_generation) if report.extracted else []
+        remarks.joined.add(*joined)
+        remarks.renamed.add(*renamed)
+        remarks.repeats.add(*repeats)
+        if joined or renamed or repeats:
+            save_report(store, report)
 
     def _shots_of(self, steps: Sequence[Step], is_dry: bool = False) -> dict[int, Shots]:
         given = {number: self.shots[step.spec] for number, step in enumerate(steps) if step.spec.shots}
         return {
-            number: FoundShots(self._feature_of(shots), is_dry) if isinstance(shots, ShotFinding) else shots
+            number: FoundShots(self.store, is_dry) if isinstance(shots, ShotFinding) else shots
             for number, shots in given.items()
         }
 
@@ -150,7 +174,7 @@ class Job:
         lost = {number: restore_from_receipts(store, name, run) for number, name in enumerate(names)}
         features = [store[name] for name in names]
         journal = Journal(store, features, run, options.commit_seconds)
-        planner = Planner(store, features, self._shots_of(steps), lost, journal, options.redo)
+        planner = Planner(store, features, self._shots_of(steps), lost, journal, self._overrides())
         folders = tuple(feature.folder for feature in features)
         setup = Setup(run, tuple(steps), folders, options.decoder, options.commit_seconds, options.stall_seconds)
 
@@ -192,7 +216,7 @@ class Job:
         names, part = source.ids(), self.options.part
         self._unmatched_ids.difference_update(names)
         is_named = self.ids is None or not self.ids.isdisjoint(names)
-        return is_named and (part is None or part.holds(names[0])) and (self.where is None or self.where(source))
+        return is_named and (part is None or part.holds(names[0]))
 
     def _runner(self, setup: Setup, device: str) -> Runner:
         options = self.options

@@ -43,6 +43,7 @@ class RunOptions:
     stall_seconds: float = 60
     progress: bool = False
     limit: int | None = None
+    restore: bool = False
 
     def __post_init__(self) -> None:
         check_device_name(self.device)

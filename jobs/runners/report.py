@@ -15,9 +15,9 @@ from framebank.pipeline.sources.passed_over import passed_over_summary
 from framebank.pipeline.steps.planner import Tally
 from framebank.pipeline.steps.task import Task
 from framebank.pipeline.store.feature import replacement_summary
+from framebank.pipeline.store.remarks import MAX_LISTED, Remarks
 from framebank.pipeline.store.store import RUNS, Store
 
-MAX_LISTED = 1000
 _LOG_SECONDS = 15
 _REPORT_SECONDS = 10
 
@@ -74,6 +74,7 @@ class Report:
     """How many files in the source folders were not taken for videos, by extension."""
     passed_over_files: list[str] = field(default_factory=list)
     """The first thousand of each extension."""
+    remarks: Remarks = field(default_factory=Remarks)
     rows: int = 0
     video_seconds: float = 0
     seconds: float = 0
@@ -116,6 +117,7 @@ class Report:
             features=self.features + other.features,
             failed=max(self.failed, other.failed, len(failures)),
             failures=failures,
+            remarks=self.remarks.merged(other.remarks),
             rows=self.rows + other.rows,
             working_seconds=self.working_seconds + other.working_seconds,
             cpu_fallbacks=dict(Counter(self.cpu_fallbacks) | Counter(other.cpu_fallbacks)),
@@ -128,6 +130,7 @@ class Report:
         return replace(
             self,
             shots_found=finding.extracted,
+            remarks=self.remarks.merged(finding.remarks),
             moved=self.moved + moved,
             unchanged=self.unchanged - moved,
             startup_seconds=self.startup_seconds + finding.startup_seconds,
@@ -148,7 +151,7 @@ class Report:
         if self.cpu_fallbacks:
             causes = ", ".join(f"{cause} ({count:,})" for cause, count in Counter(self.cpu_fallbacks).most_common(3))
             text += f"; passed from NVDEC to the CPU: {causes}"
-        return (text or "nothing to do") + passed_over_summary(self.passed_over)
+        return (text or "nothing to do") + self.remarks.summary() + passed_over_summary(self.passed_over)
 
 
 class ProgressLine:
@@ -195,7 +198,8 @@ class Recorder:
     """Keeps the report on disk current, so that a job that is killed leaves one too."""
 
     def __init__(self, store: Store, report: Report, tally: Tally) -> None:
-        self._path = store.path / RUNS / f"{report.run}.json"
+        self._store = store
+        report.remarks = tally.remarks
         self._report = report
         self._tally = tally
         self._began = self._written = time.monotonic()
@@ -210,4 +214,8 @@ class Recorder:
         report, self._written = self._report, time.monotonic()
         report.found, report.unchanged, report.moved = self._tally.found, self._tally.unchanged, self._tally.moved
         report.status, report.seconds = status, self._written - self._began
-        self._path.publish(json.dumps(asdict(report), indent=2).encode())
+        save_report(self._store, report)
+
+
+def save_report(store: Store, report: Report) -> None:
+    (store.path / RUNS / f"{report.run}.json").publish(json.dumps(asdict(report), indent=2).encode())

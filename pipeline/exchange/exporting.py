@@ -11,7 +11,7 @@ import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.atomic import sync, sync_tree
 from framebank.pipeline.exchange.buckets import Write, export_to_bucket
-from framebank.pipeline.exchange.columns import described_columns
+from framebank.pipeline.exchange.columns import described_videos_and_columns
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.fingerprints import described_files, described_hints
 from framebank.pipeline.exchange.ownership import BlocksOf, replaceable_files
@@ -51,8 +51,8 @@ def export(
     item_count = 0
     description = {"made_by": f"framebank {framebank.__version__}", "feature": feature.name, "dim": feature.dim}
     description |= {"format": format, "pool": pool, "spec": feature.spec.to_dict()}
-    description |= described_columns(metadata) if format == "parquet" else {}
     selected = selected_ids(opened, ids, where, [feature])
+    description |= described_videos_and_columns(feature, selected, metadata, format)
     description |= described_hints(feature) | ({} if pool else described_files(feature, selected, format))
 
     def blocks(wanted: set[str] | None) -> Iterator[Block]:

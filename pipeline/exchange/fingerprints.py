@@ -20,13 +20,13 @@ from framebank.pipeline.store.store import read_label
 _FIELDS = ("id_digest", "size", "fingerprint", "sampled", "clip_start", "clip_end", "duration", "shots_digest")
 _RECORD = np.dtype([(name, ENTRY[name]) for name in _FIELDS])
 # Parquet's readers refuse a text of more than 100 MB in a file's metadata.
-_MAX_VIDEOS_IN_PARQUET = 500_000
+MAX_VIDEOS_IN_PARQUET = 500_000
 
 
 def described_files(feature: Feature, wanted: set[str] | None, format: str) -> Description:
     """Return the part of a description that `Fingerprints` reads. It is empty unless whole videos are exported."""
     numbers = np.arange(len(feature)) if wanted is None else _numbers_of(feature, wanted)
-    if feature.spec.imported or (numbers < 0).any() or (format == "parquet" and len(numbers) > _MAX_VIDEOS_IN_PARQUET):
+    if feature.spec.imported or (numbers < 0).any() or (format == "parquet" and len(numbers) > MAX_VIDEOS_IN_PARQUET):
         return {}
     records = np.zeros(len(numbers), _RECORD)
     for name in _FIELDS:

@@ -13,17 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.errors import FramebankError, UsageError
+from framebank.errors import FramebankError, UsageError, VideoError
 from framebank.extractors import registry
 from framebank.pipeline.exchange.buckets import downloaded
 from framebank.pipeline.exchange.columns import import_columns, passing_items
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.fingerprints import Fingerprints, imported_hints
 from framebank.pipeline.exchange.item_rows import Rate, item_rows
+from framebank.pipeline.exchange.matching import Match, Matcher
 from framebank.pipeline.exchange.ownership import has_rows_as_exported
 from framebank.pipeline.exchange.readers import ExportItem, read_export
+from framebank.pipeline.exchange.senders import SentVideos
 from framebank.pipeline.formats.conditions import Where
-from framebank.pipeline.steps.identities import StoredVideos
 from framebank.pipeline.store.bucket import BucketPath
 from framebank.pipeline.store.compaction import SHARD_BYTES, tidy
 from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest
@@ -31,7 +32,8 @@ from framebank.pipeline.store.feature import replacement_summary, some_of
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.paths import StrPath, bucket_path, require_writable
-from framebank.pipeline.store.receipts import restore_from_receipts
+from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.settling import settle
 from framebank.pipeline.store.shard import EncodedShard, encode_shard, publish_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
@@ -51,12 +53,13 @@ class Imported:
     """Each names a file and the cause."""
     replaced: list[str] = field(default_factory=list)
     """The ids whose stored rows gave way to other ones."""
+    remarks: Remarks = field(default_factory=Remarks)
 
     def summary(self) -> str:
         """Return the counts as one line for the user."""
         counts = f"{self.unchanged:,} already stored, {len(self.failures):,} failed"
         replaced = replacement_summary(len(self.replaced), self.replaced)
-        return f"imported {self.videos:,} videos with {self.rows:,} rows; {counts}{replaced}"
+        return f"imported {self.videos:,} videos with {self.rows:,} rows; {counts}{replaced}{self.remarks.summary()}"
 
 
 def import_features(
@@ -68,12 +71,14 @@ def import_features(
     offset: float | None = None,
     ids: Ids | None = None,
     where: Where = None,
+    restore: bool = False,
 ) -> Imported:
     """Store the rows of an export, or of a published feature set, under a model's name.
 
     An unchanged export of whole videos becomes the feature that it was, and other rows an imported feature.
     Where the file gives no times, row i spans `offset` + i / `fps` to the next; without `fps` they are unknown.
     A video that cannot be used is reported, and the rest are stored. If the whole cannot be read, nothing is.
+    A removed video is passed over, unless `restore` is set.
     """
     Sampling.from_options(fps, None, False)
     if offset is not None and (fps is None or not math.isfinite(offset)):
@@ -82,7 +87,7 @@ def import_features(
     if isinstance(target_store.path, BucketPath):
         require_writable(target_store.path)
     with downloaded(place) if place else nullcontext(Path(os.path.abspath(path))) as source:
-        return _import(_Origin(source, str(place or source)), target_store, model, fps, offset, ids, where)
+        return _import(_Origin(source, str(place or source)), target_store, model, fps, offset, ids, where, restore)
 
 
 class _Origin(NamedTuple):
@@ -104,6 +109,7 @@ def _import(
     offset: float | None,
     ids: Ids | None,
     where: Where,
+    restore: bool,
 ) -> Imported:
     source, path = origin
     sampling, result, run = Sampling.from_options(fps, None, False), Imported(), new_run_name()
@@ -114,7 +120,7 @@ def _import(
             yield item.video
 
     try:
-        wanted = read_ids(ids, ids_in_export)
+        named = wanted = read_ids(ids, ids_in_export)
         description, items = read_export(source, has_rate=fps is not None)
         if wanted is not None:
             items = (item for item in items if item.id in wanted or item.video in wanted)
@@ -127,28 +133,43 @@ def _import(
         label = _label(model, description, sampling, first.id != first.video, is_as_exported=bool(fingerprints))
         label = _with_stored_hints(label, target_store)
         staging_folder = _staging_folder(target_store)
+        settle(target_store)
+        matcher = Matcher(target_store, label.spec, run, restore, result.remarks)
+        generation, rate = target_store.new_generation(), Rate(fps, offset or 0.0)
+        importer = _Importer(matcher, generation, rate, result, origin, fingerprints, SentVideos(description))
         # A file with no name holds the shards until all is read, so a killed import leaves nothing behind.
         with tempfile.TemporaryFile(dir=staging_folder) as staging:
-            importer = _Importer(target_store, label.spec, fps, offset or 0.0, run, result, origin, fingerprints)
             shard_image_sizes = []
             for entries in importer.shards(itertools.chain([first], items)):
                 shard_image_sizes.append([staging.write(image) for image in encode_shard(label.spec, entries)])
             if missing := (wanted or set()) - importer.seen_ids:
                 raise FramebankError(f"{path}: lacks {some_of(missing)}")
-            if not result.videos + result.unchanged:
+            if not result.videos + result.unchanged + result.remarks.removed.count:
                 raise FramebankError(result.failures[0])
             feature = target_store.claim(label).reopened()
             if len(feature) and result.videos and feature.dim != importer.dim:
                 raise FramebankError(f"{path}: its rows have {importer.dim} values, and {feature.name}'s {feature.dim}")
+            # The columns go first, so that no filter meets a video without them.
+            import_columns(
+                source,
+                description,
+                target_store,
+                lambda video: importer.identity_of(video) if video in importer.seen_ids or named is None else None,
+                table=path,
+                run=run,
+                remarks=result.remarks,
+                overrules=restore and named is not None,
+            )
             staging.seek(0)
             for image_sizes in shard_image_sizes:
                 publish_shard(feature.folder, EncodedShard(*map(staging.read, image_sizes)), run)
-        import_columns(source, description, target_store, feature.reopened(), run)
     except FramebankError:
         raise
     except Exception as error:  # a damaged file fails in any layer of its reader
         raise FramebankError(f"{path}: cannot be imported: {error}") from error
     tidy(feature, run, others_too=True)
+    target_store.refresh()
+    settle(target_store)
     result.feature = feature.name
     return result
 
@@ -214,31 +235,34 @@ class _Importer:
 
     def __init__(
         self,
-        store: Store,
-        spec: FeatureSpec,
-        fps: float | None,
-        offset: float,
-        run: str,
+        matcher: Matcher,
+        generation: int,
+        rate: Rate,
         result: Imported,
         origin: _Origin,
         fingerprints: Fingerprints | None,
+        sent: SentVideos,
     ) -> None:
         """With `fingerprints`, the rows go into an extracted feature."""
-        self._origin, self._fingerprints = origin, fingerprints
+        self._matcher, self._origin, self._fingerprints, self._sent = matcher, origin, fingerprints, sent
         self.seen_ids: set[str] = set()
-        self._finished_videos: set[str] = set()
-        name = next((name for name, label in store.labels.items() if label.spec == spec), None)
-        self._lost = {entry.identity.id: entry for entry in restore_from_receipts(store, name, run)} if name else {}
-        self._extracted = StoredVideos(store.extracted_features if fingerprints else [])
-        self._stored = store[name] if name and len(store[name]) else None
-        card = registry.registered().get(spec.model)
+        self._identities: dict[str, Identity | None] = {}
+        self._spec, self._rate, self._result, self._generation = matcher.feature.spec, rate, result, generation
+        card = registry.registered().get(self._spec.model)
         self.dim: int | None = None
-        if self._stored:
-            self.dim = self._stored.dim
-        elif card and not spec.weights:  # weights from a path may be of another size
+        if len(matcher.feature):
+            self.dim = matcher.feature.dim
+        elif card and not self._spec.weights:  # weights from a path may be of another size
             self.dim = card.dim
-        self._spec, self._rate, self._result = spec, Rate(fps, offset), result
-        self._generation = store.new_generation()
+
+    def identity_of(self, video: str) -> Identity | None:
+        """Return the stored video that an id of the export is, unless it was refused or passed over.
+
+        That of an id which `where` has left out may have been stored while it passed.
+        """
+        return (
+            self._identities[video] if video in self._identities else self._matcher.stored_as(video, self._sent[video])
+        )
 
     def shards(self, items: Iterator[ExportItem]) -> Iterator[list[Entry]]:
         """Yield the entries of new and changed videos, in groups that each fit a shard."""
@@ -258,7 +282,7 @@ class _Importer:
         """Join a video's items into one entry. Return None if the video fails or is already stored."""
         parts, problems = [], []
         for item in items:
-            if video in self._finished_videos:
+            if video in self._identities:
                 raise FramebankError(f"{item.source}: the rows of {video!r} are not all together; sort them by id")
             self.seen_ids |= {item.id, video}
             try:
@@ -266,51 +290,32 @@ class _Importer:
                 self.dim = parts[-1].features.shape[1]
             except Exception as error:  # a damaged item fails in any layer of its reader, and costs one video
                 problems.append(f"{item.source}: {item.id}: {error}")
-        self._finished_videos.add(video)
+        self._identities[video] = None
         if problems:
             self._result.failures.append(self._origin.named_in(problems[0]))
             return None
         source = self._origin.named_in(item.source)
         rows = Rows.joined(sorted(parts, key=lambda part: np.nan_to_num(part.start[0])))
-        identity = Identity(video, digest(f"imported\0{video}"), self._generation)
+        identity, sent = Identity(video, 0, self._generation), self._sent[video]
         entry = Entry(Kind.ROWS, self._generation, identity, source, rows=rows, total_rows=len(rows.start))
         if self._fingerprints:
-            return self._reconciled(self._fingerprints.with_file(entry))
-        shots_digest = 0 if rows.shots is None else digest("\0".join(rows.shots))
-        state = FileState(fingerprint=rows.checksum())
-        return self._reconciled(replace(entry, state=state, shots_digest=shots_digest, duration=float(rows.end.max())))
-
-    def _reconciled(self, entry: Entry) -> Entry | None:
-        """Compare an entry with what is stored under its id, and return what is to be written, if anything."""
-        video = entry.identity.id
-        number = self._stored.number_of(video) if self._stored and video not in self._lost else None
-        stored = self._stored.location(number) if self._stored and number is not None else None
-        # An id is one video in all extracted features, so any of them may know it.
-        known = next(self._extracted.with_id(video), stored) or self._lost.get(video)
-        if stored and _is_same_content(stored, entry) and stored.shots_digest == entry.shots_digest:
-            self._result.unchanged += 1
+            entry = self._fingerprints.with_file(entry)
+        else:
+            shots_digest = 0 if rows.shots is None else digest("\0".join(rows.shots))
+            state = FileState(sent.size, fingerprint=rows.checksum())
+            entry = replace(entry, state=state, shots_digest=shots_digest, duration=float(rows.end.max()))
+        try:
+            match = self._matcher.match(entry, sent)
+        except VideoError as error:
+            self._result.failures.append(str(error))
             return None
-        if known:
-            is_same = _is_same_content(known, entry)
-            has_other_shots = stored is not None and stored.state.has_place and is_same
-            may_replace = known.source == entry.source or (video in self._lost and not self._fingerprints)
-            if has_other_shots or not (is_same or may_replace):
-                self._result.failures.append(f"{entry.source}: {video} is stored from {known.source}; remove it first")
-                return None
-            if stored and not is_same:
-                self._result.replaced.append(video)
-            entry = replace(entry, identity=known.identity)
-            if known.state.has_place:
-                entry = replace(entry, source=known.source, state=known.state)
-        self._result.videos += 1
-        self._result.rows += entry.total_rows
-        return entry
+        return match and self._counted(match)
 
-
-def _is_same_content(stored: Entry, new: Entry) -> bool:
-    """Tell whether two entries are about the same file or, in an imported feature, have the same rows."""
-    return (stored.state.size, stored.state.fingerprint, stored.clip) == (
-        new.state.size,
-        new.state.fingerprint,
-        new.clip,
-    )
+    def _counted(self, match: Match) -> Entry | None:
+        result, video = self._result, match.identity.id
+        self._identities[video] = match.identity
+        result.replaced += [video] if match.replaces else []
+        result.unchanged += match.entry is None
+        if match.entry:
+            result.videos, result.rows = result.videos + 1, result.rows + match.entry.total_rows
+        return match.entry

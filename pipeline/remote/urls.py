@@ -63,8 +63,7 @@ def without_secrets(location: str) -> str:
     kept = []
     for name, (written_name, equals, value) in zip(names, fields, strict=True):
         is_credential = bool(_CREDENTIAL.search(name))
-        is_signing = _SIGNING.fullmatch(name) or ("sig" in names and _SIGNING_BESIDE_SIG.fullmatch(name))
-        if is_signing or (is_credential and is_identified):
+        if is_signing_field(name, names) or (is_credential and is_identified):
             continue
         if not equals:
             kept.append(written_name if len(written_name) <= _LONGEST_PLAIN_VALUE else _digested(written_name))
@@ -72,6 +71,11 @@ def without_secrets(location: str) -> str:
         is_plain = len(value) <= _LONGEST_PLAIN_VALUE or (_IDENTIFYING.fullmatch(name) and "?" not in unquote(value))
         kept.append(f"{written_name}={value if is_plain and not is_credential and name != 'key' else _digested(value)}")
     return address + ("?" + "&".join(kept) if kept else "")
+
+
+def is_signing_field(name: str, names: list[str]) -> bool:
+    """Tell whether a query's field, among all its `names` in lower case, is one that signing a URL adds."""
+    return bool(_SIGNING.fullmatch(name) or ("sig" in names and _SIGNING_BESIDE_SIG.fullmatch(name)))
 
 
 def _digested(value: str) -> str:

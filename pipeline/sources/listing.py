@@ -150,9 +150,9 @@ class Sources:
     def _lines(self, manifest: str) -> Iterator[Source]:
         listed_in = without_secrets(manifest) if is_url(manifest) else os.path.abspath(manifest)
         with local_copy(manifest) if is_url(manifest) else nullcontext(Path(manifest)) as path:
-            for location, given_id, clip, metadata in read_manifest(path, self._warn_once):
+            for line, (location, given_id, clip, metadata) in enumerate(read_manifest(path, self._warn_once), start=1):
                 source = source_at(location, given_id, clip)
-                source.metadata, source.listed_in = (source.metadata or {}) | metadata, listed_in
+                source.metadata, source.listed_in, source.line = (source.metadata or {}) | metadata, listed_in, line
                 yield source
 
     def _warn_once(self, message: str) -> None:

@@ -3,9 +3,10 @@
 import functools
 import logging
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -26,6 +27,7 @@ _SHOT = {"shot": ("shotid", "shot", "id")}
 _VIDEO = {"video": ("videoid", "video", "file", "filename", "id")}
 _PER_VIDEO_SUFFIXES = (".tsv", ".csv")
 _SCENEDETECT_ENDING = "-Scenes"
+_NUMBERING = re.compile(r"(?i)(scene|shot)[ _]?(number|no\.?)")
 
 
 class Shot(NamedTuple):
@@ -41,6 +43,10 @@ def shots_digest(shots: list[Shot] | None) -> int:
 def qualified_shot_id(video: str, name: str | int) -> str:
     """Return the id of a shot whose name or number counts only within its video."""
     return f"shot{video}_{name}"
+
+
+class NoShots(VideoError):
+    """A table says nothing about a video."""
 
 
 class Shots(Protocol):
@@ -70,11 +76,12 @@ class ShotList:
         self._features = [feature for feature in stored if feature.spec.shots]
         self._files: dict[str, Path] = {}
         self._shots: dict[str, list[Shot]] = {}
+        self._unused_columns: set[str] = set()
         if path.is_dir():
             self._files = _tables_in(path)
         else:
             only_video = path.stem.removesuffix(_SCENEDETECT_ENDING)
-            self._shots = _read_shots(path, _VIDEO | _SHOT, only_video)
+            self._shots = _read_shots(path, _VIDEO | _SHOT, only_video, self._warn_of_columns)
             if only_video != path.stem and self._shots.keys() == {_key(only_video)}:
                 self._files, self._shots = {_key(only_video): path, _key(path.stem): path}, {}
         if not self._files and not self._shots:
@@ -93,11 +100,16 @@ class ShotList:
                 raise VideoError(str(error)) from error
             if shots:
                 return sorted(shot._replace(id=self._unique_id(shot.id, name, video)) for shot in shots)
-        raise VideoError(f"{self.path} has no shots for the video {video!r}")
+        raise NoShots(f"{self.path} has no shots for the video {video!r}; add them, or give --shots auto")
 
     def _listed(self, name: str) -> list[Shot]:
         file = self._files.get(_key(name))
-        return (_read_shots(file, _SHOT, name) if file else self._shots).get(_key(name), [])
+        return (_read_shots(file, _SHOT, name, self._warn_of_columns) if file else self._shots).get(_key(name), [])
+
+    def _warn_of_columns(self, path: Path, headings: Iterable[str]) -> None:
+        if unused := [heading for heading in headings if heading not in self._unused_columns]:
+            self._unused_columns.update(unused)
+            log.warning("%s: shots have no columns, so these are not kept: %s", path, ", ".join(map(repr, unused)))
 
     def _unique_id(self, shot: str, listed_as: str, video: str) -> str:
         if shot.startswith(qualified_shot_id(listed_as, "")):
@@ -127,6 +139,15 @@ class ShotList:
         return dict(videos)
 
 
+def shots_by_video(path: Path) -> dict[str, list[Shot]]:
+    """Read a table that `framebank shots` has written, keyed by each video's `listed_name`."""
+    return _read_shots(path, _VIDEO | _SHOT, "", lambda *_: None)
+
+
+def listed_name(video: str) -> str:
+    return _key(escape_formula(video))
+
+
 def _key(video: str) -> str:
     """Windows writes backslashes, macOS decomposes accents, and a table's cells lose the spaces around them."""
     return unicodedata.normalize("NFC", video.replace("\\", "/").strip())
@@ -143,12 +164,17 @@ def _table_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if name.lower().endswith(_PER_VIDEO_SUFFIXES))
 
 
-def _read_shots(path: Path, columns: Columns, only_video: str) -> dict[str, list[Shot]]:
+def _read_shots(
+    path: Path, columns: Columns, only_video: str, on_other_columns: Callable[[Path, Iterable[str]], None]
+) -> dict[str, list[Shot]]:
     """A table with no video column is about `only_video`."""
     shots: dict[str, dict[str, Shot]] = defaultdict(dict)
     # A shot needs both its ends, so a column that is not used is never one of them.
     spans = SpanReader(log.debug)
-    for record in read_table(path, columns, [], with_times=True):
+    for record in read_table(path, columns, [], with_times=True, with_others=True):
+        if not shots:
+            others = (heading for heading in record.others if heading not in record.times)
+            on_other_columns(path, (heading for heading in others if not _NUMBERING.fullmatch(heading.strip())))
         video = record.required("video") if "video" in record.values else only_video
         start, end = spans.read(record)
         if start is None or end is None or end < start:

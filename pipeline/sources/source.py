@@ -47,7 +47,9 @@ class Source(ABC):
     metadata: dict[str, str] | None = None
     """What is known of the video besides, as text by column. An empty text clears the column in the store."""
     listed_in: str = field(default="", kw_only=True)
-    """The manifest that `metadata` is from, if it is from one."""
+    """The manifest or archive that `metadata` is from, if it is from one."""
+    line: int = field(default=0, kw_only=True)
+    """Which of a manifest's rows this is, from 1, if it is from a manifest."""
 
     def __str__(self) -> str:
         return self.path

@@ -242,6 +242,6 @@ def _as_on_line(source: Source, line: Source, has_others: bool) -> Source:
         own = source.ids()[0]
         own = own if has_suffix(line.path, ARCHIVE_SUFFIXES) else posixpath.basename(own)
         source.given_id = f"{line.given_id}/{own}" if has_others else line.given_id
-    source.clip, source.listed_in = line.clip, line.listed_in
+    source.clip, source.listed_in, source.line = line.clip, line.listed_in, line.line
     source.metadata = (source.metadata or {}) | (line.metadata or {}) or line.metadata
     return source

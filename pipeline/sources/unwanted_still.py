@@ -19,7 +19,14 @@ class UnwantedStill(Source):
     @classmethod
     def of(cls, file: Source) -> "UnwantedStill":
         return cls(
-            file.path, file.name_at, file.given_id, file.clip, file.metadata, listed_in=file.listed_in, file=file
+            file.path,
+            file.name_at,
+            file.given_id,
+            file.clip,
+            file.metadata,
+            listed_in=file.listed_in,
+            line=file.line,
+            file=file,
         )
 
     def describe(self) -> FileInfo:

@@ -1,62 +1,76 @@
 """Gathering what a job's sources say about each video. A manifest may list one video on many rows."""
 
+import functools
 import itertools
 import json
-import re
+import operator
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from framebank.pipeline.formats.cells import values_in
-from framebank.pipeline.remote.urls import without_secrets
+from framebank.pipeline.remote.credentials import without_credentials
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.store.entries import digest
-from framebank.pipeline.store.metadata import Columns, Given
-
-_URL = re.compile(r'\b[a-z0-9]{2,10}://[^\s"<>\\]+', re.IGNORECASE)
+from framebank.pipeline.store.corrections import Columns, Line
+from framebank.pipeline.store.labelling import joined_cells
 
 
 class MetadataGatherer:
     """Keeps sources' metadata in a nameless database, which spills to a temporary file, until all are seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, generation: int) -> None:
+        self._generation = generation
+        self._table_numbers: dict[str, int] = {}
+        self._written_ns = functools.lru_cache(1024)(_written_ns)
         self._rows = sqlite3.connect("", check_same_thread=False)
-        self._rows.execute("CREATE TABLE rows (place INTEGER, content TEXT)")
+        self._rows.execute("CREATE TABLE rows (origin INTEGER, manifest INTEGER, line INTEGER, content TEXT)")
 
     def close(self) -> None:
         self._rows.close()
 
-    def add(self, videos: Iterable[str | None], sources: Iterable[Source]) -> None:
-        """Note each source's metadata. Its video's id may be None if another row of the same file and clip has it."""
+    def add(self, videos: Iterable[tuple[str | None, int]], sources: Iterable[Source]) -> None:
+        """Note each source's metadata, for the video with this id and origin.
+
+        The id is None where the job takes the video only if another of its rows says so.
+        """
         rows = (
-            (
-                digest(f"{source.path}\0{source.given_id}\0{source.clip}"),
-                json.dumps([video, source.listed_in or source.path, _without_secrets(source.metadata or {})]),
-            )
-            for video, source in zip(videos, sources, strict=True)
+            (origin, self._number_of(source), source.line, json.dumps([video, _table_of(source), cells_of(source)]))
+            for (video, origin), source in zip(videos, sources, strict=True)
         )
-        self._rows.executemany("INSERT INTO rows VALUES (?, ?)", rows)
+        self._rows.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
 
-    def __iter__(self) -> Iterator[Given]:
-        """Yield one `Given` for each video."""
-        ordered = self._rows.execute("SELECT place, content FROM rows ORDER BY place, rowid")
-        for _, rows in itertools.groupby(ordered, lambda row: row[0]):
-            videos, tables, all_columns = zip(*(json.loads(content) for _, content in rows), strict=True)
-            if video := next(filter(None, videos), None):
-                yield Given(video, _joined(all_columns), tables[0] if len(set(tables)) == 1 else "")
+    def __iter__(self) -> Iterator[list[Line]]:
+        """Yield for each video a line of each table that describes it."""
+        ordered = self._rows.execute("SELECT origin, line, content FROM rows ORDER BY origin, manifest, line, rowid")
+        for origin, group in itertools.groupby(ordered, operator.itemgetter(0)):
+            rows = [(number, *json.loads(content)) for _, number, content in group]
+            if video := next((row[1] for row in rows if row[1]), None):
+                tables = (list(rows) for _, rows in itertools.groupby(rows, operator.itemgetter(2)))
+                yield [self._line(video, origin, table_rows) for table_rows in tables]
+
+    def _line(self, video: str, origin: int, rows: list[tuple]) -> Line:
+        number, _, table, _ = rows[0]
+        cells = joined_cells([cells for *_, cells in rows])
+        return Line(video, origin, cells, table, self._generation, self._written_ns(table), is_whole=not number)
+
+    def _number_of(self, source: Source) -> int:
+        """Number the manifests in the order in which they are met."""
+        return self._table_numbers.setdefault(source.listed_in, len(self._table_numbers)) if source.line else -1
 
 
-def _without_secrets(columns: Columns) -> Columns:
-    """Take passwords and signatures out of any URL in the cells, such as a thumbnail's."""
-    return {name: _URL.sub(lambda url: without_secrets(url[0]), cell) for name, cell in columns.items()}
+def cells_of(source: Source) -> Columns:
+    """Return a source's metadata as it is stored: without the credentials in any URL, such as a thumbnail's."""
+    return {name: without_credentials(cell) for name, cell in (source.metadata or {}).items()}
 
 
-def _joined(rows: tuple[Columns, ...]) -> Columns:
-    """Make one row of a video's several. Cells that differ, such as its captions, become a JSON list."""
-    if len(rows) == 1:
-        return rows[0]
-    joined = {}
-    for name in dict.fromkeys(itertools.chain(*rows)):
-        cells = list(dict.fromkeys(row[name] for row in rows if row.get(name)))
-        values = [value for cell in cells for value in values_in(cell)]
-        joined[name] = json.dumps(values, ensure_ascii=False) if len(cells) > 1 else "".join(cells)
-    return joined
+def line_of(source: Source, video: str, origin: int, generation: int) -> Line:
+    """Return what one source says about its video."""
+    table = _table_of(source)
+    return Line(video, origin, cells_of(source), table, generation, _written_ns(table), is_whole=not source.line)
+
+
+def _table_of(source: Source) -> str:
+    return source.listed_in or source.path
+
+
+def _written_ns(table: str) -> int:
+    return os.stat(table).st_mtime_ns if os.path.isfile(table) else 0

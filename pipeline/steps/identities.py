@@ -17,10 +17,14 @@ from framebank.pipeline.sources.looking_up import looked_up
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.entries import Entry, Identity, digest
 from framebank.pipeline.store.feature import Feature, distinguished
+from framebank.pipeline.store.removals import Removals
 
 
 class AlreadyListed(Exception):
-    """The sources name this video twice."""
+    """The sources name the video with this origin twice."""
+
+    def __init__(self, origin: int) -> None:
+        self.origin = origin
 
 
 class StoredVideos:
@@ -37,6 +41,36 @@ class StoredVideos:
     def with_id(self, video: str) -> Iterator[Entry]:
         numbers = ((feature, feature.number_of(video)) for feature in self.features)
         return self._newest_entries([(feature, number) for feature, number in numbers if number is not None])
+
+    def at_place_of(self, source: Source) -> Iterator[Entry]:
+        """Yield the videos that were stored from this path, whether or not the file has changed."""
+        at_path = self.with_clip_and("source_digest", digest(source.path), source.clip)
+        if given := source.given_id:
+            yield from (known for known in self.with_id(given) if known.source == source.path)
+            # It may have lost its id to another video.
+            yield from (known for known in at_path if known.identity.id == distinguished(given, known.identity.origin))
+        else:
+            yield from at_path
+        if isinstance(source, FrameFolder):
+            # The rate is part of the stored path, and the same frames at another rate are still that video.
+            yield from (known for known in self._named_like(source) if source.has_frames_of(known.source))
+
+    def namesakes(self, content: Content) -> list[Entry]:
+        """Return the stored videos that have this file's id, size and clip. It may be one of them, or a copy."""
+        source, size = content.source, content.info.size
+        return [known for known in self._named_like(source) if (known.state.size, known.clip) == (size, source.clip)]
+
+    def recognise(self, source: Source) -> Entry | None:
+        """Return the stored video that a file is, or is a copy of."""
+        if (known := next(self.at_place_of(source), None)) or not any(self._named_like(source)):
+            return known
+        with suppress(OSError, VideoError):
+            content = Content(source)
+            return next((known for known in self.namesakes(content) if content.is_same_as(known.state)), None)
+        return None
+
+    def _named_like(self, source: Source) -> Iterator[Entry]:
+        return (known for name in source.ids() for known in self.with_id(name))
 
     def with_clip_and(self, field: str, value: int, clip: tuple[float, float]) -> Iterator[Entry]:
         """Look up by a field and the clip together, since a manifest can cut thousands of clips from one file."""
@@ -70,8 +104,9 @@ class Identities:
     `lost` has the entries of videos whose rows went missing with a shard; they get their identities back.
     """
 
-    def __init__(self, features: list[Feature], generation: int, lost: list[Entry]) -> None:
+    def __init__(self, features: list[Feature], generation: int, lost: list[Entry], removals: Removals) -> None:
         self.stored = StoredVideos(features)
+        self._removals = removals
         self._generation = generation
         self._lost_by_id = {entry.identity.id: entry.identity for entry in lost}
         self._lost_by_place = {(entry.source, entry.clip): entry.identity for entry in lost}
@@ -101,32 +136,12 @@ class Identities:
 
     def in_place(self, source: Source) -> Identity | None:
         """Claim the video that was stored from this path, whether or not the file has changed."""
-        candidates: Iterator[Entry]
-        if source.given_id:
-            candidates = (known for known in self.stored.with_id(source.given_id) if known.source == source.path)
-        else:
-            candidates = self.stored.with_clip_and("source_digest", digest(source.path), source.clip)
-        if isinstance(source, FrameFolder):
-            # The rate is part of the stored path, and the same frames at another rate are still that video.
-            named = (known for name in source.ids() for known in self.stored.with_id(name))
-            candidates = itertools.chain(candidates, (known for known in named if source.has_frames_of(known.source)))
-        for known in candidates:
+        for known in self.stored.at_place_of(source):
             if known.clip == source.clip and self.is_taken(known.identity.origin) and stored_file_exists(known):
-                raise AlreadyListed
+                raise AlreadyListed(known.identity.origin)
             if self.claim(known.identity, source):
                 return known.identity
         return None
-
-    def namesakes(self, content: Content) -> list[Entry]:
-        """Return the stored videos that have this file's id, size and clip. It may be one of them, or a copy."""
-        source, size = content.source, content.info.size
-        named = (known for name in source.ids() for known in self.stored.with_id(name))
-        return [known for known in named if (known.state.size, known.clip) == (size, source.clip)]
-
-    def original_of(self, source: Source) -> Identity | None:
-        """Return the identity of the stored video that this file is a copy of, without claiming it."""
-        content = Content(source)
-        return next((known.identity for known in self.namesakes(content) if content.is_same_as(known.state)), None)
 
     def may_be_renamed(self, content: Content) -> bool:
         """Tell, without reading the file, whether a stored video of its size has lost its file.
@@ -148,12 +163,14 @@ class Identities:
                     return identity
         return None
 
-    def new(self, source: Source) -> Identity:
-        """Claim the best id that no other video has."""
+    def new(self, source: Source, removed: Identity | None = None) -> Identity:
+        """Claim the best id that no other video has. A video that was `removed` gets its origin and id back."""
         origin, names = self.new_origin(source), source.ids()
         if self.is_taken(origin):
-            raise AlreadyListed
-        if (lost := self._lost_identity(source)) and self.claim(lost, source):
+            raise AlreadyListed(origin)
+        if removed and (self._is_claimed_by(removed.origin, source) or not self.is_taken(removed.origin)):
+            origin, names = removed.origin, names if source.given_id else [removed.id, *names]
+        elif (lost := self._lost_identity(source)) and self.claim(lost, source):
             return lost
         for name in names if source.given_id else [*names, distinguished(names[0], origin)]:
             identity = Identity(name, origin, self._generation)
@@ -165,27 +182,35 @@ class Identities:
     def unplaced(self, source: Source) -> Identity:
         """Return an identity to record a failure under, without claiming an id."""
         identity = Identity(source.ids()[0], self.new_origin(source), self._generation)
-        claimed = self._claims.execute("INSERT OR IGNORE INTO claims VALUES (?, NULL, NULL)", (identity.origin,))
-        if not claimed.rowcount:
-            raise AlreadyListed
+        self.meet(identity.origin)
         return identity
 
+    def meet(self, origin: int) -> None:
+        """Note a video that gets no id in this job, so that it is counted once."""
+        if not self._claims.execute("INSERT OR IGNORE INTO claims VALUES (?, NULL, NULL)", (origin,)).rowcount:
+            raise AlreadyListed(origin)
+
     def new_origin(self, source: Source) -> int:
-        """Return an origin that is the same for every writer that sees this file, and that no stored video has."""
-        text = f"{source.path}\0{source.given_id}\0{source.clip}"
-        origins = (digest(text, attempt) for attempt in itertools.count())
-        return next(origin for origin in origins if not any(self.stored.holders(origin)))
+        """Return an origin that is the same for every writer that sees this file, and that no other video has had."""
+        origins = origins_for(source.path, source.given_id, source.clip)
+        return next(
+            origin for origin in origins if not any(self.stored.holders(origin)) and not self._removals.has(origin)
+        )
 
     def claim(self, identity: Identity, source: Source) -> bool:
         """Give the identity to this source, and return False if another source has it."""
         if self._is_unchanged(identity.origin):
             return False
-        values = (identity.origin, digest(identity.id), digest(f"{source.path}\0{source.clip}"))
+        values = (identity.origin, digest(identity.id), _place_digest(source))
         if self._claims.execute("INSERT OR IGNORE INTO claims VALUES (?, ?, ?)", values).rowcount:
             return True
-        if self._claims.execute("SELECT 1 FROM claims WHERE origin = ? AND source = ?", values[::2]).fetchone():
-            raise AlreadyListed
+        if self._is_claimed_by(identity.origin, source):
+            raise AlreadyListed(identity.origin)
         return False
+
+    def _is_claimed_by(self, origin: int, source: Source) -> bool:
+        query = "SELECT 1 FROM claims WHERE origin = ? AND source = ?"
+        return bool(self._claims.execute(query, (origin, _place_digest(source))).fetchone())
 
     def _is_unchanged(self, origin: int) -> bool:
         return any(self._unchanged[feature.name][number] for feature, number in self.stored.holders(origin))
@@ -213,6 +238,11 @@ class Identities:
         return vanished
 
 
+def origins_for(path: str, given_id: str | None, clip: tuple[float, float]) -> Iterator[int]:
+    """Yield the origins that a source may get, the best first."""
+    return (digest(f"{path}\0{given_id}\0{clip}", attempt) for attempt in itertools.count())
+
+
 def stored_file_exists(known: Entry) -> bool:
     """Tell whether the stored path still holds the stored content. If that cannot be checked, it may."""
     if not known.state.has_place:
@@ -223,6 +253,10 @@ def stored_file_exists(known: Entry) -> bool:
         return False
     except OSError:
         return True
+
+
+def _place_digest(source: Source) -> int:
+    return digest(f"{source.path}\0{source.clip}")
 
 
 def _generation(video: tuple[Feature, int]) -> int:

@@ -1,15 +1,16 @@
-"""Writing the entries that have no rows: moves, metadata, failures, and failures forgotten. Only the driver does."""
+"""Writing the entries that have no rows: moves, metadata and failures. Only the driver does."""
 
 import functools
+import json
 import threading
 import time
 from collections import defaultdict
 
 from framebank.pipeline.steps.task import Task
-from framebank.pipeline.store import metadata
 from framebank.pipeline.store.entries import Entry, Kind
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Label, Store
 
 _MAX_WAITING = 50_000
@@ -39,12 +40,14 @@ class Journal:
 
     @functools.cached_property
     def _metadata_feature(self) -> Feature:
-        return self._store.claim(Label(metadata.SPEC))
+        return self._store.claim(Label(COLUMNS))
 
     def add_failure(self, task: Task, error: str) -> None:
+        source = task.source
+        details = json.dumps({"listed_in": source.listed_in}) if source.line else ""
         for step_number, missing in task.missing.items():
             entry = Entry(
-                Kind.FAILED, missing.generation, task.identity, task.source.path, task.source.clip, error=error
+                Kind.FAILED, missing.generation, task.identity, source.path, source.clip, error=error, details=details
             )
             self.add(self._features[step_number], entry)
 

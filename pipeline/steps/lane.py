@@ -30,7 +30,7 @@ from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.shots import shots_digest
 from framebank.pipeline.steps.collector import RowBuffer
 from framebank.pipeline.steps.messages import Decoded, Failed, Split
-from framebank.pipeline.steps.sampling import plan_rows
+from framebank.pipeline.steps.sampling import check_shots_fit, plan_rows
 from framebank.pipeline.steps.scanning import scanned
 from framebank.pipeline.steps.step import Scan
 from framebank.pipeline.steps.task import Piece, Task
@@ -156,15 +156,17 @@ class Lane:
 
     def _plan(self, task: Task, step_number: int, timeline: Timeline, state: FileState) -> RowBuffer:
         """Work out a step's rows for this video, and which of them this task has to make."""
-        source, (generation, shots, already_stored) = task.source, task.missing[step_number]
+        source, (generation, shots, already_stored, shots_made_for) = task.source, task.missing[step_number]
         sampling, segment, _ = self._steps[step_number]
+        duration = timeline.shown_seconds(*source.clip)
+        if shots_made_for:
+            check_shots_fit(*shots_made_for, duration)
         plan = plan_rows(timeline, sampling, segment, source.clip, shots)
         is_todo = np.ones(len(plan.start), bool)
         if task.piece:
             is_todo = (plan.frames[:, 0] >= task.piece.first_frame) & (plan.frames[:, 0] < task.piece.stop_frame)
         for first, stop in already_stored:
             is_todo[first:stop] = False
-        duration = timeline.shown_seconds(*source.clip)
         entry = Entry(
             Kind.ROWS, generation, task.identity, source.path, source.clip, state, shots_digest(shots), duration
         )

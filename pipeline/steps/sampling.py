@@ -18,6 +18,7 @@ from framebank.pipeline.store.spec import Sampling
 _SLIVER_SECONDS = 0.002
 # Other tools measure a video a little differently. A shot that misses it by more is another video's.
 _OVERRUN_SECONDS = 1.0
+SAME_LENGTH_SECONDS = 0.25
 
 
 class RowPlan(NamedTuple):
@@ -55,6 +56,15 @@ def plan_rows(
         raise VideoError("none of its shots lies within the clip")
     start, end, frames = (np.concatenate(column) for column in zip(*parts, strict=True))
     return RowPlan(start, end, frames, np.repeat(np.array(shot_ids, object), [len(part[0]) for part in parts]))
+
+
+def check_shots_fit(table: str, earlier_duration: float, duration: float) -> None:
+    """Refuse the shots of a file's earlier content, unless it was as long, as it is if the file was encoded anew."""
+    if abs(duration - earlier_duration) > SAME_LENGTH_SECONDS:
+        raise VideoError(
+            f"it now lasts {duration:.2f} s, and {table} still has the shots of when it lasted "
+            f"{earlier_duration:.2f} s; correct them, or give --shots auto, or --redo if they fit"
+        )
 
 
 def _clamp_to_video(

@@ -17,14 +17,15 @@ from framebank.errors import VideoError
 from framebank.pipeline.sources.shots import Shot, qualified_shot_id
 from framebank.pipeline.steps.step import Scan, Step
 from framebank.pipeline.store.entries import Rows
-from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
+from framebank.pipeline.store.store import Store
 
 if TYPE_CHECKING:
     import torch
 
+FINDING = "shots"
 # It stands where a model's digest would. A detector that finds other boundaries needs a new one.
-_DETECTOR_VERSION = "1"
+_DETECTOR_VERSION = "2"
 _SHORTEST_SHOT_SECONDS = 0.06
 _BOUNDARIES_PER_ROW = 16
 _BASE = 2048
@@ -32,7 +33,7 @@ _BASE = 2048
 
 @dataclass(frozen=True)
 class ShotFinding(Step):
-    spec: FeatureSpec = FeatureSpec("auto", _DETECTOR_VERSION, Sampling("fps", 0.5), step="shots")  # noqa: RUF009
+    spec: FeatureSpec = FeatureSpec("auto", _DETECTOR_VERSION, Sampling("fps", 0.5), step=FINDING)  # noqa: RUF009
 
     def load(self, device: torch.device) -> Scan:
         from framebank.pipeline.shots.detector import CONTEXT_SECONDS
@@ -44,15 +45,23 @@ class ShotFinding(Step):
 
 
 class FoundShots:
-    """The shots that `ShotFinding` has stored in a feature.
+    """The shots that `ShotFinding` has put into a store.
 
     With `may_lack`, as in a dry run, a video whose shots are still to be found has none.
     """
 
-    def __init__(self, feature: Feature, may_lack: bool = False) -> None:
-        self._feature = feature
+    def __init__(self, store: Store, may_lack: bool = False) -> None:
+        self._feature = feature = store.with_spec(ShotFinding.spec)
+        self._all_versions = [store[name] for name, label in store.all_labels.items() if label.spec.step == FINDING]
         self._may_lack = may_lack
         self._errors = {(entry.identity.id, entry.source): entry.error for entry in feature.failures()}
+
+    def by_any_version(self, video: str) -> list[list[Shot]]:
+        """Return the shots that each version of the detector has found in a video."""
+        return [shots_in(feature[video], video) for feature in self._all_versions if video in feature]
+
+    def has_failed(self, video: str, source: str) -> bool:
+        return (video, source) in self._errors
 
     def of(self, video: str, source: str) -> list[Shot]:
         # Shots that are stored beside a failure may be those of a file that has been replaced.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from framebank.extractors.base import Preprocess, Segment
@@ -80,3 +80,29 @@ class Step(ABC):
     def on_this_node(self) -> Step:
         """Return the step with this machine's paths to its files, or raise FramebankError if they are not here."""
         return self
+
+
+class PerShot(Step):
+    """Another step, with each shot sampled like a video."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self.spec = replace(step.spec, shots=True)
+
+    def load(self, device: torch.device) -> Computation | Scan:
+        return self._step.load(device)
+
+    def label(self) -> Label:
+        return replace(self._step.label(), spec=self.spec)
+
+    def computation_key(self) -> Hashable:
+        return self._step.computation_key()
+
+    def memory_bytes(self) -> int:
+        return self._step.memory_bytes()
+
+    def needs_cpu(self) -> bool:
+        return self._step.needs_cpu()
+
+    def on_this_node(self) -> Step:
+        return PerShot(self._step.on_this_node())

@@ -19,6 +19,8 @@ class MissingRows(NamedTuple):
     shots: list[Shot] | None = None
     already_stored: tuple[tuple[int, int], ...] = ()
     """Ranges of row numbers that an interrupted job left under this generation."""
+    shots_made_for: tuple[str, float] | None = None
+    """If the shots were a table's for the file's earlier content too: the table, and that content's duration."""
 
 
 class Piece(NamedTuple):

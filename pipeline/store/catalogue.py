@@ -120,7 +120,8 @@ class Catalogue:
         """Of videos with one id, the earliest claim keeps it. A later one is renamed, or hidden if it is a copy."""
         entries, heads = self.entries, self.heads
         self.renamed, self.twins = np.zeros(len(heads), bool), heads[:0]
-        ids = entries["id_digest"][heads]
+        # Entries without rows, such as those of columns, are about a video and are none, so they claim no id.
+        ids = np.where(entries["total_rows"][heads] > 0, entries["id_digest"][heads], self.origins)
         if _differs_from_previous(np.sort(ids)).all():
             return
         order = np.lexsort((self.origins, entries["claimed"][heads], ids))

@@ -33,7 +33,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.listing import announce_deletions, writer_outranking
 from framebank.pipeline.store.paths import StorePath, StrPath
 from framebank.pipeline.store.receipts import update_receipts
-from framebank.pipeline.store.reconciling import settle_ids
+from framebank.pipeline.store.settling import settle
 from framebank.pipeline.store.shard import RECEIPTS, Shard, receipt_path, write_shard
 from framebank.pipeline.store.store import Store
 
@@ -47,7 +47,7 @@ def compact(store: StrPath | StorePath, *, model: str | None = None) -> tuple[in
     """Merge small shards, and free the space of removed and replaced videos. Return the shards before and after."""
     opened = Store(store)
     if model is None:
-        settle_ids(opened)
+        settle(opened)
     features = [opened.feature(model)] if model else opened.all_features
     for feature in features:
         needed, bounds = _needed(feature), feature.shard_bounds

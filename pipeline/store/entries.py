@@ -1,11 +1,12 @@
 """The records in a shard: each entry says one thing about one video."""
 
+import json
 import math
 import secrets
 import time
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -32,7 +33,7 @@ class Identity(NamedTuple):
     origin: int
     """A number that is the same in every entry about this video, through moves and changes, in every feature."""
     claimed: int
-    """The generation that gave it its id. If two writers give one id to two videos, the earlier keeps it."""
+    """The generation that gave it its id, or its time of arrival. Of two videos with one id, the earlier keeps it."""
 
 
 class FileState(NamedTuple):
@@ -110,6 +111,11 @@ class Entry:
     error: str = ""
     metadata: str = ""
     """A JSON object of the user's columns, or empty."""
+    details: str = ""
+    """A JSON object of whatever else this kind of entry needs, or empty."""
+
+    def detail(self, key: str, default: Any = None) -> Any:
+        return json.loads(self.details or "{}").get(key, default)
 
 
 # Numbers only, so that millions of entries load and sort without making a string.

@@ -159,9 +159,19 @@ class Feature:
         """Return each video's id, or None if it has been removed and compacted away since the snapshot."""
         return self._despite_compaction(Feature._ids_of, numbers)
 
-    def metadata_of(self, numbers: Iterable[int]) -> list[str | None]:
-        """Return the `metadata` text of each video's first entry, or None as `ids_of` does."""
-        return self._despite_compaction(lambda now, found: now.texts_at("metadata", now.heads[found]), numbers)
+    def texts_of(self, dataset: str, numbers: Iterable[int]) -> list[str | None]:
+        """Return the text that one of `TEXT_DATASETS` has for each video's first entry, or None as `ids_of` does."""
+        return self._despite_compaction(lambda now, found: now.texts_at(dataset, now.heads[found]), numbers)
+
+    def numbers_of_ids(self, id_digests: np.ndarray) -> np.ndarray:
+        """Return the number of the video that is read under each of these digests of ids, or -1."""
+        values, numbers = self._index_of_read_ids if self.catalogue.renamed.any() else self.index("id_digest")
+        return np.append(numbers, -1)[positions_in(values, id_digests)]
+
+    @functools.cached_property
+    def _index_of_read_ids(self) -> tuple[np.ndarray, np.ndarray]:
+        digests = self.id_digests()
+        return np.sort(digests), np.argsort(digests)
 
     def number_of(self, video: str) -> int | None:
         """Return the number of the video with this id, or None if there is none."""
@@ -188,7 +198,11 @@ class Feature:
 
     def location(self, number: int) -> Entry | None:
         """Return the newest entry about a video, which says where its file is. It has no rows."""
-        return self._despite_compaction(Feature._locations, [number])[0]
+        return self.locations([number])[0]
+
+    def locations(self, numbers: Iterable[int]) -> list[Entry | None]:
+        """Return the `location` of each of these videos."""
+        return self._despite_compaction(Feature._locations, numbers)
 
     def entry_at(self, position: int, rows: Rows | None = None) -> Entry:
         """Return the entry at this position in `entries`, with `rows` attached."""
@@ -374,15 +388,18 @@ def distinguished(video: str, origin: int) -> str:
 
 def some_of(ids: Iterable[Any], limit: int = 5) -> str:
     """Count ids and name the first few, for a message."""
-    names = sorted(map(str, ids))
-    shown = ", ".join(names[:limit]) + (", ..." if len(names) > limit else "")
-    return f"{len(names):,} of the ids: {shown}"
+    names = list(map(str, ids))
+    return f"{len(names):,} of the ids: {first_of(names, len(names), limit)}"
+
+
+def first_of(names: Iterable[str], count: int, limit: int = 5) -> str:
+    """Name the first few of `count` things, for a message."""
+    return ", ".join(sorted(names)[:limit]) + (", ..." if count > limit else "")
 
 
 def replacement_summary(count: int, ids: list[str]) -> str:
     """Return the clause of a summary line that counts and names replaced videos, or nothing if there are none."""
-    shown = ", ".join(sorted(ids)[:5]) + (", ..." if count > 5 else "")
-    return f"; {count:,} replaced the rows of other content ({shown})" if count else ""
+    return f"; {count:,} replaced the rows of other content ({first_of(ids, count)})" if count else ""
 
 
 def _stitched(parts: list[tuple[int, Rows]]) -> Rows:

@@ -38,7 +38,7 @@ def described(store: Store, wanted: Collection[str] | None) -> dict[str, Any]:
                 failed.setdefault(entry.identity.origin, record)["features"].append(feature.name)
     return {
         "features": [_describe(feature, wanted) for feature in features],
-        "steps": [_describe(feature, wanted) for feature in store.all_features if feature not in features],
+        "steps": [_describe(feature, wanted) for feature in store.video_features() if feature not in features],
         "failed": sorted(failed.values(), key=lambda record: record["source"]),
     }
 

@@ -1,97 +1,141 @@
-"""Users' columns about their videos, such as a manifest's labels and captions.
+"""Reading users' columns about their videos, such as a manifest's labels and captions.
 
-They belong to an id and not to a feature, so they have a folder of their own, whose entries hold no rows. Being
-entries, they are replaced, removed, compacted and verified as rows are.
+They belong to a video's origin, and not to its id or to a feature, so they have a folder of their own. Its entries hold
+no rows, and have the video's origin as `claimed`. They are replaced, removed, compacted and verified as rows are.
 """
 
+import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, digest
-from framebank.pipeline.store.spec import FeatureSpec, Sampling
+from framebank.pipeline.store.blocks import runs
+from framebank.pipeline.store.corrections import Columns, History, newest_cells
+from framebank.pipeline.store.entries import Entry, Identity, Kind, digest
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.videos import digests_of, origins_of, video_ids
 
-SPEC = FeatureSpec("columns", "", Sampling("rows"), imported=True, step="metadata")
-_VIDEOS_AT_ONCE = 4096
-
-Columns = dict[str, str]
-"""A video's cells as text, by column."""
-
-
-class Given(NamedTuple):
-    """What one table, such as a manifest, says about one video."""
-
-    video: str
-    columns: Mapping[str, str]
-    table: str
-    """Empty if several tables have had a say."""
+VIDEOS_AT_ONCE = 4096
 
 
 class Metadata:
     """A snapshot of a store's metadata. It is false if there is none."""
 
-    def __init__(self, store: Store) -> None:
-        name = next((name for name, label in store.all_labels.items() if label.spec == SPEC), None)
-        self._feature = store[name] if name else None
+    def __init__(self, store: Store, feature: Feature | None = None) -> None:
+        """`feature` is a newer snapshot of the columns' folder than the store's."""
+        self._store = store
+        self.feature = feature or store.with_spec(COLUMNS)
 
     def __bool__(self) -> bool:
-        return self._feature is not None and len(self._feature) > 0
+        return len(self.feature) > 0
 
     def __iter__(self) -> Iterator[tuple[str, Columns]]:
-        """Yield the id and columns of each video that has an entry."""
-        if not (feature := self._feature):
-            return
-        numbers = feature.sorted_by_disk_position(np.arange(len(feature)))
-        for first in range(0, len(numbers), _VIDEOS_AT_ONCE):
-            group = numbers[first : first + _VIDEOS_AT_ONCE]
-            for video, text in zip(feature.ids_of(group), feature.metadata_of(group), strict=True):
-                if video is not None and text:
-                    yield video, json.loads(text)
+        """Yield the id and columns of each video, stored or failed, that has any."""
+        videos = iter(video_ids(self._store) if self else ())
+        while group := list(itertools.islice(videos, VIDEOS_AT_ONCE)):
+            yield from (row for row in zip(group, self.of(group), strict=True) if row[1])
 
     def of(self, videos: Iterable[str]) -> list[Columns]:
-        """Return each video's columns, without the empty ones."""
-        numbers = self._numbers(videos)
-        texts = iter(self._feature.metadata_of(numbers[numbers >= 0]) if self._feature else ())
-        return [json.loads(next(texts) or "{}") if number >= 0 else {} for number in numbers.tolist()]
+        """Return each video's columns, without the cleared ones."""
+        groups = self.entries_of_ids(videos)
+        texts = iter(self.feature.texts_of("metadata", itertools.chain.from_iterable(groups)))
+        found = []
+        for numbers in groups:
+            parts = [json.loads(next(texts) or "{}") for _ in numbers]
+            cells = parts[0] if len(parts) == 1 else {name: text for part in parts for name, text in part.items()}
+            # Only where tables disagree do the cells' generations have to be read.
+            if len(parts) > 1 and any(part.items() - cells.items() for part in parts):
+                cells = {name: cell.text for name, cell in newest_cells(self.histories(numbers)).items()}
+            found.append(cells if all(cells.values()) else {name: text for name, text in cells.items() if text})
+        return found
 
     def column_names(self) -> list[str]:
-        """Return the columns that any video has, in the order of their first appearance."""
-        return list(dict.fromkeys(name for _, columns in self for name in columns))
+        """Return the columns that any video has, or had before they were cleared or it was removed."""
+        removals = self._store.with_spec(REMOVALS)
+        details = dict.fromkeys(removals.texts_of("details", range(len(removals))))
+        removed = (name for text in details for name in json.loads(text or "{}").get("columns", ()))
+        return list(dict.fromkeys([*self._names_in(np.argsort(self.feature.heads).tolist()), *removed]))
 
-    def updates(self, givens: Iterable[Given], generation: int) -> Iterator[Entry]:
-        """Yield an entry for each video whose columns change.
+    def names_among(self, videos: Iterable[str]) -> list[str]:
+        """Return the columns that these videos have, or had before they were cleared."""
+        return self._names_in(itertools.chain.from_iterable(self.entries_of_ids(videos)))
 
-        A table replaces the columns of a video that it alone has described, and otherwise adds to them.
-        """
-        for given, number in self._numbered(iter(givens)):
-            # This spares a rerun from reading any text.
-            fingerprint = digest(json.dumps([given.table, given.columns]))
-            stored = None
-            if number >= 0 and (feature := self._feature):
-                if feature.entries["fingerprint"][feature.heads[number]] == fingerprint:
-                    continue
-                stored = feature.location(number)
-            before: Columns = json.loads(stored.metadata) if stored else {}
-            kept = {} if stored and stored.source == given.table != "" else before
-            after = {name: text for name, text in {**kept, **given.columns}.items() if text}
-            if after != before:
-                only_table = given.table if after.keys() <= given.columns.keys() else ""
-                identity = Identity(given.video, digest(given.video), 0)
-                state = FileState(fingerprint=fingerprint)
-                yield Entry(Kind.ROWS, generation, identity, only_table, state=state, metadata=json.dumps(after))
+    def entries_of_ids(self, videos: Iterable[str]) -> list[list[int]]:
+        """Return for each id the numbers of the entries that hold its video's columns, the oldest first."""
+        id_digests = digests_of(videos)
+        if not self:
+            return [[] for _ in id_digests]
+        return self.entries_of(origins_of(self._store, id_digests), id_digests)
 
-    def _numbered(self, givens: Iterator[Given]) -> Iterator[tuple[Given, int]]:
-        while group := list(itertools.islice(givens, _VIDEOS_AT_ONCE)):
-            yield from zip(group, self._numbers(given.video for given in group).tolist(), strict=True)
+    def entries_of(self, origins: np.ndarray, id_digests: np.ndarray) -> list[list[int]]:
+        """Do as `entries_of_ids` for videos whose origins are known. The origin -1 is that of no video."""
+        groups = self._with_aliases(origins)
+        for position, number in enumerate(self.feature.numbers_of_origins(id_digests).tolist()):
+            # Format 2 kept columns under the digest of the id. They are read so until a writer migrates them.
+            if number >= 0 and origins[position] >= 0:
+                groups[position].insert(0, number)
+        return groups
 
-    def _numbers(self, videos: Iterable[str]) -> np.ndarray:
-        """Return each video's number in the folder, or -1."""
-        origins = np.array([digest(video) for video in videos], np.int64)
-        return self._feature.numbers_of_origins(origins) if self._feature else np.full(len(origins), -1)
+    def histories(self, numbers: Iterable[int]) -> list[History]:
+        """Read the entries with these numbers in full."""
+        return [History.of(entry) for entry in self.feature.locations(numbers) if entry]
+
+    def last_line(self, number: int) -> int:
+        """Return the fingerprint of the line that an entry was written for, if all of its cells were taken."""
+        return int(self.feature.entries["fingerprint"][self.feature.heads[number]])
+
+    def aliases_of(self, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the origins that are the same video as one of these, and for each the position of that one."""
+        return _look_up(*self._aliases, origins)
+
+    def _names_in(self, numbers: Iterable[int]) -> list[str]:
+        texts = dict.fromkeys(self.feature.texts_of("metadata", numbers))
+        return list({name: None for text in texts for name in json.loads(text or "{}")})
+
+    def _with_aliases(self, origins: np.ndarray) -> list[list[int]]:
+        aliases, alias_positions = self.aliases_of(origins)
+        numbers, positions = _look_up(*self._entries_by_origin, np.concatenate([origins, aliases]))
+        positions = np.concatenate([np.arange(len(origins)), alias_positions])[positions]
+        groups: list[list[int]] = [[] for _ in origins]
+        order = np.argsort(self.feature.generations[numbers], kind="stable")
+        for position, number in zip(positions[order].tolist(), numbers[order].tolist(), strict=True):
+            groups[position].append(number)
+        return groups
+
+    @functools.cached_property
+    def _entries_by_origin(self) -> tuple[np.ndarray, np.ndarray]:
+        origins, numbers = self.feature.index("claimed")
+        if not len(self._aliases[0]):
+            return origins, numbers
+        holds_cells = self.feature.entries["shots_digest"][self.feature.heads[numbers]] == 0
+        return origins[holds_cells], numbers[holds_cells]
+
+    @functools.cached_property
+    def _aliases(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each origin that has an alias, sorted, and the alias."""
+        others, numbers = self.feature.index("shots_digest")
+        first = others.searchsorted(0, "right")
+        ones = self.feature.entries["claimed"][self.feature.heads[numbers[first:]]]
+        origins, aliases = np.concatenate([ones, others[first:]]), np.concatenate([others[first:], ones])
+        order = np.argsort(origins)
+        return origins[order], aliases[order]
+
+
+def alias_entry(video: str, origin: int, other: int, generation: int) -> Entry:
+    """Return the entry which says that two origins are one video, and so share their columns."""
+    origin, other = sorted((origin, other))
+    return Entry(Kind.ROWS, generation, Identity(video, digest(str(other), origin), origin), "", shots_digest=other)
+
+
+def _look_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values of all sorted `keys` that are wanted, and for each the position in `wanted`."""
+    firsts = keys.searchsorted(wanted)
+    counts = keys.searchsorted(wanted, "right") - firsts
+    return values[runs(firsts, counts)], np.repeat(np.arange(len(wanted)), counts)
 
 
 def headings_beside(taken: Iterable[str], columns: Iterable[str]) -> list[str]:

@@ -54,14 +54,14 @@ def lost_entries(feature: Feature) -> list[Entry]:
 
 
 def restore_from_receipts(store: Store, feature_name: str, writer: str) -> list[Entry]:
-    """Write lost removals and moves again, which receipts hold in full, and return the entries whose rows are lost."""
+    """Write the lost entries without rows again, which receipts hold in full, and return those whose rows are lost."""
     feature = store[feature_name]
     lost = lost_entries(feature)
-    if restorable := [entry for entry in lost if entry.kind != Kind.ROWS]:
+    if restorable := [entry for entry in lost if not entry.total_rows]:
         write_shard(feature.folder, feature.spec, restorable, writer)
         store.refresh()
     moved_to = {entry.identity.origin: entry.source for entry in lost if entry.kind == Kind.MOVED}
-    with_rows = (entry for entry in lost if entry.kind == Kind.ROWS)
+    with_rows = (entry for entry in lost if entry.total_rows)
     return [replace(entry, source=moved_to.get(entry.identity.origin, entry.source)) for entry in with_rows]
 
 

@@ -23,15 +23,20 @@ log = logging.getLogger("framebank")
 def misnamed_videos(store: Store) -> list[tuple[Feature, dict[int, Identity]]]:
     """Find videos that are stored under another id than the whole store gives them.
 
-    Return the features that have some, each with the right identity per video number. Claims are granted from the
-    earliest on, if both the id and the video are still free. A video that is left over gets its origin appended.
+    Return the features that have some, each with the right identity per video number. An imported feature is looked at
+    alone, since its videos may be those of another feature under other origins.
     """
-    features = store.extracted_features
+    groups = [store.extracted_features, *([feature] for feature in store.features if feature.spec.imported)]
     try:
-        claims = sorted(_contested_claims(features), key=lambda claim: _precedence(claim[0]))
+        return [misnamed for features in groups for misnamed in _misnamed_among(features)]
     except FileNotFoundError:
         store.refresh()
         return misnamed_videos(store)
+
+
+def _misnamed_among(features: list[Feature]) -> list[tuple[Feature, dict[int, Identity]]]:
+    """Grant claims from the earliest on, if both id and video are free. A video left over gets its origin appended."""
+    claims = sorted(_contested_claims(features), key=lambda claim: _precedence(claim[0]))
     granted: dict[int, Identity] = {}
     taken_ids: set[str] = set()
     for identity, _, _ in claims:
@@ -50,13 +55,18 @@ def settle_ids(store: Store) -> None:
     """Store each misnamed video again under its right id, and refresh `store` if there was any."""
     misnamed = misnamed_videos(store)
     for feature, identities in misnamed:
-        for numbers in feature.in_disk_order(np.array(list(identities))):
-            if entries := list(_renamed(feature, {number: identities[number] for number in numbers.tolist()})):
-                write_shard(feature.folder, feature.spec, entries, new_run_name())
+        rename(feature, identities)
         names = some_of(identity.id for identity in identities.values())
         log.warning("%s: two jobs chose ids at once, so these are new: %s", feature.name, names)
     if misnamed:
         store.refresh()
+
+
+def rename(feature: Feature, identities: dict[int, Identity]) -> None:
+    """Store the videos with these numbers again, under these identities."""
+    for numbers in feature.in_disk_order(np.array(list(identities))):
+        if entries := list(_renamed(feature, {number: identities[number] for number in numbers.tolist()})):
+            write_shard(feature.folder, feature.spec, entries, new_run_name())
 
 
 def hide_outdated_rows(store: Store) -> None:
@@ -69,12 +79,27 @@ def hide_outdated_rows(store: Store) -> None:
                 is_outdated |= _is_outdated_by(feature, other)
         if outdated := _unchanged_locations(feature, np.flatnonzero(is_outdated).tolist()):
             # Just above those rows, so that new ones from a job that is running now still win.
-            removals = [Entry(Kind.REMOVED, old.generation + 1, old.identity, old.source) for old in outdated.values()]
+            removals = [
+                replace(old, kind=Kind.REMOVED, generation=old.generation + 1, first_row=0, total_rows=0)
+                for old in outdated.values()
+            ]
             write_shard(feature.folder, feature.spec, removals, new_run_name())
             names = some_of(entry.identity.id for entry in removals)
             log.warning(
                 "%s: dropped the rows of files that were replaced; extract it again for %s", feature.name, names
             )
+
+
+def repeated_videos(feature: Feature, first_generation: int) -> list[str]:
+    """Return the ids of the videos claimed from a generation on that have the content of a video claimed before."""
+    records = feature.entries[feature.heads]
+    is_new, fields = records["claimed"] >= first_generation, ["fingerprint", "size", "clip_start", "clip_end"]
+    candidates = np.isin(
+        records["fingerprint"], np.intersect1d(*(records["fingerprint"][n] for n in (is_new, ~is_new)))
+    )
+    earlier = set(records[fields][candidates & ~is_new].tolist())
+    numbers = [n for n in np.flatnonzero(candidates & is_new).tolist() if records[fields][n].item() in earlier]
+    return list(filter(None, feature.ids_of(numbers)))
 
 
 def _precedence(identity: Identity) -> tuple[int, int, int, str]:
@@ -88,14 +113,15 @@ def _contested_claims(features: list[Feature]) -> Iterator[tuple[Identity, Featu
         return
     origins = np.concatenate([feature.catalogue.origins for feature in features])
     ids = np.concatenate([feature.entries["id_digest"][feature.heads] for feature in features])
-    shares_id = np.isin(ids, _keys_with_two_values(ids, origins))
-    contested_origins = np.union1d(_keys_with_two_values(origins, ids), origins[shares_id])
+    shares_id = np.isin(ids, keys_with_two_values(ids, origins))
+    contested_origins = np.union1d(keys_with_two_values(origins, ids), origins[shares_id])
     for feature in features:
         for number in np.flatnonzero(np.isin(feature.catalogue.origins, contested_origins)).tolist():
             yield feature.entry_at(feature.heads[number]).identity, feature, number
 
 
-def _keys_with_two_values(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+def keys_with_two_values(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the keys that stand beside more than one value."""
     order = np.argsort(keys)
     keys, values = keys[order], values[order]
     return keys[1:][(keys[1:] == keys[:-1]) & (values[1:] != values[:-1])]

@@ -29,10 +29,12 @@ from framebank.pipeline.store.listing import new_shard_name
 from framebank.pipeline.store.paths import StorePath
 from framebank.pipeline.store.spec import FeatureSpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECEIPTS = "receipts"
 RECEIPT_SUFFIX = ".receipt"
-TEXT_DATASETS = ("ids", "sources", "errors", "metadata")
+TEXT_DATASETS = ("ids", "sources", "errors", "metadata", "details")
+# Format 1 lacks both, and a later shard leaves out `details` if no entry has any.
+_OPTIONAL_TEXTS = ("metadata", "details")
 ROW_DATASETS = {"features": "<f2", "start": "<f8", "end": "<f8"}
 _NO_ROWS = Rows(np.zeros((0, 0), "<f2"), np.zeros(0), np.zeros(0))
 _RETRY_AFTER_SECONDS = (0.05, 0.5, 2.0)
@@ -104,12 +106,14 @@ def encode_shard(spec: FeatureSpec, entries: Sequence[Entry]) -> EncodedShard:
     if rows.features.dtype != np.float16 or not np.isfinite(rows.features).all():
         raise ValueError("rows must be finite fp16")
     tables: dict[str, Any] = {
-        "entries": _entry_table(entries),
+        "entries": entry_table(entries),
         "ids": [to_bytes(entry.identity.id) for entry in entries],
         "sources": [to_bytes(entry.source) for entry in entries],
         "errors": [to_bytes(entry.error.replace("\0", "")) for entry in entries],
         "metadata": [to_bytes(entry.metadata) for entry in entries],
     }
+    if any(entry.details for entry in entries):
+        tables["details"] = [to_bytes(entry.details) for entry in entries]
     if rows.shots is not None:
         shot_ids, shot_of_row = np.unique(rows.shots, return_inverse=True)
         tables |= {"shot_ids": [to_bytes(name) for name in shot_ids], "shot": shot_of_row.astype("<i4")}
@@ -118,16 +122,19 @@ def encode_shard(spec: FeatureSpec, entries: Sequence[Entry]) -> EncodedShard:
     return EncodedShard(shard, _hdf5_image(spec, tables, _NO_ROWS, layout)[0] if parts else shard)
 
 
-def encode_removals(
-    spec: FeatureSpec, generation: int, removed: np.ndarray, ids: Iterable[str], sources: Iterable[str]
-) -> EncodedShard:
-    """Encode a removal for each of these records of `ENTRY`, without making an `Entry` of each."""
-    entries = _entry_table([Entry(Kind.REMOVED, generation, Identity("", 0, 0), "")]).repeat(len(removed))
-    for field in ("origin", "claimed", "id_digest", "source_digest"):
-        entries[field] = removed[field]
-    tables = {"entries": entries, "ids": list(map(to_bytes, ids)), "sources": list(map(to_bytes, sources))}
-    image, _ = _hdf5_image(spec, tables | dict.fromkeys(("errors", "metadata"), [b""] * len(entries)), _NO_ROWS)
-    return EncodedShard(image, image)
+def write_records(
+    folder: StorePath, spec: FeatureSpec, records: np.ndarray, writer: str, **texts: Iterable[str]
+) -> None:
+    """Commit records of `ENTRY` without their rows, and without making an `Entry` of each.
+
+    `texts` has a text for each record, by the name of one of `TEXT_DATASETS`.
+    """
+    entries = records.copy()
+    for field in ("offset", "count", "first_row", "total_rows", "checksum"):
+        entries[field] = 0
+    tables = {name: list(map(to_bytes, texts.get(name, [""] * len(entries)))) for name in TEXT_DATASETS}
+    image, _ = _hdf5_image(spec, {"entries": entries, **tables}, _NO_ROWS)
+    publish_shard(folder, EncodedShard(image, image), writer)
 
 
 def _row_sums(rows: Rows) -> np.ndarray:
@@ -155,7 +162,7 @@ def _hdf5_image(
     return image.getvalue(), layout
 
 
-def _entry_table(entries: Sequence[Entry]) -> np.ndarray:
+def entry_table(entries: Sequence[Entry]) -> np.ndarray:
     records, offset = [], 0
     for entry in entries:
         count, checksum = (len(entry.rows.start), entry.rows.checksum()) if entry.rows else (0, 0)
@@ -229,11 +236,15 @@ class Shard:
 
     def texts(self, name: str) -> np.ndarray:
         """Return one of `TEXT_DATASETS`, which have a text per entry, or `shot_ids`."""
-        if name not in self._texts and name == "metadata" and self.version == 1:
-            self._texts[name] = np.broadcast_to(np.array("", object), len(self.entries))
+
+        def read(file: h5py.File) -> np.ndarray:
+            if name in _OPTIONAL_TEXTS and name not in file and name not in json.loads(file.attrs["checksums"]):
+                return np.broadcast_to(np.array("", object), len(self.entries))
+            raw = self._checked(file, name, file[name][()].tolist())
+            return np.array([text.decode("utf-8", "surrogateescape") for text in raw], object)
+
         if name not in self._texts:
-            raw = self._read_hdf5(lambda file: self._checked(file, name, file[name][()].tolist()))
-            self._texts[name] = np.array([text.decode("utf-8", "surrogateescape") for text in raw], object)
+            self._texts[name] = self._read_hdf5(read)
         return self._texts[name]
 
     def forget_texts(self) -> None:
@@ -293,6 +304,7 @@ class Shard:
             int(record["total_rows"]),
             self.texts("errors")[number],
             self.texts("metadata")[number],
+            self.texts("details")[number],
         )
 
     def write_receipt(self) -> None:

@@ -77,6 +77,11 @@ class FeatureSpec:
         return replace(cls(**values), sampling=Sampling(**values["sampling"]))
 
 
+# The two folders whose entries hold no rows, but what people have decided about videos.
+COLUMNS = FeatureSpec("columns", "", Sampling("rows"), imported=True, step="metadata")
+REMOVALS = FeatureSpec("videos", "", Sampling("rows"), imported=True, step="removals")
+
+
 def folder_safe(model: str) -> str:
     """Turn a model's name into one that any file system takes."""
     return re.sub(r"[^\w.+-]", "-", model).lstrip(".")[:160]

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,7 @@ from framebank.pipeline.store.joint import JointFeature, joint_name, member_name
 from framebank.pipeline.store.listing import DERIVED, list_store, listed_shard_names, shard_names
 from framebank.pipeline.store.paths import StorePath, StrPath, store_path
 from framebank.pipeline.store.shard import Shard
-from framebank.pipeline.store.spec import EMBEDDING, FeatureSpec
+from framebank.pipeline.store.spec import COLUMNS, EMBEDDING, REMOVALS, FeatureSpec
 
 _LABEL = "feature.json"
 RUNS = "runs"
@@ -103,8 +103,20 @@ class Store:
 
     @property
     def all_features(self) -> list[Feature]:
-        """The rows of every step."""
+        """The entries of every folder."""
         return [self[name] for name in self.all_labels]
+
+    def video_features(self) -> Iterator[Feature]:
+        """Open the rows of every step, as they are asked for: embeddings before other steps, extracted ones first."""
+        specs = {name: label.spec for name, label in self.all_labels.items() if label.spec not in (COLUMNS, REMOVALS)}
+        order = sorted(specs, key=lambda name: (specs[name].step != EMBEDDING, specs[name].imported, name))
+        return (self[name] for name in order)
+
+    def with_spec(self, spec: FeatureSpec) -> Feature:
+        """Return the feature with this spec, or an empty one, without claiming a folder."""
+        name = next((name for name, label in self.all_labels.items() if label.spec == spec), None)
+        # Under the plain name there could be other weights' rows.
+        return self[name] if name else Feature(self.path / f".{spec.name}", spec, names=set())
 
     @property
     def extracted_features(self) -> list[Feature]:
@@ -124,8 +136,12 @@ class Store:
             return member_names(name)
         return [n for n, label in self.labels.items() if name in (None, label.spec.model, n.partition("@")[0])]
 
-    def feature(self, model: str | None = None, fits: Callable[[FeatureSpec], bool] | None = None) -> Feature:
+    def feature(
+        self, model: str | None = None, fits: Callable[[FeatureSpec], bool] | None = None, may_be_empty: bool = False
+    ) -> Feature:
         """Return the stored feature with this name, or of this model. With no name, the only one that `fits`."""
+        if may_be_empty and len(names := self.names_for(model)) == 1:
+            return self[names[0]]
         return self._chosen(model, fits, list)
 
     def searched(self, model: str | None = None, fits: Callable[[FeatureSpec], bool] | None = None) -> Feature:
@@ -194,9 +210,13 @@ class Store:
                 return self[name]
         raise FramebankError(f"{self.path / spec.name}: is in the way, and is not this feature")
 
+    @property
+    def highest_generation(self) -> int:
+        return max((feature.highest_generation for feature in self.all_features), default=0)
+
     def new_generation(self) -> int:
         """Return a generation above all that this snapshot has."""
-        return next_generation(max((feature.highest_generation for feature in self.all_features), default=0))
+        return next_generation(self.highest_generation)
 
     def _set_labels(self, labels: dict[str, Label]) -> None:
         self.all_labels = labels

@@ -1,0 +1,142 @@
+"""Deciding which stored video, if any, the rows of an import are of, and whether they may be stored."""
+
+import itertools
+import json
+from dataclasses import replace
+from typing import NamedTuple
+
+from framebank.errors import VideoError
+from framebank.pipeline.exchange.senders import SentVideo
+from framebank.pipeline.steps.identities import StoredVideos
+from framebank.pipeline.store.entries import Entry, Identity, digest
+from framebank.pipeline.store.namesakes import Evidence, are_different
+from framebank.pipeline.store.receipts import restore_from_receipts
+from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.removals import Removals, from_whole_store, scope_of
+from framebank.pipeline.store.spec import FeatureSpec
+from framebank.pipeline.store.store import Store
+
+
+class Match(NamedTuple):
+    identity: Identity
+    entry: Entry | None = None
+    """What is to be written, unless the rows are stored already."""
+    replaces: bool = False
+
+
+class Matcher:
+    """Matches an import's videos with those of a store, for the feature with `spec`."""
+
+    def __init__(self, store: Store, spec: FeatureSpec, run: str, restore: bool, remarks: Remarks) -> None:
+        self._spec, self._restore, self._remarks = spec, restore, remarks
+        name = store.with_spec(spec).name
+        lost = restore_from_receipts(store, name, run) if name in store.all_labels else []
+        self._lost = {entry.identity.id: entry for entry in lost}
+        self.feature = feature = store.with_spec(spec)
+        self._others = [other for other in store.video_features() if other is not feature and len(other)]
+        self._extracted = StoredVideos([] if spec.imported else store.extracted_features)
+        self._removals = Removals(store)
+        self._removed_files = StoredVideos([self._removals.feature])
+        hidden = feature.catalogue.removals.tolist()
+        self._hidden = dict(zip(feature.entries["origin"][hidden].tolist(), hidden, strict=True))
+
+    def match(self, entry: Entry, sent: SentVideo) -> Match | None:
+        """Return what becomes of a video's entry, or None if it stays removed. Raise VideoError if its id is taken."""
+        video = entry.identity.id
+        entry = replace(entry, details=json.dumps({"sent_as": sent.origin}) if sent.origin else "")
+        stored = None if video in self._lost else self._stored(video)
+        if stored and self._is_same_content(stored, entry) and stored.shots_digest == entry.shots_digest:
+            return Match(stored.identity)
+        # An id is one video in all extracted features, so any of them may know it.
+        if known := next(self._extracted.with_id(video), stored) or self._lost.get(video):
+            is_same = self._is_same_content(known, entry)
+            has_other_shots = stored is not None and stored.state.has_place and is_same
+            if has_other_shots or not (is_same or self._is_newer_copy(known, entry, sent)):
+                raise _taken(entry, known)
+            if known.state.has_place:
+                entry = replace(entry, source=known.source, state=known.state)
+            return self._unless_removed_here(replace(entry, identity=known.identity), bool(stored and not is_same))
+        if namesake := self._namesake(entry, sent):
+            return self._unless_removed_here(replace(entry, identity=namesake.identity))
+        if removed := self._removed(entry, sent):
+            (self._remarks.restored if self._restore else self._remarks.removed).add(video)
+            if not self._restore:
+                return None
+        origin = removed.identity.claimed if removed and removed.identity.id == video else self._new_origin(entry, sent)
+        identity = entry.identity._replace(origin=origin)
+        return Match(identity, replace(entry, identity=identity))
+
+    def stored_as(self, video: str, sent: SentVideo) -> Identity | None:
+        """Return the stored video that an export's is known to be, without a look at its rows."""
+        if stored := self._stored(video):
+            is_same_file = sent.fingerprint and sent.fingerprint == stored.state.fingerprint
+            if is_same_file or stored.detail("sent_as") == sent.origin:
+                return stored.identity
+        return None
+
+    def _stored(self, video: str) -> Entry | None:
+        number = self.feature.number_of(video) if len(self.feature) else None
+        return None if number is None else self.feature.location(number)
+
+    def _is_same_content(self, stored: Entry, new: Entry) -> bool:
+        """Tell whether two entries are about the same file or, in an imported feature, have the same rows."""
+        is_same_file = (stored.state.size, stored.clip) == (new.state.size, new.clip)
+        return stored.state.fingerprint == new.state.fingerprint and (is_same_file or self._spec.imported)
+
+    def _is_newer_copy(self, known: Entry, entry: Entry, sent: SentVideo) -> bool:
+        """Tell whether other rows are an update: they come from the same path, and not from another sender's video."""
+        if known.identity.id in self._lost and self._spec.imported:
+            return True
+        return known.source == entry.source and len({known.detail("sent_as", 0), sent.origin} - {0}) < 2
+
+    def _namesake(self, entry: Entry, sent: SentVideo) -> Entry | None:
+        """Return the video that has the id in another feature, and raise if that is known to be another video."""
+        video, found = entry.identity.id, None
+        for feature in self._others:
+            if (number := feature.number_of(video)) is not None and (known := feature.location(number)):
+                evidence = Evidence(self._spec, sent.size, sent.fingerprint, lambda: entry.rows)
+                is_update = self._is_newer_copy(known, entry, sent) or known.detail("sent_as") == sent.origin
+                if not is_update and are_different(Evidence.stored(feature, number), evidence):
+                    raise _taken(entry, known)
+                found = found or known
+        return found
+
+    def _unless_removed_here(self, entry: Entry, replaces: bool = False) -> Match | None:
+        if self._removals.has(entry.identity.origin, scope_of(self.feature)):
+            (self._remarks.restored if self._restore else self._remarks.removed).add(entry.identity.id)
+            if not self._restore:
+                return None
+        return Match(entry.identity, entry, replaces)
+
+    def _removed(self, entry: Entry, sent: SentVideo) -> Entry | None:
+        """Return the record of a removed video that had this id and may be this video, or that had this file."""
+        if not self._removals:
+            return None
+        size, fingerprint = (sent.size, sent.fingerprint) if self._spec.imported else entry.state[:3:2]
+        for record in self._removals.with_id(entry.identity.id):
+            known = record.state
+            if record.source == entry.source or (known.fingerprint and known.fingerprint == fingerprint):
+                return record
+            is_other_file = (known.fingerprint and fingerprint) or (known.size != size and min(known.size, size) >= 0)
+            if not (is_other_file or self._had_other_rows(record, entry)):
+                return record
+        same_files = self._removed_files.with_clip_and("fingerprint", fingerprint, entry.clip) if fingerprint else ()
+        return next(iter(from_whole_store(same_files)), None)
+
+    def _had_other_rows(self, record: Entry, entry: Entry) -> bool:
+        position = self._hidden.get(record.identity.claimed)
+        return position is not None and self.feature.entries["fingerprint"][position] != entry.state.fingerprint
+
+    def _new_origin(self, entry: Entry, sent: SentVideo) -> int:
+        """Return an origin that is the same for every import of this video from this path, and that no video has had."""
+        text = f"imported\0{entry.identity.id}\0{entry.source}\0{sent.origin}"
+        origins = (digest(text, attempt) for attempt in itertools.count())
+        return next(origin for origin in origins if not self._is_used(origin))
+
+    def _is_used(self, origin: int) -> bool:
+        features = (feature for feature in (self.feature, *self._others) if len(feature))
+        return self._removals.has(origin) or any(feature.find("origin", origin) for feature in features)
+
+
+def _taken(entry: Entry, known: Entry) -> VideoError:
+    return VideoError(f"{entry.source}: {entry.identity.id} is stored from {known.source}; remove it first")

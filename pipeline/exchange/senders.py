@@ -1,0 +1,52 @@
+"""What an export says about which video each id is, whatever was done to its rows. It names no path."""
+
+import base64
+from typing import NamedTuple
+
+import numpy as np
+
+from framebank.pipeline.exchange.description import Description
+from framebank.pipeline.exchange.fingerprints import MAX_VIDEOS_IN_PARQUET
+from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.feature import Feature
+
+
+class SentVideo(NamedTuple):
+    """A video as the store that exported it knew it."""
+
+    origin: int = 0
+    size: int = -1
+    """Of the video's file."""
+    fingerprint: int = 0
+    """Of the video's file."""
+    columns_as_of: int = 0
+    """The generation at which its newest cell was set."""
+
+
+_RECORD = np.dtype([(name, "<i8") for name in ("id_digest", *SentVideo._fields)])
+
+
+def described_videos(
+    feature: Feature, numbers: np.ndarray, columns_as_of: np.ndarray | int, format: str
+) -> Description:
+    """Return the part of a description that `SentVideos` reads, for the videos with these numbers."""
+    if format == "parquet" and len(numbers) > MAX_VIDEOS_IN_PARQUET:
+        return {}
+    entries, records = feature.entries[feature.heads[numbers]], np.zeros(len(numbers), _RECORD)
+    records["id_digest"], records["columns_as_of"] = feature.id_digests()[numbers], columns_as_of
+    records["origin"], records["size"] = entries["origin"], entries["size"]
+    records["fingerprint"] = np.where(entries["sampled"] | feature.spec.imported, 0, entries["fingerprint"])
+    return {"videos": base64.b64encode(records[np.argsort(records["id_digest"])].tobytes()).decode()}
+
+
+class SentVideos:
+    """An export's videos by id. Of one that the export says nothing about, all fields are unknown."""
+
+    def __init__(self, description: Description) -> None:
+        self._records = np.frombuffer(base64.b64decode(description.get("videos", "")), _RECORD)
+        self._id_digests = self._records["id_digest"].copy()
+
+    def __getitem__(self, video: str) -> SentVideo:
+        position = positions_in(self._id_digests, np.array([digest(video)]))[0] if len(self._records) else -1
+        return SentVideo(*self._records[position].item()[1:]) if position >= 0 else SentVideo()

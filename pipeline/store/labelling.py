@@ -1,0 +1,75 @@
+"""Storing what tables say about videos, as their columns."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from framebank.pipeline.formats.cells import values_in
+from framebank.pipeline.store.corrections import History, Line, apply, is_read_before
+from framebank.pipeline.store.entries import Entry, next_generation
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.metadata import VIDEOS_AT_ONCE, Metadata
+from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.spec import COLUMNS
+from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.videos import digests_of
+
+
+def column_updates(
+    store: Store, videos: Iterable[Sequence[Line]], remarks: Remarks, overrules: bool = False
+) -> Iterator[Entry]:
+    """Yield the entries that record new lines, and remark on the videos that `store` already has.
+
+    `videos` has for each video the line of each table. If they `overrule`, no correction outranks them.
+    """
+    stream, changed = iter(videos), Counter[str]()
+    if (first := next(stream, None)) is None:
+        return
+    stream = itertools.chain([first], stream)
+    # Planning can take hours, so the columns are read anew.
+    stored = store.with_spec(COLUMNS)
+    metadata = Metadata(store, Feature(store.path / COLUMNS.name, COLUMNS, stored.shards))
+    generation = next_generation(metadata.feature.highest_generation)
+    while group := list(itertools.islice(stream, VIDEOS_AT_ONCE)):
+        origins = np.array([lines[0].origin for lines in group], np.int64)
+        is_stored = np.any([feature.numbers_of_origins(origins) >= 0 for feature in store.video_features()], 0)
+        entries = metadata.entries_of(origins, digests_of(lines[0].video for lines in group))
+        for lines, numbers, was_stored in zip(group, entries, np.broadcast_to(is_stored, len(group)), strict=True):
+            # This spares a rerun from reading any text.
+            if len(lines) == len(numbers) == 1 and metadata.last_line(numbers[0]) == lines[0].fingerprint:
+                continue
+            histories = metadata.histories(numbers)
+            line = _one_line(lines, histories)
+            outcome = apply(line, histories, overrules)
+            if outcome.changed and was_stored:
+                changed.update(outcome.changed.keys())
+                remarks.relabelled.add(line.video)
+            if outcome.outranked:
+                remarks.corrected.add(line.video)
+            if outcome.history:
+                fingerprint = 0 if outcome.outranked else line.fingerprint
+                yield outcome.history.entry(line.video, line.origin, max(generation, line.as_of + 1), fingerprint)
+    remarks.changed_columns = dict(changed)
+
+
+def _one_line(lines: Sequence[Line], histories: Sequence[History]) -> Line:
+    """Join the lines that several tables of one job have for a video, leaving out those that are replays."""
+    new = [line for line in lines if not is_read_before(line, histories)] or lines[-1:]
+    if len(new) == 1:
+        return new[0]
+    return new[0]._replace(cells=joined_cells([line.cells for line in new]), table="", written_ns=0)
+
+
+def joined_cells(rows: Sequence[Mapping[str, str]]) -> Mapping[str, str]:
+    """Make one row of a video's several. Cells that differ, such as its captions, become a JSON list."""
+    if len(rows) == 1:
+        return rows[0]
+    joined = {}
+    for name in dict.fromkeys(itertools.chain(*rows)):
+        cells = list(dict.fromkeys(row[name] for row in rows if row.get(name)))
+        values = [value for cell in cells for value in values_in(cell)]
+        joined[name] = json.dumps(values, ensure_ascii=False) if len(cells) > 1 else "".join(cells)
+    return joined

@@ -1,0 +1,42 @@
+"""Finishing what earlier writers left open. Every writer does this before its work, and a job after it too."""
+
+import logging
+from typing import NamedTuple
+
+from framebank.pipeline.store.feature import some_of
+from framebank.pipeline.store.listing import new_run_name
+from framebank.pipeline.store.migration import migrate
+from framebank.pipeline.store.namesakes import settle_namesakes
+from framebank.pipeline.store.receipts import restore_from_receipts
+from framebank.pipeline.store.reconciling import settle_ids
+from framebank.pipeline.store.removals import finish_removals
+from framebank.pipeline.store.spec import COLUMNS, REMOVALS
+from framebank.pipeline.store.store import Store
+
+log = logging.getLogger("framebank")
+
+
+class Settled(NamedTuple):
+    """The ids of the videos that `settle` had work with."""
+
+    removed: set[str]
+    joined: list[str]
+    """Those that are now taken to be an imported video too."""
+    renamed: list[str]
+    """The new ids of those that had the id of another, imported video."""
+
+
+def settle(store: Store) -> Settled:
+    """Mend lost columns and removals, migrate old ones, finish removals and settle clashes of ids.
+
+    `store` is refreshed if anything is written.
+    """
+    for name in [name for name, label in store.all_labels.items() if label.spec in (COLUMNS, REMOVALS)]:
+        restore_from_receipts(store, name, new_run_name())
+    migrate(store)
+    removed = finish_removals(store)
+    settle_ids(store)
+    joined, renamed = settle_namesakes(store)
+    if renamed:
+        log.warning("%s: an imported video and another had one id, so these are new: %s", store.path, some_of(renamed))
+    return Settled(removed, joined, renamed)

@@ -1,0 +1,38 @@
+"""Which video an id stands for, in the store as a whole."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.store import Store
+
+
+def digests_of(ids: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(digest, ids), np.int64)
+
+
+def video_ids(store: Store) -> list[str]:
+    """Return the id of each video that is stored or has failed."""
+    features = list(store.video_features())
+    stored = (video for feature in features for video in feature.ids_of(np.argsort(feature.heads)))
+    failed = (entry.identity.id for feature in features for entry in feature.failures())
+    return [video for video in dict.fromkeys([*stored, *failed]) if video is not None]
+
+
+def origins_of(store: Store, id_digests: np.ndarray) -> np.ndarray:
+    """Return the origin of the stored video with each id, or else of the file that last failed under it, or -1."""
+    origins = np.full(len(id_digests), -1)
+    for feature in store.video_features():
+        unknown = np.flatnonzero(origins < 0)
+        numbers = feature.numbers_of_ids(id_digests[unknown])
+        origins[unknown[numbers >= 0]] = feature.origins[numbers[numbers >= 0]]
+        if (numbers >= 0).all():
+            return origins  # and the other features stay unopened
+    for feature in store.video_features():
+        failures = feature.entries[feature.catalogue.failures]
+        failures = failures[np.lexsort((-failures["generation"], failures["id_digest"]))]
+        found = np.append(failures["origin"], -1)[positions_in(failures["id_digest"], id_digests)]
+        origins = np.where(origins < 0, found, origins)
+    return origins
