@@ -62,7 +62,7 @@ def import_columns(
         return
     journal, sent, now = Journal(store, [], run, commit_seconds=0), SentVideos(description), store.new_generation()
     lines = (
-        [Line(video, identity.origin, cells, table, sent[video].columns_as_of or now)]
+        [Line(video, identity.origin, cells, table, sent[video].columns_as_of or now, is_exported=True)]
         for video, cells in _read_columns(path, description)
         if cells and (identity := identity_of(video))
     )

@@ -128,7 +128,7 @@ class Matcher:
         return position is not None and self.feature.entries["fingerprint"][position] != entry.state.fingerprint
 
     def _new_origin(self, entry: Entry, sent: SentVideo) -> int:
-        """Return an origin that is the same for every import of this video from this path, and that no video has had."""
+        """Return an origin that no video has had, and that is the same for each import of this one from this path."""
         text = f"imported\0{entry.identity.id}\0{entry.source}\0{sent.origin}"
         origins = (digest(text, attempt) for attempt in itertools.count())
         return next(origin for origin in origins if not self._is_used(origin))

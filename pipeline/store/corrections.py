@@ -33,6 +33,8 @@ class Line(NamedTuple):
     """The table's time stamp, if it is known."""
     is_whole: bool = False
     """Whether it clears the columns that its table had before and has no more, as an archive's does."""
+    is_exported: bool = False
+    """Whether its empty cells are all ones that were cleared, and so count even where there is nothing to clear."""
 
     @property
     def fingerprint(self) -> int:
@@ -141,7 +143,7 @@ def apply(line: Line, histories: Sequence[History], overrules: bool = False) -> 
         is_older = line.as_of < now.generation or (now.is_migrated and 0 < line.written_ns < now.generation)
         if earlier.get(name) == cells[name] or (is_older and not overrules and not _is_from(line, now, histories)):
             outranked += [name] if text != now.text else []
-        elif text or now.text:
+        elif text or now.text or line.is_exported:
             newly_set[name] = Cell(max(line.as_of, now.generation + 1), text)
             changed |= {name: text} if text != now.text else {}
     if earlier == cells or not cells:

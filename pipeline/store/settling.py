@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from framebank.pipeline.store.feature import some_of
+from framebank.pipeline.store.feature import first_of
 from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.migration import migrate
 from framebank.pipeline.store.namesakes import settle_namesakes
@@ -38,5 +38,6 @@ def settle(store: Store) -> Settled:
     settle_ids(store)
     joined, renamed = settle_namesakes(store)
     if renamed:
-        log.warning("%s: an imported video and another had one id, so these are new: %s", store.path, some_of(renamed))
+        names = first_of(renamed, len(renamed))
+        log.warning("%s: an imported video and a different one had one id, so the later is now %s", store.path, names)
     return Settled(removed, joined, renamed)

@@ -106,7 +106,7 @@ def test_the_table_has_only_the_given_videos_and_overwrites_no_other_file(here):
         assert (spans(table), table.report.extracted) == ({"b": [(0, 1), (1, 2)]}, 0)
     (here / "list.csv").write_text("path\nvideos/a.mp4\n")
     with pytest.raises(framebank.FramebankError, match="is not a table of shots"):
-        framebank.shots("list.csv", "list.csv")
+        framebank.shots("videos", "list.csv")
 
 
 def test_a_read_only_store_is_left_alone(here, monkeypatch):

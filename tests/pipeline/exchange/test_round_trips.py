@@ -81,7 +81,7 @@ def test_an_import_mends_the_store_that_it_came_from(here, extracted):
     store.claim(Label(store.feature().spec, {"weights": "colour=/where/they/are"}))
     framebank.export("store", "out", format="parquet")
     framebank.remove("store", [NEWS])
-    assert framebank.import_features("out", "store", "colour").videos == 1
+    assert framebank.import_features("out", "store", "colour", restore=True).videos == 1
     for shard in (here / "store/colour@1fps").glob("*.h5"):
         shard.unlink()
     assert framebank.import_features("out", "store", "colour").videos == 2

@@ -64,8 +64,8 @@ def test_columns_follow_changes_without_extracting(collection, here):
     framebank.extract("red.mp4", "store")
     framebank.compact("store")
     assert list(map(framebank.open("store").metadata, ("red", "green", "blue"))) == [
-        {"Split": "test"},
-        {},
+        {"Split": "test", "year": "999", "caption": "red"},
+        {"year": "2021", "caption": "green"},
         {"Split": "test", "year": "1980", "caption": "blue", "tags": '["sky", "sea"]'},
     ]
     assert found("tags=sea") == ["blue"]

@@ -147,13 +147,16 @@ class World:
         self.tears_catalogues = seed % 2
         self.versions = itertools.count(100)
         self.store = self.new_store(template)
-        self.folder = Store(self.store).path / SPEC.name
-        self.shards = {}
         self.history = []
         self.present = None
+        self.begin()
+        self.check()
+
+    def begin(self):
+        self.folder = Store(self.store).path / SPEC.name
+        self.shards = {}
         self.removable = set(VIDEOS)
         self.reader = Store(self.store)
-        self.check()
 
     def new_store(self, template):
         return shutil.copytree(template, self.root / "store")
@@ -208,12 +211,10 @@ class World:
             self.reader.refresh()
             assert (seen := versions_in(self.reader)) == self.history[-1], f"lost rows: {seen}, {self.history[-1]}"
 
-    def run(self, tally):
-        choose, operations = self.random.choice, [self.commit, self.import_, self.remove, self.read, self.verify]
-        others = [choose([self.compact] * 3 + operations) for _ in range(choose([1, 2]))]
-        actors = [Actor(self, operation) for operation in (choose([self.compact] * 3 + operations), *others)]
+    def interleave(self, operations, tally, crash_chances):
+        choose, actors = self.random.choice, [Actor(self, operation) for operation in operations]
         tally.update(actor.name for actor in actors)
-        longest_turn, crash_chance, steps_left = choose([1, 5, 15, 30]), choose([0, 0, 0.01, 0.03]), 0
+        longest_turn, crash_chance, steps_left = choose([1, 5, 15, 30]), choose(crash_chances), 0
         actor, states = choose(actors), 0
         while running := [actor for actor in actors if not actor.is_done]:
             # Races lie just after a shard has come or gone, so that is where a turn most often ends.
@@ -227,6 +228,12 @@ class World:
             tally.update(steps=1, crashes=actor.crashes)
             assert not actor.error, f"{actor.name}: {actor.error}"
             self.check()
+        return actors
+
+    def run(self, tally):
+        choose, operations = self.random.choice, [self.commit, self.import_, self.remove, self.read, self.verify]
+        others = [choose([self.compact] * 3 + operations) for _ in range(choose([1, 2]))]
+        self.interleave([choose([self.compact] * 3 + operations), *others], tally, crash_chances=[0, 0, 0.01, 0.03])
         self.read()
         self.verify()
         self.compact()
@@ -279,7 +286,7 @@ def versions_in(store):
     return {video: float(rows.features[0, 0]) for video, rows in videos}
 
 
-def main(first_seed, count, world=World):
+def main(first_seed, count, world=World, write_template=write_template, goes_on=False):
     sys.addaudithook(before_file_operation)
     os.listdir, os.fsync, h5py.File = slow_listing, lambda _: None, hdf5_file
     tally = Counter()
@@ -294,9 +301,12 @@ def main(first_seed, count, world=World):
             try:
                 world(seed, root, template).run(tally)
             except AssertionError as error:
-                sys.exit(f"seed {seed}: {error}")
+                print(f"seed {seed}: {error}", file=sys.stderr)
+                tally.update(faults=1)
+                if not goes_on:
+                    sys.exit(1)
             shutil.rmtree(root)
-    print(f"{count} schedules passed: {dict(tally)}")
+    print(f"{count - tally['faults']} schedules passed: {dict(tally)}")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("in_process", "here")
 
 
 def shards():
-    return set(Path("store").glob("*/*.h5"))
+    return set(Path("store").glob("number*/*.h5"))
 
 
 def extract(source="videos", **options):
@@ -50,7 +50,8 @@ def test_verify_names_what_was_lost_and_extract_repairs_it(compacts_between):
         framebank.compact("store")
     problems = "\n".join(framebank.verify("store").problems)
     assert "the rows of 2 of the ids: changed, new" in problems
-    assert "the removal of 1 of the ids: removed" in problems
+    # A compaction mends that from the removal's record.
+    assert ("the removal of 1 of the ids: removed" in problems) != compacts_between
     assert framebank.verify("store", ids=["kept"]).problems == []
 
     assert extract().extracted == 2

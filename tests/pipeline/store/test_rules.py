@@ -34,6 +34,7 @@ class Collection(RuleBasedStateMachine):
         self.numbers = itertools.count(100, 100)
         self.files = {}  # path -> content
         self.stored = {}  # id -> content
+        self.removed = []  # (path, content)
 
     def teardown(self):
         shutil.rmtree(self.root)
@@ -67,8 +68,9 @@ class Collection(RuleBasedStateMachine):
     @rule(pick=PICK)
     def remove(self, pick):
         video = sorted(self.stored)[pick % len(self.stored)]
+        feature = Store(self.store).feature()
         framebank.remove(self.store, [video])
-        del self.stored[video]
+        self.removed.append((Path(feature.location(feature.number_of(video)).source), self.stored.pop(video)))
 
     @precondition(lambda self: self.stored)
     @rule(lose_deletions=st.booleans())
@@ -100,10 +102,13 @@ class Collection(RuleBasedStateMachine):
         for video, number in before.items():
             assert self.stored[video] in (number, self.files.get(sources[video]))
         assert len(set(self.stored.values())) == len(self.stored)
+        removed_paths, removed = {path for path, _ in self.removed}, {number for _, number in self.removed}
+        wanted = {number for path, number in self.files.items() if path not in removed_paths} - removed
+        assert removed.isdisjoint(self.stored.values())
         if report:
-            assert set(self.files.values()) <= set(self.stored.values())
+            assert wanted <= set(self.stored.values())
             replaced = {number for video, number in before.items() if self.stored[video] != number}
-            assert report.extracted == len(set(self.files.values()) - (set(before.values()) - replaced))
+            assert report.extracted == len(wanted - (set(before.values()) - replaced))
 
     @invariant()
     def the_store_is_sound_and_as_expected(self):

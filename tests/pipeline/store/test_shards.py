@@ -75,7 +75,7 @@ def test_damage_is_found_and_never_read(dataset):
 
 def test_a_newer_format_is_refused():
     with h5py.File(put("a", [1]), "r+") as file:
-        file.attrs["format_version"] = 3
+        file.attrs["format_version"] = 4
     with pytest.raises(FramebankError, match="needs a newer framebank"):
         contents()
 
@@ -108,7 +108,7 @@ def test_a_reader_outlives_a_compaction():
         put(name, [value])
     reader = Store("store").feature()
     framebank.remove("store", ["b"])
-    assert framebank.compact("store") == (4, 1)
+    assert framebank.compact("store") == (5, 2)  # one holds the removal
     assert contents(reader) == {"a": [1], "c": [3]}
 
 
