@@ -19,7 +19,7 @@ from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
 
 CARD, WEIGHTS = "head.json", "head.safetensors"
-_PREVIOUS_WEIGHTS = "head.previous.safetensors"
+PREVIOUS_WEIGHTS = "head.previous.safetensors"
 FORMAT_VERSION = 2
 # Format 2 adds these settings, and these values are how the heads of format 1 work.
 _SETTINGS_OF_FORMAT_1: dict[str, dict[str, Any]] = {
@@ -127,10 +127,10 @@ def write_head(folder: Path, card: Card, model: torch.nn.Module) -> None:
     with suppress(FramebankError):
         previous = _weights_of(folder, read_card(folder))
     if previous:
-        write_atomically(folder / _PREVIOUS_WEIGHTS, previous)
+        write_atomically(folder / PREVIOUS_WEIGHTS, previous)
     write_atomically(folder / WEIGHTS, data)
     write_atomically(folder / CARD, card.model_dump_json(indent=2).encode())
-    (folder / _PREVIOUS_WEIGHTS).unlink(missing_ok=True)
+    (folder / PREVIOUS_WEIGHTS).unlink(missing_ok=True)
 
 
 def read_card(folder: Path, *kinds: str) -> Card:
@@ -164,7 +164,7 @@ def load_weights(folder: Path, card: Card, model: torch.nn.Module) -> None:
 def _weights_of(folder: Path, card: Card) -> bytes:
     """Return the weights with the card's digest. After an interrupted overwrite they are in the previous file."""
     try:
-        for file in (folder / WEIGHTS, *folder.glob(_PREVIOUS_WEIGHTS)):
+        for file in (folder / WEIGHTS, *folder.glob(PREVIOUS_WEIGHTS)):
             data = file.read_bytes()
             if hashlib.sha256(data).hexdigest() == card.digest:
                 return data

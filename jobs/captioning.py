@@ -4,19 +4,17 @@ import json
 import logging
 from pathlib import Path
 
-from framebank.errors import FramebankError, UsageError
+from framebank.errors import FramebankError
 from framebank.extractors.registry import ModelChoice
-from framebank.heads.datasets.captions import read_captions
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import Part, RunOptions
-from framebank.pipeline.atomic import published
 from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.sources.shots import StoredShots
 from framebank.pipeline.sources.stored import StoredSources
 from framebank.pipeline.steps.captioning import Captioning, caption_in
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids
-from framebank.pipeline.store.outputs import check_output
+from framebank.pipeline.store.outputs import OutputKind, check_output, write_output
 from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
@@ -45,9 +43,7 @@ def caption(
     """
     path, choice = Path(out), ModelChoice.parse(model)
     Captioning.check(choice)
-    if path.suffix != ".jsonl":
-        raise UsageError(f"{out}: captions are written as JSON Lines, so the name must end in .jsonl")
-    check_output(path)
+    check_output(out, OutputKind("a file of captions", _is_output, (".jsonl",)), inputs=[ids])
     options = RunOptions(device=device, ray=ray, workers=workers, part=Part.parse(part), progress=progress)
     opened = Store(store)
     features = [feature for feature in opened.features if len(feature) and not feature.spec.imported]
@@ -75,15 +71,27 @@ def caption(
     return added, errors
 
 
+def _is_output(path: Path) -> bool:
+    """Tell this command's captions from those that people wrote, which name no model."""
+    lines = _complete_lines(path.read_bytes()).splitlines()
+    return all(json.loads(line).keys() >= {"id", "caption", "written_by"} for line in lines if line.strip())
+
+
+def _complete_lines(data: bytes) -> bytes:
+    """Drop a last line of this command's that was cut short, and end any other with a line break."""
+    last = data[data.rfind(b"\n") + 1 :]
+    if _LINE_START.startswith(last[: len(_LINE_START)]):
+        try:
+            json.loads(last)
+        except ValueError:
+            return data.removesuffix(last)
+    return data + b"\n"
+
+
 def _read_output(path: Path) -> tuple[bytes, set[str]]:
-    """Return the complete lines of an earlier output, and the ids in them. An unfinished last line is dropped."""
-    data = path.read_bytes() if path.exists() else b""
-    complete = data[: data.rfind(b"\n") + 1]
-    if len(complete) < len(data):
-        if not _LINE_START.startswith(data[len(complete) :][: len(_LINE_START)]):
-            raise FramebankError(f"{path}: exists, and was not written by this command")
-        _write(path, complete)
-    return complete, {caption.video for caption in read_captions(path)} if complete else set()
+    """Return the complete lines of an earlier output, and the ids in them."""
+    data = _complete_lines(path.read_bytes() if path.exists() else b"")
+    return data, {json.loads(line)["id"] for line in data.splitlines() if line.strip()}
 
 
 def _add_to_output(path: Path, captions: Feature, wanted: set[str], model: str) -> tuple[int, list[str]]:
@@ -100,13 +108,7 @@ def _add_to_output(path: Path, captions: Feature, wanted: set[str], model: str) 
         texts = {unit: caption_in(rows.features[0]) for unit, _, rows in units if unit in wanted and unit not in listed}
         new = {unit: text for unit, text in sorted(texts.items()) if text.strip()}
         lines = (json.dumps({"id": unit, "caption": text, "written_by": model}) + "\n" for unit, text in new.items())
-        _write(path, earlier + "".join(lines).encode())
+        write_output(path, earlier + "".join(lines).encode())
         added |= new.keys()
         if captions.is_current():
             return len(added), sorted(texts.keys() - new.keys())
-
-
-def _write(path: Path, data: bytes) -> None:
-    with published(path) as temporary:
-        temporary.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_bytes(data)

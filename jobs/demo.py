@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 
 from framebank.jobs.extraction import extract
 from framebank.jobs.runners.report import Report
+from framebank.pipeline.store.outputs import published_output
 from framebank.pipeline.store.paths import StrPath, scheme_of
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ def run_demo(folder: Path | None, store: StrPath, queries: Sequence[str]) -> tup
     if folder is None:
         folder = Path("demo-videos") if scheme_of(store) else Path(store).with_name("demo-videos")
         queries = queries or list(SCENES)
-        folder.mkdir(exist_ok=True)
         for number, paint in enumerate(SCENES.values(), start=1):
             path = folder / f"clip{number}.mp4"
             if not path.exists():
@@ -46,7 +46,7 @@ def run_demo(folder: Path | None, store: StrPath, queries: Sequence[str]) -> tup
 
 def _write_clip(path: Path, paint: Callable[[ImageDraw.ImageDraw, float], None]) -> None:
     """Encode a clip whose frames `paint` draws, given each frame's timestamp in seconds."""
-    with av.open(path, "w") as container:
+    with published_output(path) as temporary, av.open(str(temporary.absolute()), "w", "mp4") as container:
         stream = container.add_stream("libx264", _FPS)
         encoder = stream.codec_context
         encoder.width, encoder.height, encoder.pix_fmt = _WIDTH, _HEIGHT, "yuv420p"

@@ -1,22 +1,26 @@
 """The export job: a feature in a plain format, or with annotations as a data set."""
 
+import logging
 from pathlib import Path
 
 from framebank.errors import UsageError
 from framebank.index.search.names import Names, listed
 from framebank.jobs.hand_over import CLIP_SECONDS, MOMENT_DETR, hand_over
 from framebank.pipeline.exchange import exporting
-from framebank.pipeline.exchange.writers import FORMATS
+from framebank.pipeline.exchange.writers import FILE_FORMATS, FORMATS
 from framebank.pipeline.formats.conditions import Where
+from framebank.pipeline.formats.suffixes import chosen_format
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.paths import StrPath
+
+log = logging.getLogger("framebank")
 
 
 def export(
     store: StrPath,
     out: StrPath,
     *,
-    format: str = "npz",
+    format: str | None = None,
     model: str | None = None,
     pool: str | None = None,
     annotations: Names = None,
@@ -26,12 +30,15 @@ def export(
 ) -> int:
     """Write a feature as float32, per row or pooled per video or shot. Returns how many videos or shots.
 
+    Without `format`, the suffix of `out` chooses it, and a name that has none is a folder of `npz` files.
     The format `moment-detr` is a whole data set for Moment-DETR and lighthouse: the queries of `annotations` with
     their token features, and their videos as a row per `clip_length` seconds, which is 2 if left out.
     It replaces nothing but an unchanged export of the same feature.
     """
-    if format not in (*FORMATS, MOMENT_DETR):
-        raise UsageError(f"unknown --format {format!r}; choose {', '.join(FORMATS)} or {MOMENT_DETR}")
+    format = chosen_format(out, format, (*FORMATS, MOMENT_DETR), default="npz")
+    exporting.check_export_output(out, format, [*listed(annotations), ids])
+    if format not in FILE_FORMATS and Path(out).suffix.lower() == f".{format}":
+        log.warning("%s: is written as a folder, with an .%s file for each video or shot", out, format)
     if format != MOMENT_DETR:
         if annotations or clip_length is not None:
             raise UsageError(f"--annotations and --clip-length are for --format {MOMENT_DETR}")

@@ -65,11 +65,11 @@ def hand_over(
     queries_by_file = _read_queries(annotations, feature, selected_ids(opened, ids, where, [feature]), clip_seconds)
     moments = [query.moment for queries in queries_by_file.values() for query in queries]
     videos = {moment.video for moment in moments}
-    text_features = _token_features(feature, model, [moment.text for moment in moments])
     description = {"made_by": f"framebank {framebank.__version__}", "feature": feature.name, "dim": feature.dim}
     description |= {"format": MOMENT_DETR, "pool": None, "spec": feature.spec.to_dict()}
 
     def write_at(folder: Path) -> None:
+        text_features = _token_features(feature, model, [moment.text for moment in moments])
         clip_counts = _write_videos(folder / _VIDEOS, feature, videos, clip_seconds)
         for moment, (tokens, pooled) in zip(moments, text_features, strict=True):
             _save(folder / _TEXTS / f"qid{moment.key}.npz", last_hidden_state=tokens, pooler_output=pooled)

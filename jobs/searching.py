@@ -21,6 +21,7 @@ from framebank.index.search.inputs import (
     pixels_of,
 )
 from framebank.index.search.names import Names, listed
+from framebank.index.search.negation import warn_of_negations
 from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.formats.trec import read_topics
 from framebank.pipeline.store.id_lists import Ids
@@ -110,6 +111,7 @@ def search(  # type: ignore[misc]  # mypy does not match `_Options` with named k
     check_items(items)
     if any(map(is_vector, items)) and (len(listed(model)) > 1 or head or fusion or rerank or match):
         raise UsageError("search: a vector fits one feature, so give one model= and no head, fusion, rerank or match")
+    warn_of_negations(item for item in items if isinstance(item, str) and like is None)
 
     from framebank.index.search.spaces import Like
     from framebank.jobs.spread.library import opened_library

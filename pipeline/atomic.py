@@ -1,6 +1,7 @@
 """Writing files and folders that appear whole or not at all."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -27,6 +28,11 @@ def published(path: Path) -> Iterator[Path]:
         shutil.rmtree(temporary, ignore_errors=True)
         with suppress(OSError):
             temporary.unlink()
+
+
+def is_temporary(path: Path) -> bool:
+    """Tell whether `published` chose this name."""
+    return bool(re.fullmatch(rf"\.[0-9a-f]{{16}}{re.escape(TEMPORARY_SUFFIX)}", path.name))
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:

@@ -10,17 +10,27 @@ from typing import Annotated, Any
 import typer
 
 import framebank
+from framebank.cli.repeats import RepeatRefusingGroup
 
 SOME_FAILED = 3
 
 log = logging.getLogger("framebank")
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=RepeatRefusingGroup,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 StoreOption = Annotated[str, typer.Option("--store", metavar="DIR", help="The store: a folder, or s3://BUCKET/PATH.")]
 ModelOption = Annotated[
     str | None, typer.Option("--model", metavar="NAME", help="A feature or its model, if several fit.")
 ]
-IdsOption = Annotated[Path | None, typer.Option("--ids", metavar="FILE", help="Only these ids, one a line.")]
+IdsOption = Annotated[
+    list[Path] | None,
+    typer.Option("--ids", metavar="FILE", help="Only these ids, one a line; repeat it, or give - for stdin."),
+]
 WhereOption = Annotated[
     list[str] | None, typer.Option("--where", metavar="TEST", help="Only videos with such metadata: 'year>=2020'.")
 ]

@@ -3,47 +3,45 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import framebank
 from framebank.cli.common import log, print_table
+from framebank.pipeline.formats.suffixes import check_format, chosen_format
 
 if TYPE_CHECKING:
     from framebank.index.scoring.exact import Hit
-
-_BY_SUFFIX = {".json": "json", ".csv": "csv", ".xml": "xml"}
-
-
-def chosen_format(format: str | None, as_json: bool, out: Path | None) -> str:
-    """Return the output format that --json, --format or the suffix of --out asks for, in that order."""
-    if as_json:
-        return "json"
-    if not format:
-        return _BY_SUFFIX.get(out.suffix.lower(), "trec") if out else "table"
-    if format not in ("json", "csv", "trec", "xml") and (out or format != "table"):
-        raise framebank.UsageError(f"unknown --format {format!r}; choose json, csv, trec or xml")
-    return format
+    from framebank.pipeline.store.outputs import OutputKind
 
 
-def chosen_moment_format(format: str | None, as_json: bool, out: Path | None) -> str:
-    """Do as `chosen_format` for moments, which a TREC run cannot hold and an edit list can."""
-    chosen = "json" if as_json else format or (out.suffix.lower()[1:] if out else "table")
-    if chosen not in ("json", "csv", "otio", "edl") and (out or chosen != "table"):
-        subject = f"unknown --format {format!r}" if format else f"{out}: its suffix names no format"
-        raise framebank.UsageError(f"{subject}; choose json, csv, otio or edl")
-    return chosen
+def checked_format(
+    kinds: Mapping[str, OutputKind], format: str | None, as_json: bool, out: Path | None, inputs: Iterable[object]
+) -> str:
+    """Return the format that --json, --format or the suffix of --out asks for, and check that `out` can take it.
+
+    `kinds` has the kind of file for each format. A text run, if it is among them, may have any name.
+    """
+    from framebank.pipeline.store.outputs import check_output
+
+    if as_json and format not in (None, "json"):
+        raise framebank.UsageError(f"give either --json or --format {format}")
+    format = "json" if as_json else format
+    if out:
+        format = chosen_format(out, format, list(kinds), default="trec")
+        check_output(out, kinds[format], inputs=inputs)
+    elif format and format != "table":
+        check_format(format, list(kinds))
+    return format or "table"
 
 
 def write_text(text: str, out: Path | None) -> None:
-    """Write a text to `out`, or print it."""
-    from framebank.pipeline.atomic import write_atomically
-    from framebank.pipeline.store.outputs import check_output
+    """Write a text to `out`, which has been checked, or print it."""
+    from framebank.pipeline.store.outputs import write_output
 
     if out:
-        check_output(out)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, text.encode())
+        write_output(out, text.encode())
         log.info("wrote %s", out)
     else:
         sys.stdout.write(text)

@@ -26,7 +26,7 @@ from framebank.cli.common import (
     print_json,
     print_table,
 )
-from framebank.cli.results import chosen_format, chosen_moment_format, write_results, write_text
+from framebank.cli.results import checked_format, write_results, write_text
 
 TopicsOption = Annotated[Path | None, Option("--topics", metavar="FILE", help="`NUMBER TEXT` a line, or a table.")]
 TagOption = Annotated[str, Option(metavar="NAME", help="The run's name in a TREC file.")]
@@ -102,7 +102,12 @@ def search(
 
     Each gets one hit. For every place in a video where something happens, use `locate`.
     """
-    format = chosen_format(format, json, out)
+    from framebank.index.search.hit_files import HIT_FILES
+    from framebank.pipeline.store.outputs import check_distinct, check_output
+
+    inputs = [image, topics, fusion, ids]
+    check_distinct(out, html)
+    format = checked_format(HIT_FILES, format, json, out, inputs)
     start_seconds = time.monotonic()
     options: dict[str, Any] = {
         "model": model,
@@ -121,6 +126,10 @@ def search(
     if sum(given is not None for given in (text, image, like, topics)) != 1:
         raise framebank.UsageError("give one of a text, --image, --like and --topics")
     check_store(store, *model or (), rerank)
+    if html:
+        from framebank.jobs.server.sheet import SHEET
+
+        check_output(html, SHEET, inputs=inputs)
     results = (
         framebank.search_topics(topics, store, **options)
         if topics
@@ -171,13 +180,13 @@ def locate(
     out: Annotated[Path | None, Option(metavar="FILE", help="Write here, in the format of its suffix.")] = None,
 ) -> None:
     """Find every moment that matches a text, or several texts in order."""
+    from framebank.index.moments.moment_files import MOMENT_FILES
     from framebank.index.moments.query import MomentQuery
-    from framebank.pipeline.store.outputs import check_output
+    from framebank.pipeline.store.outputs import check_distinct
 
-    format = chosen_moment_format(format, json, out)
+    check_distinct(out, plot, clip, clips)
+    format = checked_format(MOMENT_FILES, format, json, out, [ids])
     MomentQuery.of(text, then, top, min_score, within)
-    if out:
-        check_output(out)
     check_store(store, model)
     hits = framebank.locate(
         text,
@@ -217,9 +226,6 @@ def rerank(
     tag: TagOption = "framebank",
 ) -> None:
     """Rescore a run by each item's best frame: 0.6 x that + 0.4 x its first score."""
-    from framebank.pipeline.store.outputs import check_output
-
-    check_output(out)
     check_store(store, model)
     result = framebank.rerank(
         run, store, out, topics=topics, model=model, depth=depth, top=top, ids=ids, where=where, tag=tag
@@ -244,9 +250,6 @@ def fuse(
     json: JsonOption = False,
 ) -> None:
     """Merge features, heads and runs, with equal, given or learned weights."""
-    from framebank.pipeline.store.outputs import check_output
-
-    check_output(out)
     try:
         parsed_weights = [float(weight) for weight in weights.split(",")] if weights else None
     except ValueError:

@@ -53,7 +53,9 @@ def verify(store: StoreOption, ids: IdsOption = None, where: WhereOption = None)
 def export(
     store: StoreOption,
     out: Annotated[str, Option(metavar="PATH", help="Where to write.")],
-    format: Annotated[str, Option(metavar="npz|npy|h5|parquet|bigfile|moment-detr", help="The format.")] = "npz",
+    format: Annotated[
+        str | None, Option(metavar="npz|npy|h5|parquet|bigfile|moment-detr", help="That of --out's suffix, or npz.")
+    ] = None,
     model: ModelOption = None,
     pool: Annotated[str | None, Option(metavar="mean|max", help="One row per video or shot.")] = None,
     annotations: Annotated[list[Path] | None, Option(metavar="FILE", help="For moment-detr; repeat it.")] = None,

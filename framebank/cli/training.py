@@ -44,6 +44,8 @@ def train(
     settings: dict[str, Any] = {}
     for assignment in assignments or ():
         name, _, text_value = assignment.partition("=")
+        if name in settings or {"epochs": epochs, "seed": seed, "variant": variant}.get(name) is not None:
+            raise framebank.UsageError(f"the setting {name} is given twice, and takes one value")
         settings[name] = text_value
     report = framebank.train(
         kind,

@@ -1,6 +1,7 @@
 """The training loop: seeded, stopped early, and resumed after a kill to the same result."""
 
 import copy
+import io
 import logging
 import math
 import time
@@ -18,7 +19,7 @@ from framebank.errors import FramebankError
 from framebank.heads.training.curves import draw_curves
 from framebank.heads.training.optimisers import optimiser_for, rate_factor
 from framebank.heads.training.settings import Settings
-from framebank.pipeline.atomic import published
+from framebank.pipeline.atomic import write_atomically
 
 log = logging.getLogger("framebank")
 
@@ -162,8 +163,9 @@ class Trainer:
         if time.monotonic() - self._last_save_time >= SAVE_SECONDS:
             state = {name: part.state_dict() for name, part in self._stateful_parts().items()} | vars(self._progress)
             (self._folder / STATE).parent.mkdir(parents=True, exist_ok=True)
-            with published(self._folder / STATE) as temporary, temporary.open("wb") as file:
-                torch.save(state, file)
+            # torch would report a full disk as an error of its own, without the cause.
+            torch.save(state, data := io.BytesIO())
+            write_atomically(self._folder / STATE, data.getbuffer())
             if not self._progress.losses:
                 draw_curves(self._folder, self._progress.history)
             self._last_save_time = time.monotonic()

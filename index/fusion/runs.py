@@ -1,6 +1,8 @@
 """Working on runs: late fusion and reranking."""
 
+import logging
 import math
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -11,14 +13,25 @@ from framebank.errors import FramebankError, UsageError
 from framebank.index.fusion.weights import Scored, learned_weights
 from framebank.index.scoring.checks import check_top
 from framebank.index.search.fusing import fused
-from framebank.index.search.fusion_file import Member, write_fusion
+from framebank.index.search.fusion_file import FUSION, Member, write_fusion
+from framebank.index.search.hit_files import HIT_FILES
 from framebank.index.search.library import Library
 from framebank.index.search.names import Names, listed
 from framebank.index.search.ranking import Ranker, table_with_gaps
 from framebank.index.search.reranking import RERANK_DEPTH, rescored
 from framebank.index.search.spaces import Space
 from framebank.pipeline.formats.conditions import Where
-from framebank.pipeline.formats.trec import Run, aligned, ranked, read_qrels, read_run, read_topics, write_run
+from framebank.pipeline.formats.suffixes import chosen_format
+from framebank.pipeline.formats.trec import (
+    Run,
+    aligned,
+    ranked,
+    read_elapsed_seconds,
+    read_qrels,
+    read_run,
+    read_topics,
+    write_run,
+)
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.outputs import check_output
@@ -26,6 +39,10 @@ from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids, selected_with_shots
 from framebank.pipeline.store.store import Store
 from framebank.results import FusionReport
+
+log = logging.getLogger("framebank")
+
+_RUN_FORMATS = ("trec", "xml")
 
 
 def rerank(
@@ -45,7 +62,8 @@ def rerank(
 
     Scores that are not cosines, being outside -1 to 1, are first scaled to 0 to 1 per topic.
     """
-    check_output(out)
+    began, format = time.monotonic(), chosen_format(out, None, _RUN_FORMATS, "trec")
+    check_output(out, HIT_FILES[format], inputs=[run, topics, ids])
     check_top(min(depth, top or depth))
     input_run, library = read_run(Path(run)), Library(store)
     space = library.feature_space(model)
@@ -70,7 +88,7 @@ def rerank(
         first_scores = _min_max_scaled(first_scores) if np.abs(first_scores).max(initial=0) > 1.001 else first_scores
         scores = rescored(first_scores[None], np.array([[best_frame_score.get(item, 0) for item in items]]), depth)[0]
         reranked[topic] = _top_items(dict(zip(items, scores.tolist(), strict=True)), top)
-    write_run(Path(out), reranked, tag)
+    write_run(Path(out), reranked, tag, time.monotonic() - began, _search_times([run], format))
     return reranked
 
 
@@ -94,8 +112,9 @@ def fuse(
     `out` is a fusion for `search` if it ends in .json, and otherwise the fused run. Returns the weights.
     """
     names, path = [*listed(model), *listed(head), *listed(run)], Path(out)
-    writes_run = path.suffix.lower() != ".json"
-    check_output(out)
+    began, format = time.monotonic(), chosen_format(out, None, ("json", *_RUN_FORMATS), "trec")
+    writes_run = format in _RUN_FORMATS
+    check_output(out, HIT_FILES[format] if writes_run else FUSION, inputs=[*listed(run), topics, qrels, ids])
     check_top(top)
     if len(names) < 2:
         raise UsageError("name at least two of --model, --head and --run")
@@ -113,10 +132,11 @@ def fuse(
     report: dict[str, Any] = {}
     if qrels or writes_run:
         runs = [read_run(Path(name)) for name in listed(run)]
-        wanted_ids = read_ids(ids, store)
+        wanted_ids = read_ids(ids, store, lambda: (item for run in runs for items in run.values() for item in items))
         if store and where:
             opened = Store(store)
-            wanted_ids = selected_with_shots(opened, ids, where, [space.feature for space in spaces] or opened.features)
+            features = [space.feature for space in spaces] or opened.features
+            wanted_ids = selected_with_shots(opened, wanted_ids, where, features)
         candidates_by_topic = _score_candidates(spaces, runs, read_topics(Path(topics)) if topics else None, wanted_ids)
     if qrels:
         judgments = aligned(read_qrels(Path(qrels)), candidates_by_topic)
@@ -130,12 +150,20 @@ def fuse(
         for topic, candidates in candidates_by_topic.items():
             scores = zip(candidates.ids, fused(candidates.scores, member_weights).tolist(), strict=True)
             fused_run[topic] = _top_items({item: score for item, score in scores if score > -math.inf}, top)
-        write_run(path, fused_run, tag)
+        write_run(path, fused_run, tag, time.monotonic() - began, _search_times(listed(run), format))
     else:
         kinds = ["model"] * len(listed(model)) + ["head"] * len(listed(head))
         members = zip(kinds, names, member_weights.tolist(), strict=True)
         write_fusion(path, [Member.model_validate({kind: name, "weight": weight}) for kind, name, weight in members])
     return cast(FusionReport, {"members": names, "weights": member_weights.tolist()} | report)
+
+
+def _search_times(runs: Sequence[StrPath], format: str) -> list[dict[str, float]]:
+    """Return each topic's search time in each run file, for a run in a format that records times."""
+    times = {run: read_elapsed_seconds(Path(run)) for run in runs if format == "xml"}
+    for run in (run for run in times if not times[run]):
+        log.info("%s: records no search times, so the new run's elapsedTime leaves that search out", run)
+    return list(times.values())
 
 
 def _are_valid_weights(weights: Sequence[float], count: int) -> bool:

@@ -15,6 +15,7 @@ from framebank.heads.moments.head import MomentHead, load_moment_head
 from framebank.heads.moments.queries import FrozenTextTower
 from framebank.heads.moments.spans import suppressed
 from framebank.index.moments.appearances import Moments, appearances, once_each, row_ceilings, row_scores, size_of
+from framebank.index.moments.moment_files import CLIP, CLIP_FOLDER, PLOT
 from framebank.index.moments.query import MomentQuery
 from framebank.index.moments.sequences import sequences
 from framebank.index.scoring.bank import Bank
@@ -22,6 +23,7 @@ from framebank.index.scoring.checks import MAX_TOP
 from framebank.index.scoring.exact import Hit, contenders
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.search.library import Library
+from framebank.index.search.negation import warn_of_negations
 from framebank.index.search.spaces import Embedded
 from framebank.pipeline.encoders import default_device, text_side_of
 from framebank.pipeline.formats.conditions import Where
@@ -29,7 +31,7 @@ from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.id_lists import Ids
-from framebank.pipeline.store.outputs import check_output
+from framebank.pipeline.store.outputs import check_distinct, check_output
 from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids
 
@@ -246,23 +248,25 @@ def locate(
     video file to write that hit to, and `clips` a folder to write every hit to.
     """
     query = MomentQuery.of(text, then, top, min_score, within)
-    for out in filter(None, (plot, clip, clips)):
-        check_output(out)
-    if clips and Path(clips).is_file():
-        raise UsageError(f"{clips}: is a file, and --clips takes a folder")
     library = Library(store)
+    check_distinct(plot, clip, clips)
+    for out, kind in ((plot, PLOT), (clip, CLIP)):
+        if out:
+            check_output(out, kind, inputs=[ids], store=library.store)
+    if clips:
+        check_output(clips, CLIP_FOLDER)
+    warn_of_negations(query.texts)
     locator = Locator(library, model, head)
     wanted = selected_ids(library.store, ids, where, [locator.space.feature], may_be_empty=not (plot or clip))
     hits = library.with_metadata(locator.find(query, video, wanted))
     if not hits and (plot or clip):
         raise FramebankError(f"{plot or clip}: is not written, since nothing was found")
+    if clip or clips:
+        from framebank.index.moments.clip_files import write_clip_files
+
+        write_clip_files(library.store, hits, clip, clips)
     if plot:
         from framebank.index.moments.plots import plot_moments
 
         plot_moments(Path(plot), query.texts, locator.space, [hit for hit in hits if hit.video == hits[0].video])
-    if clip or clips:
-        from framebank.index.moments.cutting import clip_paths, write_clips
-
-        hits_by_path = dict(zip(clip_paths(hits, Path(clips)), hits, strict=True)) if clips else {}
-        write_clips(library.store, hits_by_path | ({Path(clip): hits[0]} if clip else {}))
     return hits

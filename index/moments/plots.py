@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from framebank.errors import FramebankError, UsageError
+from framebank.errors import FramebankError
 from framebank.index.moments.appearances import row_scores
+from framebank.index.moments.moment_files import PLOT_MARK
 from framebank.index.scoring.exact import Hit
 from framebank.index.search.spaces import Query, Space
-from framebank.pipeline.atomic import published
+from framebank.pipeline.store.outputs import published_output
 
 
 def scores_over_time(space: Space, query: Query, video: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -27,8 +28,6 @@ def plot_moments(path: Path, texts: Sequence[str], space: Space, hits: list[Hit]
     """Draw one video's scores for each text above its ranked moments. All `hits` must be of that video."""
     from matplotlib.figure import Figure
 
-    if (file_format := path.suffix.lower()[1:]) not in ("png", "svg", "pdf"):
-        raise UsageError(f"{path}: a plot's name must end in .png, .svg or .pdf")
     figure = Figure((9, 4), layout="constrained")
     row_axes, moment_axes = figure.subplots(2, sharex=True, height_ratios=(2, 1))
     for number, text in enumerate(texts, start=1):
@@ -44,8 +43,10 @@ def plot_moments(path: Path, texts: Sequence[str], space: Space, hits: list[Hit]
     moment_axes.barh(labels, spans[:, 1] - spans[:, 0], left=spans[:, 0], color="tab:orange")
     moment_axes.set(xlabel="seconds", ylabel="moment", xlim=(start[0], end[-1]))
     moment_axes.invert_yaxis()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with published(path) as temporary, warnings.catch_warnings():
+    file_format = path.suffix.lower()[1:]
+    with published_output(path) as temporary, warnings.catch_warnings():
         # The font may lack some of the query's characters, which spoils only the title.
         warnings.filterwarnings("ignore", "Glyph")
-        figure.savefig(temporary, format=file_format)
+        figure.savefig(
+            temporary, format=file_format, metadata={"Software" if file_format == "png" else "Creator": PLOT_MARK}
+        )

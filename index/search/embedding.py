@@ -8,10 +8,21 @@ import numpy as np
 
 from framebank.errors import UsageError
 from framebank.index.search.inputs import Inputs, Item, check_items, check_kind, is_vector, items_of, pixels_of
-from framebank.pipeline.atomic import write_atomically
 from framebank.pipeline.sources.video_names import IMAGE_SUFFIXES
-from framebank.pipeline.store.outputs import check_output
+from framebank.pipeline.store.outputs import OutputKind, check_output, write_output
 from framebank.pipeline.store.paths import StrPath
+
+
+def _is_matrix_of_unit_rows(path: Path) -> bool:
+    """Tell what `embed` writes from other arrays. A row has length 1, unless the model gave zeros for it."""
+    matrix = np.load(path, mmap_mode="r")
+    if matrix.ndim != 2 or matrix.dtype != np.float32:
+        return False
+    lengths = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
+    return bool(lengths.any()) and np.allclose(lengths[lengths != 0], 1, atol=1e-4)
+
+
+_VECTORS = OutputKind("a matrix of vectors", _is_matrix_of_unit_rows, (".npy",))
 
 
 def embed(
@@ -31,9 +42,7 @@ def embed(
     items = [_meant(item, kind) for item in items_of(texts_or_images)[0]]
     check_items(items)
     if out is not None:
-        check_output(out)
-        if Path(out).suffix.lower() != ".npy":
-            raise UsageError(f"{out}: the vectors are written as a NumPy file, so --out must end in .npy")
+        check_output(out, _VECTORS, inputs=[item for item in items if isinstance(item, Path)])
 
     from framebank.index.scoring.windows import unit_length
     from framebank.index.search.library import Library
@@ -48,8 +57,7 @@ def embed(
     vectors = unit_length(vectors).numpy()
     if out is not None:
         np.save(data := io.BytesIO(), vectors)
-        Path(out).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(out), data.getbuffer())
+        write_output(out, data.getbuffer())
     return vectors
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 import pydantic
 
 from framebank.errors import FramebankError
-from framebank.pipeline.atomic import write_atomically
 from framebank.pipeline.formats.tables import read_json
-from framebank.pipeline.store.outputs import check_output
+from framebank.pipeline.store.outputs import OutputKind, write_output
 
 
 class Member(pydantic.BaseModel, extra="forbid"):
@@ -37,11 +36,12 @@ def read_fusion(path: Path) -> list[Member]:
 
 def write_fusion(path: Path, members: list[Member]) -> None:
     """Write a fusion file with relative paths, so that it can be moved together with its heads."""
-    check_output(path)
     relative_members = [
         member.model_copy(update={"head": os.path.relpath(member.head, path.parent)}) if member.head else member
         for member in members
     ]
     content = {"members": [member.model_dump(exclude_none=True) for member in relative_members]}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, json.dumps(content, indent=2).encode())
+    write_output(path, json.dumps(content, indent=2).encode())
+
+
+FUSION = OutputKind("a fusion", lambda path: bool(read_fusion(path)) and read_json(path).keys() == {"members"})

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from framebank.index.scoring.exact import Hit
+from framebank.index.search.hit_files import CSV_HEADINGS
 from framebank.pipeline.formats.tables import escape_formula
 from framebank.pipeline.formats.trec import Run, run_text, run_xml
 from framebank.pipeline.sources.shots import qualified_shot_id
@@ -44,9 +45,8 @@ def _as_run(topics: Mapping[str, list[Hit]]) -> Run:
 def _as_csv(topics: Mapping[str, list[Hit]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    headings = ["topic", "rank", "video", "shot", "score", "start", "end"]
     columns = list(dict.fromkeys(name for hits in topics.values() for hit in hits for name in hit.metadata or ()))
-    writer.writerow([*headings, *map(escape_formula, headings_beside(headings, columns))])
+    writer.writerow([*CSV_HEADINGS, *map(escape_formula, headings_beside(CSV_HEADINGS, columns))])
     for topic, hits in topics.items():
         for rank, hit in enumerate(hits, start=1):
             values = hit.to_json()

@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from pathlib import Path
 
-from framebank.errors import UsageError, VideoError
+from framebank.errors import VideoError
 from framebank.index.scoring.exact import Hit
 from framebank.jobs.server.media import thumbnails
-from framebank.pipeline.atomic import write_atomically
 from framebank.pipeline.sources.stored import source_of
-from framebank.pipeline.store.outputs import check_output
+from framebank.pipeline.store.outputs import OutputKind, begins_with, check_output, write_output
 from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.store import Store
 
@@ -25,13 +24,17 @@ MAX_THUMBNAILS = 600
 # A remote video's thumbnail is mostly a wait for the network.
 _VIDEOS_AT_ONCE = 4
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_START = (
+    f'<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" '
+    f'content="{_POLICY}"><meta name="viewport" content="width=device-width, initial-scale=1"><title>framebank: '
+)
+
+SHEET = OutputKind("a page of hits", lambda path: begins_with(path, _START.encode()), (".html", ".htm"))
 
 
 def write_html(results: Mapping[str, list[Hit]], store: StrPath, out: StrPath) -> None:
     """Write a page with a grid of hits under each heading. Past 600 hits in all, it shows each heading's best."""
-    if Path(out).suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"{out}: the name must end in .html")
-    check_output(out)
+    check_output(out, SHEET)
     shown = {heading: hits[: max(1, MAX_THUMBNAILS // len(results))] for heading, hits in results.items()}
     pictures = _pictures(Store(store), [hit for hits in shown.values() for hit in hits])
     sections = "".join(
@@ -40,13 +43,10 @@ def write_html(results: Mapping[str, list[Hit]], store: StrPath, out: StrPath) -
         for heading, hits in shown.items()
     )
     page = (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" '
-        f'content="{_POLICY}"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>framebank: {escape(next(iter(results)))}</title>"
+        f"{_START}{escape(next(iter(results), ''))}</title>"
         f"<style>{Path(__file__).with_name('static').joinpath('style.css').read_text()}</style><main>{sections}</main>"
     )
-    Path(out).parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(Path(out), page.encode(errors="replace"))
+    write_output(out, page.encode(errors="replace"))
 
 
 def _pictures(store: Store, hits: list[Hit]) -> dict[Hit, bytes]:

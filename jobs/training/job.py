@@ -4,21 +4,19 @@ import hashlib
 import json
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, cast
 
 import torch
 
-from framebank.errors import FramebankError, UsageError
-from framebank.heads.folder import CARD, Card, read_card, write_head
-from framebank.heads.training.trainer import STATE
+from framebank.errors import UsageError
+from framebank.heads.folder import Card, read_card, write_head
 from framebank.index.search.names import Names, listed
 from framebank.jobs.runners.hardware import check_device_name, local_devices
 from framebank.jobs.training.moments import MomentTraining
+from framebank.jobs.training.out_folder import HEAD, claim, release
 from framebank.jobs.training.request import TrainingRequest
 from framebank.jobs.training.retrieval import RetrievalTraining
-from framebank.pipeline.atomic import TEMPORARY_SUFFIX, write_atomically
 from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.outputs import check_output
@@ -27,8 +25,6 @@ from framebank.pipeline.store.store import Store
 from framebank.results import TrainingReport
 
 KINDS = ("laff", "teachclip", "mgqp")
-# This file lies beside the state of an unfinished training, and says which training that is.
-_DIGEST_FILE = "digest"
 
 
 class Training(Protocol):
@@ -74,7 +70,7 @@ def train(
     began, folder = time.monotonic(), Path(out)
     if kind not in KINDS:
         raise UsageError(f"unknown head {kind!r}; choose {', '.join(KINDS)}")
-    check_output(out)
+    check_output(out, HEAD, inputs=[init])
     check_device_name(device)
     store_names, annotation_files = listed(store), listed(annotations)
     if bool(annotation_files) == bool(captions) or (captions and kind == "mgqp"):
@@ -113,41 +109,11 @@ def train(
     card = training.card
     inputs = [card.model_dump(mode="json"), request.init and request.init.digest, training.data()]
     card.training = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
-    if _claim(folder, card.training, overwrite):
+    if claim(folder, card.training, overwrite):
         return cast(TrainingReport, read_card(folder).report)
     torch.manual_seed(card.settings["seed"])
     head, report = training.run()
     card.report = report | {"seconds": round(time.monotonic() - began, 1)}
     write_head(folder, card, head)
-    _remove_state(folder)
+    release(folder)
     return cast(TrainingReport, card.report)
-
-
-def _remove_state(folder: Path) -> None:
-    """Delete what a training keeps in order to resume, and nothing that a user has put beside it."""
-    state = folder / STATE
-    for file in (*state.parent.glob(f".*{TEMPORARY_SUFFIX}"), state, state.with_name(_DIGEST_FILE)):
-        file.unlink(missing_ok=True)
-    with suppress(OSError):
-        state.parent.rmdir()
-
-
-def _claim(folder: Path, training_digest: str, overwrite: bool) -> bool:
-    """Reserve the folder for a training, or return True if it already holds that training's finished head.
-
-    A head that is being overwritten stays usable until the new one is written.
-    """
-    digest_file = (folder / STATE).with_name(_DIGEST_FILE)
-    finished_digest = read_card(folder).training if (folder / CARD).exists() else None
-    unfinished_digest = digest_file.read_text() if digest_file.exists() else None
-    if finished_digest == training_digest and not overwrite:
-        return True
-    if unfinished_digest != training_digest:
-        if (finished_digest or (folder / STATE).exists()) and not overwrite:
-            raise FramebankError(f"{folder}: holds a head from other data or settings; choose another, or --overwrite")
-        if not (finished_digest or unfinished_digest) and folder.is_dir() and any(folder.iterdir()):
-            raise FramebankError(f"{folder}: is not empty, and holds no head")
-        _remove_state(folder)
-        digest_file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(digest_file, training_digest.encode())
-    return False

@@ -17,8 +17,9 @@ from framebank.heads.retrieval.pairs import CaptionSet, Pairs
 from framebank.heads.retrieval.tasks import LaffTask, StudentTask, TeacherTask
 from framebank.heads.retrieval.teachclip import TeachClipSettings, Temporal, XClipTeacher
 from framebank.heads.training.data import Arrays, held_out
-from framebank.heads.training.trainer import STATE, Trainer
+from framebank.heads.training.trainer import Trainer
 from framebank.jobs.training.captioned_videos import Validation, with_parts
+from framebank.jobs.training.out_folder import TEACHER
 from framebank.jobs.training.request import TrainingRequest
 from framebank.pipeline.encoders import Encoder, has_text_side, text_side_of, vector_dim
 from framebank.pipeline.store.entries import digest
@@ -206,7 +207,7 @@ class RetrievalTraining:
         self._start_from_clip(teacher.temporal)
         log.info("training the teacher")
         task = TeacherTask(teacher.to(self._request.device), training, validation)
-        Trainer(task, self._settings, (self._request.out / STATE).with_name("teacher")).fit()
+        Trainer(task, self._settings, self._request.out / TEACHER).fit()
         log.info("training the student")
         return teacher
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,22 +16,29 @@ from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.fingerprints import described_files, described_hints
 from framebank.pipeline.exchange.ownership import BlocksOf, replaceable_files
 from framebank.pipeline.exchange.replacing import replace_folder, staged
-from framebank.pipeline.exchange.writers import FILE_FORMATS, FORMATS, write
+from framebank.pipeline.exchange.writers import FILE_FORMATS, write
 from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.metadata import Metadata
-from framebank.pipeline.store.outputs import check_output
+from framebank.pipeline.store.outputs import OutputKind, check_output
 from framebank.pipeline.store.paths import StrPath, bucket_path
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
+
+
+def check_export_output(out: StrPath, format: str, inputs: Iterable[object]) -> None:
+    """Refuse a local path that no export may take. `write_export` judges what lies there, which needs the feature."""
+    if not bucket_path(out):
+        kind = OutputKind(f"an export as {format}", Path.exists, is_folder=format not in FILE_FORMATS)
+        check_output(out, kind, inputs=inputs)
 
 
 def export(
     store: StrPath,
     out: StrPath,
     *,
-    format: str = "npz",
+    format: str,
     model: str | None = None,
     pool: str | None = None,
     ids: Ids | None = None,
@@ -42,8 +49,6 @@ def export(
     It replaces nothing but an unchanged export of the same feature. However it ends, `out` is what it was before,
     or the whole new export; but a prefix in a bucket may be left marked as unfinished.
     """
-    if format not in FORMATS:
-        raise UsageError(f"unknown --format {format!r}; choose {', '.join(FORMATS)}")
     if pool not in (None, "mean", "max"):
         raise UsageError(f"unknown --pool {pool!r}; choose mean or max")
     opened = Store(store)
@@ -87,7 +92,6 @@ def write_export(out: StrPath, description: Description, write_at: Write, stored
 
 
 def _export_to_disk(out: StrPath, description: Description, write_at: Write, stored_blocks: BlocksOf) -> None:
-    check_output(out)
     path = Path(os.path.realpath(out))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,7 @@ from framebank.pipeline.exchange.readers import read_export
 from framebank.pipeline.exchange.replacing import Listing, listing_of
 from framebank.pipeline.exchange.writers import FILE_FORMATS, rows_checksum
 from framebank.pipeline.store.blocks import Block
+from framebank.pipeline.store.outputs import is_empty
 
 _FIRST_RELEASE_KEYS = {"made_by", "feature", "dim", "format", "pool", "spec"}
 _SHARED_FILES = {"npz": [], "npy": [TIMES], "bigfile": [TIMES, "id.txt", "shape.txt", "feature.bin"]}
@@ -40,7 +41,7 @@ class _NotReplaceable(Exception):
 def replaceable_files(path: Path, new: Description, blocks_of: BlocksOf) -> Listing:
     """List the files of the earlier export at `path`. Raises unless all that is there may be deleted."""
     is_folder = new["format"] not in FILE_FORMATS
-    if not path.exists() or (is_folder and path.is_dir() and not any(path.iterdir())):
+    if not path.exists() or (path.is_dir() == is_folder and is_empty(path)):
         return {}
     try:
         old = description_of(path) if path.is_dir() == is_folder else {}

@@ -3,7 +3,7 @@
 import csv
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,6 +20,8 @@ Run = dict[str, dict[str, float]]
 
 XML_ITEMS = 1000
 _DTD = "https://www-nlpir.nist.gov/projects/tv2023/dtds/videoAdhocSearchResults.dtd"
+_XML_START = f'<!DOCTYPE videoAdhocSearchResults SYSTEM "{_DTD}">\n'
+_WRITTEN_LINE = re.compile(r"(\S+) 0 \S+ (\d+) (\S+) \S*\n")
 _TOPIC_COLUMNS = {
     "topic": ("topic", "topicid", "queryid", "qid", "number", "tnum", "id", "key"),
     "text": ("text", "query", "sentence", "description", "title", "caption"),
@@ -113,12 +115,23 @@ def read_qrels(path: Path) -> Qrels:
 
 def read_run(path: Path) -> Run:
     """Read TRECVID's XML, or lines of `topic 0 item rank score tag`. A repeated item has its last score."""
-    if next(_filled_lines(path), (0, ""))[1].startswith("<"):
+    if _is_xml(path):
         return _xml_run(path)
     run: Run = defaultdict(dict)
     for _, cells in _rows(path, (5, 6), 4, "topic 0 shot rank score tag"):
         run[cells[0]][cells[2]] = _number(cells[4])
     return dict(run)
+
+
+def read_elapsed_seconds(path: Path) -> dict[str, float]:
+    """Return each topic's search time in a run that `read_run` accepts. A text run records none."""
+    topics = ElementTree.parse(path).iter("videoAdhocSearchTopicResult") if _is_xml(path) else ()
+    times = {topic.attrib["tNum"].strip(): _number(topic.get("elapsedTime", "")) for topic in topics}
+    return {topic: seconds for topic, seconds in times.items() if 0 <= seconds < math.inf}
+
+
+def _is_xml(path: Path) -> bool:
+    return next(_filled_lines(path), (0, ""))[1].startswith("<")
 
 
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -198,27 +211,50 @@ def run_text(run: Run, tag: str = "framebank") -> str:
     )
 
 
-def run_xml(run: Run, tag: str = "framebank", seconds: float = 0) -> str:
-    """Return XML for a fully automatic run of the main task, with the first thousand items of each topic."""
+def run_xml(run: Run, tag: str = "framebank", seconds: float = 0, earlier: Sequence[Mapping[str, float]] = ()) -> str:
+    """Return XML for a fully automatic run of the main task, with the first thousand items of each topic.
+
+    A topic's time is an equal share of `seconds`, and its times in the `earlier` runs that this one was made from.
+    """
     root = ElementTree.Element("videoAdhocSearchResults")
     kind = {"trType": "D", "class": "F", "task": "M", "novelty": "C", "algo": "V"}
     result = ElementTree.SubElement(root, "videoAdhocSearchRunResult", kind, pid=tag, priority="1", desc=tag)
-    for topic, scores in _renamed(run, unprefixed).items():
-        attributes = {"tNum": topic, "elapsedTime": f"{seconds / len(run):.1f}"}
+    topics = _renamed(run, unprefixed)
+    earlier = [aligned(times, topics) for times in earlier]
+    for topic, scores in topics.items():
+        # Rounded up, so that a quick search does not claim to have taken no time.
+        elapsed = math.ceil(10 * seconds / len(run)) / 10 + sum(times.get(topic, 0) for times in earlier)
+        attributes = {"tNum": topic, "elapsedTime": f"{elapsed:.1f}"}
         element = ElementTree.SubElement(result, "videoAdhocSearchTopicResult", attributes)
         for rank, item in enumerate(ranked(scores)[:XML_ITEMS], start=1):
             # XML holds spaces, but a reader strips those at an id's ends.
             shot = item if item == item.strip() else escaped(item)
             ElementTree.SubElement(element, "item", seqNum=str(rank), shotId=shot)
     ElementTree.indent(root, "")
-    return f'<!DOCTYPE videoAdhocSearchResults SYSTEM "{_DTD}">\n{ElementTree.tostring(root, "unicode")}\n'
+    return f"{_XML_START}{ElementTree.tostring(root, 'unicode')}\n"
 
 
-def write_run(path: Path, run: Run, tag: str = "framebank") -> None:
-    """Write a run as text, or as XML if the name ends in .xml.
-
-    This replaces whatever is at `path`, so callers pass a user's path through `check_output` first.
-    """
-    text = run_xml(run, tag) if path.suffix.lower() == ".xml" else run_text(run, tag)
+def write_run(
+    path: Path, run: Run, tag: str = "framebank", seconds: float = 0, earlier: Sequence[Mapping[str, float]] = ()
+) -> None:
+    """Write a run as text, or as `run_xml` does if the name ends in .xml. A user's path must pass `check_output`."""
+    text = run_xml(run, tag, seconds, earlier) if path.suffix.lower() == ".xml" else run_text(run, tag)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, text.encode())
+    write_atomically(path.resolve(), text.encode())
+
+
+def is_written_text_run(path: Path) -> bool:
+    """Tell whether a file is as `run_text` writes it. `read_run` takes much more, and judgments among it."""
+    ranks: Counter[str] = Counter()
+    for line in read_lines(path):
+        if not (cells := _WRITTEN_LINE.fullmatch(line)):
+            return False
+        ranks[cells[1]] += 1
+        if int(cells[2]) != ranks[cells[1]] or repr(_number(cells[3])) != cells[3]:
+            return False
+    return True
+
+
+def is_written_xml_run(path: Path) -> bool:
+    """Tell whether a file is a run that begins as `run_xml` begins it."""
+    return next(read_lines(path)) == _XML_START and bool(_xml_run(path))

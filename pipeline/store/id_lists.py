@@ -4,11 +4,14 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from framebank.errors import FramebankError
+from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.formats.tables import NoHeader, header_line_of, read_lines, read_table
 from framebank.pipeline.limits import MAX_ID_BYTES
 from framebank.pipeline.store.paths import StrPath
@@ -16,25 +19,66 @@ from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")
 
-Ids = str | os.PathLike[str] | Iterable[str]
-"""A file of ids, or the ids themselves."""
+Ids = str | os.PathLike[str] | Iterable[str] | Iterable[os.PathLike[str]]
+"""Ids, or files of them. A path is a file and a string in a list is an id, while a string alone can be either."""
 Collection = Store | StrPath | Callable[[], Iterable[str]] | None
 """What the ids refer to: a store, or a function that lists the ids that exist."""
 
 _COLUMNS = {"id": ("shotid", "videoid", "id", "ids", "video", "shot")}
+_STANDARD_INPUT = ("-", "/dev/stdin")
 
 
 def read_ids(ids: Ids | None, *collections: Collection) -> set[str] | None:
-    """Read a list of ids, or a table with a column of them.
+    """Return all the ids that are given, and that the given files list. A pipe can be read only once."""
+    if ids is None:
+        return None
+    if isinstance(ids, str) and _is_one_id(ids, collections):
+        return {ids}
+    given = dict.fromkeys([Path(ids)] if isinstance(ids, str | os.PathLike) else ids)
+    found = {item for item in given if isinstance(item, str)}
+    for path in (Path(item) for item in given if not isinstance(item, str)):
+        with _rereadable(path) as file:
+            found |= _listed_in(file, path, collections)
+    return found
+
+
+def _is_one_id(text: str, collections: Sequence[Collection]) -> bool:
+    """Tell whether a string is an id or a file's name. Raises if it is both, or neither."""
+    is_file = text in _STANDARD_INPUT or (os.path.exists(text) and not os.path.isdir(text))
+    is_id = any(_has_any(collection, {text}) for collection in collections)
+    if is_file and is_id:
+        raise UsageError(
+            f"{text}: is both a file and an id; give Path({text!r}) for the file, or [{text!r}] for the id"
+        )
+    if not (is_file or is_id):
+        raise FramebankError(f"{text}: there is no such file of ids, and no such id")
+    return is_id
+
+
+@contextmanager
+def _rereadable(path: Path) -> Iterator[Path]:
+    """Yield a file, or a copy of a pipe's content, since a table is read more than once. Errors name `path`."""
+    is_standard_input = str(path) in _STANDARD_INPUT
+    if not (is_standard_input or path.is_fifo()):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(prefix="framebank-", suffix=path.suffix) as copy:
+        with nullcontext(sys.stdin.buffer) if is_standard_input else path.open("rb") as pipe:
+            shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        try:
+            yield Path(copy.name)
+        except FramebankError as error:
+            error.args = (str(error).replace(copy.name, "standard input" if is_standard_input else str(path)),)
+            raise
+
+
+def _listed_in(path: Path, name: Path, collections: Sequence[Collection]) -> set[str]:
+    """Read a list of ids, or a table with a column of them. `name` is what the user calls the file.
 
     A video can be called `video`. If a line that looks like the heading, or a line above it, is an id in one of
     `collections`, the file has no heading and every line is an id.
     """
-    if ids is None:
-        return None
-    if not isinstance(ids, str | os.PathLike):
-        return set(ids)
-    path = Path(ids)
     try:
         top_lines = list(itertools.islice(_lines(path), header_line_of(path, _COLUMNS, ["id"])))
         is_table = not any(_has_any(collection, set(top_lines) - {""}) for collection in collections)
@@ -43,7 +87,7 @@ def read_ids(ids: Ids | None, *collections: Collection) -> set[str] | None:
     if is_table:
         found = {record.required("id") for record in read_table(path, _COLUMNS, ["id"])}
         if titles := [line for line in top_lines[:-1] if line]:
-            log.warning("%s: took %s for a title above the heading %r", path, str(titles)[1:-1], top_lines[-1])
+            log.warning("%s: took %s for a title above the heading %r", name, str(titles)[1:-1], top_lines[-1])
     else:
         found = set(_lines(path)) - {""}
     if not found:

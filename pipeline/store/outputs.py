@@ -19,7 +19,7 @@ leaves behind passes the test, and the same command goes on.
 
 import fnmatch
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,9 +75,17 @@ def check_output(
     if store and (video := _video_stored_from(path, store)):
         raise FramebankError(f"{out}: exists, and is the file of the stored video {video!r}; choose another name")
     if not _is_replaceable(path, kind):
+        state = "is not empty" if kind.is_folder else "exists"
         raise FramebankError(
-            f"{out}: exists, and is not {kind.name} that framebank wrote; move it away, or choose another name"
+            f"{out}: {state}, and is not {kind.name} that framebank wrote; move it away, or choose another name"
         )
+
+
+def check_distinct(*outs: StrPath | None) -> None:
+    """Refuse one path for two outputs of a call."""
+    paths = [os.path.realpath(out) for out in outs if out]
+    if repeated := [path for path in paths if paths.count(path) > 1]:
+        raise UsageError(f"{repeated[0]}: is named for two outputs")
 
 
 @contextmanager
@@ -99,6 +107,11 @@ def begins_with(path: Path, start: bytes) -> bool:
     """Tell whether a file's first bytes are these."""
     with path.open("rb") as file:
         return file.read(len(start)) == start
+
+
+def is_empty(path: Path) -> bool:
+    """Tell whether a file or folder holds nothing, as `mktemp` leaves it. Any output may take its place."""
+    return not (any(path.iterdir()) if path.is_dir() else path.stat().st_size)
 
 
 def check_bucket_output(out: BucketPath) -> None:
@@ -136,7 +149,7 @@ def _files_among(inputs: Iterable[object]) -> Iterator[Path]:
     for given in inputs:
         if isinstance(given, str | os.PathLike):
             yield Path("/dev/stdin" if os.fspath(given) == "-" else given)
-        elif isinstance(given, list | tuple):
+        elif isinstance(given, Collection):
             yield from _files_among(item for item in given if isinstance(item, os.PathLike))
 
 
@@ -160,8 +173,7 @@ def _video_stored_from(path: Path, store: Store) -> str | None:
 
 
 def _is_replaceable(path: Path, kind: OutputKind) -> bool:
-    """Tell whether a path is of the kind, or is empty, as `mktemp` leaves it."""
     try:
-        return not (any(path.iterdir()) if kind.is_folder else path.stat().st_size) or kind.recognises(path)
+        return is_empty(path) or kind.recognises(path)
     except Exception:  # a file of another kind fails in any layer of this kind's reader
         return False

@@ -1,6 +1,13 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 import framebank
+from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.store import Store
 from tests.stores import fill
@@ -48,3 +55,45 @@ def test_no_command_loses_a_video_that_is_called_video(here):
     framebank.export("store", "out", ids="ids.txt")
     framebank.import_features("out", "other", "colour", ids="ids.txt")
     assert Store("other").feature().ids == ["a", "b", "video"]
+
+
+@pytest.fixture
+def abc(here):
+    fill("store", "words", {name: [[1.0] * 64] for name in ("a", "b", "c", "d.txt")})
+
+
+@pytest.mark.usefixtures("abc")
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo a >x; echo b >y; {} --ids x --ids y",
+        r"printf 'a\nb\n' | {} --ids -",
+        r"printf 'video,note\na,x\nb,y\n' | {} --ids /dev/stdin",
+        "echo a | {} --ids - --ids <(echo b) --ids -",
+        r"mkfifo pipe; printf 'id\na\nb' >pipe & {} --ids pipe",
+    ],
+)
+def test_ids_from_several_lists_and_from_pipes(script):
+    info = f"{sys.executable} -m framebank info --store store --json"
+    done = subprocess.run(["bash", "-c", script.format(info)], capture_output=True, check=True)
+    assert json.loads(done.stdout)["features"][0]["videos"] == 2
+
+
+def test_an_error_names_the_pipe_and_not_its_copy(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\n")))
+    with pytest.raises(FramebankError, match=r"^standard input: names no ids"):
+        read_ids("-")
+
+
+@pytest.mark.usefixtures("abc")
+def test_a_string_is_an_id_or_a_file_and_never_a_guess(here):
+    (here / "b").mkdir()
+    for name in ("a", "b", "d.txt"):
+        assert [hit.video for hit in framebank.search("cat", "store", ids=name)] == [name]
+    with pytest.raises(FramebankError, match="no such file of ids, and no such id"):
+        framebank.info("store", ids="typo.txt")
+    (here / "d.txt").write_text("c\n")
+    with pytest.raises(UsageError, match="both a file and an id"):
+        framebank.remove("store", "d.txt")
+    assert read_ids(Path("d.txt"), "store") == {"c"}
+    assert read_ids(["d.txt"], "store") == {"d.txt"}

@@ -1,0 +1,51 @@
+"""Warning of a negation in a query. The models match its words, and so find what it excludes."""
+
+import logging
+import re
+from collections.abc import Iterable
+
+log = logging.getLogger("framebank")
+
+_APOSTROPHES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+# Words in quotes are what a sign or a speaker says. The rest are phrases that exclude nothing.
+_HARMLESS = re.compile(
+    r"""
+    "[^"]*" | (?<!\w)'(?:[^']|'(?=\w))*'(?!\w)
+    | \b(?:
+        not\ (?:only|just|merely) | or\ not | nothing\ but | none\ other\ than | no\ (?:matter|doubt)
+        | no(?:\.\ ?|\ )\d+ | (?:a|an|the)\ no | no\ (?:\w+ing|entry|exit)\ (?:sign|zone)
+    )\b
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_NEGATION = re.compile(
+    r"""
+    (?<![\w-])(?:
+        no | not | never | without | cannot | \w+n't | (?:is|are|does|do)nt | nobody | no-one | none | nothing
+        | neither | nor | except | excluding | (?:any|every)(?:thing|one|body|where)\ but | (?:other|rather)\ than
+        | instead\ of
+    )(?![\w-])
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def negation_in(text: str) -> str | None:
+    """Return the words with which an English text excludes something, if it does."""
+    plain = " ".join(text.translate(_APOSTROPHES).split())
+    found = _NEGATION.search(_HARMLESS.sub("_", plain))
+    return found[0] if found else None
+
+
+def warn_of_negations(texts: Iterable[str]) -> None:
+    """Give one warning for all the queries that hold a negation."""
+    if negated := [(text, words) for text in texts if (words := negation_in(text))]:
+        text, words = negated[0]
+        others = f" and {len(negated) - 1:,} more of the queries" if len(negated) > 1 else ""
+        log.warning(
+            "warning: a negation is not understood, as with %r in %r%s. The hits may show just what it excludes; "
+            "describe what should be seen instead",
+            words,
+            text[:200],
+            others,
+        )
