@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from framebank.pipeline.formats.headings import ID, PATH, SHOT, VIDEO, plain_heading
 from framebank.pipeline.formats.time_headings import instant_column, time_heading
 
@@ -19,6 +21,8 @@ _ANNOTATION = re.compile(
     r"(gt|class|frame)?(label|target|class|classe|score|mask|box|boxe|bbox|bboxe|caption|length|index|indice)s?"
     r"|fps|framerate|(n|num)frames"
 )
+_ID_ENDING = re.compile(r"(?i)(?<![a-z])(uu?)?ids?$")
+_IDS_OF_NO_VIDEO = re.compile(r"(?i)frame|class|label|categor|action|speaker|track|object|token|cluster|scene|segment")
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -48,7 +52,13 @@ def names_companion(name: str) -> bool:
     heading, plain = singular(name), plain_heading(name)
     meaning = time_heading(heading)
     is_time = instant_column(heading) or (meaning and meaning.role in ("start", "end", "duration"))
-    return bool(is_time or names_ids(name) or _ANNOTATION.fullmatch(plain) or FRAME_NUMBER.fullmatch(plain))
+    return bool(
+        is_time
+        or names_ids(name)
+        or _ID_ENDING.search(name)
+        or _ANNOTATION.fullmatch(plain)
+        or FRAME_NUMBER.fullmatch(plain)
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,6 +66,18 @@ def is_known_part(part: str) -> bool:
     """Tell whether a name only says what an array is, as `rgb`, `features` and `timestamps_ms` do."""
     words = _WORD.findall(part.lower())
     return names_companion(part) or (bool(words) and all(word in STREAMS or names_features(word) for word in words))
+
+
+def may_hold_ids(name: str, array: Any) -> bool:
+    """Tell whether an array with a cell for each row may name them, although the rule for headings passes it over."""
+    if _IDS_OF_NO_VIDEO.search(name):
+        return False
+    if _ID_ENDING.search(name):
+        return True
+    if array.dtype.kind not in "SU" and not (array.dtype.metadata or {}).get("vlen"):  # the latter is HDF5's text
+        return False
+    cells = [] if names_companion(name) else np.asarray(array).ravel().tolist()
+    return len(set(cells)) == len(cells) > 1 and all(len(cell.split()) == 1 for cell in cells)
 
 
 def is_companion(name: str, array: Any) -> bool:

@@ -68,7 +68,7 @@ def _foreign(path: Path, file: h5py.File, reader: ArrayReader) -> Iterator[Expor
         if problem:
             yield failing_item(name, path, ValueError(problem))
             continue
-        is_whole_file = not name or (len(found) == 1 and not groups and names_features(name))
+        is_whole_file = not name or (len(found) == 1 and not groups and (names_features(name) or name == "data"))
         yield from reader.items(path.stem if is_whole_file else name, path, functools.partial(find, members))
     for name in groups:
         yield from reader.items(name, path, functools.partial(_group_arrays, file[name]))

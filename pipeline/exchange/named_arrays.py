@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from framebank.pipeline.exchange.array_names import (
     LAST_RESORT_IDS,
     feature_names,
     is_companion,
+    may_hold_ids,
     names_ids,
     singular,
     stream_in,
@@ -35,6 +37,8 @@ from framebank.pipeline.formats.headings import plain_heading
 from framebank.pipeline.sources.video_names import VIDEO_SUFFIXES
 
 log = logging.getLogger("framebank")
+
+_PADDING = re.compile(r"\w*(mask|length|len|numframe|nframe)s?")
 
 Arrays = Mapping[str, Any]
 """Arrays by name. Each has a shape and a type, and its values may still be on the disk."""
@@ -98,10 +102,11 @@ class ArrayReader:
         """Divide arrays that have a row for each id, or several for a repeated one."""
         count = arrays[features[0]].shape[0]
         keys = list(zip(*(np.asarray(arrays[name]).ravel().tolist() for name in columns.values()), strict=True))
-        names, rows_of = named(columns, keys), defaultdict(list)
+        times = self.times_in(tuple(name for name in arrays if name not in features))
+        names, rows_of = named(columns, keys, times.has_starts), defaultdict(list)
         for row, key in enumerate(keys):
             rows_of[names[key]].append(row)
-        needed = features + self.times_in(tuple(name for name in arrays if name not in features)).columns
+        is_padded = len(arrays[features[0]].shape) == 3 and any(map(_PADDING.fullmatch, map(plain_heading, arrays)))
 
         @functools.cache
         def whole(name: str) -> Any:
@@ -120,10 +125,18 @@ class ArrayReader:
         def locate(rows: list[int]) -> ItemArrays:
             if any(arrays[name].shape[:1] != (count,) for name in features):
                 raise ValueError("its streams differ in their number of rows")
-            return self.arrays_of({name: part(name, rows) for name in needed}, features)
+            values = self.arrays_of({name: part(name, rows) for name in features + times.columns}, features)
+            return _without_padding(values) if is_padded and len(rows) == 1 else values
 
         items = [ExportItem(*name, source, functools.partial(locate, rows)) for name, rows in rows_of.items()]
         return sorted(items, key=lambda item: item.video)
+
+
+def _without_padding(values: ItemArrays) -> ItemArrays:
+    """Drop the rows of zeros that fill a video's matrix up to the length of the longest."""
+    rows = np.reshape(values.features, rows_shape(values.features))
+    count = len(np.trim_zeros(rows.any(axis=1), "b"))
+    return ItemArrays(*(None if array is None else array[:count] for array in (rows, values.start, values.end)))
 
 
 def _joined(streams: list[Any]) -> Any:
@@ -156,7 +169,8 @@ def _id_columns(video: str, arrays: Arrays, features: list[str]) -> dict[str, st
             continue
         if names_ids(name) and plain not in LAST_RESORT_IDS:
             raise ValueError(f"its {name!r}, of shape {array.shape}, does not name each of its {shape[0]:,} rows")
-        if name in per_row and array.dtype.kind in "OSU" and plain.endswith("id") and not plain.startswith("frame"):
+        is_small = array.nbytes <= MAX_CELL_BYTES * shape[0]
+        if name in per_row and is_small and may_hold_ids(name, array) and not _names_frames(video, np.asarray(array)):
             raise ValueError(f"its {name!r} may hold the rows' ids; rename it `ids`, or delete it")
     return {} if len(columns) == 1 and _names_frames(video, np.asarray(arrays[min(columns.values())])) else columns
 

@@ -53,9 +53,10 @@ def _foreign(path: Path, file: pyarrow.parquet.ParquetFile, reader: ArrayReader)
     if not examples:
         raise ValueError("has no column of lists of numbers, such as `features`")
     features = feature_names(examples)
-    times = reader.times_in(tuple(name for name in schema.names if name not in features)).columns
+    row_times = reader.times_in(tuple(name for name in schema.names if name not in features))
+    has_starts, times = row_times.has_starts, row_times.columns
     # An id may depend on the other rows, as when two files have one name, so the ids are read first.
-    names = named(columns, _rows(file, list(columns.values()), []))
+    names = named(columns, _rows(file, list(columns.values()), []), has_starts)
 
     def locate(rows: list[Key]) -> ItemArrays:
         cells = list(zip(*rows, strict=True))[len(columns) :]

@@ -32,13 +32,16 @@ def naming_columns(names: Sequence[str]) -> dict[str, str]:
     return columns or ({"id": last_resort} if last_resort else {})
 
 
-def named(columns: dict[str, str], keys: Iterable[Key]) -> dict[Key, tuple[str, str]]:
+def named(columns: dict[str, str], keys: Iterable[Key], has_starts: bool) -> dict[Key, tuple[str, str]]:
     """Return the id and the video for each key, whose cells are those of `columns`. Raise ValueError for a bad cell.
 
     A row is named as a manifest's line is: by its id, or else after its file. Where several ids have one video, they
-    are its shots.
+    are its shots. So are the ids of one path, unless the rows have starts and are clips, as in a manifest.
     """
     rows = {key: _texts(columns, key) for key in dict.fromkeys(keys)}
+    for row in rows.values():
+        if not has_starts and "video" not in row and _is_video_file(row.get("path", "")):
+            row["video"] = row["path"]
     ids_of_video = _distinct(rows.values(), "video", "id")
     # An export of shots that has lost its description may have just one for each video.
     has_shots = any(len(ids) > 1 for ids in ids_of_video.values()) or (

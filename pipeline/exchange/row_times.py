@@ -39,7 +39,8 @@ class RowTimes:
         names = list(names)
         self._names = {name if singular(name) in names else singular(name): name for name in names}
         self._layout, self._has_rate, self._warn = span_columns(self._names), has_rate, warn
-        self._instants = [] if "start" in self._layout.used else list(filter(None, map(instant_column, self._names)))
+        self.has_starts = "start" in self._layout.used
+        self._instants = [] if self.has_starts else list(filter(None, map(instant_column, self._names)))
         self._frames = [heading for heading in self._names if FRAME_NUMBER.fullmatch(plain_heading(heading))]
         hints = [heading for heading in self._names if plain_heading(heading) in ("fps", "framerate")]
         used = [column.heading for column in (*self._layout.used.values(), *self._instants)]

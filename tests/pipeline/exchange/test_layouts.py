@@ -1,6 +1,7 @@
 """Imports of other programs' layouts. Each test writes known rows, and expects them back under the right ids."""
 
 import json
+import random
 from pathlib import Path
 
 import h5py
@@ -11,6 +12,7 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
+from framebank.pipeline.exchange.bundles import bundles
 from framebank.pipeline.sources.listing import Sources
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -168,10 +170,10 @@ def test_an_import_and_a_manifest_name_a_row_alike(headings):
     assert list(imported("a.parquet")) == [source.ids()[0] for source in Sources(["list.jsonl"])]
 
 
-@pytest.mark.parametrize(("heading", "ending"), [("video_id", ""), ("video", ".mp4")])
+@pytest.mark.parametrize(("heading", "ending"), [("video_id", ""), ("video", ".mp4"), ("path", ".mp4")])
 def test_several_ids_of_one_video_are_its_shots(heading, ending):
     videos = [name + ending for name in "xxy"]
-    save({"a.parquet": {"id": [1, 2, 1], heading: videos, "features": A, "start": [0, 1, 0], "end": [1, 2, 1]}})
+    save({"a.parquet": {"id": [1, 2, 1], heading: videos, "features": A, "timestamp": [0, 1, 0]}})
     shots = {video: rows.shots.tolist() for video, rows in imported("a.parquet").items()}
     assert shots == {"x": ["shotx_1", "shotx_2"], "y": ["shoty_1"]}
 
@@ -216,6 +218,10 @@ def test_ids_in_another_file(path, files):
         ({"in/a.npz": {"features": A, "id": [0, 1, 2]}, "in/b.npz": {"features": B, "id": range(4)}}, "both have"),
         ({"in/a.npz": {"features": A, "id": [0, 0, 1], "path": ["x.mp4", "y.mp4", "z.mp4"]}}, "several files"),
         ({"in/img_emb.npy": A, "in/text_emb.npy": A, "in/ids.npy": list("xyz")}, "2 that could be them"),
+        ({"in/a.npz": {"arr_0": A, "arr_1": list("xyz")}}, "'arr_1' may hold the rows' ids"),
+        ({"in/feat.npy": A, "in/image_ids.npy": [1, 2, 3]}, "'image_ids' may hold the rows' ids"),
+        ({"in/data.npy": A, "in/clips.npy": list("xyz")}, "'clips' may hold the rows' ids"),
+        ({"in/resnet.npy": A, "in/c3d.npy": A, "in/ids.npy": [1, 2, 3]}, "2 that could be them"),
         ({"in/a.npz": {"labels": np.eye(3)}}, "no features, only"),
         ({"in/y.npy": [3, 1, 4]}, "as labels and ids are"),
         ({"in/a.npy": 25.0}, "not rows of numbers"),
@@ -236,6 +242,7 @@ def test_what_cannot_be_read_rightly_stores_nothing(files, cause):
     ("features", "times", "labels"),
     [
         ("{}_clip", "{}_timestamps_ms", "{}_fps"),
+        ("{}_clip_vit", "{}_timestamps_ms", "{}_fps"),
         ("{}", "{}.times_ms", "{}_labels"),
         ("{}/features", "{}/timestamps_ms", "{}/labels"),
         ("features/{}", "timestamps_ms/{}", "labels/{}"),
@@ -250,6 +257,17 @@ def test_a_video_in_several_arrays(path, features, times, labels):
     save({f"in/{name}.npy": cells for name, cells in arrays.items()} | {"in.h5": arrays})
     assert_imports(path, {"a": A, "a_b": B})
     assert spans(imported(path)["a"]) == STEPS
+
+
+def test_an_interrupted_job_leaves_videos_without_their_companions(caplog):
+    save({"in/a_clip.npy": A, "in/a_fps.npy": 2.0, "in/b_clip.npy": B, "in/c_timestamps_ms.npy": np.arange(8.0)})
+    assert_imports("in", {"a": A, "b": B})
+    assert "such as c_timestamps_ms.npy" in caplog.text
+
+
+def test_padding_is_not_stored():
+    save({"a.h5": {"ids": [1, 2], "feat": np.stack([np.pad(A, [(0, 1), (0, 0)]), B]), "lengths": [3, 4]}})
+    assert_imports("a.h5", {"1": A, "2": B})
 
 
 def test_one_file_is_imported_with_its_times():
@@ -283,6 +301,18 @@ def test_i3d_windows_end_at_their_timestamps_and_a_lone_stream_is_reported():
     assert spans(framebank.open("store").feature()["b"]) == [(0, 2), (0.5, 2.5), (1, 3)]
 
 
+@pytest.mark.parametrize("shape", [(8,), (3, 8)])
+def test_arrays_of_one_shape_are_a_video_each_whatever_their_names(shape):
+    words, generator = (
+        ["a", "b", "1", "start", "end", "t", "id", "video", "labels", "fps", "clip", "emb"],
+        random.Random(0),
+    )
+    for _ in range(300):
+        names = {generator.choice("_-./").join(generator.choices(words, k=generator.randint(1, 3))) for _ in range(12)}
+        found, strays = bundles(sorted(names), lambda name: np.ones(shape))
+        assert (sorted(bundle.id for bundle in found), strays) == (sorted(names), [])
+
+
 def test_videos_with_misleading_names_stay_videos(caplog):
     names = ["race", "race_start", "race_end", "video", "id", "river_flow", "rgb_test", "my_clip", "x_features"]
     save({f"in/{name}.npy": A + number for number, name in enumerate(names)})
@@ -299,6 +329,7 @@ def test_videos_with_misleading_names_stay_videos(caplog):
         ("in.h5", {"in.h5": {"a/c3d": A, "a/scores": A[:, 0], "ids": [1], "labels": np.eye(3)}}),
         ("in", {"in/a_r21d.npy": A[:, None, None]}),
         ("in", {"in/a.npy": A[None], "in/ids.txt": "a\nb\n"}),
+        ("a.npz", {"a.npz": {"features": A, "class_ids": [1, 2, 3], "said": ["a dog", "a cat", "no"]}}),
         ("a.npz", {"a.npz": {"video": A, "masks": np.ones((3, 8))}}),
         ("a.parquet", {"a.parquet": {"id": ["a"] * 3, "labels": np.eye(3), "tokens": np.eye(3, dtype=int), "x": A}}),
     ],
