@@ -135,7 +135,7 @@ class ArrayReader:
 def _without_padding(values: ItemArrays) -> ItemArrays:
     """Drop the rows of zeros that fill a video's matrix up to the length of the longest."""
     rows = np.reshape(values.features, rows_shape(values.features))
-    count = len(np.trim_zeros(rows.any(axis=1), "b"))
+    count = len(np.trim_zeros(np.count_nonzero(rows, axis=1), "b"))
     return ItemArrays(*(None if array is None else array[:count] for array in (rows, values.start, values.end)))
 
 
