@@ -23,6 +23,7 @@ _HEADERS = {
     "cross-origin-resource-policy": "same-origin",
 }
 _MAX_FORM_BYTES = 4096
+_WRONG_TOKEN_SECONDS = 10
 
 
 def is_loopback(host: str) -> bool:
@@ -67,22 +68,33 @@ class Guard:
             return refusal(request, 421, f"the Host header must name this machine's loopback. {advice}")
         # Browsers share cookies between the ports of a host.
         cookie_name = f"framebank-{digest(host):x}"
+        wrong_token_cookie = f"{cookie_name}-wrong"
         given = None if is_api else await _given_token(request)
-        if self._is_token(given):
+        has_form = is_from_a_person(request)
+        # A wrong token is redirected too, so that the history holds no POST or token for Back to send again.
+        if self._is_token(given) or (has_form and given is not None):
             rest = request.url.remove_query_params("token").query
             response = RedirectResponse(f"./{'docs' if path == '/docs' else ''}?{rest}", 303)
-            response.set_cookie(cookie_name, self._token, httponly=True, samesite="lax")
+            if self._is_token(given):
+                response.set_cookie(cookie_name, self._token, httponly=True, samesite="lax")
+            else:
+                response.set_cookie(wrong_token_cookie, "1", _WRONG_TOKEN_SECONDS, httponly=True, samesite="lax")
             return response
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
         is_known = self._is_token(bearer) or self._is_token(request.cookies.get(cookie_name))
         if path == "/health" or (is_known and given is None):
             return None
-        has_form = is_from_a_person(request)
-        message = "open the page and enter the token, or send the header `Authorization: Bearer TOKEN`"
-        if has_form:
-            message = "This server needs a token." if given is None else "That is not this server's token."
-            message += " Whoever started it has it, as FRAMEBANK_TOKEN."
-        return refusal(request, 401, message, {"www-authenticate": "Bearer"}, asks_token=has_form)
+        # Back would otherwise show the form from the cache, after the token has been accepted.
+        headers = {"www-authenticate": "Bearer", "cache-control": "no-store"}
+        if not has_form:
+            message = "open the page and enter the token, or send the header `Authorization: Bearer TOKEN`"
+            return refusal(request, 401, message, headers)
+        was_wrong = wrong_token_cookie in request.cookies
+        cause = "That is not this server's token." if was_wrong else "This server needs a token."
+        message = f"{cause} Whoever started it has it, as FRAMEBANK_TOKEN."
+        form = refusal(request, 401, message, headers, asks_token=True)
+        form.delete_cookie(wrong_token_cookie)
+        return form
 
     def _is_token(self, given: str | None) -> bool:
         """Compare a text with the token in constant time."""
@@ -93,5 +105,8 @@ async def _given_token(request: Request) -> str | None:
     """Return the token that a person has put into the address or the form, if any."""
     length = request.headers.get("content-length", "")
     if request.method != "POST" or not length.isdecimal() or int(length) > _MAX_FORM_BYTES:
-        return request.query_params.get("token")
-    return parse_qs((await request.body()).decode(errors="replace")).get("token", [""])[0].strip()
+        values = request.query_params.getlist("token")
+    else:
+        values = parse_qs((await request.body()).decode(errors="replace")).get("token", [""])
+    # Joined, several values are never the token.
+    return ",".join(values).strip() if values else None

@@ -122,6 +122,21 @@ def test_a_form_takes_the_token(visit):
     expect(page.get_by_label("Token")).to_be_visible()
 
 
+@pytest.mark.parametrize("address", ["/?q=red", "/?q=red&token=mistyped"])
+def test_back_after_a_wrong_token_and_the_right_one_shows_the_page(visit, address):
+    fill("store", "colour", {"v": [[1, 0, 0]]})
+    page = visit(token=TOKEN)
+    page.goto(address)
+    for token in ("wrong", TOKEN):
+        with page.expect_navigation():
+            page.get_by_label("Token").fill(token)
+            page.get_by_label("Token").press("Enter")
+    expect(names(page)).to_have_text(["v"])
+    for _ in range(2):
+        assert page.go_back().request.method == "GET"
+        expect(names(page)).to_have_text(["v"])
+
+
 def test_messages_say_what_happened_and_what_to_do(visit, here):
     framebank.extract(write_colours("videos/v.mp4", "red"), "store", models="colour")
     (here / "videos").rename("moved")
