@@ -10,7 +10,7 @@ from contextlib import ExitStack, asynccontextmanager
 
 import prometheus_client as prometheus
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
@@ -25,7 +25,7 @@ from framebank.jobs.server.guard import Guard, is_loopback
 from framebank.jobs.server.media import Media, VideoReplaced
 from framebank.jobs.server.media_routes import media_routes
 from framebank.jobs.server.offer import Offer, UnknownVideo
-from framebank.jobs.server.parameters import UPLOADS_AT_ONCE
+from framebank.jobs.server.parameters import UPLOADS_AT_ONCE, refuse_repeats
 from framebank.jobs.server.responses import STATIC, for_visitors, refusal
 from framebank.jobs.server.search_routes import page_routes, search_routes
 from framebank.jobs.server.service import ServerBusy, Service
@@ -105,10 +105,9 @@ def create_app(
 
     app = FastAPIOffline(title="framebank", version=framebank.__version__, redoc_url=None, lifespan=lifespan)
     app.state.upload_slots = asyncio.Semaphore(UPLOADS_AT_ONCE)
-    app.include_router(search_routes(service))
-    app.include_router(page_routes(service))
-    app.include_router(store_routes(service, store))
-    app.include_router(media_routes(Media(Offer(opened, listed_ids, tests, opened.refresh))))
+    media = Media(Offer(opened, listed_ids, tests, opened.refresh))
+    for router in (search_routes(service), page_routes(service), store_routes(service, store), media_routes(media)):
+        app.include_router(router, dependencies=[Depends(refuse_repeats)])
     app.mount("/static", StaticFiles(directory=STATIC))
     app.add_middleware(Guard, token=token)
     app.add_middleware(_RequestTimer, histogram=request_seconds)

@@ -71,6 +71,11 @@ class Offer:
         self._forget_if_changed()
         return self._selected(tuple(features), where)
 
+    def count(self, where: tuple[str, ...] = ()) -> int:
+        """Count the offered videos that pass further tests."""
+        ids = self.ids_in(self.store.features, where)
+        return Feature.count_distinct_videos(self.store.features) if ids is None else len(ids)
+
     def _forget_if_changed(self) -> None:
         # A feature that has not changed stays the same object.
         if (snapshot := self.store.all_features) != self._selected_from:

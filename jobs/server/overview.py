@@ -5,9 +5,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from framebank.index.search.library import Library
 from framebank.jobs.server.offer import Offer
 from framebank.pipeline.encoders import has_text_side
-from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.inspection import described
 from framebank.pipeline.store.store import DERIVED, RUNS, Store
 
@@ -18,24 +21,46 @@ _RUN_KEYS = ("run", "status", "features", "to_extract", "extracted", "moved", "u
 _SILENT_SECONDS = 120
 
 
-def overview(offer: Offer) -> dict[str, Any]:
+def overview(offer: Offer, library: Library) -> dict[str, Any]:
     """Describe a store's features with their coverage, its failed files and its recent jobs."""
     store = offer.store
     ids = offer.ids_in(store.features)
     description = described(store, ids)
-    video_count = Feature.count_distinct_videos(store.features) if ids is None else len(ids)
+    video_count = offer.count()
+    indexed = _indexed_features(library)
     for feature in description["features"]:
         feature["text"] = has_text_side(store.labels[feature["name"]].spec)
-        feature["indexed"] = (store.path.as_listed() / DERIVED / "indexes" / feature["name"] / "index.json").exists()
+        feature["indexed"] = feature["name"] in indexed
         feature["coverage"] = min(1, feature["videos"] / max(video_count, 1))
     failures = {"failed": description["failed"][:_LISTED_FAILURES], "failures": len(description["failed"])}
     return {
         "name": store.path.name,
+        "revision": _revision(store),
         "videos": video_count,
         "features": description["features"],
         "searchable": _searchable(store),
         "runs": _runs(store),
     } | failures
+
+
+def _revision(store: Store) -> str:
+    """Return a text that changes whenever the store's rows or columns do."""
+    names = (f"{feature.name}/{shard.path.name}" for feature in store.all_features for shard in feature.shards)
+    return f"{digest(' '.join(sorted(names))):x}"
+
+
+def _indexed_features(library: Library) -> set[str]:
+    """Return the features that have an index, or videos in the index that features which are read as one share."""
+    store = library.store
+    names = {
+        name for name in store.labels if (store.path.as_listed() / DERIVED / "indexes" / name / "index.json").exists()
+    }
+    for joint in store.searchable:
+        owner, *others = joint.members
+        if others and owner.name in names and (searcher := library.feature_space(joint.name).searcher()):
+            held = searcher.feature.id_digests()[searcher.indexed]
+            names.update(member.name for member in others if np.isin(member.id_digests(), held).any())
+    return names
 
 
 def _searchable(store: Store) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import math
+from collections import Counter
 from typing import Annotated, Any
 
 import pydantic
@@ -39,6 +40,16 @@ Where = Annotated[
 ]
 Top = Annotated[int, Query(ge=1, le=MAX_TOP)]
 Seconds = Annotated[float, Query(ge=0, le=1e7, allow_inf_nan=False)]
+
+
+async def refuse_repeats(request: Request) -> None:
+    """Refuse a parameter that is given twice, unless the route takes a list. FastAPI would keep only its last value."""
+    counts = Counter(name for name, _ in request.query_params.multi_items())
+    if repeated := {name for name, count in counts.items() if count > 1}:
+        operation = request.app.openapi()["paths"].get(request.scope["route"].path, {}).get(request.method.lower(), {})
+        lists = {known["name"] for known in operation.get("parameters", ()) if known["schema"].get("type") == "array"}
+        if name := min(repeated - lists, default=None):
+            raise HTTPException(422, f"{name}: is given {counts[name]} times, and takes one value")
 
 
 async def _ranking_choice(

@@ -47,7 +47,16 @@ def store_routes(service: Service, store_path: StrPath) -> APIRouter:
     async def store() -> Response:
         """Features and their coverage, heads, failed files, and recent jobs."""
         heads = [{"name": name, "kind": kind} for name, (_, kind) in service.heads.items()]
-        return await json_from_service(service, lambda: overview(service.offer) | {"heads": heads})
+        return await json_from_service(service, lambda: overview(service.offer, service.library) | {"heads": heads})
+
+    @router.get("/count")
+    async def count(where: Where = ()) -> Response:
+        """How many videos pass the tests. It tells whether a filter is valid, without a query."""
+
+        def work() -> dict[str, int]:
+            return {"videos": service.offer.count(where)}
+
+        return await json_from_service(service, work)
 
     @router.get("/features")
     async def features(video: Id, model: str | None = None, start: Seconds = 0, end: Seconds = 1e7) -> Response:

@@ -128,6 +128,34 @@ def test_each_limit_refuses_by_name(client, monkeypatch):
     assert [own.result().status_code for own in running] == [200, 200]
 
 
+def test_a_parameter_that_is_given_twice_is_a_list_or_is_refused(client):
+    lists, paths = set(), client.get("/openapi.json").json()["paths"]
+    for path, method, operation in ((path, *item) for path, methods in paths.items() for item in methods.items()):
+        for name in (parameter["name"] for parameter in operation.get("parameters", ())):
+            answer = client.request(method, path, params=[(name, "1"), (name, "2")])
+            if (answer.status_code, answer.json()) != (
+                422,
+                {"detail": f"{name}: is given 2 times, and takes one value"},
+            ):
+                lists.add(name if name in ("where", "then") else f"{path} {name}")
+    assert lists == {"where", "then", "/api/embed q", "/api/moments video"}
+    assert client.get("/api/search?q=red&then=a&then=b").status_code == 422
+    assert client.get("/api/locate?q=blue&then=red&then=green&top=1").json()[0]["end"] == 4
+
+
+def test_a_feature_is_indexed_if_the_index_that_it_shares_holds_it():
+    def indexed():
+        return {feature["name"]: feature["indexed"] for feature in client.get("/api/store").json()["features"]}
+
+    fill("joint", "words", scenes(60, 3))
+    framebank.build_index("joint")
+    fill("joint", "words", scenes(5, 3, prefix="i"), imported=True)
+    with TestClient(framebank.create_app("joint"), "http://localhost") as client:
+        assert indexed() == {"words@1fps": True, "words@1fps-imported": False}
+        framebank.build_index("joint")
+        assert indexed() == {"words@1fps": True, "words@1fps-imported": True}
+
+
 def test_only_loopback_names_and_its_own_page_are_answered(client):
     for host, status in {
         "127.0.0.1:1": 200,
@@ -307,6 +335,7 @@ def test_tests_of_metadata_narrow_a_request_and_a_server(here):
             assert found(client, f"{route}?q=red") == {"a/mixed", "new"}
             assert found(client, f"{route}?q=red&where=year<2022") == {"a/mixed"}
             assert found(client, f"{route}?q=red&where=year<2022&where=year>2021") == set()
+        assert [client.get(f"/api/count{tests}").json()["videos"] for tests in ("", "?where=year<2022")] == [2, 1]
         assert (
             client.get("/api/search?q=red&where=yaer=1").json()["detail"].startswith("the store has no column 'yaer'")
         )
