@@ -5,24 +5,35 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from framebank.errors import UsageError
 from framebank.index.moments.matching import matching_head_moments, matching_moments
 from framebank.index.moments.query import MomentQuery
 from framebank.index.scoring.exact import Hit
+from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Like, Query, Space
 from framebank.jobs.server.media import version_of
 from framebank.jobs.server.service import RankingChoice, Service
+from framebank.pipeline.formats.cells import values_in
+from framebank.pipeline.formats.conditions import equality
+from framebank.pipeline.formats.where_syntax import quoted
 from framebank.pipeline.sources.stored import newest_place
+from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature
 
 # Playback opens at a hit's start if the first frame that the model saw of it follows within this time.
 _LEAD_SECONDS = 1.0
 _HEAD_CANDIDATES = 100
 _QUOTED_CHARACTERS = 40
+# A longer value is a description, which no other video shares.
+_MAX_FILTER_CHARACTERS = 200
+# A sequence scores near its weakest part, and most parts that are there reach this; see docs/locate.md.
+_WEAK_SEQUENCE_SCORE = 0.1
 
 
 class PageQuery(NamedTuple):
@@ -49,11 +60,13 @@ def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> "
 
     def located() -> dict[str, Any]:
         hits = service.located(choice, asked.for_locating(top + 1))
-        return _as_results(service, asked, hits, top, service.locator(choice).space, None)
+        space = service.locator(choice).space
+        return _as_results(service, asked, hits, top, space, None, _notes_on_moments(asked, hits))
 
     def ranked(hits: list[Hit]) -> dict[str, Any]:
         ranker, others = service.ranker(choice), [hit for hit in hits if not _is_the_query(hit, asked.query)]
-        return _as_results(service, asked, others, top, ranker.members[0][0], ranker.reranker)
+        notes = _notes_on_reranker(service, asked, ranker)
+        return _as_results(service, asked, others, top, ranker.members[0][0], ranker.reranker, notes)
 
     # One hit beyond `top` tells whether there are more. In a search, another makes up for the query's own video.
     if as_moments or asked.then or service.is_moment_head(choice.head):
@@ -62,7 +75,13 @@ def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> "
 
 
 def _as_results(
-    service: Service, asked: PageQuery, hits: list[Hit], top: int, space: Space, reranker: Space | None
+    service: Service,
+    asked: PageQuery,
+    hits: list[Hit],
+    top: int,
+    space: Space,
+    reranker: Space | None,
+    notes: Iterable[str],
 ) -> dict[str, Any]:
     spaces = [reranker, space] if reranker else [space]
     features = [space.frame_space.feature for space in spaces]
@@ -70,22 +89,65 @@ def _as_results(
     hits = [hit for hit in hits if any(hit.video in feature for feature in features)]
     videos = {video: _Video(service, features, video) for video in {hit.video for hit in hits[:top]}}
     return {
-        "hits": [videos[hit.video].card(hit, bool(asked.then)) for hit in hits[:top]],
+        "hits": [videos[hit.video].card(hit, bool(asked.then)) | {"cells": _cells(hit)} for hit in hits[:top]],
         "more": len(hits) > top,
         "model": None if asked.choice.head else space.name,
         "rerank": reranker and reranker.name,
-        "notes": list(_notes(asked, spaces, reranker)),
+        "notes": [*_notes_on_texts(asked, spaces), *notes],
     }
 
 
-def _notes(asked: PageQuery, spaces: Sequence[Space], reranker: Space | None) -> Iterator[str]:
-    """Yield a sentence on each part of the query that was not used."""
+def _cells(hit: Hit) -> list[dict[str, Any]]:
+    """Return each column of a hit with how a test of it starts, and its values with the test that finds each."""
+
+    def with_test(column: str, value: str) -> dict[str, str | None]:
+        is_short = len(column) + len(value) <= _MAX_FILTER_CHARACTERS
+        return {"text": value, "test": equality(column, value) if is_short else None}
+
+    return [
+        {
+            "column": column,
+            "test_start": equality(column, "").removesuffix(quoted("")),
+            "values": [with_test(column, value) for value in values_in(cell) if value],
+        }
+        for column, cell in (hit.metadata or {}).items()
+    ]
+
+
+def _notes_on_texts(asked: PageQuery, spaces: Sequence[Space]) -> Iterator[str]:
+    """Yield a sentence on each text that was not read whole."""
     for text in (part for part in asked.parts if isinstance(part, str)):
         read = min((space.part_read(text) for space in spaces), key=len)
         if len(read) < len(text.rstrip()):
             yield f"The text is too long for the model, which read only up to “…{read[-_QUOTED_CHARACTERS:]}”."
-    if asked.choice.rerank and not (reranker and _can_encode(reranker, asked.query)):
+
+
+def _notes_on_moments(asked: PageQuery, hits: list[Hit]) -> Iterator[str]:
+    """Yield a sentence on what a search for moments left out, and on sequences that are only the least bad."""
+    if asked.choice.rerank:
+        yield "The reranker was left out: moments are not reranked."
+    if asked.then and hits and hits[0].score < _WEAK_SEQUENCE_SCORE:
+        yield "The best sequence is a weak match. Perhaps no video shows these parts in this order."
+
+
+def _notes_on_reranker(service: Service, asked: PageQuery, ranker: Ranker) -> Iterator[str]:
+    """Yield a sentence if the chosen reranker did not rerank all videos."""
+    if not asked.choice.rerank:
+        return
+    if not (ranker.reranker and _can_encode(ranker.reranker, asked.query)):
         yield "The reranker was left out: it has no rows to go by for this search."
+        return
+    ids = service.offer.ids_in(ranker.features, asked.choice.where)
+    lacked, searched = _count_lacked(ranker.features[0], ids, ranker.reranker.feature)
+    if lacked:
+        yield f"The reranker lacks {lacked:,} of the {searched:,} videos, which are ranked without it."
+
+
+@functools.lru_cache(1)
+def _count_lacked(searched: Feature, ids: frozenset[str] | None, other: Feature) -> tuple[int, int]:
+    """Return how many of a feature's videos, or of `ids`, another feature lacks, and how many there are."""
+    digests = searched.id_digests() if ids is None else np.fromiter(map(digest, ids), np.int64)
+    return int(np.isin(digests, other.id_digests(), invert=True).sum()), len(digests)
 
 
 class MomentFinder:

@@ -25,6 +25,8 @@ _TOKEN_FORM = """<form method="post" class="row">
 <button class="primary">Open</button></form>"""
 # All of an absolute path or a URL but its last name.
 _FOLDERS = re.compile(r"""(?<![^\s('"=])(?:\w+://|/)(?:[^/:"\n]+(?::\d+)?/)+""")
+# A library's own words for a file that it cannot decode mean nothing to a visitor.
+_DECODER_ERROR = re.compile(r"cannot be decoded: \w+: .*", re.DOTALL)
 _VERB = re.compile(r"(has|holds|is|cannot)\b")
 _NAMES_OF_OPTIONS = {
     "--where": "the filter",
@@ -57,6 +59,8 @@ def for_visitors(message: str, store: str) -> str:
         message = f"the store {message}" if _VERB.match(message) else message
     for option, name in _NAMES_OF_OPTIONS.items():
         message = message.replace(option, name)
+    if message.startswith("the image: "):
+        message = _DECODER_ERROR.sub("is damaged or cut short. Save it again, or choose another", message)
     return _FOLDERS.sub("", message).encode(errors="replace").decode()
 
 

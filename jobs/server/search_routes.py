@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import pydantic
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -81,7 +82,7 @@ def search_routes(service: Service) -> APIRouter:
         hits = await asyncio.wrap_future(service.search(choice, query, top))
         if format == "json":
             return JSONResponse([hit.to_json() for hit in hits])
-        return _download(formatted(hits, format), format)
+        return _download(hits, format)
 
     @router.get("/locate", response_model=list[Hit])
     async def locate(
@@ -167,12 +168,25 @@ def page_routes(service: Service) -> APIRouter:
                 hits = _HITS.validate_json(await read_body(request, "a list of hits"))
         except pydantic.ValidationError as error:
             raise RequestValidationError(error.errors()) from error
-        text = formatted([hit.as_found() for hit in hits], format)
-        return _download(_BYTE_ORDER_MARK + text if format == "csv" else text, format)
+        return _download([hit.as_found() for hit in hits], format, _BYTE_ORDER_MARK if format == "csv" else "")
 
     return router
 
 
-def _download(text: str, format: str) -> Response:
+def _with_falling_scores(hits: list[exact.Hit]) -> list[exact.Hit]:
+    """Lower each score that is not below the one before it by the least step, so that a run keeps the hits' order.
+
+    trec_eval ignores a run's ranks. It sorts by the score in single precision, and then by the id as it is written.
+    """
+    lowered, ceiling = [], np.float32(np.inf)
+    for hit in hits:
+        lowered.append(hit if np.float32(hit.score) <= ceiling else hit._replace(score=float(ceiling)))
+        ceiling = np.nextafter(np.float32(lowered[-1].score), np.float32(-np.inf))
+    return lowered
+
+
+def _download(hits: list[exact.Hit], format: str, prefix: str = "") -> Response:
+    """Return the hits as a file, in their order."""
     media_type, file_name = _DOWNLOADS[format]
+    text = prefix + formatted(hits if format == "csv" else _with_falling_scores(hits), format)
     return Response(text, headers={"content-disposition": f"attachment; filename={file_name}"}, media_type=media_type)

@@ -135,13 +135,19 @@ class Service:
         for query in queries:
             self.check_query(query)
         ranker = self.ranker(choice)
+        for like in (query for query in queries if isinstance(query, Like)):
+            if not any(feature.videos_of([like.id]) for feature in ranker.features):
+                name = ranker.members[0][0].name
+                raise UsageError(f"{name} has no rows of {like.id!r}, so it cannot find more like it. Choose another")
         ids = self.offer.ids_in(ranker.features, choice.where)
         return [self.library.with_metadata(hits) for hits in ranker.search(queries, top, ids)]
 
     def check_query(self, query: Query) -> None:
-        """Refuse a stored video as the query if it is not offered."""
-        if isinstance(query, Like) and self.offer.is_narrowed:
-            self.offer.check(query.id)
+        """Refuse a stored video as the query if it is not offered. A shot can be one where all videos are."""
+        if isinstance(query, Like) and not self.offer.has(query.id):
+            features = () if self.offer.is_narrowed else self.library.store.features
+            if not any(feature.videos_of([query.id]) for feature in features):
+                self.offer.check(query.id)
 
     def locator(self, choice: RankingChoice) -> Locator:
         """Return the locator of moments for a choice, which is loaded on first use."""

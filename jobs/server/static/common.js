@@ -1,5 +1,8 @@
 // Ids, queries and errors reach the page only as text nodes or as URL parameters, and so stay text.
 
+/** How often the page looks whether something that it shows has changed. */
+export const REFRESH_MILLISECONDS = 5000;
+
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, properties = {}, ...children) {
@@ -28,7 +31,8 @@ export async function ask(route, parameters = {}, { as = "json", body, signal } 
   // The token has changed. The page's own address then asks for the new one.
   if (response.status === 401) location.reload();
   const { detail } = await response.json().catch(() => ({}));
-  throw new Error(detail ?? `The server failed (error ${response.status}). Try again; its log has the cause.`);
+  const message = detail ?? `The server failed (error ${response.status}). Try again; its log has the cause.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 /** Show a text or an error in a status line. */

@@ -1,5 +1,5 @@
 // The query and its choices: drawing them from the state, and changing the state when the visitor uses them.
-import { address, byId, clock, element, say } from "./common.js";
+import { address, ask, byId, clock, element, say } from "./common.js";
 import { queryImage } from "./images.js";
 import * as state from "./state.js";
 
@@ -12,6 +12,8 @@ let offered = { model: [], head: [], rerank: [] };
 /** For a name in the address, such as a model's, the feature that the server took it to mean. */
 const featureNames = new Map();
 let previewAddress = "";
+/** A test of the address that the server has refused. It stands in the box to be corrected, and has no chip. */
+let refusedTest = null;
 
 /** Take the lists' choices from the answer of /api/store. */
 export function offerChoices({ searchable, features, heads }) {
@@ -81,7 +83,28 @@ function drawDisabled() {
 }
 
 export function drawChips() {
-  byId("chips").replaceChildren(...queryChips(state.current()), ...state.current().where.map(filterChip));
+  const now = state.current();
+  if (refusedTest !== null && !now.where.includes(refusedTest)) {
+    if (byId("filter").value === refusedTest) byId("filter").value = "";
+    refusedTest = null;
+  }
+  byId("filter").ariaInvalid = refusedTest === null ? null : "true";
+  byId("chips").replaceChildren(...queryChips(now), ...appliedTests().map(filterChip));
+}
+
+const appliedTests = () => state.current().where.filter((test) => test !== refusedTest);
+
+/** Ask the server about each test of the address. Put the first that it refuses back in the box, and return why. */
+export async function checkTests(signal) {
+  for (const test of state.current().where) {
+    const answer = await ask("count", { where: test }, { signal }).catch((error) => error);
+    if (signal.aborted) return;
+    if (![400, 422].includes(answer.status)) continue;
+    refusedTest = test;
+    drawChips();
+    if (!byId("filter").value) byId("filter").value = test;
+    return answer;
+  }
 }
 
 function queryChips({ like, time, image }) {
@@ -110,9 +133,12 @@ function chip(label, removal, picture = "") {
 function submit(changes, options) {
   const texts = Object.fromEntries(BOXES.map((name) => [name, byId(name).value.trim()]));
   const filter = byId("filter").value.trim();
-  const where = [...new Set([...state.current().where, filter, ...(changes.where ?? [])])].filter(Boolean);
+  const where = [...new Set([...appliedTests(), filter, ...(changes.where ?? [])])].filter(Boolean);
+  // If the refused test is given again the search is the same, and must be checked again all the same.
+  const again = options?.again || refusedTest !== null;
   byId("filter").value = "";
-  change({ ...(texts.q ? state.NO_QUERY : {}), ...texts, ...changes, where }, options);
+  refusedTest = null;
+  change({ ...(texts.q ? state.NO_QUERY : {}), ...texts, ...changes, where }, { again });
 }
 
 /** Change the state, and have the boxes show it even if they were typed in. */
@@ -136,9 +162,8 @@ const focusAboveResults = () => byId("status").focus({ preventScroll: true });
 
 /** Offer the columns of the hits on screen in the filter's box. */
 export function suggestColumns(hits) {
-  const columns = new Set(hits.flatMap((hit) => Object.keys(hit.metadata ?? {})));
-  byId("columns").replaceChildren(...[...columns].map((column) => new Option(`${column}=`)));
-  byId("filter").parentElement.hidden = !columns.size && !state.current().where.length;
+  const starts = new Set(hits.flatMap((hit) => hit.cells.map((cell) => cell.test_start)));
+  byId("columns").replaceChildren(...[...starts].map((start) => new Option(start, start)));
 }
 
 async function searchByImage(file) {

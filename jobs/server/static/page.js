@@ -1,13 +1,12 @@
 // Draws the whole page from the state, and handles what belongs to no one part: the views, scrolling and the keys.
-import { ask, byId, say } from "./common.js";
+import { ask, byId, REFRESH_MILLISECONDS, say } from "./common.js";
 import { drawBoxes, drawChips, drawChoices, offerChoices } from "./form.js";
 import { drawPlayer } from "./player.js";
 import { drawResults } from "./results.js";
 import * as state from "./state.js";
-import { drawStore, offerDuplicates } from "./store.js";
+import { drawDuplicates, drawStore } from "./store.js";
 
 const VIEWS = ["search", "store"];
-const STORE_REFRESH_MILLISECONDS = 5000;
 // Browsers limit how often a page may write to its history.
 const SCROLL_REST_MILLISECONDS = 150;
 
@@ -18,14 +17,14 @@ let drawnSearch = null;
 let drawing = null;
 let scrollTimer = 0;
 
-/** Fetch what the store holds, for the lists and the Store view. Returns nothing if that fails. */
+/** Fetch what the store holds, for the lists and the Store view. */
 async function refreshStore() {
   try {
     const store = await ask("store");
     state.knowHeads(store.heads);
     offerChoices(store);
     drawStore(store);
-    return store;
+    if (isStoreView()) drawDuplicates(store);
   } catch (error) {
     say(byId("store-status"), error);
   }
@@ -45,12 +44,12 @@ async function draw({ notes, again }) {
   if (drawnSearch !== state.searchKey()) {
     // What was typed while the page loaded stays.
     drawBoxes({ keepsTyped: drawnSearch === null });
-    drawChips();
-    drawnSearch = state.searchKey();
   }
+  if (again || drawnSearch !== state.searchKey()) drawChips();
+  drawnSearch = state.searchKey();
   drawChoices();
   drawPlayer();
-  if (isStoreView() && !wasStoreView) refreshStore().then((store) => store && offerDuplicates(store));
+  if (isStoreView() && !wasStoreView) refreshStore();
   wasStoreView = isStoreView();
   if (!isStoreView()) await drawResults(again);
   if (drawing !== own) return;
@@ -84,8 +83,10 @@ document.onkeydown = (event) => {
   if (event.key === "ArrowDown" && event.target.matches("#q, #status")) next = pictures[0];
   if (!next || event.altKey || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
+  if (next === byId("q") && isStoreView()) state.go({ view: "" });
   next.focus();
+  if (next === byId("q")) next.select();
 };
-setInterval(() => isStoreView() && !document.hidden && refreshStore(), STORE_REFRESH_MILLISECONDS);
+setInterval(() => isStoreView() && !document.hidden && refreshStore(), REFRESH_MILLISECONDS);
 await refreshStore();
 state.follow(draw);

@@ -1,5 +1,5 @@
 // The dialog that plays a video, with its score over time and its matching moments.
-import { card, marks } from "./cards.js";
+import { card, fadeMarks, marks, shareAt } from "./cards.js";
 import { ask, byId, counted, say } from "./common.js";
 import { searchLike } from "./form.js";
 import { Playback } from "./playback.js";
@@ -22,6 +22,7 @@ export function drawPlayer() {
   if (!open) return dialog.close();
   byId("player-title").textContent = play;
   strip.hidden = byId("moments-title").hidden = true;
+  byId("matches").hidden = !state.request();
   for (const list of ["moments", "strip-marks"]) byId(list).replaceChildren();
   say(status, "Loading…");
   if (!dialog.open) dialog.showModal();
@@ -56,6 +57,7 @@ async function loadMatches({ duration, playback, requests: { signal } }, file) {
   strip.hidden = false;
   drawScores(timelines, duration);
   byId("strip-marks").replaceChildren(...marks(found.moments, 0, duration, playMoment));
+  fadeMarks(byId("strip-marks"), found.moments);
   drawMomentsTitle(counted(found.moments.length, "matching moment"));
   byId("moments").replaceChildren(...found.moments.map((moment) => card(moment, playMoment)));
 }
@@ -84,7 +86,8 @@ function drawScores(timelines, duration) {
 }
 
 function drawPlayhead() {
-  if (open?.playback) playhead.style.left = `${(100 * open.playback.time) / open.duration}%`;
+  // The strip ends with the picture, which the sound can outlast.
+  if (open?.playback) playhead.style.left = `${100 * Math.min(1, open.playback.time / open.duration)}%`;
 }
 
 function isOnBackdrop({ target, clientX, clientY }) {
@@ -95,8 +98,9 @@ function isOnBackdrop({ target, clientX, clientY }) {
 video.ontimeupdate = video.onseeking = drawPlayhead;
 video.oncanplay = video.onseeked = () => say(status, "");
 video.onwaiting = () => status.classList.contains("error") || say(status, "Loading…");
-scores.onclick = ({ offsetX }) => {
-  open.playback.seek((offsetX / scores.clientWidth) * open.duration);
+strip.onclick = (event) => {
+  if (event.target.matches(".mark")) return;
+  open.playback.seek(shareAt(event) * open.duration);
   drawPlayhead();
 };
 byId("player-like").onclick = () => searchLike(state.current().play, open.playback?.time ?? Number(state.current().at));

@@ -1,41 +1,41 @@
-// The grid of hits. More are only ever added at its end, and the downloads hold exactly these.
-import { card, marks, offerClip } from "./cards.js";
+// The grid of hits, best first. It is the server's latest answer, and the downloads hold exactly these.
+import { card, fadeMarks, marks, offerClip, shareAt } from "./cards.js";
 import { ask, byId, count, counted, save, say } from "./common.js";
-import { showFeaturesUsed, suggestColumns } from "./form.js";
+import { checkTests, showFeaturesUsed, suggestColumns } from "./form.js";
 import * as state from "./state.js";
 
 const VIDEOS_AT_ONCE = 12;
-const FAINTEST_MARK = 0.15;
 const LOAD_AHEAD_PIXELS = 600;
 const [grid, status, more, end] = ["results", "status", "more", "end"].map(byId);
 
-/** The search on screen: its `key`, `hits`, `videos` with their moments, and its `requests`. */
+/** The search on screen: its `key`, `hits` and their `cards`, `videos` with their moments, and its `requests`. */
 let shown = null;
 
 const pageSize = () => Number(state.current().top) || state.PAGE_SIZE;
 const keyOf = ({ video, shot, start }) => JSON.stringify([video, shot, state.showsMoments(state.current()) && start]);
+// Batches of other sizes give scores that differ in their last digits.
+const looksOf = (hit) => JSON.stringify({ ...hit, score: hit.score.toFixed(3) });
 const play = ({ video, opens_at, version }) => state.go({ play: video, at: String(opens_at), version });
 
 /** Show the results of the present state, unless they are on screen and need not be searched `again`. */
 export async function drawResults(again) {
   if (again || shown?.key !== state.searchKey() || shown.hasFailed) {
     shown?.requests.abort();
-    shown = { key: state.searchKey(), hits: [], videos: new Map(), requests: new AbortController() };
+    shown = { key: state.searchKey(), hits: [], cards: new Map(), videos: new Map(), requests: new AbortController() };
     grid.replaceChildren();
     more.hidden = byId("downloads").hidden = true;
-    say(end, "");
-    say(byId("search-notes"), "");
-    if (state.request()) shown.firstLoad = load(state.entry().loaded ?? pageSize(), status);
-    else say(status, whyNoQuery());
+    for (const line of ["end", "late-finds", "search-notes", "marks-status"]) say(byId(line), "");
+    shown.firstLoad = state.request() ? load(state.entry().loaded ?? pageSize(), status) : drawWithoutQuery();
   }
   await shown.firstLoad;
 }
 
-function whyNoQuery() {
+async function drawWithoutQuery() {
   const { image } = state.current();
-  return (
-    image && new Error(`This address is of a search by the image ${image}, which it cannot hold. Choose it again.`)
-  );
+  const lacksImage = `This address is of a search by the image ${image}, which it cannot hold. Choose it again.`;
+  say(status, image && new Error(lacksImage));
+  const refusal = await checkTests(shown.requests.signal);
+  if (refusal) say(status, refusal);
 }
 
 /** Ask for the best `top` hits, and show them. Progress and errors go to `line`. */
@@ -55,19 +55,43 @@ async function load(top, line) {
     markMoments(search, parameters, options);
   } catch (error) {
     search.hasFailed = !search.hits.length;
-    say(line, error);
+    const refusal = options.signal.aborted ? null : await checkTests(options.signal);
+    if (!options.signal.aborted) say(line, refusal ?? error);
   }
   search.isLoading = false;
 }
 
-function drawHits({ hits: found, more: hasMore, notes }) {
-  const [now, { hits }] = [state.current(), shown];
-  // A deeper search with an index can find better hits, which must not land above where the visitor has read.
-  const known = new Set(hits.map(keyOf));
-  const added = found.filter((hit) => !known.has(keyOf(hit))).slice(0, state.MAX_HITS - hits.length);
-  hits.push(...added);
-  grid.append(...added.map((hit) => card(hit, play)));
+/**
+ * Make the grid show these hits, keeping the cards that it has.
+ * A deeper search with an index, or a newer store, can have hits that belong among those that were read. They say so.
+ */
+function drawCards(hits) {
+  const before = new Map(shown.hits.map((hit) => [keyOf(hit), hit]));
+  const lastKnown = hits.findLastIndex((hit) => before.has(keyOf(hit)));
+  const cards = hits.map((hit, rank) => {
+    const old = before.get(keyOf(hit));
+    if (old && looksOf(old) === looksOf(hit)) return shown.cards.get(keyOf(hit));
+    if (old && old.version !== hit.version) shown.videos.delete(hit.video);
+    const item = card(hit, play);
+    item.querySelector(".late").hidden = Boolean(old) || rank > lastKnown;
+    return item;
+  });
+  const kept = new Set(cards);
+  for (const item of shown.cards.values()) if (!kept.has(item)) item.remove();
+  // Cards that stay in the document keep the focus, and the browser scrolls so that they keep their place.
+  let next = grid.firstElementChild;
+  for (const item of cards) {
+    if (item === next) next = next.nextElementSibling;
+    else grid.insertBefore(item, next);
+  }
+  Object.assign(shown, { hits, cards: new Map(hits.map((hit, rank) => [keyOf(hit), cards[rank]])) });
+  const late = grid.querySelectorAll(".late:not([hidden])").length;
+  say(byId("late-finds"), late ? `Looking further put ${counted(late, "better hit")} above, marked “Found later”.` : "");
+}
 
+function drawHits({ hits, more: hasMore, notes }) {
+  const now = state.current();
+  drawCards(hits);
   const number = counted(hits.length, state.showsMoments(now) ? "moment" : "hit");
   const advice = !hits.length && now.where.length ? ". Remove a filter to see more" : "";
   say(status, `${hasMore ? "The best " : ""}${number} for ${queryInWords(now)}, in ${shown.milliseconds} ms${advice}`);
@@ -91,31 +115,41 @@ async function markMoments(search, parameters, options) {
   const unknown = [...new Set(search.hits.map((hit) => hit.video))].filter((video) => !search.videos.has(video));
   for (const video of unknown) search.videos.set(video, null);
   drawMoments(search);
+  say(byId("marks-status"), "");
   for (let first = 0; first < unknown.length; first += VIDEOS_AT_ONCE) {
     const video = unknown.slice(first, first + VIDEOS_AT_ONCE);
-    // The cards stand without them, and the player tells what is wrong.
-    const answers = await ask("moments", { ...parameters, video }, options).catch(() => []);
-    for (const answer of answers) search.videos.set(answer.video, answer);
+    try {
+      const answers = await ask("moments", { ...parameters, video }, options);
+      for (const answer of answers) search.videos.set(answer.video, answer);
+    } catch (error) {
+      if (options.signal.aborted) return;
+      // So that they are asked for again with the next hits.
+      for (const name of video) search.videos.delete(name);
+      say(byId("marks-status"), new Error(`Some cards lack the marks of their matching moments: ${error.message}`));
+    }
     drawMoments(search);
   }
 }
 
 function drawMoments(search) {
   if (search !== shown) return;
-  const bestScoreOf = (video) => Math.max(0, ...(video?.moments ?? []).map(({ score }) => score));
-  const best = bestScoreOf(search.videos.get(search.hits[0]?.video));
+  const firstMoments = search.videos.get(search.hits[0]?.video)?.moments;
   search.hits.forEach((hit, rank) => {
     const [item, video] = [grid.children[rank], search.videos.get(hit.video)];
     const strip = item.querySelector(".marks");
-    if (strip.firstChild || !video?.moments.length || video.version !== hit.version) return;
+    if (!video?.moments.length || video.version !== hit.version) return;
+    fadeMarks(strip, video.moments, firstMoments);
+    if (strip.firstChild) return;
     strip.append(...marks(video.moments, video.start, video.end, play));
-    // Every video has a best moment, so the marks fade as that falls behind the first video's.
-    if (best) strip.style.setProperty("--strength", Math.max(FAINTEST_MARK, (bestScoreOf(video) / best) ** 2));
+    strip.onclick = (event) => {
+      const seconds = video.start + shareAt(event) * (video.end - video.start);
+      if (event.target === strip) play({ ...hit, opens_at: seconds.toFixed(2) });
+    };
     const textContent = counted(video.moments.length, "moment");
     Object.assign(item.querySelector(".count"), { textContent, onclick: () => play(hit) });
     // A video's hit spans only its best row, so its clip is of the moment around that.
     const around = video.moments.find(({ start, end }) => start <= hit.start && hit.end <= end);
-    if (around && !hit.shot && !state.showsMoments(state.current())) offerClip(item, around);
+    if (around && !hit.shot && !state.showsMoments(state.current())) offerClip(item, hit, around);
   });
 }
 
@@ -125,7 +159,8 @@ function loadMore() {
 
 async function download(format, name) {
   try {
-    save(await ask("download", { format }, { as: "blob", body: JSON.stringify(shown.hits) }), name);
+    const body = JSON.stringify(shown.hits.map(({ cells, ...hit }) => hit));
+    save(await ask("download", { format }, { as: "blob", body }), name);
   } catch (error) {
     say(status, error);
   }
@@ -134,9 +169,9 @@ async function download(format, name) {
 byId("download-csv").onclick = () => download("csv", "results.csv");
 byId("download-trec").onclick = () => download("trec", "run.txt");
 more.onclick = async () => {
-  const firstNew = shown.hits.length;
+  const last = grid.lastElementChild;
   await loadMore();
-  grid.children[firstNew]?.querySelector(".picture").focus();
+  last.nextElementSibling?.querySelector(".picture").focus();
 };
 addEventListener("scroll", () => {
   const isNear = more.offsetParent && more.getBoundingClientRect().top < innerHeight + LOAD_AHEAD_PIXELS;

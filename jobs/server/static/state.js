@@ -19,6 +19,17 @@ const VALID = {
   within: [isSeconds, "a number of seconds"],
 };
 
+/** What a note calls a choice that is made with the page's controls. */
+const CHOICES_IN_WORDS = {
+  then: (text) => `“Then ${text}”`,
+  within: (seconds) => `The limit of ${seconds} s`,
+  like: (video) => `“More like ${video}”`,
+  image: (name) => `The image ${name}`,
+  model: (name) => `The feature “${name}”`,
+  head: (name) => `The head “${name}”`,
+  rerank: (name) => `The reranker “${name}”`,
+};
+
 let headKinds = new Map();
 let draw = () => {};
 
@@ -40,7 +51,7 @@ export const ranksVideos = (head) => headKinds.has(head) && !findsMoments(head);
 /** Return the choices that do not apply in a state, each with the reason. */
 export function inapplicable({ q, then, like, image, show, head }) {
   const reasons = {};
-  if (!q && (like || image)) reasons.show = reasons.then = "it needs a text";
+  if (!q && (like || image)) reasons.show = reasons.then = "moments are found for texts only";
   else if (then || findsMoments(head)) reasons.show = `${then ? "a sequence" : "this head"} always gives moments`;
   else if (ranksVideos(head)) reasons.show = "this head ranks whole videos";
   if (ranksVideos(head)) reasons.then = "this head ranks whole videos";
@@ -57,12 +68,13 @@ export const showsMoments = ({ then, show, head }) => Boolean(then) || show === 
 function settled(wanted) {
   const state = { ...wanted };
   const notes = [];
-  const drop = (name, reason) => {
-    if (state[name]) notes.push(`“${name}=${state[name]}” was left out: ${reason}.`);
+  const drop = (name, reason, inWords = CHOICES_IN_WORDS[name]) => {
+    if (state[name]) notes.push(`${inWords(state[name])} was left out: ${reason}.`);
     state[name] = "";
   };
   for (const [name, [isValid, kind]] of Object.entries(VALID)) {
-    if (state[name] && !isValid(state[name])) drop(name, `it must be ${kind}`);
+    // Only a typed address has such a value, so it is quoted as it was typed.
+    if (state[name] && !isValid(state[name])) drop(name, `it must be ${kind}`, (value) => `“${name}=${value}”`);
   }
   if (state.q) drop("like", "there is a text");
   if (state.q || state.like) drop("image", "there is another query");
@@ -74,7 +86,10 @@ function settled(wanted) {
     const reason = inapplicable(state)[name];
     const holdsAnyway = name === "show" && state.show === (showsMoments({ ...state, show: "" }) ? "moments" : "videos");
     if (holdsAnyway) state.show = "";
-    else if (reason) drop(name, reason);
+    else if (reason && name === "show" && state.show) {
+      notes.push(`${state.show === "moments" ? "Videos" : "Moments"} are shown instead of ${state.show}: ${reason}.`);
+      state.show = "";
+    } else if (reason) drop(name, reason);
   }
   return [state, notes];
 }

@@ -7,6 +7,10 @@ const MAX_ROWS_UNASKED = 50_000;
 const LISTED_PAIRS = 1000;
 
 const drawnRows = new Map();
+/** The store as it was last described. */
+let latestStore = null;
+/** The latest search for duplicates: the `key` of what it looked at, and its `pairs` once it has ended well. */
+const duplicates = { key: null, pairs: [], isRunning: false };
 
 /** Fill a table. `columns` has for each heading the function from an item to its cell. */
 function fill(id, columns, items) {
@@ -30,18 +34,25 @@ function fill(id, columns, items) {
   table.hidden = !items.length;
 }
 
-function whatJobDid({ to_extract, extracted, moved, unchanged }) {
+/** A job's first report is written before it has looked at any file. */
+const isStarting = (run) => run.status === "running" && !(run.to_extract || run.moved || run.unchanged || run.failed);
+
+function whatJobDid({ status, to_extract, extracted, moved, unchanged }) {
   const parts = [
     to_extract && `${count(extracted)} of ${count(to_extract)} extracted`,
     moved && `${count(moved)} moved`,
     unchanged && `${count(unchanged)} already stored`,
   ];
-  return parts.filter(Boolean).join(", ") || "nothing to do";
+  return parts.filter(Boolean).join(", ") || (status === "done" ? "nothing to do" : "");
 }
 
-/** Return a failed file's id with its extension, which is its path below the source folder. */
-const fileName = ({ id, source }) =>
-  source.includes(`/${id}.`) ? source.slice(source.lastIndexOf(`/${id}.`) + 1) : id;
+/** Return a failed file's path below the source folder if its id tells where that is, and otherwise its name. */
+function fileName({ id, source }) {
+  // What follows names a member of an archive, or a frame folder's rate.
+  const [file] = source.split("::");
+  const idAt = Math.max(file.lastIndexOf(`/${id}.`), `${file}/`.lastIndexOf(`/${id}/`));
+  return source.slice((idAt >= 0 ? idAt : file.lastIndexOf("/")) + 1);
+}
 
 export function drawStore(store) {
   say(byId("store-status"), `${store.name}: ${counted(store.videos, "video")}`);
@@ -63,7 +74,7 @@ export function drawStore(store) {
     "runs",
     {
       Run: (run) => run.run,
-      Status: (run) => run.status,
+      Status: (run) => (isStarting(run) ? "starting" : run.status),
       Features: (run) => run.features.join(", "),
       Videos: whatJobDid,
       Failed: (run) => count(run.failed),
@@ -74,37 +85,52 @@ export function drawStore(store) {
   );
   const cut = store.failures > store.failed.length ? `, the first ${count(store.failed.length)} shown` : "";
   say(byId("failed-title"), `Failed files (${count(store.failures)}${cut})`);
-  fill("failed", { File: fileName, Cause: (failure) => failure.error }, store.failed);
+  fill("failed", { File: (failure) => element("span", { title: failure.source }, fileName(failure)), Cause: (failure) => failure.error }, store.failed);
 }
 
-/** List the duplicates if that is quick. */
-export function offerDuplicates({ features, videos }) {
-  if (videos && features.every(({ rows }) => rows <= MAX_ROWS_UNASKED)) findDuplicates();
-  else if (videos && !drawnRows.has("duplicates"))
-    say(byId("duplicates-status"), "In this store, looking may take minutes.");
+const duplicatesKey = () => JSON.stringify([latestStore?.revision, state.current().model]);
+
+/** Have the duplicates follow the store if looking is quick, and otherwise say when they are old. */
+export function drawDuplicates(store) {
+  latestStore = store;
+  drawPairs();
+  if (duplicates.isRunning || duplicates.key === duplicatesKey()) return;
+  const line = byId("duplicates-status");
+  if (store.features.every(({ rows }) => rows <= MAX_ROWS_UNASKED)) findDuplicates();
+  else if (duplicates.key === null) say(line, "In this store, looking may take minutes.");
+  else say(line, "This result is out of date: the store or the feature has changed since. Look again.");
 }
 
 async function findDuplicates() {
+  if (duplicates.isRunning) return;
   const line = byId("duplicates-status");
+  Object.assign(duplicates, { key: duplicatesKey(), isRunning: true });
   say(line, "Looking…");
   try {
-    const pairs = await ask("duplicates", { model: state.current().model });
-    fill(
-      "duplicates",
-      {
-        Video: (pair) => playLink(pair.video, pair.start),
-        Stretch: (pair) => span(pair.start, pair.end),
-        "Is also in": (pair) => playLink(pair.other, pair.other_start),
-        At: (pair) => span(pair.other_start, pair.other_end),
-        Score: (pair) => pair.score.toFixed(3),
-      },
-      pairs.slice(0, LISTED_PAIRS),
-    );
+    const pairs = latestStore?.videos === 0 ? [] : await ask("duplicates", { model: state.current().model });
+    duplicates.pairs = pairs.slice(0, LISTED_PAIRS);
     const cut = pairs.length > LISTED_PAIRS ? `, the ${count(LISTED_PAIRS)} most alike shown` : "";
     say(line, pairs.length ? `${counted(pairs.length, "pair")}${cut}` : "No two videos share a stretch.");
   } catch (error) {
+    duplicates.pairs = [];
     say(line, error);
   }
+  duplicates.isRunning = false;
+  drawPairs();
+}
+
+function drawPairs() {
+  fill(
+    "duplicates",
+    {
+      Video: (pair) => playLink(pair.video, pair.start),
+      Stretch: (pair) => span(pair.start, pair.end),
+      "Is also in": (pair) => playLink(pair.other, pair.other_start),
+      At: (pair) => span(pair.other_start, pair.other_end),
+      Score: (pair) => pair.score.toFixed(3),
+    },
+    duplicates.pairs,
+  );
 }
 
 function playLink(video, start) {

@@ -12,6 +12,11 @@ expect = pytest.importorskip("playwright.sync_api").expect
 RED, GREEN, BLUE = [1, 0, 0], [0, 1, 0], [0, 0, 1]
 # Stops the video at the first frame that it plays, however slow the test is.
 PAUSE_AT_ONCE = 'document.addEventListener("play", (event) => event.target.pause(), true)'
+# Has the page look for changes every tenth of a second, and not every five.
+WITHOUT_WAITS = """for (const name of ["setInterval", "setTimeout"]) {
+  const schedule = window[name];
+  window[name] = (work, delay, ...rest) => schedule(work, delay === 5000 ? 100 : delay, ...rest);
+}"""
 _TRIES, _PAUSE_MILLISECONDS = 1500, 20
 _PIXELS = """picture => {
   const canvas = new OffscreenCanvas(64, 48).getContext("2d");

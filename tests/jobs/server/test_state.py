@@ -89,7 +89,7 @@ def test_choices_that_a_head_ignores_are_disabled_and_leave_the_address(visit, h
 
     page.locator("#results .like").first.click()
     expect(page.locator("#status")).to_contain_text("hits for more like")
-    expect(page.locator("#notes")).to_contain_text("“head=moments” was left out: it finds moments for texts only")
+    expect(page.locator("#notes")).to_contain_text("The head “moments” was left out: it finds moments for texts only")
     expect(page.locator("#then")).to_be_disabled()
     assert parameters(page).keys() == {"like", "time"}
     expect(page.locator("#head")).to_have_value("")
@@ -186,7 +186,7 @@ def test_more_results_load_as_one_scrolls_and_back_returns_to_the_place(visit):
     expect(names(page)).to_have_count(48)
     fill("store", "colour", {"v99": [[1, 0, 0]]})
     page.evaluate("scrollTo(0, document.body.scrollHeight)")
-    expect(names(page)).to_have_text([f"v{number:02}" for number in (*range(48), 99, *range(48, 60))])
+    expect(names(page)).to_have_text([f"v{number:02}" for number in (99, *range(60))])
     expect(page.locator("#end")).to_have_text("There are no more.")
 
     like = page.locator("#results .like").nth(50)
@@ -212,7 +212,7 @@ def test_metadata_shows_on_the_cards_and_filters_them(page, here):
     page.locator("#filter").fill("year>2020")
     page.locator("#filter").press("Enter")
     expect(names(page)).to_have_text(["blue"])
-    page.get_by_role("button", name="Remove tags=sea").click()
+    page.get_by_role("button", name='Remove tags="sea"').click()
     expect(names(page)).to_have_text(["yellow", "blue"])
     page.get_by_role("button", name="Remove year>2020").click()
     page.get_by_role("button", name="=<b>").click()
