@@ -2,17 +2,19 @@
 
 import io
 import os
+import re
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, PngImagePlugin, TiffImagePlugin
+from PIL.ExifTags import Base as Tag
 
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.container import check_picture_size
-from framebank.pipeline.decode.picture import Picture
+from framebank.pipeline.decode.picture import Orientation, Picture
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.limits import MAX_HOURS, MAX_IMAGE_BYTES
 from framebank.pipeline.sources.frame_folders import FrameFolder, for_each_frame, frame_error
@@ -22,7 +24,23 @@ from framebank.pipeline.sources.video_names import is_animation
 NOT_AN_IMAGE = "is not a JPEG, PNG, WebP, GIF, BMP or TIFF image"
 # Others, such as PostScript, would start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]", re.DOTALL)
+"""The first bytes of JPEG, PNG, WebP, BMP and TIFF."""
 _STILL_SECONDS = 1.0
+_EXIF_ORIENTATIONS = {
+    2: Orientation(flip_x=True),
+    3: Orientation(flip_x=True, flip_y=True),
+    4: Orientation(flip_y=True),
+    5: Orientation(transpose=True),
+    6: Orientation(transpose=True, flip_x=True),
+    7: Orientation(transpose=True, flip_x=True, flip_y=True),
+    8: Orientation(transpose=True, flip_y=True),
+}
+_IS_REDUCED = 1  # a flag of TIFF's NewSubfileType
+_WHITE_IS_ZERO = 0
+
+# Pillow refuses a PNG with a text or profile above 1 MiB, which an editor's history passes. Its limit for all stays.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 @dataclass(frozen=True)
@@ -33,14 +51,18 @@ class StillTimeline(Timeline):
 class ImageVideo:
     """Stands in for a `Video` whose frames are images. Each is read and decoded only if it is wanted."""
 
-    def __init__(self, timeline: Timeline, decode: Callable[[list[int]], Iterable[torch.Tensor]]) -> None:
+    def __init__(self, timeline: Timeline, decode: Callable[[list[int]], Iterable[Picture]]) -> None:
         self.timeline = timeline
         self._decode = decode
 
     @classmethod
-    def of_still(cls, data: bytes) -> "ImageVideo":
+    def of_still(cls, decode: Callable[[], Picture]) -> "ImageVideo":
         timeline = StillTimeline(np.zeros(1), _STILL_SECONDS, np.zeros(1, int), None)
-        return cls(timeline, lambda numbers: (decode_image(io.BytesIO(data)) for _ in numbers))
+        return cls(timeline, lambda numbers: (decode() for _ in numbers))
+
+    @classmethod
+    def of_image(cls, data: bytes) -> "ImageVideo":
+        return cls.of_still(lambda: Picture(decode_image(io.BytesIO(data)), 1.0))
 
     @classmethod
     def of_folder(cls, folder: FrameFolder, tick: Callable[[], None]) -> "ImageVideo":
@@ -48,7 +70,7 @@ class ImageVideo:
         if (seconds := len(frames) / folder.fps) > MAX_HOURS * 3600:
             raise VideoError(f"the video lasts {seconds / 3600:,.0f} hours; the limit is {MAX_HOURS}")
 
-        def decode(numbers: list[int]) -> Iterable[torch.Tensor]:
+        def decode(numbers: list[int]) -> Iterable[Picture]:
             wanted = [frames[number] for number in numbers]
             for frame, data in zip(wanted, for_each_frame(wanted, _frame_bytes), strict=True):
                 tick()
@@ -56,14 +78,14 @@ class ImageVideo:
                     pixels = decode_image(io.BytesIO(data))
                 except VideoError as error:
                     raise frame_error(frame, error) from error
-                yield pixels
+                yield Picture(pixels, 1.0)
 
         numbers = np.arange(len(frames))
         return cls(Timeline(numbers / folder.fps, seconds, numbers, None), decode)
 
     def pictures(self, wanted: np.ndarray) -> Generator[Picture, None, None]:
         """Yield the pictures of the frames numbered `wanted`."""
-        return (Picture(pixels, 1.0) for pixels in self._decode(wanted.tolist()))
+        yield from self._decode(wanted.tolist())
 
     def __enter__(self) -> "ImageVideo":
         return self
@@ -95,13 +117,43 @@ def decode_image(file: str | IO[bytes] | Image.Image) -> torch.Tensor:
     """
     try:
         with file.copy() if isinstance(file, Image.Image) else Image.open(file, formats=_FORMATS) as image:
+            _skip_previews(image)
             check_picture_size(*image.size)
-            ImageOps.exif_transpose(image, in_place=True)
-            return torch.from_numpy(np.array(_as_rgb(image))).permute(2, 0, 1)
+            _scale_transparent_colour(image)
+            image.load()
+            pixels = torch.from_numpy(np.array(_as_rgb(image))).permute(2, 0, 1)
+            return _orientation(image).upright(pixels, 1.0).pixels
     except Image.UnidentifiedImageError as error:
-        raise VideoError(f"it {NOT_AN_IMAGE}") from error
+        raise VideoError(f"it {NOT_AN_IMAGE}, or is a damaged one or a kind that Pillow does not read") from error
     except Exception as error:  # a damaged file fails in any layer of its decoder
         raise VideoError(cause_of(error)) from error
+
+
+def _skip_previews(image: Image.Image) -> None:
+    """Go to a TIFF's first page that is no preview. A raw photo is a TIFF whose only page is one."""
+    while isinstance(image, TiffImagePlugin.TiffImageFile) and image.tag_v2.get(Tag.NewSubfileType, 0) & _IS_REDUCED:
+        try:
+            image.seek(image.tell() + 1)
+        except EOFError:
+            raise VideoError("only its preview can be read, as of a raw photo; convert it to JPEG or PNG") from None
+
+
+def _scale_transparent_colour(image: Image.Image) -> None:
+    """Pillow brings a PNG's samples to 8 bits, and leaves the colour that stands for transparency as it was."""
+    if isinstance(image, PngImagePlugin.PngImageFile) and (colour := image.info.get("transparency")):
+        stored_mode = image.tile[0][3]
+        if stored_mode == "RGB;16B":
+            image.info["transparency"] = tuple(sample >> 8 for sample in colour)
+        elif stored_mode in ("L;2", "L;4"):
+            image.info["transparency"] = colour * (85 if stored_mode == "L;2" else 17)
+
+
+def _orientation(image: Image.Image) -> Orientation:
+    """Read only this tag. Pillow's `exif_transpose` writes all others again, and fails at any that is odd."""
+    try:
+        return _EXIF_ORIENTATIONS.get(image.getexif().get(Tag.Orientation, 1), Orientation())
+    except Exception:  # viewers show a picture whose EXIF cannot be read as it is stored
+        return Orientation()
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -111,7 +163,10 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         # Pillow would clip these to 255. Of 16-bit colour it takes the high byte itself.
         values = np.asarray(image)
         is_transparent = values == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(is_transparent, 255, values >> 8).astype(np.uint8))
+        tags = getattr(image, "tag_v2", {})
+        values = values >> (tags.get(Tag.BitsPerSample, (16,))[0] - 8)
+        values = 255 - values if tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO else values
+        image = Image.fromarray(np.where(is_transparent, 255, values).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,6 +1,5 @@
 """Opening any source for decoding: a video's file, a still or a frame folder."""
 
-import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -10,8 +9,9 @@ import numpy as np
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.excerpts import Spans
-from framebank.pipeline.decode.images import NOT_AN_IMAGE, ImageVideo, image_bytes
+from framebank.pipeline.decode.images import IMAGE_START, NOT_AN_IMAGE, ImageVideo, image_bytes
 from framebank.pipeline.decode.picture import Picture
+from framebank.pipeline.decode.single_pictures import still_or_video
 from framebank.pipeline.decode.timeline import Timeline, read_timeline
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.kinds import source_at
@@ -22,9 +22,6 @@ from framebank.pipeline.sources.video_names import IMAGE_SUFFIXES, has_suffix, i
 AnyVideo = Video | ImageVideo
 Decoded = TypeVar("Decoded")
 
-# JPEG, PNG, WebP, BMP and TIFF
-_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]", re.DOTALL)
-
 
 def open_video(source: Source | str, tick: Callable[[], None] = lambda: None, copy: str | None = None) -> AnyVideo:
     """Open a source as what its path and first bytes show it to be. `tick` and `copy` are those of `Video`."""
@@ -32,24 +29,25 @@ def open_video(source: Source | str, tick: Callable[[], None] = lambda: None, co
     if isinstance(folder := source.underlying(), FrameFolder):
         return ImageVideo.of_folder(folder, tick)
     if not has_suffix(source.path, IMAGE_SUFFIXES):
-        return Video(source, tick, copy)
+        return still_or_video(Video(source, tick, copy))
     with open(copy, "rb") if copy else source.open() as stream:
 
         def read(count: int, offset: int) -> bytes:
             stream.seek(offset)
             return stream.read(count)
 
-        is_image = bool(_IMAGE_START.match(read(12, 0)))
+        is_image = bool(IMAGE_START.match(read(12, 0)))
         if is_image and not is_animation(read):
             if isinstance(source, UnwantedStill):
                 raise VideoError(f"it is an image, not a video; {IMAGE_OPTIONS}")
-            return ImageVideo.of_still(image_bytes(stream))
+            return ImageVideo.of_image(image_bytes(stream))
     try:
-        return Video(source, tick, copy)
+        video = Video(source, tick, copy)
     except VideoError as error:
         if is_image:
             raise
         raise VideoError(f"it {NOT_AN_IMAGE}, nor a video") from error
+    return still_or_video(video)
 
 
 @contextmanager
