@@ -2,11 +2,10 @@
 
 import errno
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import IO, NamedTuple, TypeVar, cast
+from dataclasses import dataclass, field, replace
+from typing import IO, TypeVar, cast
 
 import xxhash
 
@@ -15,31 +14,17 @@ from framebank.pipeline.remote.network import result_of
 from framebank.pipeline.sources.byte_range import SizedReader
 from framebank.pipeline.sources.named import NamedSource
 from framebank.pipeline.sources.remote_file import RemoteFile
+from framebank.pipeline.sources.series import in_order
 from framebank.pipeline.sources.source import FileInfo, Source
-from framebank.pipeline.sources.video_names import MEMBER_PATH, is_hidden
+from framebank.pipeline.sources.video_names import MEMBER_PATH
 from framebank.pipeline.store.entries import digest
 
 Result = TypeVar("Result")
 
 FRAME_FOLDER_PATH = re.compile(r"(?P<pattern>.*\*[^/]*)::(?P<fps>[0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)fps", re.DOTALL)
-_NUMBER = re.compile(r"([0-9]+)")
 _FRAMES_AT_ONCE = 16
 _DIGEST_BYTES = 8
 _READ_BYTES = 1 << 20
-
-
-class Series(NamedTuple):
-    """The images of one folder whose names differ only in one number."""
-
-    before: str
-    after: str
-    frames: list[Source]
-
-    @property
-    def label(self) -> str:
-        """Return what tells it from the folder's other series, such as `flow_x`."""
-        stem, _, extension = self.after.rpartition(".")
-        return "_".join(filter(None, (part.strip("_-. ()") for part in (self.before, stem)))) or extension
 
 
 @dataclass(slots=True)
@@ -47,7 +32,7 @@ class FrameFolder(NamedSource):
     """A series of images, each of which is on screen for 1 / `fps` seconds."""
 
     pattern: Source = field(kw_only=True, repr=False)
-    """Stands for a file in the folder that has `*` in place of the number."""
+    """Stands for a file in the folder that has a series' pattern for its name."""
     fps: float = field(kw_only=True)
     listed: FileInfo | None = field(default=None, kw_only=True, repr=False, compare=False)
     """What a listing of a remote folder has told, which spares another."""
@@ -59,15 +44,21 @@ class FrameFolder(NamedSource):
         return cls(path, pattern.name_at, pattern=pattern, fps=fps, names=(folder_and_name(folder)[1],))
 
     def has_frames_of(self, path: str) -> bool:
-        """Tell whether a stored path is that of these same images, at any rate."""
-        return path.rpartition("::")[0] == self.pattern.path
+        """Tell whether a stored path is that of these same images, at any rate.
+
+        A series' pattern widens as it grows, as from `12-00-*.jpg` to `**.jpg` when its clock passes the minute.
+        """
+        (folder, pattern), (own_folder, own) = map(folder_and_name, (path.rpartition("::")[0], self.pattern.path))
+        if folder != own_folder or pattern == own or "*" not in pattern:
+            return folder == own_folder and pattern == own
+        return bool(in_order(pattern, (folder_and_name(frame.path)[1] for frame in self.frames())))
 
     def frames(self) -> list[Source]:
-        """List the images in numeric order."""
-        before, _, after = folder_and_name(self.pattern.path)[1].rpartition("*")
-        matches = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}").fullmatch
-        found = ((matches(folder_and_name(file.path)[1]), file) for file in self.pattern.siblings())
-        frames = _in_order((match[1], file) for match, file in found if match)
+        """List the images in the order of their numbers or times."""
+        folder, pattern = folder_and_name(self.pattern.path)
+        beginning = replace(self.pattern, path=f"{folder}{pattern.partition('*')[0]}*")
+        files = {folder_and_name(file.path)[1]: file for file in beginning.siblings()}
+        frames = [files[name] for name in in_order(pattern, files)]
         if not frames:
             raise FileNotFoundError(errno.ENOENT, "no image has such a name", self.path)
         if self.listed is not None and self.listed != self.description_of(frames):
@@ -144,27 +135,3 @@ def folder_and_name(path: str) -> tuple[str, str]:
     if "::" in path[name_at:] and (member := MEMBER_PATH.fullmatch(path)):
         name_at = max(name_at, member.start("name"))
     return path[:name_at], path[name_at:]
-
-
-def series_among(images: Iterable[Source]) -> tuple[list[Series], list[Source]]:
-    """Return the series of two or more among the images of one folder, and the other images.
-
-    Where names have several numbers, the frame's is the last that differs among them.
-    """
-    alike: dict[tuple[str, ...], list[tuple[list[str], Source]]] = defaultdict(list)
-    for image in images:
-        if not is_hidden(name := folder_and_name(image.path)[1]):
-            parts = _NUMBER.split(name)
-            alike[tuple(parts[::2])].append((parts, image))
-    groups: dict[tuple[str, str], list[tuple[str, Source]]] = defaultdict(list)
-    for group in alike.values():
-        places = range(1, len(group[0][0]), 2)
-        at = max((place for place in places if len({parts[place] for parts, _ in group}) > 1), default=0)
-        for parts, image in group:
-            groups["".join(parts[:at]), "".join(parts[at + 1 :] if at else parts)].append((parts[at], image))
-    series = [Series(*around, _in_order(group)) for around, group in sorted(groups.items()) if len(group) > 1]
-    return series, [group[0][1] for group in groups.values() if len(group) == 1]
-
-
-def _in_order(numbered: Iterable[tuple[str, Source]]) -> list[Source]:
-    return [frame for _, frame in sorted(numbered, key=lambda pair: (int(pair[0]), pair[0]))]

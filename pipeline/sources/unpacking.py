@@ -1,6 +1,5 @@
 """From files to what is extracted: an archive gives its members, and images give stills or frame folders."""
 
-import functools
 import itertools
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +10,13 @@ from typing import NamedTuple
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.sources.archives.contents import Contents, Member, is_of_the_system
 from framebank.pipeline.sources.archives.member import LOST_MEMBERS, ArchiveMember
-from framebank.pipeline.sources.archives.samples import Samples
+from framebank.pipeline.sources.archives.naming import described, key_test, sample_stem
+from framebank.pipeline.sources.archives.samples import Samples, stem_of
 from framebank.pipeline.sources.archives.scanning import contents_of, scanned_ahead
 from framebank.pipeline.sources.archives.tar import IS_COMPRESSED
-from framebank.pipeline.sources.frame_folders import FrameFolder, Series, folder_and_name, series_among
+from framebank.pipeline.sources.frame_folders import FrameFolder, folder_and_name
 from framebank.pipeline.sources.passed_over import PassedOver
+from framebank.pipeline.sources.series import Series, in_order, series_among
 from framebank.pipeline.sources.source import FileInfo, Source
 from framebank.pipeline.sources.unwanted_still import UnwantedStill
 from framebank.pipeline.sources.video_names import (
@@ -25,22 +26,20 @@ from framebank.pipeline.sources.video_names import (
     VIDEO_SUFFIXES,
     has_suffix,
     in_claim_order,
+    is_hidden,
     is_video,
     is_video_by_name,
 )
 
 _IS_NESTED = "it is an archive within an archive, which is not read; unpack the outer one"
+_IS_NOT_UTF8 = "its names are not UTF-8 and seem to be {}; if ids are garbled, pack it again with UTF-8 names"
 _OPEN_MEMBERS = 2_000_000
 
 
 class _Opened(NamedTuple):
-    archive: Source
     info: FileInfo
     contents: Contents
     samples: Samples
-
-    def member(self, name: str) -> ArchiveMember:
-        return ArchiveMember.of(self.archive, name, (self.contents.members[name], self.info))
 
 
 class Unpacker:
@@ -110,28 +109,36 @@ class Unpacker:
 
     def _of_images(self, images: list[Source], is_whole_folder: bool) -> Iterator[Source]:
         """Yield the series among one folder's images, and the other images if stills are wanted."""
-        all_series, stills = series_among(images)
-        yield from (self._frame_folder(series, len(all_series) > 1, is_whole_folder) for series in all_series)
+        folders, stills = self._frame_folders(images, is_whole_folder)
+        yield from folders
         for still in stills:
             if self._images:
                 yield still
             else:
                 self._passed_over.add(still.path)
 
-    def _frame_folder(self, series: Series, has_others: bool, is_whole: bool) -> FrameFolder:
-        first = series.frames[0]
-        path = f"{folder_and_name(first.path)[0]}{series.before}*{series.after}"
+    def _frame_folders(self, images: Iterable[Source], is_whole: bool) -> tuple[list[FrameFolder], list[Source]]:
+        """Return the series among one folder's images, and the other images."""
+        files = {name: image for image in images if not is_hidden(name := folder_and_name(image.path)[1])}
+        all_series = series_among(files, key_test(next(iter(files.values()), None)))
+        folders = [self._frame_folder(series, files, len(all_series) > 1, is_whole) for series in all_series]
+        frames = {name for series in all_series for name in series.names}
+        return folders, [image for name, image in files.items() if name not in frames]
+
+    def _frame_folder(self, series: Series, files: dict[str, Source], has_others: bool, is_whole: bool) -> FrameFolder:
+        first = files[series.names[0]]
+        path = folder_and_name(first.path)[0] + series.pattern
         source = FrameFolder.of(_beside(first, path), self._fps or 0)
         folder = posixpath.dirname(first.file_name())
         archive = first.archive_name if isinstance(first, ArchiveMember) else None
         own = folder or archive or source.names[0]
         # At the top of an archive, `k.0.jpg` and `k.1.jpg` are the frames of the key `k`.
         labelled = series.label if archive and not folder else f"{own}/{series.label}"
-        names = (labelled, f"{labelled}{posixpath.splitext(series.after)[1]}") if has_others else (own, labelled)
+        names = (labelled, f"{labelled}{posixpath.splitext(series.pattern)[1]}") if has_others else (own, labelled)
         source.names = (names[0], *([f"{archive}/{names[0]}"] if archive else []), names[1])
         source.names += (own,) if has_others else ()  # it may have been stored before the others were made
         if is_whole and first.is_remote() and not archive:
-            source.listed = source.description_of(series.frames)
+            source.listed = source.description_of([files[name] for name in in_order(series.pattern, series.names)])
         return source
 
     def _frame_folders_in(self, line: Source) -> list[FrameFolder]:
@@ -145,20 +152,22 @@ class Unpacker:
             files = [replace(file, name_at=name_at) for file in _beside(line, f"{folder}/*").siblings()]
         except (OSError, VideoError):
             return []  # the line then fails by name
-        all_series, _ = series_among(filter(self._may_be_frame, files))
-        return [self._frame_folder(series, len(all_series) > 1, is_whole=True) for series in all_series]
+        return self._frame_folders(filter(self._may_be_frame, files), is_whole=True)[0]
 
-    def _open(self, archive: Source) -> _Opened:
+    def _samples(self, archive: Source, contents: Contents, stems: Iterable[str]) -> Samples:
         def warn(name: str, cause: str) -> None:
             self._warn(f"{archive.path}::{name}: is not used as metadata: {cause}")
 
-        contents = contents_of(archive, info := archive.describe())
-        return _Opened(archive, info, contents, Samples(contents, filter(self._takes, contents.members), warn))
+        if contents.code_page_names:
+            self._warn(f"{archive.path}: {_IS_NOT_UTF8.format(contents.code_page)}")
+        return Samples(contents, stems, warn)
 
     def _kept_open(self, archive: Source) -> _Opened:
         """Open an archive whose members are named one by one. A shuffled manifest comes back to each many times."""
         if (opened := self._opened.get(archive.path)) is None:
-            opened = self._open(archive)
+            contents = contents_of(archive, info := archive.describe())
+            stems = map(stem_of, filter(self._takes, contents.members))
+            opened = _Opened(info, contents, self._samples(archive, contents, stems))
             while self._open_members > _OPEN_MEMBERS:
                 self._open_members -= len(self._opened.popitem()[1].contents.members)
             self._opened[archive.path] = opened
@@ -176,48 +185,34 @@ class Unpacker:
             with suppress(OSError, VideoError, KeyError):  # it then fails by name
                 opened, name = self._kept_open(source.archive), source.file_name()
                 source.place = opened.contents.members[name], opened.info
-                source.metadata = (opened.samples.metadata_of(name) or {}) | (source.metadata or {}) or source.metadata
-                source.names = _names(source, opened.samples.key_of(name), is_first=True)
+                given = source.metadata
+                (source,) = described([source], opened.contents, opened.samples)
+                source.metadata = (source.metadata or {}) | (given or {}) or given
         return source
 
     def _members(self, archive: Source) -> Iterator[Source]:
         try:
-            opened = self._open(archive)
+            contents = contents_of(archive, info := archive.describe())
         except (OSError, VideoError) as error:
             yield _lost_members(archive, cause_of(error))
             return
-        contents, samples = opened.contents, opened.samples
-        keys: set[str] = set()
-        for source in self.found(map(opened.member, in_claim_order(filter(self._takes, contents.members)))):
-            if isinstance(source, ArchiveMember):
-                key = samples.key_of(source.file_name())
-                source.names, source.metadata = (
-                    _names(source, key, key not in keys),
-                    samples.metadata_of(source.file_name()),
-                )
-                keys.add(key)
-            elif isinstance(source, FrameFolder):
-                source.metadata = samples.metadata_under(source.names[0]) or samples.metadata_under(source.names[-1])
+        names = in_claim_order(filter(self._takes, contents.members))
+        sources = list(self.found(ArchiveMember.of(archive, name, (contents.members[name], info)) for name in names))
+        samples = self._samples(archive, contents, filter(None, map(sample_stem, sources)))
+        for source in described(sources, contents, samples):
             source.listed_in = archive.path if contents.sidecars else ""  # so that a sidecar that is gone is noticed
             yield source
         for name in itertools.filterfalse(self._takes, contents.members):
             if is_of_the_system(name):
                 self._passed_over.add(f"{archive.path}::{name}", "hidden")
             elif name.lower().endswith(ARCHIVE_SUFFIXES):
-                yield ArchiveMember.of(archive, name, (Member(0, 0, _IS_NESTED), opened.info))
+                yield ArchiveMember.of(archive, name, (Member(0, 0, _IS_NESTED), info))
             elif name not in samples.used_sidecars:
                 self._passed_over.add(f"{archive.path}::{name}")
         for name in contents.superseded:
             self._passed_over.add(f"{archive.path}::{name}", "replaced by a later member")
         if contents.damage:
             yield _lost_members(archive, contents.damage)
-
-
-def _names(member: ArchiveMember, key: str, is_first: bool) -> tuple[str, ...]:
-    """Return a member's possible ids. Of `x.mp4` and `x.mkv`, only the first has a claim to the key `x`."""
-    under_archive = functools.partial(posixpath.join, member.archive_name)
-    name = member.file_name()
-    return (key, under_archive(key), under_archive(name)) if is_first else (name, under_archive(name))
 
 
 def _lost_members(archive: Source, problem: str) -> ArchiveMember:

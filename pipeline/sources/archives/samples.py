@@ -1,4 +1,4 @@
-"""WebDataset's convention: the members whose names agree up to the first dot are one sample, and that is its key."""
+"""WebDataset's convention: members named `KEY.FIELD` are one sample. Many names have dots that mark no field."""
 
 import json
 import posixpath
@@ -8,42 +8,59 @@ from collections.abc import Callable, Iterable
 
 from framebank.pipeline.sources.archives.contents import Contents
 
-_KEY_AND_FIELD = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+# As `video` and `cam0.rgb` do, and not the ends of `aaa_60.0_210.0` and `Mr. Bean`.
+_LOOKS_LIKE_A_FIELD = re.compile(r"[a-z_][a-z0-9_-]*(?:\.[a-z_][a-z0-9_-]*)*").fullmatch
 _PLAIN_FIELDS = ("json", "txt", "cls")
 
 
 class Samples:
-    """The keys and metadata of some of an archive's members. `warn` hears a sidecar's name, and why it is not used."""
+    """The keys and metadata of an archive's videos, by their stems: their names without the extension.
 
-    def __init__(self, contents: Contents, names: Iterable[str], warn: Callable[[str, str], None]) -> None:
+    `warn` hears a sidecar's name, and why it is not used.
+    """
+
+    def __init__(self, contents: Contents, stems: Iterable[str], warn: Callable[[str, str], None]) -> None:
         self.used_sidecars: set[str] = set()
         self._contents, self._warn = contents, warn
-        stems = {posixpath.splitext(name)[0]: _key_and_field(name) for name in names}
-        self._stems_by_key = Counter(key for key, _ in stems.values())
-        self._stems_by_field = Counter(field for _, field in stems.values())
+        self._stems = set(stems)
+        dotted = {stem: keys for stem in self._stems if (keys := _before_dots(stem))}
+        self._stems_by_field = Counter(stem[len(keys[0]) + 1 :] for stem, keys in dotted.items())
+        self._keys = {stem: key for stem, keys in dotted.items() if (key := self._sample_key(stem, keys))}
+        self._stems_by_key = Counter(self._keys.values())
         self._sidecars: dict[str, list[str]] = defaultdict(list)
+        own_keys = set(map(self.key_of, self._stems))
         for name in (*contents.sidecars, *contents.unread_sidecars):
-            for dot in re.finditer(r"\.(?=[^/]*$)", name):
-                self._sidecars[name[: dot.start()]].append(name)
+            # `1.5.txt` describes `1.5.mp4` if that is there, and only otherwise `1.mp4`.
+            for key in reversed(_before_dots(name)):
+                self._sidecars[key].append(name)
+                if key in own_keys:
+                    break
 
-    def key_of(self, name: str) -> str:
-        """Return a member's key. A name that merely has dots, such as `Mr. Bean.mp4`, loses only its extension."""
-        key, field = _key_and_field(name)
-        is_sample = self._stems_by_field[field] > 1 or bool(self._plain_sidecars(key))
-        return key if is_sample and self._stems_by_key[key] == 1 else posixpath.splitext(name)[0]
+    def key_of(self, stem: str) -> str:
+        """Return the key of a video's sample if it is the sample's only video, and else its stem."""
+        key = self._keys.get(stem)
+        return key if key and self._stems_by_key[key] == 1 and key not in self._stems else stem
 
-    def metadata_of(self, name: str) -> dict[str, str] | None:
-        """Return the columns of a member's sidecars. Those of `k.json` are shared by `k.left.mp4` and `k.right.mp4`."""
-        key, own_key = _key_and_field(name)[0], self.key_of(name)
-        shared = [] if key == own_key else self._plain_sidecars(key)
-        return self._columns_of(key, shared) | (self.metadata_under(own_key) or {}) or None
+    def metadata_of(self, stem: str) -> dict[str, str] | None:
+        """Return the columns of a video's sidecars. Those of `k.json` are shared by `k.left.mp4` and `k.right.mp4`."""
+        key, own_key = self._keys.get(stem), self.key_of(stem)
+        shared = self._columns_of(key, plain_sidecars(self._contents, key)) if key and key != own_key else {}
+        return shared | (self.metadata_under(own_key) or {}) or None
 
     def metadata_under(self, key: str) -> dict[str, str] | None:
         """Return the columns of the sidecars whose names are the key, a dot and more. The shortest name wins."""
         return self._columns_of(key, sorted(self._sidecars.get(key, ()), key=len, reverse=True)) or None
 
-    def _plain_sidecars(self, key: str) -> list[str]:
-        return [name for field in _PLAIN_FIELDS if (name := f"{key}.{field}") in self._contents.members]
+    def _sample_key(self, stem: str, keys: list[str]) -> str | None:
+        """Return which of a stem's beginnings is a key, if one is: it has a sidecar, or other stems have its field."""
+        has_own_sidecar = bool(plain_sidecars(self._contents, stem))
+        for key in keys:
+            is_field = _LOOKS_LIKE_A_FIELD(stem[len(key) + 1 :]) or not (has_own_sidecar or key in self._stems)
+            if is_field and plain_sidecars(self._contents, key):
+                return key
+        field = stem[len(keys[0]) + 1 :]
+        is_common = self._stems_by_field[field] > 1 and _LOOKS_LIKE_A_FIELD(field)
+        return keys[0] if is_common and not has_own_sidecar else None
 
     def _columns_of(self, key: str, sidecars: list[str]) -> dict[str, str]:
         columns: dict[str, str] = {}
@@ -59,9 +76,21 @@ class Samples:
         return columns
 
 
-def _key_and_field(name: str) -> tuple[str, str]:
-    parts = _KEY_AND_FIELD.fullmatch(name)
-    return (parts[1], parts[2]) if parts else (name, "")
+def plain_sidecars(contents: Contents, key: str) -> list[str]:
+    """Return the members that are named with just the key and a sidecar's extension."""
+    return [name for field in _PLAIN_FIELDS if (name := f"{key}.{field}") in contents.members]
+
+
+def stem_of(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def _before_dots(name: str) -> list[str]:
+    """Return what comes before each dot of a member's own name, the shortest first. Leading dots do not count."""
+    keys, at = [], len(name) - len(name[name.rfind("/") + 1 :].lstrip("."))
+    while (at := name.find(".", at + 1)) >= 0:
+        keys.append(name[:at])
+    return keys
 
 
 def _columns(field: str, text: str) -> dict[str, str]:

@@ -25,7 +25,7 @@ from framebank.pipeline.sources.source import FileInfo, Source
 from framebank.pipeline.sources.video_names import has_suffix
 
 # Part of each cached file's name. It changes when a scan would give anything else.
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 _SCANS_AHEAD = 6
 _CACHE_BYTES = 2 << 30
 _SCANS_BETWEEN_EVICTIONS = 256

@@ -1,6 +1,7 @@
 """Listing a zip file, also one that is cut off, and opening its members. The layout is that of PKWARE's APPNOTE."""
 
 import functools
+import re
 import stat
 import struct
 import zipfile
@@ -22,6 +23,12 @@ _ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x0001, 0x7075
 _SIZE_IS_IN_ZIP64_FIELD = 0xFFFFFFFF
 _LONGEST_DESCRIPTOR_BYTES = 24
 _SEARCH_BYTES = 1 << 16
+# Those of Windows in Japan, China, Taiwan, Korea, Russia and the West.
+_CODE_PAGES = ("cp932", "gb18030", "big5hkscs", "cp949", "cp866", "cp437")
+# An accent here and there, as in `café`, is too little to judge by, and the format's own code page 437 stays.
+_TWO_HIGH_BYTES = re.compile(rb"[\x80-\xff].?[\x80-\xff]")
+# In Shift-JIS, GBK and Big5 a character's second byte, which follows one above 127, may be a backslash's.
+_SURE_BACKSLASH = re.compile(rb"(?<![\x80-\xff])\\|\\$")
 _IS_MISPLACED = "it is not where the archive's directory says; the archive is damaged, or split into parts"
 
 
@@ -38,6 +45,16 @@ class _Header(NamedTuple):
 
 
 def scan_zip(reader: ScanReader) -> Contents:
+    """List a zip. It does not say which code page its names are in, so that is judged from all of them together."""
+    contents = _members(reader)
+    if _TWO_HIGH_BYTES.search(names := "\n".join(contents.code_page_names).encode("cp437")):
+        import chardet
+
+        contents.code_page = chardet.detect(names, include_encodings=_CODE_PAGES)["encoding"] or "cp437"
+    return contents
+
+
+def _members(reader: ScanReader) -> Contents:
     """Read the directory at the file's end or, where that is missing, each member's own header."""
     contents = Contents()
     if (headers := _directory(reader)) is not None:
@@ -106,12 +123,15 @@ def _directory(reader: ScanReader) -> list[_Header] | None:
 
 def _add(contents: Contents, reader: ScanReader, header: _Header) -> str | None:
     """Record a member and return its name, unless it is a folder."""
-    name = _name(header)
+    name, is_utf8 = _name(header)
     if name.endswith("/"):
         return None
     deflated_size = None if header.method == zipfile.ZIP_STORED else header.packed_size
     member = Member(header.offset, header.size, header.problem or _problem(header), header.crc, deflated_size)
-    return contents.add(name, member, functools.partial(_whole, reader, member))
+    name = contents.add(name, member, functools.partial(_whole, reader, member))
+    if not is_utf8:
+        contents.code_page_names.append(name)
+    return name
 
 
 def _whole(reader: ScanReader, member: Member) -> bytes:
@@ -120,16 +140,18 @@ def _whole(reader: ScanReader, member: Member) -> bytes:
         return stream.read()
 
 
-def _name(header: _Header) -> str:
-    """Decode a name. macOS and Linux write UTF-8 without saying so, and Windows may add it in a field of its own."""
+def _name(header: _Header) -> tuple[str, bool]:
+    """Decode a name, and tell whether it is UTF-8.
+
+    macOS and Linux write UTF-8 without saying so, and Windows may add it in a field of its own.
+    """
     name, unicode_field = header.name, dict(_extra_fields(header.extra)).get(_UNICODE_NAME_FIELD, b"")
     if unicode_field[1:5] == zlib.crc32(name).to_bytes(4, "little"):
         name = unicode_field[5:]
     try:
-        text = name.decode("utf-8")
+        return name.decode("utf-8").replace("\\", "/"), True
     except UnicodeDecodeError:
-        text = name.decode("cp437")
-    return text.replace("\\", "/")
+        return _SURE_BACKSLASH.sub(b"/", name).decode("cp437"), False
 
 
 def _problem(header: _Header) -> str | None:

@@ -1,0 +1,72 @@
+"""The ids and metadata of an archive's videos, be they members or series of frames."""
+
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import cast
+
+from framebank.errors import VideoError
+from framebank.pipeline.sources.archives.contents import Contents
+from framebank.pipeline.sources.archives.member import ArchiveMember
+from framebank.pipeline.sources.archives.samples import Samples, plain_sidecars, stem_of
+from framebank.pipeline.sources.archives.scanning import contents_of
+from framebank.pipeline.sources.frame_folders import FrameFolder
+from framebank.pipeline.sources.source import Source
+
+
+def described(sources: Iterable[Source], contents: Contents, samples: Samples) -> Iterator[Source]:
+    """Give each of an archive's sources its possible ids, and the columns of its sidecars."""
+    keys: set[str] = set()
+    for source in sources:
+        stem = sample_stem(source)
+        key, columns = samples.key_of(stem), samples.metadata_of(stem)
+        if isinstance(source, ArchiveMember):
+            source.names, source.metadata = _names(source, key, key not in keys), columns
+            keys.add(key)
+        elif isinstance(source, FrameFolder):
+            # A series that is alone in its folder is named after the folder, unless a sidecar shows it to be a sample.
+            if columns or (key != stem and source.names[0] == stem):
+                source.names = (key, f"{cast(ArchiveMember, source.pattern).archive_name}/{key}", *source.names)
+            of_names = map(samples.metadata_under, (source.names[0], source.names[-1]))
+            source.metadata = columns or next(filter(None, of_names), None)
+        _make_readable(source, contents)
+        yield source
+
+
+def sample_stem(source: Source) -> str:
+    """Return a member's name without its extension, or `k.frames` for `k.frames.*.jpg`. Other series have none."""
+    if not isinstance(source, FrameFolder):
+        return stem_of(source.file_name())
+    folder, pattern = posixpath.split(source.pattern.file_name())
+    if "." not in pattern.partition("*")[0]:
+        return ""
+    parts = (part.strip("_-. ()") for part in stem_of(pattern).split("*"))
+    return posixpath.join(folder, ".".join(filter(None, parts)))
+
+
+def key_test(image: Source | None) -> Callable[[str], bool]:
+    """Return a test of whether a name, in the image's folder of its archive, has a sidecar."""
+    if not (isinstance(image, ArchiveMember) and image.place):
+        return lambda _: False
+    archive, info, folder = image.archive, image.place[1], posixpath.dirname(image.file_name())
+    return lambda key: bool(plain_sidecars(contents_of(archive, info), posixpath.join(folder, key)))
+
+
+def _make_readable(source: Source, contents: Contents) -> None:
+    """Spell ids in the zip's code page. The path stays in code page 437, so that it never rests on a guess."""
+    if not (contents.code_page_names and isinstance(source, ArchiveMember | FrameFolder)):
+        return
+    with suppress(VideoError):  # a series at which the archive is cut fails anyway
+        member = source if isinstance(source, ArchiveMember) else source.frames()[0]
+        archive_name, readable = cast(ArchiveMember, member).archive_name, []
+        for name in source.names:
+            kept = name[: len(archive_name) + 1] if f"{name}/".startswith(f"{archive_name}/") else ""
+            readable.append(kept + contents.readable(member.file_name(), name.removeprefix(kept)))
+        source.names = (*readable, *source.names)
+
+
+def _names(member: ArchiveMember, key: str, is_first: bool) -> tuple[str, ...]:
+    """Return a member's possible ids. Of `x.mp4` and `x.mkv`, only the first has a claim to the key `x`."""
+    archive, name = member.archive_name, member.file_name()
+    under_archive = posixpath.join(archive, name)
+    return (key, posixpath.join(archive, key), under_archive) if is_first else (name, under_archive)
