@@ -142,3 +142,8 @@ def command(tmp_path):
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
     return released.unpack(released.FORMAT_1, tmp_path_factory.mktemp("first-release"))
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    return released.unpack(released.FORMAT_2, tmp_path_factory.mktemp("second-release"))

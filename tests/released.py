@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 FORMAT_1 = "b4c92b2"
+FORMAT_2 = "0045523"
 
 
 def unpack(commit, folder):

@@ -48,6 +48,8 @@ def choose_embeddings(store: Store, models: Sequence[ModelChoice], options: Feat
         options = replace(options, sampling=samplings[0] if len(samplings) == 1 else Sampling("fps", RUCMM_FPS))
     extracted = {name: label for name, label in store.labels.items() if not label.spec.imported}
     filled = [label for name, label in extracted.items() if _has_rows(store, name)]
+    # A store whose videos have all been removed or replaced goes on as it was.
+    filled = filled or [label for name, label in extracted.items() if _had_rows(store, name)]
     default_names = [*dict.fromkeys(label.spec.model for label in filled)] or [registry.DEFAULT_MODEL]
 
     steps: dict[FeatureSpec, Embedding] = {}
@@ -105,6 +107,10 @@ def _embedding(
 def _has_rows(store: Store, name: str) -> bool:
     """Count unfinished rows too, since a job that was killed in its first video has left no whole one."""
     return bool(len(store[name]) or len(store[name].catalogue.unfinished))
+
+
+def _had_rows(store: Store, name: str) -> bool:
+    return bool(store[name].entries["fingerprint"][store[name].catalogue.removals].any())
 
 
 def _like_the_rest(store: Store, model: str, stored: list[Label], fields: dict[str, Any]) -> Label:

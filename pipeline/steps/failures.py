@@ -19,15 +19,17 @@ def forget_resolved_failures(feature: Feature, arguments: Iterable[str], generat
     `arguments` are the job's sources as the user gave them.
     """
     positions = feature.catalogue.failures
-    positions = positions[feature.entries["generation"][positions] < generation]
+    is_earlier = feature.entries["generation"][positions] < generation
+    positions, failed_now = positions[is_earlier], set(feature.entries["id_digest"][positions[~is_earlier]].tolist())
     stored, places = StoredVideos([feature]), [_place_of(argument) for argument in arguments]
     with suppress(FileNotFoundError):  # a compaction has replaced a shard, and the next job will see to it
-        is_resolved = [_is_resolved(feature.entry_at(position), stored, places) for position in positions]
+        is_resolved = [_is_resolved(feature.entry_at(position), stored, places, failed_now) for position in positions]
         if any(is_resolved):
             hide_entries(feature, positions[np.array(is_resolved)])
 
 
-def _is_resolved(failure: Entry, stored: StoredVideos, places: Sequence[str]) -> bool:
+def _is_resolved(failure: Entry, stored: StoredVideos, places: Sequence[str], failed_now: set[int]) -> bool:
+    """`failed_now` has the digests of the ids that have failed in this job."""
     video, origin = failure.identity.id, failure.identity.origin
     if any(stored.holders(origin)):
         return False  # its rows are those of earlier content
@@ -43,8 +45,8 @@ def _is_resolved(failure: Entry, stored: StoredVideos, places: Sequence[str]) ->
     # A file that a list names is still wanted, and may be a late upload.
     if failure.detail("listed_in"):
         return False
-    was_looked_for = any(failure.source.startswith(place) for place in places) or is_later(stored.with_id(video))
-    return was_looked_for and source_at(failure.source).is_gone()
+    may_have_moved = digest(video) in failed_now or is_later(stored.with_id(video))
+    return (may_have_moved or failure.source.startswith(tuple(places))) and source_at(failure.source).is_gone()
 
 
 def _place_of(argument: str) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from tests import released
 
 SIMULATION = Path(__file__).with_name("simulation.py")
+DECISIONS = SIMULATION.with_name("decision_simulation.py")
 
 
 def test_no_schedule_loses_or_doubles_a_video():
@@ -15,6 +16,17 @@ def test_no_schedule_loses_or_doubles_a_video():
 
 def test_the_simulation_finds_the_first_release_losing_rows(first_release):
     assert "lost rows" in released.python(first_release, SIMULATION, 0, 500).stderr
+
+
+def test_no_schedule_undoes_what_people_decided():
+    result = subprocess.run([sys.executable, DECISIONS, "0", "100"], capture_output=True, text=True)
+    assert result.stdout.startswith("100 schedules passed"), result.stderr
+
+
+def test_the_simulation_finds_the_second_release_losing_a_label_and_a_removal(second_release):
+    faults = released.python(second_release, DECISIONS, 0, 100, "--all-faults").stderr
+    assert "lost label, after import:" in faults
+    assert "unfinished remove, after remove:" in faults
 
 
 def on_a_bucket(*arguments):

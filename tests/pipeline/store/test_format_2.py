@@ -1,0 +1,132 @@
+"""A store that the release of format 2 made, with columns, shots, captions, heads and an index, in today's hands."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import framebank
+from framebank.index.search.library import Library
+from framebank.pipeline.steps.captioning import caption_in
+from framebank.pipeline.store.store import Store
+from tests import released
+from tests.pipeline.store.decisions import columns, extract_table
+from tests.scenes import write_cuts
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+MAKE = """
+import json, os, sys
+from pathlib import Path
+import framebank
+from framebank.index.ann import building
+from framebank.jobs.runners import job
+from framebank.pipeline.steps import captioning
+from framebank.pipeline.steps.step import Computation
+from tests.conftest import InProcessRunner
+from tests.heads.world import captioned
+
+def load_captioner(step, device):
+    import stand_in_models, torch
+    row = torch.from_numpy(captioning._as_row("a caf\\u00e9"))
+    return Computation(lambda pixels: row.repeat(len(pixels), 1), len(row), stand_in_models.Number.preprocess)
+
+job.LocalRunner, captioning.Captioning.load = InProcessRunner, load_captioner
+os.chdir(sys.argv[1])
+framebank.extract("m.csv", "store", model="number", shots="auto")
+framebank.extract("fix.csv", "store", shots="edited.csv")
+framebank.caption("store", "captions.jsonl")
+framebank.remove("store", ["removed"])
+framebank.extract(["videos/kept.mp4"], "store", shots="auto")  # which forgets the failure of late.mp4
+framebank.export("store", "old.parquet", format="parquet")
+framebank.import_features("old.parquet", "received", "number")
+framebank.compact("store")
+captioned("trained", Path("captions.csv"), count=60)
+framebank.train("laff", "trained", "captions.csv", "head", settings={"epochs": 1})
+building._PROBES, building._MEASURED = 120, 20
+framebank.build_index("trained", model="words")
+hits = [framebank.search("w1 w2", "trained", **ranking) for ranking in ({"model": "words"}, {"head": "head"})]
+store = framebank.open("store")
+videos = {v: [[part.tolist() for part in rows], store.metadata(v)] for v, rows in store["number"].items()}
+print(json.dumps({"videos": videos, "hits": [[(hit.video, hit.score) for hit in ranked] for ranked in hits]}))
+"""
+
+
+@pytest.fixture(scope="module")
+def made(second_release, tmp_path_factory):
+    folder, names = tmp_path_factory.mktemp("format-2"), ["kept", "corrected", "removed"]
+    for number, name in enumerate(names, start=1):
+        write_cuts(folder / f"videos/{name}.mp4", [number], 4)
+    lines = [f"videos/{name}.mp4,{len(name)},ok\n" for name in (*names, "late")]
+    (folder / "m.csv").write_text("path,views,rights\n" + "".join(lines))
+    (folder / "fix.csv").write_text("path,rights\nvideos/corrected.mp4,revoked\n")
+    (folder / "edited.csv").write_text("video,shot,start,end\ncorrected,intro,0,1\ncorrected,main,1,4\n")
+    (folder / "make.py").write_text(MAKE)
+    result = released.python(second_release, folder / "make.py", folder)
+    assert result.returncode == 0, result.stderr
+    for path in folder.glob("store/*/*.h5"):
+        with h5py.File(path) as file:
+            assert file.attrs["format_version"] == 2
+    return folder, json.loads(result.stdout)
+
+
+@pytest.fixture
+def before(made, here):
+    """Copies of the stores, and what that release read from them."""
+    for name in ("store", "received", "trained", "head"):
+        shutil.copytree(made[0] / name, name)
+    return made[1]
+
+
+def videos(path="store"):
+    store = framebank.open(path)
+    return {v: [[part.tolist() for part in rows], store.metadata(v)] for v, rows in store["number"].items()}
+
+
+def test_it_opens_whole_before_and_after_its_migration(before):
+    assert before["videos"]["corrected"][1] == {"views": "9", "rights": "revoked"}
+    for _ in range(3):
+        assert videos() == videos("received") == before["videos"]
+        assert framebank.info("store", where="rights=revoked")["features"][0]["videos"] == 1
+        captions = Store("store")["caption-blip@1frames-shots"]["corrected"]
+        assert (list(map(caption_in, captions.features)), captions.shots.tolist()) == (
+            ["a café"] * 2,
+            ["intro", "main"],
+        )
+        assert framebank.verify("store").problems == []
+        framebank.compact("store")
+        framebank.compact("received")
+
+
+def test_a_replay_keeps_its_corrections_and_removals(made, before):
+    late = write_cuts(made[0] / "videos/late.mp4", [], 2)
+    try:
+        report = framebank.extract(made[0] / "m.csv", "store", shots="auto")
+    finally:
+        os.remove(late)
+    assert (report.extracted, report.shots_found, report.remarks.removed.ids) == (1, 1, ["removed"])
+    assert {video: content for video, content in videos().items() if video != "late"} == before["videos"]
+    assert columns("late") == {"views": "4", "rights": "ok"}
+    extract_table("new.csv", f"path,rights\n{made[0]}/videos/corrected.mp4,granted\n")
+    framebank.import_features(made[0] / "old.parquet", "store", "number")
+    assert columns("corrected") == {"views": "9", "rights": "granted"}
+
+
+def test_its_columns_go_with_their_video(before):
+    assert framebank.remove("store", where="rights=revoked", dry_run=True).ids == ["corrected"]
+    framebank.remove("store", ["kept"])
+    framebank.extract(write_cuts("other/kept.mp4", [], 2), "store", shots="auto")
+    assert (len(videos()), columns("kept")) == (2, {})
+
+
+def test_its_head_and_index_still_serve(before):
+    assert not len(Library("trained").ranker(model="words").members[0][0].searcher().unindexed)
+    for ranking, expected in zip(({"model": "words"}, {"head": "head"}), before["hits"], strict=True):
+        hits = framebank.search("w1 w2", "trained", **ranking)
+        assert [hit.video for hit in hits] == [video for video, _ in expected]
+        np.testing.assert_allclose([hit.score for hit in hits], [score for _, score in expected], atol=1e-4)
+    assert not Path("trained/removals-videos@rows-imported").exists()
