@@ -7,6 +7,7 @@ numbers such as 20240305, which is then taken for dates.
 
 import bisect
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable
@@ -210,8 +211,9 @@ class _Equality(Comparison):
 
     def _check_ends(self, values: list[Value]) -> None:
         """Refuse a value that was ended at a comma or an `and`, where a cell goes on as the filter does."""
+        most_words = None if len(values) <= 100 else 4  # which keeps a long list quick
         for value in values:
-            for end in _WORD_END.finditer(value.onward, len(value.text) + 1):
+            for end in itertools.islice(_WORD_END.finditer(value.onward, len(value.text) + 1), most_words):
                 longer = value.onward[: end.end()]
                 if self._is_held(Value(longer)):
                     advice = f"Put the value in quotes: {quoted(shortened(longer))} or {quoted(shortened(value.text))}"
@@ -228,10 +230,11 @@ class _Equality(Comparison):
         if not value.is_quoted and (further := _FURTHER_TEST.search(text)) and not self._is_column(further[1]):
             raise refusal(self.test.text, f"there is no column {shortened(further[1])!r}, and {lacks}")
         if not (value.is_quoted or column.date(text)) and self._is_more_than_a_value(text):
+            sign = "not in" if self.test.is_negated else "in"
             raise refusal(
                 self.test.text,
-                f"{lacks}. Write `{self._name} in A,B` for several values, join whole tests of known columns with `and`"
-                f" or `or`, or put a text in quotes: {quoted(shortened(text))}. There are no wildcards",
+                f"{lacks}. Write `{self._name} {sign} A,B` for several values, join whole tests with `and` or `or`, "
+                f"or put a text in quotes: {quoted(shortened(text))}. There are no wildcards",
             )
         if column.type in (Type.NUMBER, Type.DATE):
             quantity = column.quantity(text)

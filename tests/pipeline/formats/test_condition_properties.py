@@ -12,7 +12,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framebank.errors import UsageError
@@ -147,7 +147,7 @@ READINGS = [
 
 def strict_reading(text):
     """Return the rows that pass by Python's own grammar, or None if the text is not made of whole tests."""
-    tests = []
+    tests, text = [], re.sub("' [^']*'", "abc", text)  # whatever is in quotes here, no team has that name
 
     def put_aside(python):
         tests.append(f"({python})")
@@ -197,7 +197,6 @@ def test_mangled_text_is_refused_or_means_what_it_says(random):
         words = mangled(random)
         with suppress(UsageError):
             passing = passing_rows(" ".join(words), stored)
-            event("accepted")
             meant = strict_reading(" ".join(words))
             assert passing == meant if meant is not None else passing in readings(words), " ".join(words)
 

@@ -83,7 +83,7 @@ def test_filters_work_as_people_type_them(where, passing):
         ("date!=yesterday", "'yesterday' cannot be compared with the column 'date'"),
         ("team>5", "'5' cannot be compared with the column 'team', which holds text"),
         ("team<b", "'b' is neither"),
-        ("team!=ads,news", "`team in A,B`"),
+        ("team!=ads,news", "`team not in A,B`"),
         ("team=ads or news", "`team in A,B`"),
         ("team=ads and yeer>2020", "no column 'yeer'"),
         ("views>1 and yeer>2020", "no column 'yeer'; the columns are views, date"),
