@@ -30,6 +30,7 @@ from framebank.pipeline.atomic import TEMPORARY_SUFFIX
 from framebank.pipeline.store.catalogue_files import prune_catalogues
 from framebank.pipeline.store.entries import Entry, Rows
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.leftovers import free_leftovers
 from framebank.pipeline.store.listing import announce_deletions, writer_outranking
 from framebank.pipeline.store.paths import StorePath, StrPath
 from framebank.pipeline.store.receipts import update_receipts
@@ -44,10 +45,14 @@ _ABANDONED_SECONDS = 3600
 
 
 def compact(store: StrPath | StorePath, *, model: str | None = None) -> tuple[int, int]:
-    """Merge small shards, and free the space of removed and replaced videos. Return the shards before and after."""
+    """Merge small shards, and free what removed and replaced videos and deleted features have left.
+
+    Returns the number of shards before and after.
+    """
     opened = Store(store)
     if model is None:
         settle(opened)
+        free_leftovers(opened.path)
     features = [opened.feature(model)] if model else opened.all_features
     for feature in features:
         needed, bounds = _needed(feature), feature.shard_bounds
