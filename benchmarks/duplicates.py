@@ -1,6 +1,7 @@
-"""How well `duplicates` finds edited copies of MSR-VTT clips, and how its time grows with the rows.
+"""How well `duplicates` finds and leaves out edited copies of MSR-VTT clips, and how its time grows with the rows.
 
 python -m benchmarks.duplicates quality [--tuning] [--scratch DIR]
+python -m benchmarks.duplicates keeping [--tuning] [--scratch DIR]
 python -m benchmarks.duplicates scaling [--replicas N] [--scratch DIR]
 """
 
@@ -37,6 +38,7 @@ EDITS = {
     "resized, letterboxed and recoloured": "scale=224:-2,eq=contrast=1.15:saturation=0.7,pad=iw:ih*1.2:0:(oh-ih)/2",
 }
 _TUNING_CLIPS = 200
+_KEEPING_COPIES = 50
 _CLIP_FPS = 3
 
 
@@ -106,6 +108,22 @@ def quality(scratch: Path, is_tuning: bool) -> None:
         print(json.dumps(pair))
 
 
+def keeping(scratch: Path, is_tuning: bool) -> None:
+    """Print by edit of how many clips and their copies `--keep` keeps just one, and of how many it keeps neither."""
+    copies = planned_copies(is_tuning)[1][:_KEEPING_COPIES]
+    folder = scratch / ("keeping-tuning" if is_tuning else "keeping-test")
+    for copy in copies:
+        write_copy(copy, folder / "copies")
+    framebank.extract([folder / "copies", *(copy.original for copy in copies)], folder / "store", model="clip-vit-b32")
+    pairs = framebank.duplicates(folder / "store", keep=folder / "keep.txt")
+    kept, paired = set((folder / "keep.txt").read_text().split()), {pair["video"] for pair in pairs}
+    print("| edit | copies | paired | one of the two is left out | both are |\n|---|---|---|---|---|")
+    for edit in EDITS:
+        own = [copy for copy in copies if copy.edit == edit]
+        counts = Counter(len({copy.id, copy.original.stem} & kept) for copy in own)
+        print(f"| {edit} | {len(own)} | {sum(copy.id in paired for copy in own)} | {counts[1]} | {counts[0]} |")
+
+
 def grown_store(clips: Path, path: Path, replicas: int) -> set[tuple[str, str]]:
     """Write look-alikes of the clips, and return the pairs of copies among them.
 
@@ -149,13 +167,15 @@ def scaling(clips: Path, replicas: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["quality", "scaling"])
+    parser.add_argument("measure", choices=["quality", "keeping", "scaling"])
     parser.add_argument("--tuning", action="store_true", help="the smaller set, which chose the constants")
     parser.add_argument("--replicas", type=int, default=2, help="look-alikes of each clip in the smaller store")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     options = parser.parse_args()
     if options.measure == "quality":
         quality(options.scratch, options.tuning)
+    elif options.measure == "keeping":
+        keeping(options.scratch, options.tuning)
     else:
         scaling(clips_store(options.scratch), options.replicas)
 

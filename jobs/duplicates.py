@@ -11,12 +11,12 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.registry import resolve
-from framebank.pipeline.atomic import write_atomically
 from framebank.pipeline.formats.conditions import Where
-from framebank.pipeline.store.entries import to_bytes
+from framebank.pipeline.limits import MAX_ID_BYTES
+from framebank.pipeline.store.entries import digest, to_bytes
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids, unquoted
-from framebank.pipeline.store.outputs import check_output
+from framebank.pipeline.store.outputs import OutputKind, check_output, write_output
 from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
@@ -40,19 +40,23 @@ def duplicates(
     model: str | None = None,
     against: StrPath | None = None,
     keep: StrPath | None = None,
+    drop_shared: bool = False,
     ids: Ids | None = None,
     where: Where = None,
     ray: str | None = None,
 ) -> list[Duplicate]:
     """Return the pairs of videos that share a stretch, each once, the most alike first. Nothing is removed.
 
-    With `against`, `video` is in `store` and `other` in that store. `keep` is a file to write ids to: one video of
-    each group of copies and all that have none, or with `against`, the videos that share nothing with that store.
+    With `against`, `video` is in `store` and `other` in that store. `keep` is a file to write ids to: all but those
+    of videos whose pictures and sound are in the kept ones, or with `against`, in that store. `drop_shared` leaves
+    out every video that has a pair with `against` instead, as a test set needs.
     """
+    if drop_shared and (keep is None or against is None):
+        raise UsageError("--drop-shared needs --against and --keep")
     if keep is not None:
-        check_output(keep)
+        id_list = OutputKind("a list of this store's ids", lambda path: _is_id_list(path, Store(store)))
+        check_output(keep, id_list, inputs=[ids])
 
-    from framebank.index.duplicates.keeping import redundant_videos
     from framebank.index.duplicates.pairing import Videos, pairs_between, pairs_within
     from framebank.index.search.library import Library
     from framebank.jobs.spread.library import opened_library
@@ -62,9 +66,10 @@ def duplicates(
         feature = space.feature
         selected = selected_ids(library.store, ids, where, [feature])
         numbers = np.arange(len(feature)) if selected is None else _numbers_of(feature, selected)
+        videos, others = Videos(feature, numbers), None
         if against is None:
             is_narrowed = len(numbers) < len(feature)
-            pairs = pairs_within(Videos(feature, numbers) if is_narrowed else _all_videos(space, bool(ray)))
+            pairs = pairs_within(videos if is_narrowed else _all_videos(space, bool(ray)))
         else:
             other_library = Library(against, library.cluster)
             if _is_same_store(library.store, other_library.store):
@@ -75,11 +80,14 @@ def duplicates(
                 others = _all_videos(
                     other_library.feature_space(_counterpart(feature, other_library.store).name), bool(ray)
                 )
-            pairs = pairs_between(Videos(feature, numbers), others)
+            pairs = pairs_between(videos, others)
         if keep is not None:
-            left_out = redundant_videos(pairs) if against is None else {pair.one.video for pair in pairs}
+            # It imports the decoders and torch, which listing pairs does without.
+            from framebank.index.duplicates.cleaning import ids_left_out
+
+            left_out = {pair.one.video for pair in pairs} if drop_shared else ids_left_out(pairs, videos, others)
             kept = sorted(video for video in feature.ids_of(numbers) if video and video not in left_out)
-            _write_ids(Path(keep), kept)
+            write_output(keep, b"".join(map(_line_of, kept)))
             log.info("wrote %s, which keeps %s of %s videos", keep, f"{len(kept):,}", f"{len(numbers):,}")
     return sorted(map(_as_result, pairs), key=lambda pair: (-pair["score"], pair["video"], pair["other"]))
 
@@ -121,11 +129,22 @@ def _has_same_weights(one: Feature, other: Feature) -> bool:
     return len(weights) == 1 or ("" in weights and resolve(one.spec.model).digest in weights)
 
 
-def _write_ids(path: Path, ids: list[str]) -> None:
-    """Write an id a line, in quotes where `--ids` would otherwise read another."""
-    lines = (video if unquoted(video) == video else '"' + video.replace('"', '""') + '"' for video in ids)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, to_bytes("".join(f"{line}\n" for line in lines)))
+def _line_of(video: str) -> bytes:
+    """Return an id's line, in quotes where `--ids` would otherwise read another."""
+    return to_bytes((video if unquoted(video) == video else '"' + video.replace('"', '""') + '"') + "\n")
+
+
+def _is_id_list(path: Path, store: Store) -> bool:
+    """Tell whether a file is as `keep` writes it: sorted lines of ids that the store has, or had."""
+    digests = {number for feature in store.all_features for number in feature.entries["id_digest"].tolist()}
+    previous = ""
+    with path.open("rb") as file:
+        while line := file.readline(4 * MAX_ID_BYTES):
+            video = unquoted(line.decode("utf-8", "surrogateescape"))
+            if video <= previous or line != _line_of(video) or not (digest(video) in digests or store.has_video(video)):
+                return False
+            previous = video
+    return True
 
 
 def _as_result(pair: Pair) -> Duplicate:

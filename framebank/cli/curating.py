@@ -28,6 +28,9 @@ def duplicates(
     model: ModelOption = None,
     against: Annotated[str | None, Option(metavar="STORE", help="Find the copies that this store has.")] = None,
     keep: Annotated[Path | None, Option(metavar="FILE", help="Write the ids to keep, for --ids.")] = None,
+    drop_shared: Annotated[
+        bool, Option("--drop-shared", help="With --against, keep no video that has a pair, however short.")
+    ] = False,
     ids: IdsOption = None,
     where: WhereOption = None,
     ray: RayOption = None,
@@ -39,7 +42,9 @@ def duplicates(
     """
     check_store(store, model)
     check_store(against)
-    pairs = framebank.duplicates(store, model=model, against=against, keep=keep, ids=ids, where=where, ray=ray)
+    pairs = framebank.duplicates(
+        store, model=model, against=against, keep=keep, drop_shared=drop_shared, ids=ids, where=where, ray=ray
+    )
     if json:
         print_json(pairs)
     elif pairs:

@@ -1,40 +1,176 @@
-"""Choosing one video of each group of copies."""
+"""Choosing the videos to leave out, such that each is held by videos that are kept."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from framebank.index.duplicates.pairing import Pair, Side
+from framebank.pipeline.store.feature import Feature
 
-# A video is a copy of another that has this much of it. Episodes that share their titles are not copies.
-_COVERED_SHARE = 0.75
+Span = tuple[float, float]
+
+# Another frame rate or container moves a video's ends by about a frame.
+_MOST_MISSING_SECONDS, _MOST_MISSING_SHARE = 0.5, 0.1
+# Lining rows up can be off by this many of them. Rows that are closer together count as a second apart.
+_ROWS_OF_ERROR = 1.5
 
 
-def redundant_videos(pairs: Sequence[Pair]) -> set[str]:
-    """Return the videos that can be left out.
+@dataclass(frozen=True, eq=False)
+class StoredVideo:
+    """A video that may have a copy. `span` is all of it, in seconds of its file, or in rows unless `is_timed`."""
 
-    Videos that cover each other form a group, whose best is its longest, and then its first by id. The best is left
-    out too if the group is an excerpt of a better one. So an excerpt of two videos does not make them one group.
+    id: str
+    feature: Feature
+    number: int
+    span: Span
+    row_seconds: float
+    is_timed: bool
+
+    @property
+    def seconds(self) -> float:
+        return self.span[1] - self.span[0]
+
+
+class Match(NamedTuple):
+    """Says that `spans` of `video` are in `holder`, where they come `offset` seconds later."""
+
+    video: StoredVideo
+    holder: StoredVideo
+    offset: float
+    spans: tuple[Span, ...]
+
+    @property
+    def offset_error(self) -> float:
+        """How far off an offset can be that was found from rows."""
+        return _ROWS_OF_ERROR * max(1, self.video.row_seconds, self.holder.row_seconds)
+
+    @property
+    def overlap(self) -> Span:
+        """The span of the video that meets the holder at this offset."""
+        return intersection(self.video.span, shifted(self.holder.span, -self.offset))
+
+    @property
+    def possible_span(self) -> Span:
+        """All that the holder may turn out to hold. Rows often show less of an edited copy than there is."""
+        start, end = self.overlap
+        if sum(last - first for first, last in self.spans) < (end - start) / 2:
+            start, end = self.spans[0][0], self.spans[-1][1]
+        return intersection(self.video.span, (start - self.offset_error, end + self.offset_error))
+
+    def reversed(self) -> "Match":
+        """Return the match that says the same of the holder."""
+        return Match(self.holder, self.video, -self.offset, tuple(shifted(span, self.offset) for span in self.spans))
+
+    def followed_by(self, onward: "Match") -> "Match":
+        """Return what this match and one of its holder suggest together."""
+        start, end = shifted((onward.spans[0][0], onward.spans[-1][1]), -self.offset)
+        spans = (intersection(span, (start, end)) for span in self.spans)
+        return Match(self.video, onward.holder, self.offset + onward.offset, tuple(s for s in spans if s[0] < s[1]))
+
+
+Confirm = Callable[[Match], Match | None]
+"""Returns what really holds of a match that rows suggest, if anything does."""
+
+
+def redundant_videos(
+    videos: Sequence[StoredVideo], suggested: Iterable[Match], confirm: Confirm
+) -> dict[StoredVideo, list[Match]]:
+    """Return those of `videos` that can be left out, each with the matches that cover it.
+
+    Of videos that hold each other the longest stays, and then the first by id. A holder that is not one of `videos`
+    always stays.
     """
-    ranks = {side.video: (-round(side.video_seconds, 1), side.video) for pair in pairs for side in pair[:2]}
-    better = {video: video for video in ranks}
-
-    def best_of_group(video: str) -> str:
-        while better[video] != video:
-            better[video] = better[better[video]]
-            video = better[video]
-        return video
-
-    for one, other, _ in pairs:
-        if _is_covered(one) and _is_covered(other):
-            best, worse = sorted((best_of_group(one.video), best_of_group(other.video)), key=ranks.__getitem__)
-            better[worse] = best
-    redundant = {video for video in ranks if best_of_group(video) != video}
-    for one, other, _ in pairs:
-        for excerpt, whole in ((one, other), (other, one)):
-            best = best_of_group(excerpt.video)
-            if _is_covered(excerpt) and ranks[best_of_group(whole.video)] < ranks[best]:
-                redundant.add(best)
-    return redundant
+    choice = _Choice(suggested, confirm)
+    best_first = sorted(videos, key=_rank)
+    # First a video may rely only on better ones, which are settled. So a group of copies costs one comparison each.
+    choice.unsettled = set(videos)
+    for video in best_first:
+        choice.unsettled.remove(video)
+        choice.try_leaving_out(video)
+    # What is left may be held by a later video, such as a sharper copy, or by several together.
+    while sum(choice.try_leaving_out(video) for video in reversed(best_first) if video not in choice.held):
+        pass
+    return choice.held
 
 
-def _is_covered(side: Side) -> bool:
-    return side.end - side.start >= _COVERED_SHARE * side.video_seconds
+class _Choice:
+    """The videos that are left out so far. Each is confirmed against kept videos, never through a chain of copies."""
+
+    def __init__(self, suggested: Iterable[Match], confirm: Confirm) -> None:
+        self.held: dict[StoredVideo, list[Match]] = {}
+        self.unsettled: set[StoredVideo] = set()
+        self._confirm = confirm
+        self._confirmed: dict[tuple[StoredVideo, StoredVideo], Match | None] = {}
+        self._dependants: dict[StoredVideo, set[StoredVideo]] = defaultdict(set)
+        self._suggested: dict[StoredVideo, list[Match]] = defaultdict(list)
+        for match in suggested:
+            self._suggested[match.video].append(match)
+
+    def try_leaving_out(self, video: StoredVideo) -> bool:
+        """Leave a video out, if other kept videos hold it and all that was left out on its account."""
+        if not (matches := self._holding(video)):
+            return False
+        self.held[video] = matches
+        changes = {video: matches}
+        for dependant in sorted(self._dependants[video], key=_rank):
+            if any(match.holder is video for match in self.held[dependant]):
+                changes[dependant] = self._holding(dependant)
+                if not changes[dependant]:
+                    del self.held[video]
+                    return False
+        self.held |= changes
+        for changed, matches in changes.items():
+            for match in matches:
+                self._dependants[match.holder].add(changed)
+        return True
+
+    def _holding(self, video: StoredVideo) -> list[Match]:
+        """Return confirmed matches with kept videos that cover a video, or none. Nothing is confirmed in vain."""
+        candidates, confirmed = self._candidates(video), list[Match]()
+        while not _covers(video, spans := [span for match in confirmed for span in match.spans]):
+            if not _covers(video, [*spans, *(match.possible_span for match in candidates)]):
+                return []
+            match = candidates.pop(0)
+            if _seconds_of([*spans, match.possible_span]) > _seconds_of(spans):
+                if (key := (video, match.holder)) not in self._confirmed:
+                    self._confirmed[key] = self._confirm(match)
+                confirmed += filter(None, [self._confirmed[key]])
+        return confirmed
+
+    def _candidates(self, video: StoredVideo) -> list[Match]:
+        """Return a match with each kept video that is paired with this one, or holds one that is. The longest lead."""
+        direct = [*self.held.get(video, ()), *self._suggested[video]]
+        indirect = [match.followed_by(onward) for match in direct for onward in self.held.get(match.holder, ())]
+        by_holder: dict[StoredVideo, Match] = {}
+        for match in (*direct, *sorted(indirect, key=lambda match: -_seconds_of(match.spans))):
+            holder = match.holder
+            if match.spans and holder is not video and holder not in self.held and holder not in self.unsettled:
+                by_holder.setdefault(holder, match)
+        return sorted(by_holder.values(), key=lambda m: (-round(_seconds_of([m.possible_span]), 1), _rank(m.holder)))
+
+
+def intersection(span: Span, other: Span) -> Span:
+    """Return what two spans share. If nothing, it does not end after its start."""
+    return max(span[0], other[0]), min(span[1], other[1])
+
+
+def shifted(span: Span, seconds: float) -> Span:
+    return span[0] + seconds, span[1] + seconds
+
+
+def _rank(video: StoredVideo) -> tuple[float, str]:
+    return -round(video.seconds, 1), video.id
+
+
+def _covers(video: StoredVideo, spans: Sequence[Span]) -> bool:
+    missing = video.seconds - _seconds_of(intersection(span, video.span) for span in spans)
+    return bool(spans) and missing <= min(_MOST_MISSING_SECONDS, _MOST_MISSING_SHARE * video.seconds)
+
+
+def _seconds_of(spans: Iterable[Span]) -> float:
+    """Return the length of the spans' union."""
+    seconds, reached = 0.0, -float("inf")
+    for start, end in sorted(spans):
+        seconds += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return seconds

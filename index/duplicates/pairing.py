@@ -1,4 +1,4 @@
-"""Finding the pairs of videos that share a stretch: an index proposes them, and their rows confirm them."""
+"""Finding the pairs of videos that share a stretch: an index proposes them, and their rows are lined up."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

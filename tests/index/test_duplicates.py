@@ -149,16 +149,18 @@ def test_rows_are_lined_up_by_time_however_they_were_sampled(cut):
 
 def test_a_large_group_is_linked_without_listing_every_pair(monkeypatch):
     monkeypatch.setattr(neighbours, "_SCENES_AT_ONCE", 32)
-    copies = {f"{n:03}": footage(1, 8) if n % 2 else edited(footage(1, 8), n, 0.3) for n in range(150)}
+    copies = {f"{n:03}": footage(1, 9)[n % 2 :][: 8 + (n == 100)] for n in range(150)}
     fill("store", "plain", copies | {"alone": footage(2)})
     assert len(framebank.duplicates("store", keep="keep.txt")) < 20 * len(copies)
-    assert read_ids("keep.txt") == {"000", "alone"}
+    assert read_ids("keep.txt") == {"100", "alone"}
 
 
 def test_the_ids_to_keep():
     titles = footage(9, 6)
     episodes = {f'"episode {n}"': np.vstack([titles, footage(10 + n)]) for n in range(2)}
-    fill("store", "plain", COPIES | episodes | {"titles": titles})
+    fill(
+        "store", "plain", COPIES | episodes | {"titles": titles, "a-edited": footage(1), "b-trimmed": footage(2)[7:15]}
+    )
     assert kept() == {"a", "b", "c", "compilation", *episodes}
     assert spans(ids="keep.txt").keys() == {("c", "compilation"), tuple(episodes)}
     assert kept(ids=["a-edited", "b", "b-trimmed"]) == {"a-edited", "b"}
@@ -169,7 +171,10 @@ def test_against_finds_leaks_and_keeps_the_rest():
     fill("store", "plain", {"a": edited(footage(2)[3:]), "clean": footage(7), "clean-too": footage(7)})
     fill("training", "plain", COPIES)
     assert spans(against="training") == {("a", "b"): (0, 17, 3, 20), ("a", "b-trimmed"): (4, 12, 0, 8)}
-    assert kept(against="training") == {"clean", "clean-too"}
+    assert kept(against="training") == {"a", "clean", "clean-too"}
+    assert kept(against="training", drop_shared=True) == {"clean", "clean-too"}
+    with pytest.raises(UsageError, match="needs --against"):
+        kept(drop_shared=True)
     assert spans("training", against="./training", ids=["b-trimmed", "a", "a-edited"]) == {
         ("b-trimmed", "b"): (0, 8, 7, 15)
     }

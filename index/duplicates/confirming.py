@@ -1,0 +1,164 @@
+"""Confirming that one video holds another, by something other than the likeness of their rows."""
+
+import functools
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+
+from framebank.errors import VideoError
+from framebank.index.duplicates.footage import SAMPLE_SECONDS, Footage, as_image, held_part
+from framebank.index.duplicates.keeping import Match, StoredVideo
+from framebank.index.duplicates.pictures import Glance
+from framebank.index.duplicates.tracks import tracks_of
+from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.images import ImageVideo, StillTimeline
+from framebank.pipeline.decode.opening import reading_video
+from framebank.pipeline.decode.previews import preview_timeline
+from framebank.pipeline.decode.sound import sound_tracks
+from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.sources.stored import StoredSource
+from framebank.pipeline.store.entries import Entry, digest
+
+log = logging.getLogger("framebank")
+
+DIFFERENT = "some pictures or sound are in no other video"
+NO_FILE = "the rows were imported, so there is no file to compare"
+UNREADABLE = "a file is gone, changed or unreadable"
+SEVERAL_SOUND_TRACKS = "there are several sound tracks, which are not compared"
+
+_LOG_SECONDS = 30
+_REMEMBERED_TIMELINES, _REMEMBERED_GLANCES = 8, 10_000
+
+
+class _Doubt(Exception):
+    """Signals that a match can be neither confirmed nor refuted. Its text is the reason."""
+
+
+class Confirmer:
+    """Confirms matches by equal fingerprints, by equal imported rows, or else by decoding both files."""
+
+    def __init__(self) -> None:
+        self.unconfirmed: dict[StoredVideo, str] = {}
+        """For each video of which a match was tried, why it is kept if it is."""
+        self._location = functools.cache(lambda video: video.feature.location(video.number))
+        self._has_file = functools.cache(self._finds_file)
+        self._glance = functools.lru_cache(_REMEMBERED_GLANCES)(self._glance_at)
+        self._timelines: dict[StoredVideo, Timeline] = {}
+        self._compared_count, self._log_due = 0, time.monotonic() + _LOG_SECONDS
+
+    def __call__(self, match: Match) -> Match | None:
+        self.unconfirmed.setdefault(match.video, DIFFERENT)
+        try:
+            return self._confirmed(match)
+        except _Doubt as doubt:
+            self.unconfirmed[match.video] = str(doubt)
+        except VideoError as error:
+            log.warning("%s", error)
+            self.unconfirmed[match.video] = UNREADABLE
+        return None
+
+    def _confirmed(self, match: Match) -> Match | None:
+        video, holder = match.video, match.holder
+        entry, holder_entry = self._location(video), self._location(holder)
+        if entry is None or holder_entry is None:
+            return None  # removed meanwhile
+        has_files = self._has_file(video), self._has_file(holder)
+        why_not = NO_FILE if not (entry.state.has_place and holder_entry.state.has_place) else UNREADABLE
+        # A video whose file exists is never given up for one of which only the rows are left.
+        if has_files == (True, False):
+            raise _Doubt(why_not)
+        is_same_file = _is_same_file(entry, holder_entry)
+        if is_same_file and (in_place := match._replace(offset=0)).overlap[0] < in_place.overlap[1]:
+            return in_place._replace(spans=(in_place.overlap,))
+        if all(has_files) and video.is_timed and holder.is_timed:
+            return self._decoded(match, must_move=is_same_file)
+        # Files that are known and differ may do so in their sound alone, which no row shows.
+        if entry.state.size < 0 and (equal := _with_equal_rows(match)):
+            return equal
+        raise _Doubt(why_not)
+
+    def _decoded(self, match: Match, must_move: bool) -> Match | None:
+        self._compared_count += 1
+        if time.monotonic() > self._log_due:
+            self._log_due = time.monotonic() + _LOG_SECONDS
+            log.info("comparing pictures and sound: %s pairs so far", f"{self._compared_count:,}")
+        with self._opened(match.video) as own:
+            if isinstance(own.video, Video) and len(sound_tracks(own.video.container)) > 1:
+                self.unconfirmed[match.video] = SEVERAL_SOUND_TRACKS
+                return None
+            with self._opened(match.holder) as holder:
+                # Thousands of pages can all look alike to a model, and each is then decoded only once.
+                are_stills = all(isinstance(side.timeline, StillTimeline) for side in (own, holder))
+                if are_stills and self._glance(match.video).plainly_differs(self._glance(match.holder)):
+                    return None
+                return held_part(match, own, holder, _liveliest_time(match), must_move)
+
+    @contextmanager
+    def _opened(self, video: StoredVideo) -> Iterator[Footage]:
+        with reading_video(StoredSource.of(self._location(video))) as opened:
+            # A long video may hold many excerpts, and its timeline takes reading all of it.
+            timeline = self._timelines.pop(video, None) or preview_timeline(opened, [video.span])
+            self._timelines = dict([*self._timelines.items(), (video, timeline)][-_REMEMBERED_TIMELINES:])
+            if isinstance(opened, Video):
+                width, height = opened.stream.width, opened.stream.height
+            else:
+                width, height, _ = self._glance(video)
+            yield Footage(opened, timeline, width * height)
+
+    def _glance_at(self, video: StoredVideo) -> Glance:
+        """Look at a still, or at the first image of a frame folder."""
+        with reading_video(StoredSource.of(self._location(video))) as opened:
+            return Glance.of(as_image(next(cast(ImageVideo, opened).pictures(np.zeros(1, int)))))
+
+    def _finds_file(self, video: StoredVideo) -> bool:
+        try:
+            StoredSource.of(self._location(video)).describe()
+        except VideoError:
+            return False
+        return True
+
+
+def _is_same_file(entry: Entry, other: Entry) -> bool:
+    """Tell whether two videos were made from the same bytes. A sampled fingerprint proves that only at one path."""
+    state, other_state = entry.state, other.state
+    is_proof = not (state.sampled or other_state.sampled) or entry.source == other.source
+    return (
+        state.size >= 0 and (state.size, state.fingerprint) == (other_state.size, other_state.fingerprint) and is_proof
+    )
+
+
+def _with_equal_rows(match: Match) -> Match | None:
+    """Return the spans of the video's rows that the holder has bit for bit.
+
+    One row that repeats proves nothing: it may be a black picture over any sound.
+    """
+    (own,), (held,) = (video.feature.read([video.number]) for video in (match.video, match.holder))
+    if own is None or held is None:
+        return None
+    rows = own[1]
+    own_digests, held_digests = ([digest(row.tobytes()) for row in side[1].features] for side in (own, held))
+    is_equal = np.isin(own_digests, held_digests)
+    if len(set(np.compress(is_equal, own_digests))) < min(2, len(is_equal)):
+        return None
+    counted = np.arange(len(is_equal))
+    start, end = (rows.start, rows.end) if match.video.is_timed else (counted, counted + 1)
+    if is_equal.all():
+        return match._replace(spans=(match.video.span,))  # also what lies between the rows
+    return match._replace(spans=tuple(zip(start[is_equal].tolist(), end[is_equal].tolist(), strict=True)))
+
+
+def _liveliest_time(match: Match) -> float:
+    """Return where in a match a sample should begin, so that it has as many changes as can be to line up by."""
+    start, end = match.spans[0][0], match.spans[-1][1]
+    for (track,) in tracks_of(match.video.feature, np.array([match.video.number])):
+        # The first and the last row may reach beyond what is shared.
+        rows = np.flatnonzero((track.start > start) & (track.start + SAMPLE_SECONDS < end))
+        if len(rows):
+            changes = np.append(0, np.cumsum(np.linalg.norm(np.diff(track.vectors, axis=0), axis=1) ** 0.5))
+            last_rows = track.rows_nearest(track.start[rows] + SAMPLE_SECONDS)
+            return float(track.start[rows[np.argmax(changes[last_rows] - changes[rows])]])
+    return start
