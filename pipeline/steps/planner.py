@@ -13,7 +13,8 @@ from framebank.pipeline.sources.looking_up import looked_up
 from framebank.pipeline.sources.shots import Shots, shots_digest
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.steps.gathering import MetadataGatherer
-from framebank.pipeline.steps.identities import AlreadyListed, Identities, stored_file_exists
+from framebank.pipeline.steps.identifying import Defer, WasRemoved, identify
+from framebank.pipeline.steps.identities import AlreadyListed, Identities
 from framebank.pipeline.steps.journal import Journal
 from framebank.pipeline.steps.removed_videos import RemovedVideos
 from framebank.pipeline.steps.shot_choosing import ChosenShots, StoredRows, choose_shots
@@ -49,17 +50,6 @@ class Overrides(NamedTuple):
     """No stored rows count as current."""
     removals: bool = False
     corrections: bool = False
-
-
-class _Defer(Exception):
-    """A source that comes later may have a better claim to the stored video that this file resembles."""
-
-
-class _Removed(Exception):
-    """The source is the video of this record, which was removed."""
-
-    def __init__(self, record: Entry) -> None:
-        self.record = record
 
 
 class Planner:
@@ -127,7 +117,7 @@ class Planner:
             for source in self._not_plainly_stored(chunk):
                 try:
                     yield from self._plan(source, may_defer=True)
-                except _Defer:
+                except Defer:
                     deferred.append(source)
             if len(deferred) > _MAX_DEFERRED:
                 yield from self._plan_deferred(deferred)
@@ -183,11 +173,14 @@ class Planner:
         identity = original = None
         try:
             if (identity := self._identities.in_place(source)) is None:
-                identity, content, original = self._identify(source, may_defer)
+                found = identify(source, self._identities, self._removed, self._overrides.removals, may_defer)
+                identity, content, original, is_restored = found
+                if is_restored:
+                    self.tally.remarks.restored.add(identity.id)
             else:
                 content = Content(source)
             return identity, list(self._compare(content, identity, original))
-        except _Removed as removed:
+        except WasRemoved as removed:
             self._identities.meet(removed.record.identity.claimed)
             self.tally.remarks.removed.add(removed.record.identity.id)
             return None, []
@@ -195,36 +188,6 @@ class Planner:
             identity = identity or self._identities.unplaced(source)
             missing = dict.fromkeys(range(len(self._features)), MissingRows(self._generation))
             return identity, [Task(source, identity, missing, error=cause_of(error))]
-
-    def _identify(self, source: Source, may_defer: bool) -> tuple[Identity, Content, Entry | None]:
-        """Claim an identity for a file at an unknown path. If it is a copy of a stored file, return that one too."""
-        identities, removed = self._identities, self._removed.at_place_of(source)
-        if not removed and source.given_id and (named := self._removed.named_like(source)) and source.is_gone():
-            removed = named[0]  # a list from before the video was moved, and then removed
-        if removed and not self._overrides.removals:
-            raise _Removed(removed)
-        content = Content(source)
-        for known in () if removed else identities.stored.namesakes(content):
-            is_copy = stored_file_exists(known)
-            if is_copy and may_defer:
-                raise _Defer
-            is_match = content.is_same_as(known.state) if is_copy else content.resembles(known.state)
-            if is_match and identities.claim(known.identity, source):
-                return known.identity, content, known if is_copy else None
-        if not removed:
-            if may_defer and identities.may_be_renamed(content):
-                raise _Defer
-            removed = self._removed.with_content(content)
-            # Of two videos with one content, one may have been removed and the other renamed.
-            if not (removed and removed.identity.id in source.ids()) and (identity := identities.renamed(content)):
-                return identity, content, None
-        if not removed:
-            return identities.new(source), content, None
-        if not self._overrides.removals:
-            raise _Removed(removed)
-        identity = identities.new(source, removed.identity._replace(origin=removed.identity.claimed))
-        self.tally.remarks.restored.add(identity.id)
-        return identity, content, None
 
     def _compare(self, content: Content, identity: Identity, original: Entry | None) -> Iterator[Task]:
         """Yield the task for what the video lacks. A copy stands in for its `original`, but never takes its place."""
@@ -275,7 +238,8 @@ class Planner:
         feature, remarks = self._features[step_number], self.tally.remarks
         if self._removals.has(identity.origin, scope_of(feature)):
             named = remarks.restored if self._overrides.removals else remarks.removed
-            named.add(*{identity.id} - set(named.ids[-1:]))
+            if named.ids[-1:] != [identity.id]:  # as it is if another of the job's features has lost it too
+                named.add(identity.id)
             return self._overrides.removals
         if feature.spec.step != FINDING or self._overrides.rows or (step_number, identity.origin) in self._lost:
             return True

@@ -23,22 +23,23 @@ class RemovedVideos:
         if not self._removals:
             return None
         at_path = from_whole_store(self._records.with_clip_and("source_digest", digest(source.path), source.clip))
-        named = [
-            record
-            for record in self.named_like(source)
-            if record.source == source.path or (isinstance(source, FrameFolder) and source.has_frames_of(record.source))
-        ]
-        return next(iter(named + at_path), None)
+        namesakes = self._named_like(source)
+        is_its_path = source.has_frames_of if isinstance(source, FrameFolder) else source.path.__eq__
+        in_place = [record for record in namesakes if is_its_path(record.source)]
+        if found := in_place + at_path:
+            return found[0]
+        # A list from before the video was moved gives its id with a path where nothing is.
+        return namesakes[0] if namesakes and source.given_id and source.is_gone() else None
 
-    def named_like(self, source: Source) -> list[Entry]:
+    def _named_like(self, source: Source) -> list[Entry]:
         """Return the removed videos that had an id which this source may get."""
-        return [record for name in source.ids() for record in self._removals.with_id(name)] if self._removals else []
+        return [record for name in source.ids() for record in self._removals.with_id(name)]
 
     def with_content(self, content: Content) -> Entry | None:
         """Return the removed video with this content, at best one with its id. Only a size that fits costs a read."""
         if not self._removals:
             return None
-        for record in self.named_like(content.source):
+        for record in self._named_like(content.source):
             # Of an imported video the size may be all that is known, or not even that.
             may_be_its_file = not record.state.fingerprint and record.state.size in (-1, content.info.size)
             if may_be_its_file and not record.detail("has_file"):
