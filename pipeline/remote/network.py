@@ -29,8 +29,8 @@ class ObjectChanged(OSError):
     """An object no longer has the ETag that it was listed with."""
 
 
-def changed(url: str) -> ObjectChanged:
-    return ObjectChanged(errno.ESTALE, "it changed while it was being read", url)
+def changed(url: str, or_else: str = "") -> ObjectChanged:
+    return ObjectChanged(errno.ESTALE, f"it changed while it was being read{or_else}", url)
 
 
 def missing(url: str) -> FileNotFoundError:

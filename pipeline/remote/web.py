@@ -116,7 +116,7 @@ def _stated_size(answer: "httpx.Response") -> int | None:
 
 def _check_unchanged(answer: "httpx.Response", address: str, found: Found) -> None:
     if _version(answer) != found.version or (found.size and _stated_size(answer) not in (None, found.size)):
-        raise changed(without_secrets(address))
+        raise changed(without_secrets(address), ", or the server gives it another ETag or date with each answer")
 
 
 @contextmanager

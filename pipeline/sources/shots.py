@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from framebank.errors import FramebankError, VideoError
+from framebank.pipeline.formats.headings import SHOT, VIDEO
 from framebank.pipeline.formats.table_spans import SpanReader
 from framebank.pipeline.formats.tables import Columns, escape_formula, read_table
 from framebank.pipeline.store.entries import digest
@@ -23,8 +24,8 @@ log = logging.getLogger("framebank")
 AUTO = "auto"
 """Stands in place of a path for the shots that framebank finds itself."""
 
-_SHOT = {"shot": ("shotid", "shot", "id")}
-_VIDEO = {"video": ("videoid", "video", "file", "filename", "id")}
+_SHOT = {"shot": (*SHOT, "id")}
+_VIDEO = {"video": (*VIDEO, "file", "filename", "id", "path", "videopath", "filepath")}
 _PER_VIDEO_SUFFIXES = (".tsv", ".csv")
 _SCENEDETECT_ENDING = "-Scenes"
 _NUMBERING = re.compile(r"(?i)(scene|shot)[ _]?(number|no\.?)")

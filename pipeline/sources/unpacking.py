@@ -32,7 +32,9 @@ from framebank.pipeline.sources.video_names import (
 )
 
 _IS_NESTED = "it is an archive within an archive, which is not read; unpack the outer one"
-_IS_NOT_UTF8 = "its names are not UTF-8 and seem to be {}; if ids are garbled, pack it again with UTF-8 names"
+_IS_NOT_UTF8 = (
+    "its names are not UTF-8, and are read in code page 437; if ids are garbled, pack it again in UTF-8"
+)
 _OPEN_MEMBERS = 2_000_000
 
 
@@ -158,8 +160,8 @@ class Unpacker:
         def warn(name: str, cause: str) -> None:
             self._warn(f"{archive.path}::{name}: is not used as metadata: {cause}")
 
-        if contents.code_page_names:
-            self._warn(f"{archive.path}: {_IS_NOT_UTF8.format(contents.code_page)}")
+        if contents.has_code_page_names:
+            self._warn(f"{archive.path}: {_IS_NOT_UTF8}")
         return Samples(contents, stems, warn)
 
     def _kept_open(self, archive: Source) -> _Opened:
@@ -186,7 +188,7 @@ class Unpacker:
                 opened, name = self._kept_open(source.archive), source.file_name()
                 source.place = opened.contents.members[name], opened.info
                 given = source.metadata
-                (source,) = described([source], opened.contents, opened.samples)
+                (source,) = described([source], opened.samples)
                 source.metadata = (source.metadata or {}) | (given or {}) or given
         return source
 
@@ -199,7 +201,7 @@ class Unpacker:
         names = in_claim_order(filter(self._takes, contents.members))
         sources = list(self.found(ArchiveMember.of(archive, name, (contents.members[name], info)) for name in names))
         samples = self._samples(archive, contents, filter(None, map(sample_stem, sources)))
-        for source in described(sources, contents, samples):
+        for source in described(sources, samples):
             source.listed_in = archive.path if contents.sidecars else ""  # so that a sidecar that is gone is noticed
             yield source
         for name in itertools.filterfalse(self._takes, contents.members):

@@ -4,7 +4,6 @@ import functools
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -49,10 +48,8 @@ class Contents:
     """What is wrong with the archive itself, so that members may be missing."""
     beside_damage: list[str] = field(default_factory=list)
     """The members just before and after those that are missing."""
-    code_page_names: list[str] = field(default_factory=list)
-    """The names in a zip that are not UTF-8, spelt in code page 437, which has a character for each byte."""
-    code_page: str = "cp437"
-    """The code page that those names seem to be written in."""
+    has_code_page_names: bool = False
+    """Whether some names in a zip are not UTF-8. Those are spelt in code page 437, as the format says."""
     sidecar_bytes: int = 0
 
     def add(self, written_name: str, member: Member, read: Callable[[], bytes]) -> str:
@@ -102,17 +99,6 @@ class Contents:
         place = "before its first member" if after is None else f"after {after!r}"
         self.damage = self.damage or f"the archive is damaged {place}, and the members there are lost"
         self.beside_damage += [after] if after else []
-
-    def readable(self, name: str, text: str) -> str:
-        """Return a text that was cut from a member's name as the archive's maker saw it."""
-        if name in self._in_code_page:
-            with suppress(UnicodeError):
-                return text.encode("cp437").decode(self.code_page).replace("\\", "/").rstrip("/")
-        return text
-
-    @functools.cached_property
-    def _in_code_page(self) -> frozenset[str]:
-        return frozenset(self.code_page_names)
 
     @functools.cached_property
     def by_folder(self) -> dict[str, list[str]]:

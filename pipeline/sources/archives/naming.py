@@ -2,11 +2,8 @@
 
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import cast
 
-from framebank.errors import VideoError
-from framebank.pipeline.sources.archives.contents import Contents
 from framebank.pipeline.sources.archives.member import ArchiveMember
 from framebank.pipeline.sources.archives.samples import Samples, plain_sidecars, stem_of
 from framebank.pipeline.sources.archives.scanning import contents_of
@@ -14,7 +11,7 @@ from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.source import Source
 
 
-def described(sources: Iterable[Source], contents: Contents, samples: Samples) -> Iterator[Source]:
+def described(sources: Iterable[Source], samples: Samples) -> Iterator[Source]:
     """Give each of an archive's sources its possible ids, and the columns of its sidecars."""
     keys: set[str] = set()
     for source in sources:
@@ -29,7 +26,6 @@ def described(sources: Iterable[Source], contents: Contents, samples: Samples) -
                 source.names = (key, f"{cast(ArchiveMember, source.pattern).archive_name}/{key}", *source.names)
             of_names = map(samples.metadata_under, (source.names[0], source.names[-1]))
             source.metadata = columns or next(filter(None, of_names), None)
-        _make_readable(source, contents)
         yield source
 
 
@@ -50,19 +46,6 @@ def key_test(image: Source | None) -> Callable[[str], bool]:
         return lambda _: False
     archive, info, folder = image.archive, image.place[1], posixpath.dirname(image.file_name())
     return lambda key: bool(plain_sidecars(contents_of(archive, info), posixpath.join(folder, key)))
-
-
-def _make_readable(source: Source, contents: Contents) -> None:
-    """Spell ids in the zip's code page. The path stays in code page 437, so that it never rests on a guess."""
-    if not (contents.code_page_names and isinstance(source, ArchiveMember | FrameFolder)):
-        return
-    with suppress(VideoError):  # a series at which the archive is cut fails anyway
-        member = source if isinstance(source, ArchiveMember) else source.frames()[0]
-        archive_name, readable = cast(ArchiveMember, member).archive_name, []
-        for name in source.names:
-            kept = name[: len(archive_name) + 1] if f"{name}/".startswith(f"{archive_name}/") else ""
-            readable.append(kept + contents.readable(member.file_name(), name.removeprefix(kept)))
-        source.names = (*readable, *source.names)
 
 
 def _names(member: ArchiveMember, key: str, is_first: bool) -> tuple[str, ...]:

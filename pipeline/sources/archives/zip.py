@@ -23,10 +23,6 @@ _ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x0001, 0x7075
 _SIZE_IS_IN_ZIP64_FIELD = 0xFFFFFFFF
 _LONGEST_DESCRIPTOR_BYTES = 24
 _SEARCH_BYTES = 1 << 16
-# Those of Windows in Japan, China, Taiwan, Korea, Russia and the West.
-_CODE_PAGES = ("cp932", "gb18030", "big5hkscs", "cp949", "cp866", "cp437")
-# An accent here and there, as in `café`, is too little to judge by, and the format's own code page 437 stays.
-_TWO_HIGH_BYTES = re.compile(rb"[\x80-\xff].?[\x80-\xff]")
 # In Shift-JIS, GBK and Big5 a character's second byte, which follows one above 127, may be a backslash's.
 _SURE_BACKSLASH = re.compile(rb"(?<![\x80-\xff])\\|\\$")
 _IS_MISPLACED = "it is not where the archive's directory says; the archive is damaged, or split into parts"
@@ -45,16 +41,6 @@ class _Header(NamedTuple):
 
 
 def scan_zip(reader: ScanReader) -> Contents:
-    """List a zip. It does not say which code page its names are in, so that is judged from all of them together."""
-    contents = _members(reader)
-    if _TWO_HIGH_BYTES.search(names := "\n".join(contents.code_page_names).encode("cp437")):
-        import chardet
-
-        contents.code_page = chardet.detect(names, include_encodings=_CODE_PAGES)["encoding"] or "cp437"
-    return contents
-
-
-def _members(reader: ScanReader) -> Contents:
     """Read the directory at the file's end or, where that is missing, each member's own header."""
     contents = Contents()
     if (headers := _directory(reader)) is not None:
@@ -128,10 +114,8 @@ def _add(contents: Contents, reader: ScanReader, header: _Header) -> str | None:
         return None
     deflated_size = None if header.method == zipfile.ZIP_STORED else header.packed_size
     member = Member(header.offset, header.size, header.problem or _problem(header), header.crc, deflated_size)
-    name = contents.add(name, member, functools.partial(_whole, reader, member))
-    if not is_utf8:
-        contents.code_page_names.append(name)
-    return name
+    contents.has_code_page_names |= not is_utf8
+    return contents.add(name, member, functools.partial(_whole, reader, member))
 
 
 def _whole(reader: ScanReader, member: Member) -> bytes:
