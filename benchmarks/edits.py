@@ -29,6 +29,12 @@ class Clip(NamedTuple):
             pairs = [(f.to_ndarray(width=2 * WIDTH, height=2 * HEIGHT, format="rgb24"), f.time) for f in frames]
         return cls(*map(np.array, zip(*pairs, strict=True)))
 
+    def at(self, seconds: float) -> np.ndarray:
+        """Return the picture on screen at a time. Past its end, the clip plays backwards, and so on."""
+        length = self.times[-1]
+        played = length - abs(seconds % (2 * length) - length)
+        return self.pictures[max(self.times.searchsorted(played, "right") - 1, 0)]
+
 
 def edit(clips: Sequence[Clip], rate: int, shot_count: int, seed: int) -> tuple[list[np.ndarray], Transitions]:
     """Join shots by cuts, dissolves and fades. A third of the shots have a fast pan, and a third have flashes."""
@@ -55,10 +61,7 @@ def edit(clips: Sequence[Clip], rate: int, shot_count: int, seed: int) -> tuple[
 
 def _shot(clip: Clip, rate: int, chance: np.random.Generator) -> list[np.ndarray]:
     seconds = np.arange(round(chance.uniform(3.5, 5) * rate)) / rate
-    # A short clip is played forwards and then backwards.
-    length = clip.times[-1]
-    played = length - np.abs((chance.uniform(0, length) + seconds) % (2 * length) - length)
-    sources = [clip.pictures[number] for number in np.maximum(clip.times.searchsorted(played, "right") - 1, 0)]
+    sources = [clip.at(at) for at in chance.uniform(0, clip.times[-1]) + seconds]
     if chance.random() < 1 / 3:
         # To and fro, at up to one and a half widths a second.
         places = 0.5 + 0.5 * np.sin(seconds * chance.uniform(1, 3) + chance.uniform(0, 2 * np.pi))
@@ -76,11 +79,11 @@ def _shot(clip: Clip, rate: int, chance: np.random.Generator) -> list[np.ndarray
     return shot
 
 
-def write(path: Path, pictures: Iterable[np.ndarray], rate: int) -> Path:
-    """Encode pictures as H.264."""
+def write(path: Path, pictures: Sequence[np.ndarray], rate: int, **options: str) -> Path:
+    """Encode pictures as H.264. `options` are x264's."""
     with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", rate, {"preset": "veryfast", "threads": "1"})
-        stream.width, stream.height = WIDTH, HEIGHT
+        stream = container.add_stream("libx264", rate, {"preset": "veryfast", "threads": "1"} | options)
+        stream.height, stream.width = pictures[0].shape[:2]
         for number, picture in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
             frame.pts, frame.time_base = number, Fraction(1, rate)

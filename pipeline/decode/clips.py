@@ -59,7 +59,7 @@ def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target
     """Encode the pictures, and then the sound, between two times into `target`."""
     start, end = (_without_rounding(timeline, seconds) for seconds in (start, end))
     first = int(timeline.frames_at(start))
-    wanted = np.arange(first, max(first + 1, timeline.times.searchsorted(end)))
+    wanted = np.arange(first, max(first + 1, int(timeline.times.searchsorted(end))))
     seconds = end - start if end > start else _STILL_SECONDS
     # The first picture is on screen already, or fills the wait where the sound begins first.
     ticks = np.round(np.r_[0, timeline.times[wanted[1:]] - start, seconds] * TICKS_PER_SECOND).astype(int)

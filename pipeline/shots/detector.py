@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from framebank.pipeline.shots.slides import slide_changes
 from framebank.pipeline.shots.strip import FLASH_SECONDS, Strip
 
 CONTEXT_SECONDS = 5.0
@@ -18,6 +19,9 @@ _NEIGHBOUR_SECONDS = 0.5
 _CUT_DISTANCE = 3.0
 # The more a change stands out from its neighbours, the more alike its two sides may be.
 _CUT_PROMINENCES, _CUT_LIKENESSES = (2.0, 8.0), (0.5, 0.75)
+
+# A change of which less is left, once motion is followed, is no transition.
+_LEAST_SHARE_NOT_MOTION = 0.5
 
 _BLACK, _WHITE = 40, 220
 _BLANK_CONTRAST = 6
@@ -41,7 +45,14 @@ def boundaries(thumbnails: np.ndarray, times: np.ndarray) -> np.ndarray:
     fades, is_fading = _fades(strip)
     cuts = [cut for cut in _cuts(strip) if not (is_fading[cut - 1] or is_fading[cut])]
     blends = _blends(strip, np.union1d(cuts, np.flatnonzero(is_fading)).astype(int))
-    return times[sorted({*fades, *cuts, *(blend for blend in blends if not is_fading[blend])})]
+    whole_picture = {*fades, *cuts, *(blend for blend in blends if not is_fading[blend])}
+    return times[sorted({*whole_picture, *slide_changes(strip, whole_picture)})]
+
+
+def _is_new_scene(strip: Strip, before: int, after: int, likeness: float) -> bool:
+    if strip.is_change_in_a_band(before, after) or strip.is_same_scene(before, after, likeness):
+        return False
+    return strip.share_not_motion(before, after) >= _LEAST_SHARE_NOT_MOTION
 
 
 def _cuts(strip: Strip) -> list[int]:
@@ -63,7 +74,7 @@ def _cuts(strip: Strip) -> list[int]:
     stands_out = (distances >= _CUT_DISTANCE) & (prominences >= _CUT_PROMINENCES[0])
     likenesses = np.interp(prominences[stands_out], _CUT_PROMINENCES, _CUT_LIKENESSES)
     candidates = zip(frames[stands_out].tolist(), likenesses, strict=True)
-    return [frame for frame, likeness in candidates if not strip.is_same_scene(frame - 1, frame, likeness)]
+    return [frame for frame, likeness in candidates if _is_new_scene(strip, frame - 1, frame, likeness)]
 
 
 def _fades(strip: Strip) -> tuple[list[int], np.ndarray]:
@@ -81,8 +92,8 @@ def _fades(strip: Strip) -> tuple[list[int], np.ndarray]:
 
     found, is_fading = [], np.zeros(len(strip), bool)
     for first, stop in np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2).tolist():
-        out = _Ramp.of(strip.distance(slice(min(ramp_starts[first], max(first - 1, 0)), first), first)[::-1])
-        back = _Ramp.of(strip.distance(slice(stop, ramp_ends[min(stop, len(strip) - 1)] + 1), stop - 1))
+        out = _Ramp.of(strip, first, np.arange(min(ramp_starts[first], max(first - 1, 0)), first)[::-1])
+        back = _Ramp.of(strip, stop - 1, np.arange(stop, ramp_ends[min(stop, len(strip) - 1)] + 1))
         if not (out.length or back.length):
             continue
         before, after = first - out.length, stop + back.length - 1
@@ -105,14 +116,17 @@ class _Ramp(NamedTuple):
     to_middle: int
 
     @classmethod
-    def of(cls, distances: np.ndarray) -> "_Ramp":
-        """Measure it from the frames that lead away from a blank one, given as their distances from it."""
+    def of(cls, strip: Strip, blank: int, frames: np.ndarray) -> "_Ramp":
+        """Measure the ramp in the frames that lead away from a blank one."""
+        distances = strip.distance(frames, blank)
         if distances.max(initial=0) < _PICTURE_DISTANCE:
             return cls(0, 0)
         # The ramp ends where it comes near the most that the frames soon after it reach.
         ahead = np.minimum(np.arange(len(distances)) + 1 + len(distances) // 6, len(distances) - 1)
         has_levelled = distances >= 0.9 * np.maximum.accumulate(distances)[ahead]
         top = int(np.argmax(has_levelled & (distances >= _PICTURE_DISTANCE)))
+        if strip.is_change_in_a_band(blank, frames[top]):
+            return cls(0, 0)
         return cls(top + 1, int(np.argmax(distances >= distances[top] / 2)))
 
 
@@ -158,5 +172,5 @@ def _blends(strip: Strip, barriers: np.ndarray) -> list[int]:
         if is_found[min(before, earliest) : max(after, latest) + 1].any():
             continue
         has_new_background = strip.background_change(before, after) >= _BACKGROUND_CHANGE
-        is_found[middle] = has_new_background and not strip.is_same_scene(before, after, _BLEND_LIKENESS)
+        is_found[middle] = has_new_background and _is_new_scene(strip, before, after, _BLEND_LIKENESS)
     return np.flatnonzero(is_found).tolist()

@@ -1,6 +1,7 @@
 """A strip of consecutive thumbnails, and the ways in which two of them are compared."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from framebank.pipeline.decode.thumbnails import HEIGHT, WIDTH
 from framebank.pipeline.decode.timeline import EPSILON
@@ -8,6 +9,7 @@ from framebank.pipeline.decode.timeline import EPSILON
 FLASH_SECONDS = 0.35
 """A picture that is back within this time was only interrupted."""
 
+_BAND_LINES, _SHARE_IN_BAND = 6, 0.75
 # How far the camera may move between two views of one scene, in pixels of a thumbnail.
 _MAX_SHIFT_Y, _MAX_SHIFT_X = 8, 16
 _PADDED = (HEIGHT + _MAX_SHIFT_Y, WIDTH + _MAX_SHIFT_X)
@@ -17,6 +19,8 @@ _COARSE_PIXELS = HEIGHT * WIDTH // 4
 # Detail below this, in levels, is noise.
 _NOISE = 0.5
 _BAR_LEVEL = 20
+# Motion is followed in blocks, each by up to this many pixels a step. Smaller blocks would match anything.
+_BLOCK_HEIGHT, _BLOCK_WIDTH, _BLOCK_SHIFT = 7, 8, 4
 
 
 class Strip:
@@ -24,8 +28,8 @@ class Strip:
 
     def __init__(self, thumbnails: np.ndarray, times: np.ndarray) -> None:
         self.times = times
-        self._luma = thumbnails[:, :HEIGHT]
-        lines = self._luma[:, ::2].astype(np.int16) + self._luma[:, 1::2]
+        self.luma = thumbnails[:, :HEIGHT]
+        lines = self.luma[:, ::2].astype(np.int16) + self.luma[:, 1::2]
         self.coarse_luma = ((lines[:, :, ::2] + lines[:, :, 1::2]) >> 2).reshape(len(times), -1)
         """At half the size, where small motion matters less."""
         self._coarse = np.hstack([self.coarse_luma, thumbnails[:, HEIGHT:].reshape(len(times), -1)])
@@ -66,17 +70,46 @@ class Strip:
         differences = np.abs(luma * gain - other_luma / gain) + np.abs(np.subtract(chroma, other_chroma)).sum(0)
         return float(np.median(differences))
 
+    def share_not_motion(self, before: int, after: int) -> float:
+        """Return the share of the change between two frames that is left when each block of the picture is followed.
+
+        Unlike `likeness`, this follows things that turn, bend or come closer, and does so by way of the middle frame.
+        """
+        steps = self.luma[np.unique([before, (before + after) // 2, after])].astype(np.int16)
+        # Both ways, since a block can hide what vanishes by moving off it, but cannot make what appears.
+        return max(_share_left(steps[:-1], steps[1:]), _share_left(steps[1:], steps[:-1]))
+
+    def is_change_in_a_band(self, first: int, second: int) -> bool:
+        """Tell whether two frames differ by no more than a subtitle or a caption."""
+        by_line = np.abs(self.luma[first].astype(np.int16) - self.luma[second]).sum(1)
+        return most_in_a_band(by_line) > _SHARE_IN_BAND * int(by_line.sum())
+
     def likeness(self, first: int, second: int) -> float:
         """Return the correlation of two frames' detail, at the shift where it is highest.
 
         Neither a pan nor a change of light lowers it much. It is near 0 where a frame has no detail.
         """
-        detail = _detail(self._luma[[first, second]])
+        detail = _detail(self.luma[[first, second]])
         one, other, one_squared, other_squared = np.fft.rfft2(np.concatenate([detail, detail**2]), _PADDED)
         spectra = [one * other.conj(), one_squared * _WHOLE_PICTURE.conj(), _WHOLE_PICTURE * other_squared.conj()]
         products, energy, other_energy = np.fft.irfft2(spectra, _PADDED)[:, _SHIFTS_Y, _SHIFTS_X]
         noise = _NOISE**2 * HEIGHT * WIDTH
         return float((products / np.sqrt((energy + noise) * (other_energy + noise))).max())
+
+
+def most_in_a_band(by_line: np.ndarray) -> int:
+    """Return the highest sum of a value over as many adjacent lines as a subtitle takes."""
+    return int(np.convolve(by_line, np.ones(_BAND_LINES)).max())
+
+
+def _share_left(sources: np.ndarray, targets: np.ndarray) -> float:
+    """Return the share of the difference between pictures that is left when each block takes its best shift."""
+    margin = (_BLOCK_SHIFT, _BLOCK_SHIFT)
+    shifted = sliding_window_view(np.pad(sources, [(0, 0), margin, margin], "edge"), (HEIGHT, WIDTH), (1, 2))
+    differences = np.abs(shifted - targets[:, None, None])
+    in_blocks = differences.reshape(*shifted.shape[:3], -1, _BLOCK_HEIGHT, WIDTH // _BLOCK_WIDTH, _BLOCK_WIDTH)
+    errors = in_blocks.sum(4, np.int16).sum(-1)
+    return float((errors.min((1, 2)).sum() + 1) / (errors[:, _BLOCK_SHIFT, _BLOCK_SHIFT].sum() + 1))
 
 
 def _inside_bars(luma: np.ndarray) -> np.ndarray:

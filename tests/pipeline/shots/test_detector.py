@@ -65,3 +65,15 @@ def test_f1_on_labelled_videos():
 @needs_shared
 def test_no_uncut_clip_gets_a_cut():
     assert [with_framebank(path) for path in (SHARED / "data/demo").iterdir()] == [[]] * 8
+
+
+@needs_shared
+def test_a_bird_that_moves_close_to_the_lens_is_one_shot():
+    assert with_framebank(SHARED / "data/formats/cockatoo_720p_444.mp4") == []
+
+
+def test_a_wipe_is_not_taken_for_motion():
+    def picture(at):
+        return np.where((np.arange(96) < 96 * (at - 2))[:, None], view(1), view(0))
+
+    assert with_framebank(write_edit("v.mp4", picture, 5, 25)) == pytest.approx([2.5], abs=0.2)
