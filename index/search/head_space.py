@@ -21,6 +21,7 @@ from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.compaction import compact, tidy
 from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest, next_generation
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.leftovers import head_hints
 from framebank.pipeline.store.shard import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import DERIVED, Label, Store
@@ -52,6 +53,10 @@ class HeadSpace(Space):
         made_from = digest(" ".join([made_by, *(source.feature.folder.name for source in self._sources)]))
         name = f"{card.kind}-{made_from:016x}"
         spec = FeatureSpec(card.kind, card.digest, Sampling("mean"), shots=self._sources[0].feature.spec.shots)
+        self._hints = head_hints(
+            (source.feature.folder.name for source in self._sources),
+            ((side.model, side.weights) for side in card.texts),
+        )
         self._derived = Store(store.path / DERIVED / "heads" / name, create=True, as_listed=True)
         label = self._derived.all_labels.get(spec.name)
         feature = self._derived[spec.name] if label and label.spec == spec else self._writable_feature(spec)
@@ -63,7 +68,7 @@ class HeadSpace(Space):
         if not self._derived.path.is_writable():
             self._scratch = tempfile.TemporaryDirectory(prefix="framebank-")
             self._derived = Store(self._scratch.name, create=True)
-        return self._derived.claim(Label(spec)).reopened()
+        return self._derived.claim(Label(spec, self._hints)).reopened()
 
     def follow(self, store: Store) -> None:
         if any(source.feature is not store[source.name] for source in self._sources):

@@ -17,7 +17,7 @@ from framebank.pipeline.store.corrections import Columns, Line, newest_cells
 from framebank.pipeline.store.entries import Identity
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.labelling import column_updates
-from framebank.pipeline.store.metadata import Metadata, headings_beside
+from framebank.pipeline.store.metadata import VIDEOS_AT_ONCE, Metadata, headings_beside
 from framebank.pipeline.store.remarks import Remarks
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.videos import digests_of
@@ -35,10 +35,13 @@ def described_videos_and_columns(
     """
     videos = feature.ids if wanted is None else sorted(set(feature.videos_of(wanted).values()))
     names, cleared, as_of = dict[str, None](), defaultdict(list), np.zeros(len(videos), np.int64)
-    for position, numbers in enumerate(metadata.entries_of_ids(videos) if format == "parquet" else ()):
-        for name, cell in newest_cells(metadata.histories(numbers)).items():
-            names[name], as_of[position] = None, max(as_of[position], cell.generation)
-            if not cell.text:
+    for first in range(0, len(videos) if format == "parquet" and metadata else 0, VIDEOS_AT_ONCE):
+        groups = metadata.entries_of_ids(videos[first : first + VIDEOS_AT_ONCE])
+        for position, histories in enumerate(metadata.histories(groups), start=first):
+            cells = newest_cells(histories)
+            names |= dict.fromkeys(cells)
+            as_of[position] = max((cell.generation for cell in cells.values()), default=0)
+            for name in (name for name, cell in cells.items() if not cell.text):
                 cleared[name].append(videos[position])
     description = described_videos(feature, feature.numbers_of_ids(digests_of(videos)), as_of, format)
     if names:

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from framebank.errors import FramebankError, UsageError, VideoError
 from framebank.extractors import registry
 from framebank.pipeline.exchange.buckets import downloaded
@@ -295,7 +293,7 @@ class _Importer:
             self._result.failures.append(self._origin.named_in(problems[0]))
             return None
         source = self._origin.named_in(item.source)
-        rows = Rows.joined(sorted(parts, key=lambda part: np.nan_to_num(part.start[0])))
+        rows = Rows.joined(sorted(parts, key=lambda part: 0 if math.isnan(part.start[0]) else part.start[0]))
         identity, sent = Identity(video, 0, self._generation), self._sent[video]
         entry = Entry(Kind.ROWS, self._generation, identity, source, rows=rows, total_rows=len(rows.start))
         if self._fingerprints:

@@ -7,7 +7,6 @@ import numpy as np
 
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.fingerprints import MAX_VIDEOS_IN_PARQUET
-from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature
 
@@ -48,5 +47,6 @@ class SentVideos:
         self._id_digests = self._records["id_digest"].copy()
 
     def __getitem__(self, video: str) -> SentVideo:
-        position = positions_in(self._id_digests, np.array([digest(video)]))[0] if len(self._records) else -1
-        return SentVideo(*self._records[position].item()[1:]) if position >= 0 else SentVideo()
+        position = self._id_digests.searchsorted(id_digest := digest(video))
+        is_known = position < len(self._records) and self._id_digests[position] == id_digest
+        return SentVideo(*self._records[position].item()[1:]) if is_known else SentVideo()

@@ -32,9 +32,7 @@ from framebank.pipeline.sources.video_names import (
 )
 
 _IS_NESTED = "it is an archive within an archive, which is not read; unpack the outer one"
-_IS_NOT_UTF8 = (
-    "its names are not UTF-8, and are read in code page 437; if ids are garbled, pack it again in UTF-8"
-)
+_IS_NOT_UTF8 = "its names are not UTF-8, and are read in code page 437; if ids are garbled, pack it again in UTF-8"
 _OPEN_MEMBERS = 2_000_000
 
 

@@ -65,12 +65,13 @@ class History:
     older_lines: list[int] = field(default_factory=list)
 
     @classmethod
-    def of(cls, entry: Entry) -> "History":
-        texts: Columns = json.loads(entry.metadata or "{}")
-        if not entry.details:
-            reading = _Reading(_short(entry.source), entry.generation, _digests(texts))
-            return cls({name: Cell(entry.generation, text, True) for name, text in texts.items()}, [reading])
-        details = json.loads(entry.details)
+    def of(cls, generation: int, metadata: str, details_text: str, source: str) -> "History":
+        """Read these fields of an entry. One of format 2 has no details, and as its source the table, if it had one."""
+        texts: Columns = json.loads(metadata or "{}")
+        if not details_text:
+            reading = _Reading(_short(source), generation, _digests(texts))
+            return cls({name: Cell(generation, text, True) for name, text in texts.items()}, [reading])
+        details = json.loads(details_text)
         set_at, migrated = details.get("set_at", {}), details.get("migrated", ())
         cells = {name: Cell(set_at.get(name, details["as_of"]), text, name in migrated) for name, text in texts.items()}
         readings = [_Reading(table, at, _digests(texts) | differing) for table, at, differing in details["lines"]]
@@ -117,7 +118,9 @@ def newest_cells(histories: Iterable[History]) -> dict[str, Cell]:
     """Return each column's cell, with the cleared ones."""
     cells: dict[str, Cell] = {}
     for history in histories:
-        cells |= {name: max(cell, cells.get(name, cell)) for name, cell in history.cells.items()}
+        cells |= (
+            {name: max(cell, cells.get(name, cell)) for name, cell in history.cells.items()} if cells else history.cells
+        )
     return cells
 
 

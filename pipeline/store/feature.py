@@ -163,6 +163,15 @@ class Feature:
         """Return the text that one of `TEXT_DATASETS` has for each video's first entry, or None as `ids_of` does."""
         return self._despite_compaction(lambda now, found: now.texts_at(dataset, now.heads[found]), numbers)
 
+    def all_texts_of(self, datasets: Sequence[str], numbers: Iterable[int]) -> list[tuple[Any, ...] | None]:
+        """Return for each video its generation and its text in each dataset, all of one entry, or None likewise."""
+
+        def read(now: Feature, found: np.ndarray) -> list[tuple[Any, ...]]:
+            texts = (now.texts_at(dataset, now.heads[found]) for dataset in datasets)
+            return list(zip(now.generations[found].tolist(), *texts, strict=True))
+
+        return self._despite_compaction(read, numbers)
+
     def numbers_of_ids(self, id_digests: np.ndarray) -> np.ndarray:
         """Return the number of the video that is read under each of these digests of ids, or -1."""
         values, numbers = self._index_of_read_ids if self.catalogue.renamed.any() else self.index("id_digest")

@@ -35,16 +35,20 @@ def column_updates(
     generation = next_generation(metadata.feature.highest_generation)
     while group := list(itertools.islice(stream, VIDEOS_AT_ONCE)):
         origins = np.array([lines[0].origin for lines in group], np.int64)
-        is_stored = np.any([feature.numbers_of_origins(origins) >= 0 for feature in store.video_features()], 0)
+        is_stored = np.zeros(len(group), bool)
+        for feature in store.video_features():
+            is_stored |= feature.numbers_of_origins(origins) >= 0
         entries = metadata.entries_of(origins, digests_of(lines[0].video for lines in group))
-        for lines, numbers, was_stored in zip(group, entries, np.broadcast_to(is_stored, len(group)), strict=True):
-            # This spares a rerun from reading any text.
-            if len(lines) == len(numbers) == 1 and metadata.last_line(numbers[0]) == lines[0].fingerprint:
-                continue
-            histories = metadata.histories(numbers)
-            line = _one_line(lines, histories)
+        # This spares a rerun from reading any text.
+        new = [
+            n
+            for n, (lines, numbers) in enumerate(zip(group, entries, strict=True))
+            if not (len(lines) == len(numbers) == 1 and metadata.last_line(numbers[0]) == lines[0].fingerprint)
+        ]
+        for position, histories in zip(new, metadata.histories([entries[n] for n in new]), strict=True):
+            line = _one_line(group[position], histories)
             outcome = apply(line, histories, overrules)
-            if outcome.changed and was_stored:
+            if outcome.changed and is_stored[position]:
                 changed.update(outcome.changed.keys())
                 remarks.relabelled.add(line.video)
             if outcome.outranked:
@@ -57,7 +61,7 @@ def column_updates(
 
 def _one_line(lines: Sequence[Line], histories: Sequence[History]) -> Line:
     """Join the lines that several tables of one job have for a video, leaving out those that are replays."""
-    new = [line for line in lines if not is_read_before(line, histories)] or lines[-1:]
+    new = lines if len(lines) == 1 else [line for line in lines if not is_read_before(line, histories)] or lines[-1:]
     if len(new) == 1:
         return new[0]
     return new[0]._replace(cells=joined_cells([line.cells for line in new]), table="", written_ns=0)

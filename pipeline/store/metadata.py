@@ -7,7 +7,7 @@ no rows, and have the video's origin as `claimed`. They are replaced, removed, c
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -43,15 +43,16 @@ class Metadata:
         """Return each video's columns, without the cleared ones."""
         groups = self.entries_of_ids(videos)
         texts = iter(self.feature.texts_of("metadata", itertools.chain.from_iterable(groups)))
-        found = []
-        for numbers in groups:
+        found, disputed = [], []
+        for position, numbers in enumerate(groups):
             parts = [json.loads(next(texts) or "{}") for _ in numbers]
-            cells = parts[0] if len(parts) == 1 else {name: text for part in parts for name, text in part.items()}
-            # Only where tables disagree do the cells' generations have to be read.
-            if len(parts) > 1 and any(part.items() - cells.items() for part in parts):
-                cells = {name: cell.text for name, cell in newest_cells(self.histories(numbers)).items()}
-            found.append(cells if all(cells.values()) else {name: text for name, text in cells.items() if text})
-        return found
+            found.append(parts[0] if len(parts) == 1 else {name: text for part in parts for name, text in part.items()})
+            if len(parts) > 1 and any(part.items() - found[-1].items() for part in parts):
+                disputed.append(position)
+        # Only where tables disagree do the cells' generations have to be read.
+        for position, histories in zip(disputed, self.histories([groups[n] for n in disputed]), strict=True):
+            found[position] = {name: cell.text for name, cell in newest_cells(histories).items()}
+        return [cells if all(cells.values()) else {k: text for k, text in cells.items() if text} for cells in found]
 
     def column_names(self) -> list[str]:
         """Return the columns that any video has, or had before they were cleared or it was removed."""
@@ -80,9 +81,11 @@ class Metadata:
                 groups[position].insert(0, number)
         return groups
 
-    def histories(self, numbers: Iterable[int]) -> list[History]:
-        """Read the entries with these numbers in full."""
-        return [History.of(entry) for entry in self.feature.locations(numbers) if entry]
+    def histories(self, groups: Sequence[list[int]]) -> list[list[History]]:
+        """Read the entries with the numbers in each group in full."""
+        numbers = itertools.chain.from_iterable(groups)
+        texts = iter(self.feature.all_texts_of(("metadata", "details", "sources"), numbers) if any(groups) else ())
+        return [[History.of(*entry) for entry in itertools.islice(texts, len(group)) if entry] for group in groups]
 
     def last_line(self, number: int) -> int:
         """Return the fingerprint of the line that an entry was written for, if all of its cells were taken."""

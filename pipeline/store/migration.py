@@ -47,7 +47,7 @@ def _migrate_columns(store: Store) -> None:
         for old, origin in zip(old_entries, origins.tolist(), strict=True):
             entries.append(Entry(Kind.REMOVED, old.generation + 1, old.identity, ""))
             origin = lost.get(old.identity.id, -1) if origin < 0 else origin
-            if origin >= 0 and (history := History.of(old)).cells:
+            if origin >= 0 and (history := History.of(old.generation, old.metadata, "", old.source)).cells:
                 entries.append(history.entry(old.identity.id, origin, old.generation + 1))
         if entries:
             write_shard(feature.folder, feature.spec, entries, new_run_name())

@@ -75,7 +75,8 @@ def remove(
 
     `compact` then frees their space. If an id is unknown, nothing is removed. The same call finishes a killed one.
     """
-    tests = parse_where(where).texts
+    (where_filter := parse_where(where)).require_values()
+    tests = where_filter.texts
     if ids is None and not tests:
         raise UsageError("give video ids, --ids or --where")
     opened = Store(store)

@@ -54,6 +54,13 @@ def test_the_same_call_finishes_a_removal_that_was_killed_at_any_write():
     assert writes > 6
 
 
+@pytest.mark.parametrize("test", ["rights!=", "views<None", "views>10,views<100", "views<{{ limit }}", ""])
+def test_a_mistaken_filter_removes_nothing(test):
+    with pytest.raises(framebank.UsageError):
+        framebank.remove("store", where=test)
+    assert framebank.remove("store", where="views>10 and views<100").ids == ["b"]
+
+
 def test_a_compaction_frees_the_columns_too():
     extract_table("names.csv", "id,path,name\nc,v/three.mp4,Personal-Data\n")
     framebank.remove("store", ["c"])
