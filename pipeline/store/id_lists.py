@@ -34,7 +34,7 @@ def read_ids(ids: Ids | None, *collections: Collection) -> set[str] | None:
         return None
     if isinstance(ids, str) and _is_one_id(ids, collections):
         return {ids}
-    given = dict.fromkeys([Path(ids)] if isinstance(ids, str | os.PathLike) else ids)
+    given: Iterable[StrPath] = dict.fromkeys([Path(ids)] if isinstance(ids, str | os.PathLike) else ids)
     found = {item for item in given if isinstance(item, str)}
     for path in (Path(item) for item in given if not isinstance(item, str)):
         with _rereadable(path) as file:

@@ -66,6 +66,8 @@ OUTPUTS = [
     Output("export --out", "rows", "npz"),
     Output("export --format h5 --out", "rows.h5", "h5"),
     Output("export --format parquet --out", "rows.parquet", "parquet"),
+    Output("shots videos --out", "shots.csv", "shots"),
+    Output("duplicates --keep", "keep.txt", "ids"),
 ]
 # What a command reads, and words that name no file. A store is no output: it has rules of its own.
 NO_OUTPUTS = """
@@ -139,7 +141,7 @@ def test_every_option_that_can_name_a_file_is_an_output_of_this_test_or_known_to
         is_text = re.search(r"\b(str|Path)\b", str(annotation))
         if is_text and parameter.opts[0].lstrip("-").replace("-", "_") not in NO_OUTPUTS.split():
             outputs.add((name, parameter.opts[0]))
-    assert outputs == {output.option for output in OUTPUTS} | {("shots", "--out"), ("duplicates", "--keep")}
+    assert outputs == {output.option for output in OUTPUTS}
     # The commands call the functions, and only one function that writes belongs to no option of its name.
     keywords = {option[2:] for _, option in outputs}
     writers = {
