@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import numpy as np
+
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.formats.tables import NoHeader, header_line_of, read_lines, read_table
 from framebank.pipeline.limits import MAX_ID_BYTES
+from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.store import Store
 
@@ -108,7 +111,8 @@ def _has_any(collection: Collection, names: set[str]) -> bool:
     # The command itself reports a store that is missing or damaged.
     with suppress(FramebankError):
         for feature in (collection if isinstance(collection, Store) else Store(collection)).features:
-            if feature.videos_of(names) or any(entry.identity.id in names for entry in feature.failures()):
+            # The entries also name the videos that failed or were removed.
+            if feature.videos_of(names) or np.isin(feature.entries["id_digest"], list(map(digest, names))).any():
                 return True
     return False
 

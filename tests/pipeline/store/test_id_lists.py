@@ -92,6 +92,8 @@ def test_a_string_is_an_id_or_a_file_and_never_a_guess(here):
         assert [hit.video for hit in framebank.search("cat", "store", ids=name)] == [name]
     with pytest.raises(FramebankError, match="no such file of ids, and no such id"):
         framebank.info("store", ids="typo.txt")
+    assert framebank.remove("store", "a").ids == ["a"]
+    assert list(framebank.remove("store", "a").earlier) == ["a"]
     (here / "d.txt").write_text("c\n")
     with pytest.raises(UsageError, match="both a file and an id"):
         framebank.remove("store", "d.txt")
