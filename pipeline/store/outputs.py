@@ -50,9 +50,7 @@ class OutputKind:
     is_folder: bool = False
 
 
-def check_output(
-    out: StrPath, kind: OutputKind | None = None, *, inputs: Iterable[object] = (), store: Store | None = None
-) -> None:
+def check_output(out: StrPath, kind: OutputKind, *, inputs: Iterable[object] = (), store: Store | None = None) -> None:
     """Raise unless `out` can be written, and is absent, empty, or of this kind and none of the inputs.
 
     `inputs` are the call's arguments that can name a file, as they were given: a path, None, or `ids` in any form.
@@ -61,10 +59,10 @@ def check_output(
     path = Path(out)
     if scheme := scheme_of(out):
         raise UsageError(f"this output must be a local path, not a {scheme}:// URL; only export writes to a bucket")
-    if kind and kind.suffixes and path.suffix.lower() not in kind.suffixes:
+    if kind.suffixes and path.suffix.lower() not in kind.suffixes:
         raise UsageError(f"{out}: the name of {kind.name} must end in {' or '.join(kind.suffixes)}")
     _check_place(path)
-    if kind is None or not path.exists():
+    if not path.exists():
         return
     if path.is_dir() != kind.is_folder:
         found, wanted = ("file", "folder") if kind.is_folder else ("folder", "file")

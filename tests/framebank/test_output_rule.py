@@ -201,6 +201,7 @@ def test_an_input_of_the_right_kind_is_kept_under_any_spelling(spelling):
         ("search red --out x.csv", "search blue --ids first.txt --ids x.csv --out x.csv"),
         ("locate red --out x.csv", "locate blue --ids x.csv --out x.csv"),
         ("locate red --plot x.png", "search --image x.png --format csv --out x.png"),
+        ("duplicates --keep x.txt", "duplicates --ids x.txt --keep x.txt"),
         ("export --out x.parquet", "export --ids x.parquet --out x.parquet"),
         ("export --format bigfile --pool mean --out x", "export --format bigfile --pool mean --ids x/id.txt --out x"),
         ("caption --model blip=blip --out x.jsonl", "caption --model blip=blip --ids x.jsonl --out x.jsonl"),
@@ -256,7 +257,7 @@ def test_a_page_from_python_obeys_the_rule():
 
 def test_outputs_of_the_last_release_are_replaced(here):
     # A clip and a PDF had nothing that tells them from a user's.
-    outputs = [output for output in OUTPUTS if output.kind not in ("clip", "clips", "pdf", "captions", "shots", "ids")]
+    outputs = [output for output in OUTPUTS if output.kind not in ("clip", "clips", "pdf", "captions")]
     calls = [["extract", "videos", "--model=colour"], *(f"{output.call} {output.name}".split() for output in outputs)]
     code = f"from framebank.cli import app\nfor call in {calls}: app([*call, '--store=store'], standalone_mode=False)"
     shutil.rmtree("store"), os.mkdir("release")
