@@ -5,7 +5,7 @@ Each is imported when it is first used, so that `import framebank` costs nothing
 
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "FramebankError": "errors",

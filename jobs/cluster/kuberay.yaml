@@ -20,7 +20,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: submitter
-          image: &image framebank:0.2.0
+          image: &image framebank:0.3.0
   rayClusterSpec:
     # The Ray in the image. KubeRay refuses authOptions without it.
     rayVersion: 2.61.0

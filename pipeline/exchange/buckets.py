@@ -26,6 +26,8 @@ from framebank.pipeline.exchange.description import (
     description_text,
     file_checksum,
 )
+from framebank.pipeline.exchange.id_tables import TABLE_SUFFIXES
+from framebank.pipeline.exchange.npz import ARRAY_SUFFIXES
 from framebank.pipeline.exchange.ownership import BlocksOf, replaceable_files
 from framebank.pipeline.exchange.writers import FILE_FORMATS
 from framebank.pipeline.remote import objects
@@ -168,7 +170,8 @@ def _importable_objects(prefix: BucketPath) -> dict[str, ObjectInfo]:
     return {
         name: info
         for name, info in _objects_under(prefix).items()
-        if (name in _SHARED_FILES or name.lower().endswith((".npy", ".npz"))) and not {"", ".."} & set(name.split("/"))
+        if (name in _SHARED_FILES or name.lower().endswith((*ARRAY_SUFFIXES, *TABLE_SUFFIXES)))
+        and not {"", ".."} & set(name.split("/"))
     }
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from framebank.errors import FramebankError, UsageError
+from framebank.pipeline.formats.headings import ID, SHOT, VIDEO
 from framebank.pipeline.formats.tables import NoHeader, header_line_of, read_lines, read_table
 from framebank.pipeline.limits import MAX_ID_BYTES
 from framebank.pipeline.store.entries import digest
@@ -27,7 +28,8 @@ Ids = str | os.PathLike[str] | Iterable[str] | Iterable[os.PathLike[str]]
 Collection = Store | StrPath | Callable[[], Iterable[str]] | None
 """What the ids refer to: a store, or a function that lists the ids that exist."""
 
-_COLUMNS = {"id": ("shotid", "videoid", "id", "ids", "video", "shot")}
+# In a table of captions, `id` numbers the rows and `video_id` is meant.
+_COLUMNS = {"id": ("shotid", "videoid", *ID, "ids", *VIDEO, *SHOT)}
 _STANDARD_INPUT = ("-", "/dev/stdin")
 
 
