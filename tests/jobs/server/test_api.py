@@ -272,7 +272,7 @@ def test_embed_gives_the_functions_vectors(client):
 
 def test_every_route_forgets_a_removed_video_without_a_search_between():
     for options in ({}, {"ids": ["a/mixed", TRICKY]}):
-        framebank.extract("videos", "store")
+        framebank.extract("videos", "store", restore=True)
         with TestClient(framebank.create_app("store", **options), "http://localhost") as client:
             addresses = [f"/api/{route}?video=a/mixed&number=0" for route in (*MEDIA_ROUTES, "features")]
             assert {client.get(address).status_code for address in addresses} == {200}
