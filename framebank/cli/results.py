@@ -73,7 +73,7 @@ def print_hits(hits: list[Hit]) -> None:
     for hit in hits:
         row = [f"{hit.score:.4f}", _time(hit.start), _time(hit.end), hit.video]
         if has_shots:
-            row.append(hit.id)
+            row.append(hit.shot_text)
         rows.append(row)
     print_table(headings, rows)
 

@@ -39,6 +39,8 @@ log = logging.getLogger("framebank")
 
 # The index is first asked for this many videos or shots a text.
 _FIRST_DEPTH = 50
+# A hit that reaches fewer seconds into a shot holds no frame of it.
+_ROUNDING = 0.001
 _MIN_VIDEOS_FOR_HEAD, _MAX_VIDEOS_FOR_HEAD = 10, 1000
 
 
@@ -82,14 +84,16 @@ class _BestHits:
         return self._heap[0].score if len(self._heap) == self._query.top else self._query.min_score
 
     def offer(self, video: str, rows: Rows, moments: Moments) -> None:
-        """Keep those of a video's moments that are among the best. A hit names the shot at its middle, if any."""
+        """Keep those of a video's moments that are among the best. A hit names its shots, if there are any."""
         moments = moments.take(moments.scores >= self.score_to_reach)
         moments = moments.take(contenders(moments.scores, self._query.top))
         for start, end, score in zip(*(column.tolist() for column in moments), strict=True):
             hit = Hit(score, video, video, start, end)
             if rows.shots is not None:
                 middle_row = max(0, int(rows.start.searchsorted((start + end) / 2)) - 1)
-                hit = hit._replace(id=rows.shots[middle_row], is_shot=True)
+                spanned = slice(rows.end.searchsorted(start + _ROUNDING), rows.start.searchsorted(end - _ROUNDING))
+                shots = tuple(dict.fromkeys(rows.shots[spanned].tolist()))
+                hit = hit._replace(id=rows.shots[middle_row], is_shot=True, shots=shots if len(shots) > 1 else None)
             (heapq.heappush if len(self._heap) < self._query.top else heapq.heappushpop)(self._heap, hit)
 
     def can_take(self, video: str, rows: Rows) -> bool:

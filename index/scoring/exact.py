@@ -32,9 +32,18 @@ class Hit(NamedTuple):
     is_shot: bool = False
     metadata: dict[str, str] | None = None
     """The video's columns, if it has any."""
+    shots: tuple[str, ...] | None = None
+    """All the shots that a moment spans, if they are several. `id` is then the one at its middle."""
 
     def __hash__(self) -> int:
-        return hash(self[:-1])
+        return hash((self.score, *self.key, self.start, self.end))
+
+    @property
+    def shot_text(self) -> str:
+        """Return the hit's cell in a table's column of shots: its shot, or the first and last of several."""
+        if self.shots:
+            return f"{self.shots[0]} to {self.shots[-1]}"
+        return self.id if self.is_shot else ""
 
     @property
     def key(self) -> "Key":
@@ -45,6 +54,7 @@ class Hit(NamedTuple):
         start, end = (None if math.isnan(seconds) else round(seconds, 6) for seconds in (self.start, self.end))
         values: dict[str, Any] = {"video": self.video, "score": self.score, "start": start, "end": end}
         values |= {"shot": self.id} if self.is_shot else {}
+        values |= {"shots": list(self.shots)} if self.shots else {}
         return values | ({"metadata": self.metadata} if self.metadata else {})
 
 

@@ -50,7 +50,7 @@ def _as_csv(topics: Mapping[str, list[Hit]]) -> str:
     for topic, hits in topics.items():
         for rank, hit in enumerate(hits, start=1):
             values = hit.to_json()
-            names = escape_formula(hit.video), escape_formula(values.get("shot", ""))
+            names = escape_formula(hit.video), escape_formula(hit.shot_text)
             cells = (escape_formula((hit.metadata or {}).get(name, "")) for name in columns)
             writer.writerow([escape_formula(topic), rank, *names, hit.score, values["start"], values["end"], *cells])
     return text.getvalue()

@@ -138,7 +138,8 @@ def test_the_index_finds_what_reading_every_row_does(monkeypatch, rows_per_shot)
     )
     for options, hits in zip(calls, expected, strict=True):
         scored.clear()
-        assert framebank.locate("bird", "store", **options) == [pytest.approx(hit) for hit in hits]
+        alike = [hit._replace(score=pytest.approx(hit.score)) for hit in hits]
+        assert framebank.locate("bird", "store", **options) == alike
         assert 0 < sum(scored) < 600 * 20 * 0.6
     fill("store", "words", {"new": edited(("a", 5), ("bird", 5), noise=0)}, rows_per_shot)
     assert framebank.locate("bird", "store")[0].video == "new"
@@ -285,3 +286,16 @@ def test_a_hit_does_not_cross_a_short_shot_that_is_left_out():
     start, shots = np.array([0, 1, 2.3, 3.3]), np.array(["s1", "s1", "s3", "s3"])
     moments = appearances(Rows(edited(("red", 4)), start, start + 1, shots), np.ones(4))
     assert np.c_[moments.start, moments.end].tolist() == [[0, 2], [2.3, 4.3]]
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_hit_over_several_shots_names_them_all(here, capsys):
+    write_colours("v.mp4", *["blue"] * 3, *["red"] * 6, *["green"] * 3)
+    (here / "shots.csv").write_text("video,shot,start,end\nv,a,0,3\nv,b,3,5\nv,c,5,7\nv,d,7,9\nv,e,9,12\n")
+    framebank.extract("v.mp4", "store", models="colour", shots="shots.csv")
+    red, green = (framebank.locate(text, "store")[0].to_json() for text in ("red", "green"))
+    assert (red["start"], red["end"], red["shot"], red["shots"]) == (3, 9, "c", ["b", "c", "d"])
+    assert (green["shot"], "shots" in green) == ("e", False)
+    for options in ([], ["--format=csv"]):
+        app(["locate", "red", "--store=store", "--top=1", *options], standalone_mode=False)
+        assert "b to d" in capsys.readouterr().out
