@@ -1,11 +1,14 @@
-"""Cutting hits out of their videos."""
+"""Cutting hits out of their videos. A clip is marked, so that the next run can tell it from a user's videos."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from framebank.index.moments.moment_files import CLIP, CLIP_MARK
 from framebank.index.scoring.exact import Hit
-from framebank.pipeline.decode.clips import check_clip_path, write_clip
+from framebank.pipeline.decode.clips import write_clip
 from framebank.pipeline.sources.stored import source_of
+from framebank.pipeline.store.outputs import check_output, published_output
+from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import Store
 
@@ -24,10 +27,15 @@ def clip_name(video: str, start: float, end: float) -> str:
     return f"{folder_safe(video[-_ID_CHARACTERS:])}_{start:.1f}-{end:.1f}.mp4"
 
 
-def write_clips(store: Store, hits_by_path: dict[Path, Hit]) -> None:
-    """Write each hit as an MP4. If a name is taken or a video's file is gone, none is written."""
+def write_clip_files(store: Store, hits: Sequence[Hit], best: StrPath | None, folder: StrPath | None) -> None:
+    """Write the best hit to `best` and every hit into `folder`, or nothing if a name is taken or a video is gone."""
+    hits_by_path = dict(zip(clip_paths(hits, Path(folder)), hits, strict=True)) if folder else {}
+    hits_by_path |= {Path(best): hits[0]} if best else {}
     for path in hits_by_path:
-        check_clip_path(path)
+        check_output(path, CLIP, store=store)
     sources = {video: source_of(store, video) for video in {hit.video for hit in hits_by_path.values()}}
     for path, hit in hits_by_path.items():
-        write_clip(sources[hit.video], hit.start, hit.end, path)
+        with published_output(path) as temporary:
+            write_clip(sources[hit.video], hit.start, hit.end, temporary)
+            with temporary.open("ab") as file:
+                file.write(CLIP_MARK)

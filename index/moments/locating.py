@@ -266,7 +266,7 @@ def locate(
     if not hits and (plot or clip):
         raise FramebankError(f"{plot or clip}: is not written, since nothing was found")
     if clip or clips:
-        from framebank.index.moments.clip_files import write_clip_files
+        from framebank.index.moments.cutting import write_clip_files
 
         write_clip_files(library.store, hits, clip, clips)
     if plot:

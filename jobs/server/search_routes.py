@@ -51,11 +51,13 @@ class Hit(pydantic.BaseModel):
     start: float | None
     end: float | None
     shot: str | None = None
+    shots: tuple[str, ...] | None = None
     metadata: dict[str, str] | None = None
 
     def as_found(self) -> exact.Hit:
         start, end = (math.nan if seconds is None else seconds for seconds in (self.start, self.end))
-        return exact.Hit(self.score, self.shot or self.video, self.video, start, end, bool(self.shot), self.metadata)
+        name, is_shot = self.shot or self.video, bool(self.shot)
+        return exact.Hit(self.score, name, self.video, start, end, is_shot, self.metadata, self.shots)
 
 
 _HITS = pydantic.TypeAdapter(Annotated[list[Hit], pydantic.Field(max_length=MAX_TOP)])

@@ -1,14 +1,13 @@
 """Writing a part of a video as an MP4 that any player shows as the models saw it."""
 
 import itertools
-import os
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
 
-from framebank.errors import FramebankError, UsageError, VideoError, cause_of
+from framebank.errors import VideoError, cause_of
 from framebank.pipeline.atomic import published
 from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.encoding import (
@@ -32,18 +31,8 @@ _STILL_SECONDS = 1 / 30
 _H264_OPTIONS = {"crf": "18", "preset": "veryfast", "threads": "auto", "bf": "0"}
 
 
-def check_clip_path(out: Path) -> None:
-    """Refuse a name that is taken, or is not an MP4's."""
-    if out.suffix.lower() != ".mp4":
-        raise UsageError(f"{out}: a clip is written as MP4, so its name must end in .mp4")
-    if os.path.lexists(out):
-        raise FramebankError(f"{out}: exists; remove it, or choose another name")
-
-
 def write_clip(source: Source | str, start: float, end: float, out: Path) -> None:
     """Write each frame that is on screen from `start` until `end`, in seconds, once, as H.264 with AAC."""
-    check_clip_path(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
     try:
         with published(out) as temporary, open_video(source) as video:
             timeline = timeline_of(video, [(start, end)])

@@ -30,7 +30,7 @@ def found(store, text="a cat", **options):
 def colours(here, in_process):
     (here / "rows").mkdir()
     np.save("rows/imported.npy", [[0, 1, 0], [1, 0.2, 0]])
-    np.save("rows/both.npy", [[1, 0, 0]])
+    np.save("rows/both.npy", [[0.8, 0, 0.6]])  # like enough to the blue video to be that one
     framebank.import_features("rows", "store", "colour", fps=1)
     write_colours("videos/both.mp4", "blue")
     write_colours("videos/extracted.mp4", "red", "red", "blue")
@@ -52,9 +52,9 @@ def test_search_locate_and_eval_see_each_video_once(here, model):
     measures = framebank.evaluate_retrieval("store", "captions.csv", model=model, pool="mean")
     assert (measures["videos"], measures["R@1"]) == (3, 100)
     alone = framebank.search("red", "store", model="colour@1fps-imported", pool="max")
-    assert [hit.id for hit in alone] == ["both", "imported"]
+    assert (alone[1].id, alone[1].score) == ("both", pytest.approx(0.8, abs=0.01))
     framebank.remove("store", ["both"], model="colour@1fps")
-    assert framebank.search("red", "store", model=model, pool="mean")[0].id == "both"
+    assert framebank.search("red", "store", model=model, pool="max")[2] == alone[1]
 
 
 @pytest.mark.usefixtures("colours")

@@ -20,7 +20,7 @@ const metadataSizes = new ResizeObserver((entries) => {
 export function card(hit, play) {
   const item = byId("card").content.firstElementChild.cloneNode(true);
   const part = (name) => item.querySelector(`.${name}`);
-  const name = hit.shot ?? hit.video;
+  const name = hit.shots ? `${hit.shots[0]} to ${hit.shots.at(-1)}` : (hit.shot ?? hit.video);
   part("name").textContent = part("name").title = name;
   part("span").textContent = span(hit.start, hit.end);
   part("score").textContent = hit.score.toFixed(3);
