@@ -1,6 +1,7 @@
 """The command that removes videos from a store."""
 
 import json
+import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple, Self
@@ -31,6 +32,8 @@ from framebank.pipeline.store.settling import settle
 from framebank.pipeline.store.shard import entry_table, write_shard
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.videos import digests_of
+
+log = logging.getLogger("framebank")
 
 
 class Removed(int):
@@ -83,6 +86,9 @@ def remove(
     named = read_ids(ids, opened)
     # Clashes of ids are settled first, since a video that lost one of these ids must not inherit it.
     finished = finish_removals(opened, is_dry=True) if dry_run else settle(opened).removed
+    if finished and not dry_run:
+        # Said now, since the filter may not suit what is left, and then be refused.
+        log.info("finished the removal of %s, which was cut short", counted(len(finished), "video"))
     only = opened.feature(model, may_be_empty=True) if model else None
     wanted = selected_ids(opened, named, tests, [only] if only else None, may_be_empty=True) or set()
     found = _find(opened, wanted)

@@ -7,10 +7,11 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from brightness_step import Brightness
 
 import framebank
 from tests.jobs.network import Network
-from tests.videos import write_colours
+from tests.videos import write_colours, write_video
 
 JOB = """
 import sys, framebank, brightness_step
@@ -42,3 +43,12 @@ def test_they_get_planning_faults_and_both_runners(here, runner):
     np.testing.assert_allclose(framebank.open("again")["colour"]["hit"].features[0], [0, 0, 1], atol=0.03)
     framebank.remove("store", ["a"])
     assert list(framebank.open("store")["brightness-mean@1fps"]) == ["b"]
+
+
+def test_a_step_that_needs_the_cpu_is_named_when_a_gpu_is_asked_for(here):
+    class OnTheCpu(Brightness):
+        def needs_cpu(self):
+            return True
+
+    with pytest.raises(framebank.UsageError, match=r"^brightness-mean@1fps can be computed on CPUs only"):
+        framebank.extract(write_video("a.mp4"), "store", steps=[OnTheCpu()], device="cuda")
