@@ -109,6 +109,9 @@ def extract(
 
         return forecast(job)
     report = job.run()
+    for table in shot_lists.values():
+        if isinstance(table, ShotList):
+            table.warn_of_unknown_videos()
     # The driver of a cluster may be too small for the model.
     if ray in (None, "local") and report.found > report.failed:
         _prepare_text_search(opened, embeddings)

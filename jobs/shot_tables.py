@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import itertools
 import logging
 import os
 import shutil
@@ -20,7 +19,7 @@ from framebank.pipeline.formats.conditions import Where, parse_where
 from framebank.pipeline.formats.tables import escape_formula
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.listing import Sources
-from framebank.pipeline.sources.shots import Shot, StoredShots, listed_name, qualified_shot_id, shots_by_video
+from framebank.pipeline.sources.shots import Shot, StoredShots, listed_name, shots_by_video
 from framebank.pipeline.steps.filtering import MetadataFilter
 from framebank.pipeline.steps.identities import StoredVideos
 from framebank.pipeline.steps.sampling import SAME_LENGTH_SECONDS
@@ -100,6 +99,8 @@ class _Video(NamedTuple):
     """What the detector has found in it."""
     changed_ns: int
     """When its file last changed, if that is known."""
+    replaced_ns: int
+    """When the store found other content in its file, if it ever has."""
 
 
 class _EarlierTable:
@@ -116,9 +117,9 @@ class _EarlierTable:
         lines = self._videos.get(listed_name(video.id))
         if not lines or any(_are_alike(lines, shots) for shots in (video.shots, *video.found)):
             return video.shots
-        # A file is also newer after it has been copied, so lines that are plainly edited go only if they do not fit.
+        # A file is also newer after it has been copied, so its lines go only on a further sign.
         fits = abs(max(shot.end for shot in lines) - video.shots[-1].end) <= SAME_LENGTH_SECONDS
-        is_outdated = video.changed_ns > self._written_ns and (not fits or _look_found(lines, video.id))
+        is_outdated = video.changed_ns > self._written_ns and (not fits or video.replaced_ns > self._written_ns)
         (self._replaced if is_outdated else self._kept).append(video.id)
         return video.shots if is_outdated else lines
 
@@ -157,8 +158,23 @@ def _listed_videos(job: Job, given: Store) -> Iterator[_Video]:
                 )
                 shots = next(_stored(given, stored.identity.id), None) if stored and is_current else None
                 changed_ns = os.stat(source.path).st_mtime_ns if os.path.isfile(source.path) else 0
-                yield _Video(video, shots or found.of(video, source.path), found.by_any_version(video), changed_ns)
+                yield _Video(
+                    video,
+                    shots or found.of(video, source.path),
+                    found.by_any_version(video),
+                    changed_ns,
+                    _replaced_ns(given, video),
+                )
                 seen.add(video)
+
+
+def _replaced_ns(store: Store, video: str) -> int:
+    """Return the generation of a video's found shots, if they are not its first."""
+    feature = store.with_spec(ShotFinding.spec)
+    if (number := feature.number_of(video)) is None:
+        return 0
+    record = feature.entries[feature.heads[number]]
+    return int(record["generation"]) if record["generation"] != record["claimed"] else 0
 
 
 def _stored(store: Store, video: str) -> Iterator[list[Shot]]:
@@ -170,12 +186,6 @@ def _stored(store: Store, video: str) -> Iterator[list[Shot]]:
 
 def _are_alike(shots: list[Shot], others: list[Shot]) -> bool:
     return [_rounded(shot) for shot in sorted(shots)] == [_rounded(shot) for shot in sorted(others)]
-
-
-def _look_found(shots: list[Shot], video: str) -> bool:
-    """Tell whether shots are numbered from 1 and leave no gap, as the detector's do."""
-    is_numbered = all(shot.id == qualified_shot_id(video, number) for number, shot in enumerate(shots, start=1))
-    return is_numbered and all(shot.end == following.start for shot, following in itertools.pairwise(shots))
 
 
 def _rounded(shot: Shot) -> Shot:

@@ -64,8 +64,14 @@ def import_columns(
     if not description.get("columns"):
         return
     journal, sent, now = Journal(store, [], run, commit_seconds=0), SentVideos(description), store.new_generation()
+
+    def line_of(video: str, origin: int, cells: Columns) -> Line:
+        # A sender's exports are one table, whatever they are called.
+        name = f"{sent[video].origin:x}" if sent[video].columns_as_of else table
+        return Line(video, origin, cells, name, sent[video].columns_as_of or now, is_exported=True)
+
     lines = (
-        [Line(video, identity.origin, cells, table, sent[video].columns_as_of or now, is_exported=True)]
+        [line_of(video, identity.origin, cells)]
         for video, cells in _read_columns(path, description)
         if cells and (identity := identity_of(video))
     )

@@ -43,9 +43,14 @@ class Matcher:
     def match(self, entry: Entry, sent: SentVideo) -> Match | None:
         """Return what becomes of a video's entry, or None if it stays removed. Raise VideoError if its id is taken."""
         video = entry.identity.id
-        entry = replace(entry, details=json.dumps({"sent_as": sent.origin}) if sent.origin else "")
+        entry = replace(
+            entry, details=json.dumps({"sent_as": sent.origin, "as_of": sent.rows_as_of}) if sent.origin else ""
+        )
         stored = None if video in self._lost else self._stored(video)
         if stored and self._is_same_content(stored, entry) and stored.shots_digest == entry.shots_digest:
+            return Match(stored.identity)
+        if stored and stored.detail("sent_as") == sent.origin and stored.detail("as_of") > sent.rows_as_of:
+            self._remarks.newer_rows.add(video)
             return Match(stored.identity)
         # An id is one video in all extracted features, so any of them may know it.
         if known := next(self._extracted.with_id(video), stored) or self._lost.get(video):
@@ -139,4 +144,7 @@ class Matcher:
 
 
 def _taken(entry: Entry, known: Entry) -> VideoError:
-    return VideoError(f"{entry.source}: {entry.identity.id} is stored from {known.source}; remove it first")
+    advice = "If they are two videos, this one needs another id; if the stored one is outdated, remove it first"
+    return VideoError(
+        f"{entry.source}: {entry.identity.id} is stored from {known.source}, with other content. {advice}"
+    )

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from framebank.pipeline.exchange.named_arrays import ArrayReader
 from framebank.pipeline.exchange.row_ids import Key, named, naming_columns
 from framebank.pipeline.exchange.row_times import cell_array
 from framebank.pipeline.formats.arrow_cells import cells_of, is_list
+
+log = logging.getLogger("framebank")
 
 _BATCH_ROWS = 4096
 
@@ -55,6 +58,10 @@ def _foreign(path: Path, file: pyarrow.parquet.ParquetFile, reader: ArrayReader)
     features = feature_names(examples)
     row_times = reader.times_in(tuple(name for name in schema.names if name not in features))
     has_starts, times = row_times.has_starts, row_times.columns
+    if others := [name for name in schema.names if name not in (*columns.values(), *times, *features)]:
+        log.warning(
+            "%s: is not as framebank exported it, so these are not kept as columns: %s", path, ", ".join(others)
+        )
     # An id may depend on the other rows, as when two files have one name, so the ids are read first.
     names = named(columns, _rows(file, list(columns.values()), []), has_starts)
 

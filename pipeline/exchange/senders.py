@@ -19,6 +19,8 @@ class SentVideo(NamedTuple):
     """Of the video's file."""
     fingerprint: int = 0
     """Of the video's file."""
+    rows_as_of: int = 0
+    """The generation of its rows."""
     columns_as_of: int = 0
     """The generation at which its newest cell was set."""
 
@@ -34,7 +36,11 @@ def described_videos(
         return {}
     entries, records = feature.entries[feature.heads[numbers]], np.zeros(len(numbers), _RECORD)
     records["id_digest"], records["columns_as_of"] = feature.id_digests()[numbers], columns_as_of
-    records["origin"], records["size"] = entries["origin"], entries["size"]
+    records["origin"], records["size"], records["rows_as_of"] = (
+        entries["origin"],
+        entries["size"],
+        entries["generation"],
+    )
     records["fingerprint"] = np.where(entries["sampled"] | feature.spec.imported, 0, entries["fingerprint"])
     return {"videos": base64.b64encode(records[np.argsort(records["id_digest"])].tobytes()).decode()}
 

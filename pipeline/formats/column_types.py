@@ -73,6 +73,11 @@ class Column:
         )
 
     @functools.cached_property
+    def in_any_case(self) -> dict[str, str]:
+        """One spelling of each item, by its text without letter case."""
+        return {item.casefold(): item for item in sorted(self.items)} if self.type is Type.TEXT else {}
+
+    @functools.cached_property
     def _exact_texts(self) -> set[str]:
         return {exact(text) for cell in self._cells for text in (cell, *self.items_of(cell))}
 

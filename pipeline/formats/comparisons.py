@@ -223,6 +223,10 @@ class _Equality(Comparison):
         """Refuse a value that no cell has, if it is of another type or looks like more than a value."""
         column, text = self._column, value.text
         lacks = f"the column {self._name!r} has no cell {shortened(text)!r}"
+        if not value.is_quoted and (other := column.in_any_case.get(text.casefold())):
+            raise refusal(
+                self.test.text, f"{lacks}, but has {shortened(other)!r}. Write that, or {quoted(shortened(text))}"
+            )
         if _TEMPLATE.search(text):
             raise refusal(self.test.text, f"{lacks}, which looks like a template that was not filled in")
         if self.test.is_negated and not value.is_quoted and text.lower() in _NULLS:

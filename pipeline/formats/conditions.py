@@ -55,6 +55,11 @@ class Filter:
             if lacks_a_value(text):
                 raise refusal(text, 'a value is missing. To test for an empty cell, write "" after the sign')
 
+    @property
+    def has_negation(self) -> bool:
+        """Whether a test may be one that a mistyped value turns into passing everything."""
+        return any(re.search(r"!|<>|≠|\bnot\b", text, re.IGNORECASE) for text in self.texts)
+
     def bind(
         self,
         rows: Iterable[Row],

@@ -203,10 +203,9 @@ def _no_header(path: Path, wanted: _TableRequest) -> NoHeader:
 
 def _record(path: Path, line: int, header: _Header, cells: Sequence[Any]) -> Record:
     values = {name: cells[position] for name, position in header.positions.items() if position < len(cells)}
-    times, others = (
-        {heading: cells[position] if position < len(cells) else None for heading, position in positions.items()}
-        for positions in (header.times, header.others)
-    )
+    times = {heading: cells[position] if position < len(cells) else None for heading, position in header.times.items()}
+    # A line that is cut short says nothing of its last columns, where an empty cell would clear them.
+    others = {heading: cells[position] for heading, position in header.others.items() if position < len(cells)}
     return Record(path, line, values, times, others)
 
 

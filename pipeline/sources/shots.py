@@ -16,7 +16,7 @@ from framebank.pipeline.formats.headings import SHOT, VIDEO
 from framebank.pipeline.formats.table_spans import SpanReader
 from framebank.pipeline.formats.tables import Columns, escape_formula, read_table
 from framebank.pipeline.store.entries import digest
-from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.id_lists import id_problem
 
 log = logging.getLogger("framebank")
@@ -78,6 +78,7 @@ class ShotList:
         self._files: dict[str, Path] = {}
         self._shots: dict[str, list[Shot]] = {}
         self._unused_columns: set[str] = set()
+        self._used, self._lacks_some = set[str](), False
         if path.is_dir():
             self._files = _tables_in(path)
         else:
@@ -100,8 +101,20 @@ class ShotList:
             except FramebankError as error:
                 raise VideoError(str(error)) from error
             if shots:
+                self._used.add(_key(name))
                 return sorted(shot._replace(id=self._unique_id(shot.id, name, video)) for shot in shots)
+        self._lacks_some = True
         raise NoShots(f"{self.path} has no shots for the video {video!r}; add them, or give --shots auto")
+
+    def is_older_than(self, source: str) -> bool:
+        """Tell whether this is one table, which was last written before a video's local file was."""
+        return self.path.is_file() and os.path.isfile(source) and os.path.getmtime(source) > self.path.stat().st_mtime
+
+    def warn_of_unknown_videos(self) -> None:
+        """Name the table's videos that are neither a job's nor stored, if it lacked some: they may be mistyped."""
+        unused = self._shots.keys() - self._used if self._lacks_some else ()
+        if unknown := [name for name in unused if not any(name in feature for feature in self._features)]:
+            log.warning("%s: no video of the job or the store has %s", self.path, some_of(unknown))
 
     def _listed(self, name: str) -> list[Shot]:
         file = self._files.get(_key(name))

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from framebank.pipeline.sources.kinds import source_at
-from framebank.pipeline.steps.identities import StoredVideos, origins_for
+from framebank.pipeline.steps.identities import StoredVideos, has_given_id
 from framebank.pipeline.store.entries import Entry, digest
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.removals import hide_entries
@@ -38,8 +38,9 @@ def _is_resolved(failure: Entry, stored: StoredVideos, places: Sequence[str], fa
         return any(entry.generation > failure.generation for entry in entries)
 
     same_file = list(stored.with_clip_and("source_digest", digest(failure.source), failure.clip))
-    has_given_id = origin == next(origins_for(failure.source, video, failure.clip))
-    has_new_path = has_given_id and any(known.identity.claimed > failure.generation for known in stored.with_id(video))
+    has_new_path = has_given_id(failure) and any(
+        known.identity.claimed > failure.generation for known in stored.with_id(video)
+    )
     if has_new_path or is_later(same_file):
         return True
     # A file that a list names is still wanted, and may be a late upload.

@@ -101,12 +101,17 @@ class StoredVideos:
 class Identities:
     """Hands out each stored video, and each new id, to at most one source of a job.
 
-    `lost` has the entries of videos whose rows went missing with a shard; they get their identities back.
+    `lost` has the entries of videos whose rows went missing with a shard; they get their identities back. So
+    does a file that has failed in one of the `filled` features under an id that a manifest gave it.
     """
 
-    def __init__(self, features: list[Feature], generation: int, lost: list[Entry], removals: Removals) -> None:
+    def __init__(
+        self, features: list[Feature], generation: int, lost: list[Entry], removals: Removals, filled: list[Feature]
+    ) -> None:
         self.stored = StoredVideos(features)
         self._removals = removals
+        failures = (entry for feature in filled for entry in feature.failures())
+        self._failed_by_place = {(e.source, e.clip): e.identity for e in failures if has_given_id(e)}
         self._generation = generation
         self._lost_by_id = {entry.identity.id: entry.identity for entry in lost}
         self._lost_by_place = {(entry.source, entry.clip): entry.identity for entry in lost}
@@ -168,8 +173,10 @@ class Identities:
         origin, names = self.new_origin(source), source.ids()
         if self.is_taken(origin):
             raise AlreadyListed(origin)
-        if removed and (self._is_claimed_by(removed.origin, source) or not self.is_taken(removed.origin)):
-            origin, names = removed.origin, names if source.given_id else [removed.id, *names]
+        failed = None if source.given_id else self._failed_by_place.get((source.path, source.clip))
+        earlier = removed or (failed if failed and not any(self.stored.holders(failed.origin)) else None)
+        if earlier and (self._is_claimed_by(earlier.origin, source) or not self.is_taken(earlier.origin)):
+            origin, names = earlier.origin, names if source.given_id else [earlier.id, *names]
         elif (lost := self._lost_identity(source)) and self.claim(lost, source):
             return lost
         for name in names if source.given_id else [*names, distinguished(names[0], origin)]:
@@ -241,6 +248,11 @@ class Identities:
 def origins_for(path: str, given_id: str | None, clip: tuple[float, float]) -> Iterator[int]:
     """Yield the origins that a source may get, the best first."""
     return (digest(f"{path}\0{given_id}\0{clip}", attempt) for attempt in itertools.count())
+
+
+def has_given_id(entry: Entry) -> bool:
+    """Tell whether the id of a file that has failed is one that a manifest gave it."""
+    return entry.identity.origin == next(origins_for(entry.source, entry.identity.id, entry.clip))
 
 
 def stored_file_exists(known: Entry) -> bool:

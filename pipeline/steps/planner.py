@@ -82,7 +82,7 @@ class Planner:
         self._removals = Removals(store)
         self._removed = RemovedVideos(self._removals)
         self._identities = Identities(
-            store.extracted_features, self._generation, [*itertools.chain(*lost.values())], self._removals
+            store.extracted_features, self._generation, [*itertools.chain(*lost.values())], self._removals, features
         )
         self._failing = {f.name: np.sort(f.entries["origin"][f.catalogue.failures]) for f in store.all_features}
         self._unfinished = [f.entries["origin"][f.catalogue.unfinished] for f in features]
@@ -96,6 +96,7 @@ class Planner:
             yield from itertools.islice(self._all_tasks(self._passing(sources, where) if where else sources), limit)
             for entry in column_updates(self._store, self._gatherer, self.tally.remarks, self._overrides.corrections):
                 self._journal.add_metadata(entry)
+            self._journal.commit()  # so that filters find the columns of the videos that are still to come
         finally:
             self._identities.close()
             self._gatherer.close()
@@ -179,6 +180,7 @@ class Planner:
                     self.tally.remarks.restored.add(identity.id)
             else:
                 content = Content(source)
+                self._refuse_removed_bytes(identity, content)
             return identity, list(self._compare(content, identity, original))
         except WasRemoved as removed:
             self._identities.meet(removed.record.identity.claimed)
@@ -188,6 +190,14 @@ class Planner:
             identity = identity or self._identities.unplaced(source)
             missing = dict.fromkeys(range(len(self._features)), MissingRows(self._generation))
             return identity, [Task(source, identity, missing, error=cause_of(error))]
+
+    def _refuse_removed_bytes(self, identity: Identity, content: Content) -> None:
+        """Keep a removed video out where it has been copied over a stored one's file."""
+        if self._removals and not self._overrides.removals:
+            holders = self._identities.stored.holders(identity.origin)
+            states = (FileState.of_record(f.entries[f.catalogue.locations[number]]) for f, number in holders)
+            if not any(map(content.is_unchanged_since, states)) and (record := self._removed.with_bytes(content)):
+                raise WasRemoved(record)
 
     def _compare(self, content: Content, identity: Identity, original: Entry | None) -> Iterator[Task]:
         """Yield the task for what the video lacks. A copy stands in for its `original`, but never takes its place."""

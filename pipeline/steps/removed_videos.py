@@ -46,6 +46,12 @@ class RemovedVideos:
                 return record
             if record.clip == content.source.clip and content.resembles(record.state):
                 return record
+        return self.with_bytes(content)
+
+    def with_bytes(self, content: Content) -> Entry | None:
+        """Return a removed video whose file had these very bytes."""
+        if not self._removals:
+            return None
         records = self._of_size(content.info.size, content.source.clip)
         return next((record for record in records if content.resembles(record.state)), None)
 

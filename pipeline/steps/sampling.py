@@ -62,7 +62,7 @@ def check_shots_fit(table: str, earlier_duration: float, duration: float) -> Non
     """Refuse the shots of a file's earlier content, unless it was as long, as it is if the file was encoded anew."""
     if abs(duration - earlier_duration) > SAME_LENGTH_SECONDS:
         raise VideoError(
-            f"it now lasts {duration:.2f} s, and {table} still has the shots of when it lasted "
+            f"it now lasts {duration:.2f} s, and the shots in {table} are from before its file changed, and for "
             f"{earlier_duration:.2f} s; correct them, or give --shots auto, or --redo if they fit"
         )
 

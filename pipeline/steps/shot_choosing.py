@@ -31,7 +31,7 @@ class ChosenShots(NamedTuple):
     digest: int = 0
     """Rows that were stored with this digest have these shots."""
     made_for: tuple[str, float] | None = None
-    """If a table has the same shots as for the file's earlier content: the table, and that content's duration."""
+    """If a table's shots may be those of the file's earlier content: the table, and that content's duration."""
 
 
 def choose_shots(
@@ -56,6 +56,8 @@ def choose_shots(
     alike = [rows for rows in stored if rows.has_shots and rows.record["shots_digest"] == shots_digest(shots)]
     if isinstance(lookup, ShotList) and not redo and alike and all(rows.is_outdated for rows in alike):
         return ChosenShots(shots, shots_digest(shots), (str(lookup.path), float(alike[0].record["duration"])))
+    if isinstance(lookup, ShotList) and not redo and current and not alike and lookup.is_older_than(source):
+        return ChosenShots(shots, shots_digest(shots), (str(lookup.path), shots[-1].end - shots[0].start))
     return ChosenShots(shots, shots_digest(shots))
 
 

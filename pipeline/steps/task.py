@@ -20,7 +20,7 @@ class MissingRows(NamedTuple):
     already_stored: tuple[tuple[int, int], ...] = ()
     """Ranges of row numbers that an interrupted job left under this generation."""
     shots_made_for: tuple[str, float] | None = None
-    """If the shots were a table's for the file's earlier content too: the table, and that content's duration."""
+    """If a table's shots may be those of the file's earlier content: the table, and that content's duration."""
 
 
 class Piece(NamedTuple):

@@ -6,6 +6,7 @@ jobs with different tables can write at once and lose nothing.
 """
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, d
 
 # The latest lines of this many tables are remembered cell by cell. Older lines are only recognised.
 _REMEMBERED_TABLES = 8
+_FOLDER_BITS = 24
 
 Columns = dict[str, str]
 """A video's cells as text, by column."""
@@ -26,7 +28,7 @@ class Line(NamedTuple):
     origin: int
     cells: Mapping[str, str]
     table: str
-    """Its path. It is empty if several tables have had a say."""
+    """Its path, or for an export a name for the store that it came from."""
     as_of: int
     """The generation at which the cells count as set. A cell that was set later stays."""
     written_ns: int = 0
@@ -34,7 +36,7 @@ class Line(NamedTuple):
     is_whole: bool = False
     """Whether it clears the columns that its table had before and has no more, as an archive's does."""
     is_exported: bool = False
-    """Whether its empty cells are all ones that were cleared, and so count even where there is nothing to clear."""
+    """Whether it is from an export, whose lines come in the order of `as_of`, and whose empty cells were cleared."""
 
     @property
     def fingerprint(self) -> int:
@@ -49,7 +51,7 @@ class Cell(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """A line that was read earlier, with digests in place of the table's path and the cells."""
+    """A line that was read earlier, with its table's `_table_key` and the digests of its cells."""
 
     table: int
     generation: int
@@ -63,19 +65,21 @@ class History:
     cells: dict[str, Cell] = field(default_factory=dict)
     readings: list[_Reading] = field(default_factory=list)
     older_lines: list[int] = field(default_factory=list)
+    corrections: list[int] = field(default_factory=list)
+    """Those of all the lines that had one cell, and changed it."""
 
     @classmethod
     def of(cls, generation: int, metadata: str, details_text: str, source: str) -> "History":
         """Read these fields of an entry. One of format 2 has no details, and as its source the table, if it had one."""
         texts: Columns = json.loads(metadata or "{}")
         if not details_text:
-            reading = _Reading(_short(source), generation, _digests(texts))
+            reading = _Reading(_table_key(source), generation, _digests(texts))
             return cls({name: Cell(generation, text, True) for name, text in texts.items()}, [reading])
         details = json.loads(details_text)
         set_at, migrated = details.get("set_at", {}), details.get("migrated", ())
         cells = {name: Cell(set_at.get(name, details["as_of"]), text, name in migrated) for name, text in texts.items()}
         readings = [_Reading(table, at, _digests(texts) | differing) for table, at, differing in details["lines"]]
-        return cls(cells, readings, details.get("older_lines", []))
+        return cls(cells, readings, details.get("older_lines", []), details.get("corrections", []))
 
     @property
     def headings(self) -> set[str]:
@@ -91,6 +95,7 @@ class History:
             "set_at": {name: cell.generation for name, cell in self.cells.items() if cell.generation != as_of},
             "migrated": [name for name, cell in self.cells.items() if cell.is_migrated],
             "older_lines": self.older_lines,
+            "corrections": self.corrections,
         }
         return Entry(
             Kind.ROWS,
@@ -124,61 +129,87 @@ def newest_cells(histories: Iterable[History]) -> dict[str, Cell]:
     return cells
 
 
-def is_read_before(line: Line, histories: Iterable[History]) -> bool:
-    """Tell whether any table has said just this about the video."""
-    cells = _digests(line.cells)
-    return any(
-        _line_digest(cells) in history.older_lines or any(reading.cells == cells for reading in history.readings)
-        for history in histories
-    )
-
-
 def apply(line: Line, histories: Sequence[History], overrules: bool = False) -> Outcome:
     """Set the cells in which a line differs from the line that it follows. If it `overrules`, set them all."""
+    current, table = newest_cells(histories), _table_key(line.table)
+    readings = [reading for history in histories for reading in history.readings]
+    texts = _with_known_headings(line.cells, current)
     if line.is_whole:
-        own = (reading for history in histories for reading in history.readings if reading.table == _short(line.table))
-        line = line._replace(cells={name: "" for reading in own for name in reading.cells} | dict(line.cells))
-    current, cells = newest_cells(histories), _digests(line.cells)
-    earlier = {} if overrules else _predecessor(line, cells, histories)
+        texts = {name: "" for reading in readings if reading.table == table for name in reading.cells} | texts
+    cells = _digests(texts)
+    earlier = {} if overrules else _predecessor(line, cells, histories, current)
     newly_set, changed, outranked = dict[str, Cell](), Columns(), list[str]()
-    for name, text in line.cells.items():
+    for name, text in texts.items():
         now = current.get(name, Cell(-1, ""))
-        is_older = line.as_of < now.generation or (now.is_migrated and 0 < line.written_ns < now.generation)
-        if earlier.get(name) == cells[name] or (is_older and not overrules and not _is_from(line, now, histories)):
+        # Format 2 remembered no lines, so only a table's age can tell that another has corrected it.
+        is_from_table = any(reading[:2] == (table, now.generation) for reading in readings)
+        is_older = line.as_of < now.generation
+        is_older |= now.is_migrated and not is_from_table and 0 < line.written_ns < now.generation
+        if earlier.get(name) == cells[name] or (is_older and not overrules):
             outranked += [name] if text != now.text else []
         elif text or now.text or line.is_exported:
             newly_set[name] = Cell(max(line.as_of, now.generation + 1), text)
             changed |= {name: text} if text != now.text else {}
     if earlier == cells or not cells:
         return Outcome(None, {}, outranked)
+    history = _with_reading([h for h in histories if h.headings == cells.keys()], _Reading(table, line.as_of, cells))
+    history.cells |= newly_set
+    if len(cells) == 1 and changed.keys() & current.keys():
+        history.corrections = list({*history.corrections, _line_digest(cells)})
+    return Outcome(history, changed, outranked)
 
-    alike = [history for history in histories if history.headings == cells.keys()]
-    readings = sorted((reading for history in alike for reading in history.readings), key=lambda r: r.generation)
-    latest = _Reading(_short(line.table), line.as_of, cells)
+
+def _with_known_headings(cells: Mapping[str, str], known: Iterable[str]) -> Columns:
+    """Spell each heading as the video's column does, if only the letter case differs."""
+    spellings = {name.casefold(): name for name in known if name not in cells}
+    return {name if name in known else spellings.pop(name.casefold(), name): text for name, text in cells.items()}
+
+
+def _with_reading(histories: Sequence[History], latest: _Reading) -> History:
+    """Return one history for those of a set of headings, of which aliases can have several, and one more line."""
+    readings = sorted((reading for history in histories for reading in history.readings), key=lambda r: r.generation)
     kept = [*(reading for reading in readings if reading.table != latest.table), latest][-_REMEMBERED_TABLES:]
-    older = [number for history in alike for number in history.older_lines]
+    older = [number for history in histories for number in history.older_lines]
     older += [_line_digest(reading.cells) for reading in readings if reading not in kept]
-    return Outcome(History(newest_cells(alike) | newly_set, kept, list(dict.fromkeys(older))), changed, outranked)
+    corrections = [number for history in histories for number in history.corrections]
+    return History(newest_cells(histories), kept, list(dict.fromkeys(older)), corrections)
 
 
-def _is_from(line: Line, cell: Cell, histories: Iterable[History]) -> bool:
-    """Tell whether a migrated cell came from the line's own table, whose time stamp then says nothing."""
-    source = _short(line.table), cell.generation
-    return cell.is_migrated and any(reading[:2] == source for history in histories for reading in history.readings)
-
-
-def _predecessor(line: Line, cells: dict[str, int], histories: Sequence[History]) -> dict[str, int]:
+def _predecessor(
+    line: Line, cells: dict[str, int], histories: Sequence[History], current: Mapping[str, Cell]
+) -> dict[str, int]:
     """Return the cells of the line that this one repeats, or is an edit of."""
-    readings = [reading for history in histories for reading in history.readings]
-    of_table = [reading for reading in readings if reading.table == _short(line.table)]
-    # A table that goes back to what it said earlier has been edited, so its own last line comes first.
-    candidates = [reading for reading in of_table if reading.cells.keys() == cells.keys()]
-    if not candidates and is_read_before(line, histories):
+    table, readings = _table_key(line.table), [reading for history in histories for reading in history.readings]
+    of_table = [reading for reading in readings if reading.table == table]
+    if line.is_exported and any(reading.generation >= line.as_of for reading in of_table):
         return cells
-    candidates = candidates or of_table or [reading for reading in readings if reading.cells.keys() <= cells.keys()]
-    if not candidates:
-        return {}
-    return max(candidates, key=lambda reading: (len(reading.cells.keys() & cells.keys()), reading.generation)).cells
+    # A table that goes back to what it said earlier has been edited, so its own last line comes first.
+    if own := [reading for reading in of_table if reading.cells.keys() == cells.keys()]:
+        return max(own, key=lambda reading: reading.generation).cells
+    # One with the same name in another folder may be this table before it was moved.
+    moved = [r for r in readings if r.table >> _FOLDER_BITS == table >> _FOLDER_BITS and r.cells.keys() == cells.keys()]
+    digest_of_line = _line_digest(cells) if readings else 0
+    is_repeated = any(digest_of_line in history.older_lines for history in histories)
+    is_repeated |= any(reading.cells == cells for reading in moved or readings)
+    # A cell is often corrected to one value twice, each time by a new file.
+    is_new_correction = any(digest_of_line in history.corrections for history in histories) and all(
+        line.written_ns > current[name].generation for name in cells.keys() & current.keys()
+    )
+    if is_repeated and not is_new_correction and not (line.is_exported and of_table):
+        return cells
+    candidates = moved or of_table or [reading for reading in readings if reading.cells.keys() <= cells.keys()]
+
+    def closeness(reading: _Reading) -> tuple[int, bool, int]:
+        has_more_columns_only = reading.cells.items() < cells.items() and len(reading.cells) > 1
+        return len(reading.cells.keys() & cells.keys()), has_more_columns_only, reading.generation
+
+    return max(candidates, key=closeness).cells if candidates else {}
+
+
+def _table_key(table: str) -> int:
+    """Return a digest whose high bits stand for a table's name, and whose low ones for its folder."""
+    folder, name = os.path.split(table)
+    return _short(name) >> 16 << _FOLDER_BITS | _short(folder) % (1 << _FOLDER_BITS)
 
 
 def _digests(cells: Mapping[str, str]) -> dict[str, int]:

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -29,7 +30,7 @@ Collection = Store | StrPath | Callable[[], Iterable[str]] | None
 """What the ids refer to: a store, or a function that lists the ids that exist."""
 
 # In a table of captions, `id` numbers the rows and `video_id` is meant.
-_COLUMNS = {"id": ("shotid", "videoid", *ID, "ids", *VIDEO, *SHOT)}
+_COLUMNS = {"id": ("shotid", "videoid", *ID, "ids", *VIDEO, *SHOT), "shot": SHOT}
 _STANDARD_INPUT = ("-", "/dev/stdin")
 
 
@@ -90,7 +91,9 @@ def _listed_in(path: Path, name: Path, collections: Sequence[Collection]) -> set
     except NoHeader:
         is_table = False
     if is_table:
-        found = {record.required("id") for record in read_table(path, _COLUMNS, ["id"])}
+        rows = {(record.required("id"), record.text("shot")) for record in read_table(path, _COLUMNS, ["id"])}
+        shots = _stored_shots({shot for _, shot in rows if shot}, collections)
+        found = {shot if shot in shots else video for video, shot in rows}
         if titles := [line for line in top_lines[:-1] if line]:
             log.warning("%s: took %s for a title above the heading %r", name, str(titles)[1:-1], top_lines[-1])
     else:
@@ -98,6 +101,16 @@ def _listed_in(path: Path, name: Path, collections: Sequence[Collection]) -> set
     if not found:
         raise FramebankError(f"{path}: names no ids")
     return found
+
+
+def _stored_shots(names: set[str], collections: Sequence[Collection]) -> set[str]:
+    """Return those names that are stored shots. Sources have none, so a job on them takes each row's video."""
+    if not names or any(map(callable, collections)):
+        return set()
+    with suppress(FramebankError):  # the command itself reports a store that is missing or damaged
+        stores = [store if isinstance(store, Store) else Store(cast(StrPath, store)) for store in collections if store]
+        return {name for store in stores for f in store.features if f.spec.shots for name in f.videos_of(names)}
+    return set()
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from framebank.pipeline.formats.cells import values_in
-from framebank.pipeline.store.corrections import History, Line, apply, is_read_before
+from framebank.pipeline.store.corrections import Cell, Line, apply, newest_cells
 from framebank.pipeline.store.entries import Entry, next_generation
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.metadata import VIDEOS_AT_ONCE, Metadata
@@ -23,7 +23,8 @@ def column_updates(
 ) -> Iterator[Entry]:
     """Yield the entries that record new lines, and remark on the videos that `store` already has.
 
-    `videos` has for each video the line of each table. If they `overrule`, no correction outranks them.
+    `videos` has for each video the line of each table, in the order of reading. If they `overrule`, no correction
+    outranks them.
     """
     stream, changed = iter(videos), Counter[str]()
     if (first := next(stream, None)) is None:
@@ -46,25 +47,29 @@ def column_updates(
             if not (len(lines) == len(numbers) == 1 and metadata.last_line(numbers[0]) == lines[0].fingerprint)
         ]
         for position, histories in zip(new, metadata.histories([entries[n] for n in new]), strict=True):
-            line = _one_line(group[position], histories)
-            outcome = apply(line, histories, overrules)
-            if outcome.changed and is_stored[position]:
-                changed.update(outcome.changed.keys())
-                remarks.relabelled.add(line.video)
-            if outcome.outranked:
-                remarks.corrected.add(line.video)
-            if outcome.history:
-                fingerprint = 0 if outcome.outranked else line.fingerprint
-                yield outcome.history.entry(line.video, line.origin, max(generation, line.as_of + 1), fingerprint)
+            lines, entries_by_key, outranked = group[position], dict[int, Entry](), False
+            before = newest_cells(histories)
+            for turn, line in enumerate(lines):
+                outcome = apply(line._replace(as_of=line.as_of + turn), histories, overrules)
+                outranked |= bool(outcome.outranked)
+                if history := outcome.history:
+                    histories = [*(other for other in histories if other.headings != history.headings), history]
+                    fingerprint = 0 if outcome.outranked else line.fingerprint
+                    entry = history.entry(
+                        line.video, line.origin, max(generation, line.as_of + len(lines)), fingerprint
+                    )
+                    entries_by_key[entry.identity.origin] = entry
+            yield from entries_by_key.values()
+            if is_stored[position] and (names := _differing(before, newest_cells(histories))):
+                changed.update(names)
+                remarks.relabelled.add(lines[0].video)
+            if outranked:
+                remarks.corrected.add(lines[0].video)
     remarks.changed_columns = dict(changed)
 
 
-def _one_line(lines: Sequence[Line], histories: Sequence[History]) -> Line:
-    """Join the lines that several tables of one job have for a video, leaving out those that are replays."""
-    new = lines if len(lines) == 1 else [line for line in lines if not is_read_before(line, histories)] or lines[-1:]
-    if len(new) == 1:
-        return new[0]
-    return new[0]._replace(cells=joined_cells([line.cells for line in new]), table="", written_ns=0)
+def _differing(before: Mapping[str, Cell], after: Mapping[str, Cell]) -> list[str]:
+    return [name for name, cell in after.items() if cell.text != (before[name].text if name in before else "")]
 
 
 def joined_cells(rows: Sequence[Mapping[str, str]]) -> Mapping[str, str]:

@@ -27,13 +27,14 @@ class Videos:
 
 _CLAUSES = {
     "relabelled": "changed {cells} of {videos} ({ids})",
-    "corrected": "kept the later corrections of {videos} ({ids})",
+    "corrected": "kept the later corrections of {videos} ({ids}), which --restore with --ids undoes",
     "removed": "passed over {count} removed earlier ({ids}), which --restore takes back",
     "restored": "restored {count} ({ids})",
     "copies": "{count} found at a second path ({ids}), which is taken once the stored file is gone",
     "repeats": "{count} with the same bytes as a video already stored under another id ({ids})",
     "joined": "{count} taken to be the imported video with the same id ({ids})",
     "renamed": "{count} renamed, since an imported video had the same id ({ids})",
+    "newer_rows": "kept the newer rows of {videos} ({ids})",
     "other_shots": "replaced the shots of {videos} ({ids})",
     "old_shots": "the table has the shots from before the file changed for {videos} ({ids})",
 }
@@ -53,6 +54,7 @@ class Remarks:
     repeats: Videos = field(default_factory=Videos)
     joined: Videos = field(default_factory=Videos)
     renamed: Videos = field(default_factory=Videos)
+    newer_rows: Videos = field(default_factory=Videos)
     other_shots: Videos = field(default_factory=Videos)
     old_shots: Videos = field(default_factory=Videos)
 

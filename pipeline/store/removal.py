@@ -82,6 +82,8 @@ def remove(
     tests = where_filter.texts
     if ids is None and not tests:
         raise UsageError("give video ids, --ids or --where")
+    if model is not None and not model.strip():
+        raise UsageError("--model is empty; leave it out to remove from every feature")
     opened = Store(store)
     named = read_ids(ids, opened)
     # Clashes of ids are settled first, since a video that lost one of these ids must not inherit it.
@@ -91,6 +93,8 @@ def remove(
         log.info("finished the removal of %s, which was cut short", counted(len(finished), "video"))
     only = opened.feature(model, may_be_empty=True) if model else None
     wanted = selected_ids(opened, named, tests, [only] if only else None, may_be_empty=True) or set()
+    if named is None and where_filter.has_negation:
+        _refuse_everything(wanted, [only] if only else opened.features, tests)
     found = _find(opened, wanted)
     present = {video for part in found if only is None or part.feature.name == only.name for video in part.ids}
     earlier = (named or set()) - present if not tests else wanted - present
@@ -98,6 +102,13 @@ def remove(
     if present and not dry_run:
         _remove(opened, found, present, only)
     return Removed.of(present | finished, earlier - finished)
+
+
+def _refuse_everything(wanted: set[str], features: list[Feature], tests: Iterable[str]) -> None:
+    """Refuse a filter with a negation that every video passes, as `rights!=okk` does."""
+    if len(wanted) > 1 and all(wanted.issuperset(feature.ids) for feature in features):
+        advice = "If that is meant, test for the values that they have, or name them with --ids"
+        raise UsageError(f"--where {' and '.join(tests)}: every video passes, so a value may be mistyped. {advice}")
 
 
 def _find(store: Store, wanted: set[str]) -> list[_Found]:

@@ -91,3 +91,28 @@ def test_a_column_of_a_table_of_shots_is_not_dropped_in_silence(caplog):
     Path("shots.csv").write_text("video,Scene Number,start,end,label\na,1,0,2,good\n")
     extract(shots="shots.csv")
     assert "these are not kept: 'label'\n" in caplog.text
+
+
+@pytest.mark.parametrize("store", [None, "store"])
+def test_a_moved_boundary_stays_when_the_video_is_only_touched(store):
+    write_cuts("videos/a.mp4", [3], 6)
+    framebank.shots("videos", "shots.csv", store=store)
+    Path("shots.csv").write_text(Path("shots.csv").read_text().replace("3.0", "2.5"))
+    os.utime("videos/a.mp4", (2**32, 2**32))
+    assert [shot.end for shot in framebank.shots("videos", "shots.csv", store=store).videos["a"]] == [2.5, 6]
+    write_cuts("videos/a.mp4", [4], 6)
+    os.utime("videos/a.mp4", (2**32, 2**32 + 1))
+    assert framebank.shots("videos", "shots.csv", store=store).videos["a"][0].end == (4 if store else 2.5)
+
+
+def test_the_old_table_is_refused_after_the_replaced_video_has_other_shots(corrected):
+    os.utime("edited.csv", (1, 1))
+    write_cuts("videos/a.mp4", [8], 12)
+    extract()
+    assert (extract(shots="edited.csv").failed, stored_shots()["shota_2"]) == (1, (8, 12))
+
+
+def test_a_mistyped_id_in_a_table_is_named(corrected, caplog):
+    Path("typo.csv").write_text(EDITED.replace("a,", "A,"))
+    extract(shots="typo.csv")
+    assert "typo.csv: no video of the job or the store has 1 of the ids: A" in caplog.text

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import framebank
-from tests.pipeline.store.decisions import extract, extract_table, make_collection
+from tests.pipeline.store.decisions import columns, extract, extract_table, make_collection, stored
 from tests.videos import write_video
 
 pytestmark = pytest.mark.usefixtures("in_process", "here")
@@ -56,3 +56,11 @@ def test_a_broken_file_that_is_gone_is_forgotten_only_by_a_run_that_looked_for_i
     assert failed() == []
     write_video("unmounted/broken.mp4", first=700)
     assert extract("unmounted").extracted == 1
+
+
+def test_a_late_upload_that_a_folder_finds_has_its_manifest_s_id_and_columns():
+    extract_table("m.csv", "id,path,rights\nL1,v/late.mp4,revoked\n")
+    write_video("v/late.mp4")
+    extract("v")
+    assert (list(stored()), columns("L1")) == (["L1"], {"rights": "revoked"})
+    assert extract("m.csv").unchanged == 1

@@ -2,8 +2,9 @@
 
     python tests/pipeline/store/decision_simulation.py FIRST_SEED COUNT [--all-faults]
 
-A schedule has three rounds. In each, one or two commands run at once, often beside a compaction or a reader, and one
-that crashes is run again. The store must then be what a plain dict is after those commands, in one order or the other.
+Each seed runs three schedules on one store. In each, one or two commands run at once, often beside a compaction or a
+reader, and one that crashes is run again. The store must then be what a plain dict is after those commands, in one
+order or the other.
 
 The commands are the public functions, so it runs on the release of format 2 too. Only the workers are stood in for: a
 video is a file that holds a number, and each of its rows is that number.
@@ -13,6 +14,7 @@ import copy
 import inspect
 import itertools
 import logging
+import os
 import sys
 import time
 from functools import partial
@@ -181,6 +183,8 @@ class Command:
 
 
 class DecisionWorld(simulation.World):
+    schedules = 3
+
     def begin(self):
         self.files, self.expected = self.root.parent / "files", Expected()
         self.lists = [(self.files / "first.csv", None), (self.files / "ours", None)]
@@ -199,6 +203,7 @@ class DecisionWorld(simulation.World):
         text = f"{video}-{next(self.versions)}" if column == "label" else self.random.choice(["yes", "no"])
         cells = {column: self.random.choice([text, text, ""])}
         manifest = write_manifest(self.root / f"{next(self.versions)}.csv", self.files, {video: cells})
+        os.utime(manifest, (1, 1))  # so that a line which repeats another is a replay, whatever the clock says
         effect = partial(Expected.describe, video=video, cells=cells)
         self.lists_to_come.append((manifest, effect))
         return Command("correct", lambda: extract(manifest, self.store), effect, [(video, column)])
@@ -253,7 +258,7 @@ class DecisionWorld(simulation.World):
     def run(self, tally):
         kinds = [self.correct, self.correct, self.replay, self.cut, self.remove_id, self.remove_where, self.import_]
         kinds += [self.restore] * CAN_RESTORE
-        for _ in range(3):
+        for _ in range(self.schedules):
             self.lists_to_come = []
             commands = [self.random.choice(kinds)() for _ in range(self.random.choice([1, 2, 2]))]
             commands = commands[: 1 if len(commands) > 1 and commands[0].excludes & commands[1].excludes else 2]

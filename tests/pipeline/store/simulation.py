@@ -135,6 +135,9 @@ def hdf5_file(file, mode, **_):
 class World:
     """Every row of a video holds one number, its version, which no other write uses."""
 
+    schedules = 1
+    """How many it runs, one after the other."""
+
     def __init__(self, seed, root, template):
         self.random, self.root = random.Random(seed), root
         names, clock = random.Random(-seed), itertools.count(10**18, 1 << 21)
@@ -306,7 +309,7 @@ def main(first_seed, count, world=World, write_template=write_template, goes_on=
                 if not goes_on:
                     sys.exit(1)
             shutil.rmtree(root)
-    print(f"{count - tally['faults']} schedules passed: {dict(tally)}")
+    print(f"{(count - tally['faults']) * world.schedules} schedules passed: {dict(tally)}")
 
 
 if __name__ == "__main__":

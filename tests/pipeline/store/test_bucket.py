@@ -77,7 +77,7 @@ def test_videos_are_extracted_searched_served_and_removed(store, in_process, mon
         framebank.remove(store, ["red"])
         assert client.get(piece).status_code == 404
         assert "red" not in [hit["video"] for hit in client.get("/api/results?q=red").json()["hits"]]
-    assert framebank.compact(store) == (2, 1)
+    assert framebank.compact(store) == (3, 2)  # one holds the removal
     assert list(framebank.open(store).feature()) == ["blue", "green"]
     assert framebank.verify(store).problems == []
     assert sorted(os.listdir()) == ["cache", "videos"]

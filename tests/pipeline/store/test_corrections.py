@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -178,3 +179,55 @@ def test_a_cell_is_stored_as_typed_but_for_real_secrets():
     cells = {f"c{number}": text for number, text in enumerate([*KEPT, *CLEANED])}
     extract_table("m.jsonl", json.dumps({"path": "a.mp4"} | cells))
     assert list(columns("a").values()) == [*KEPT, *CLEANED.values()]
+
+
+def test_a_sender_s_exports_count_in_their_order_whatever_they_are_called(corrected):
+    for day, rights in enumerate(["revoked", "renewed", "revoked"]):
+        extract_table("fix.csv", FIX.replace("revoked", rights))
+        send(f"day{day}.parquet")
+        assert columns("b", "received")["rights"] == rights
+    for day in (1, 0, 2, 1):
+        framebank.import_features(f"day{day}.parquet", "received", "number")
+        assert columns("b", "received")["rights"] == "revoked"
+
+
+def test_an_older_export_rolls_no_rows_back(corrected):
+    framebank.export("store", "old.parquet", format="parquet")
+    write_video("v/one.mp4", first=900)
+    extract("m.csv")
+    send("inbox.parquet")
+    report = framebank.import_features(shutil.copy("old.parquet", "inbox.parquet"), "received", "number")
+    assert (report.remarks.newer_rows.ids, stored("received")["a"]) == (["a"], 900)
+
+
+def test_a_table_is_still_known_after_its_folder_has_moved(here):
+    write_video("old/a.mp4")
+    for day, rights in (("1", "ok"), ("2", "revoked")):
+        extract_table(f"old/day{day}.csv", f"path,rights,note\na.mp4,{rights},teh dog\n")
+    os.rename("old", "new")
+    extract_table("new/day1.csv", "path,rights,note\na.mp4,ok,the dog\n")
+    assert columns("a") == {"rights": "revoked", "note": "the dog"}
+
+
+def test_a_new_file_may_make_the_same_correction_again(corrected):
+    for day, rights in enumerate(["granted", "revoked", "granted"]):
+        Path(f"{day}.csv").write_text(FIX.replace("revoked", rights))
+        os.utime(f"{day}.csv", ns=(0, time.time_ns() + 10**8))  # as if a little time had passed
+        extract(f"{day}.csv")
+        assert columns("b")["rights"] == rights
+    extract(["fix.csv", shutil.copy2("fix.csv", "archived.csv"), "1.csv"])
+    assert columns("b")["rights"] == "granted"
+
+
+def test_several_tables_of_one_job_count_in_turn():
+    write_video("a.mp4")
+    for name, line in (("1.csv", "ok,x"), ("2.csv", "revoked,")):
+        Path(name).write_text(f"path,rights,note\na.mp4,{line}\n")
+    for sources in (["1.csv", "2.csv"], ["2.csv", "1.csv"]):
+        extract(sources)
+        assert columns("a") == {"rights": "revoked"}
+
+
+def test_a_heading_s_letter_case_and_a_line_that_is_cut_short_lose_nothing(corrected):
+    extract_table("other.csv", "id,path,Views,Rights\na,v/one.mp4,6,pending\nb,v/two.mp4,7\n")
+    assert (columns("a"), columns("b")) == ({"views": "6", "rights": "pending"}, {"views": "7", "rights": "revoked"})

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("in_process", "here")
 
 
 def shards():
-    return set(Path("store").glob("number*/*.h5"))
+    return {path for path in Path("store").glob("*/*.h5") if not path.parent.name.startswith("removals")}
 
 
 def extract(source="videos", **options):

@@ -54,7 +54,9 @@ def test_the_same_call_finishes_a_removal_that_was_killed_at_any_write():
     assert writes > 6
 
 
-@pytest.mark.parametrize("test", ["rights!=", "views<None", "views>10,views<100", "views<{{ limit }}", ""])
+@pytest.mark.parametrize(
+    "test", ["rights!=", "rights=OK", "rights!=okk", "views<None", "views>10,views<100", "views<{{ limit }}", ""]
+)
 def test_a_mistaken_filter_removes_nothing(test):
     with pytest.raises(framebank.UsageError):
         framebank.remove("store", where=test)
@@ -73,6 +75,8 @@ def named_again(way):
         return shutil.move("v", "elsewhere")
     if way == "renamed":
         os.rename("v/three.mp4", "v/innocent.mp4")
+    if way == "over another":
+        shutil.move("v/three.mp4", "v/one.mp4")
     if way == "changed":
         write_video("v/three.mp4", first=900)
     if way == "deleted":
@@ -82,7 +86,9 @@ def named_again(way):
     return "m.csv" if way in ("listed", "deleted", "under another id") else "v"
 
 
-@pytest.mark.parametrize("way", ["listed", "folder", "moved", "renamed", "changed", "deleted", "under another id"])
+@pytest.mark.parametrize(
+    "way", ["listed", "folder", "moved", "renamed", "over another", "changed", "deleted", "under another id"]
+)
 def test_a_removed_video_stays_removed_however_it_is_named(way):
     framebank.remove("store", ["c"])
     framebank.compact("store")
@@ -169,8 +175,10 @@ def test_a_removed_imported_video_stays_out_of_imports_and_folders():
 def test_a_shot_is_refused_by_name():
     Path("shots.csv").write_text("video,start,end\na,0,1\na,1,3\n")
     extract("v/one.mp4", shots="shots.csv")
-    with pytest.raises(FramebankError, match=r"shots cannot be removed .*shota_2"):
-        framebank.remove("store", ["b", "shota_2"])
+    Path("hits.csv").write_text("video,shot,start,end\nb,,0,3\na,shota_2,1,3\n")
+    for ids in (["b", "shota_2"], "hits.csv"):
+        with pytest.raises(FramebankError, match=r"shots cannot be removed .*shota_2"):
+            framebank.remove("store", ids)
     assert stored(model="number@1fps") == NUMBERS
 
 

@@ -20,7 +20,7 @@ def test_the_simulation_finds_the_first_release_losing_rows(first_release):
 
 def test_no_schedule_undoes_what_people_decided():
     result = subprocess.run([sys.executable, DECISIONS, "0", "100"], capture_output=True, text=True)
-    assert result.stdout.startswith("100 schedules passed"), result.stderr
+    assert result.stdout.startswith("300 schedules passed"), result.stderr
 
 
 def test_the_simulation_finds_the_second_release_losing_a_label_and_a_removal(second_release):
