@@ -60,6 +60,9 @@ def _media_of(store: Store, video_id: str) -> _Media:
         source = source_of(store, video_id)
         path = source.native_path()
         media = _Media(PurePath(source.path).name, Path(path).as_uri() if path else source.path)
+        if not path and "::" in source.path:
+            log.warning("%s: is no file that an editor can open, so the edit list names it by its id", source.path)
+            media = _Media(video_id)
         with open_video(source) as video:
             if not isinstance(video, Video):
                 return media

@@ -104,7 +104,8 @@ def feature_names(arrays: Mapping[str, Any]) -> list[str]:
         return sorted(names, key=lambda name: stream_in(name) != STREAMS[0])
     if len(names) > 1:
         listed = ", ".join(map(repr, names[:5]))
-        raise ValueError(f"it has no array named 'features', and {len(names)} that could be them: {listed}")
+        advice = "Rename one or, if each is a video, save each as <id>.npy"
+        raise ValueError(f"it has no array named 'features', and {len(names)} that could be them: {listed}. {advice}")
     if not names:
         raise ValueError(
             f"it has no features, only what is named as ids, times or labels: {', '.join(list(arrays)[:5])}"

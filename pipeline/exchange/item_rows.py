@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.pipeline.exchange.items import ExportItem, ItemArrays
+from framebank.pipeline.exchange.row_times import OUT_OF_ORDER
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.id_lists import id_problem
 
@@ -42,7 +43,7 @@ def _times(values: ItemArrays, count: int, rate: Rate) -> tuple[np.ndarray, np.n
     if not len(start) == len(end) == count or (end < start).any() or np.isinf(start + end).any():
         raise ValueError("its times do not fit its rows")
     if (np.diff(start) < 0).any():
-        raise ValueError("its rows are not in the order of their times")
+        raise ValueError(OUT_OF_ORDER)
     if rate.fps and np.isnan(start).all():
         numbers = np.arange(count) if values.numbers is None else values.numbers
         # The last row is as long as the one before it.

@@ -62,6 +62,8 @@ class ArrayReader:
         except Exception as error:  # a damaged file fails in any layer of its reader
             yield failing_item(name, source, error)
             return
+        if others := _other_matrices(arrays, features):
+            self.warn(f"the features are {features[0]!r}; passed over {', '.join(map(repr, others[:5]))}")
         if columns:
             try:
                 items = self._rows_by_id(source, arrays, features, columns)
@@ -103,7 +105,7 @@ class ArrayReader:
         count = arrays[features[0]].shape[0]
         keys = list(zip(*(np.asarray(arrays[name]).ravel().tolist() for name in columns.values()), strict=True))
         times = self.times_in(tuple(name for name in arrays if name not in features))
-        names, rows_of = named(columns, keys, times.has_starts), defaultdict(list)
+        names, rows_of = named(columns, keys, times), defaultdict(list)
         for row, key in enumerate(keys):
             rows_of[names[key]].append(row)
         is_padded = len(arrays[features[0]].shape) == 3 and any(map(_PADDING.fullmatch, map(plain_heading, arrays)))
@@ -130,6 +132,13 @@ class ArrayReader:
 
         items = [ExportItem(*name, source, functools.partial(locate, rows)) for name, rows in rows_of.items()]
         return sorted(items, key=lambda item: item.video)
+
+
+def _other_matrices(arrays: Arrays, features: list[str]) -> list[str]:
+    """Return the names of the arrays that are as wide as the features, and so may be features too."""
+    width = (arrays[features[0]].shape or ())[-1:]
+    unused = {name: array for name, array in arrays.items() if name not in features and not is_companion(name, array)}
+    return [name for name, array in unused.items() if len(array.shape or ()) > 1 and array.shape[-1:] == width]
 
 
 def _without_padding(values: ItemArrays) -> ItemArrays:

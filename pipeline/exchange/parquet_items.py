@@ -57,13 +57,13 @@ def _foreign(path: Path, file: pyarrow.parquet.ParquetFile, reader: ArrayReader)
         raise ValueError("has no column of lists of numbers, such as `features`")
     features = feature_names(examples)
     row_times = reader.times_in(tuple(name for name in schema.names if name not in features))
-    has_starts, times = row_times.has_starts, row_times.columns
+    times = row_times.columns
     if others := [name for name in schema.names if name not in (*columns.values(), *times, *features)]:
         log.warning(
-            "%s: is not as framebank exported it, so these are not kept as columns: %s", path, ", ".join(others)
+            "%s: only an export of framebank's brings columns along, so these are not kept: %s", path, ", ".join(others)
         )
     # An id may depend on the other rows, as when two files have one name, so the ids are read first.
-    names = named(columns, _rows(file, list(columns.values()), []), has_starts)
+    names = named(columns, _rows(file, list(columns.values()), []), row_times)
 
     def locate(rows: list[Key]) -> ItemArrays:
         cells = list(zip(*rows, strict=True))[len(columns) :]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from framebank.pipeline.exchange.array_names import LAST_RESORT_IDS, singular
+from framebank.pipeline.exchange.row_times import RowTimes
 from framebank.pipeline.formats.cell_values import text_in
 from framebank.pipeline.formats.headings import ID, PATH, SHOT, VIDEO, column_positions, plain_heading
 from framebank.pipeline.remote.urls import without_query
@@ -20,27 +21,31 @@ COLUMNS = {"id": ID, "video": VIDEO, "path": PATH, "other": (*SHOT, *LAST_RESORT
 
 
 def naming_columns(names: Sequence[str]) -> dict[str, str]:
-    """Return the column that gives each row's `id`, `video` and `path`, for those that there are."""
+    """Return the column that gives each row's `id`, `video` or `title`, and `path`, for those that there are."""
     positions = column_positions([name if singular(name) in names else singular(name) for name in names], COLUMNS)
     columns = {role: names[position] for role, position in positions.items()}
     if "id" in columns and "video" in columns:
         # Beside an id, only these name the video that the row is a part of; `video_name` is then a title.
-        is_video_id = plain_heading(singular(columns["id"])) == "videoid"
-        if is_video_id or plain_heading(singular(columns["video"])) not in ("video", "videoid"):
+        if plain_heading(singular(columns["id"])) == "videoid":
             del columns["video"]
+        elif plain_heading(singular(columns["video"])) not in ("video", "videoid"):
+            columns["title"] = columns.pop("video")
     last_resort = columns.pop("other", None)
     return columns or ({"id": last_resort} if last_resort else {})
 
 
-def named(columns: dict[str, str], keys: Iterable[Key], has_starts: bool) -> dict[Key, tuple[str, str]]:
+def named(columns: dict[str, str], keys: Iterable[Key], times: RowTimes) -> dict[Key, tuple[str, str]]:
     """Return the id and the video for each key, whose cells are those of `columns`. Raise ValueError for a bad cell.
 
     A row is named as a manifest's line is: by its id, or else after its file. Where several ids have one video, they
     are its shots. So are the ids of one path, unless the rows have starts and are clips, as in a manifest.
     """
-    rows = {key: _texts(columns, key) for key in dict.fromkeys(keys)}
+    counts = Counter(keys)
+    rows = {key: _texts(columns, key) for key in counts}
+    if times.are_moments and "id" in columns and counts.total() == len({row["id"] for row in rows.values()}):
+        _drop_row_numbers(list(rows.values()))
     for row in rows.values():
-        if not has_starts and "video" not in row and _is_video_file(row.get("path", "")):
+        if not times.has_starts and "video" not in row and _is_video_file(row.get("path", "")):
             row["video"] = row["path"]
     ids_of_video = _distinct(rows.values(), "video", "id")
     # An export of shots that has lost its description may have just one for each video.
@@ -69,6 +74,17 @@ def named(columns: dict[str, str], keys: Iterable[Key], has_starts: bool) -> dic
         return qualified_shot_id(video, name) if name.isdigit() else name, video
 
     return {key: id_and_video(row.get("id", ""), *videos[key]) for key, row in rows.items()}
+
+
+def _drop_row_numbers(rows: list[dict[str, str]]) -> None:
+    """Name rows by their video alone, if videos have several. Each row is a moment, so its id is no shot's."""
+    for role in ("video", "path", "title"):
+        # Two videos may share a title by chance.
+        most = len(rows) // 2 if role == "title" else len(rows) - 1
+        if all(row.get(role) for row in rows) and len({row[role] for row in rows}) <= most:
+            for row in rows:
+                row["id"], row["video"] = "", row[role] if role != "path" else ""
+            return
 
 
 def _distinct(rows: Iterable[dict[str, str]], by: str, role: str) -> dict[str, set[str]]:

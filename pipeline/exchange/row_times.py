@@ -26,6 +26,7 @@ Times = tuple[np.ndarray | None, np.ndarray | None]
 _EARLIEST_DATE = 1e9
 # At 30 frames a second, frames are 33 ms apart. Rows are seldom as many seconds apart.
 _LEAST_STEP_IN_MILLISECONDS = 30
+OUT_OF_ORDER = "its rows are not in the order of their times"
 _MISFIT = "its times do not fit its rows"
 
 
@@ -41,6 +42,9 @@ class RowTimes:
         self._layout, self._has_rate, self._warn = span_columns(self._names), has_rate, warn
         self.has_starts = "start" in self._layout.used
         self._instants = [] if self.has_starts else list(filter(None, map(instant_column, self._names)))
+        has_ends = not self._layout.used.keys().isdisjoint(["end", "duration"])
+        self.are_moments = bool(self.has_starts or self._instants) and not has_ends
+        """Whether a row has a time but no span, and so lasts until its video's next row."""
         self._frames = [heading for heading in self._names if FRAME_NUMBER.fullmatch(plain_heading(heading))]
         hints = [heading for heading in self._names if plain_heading(heading) in ("fps", "framerate")]
         used = [column.heading for column in (*self._layout.used.values(), *self._instants)]
@@ -67,6 +71,8 @@ class RowTimes:
         elif start is None:
             raise ValueError(f"its rows have ends, {self._names[used['end'].heading]!r}, and no starts")
         if start is not None and end is None:
+            if (np.diff(start) < 0).any():
+                raise ValueError(OUT_OF_ORDER)
             # The last row is as long as the one before it.
             end = np.append(start[1:], 2 * start[-1] - start[-2] if count > 1 else start)
         return start, end

@@ -69,6 +69,10 @@ def are_times(texts: Sequence[str], unit_follows: bool) -> bool:
     counts = [[int(texts[at][len(heads[at]) :] or 0) for at in run] for run in runs]
     if not date and len(numbers) == 2 and re.match(r"0\d", first) and counts == [list(range(len(runs[0])))] * len(runs):
         return len(runs[0]) == 1  # 0007.0 to 0007.9, and 0008.0 to 0008.9, run on evenly too
+    firsts = [count[0] for count in counts]
+    counts_up = all(count == list(range(count[0], count[0] + len(count))) for count in counts)
+    if max(firsts) > 1 and len(set(firsts)) == len(runs) and not counts_up:
+        return True  # the runs neither begin alike nor count up by one, as frames' numbers would
     within = [values[later] - values[earlier] for run in runs for earlier, later in itertools.pairwise(run)]
     across = [values[later[0]] - values[earlier[-1]] for earlier, later in itertools.pairwise(runs)]
     if len(within) < len(across) / 2 or not across or (date and any(count[0] > 1 for count in counts)):

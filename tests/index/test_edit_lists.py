@@ -1,6 +1,7 @@
 """Edit lists give the timecodes that the files have. OpenTimelineIO is the oracle."""
 
 import struct
+import zipfile
 from fractions import Fraction
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import framebank
 from framebank.errors import FramebankError
 from framebank.index.moments.timecodes import Timecode
 from framebank.index.scoring.exact import Hit
+from tests.videos import write_video
 
 pytestmark = pytest.mark.usefixtures("here", "in_process")
 
@@ -110,3 +112,12 @@ def test_timecodes_begin_anew_at_midnight_and_a_hit_past_a_day_is_refused():
     assert events(listed(files, "edl"))[0][:2] == ["00:00:00:10", "00:00:01:10"]
     with pytest.raises(FramebankError, match=r"late\.mov.*24 hours"):
         listed(files, "edl", 90_000, 90_001)
+
+
+@pytest.mark.usefixtures("in_process", "here")
+def test_an_archive_s_member_is_named_by_its_id(caplog):
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.write(write_video("talk.mp4"), "day/talk.mp4")
+    framebank.extract("a.zip", "store", model="number")
+    text = framebank.edit_list([Hit(1.0, "day/talk", "day/talk", 0, 1)], "store")
+    assert "::" not in text and "day/talk" in text and "no file that an editor can open" in caplog.text

@@ -55,7 +55,8 @@ class Samples:
         """Return which of a stem's beginnings is a key, if one is: it has a sidecar, or other stems have its field."""
         has_own_sidecar = bool(plain_sidecars(self._contents, stem))
         for key in keys:
-            is_field = _LOOKS_LIKE_A_FIELD(stem[len(key) + 1 :]) or not (has_own_sidecar or key in self._stems)
+            rest = stem[len(key) + 1 :]
+            is_field = _LOOKS_LIKE_A_FIELD(rest) or not (has_own_sidecar or key in self._stems or " " in rest)
             if is_field and plain_sidecars(self._contents, key):
                 return key
         field = stem[len(keys[0]) + 1 :]

@@ -343,3 +343,23 @@ def test_a_tensor_in_parquet_keeps_its_shape():
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.stack([A, B[:3]]))
     pyarrow.parquet.write_table(pa.table({"id": ["a", "b"], "features": tensors}), "a.parquet")
     assert_imports("a.parquet", {"a": A, "b": B[:3]})
+
+
+@pytest.mark.parametrize("container", ["npz", "parquet"])
+@pytest.mark.parametrize(("heading", "suffix"), [("video_id", ""), ("video_name", ""), ("filename", ".mp4")])
+def test_a_dump_s_row_numbers_make_no_shots_and_no_videos(container, heading, suffix):
+    videos, times = np.array([f"{name}{suffix}" for name in "aaabbbb"]), np.r_[0:3, 0:4].astype(float)
+    arrays = {"id": np.arange(7), heading: videos, "timestamp": times, "embedding": np.vstack([A, B])}
+    framebank.import_features(in_container(container, arrays), "store", "m")
+    rows = framebank.open("store").feature()
+    assert (list(rows), rows["b"].end.tolist(), rows["b"].shots) == (["a", "b"], [1, 2, 3, 4], None)
+
+
+def test_a_matrix_that_is_passed_over_is_named(caplog):
+    framebank.import_features(in_container("npz", {"vid_feat": A, "tennis": B}), "store", "m")
+    assert "passed over 'tennis'" in caplog.text
+
+
+def test_times_out_of_order_are_called_so():
+    with pytest.raises(FramebankError, match="not in the order of their times"):
+        framebank.import_features(in_container("npz", {"features": A, "times": np.array([10.0, 0, 5])}), "store", "m")

@@ -153,3 +153,10 @@ def test_a_recording_that_grows_past_a_minute_stays_one_video():
             assert numbers() == {"v": list(range(number + 1))}
         if number == 2:  # stores have long held such a series under this path
             assert next(iter(Sources("set", 1))).path.endswith("/2023-12-31_23-59-*.png::1fps")
+
+
+@pytest.mark.parametrize("times", [["0.04", "0.48", "3.2", "3.96"], ["12.3", "12.8", "47.1", "47.6"]])
+def test_keyframes_at_uneven_times_are_one_video(times):
+    names = [f"{time}.jpg" for time in times]
+    (found,) = series.series_among(reversed(names))
+    assert series.in_order(found.pattern, found.names) == names

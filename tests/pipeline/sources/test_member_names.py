@@ -102,3 +102,7 @@ def test_frame_folders_in_a_code_page():
         stems[0]: {"txt": "plan"},
         stems[1]: None,
     }
+
+
+def test_a_sentence_s_dot_takes_no_other_file_for_a_sidecar():
+    assert described(pack("a.tar", {"Dr. Who.mp4": "", "Dr.txt": "a list of doctors"})) == {"Dr. Who": None}
