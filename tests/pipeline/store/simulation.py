@@ -22,7 +22,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -292,6 +292,8 @@ def versions_in(store):
 def main(first_seed, count, world=World, write_template=write_template, goes_on=False):
     sys.addaudithook(before_file_operation)
     os.listdir, os.fsync, h5py.File = slow_listing, lambda _: None, hdf5_file
+    # Before Python 3.12 all objects share one lock for a cached property, which the processes simulated here do not.
+    functools.cached_property.lock = property(lambda _: nullcontext(), lambda *_: None)
     tally = Counter()
     if CATALOGUES:
         header = CATALOGUES.Header
