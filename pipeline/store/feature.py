@@ -346,8 +346,9 @@ class Feature:
     def texts_at(self, dataset: str, positions: np.ndarray) -> list[str]:
         """Return the texts that one of `TEXT_DATASETS` has for the entries at these positions in `entries`."""
         shards = self.shard_bounds.searchsorted(positions, "right") - 1
-        places = zip(shards.tolist(), (positions - self.shard_bounds[shards]).tolist(), strict=True)
-        return [self.shards[shard].texts(dataset)[entry] for shard, entry in places]
+        numbers, entries = shards.tolist(), (positions - self.shard_bounds[shards]).tolist()
+        texts = {shard: self.shards[shard].texts(dataset) for shard in dict.fromkeys(numbers)}
+        return [texts[shard][entry] for shard, entry in zip(numbers, entries, strict=True)]
 
     def _ids_of(self, numbers: np.ndarray) -> list[str]:
         ids = self.texts_at("ids", self.heads[numbers])

@@ -63,7 +63,7 @@ class Metadata:
 
     def names_among(self, videos: Iterable[str]) -> list[str]:
         """Return the columns that these videos have, or had before they were cleared."""
-        return self._names_in(itertools.chain.from_iterable(self.entries_of_ids(videos)))
+        return self._names_in(itertools.chain.from_iterable(self.entries_of_ids(videos))) if self else []
 
     def entries_of_ids(self, videos: Iterable[str]) -> list[list[int]]:
         """Return for each id the numbers of the entries that hold its video's columns, the oldest first."""

@@ -106,8 +106,9 @@ def hide_entries(feature: Feature, positions: np.ndarray, at_least: np.ndarray |
     Each removal keeps its entry's fields and cause of failure, which tell later jobs what was there.
     """
     removals = feature.entries[positions]
+    names = ["ids", "sources"] + ["errors"] * bool((removals["kind"] != Kind.ROWS).any())
+    texts = {name: feature.texts_at(name, positions) for name in names}
     removals["kind"], removals["generation"] = Kind.REMOVED, np.maximum(removals["generation"] + 1, at_least)
-    texts = {name: feature.texts_at(name, positions) for name in ("ids", "sources", "errors")}
     write_records(feature.folder, feature.spec, removals, new_run_name(), **texts)
 
 

@@ -132,7 +132,8 @@ def write_records(
     entries = records.copy()
     for field in ("offset", "count", "first_row", "total_rows", "checksum"):
         entries[field] = 0
-    tables = {name: list(map(to_bytes, texts.get(name, [""] * len(entries)))) for name in TEXT_DATASETS}
+    tables = {name: [b""] * len(entries) for name in TEXT_DATASETS if name != "details"}
+    tables |= {name: list(map(to_bytes, values)) for name, values in texts.items()}
     image, _ = _hdf5_image(spec, {"entries": entries, **tables}, _NO_ROWS)
     publish_shard(folder, EncodedShard(image, image), writer)
 
