@@ -97,7 +97,7 @@ class BucketWorld(simulation.World):
 
     def names_in_folder(self):
         urls = self.in_memory.contents if self.in_memory else [info.url for info in objects.listing(str(self.folder))]
-        return [url.removeprefix(f"{self.folder}/") for url in urls]
+        return [url.removeprefix(f"{self.folder}/") for url in urls if url.startswith(f"{self.folder}/")]
 
 
 def main(first_seed, count, bucket_url=None):
