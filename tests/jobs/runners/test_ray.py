@@ -99,7 +99,7 @@ def test_with_no_shared_folder_a_job_in_s3_survives_a_lost_node_and_a_lost_drive
     shutil.rmtree(tmp_path / "videos")
     network.env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     own_disk = ("mount", "-t", "tmpfs", "tmpfs", tmp_path)
-    arguments = ("extract", f"{bucket}/videos", *BRISK, "--store", f"{bucket}/store", "--ray", HEAD)
+    arguments = ("extract", f"{bucket}/videos", *BRISK[:-1], f"{bucket}/store", "--ray", HEAD)
 
     def watch(code):
         preamble = f"from tests.jobs.watching import *; import json; store = '{bucket}/store'"
