@@ -8,7 +8,7 @@ from framebank.pipeline.formats.trec import is_written_text_run, is_written_xml_
 from framebank.pipeline.store.outputs import OutputKind, begins_with
 
 CSV_HEADINGS = ("topic", "rank", "video", "shot", "score", "start", "end")
-_JSON_KEYS, _OPTIONAL_JSON_KEYS = {"video", "score", "start", "end"}, {"shot", "metadata"}
+_JSON_KEYS, _OPTIONAL_JSON_KEYS = {"video", "score", "start", "end"}, {"shot", "shots", "metadata"}
 
 
 def written_json(path: Path) -> Any:

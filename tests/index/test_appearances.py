@@ -299,3 +299,6 @@ def test_a_hit_over_several_shots_names_them_all(here, capsys):
     for options in ([], ["--format=csv"]):
         app(["locate", "red", "--store=store", "--top=1", *options], standalone_mode=False)
         assert "b to d" in capsys.readouterr().out
+    for text in ("red", "green"):
+        app(["locate", text, "--store=store", "--top=1", "--out=hits.json"], standalone_mode=False)
+    assert framebank.locate("green", "store", top=1)[0].to_json() == json.loads((here / "hits.json").read_text())[0]
