@@ -23,8 +23,8 @@ from framebank.pipeline.formats.cells import values_in
 from framebank.pipeline.formats.conditions import equality
 from framebank.pipeline.formats.where_syntax import quoted
 from framebank.pipeline.sources.stored import newest_place
-from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.videos import digests_of
 
 # Playback opens at a hit's start if the first frame that the model saw of it follows within this time.
 _LEAD_SECONDS = 1.0
@@ -146,7 +146,7 @@ def _notes_on_reranker(service: Service, asked: PageQuery, ranker: Ranker) -> It
 @functools.lru_cache(1)
 def _count_lacked(searched: Feature, ids: frozenset[str] | None, other: Feature) -> tuple[int, int]:
     """Return how many of a feature's videos, or of `ids`, another feature lacks, and how many there are."""
-    digests = searched.id_digests() if ids is None else np.fromiter(map(digest, ids), np.int64)
+    digests = searched.id_digests() if ids is None else digests_of(ids)
     return int(np.isin(digests, other.id_digests(), invert=True).sum()), len(digests)
 
 

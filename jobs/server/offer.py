@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.selection import passing, selected_ids
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.videos import digests_of
 
 log = logging.getLogger("framebank")
 
@@ -96,5 +96,5 @@ class Offer:
         if self._ids is not None:
             names = np.array(list(self._ids), object)
             stored_digests = np.concatenate([np.zeros(0, np.int64), *(feature.id_digests() for feature in features)])
-            stored_ids = names[np.isin(np.fromiter(map(digest, names), np.int64), stored_digests)].tolist()
+            stored_ids = names[np.isin(digests_of(names), stored_digests)].tolist()
         return frozenset(selected_ids(self.store, stored_ids, where or self._where, features, may_be_empty=True) or ())

@@ -13,9 +13,10 @@ import numpy as np
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.sources.shots import AUTO
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.entries import ENTRY, Entry, FileState, digest
+from framebank.pipeline.store.entries import ENTRY, Entry, FileState
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.store import read_label
+from framebank.pipeline.store.videos import digests_of
 
 _FIELDS = ("id_digest", "size", "fingerprint", "sampled", "clip_start", "clip_end", "duration", "shots_digest")
 _RECORD = np.dtype([(name, ENTRY[name]) for name in _FIELDS])
@@ -75,7 +76,7 @@ class Fingerprints:
         return replace(entry, state=state, clip=(clip_start, clip_end), duration=duration, shots_digest=shots_digest)
 
     def _positions(self, ids: Iterable[str]) -> np.ndarray:
-        return positions_in(self._id_digests, np.fromiter(map(digest, ids), np.int64))
+        return positions_in(self._id_digests, digests_of(ids))
 
 
 def _numbers_of(feature: Feature, ids: set[str]) -> np.ndarray:

@@ -63,10 +63,8 @@ class Matcher:
             return self._unless_removed_here(replace(entry, identity=known.identity), bool(stored and not is_same))
         if namesake := self._namesake(entry, sent):
             return self._unless_removed_here(replace(entry, identity=namesake.identity))
-        if removed := self._removed(entry, sent):
-            (self._remarks.restored if self._restore else self._remarks.removed).add(video)
-            if not self._restore:
-                return None
+        if (removed := self._removed(entry, sent)) and not self._takes_back(video):
+            return None
         origin = removed.identity.claimed if removed and removed.identity.id == video else self._new_origin(entry, sent)
         identity = entry.identity._replace(origin=origin)
         return Match(identity, replace(entry, identity=identity))
@@ -107,11 +105,15 @@ class Matcher:
         return found
 
     def _unless_removed_here(self, entry: Entry, replaces: bool = False) -> Match | None:
-        if self._removals.has(entry.identity.origin, scope_of(self.feature)):
-            (self._remarks.restored if self._restore else self._remarks.removed).add(entry.identity.id)
-            if not self._restore:
-                return None
+        is_removed = self._removals.has(entry.identity.origin, scope_of(self.feature))
+        if is_removed and not self._takes_back(entry.identity.id):
+            return None
         return Match(entry.identity, entry, replaces)
+
+    def _takes_back(self, video: str) -> bool:
+        """Tell whether a removed video is restored or passed over, and remark on it."""
+        (self._remarks.restored if self._restore else self._remarks.removed).add(video)
+        return self._restore
 
     def _removed(self, entry: Entry, sent: SentVideo) -> Entry | None:
         """Return the record of a removed video that had this id and may be this video, or that had this file."""

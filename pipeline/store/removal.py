@@ -113,7 +113,7 @@ def _refuse_everything(wanted: set[str], features: list[Feature], tests: Iterabl
 
 def _find(store: Store, wanted: set[str]) -> list[_Found]:
     id_of_digest = {digest(video): video for video in wanted}
-    digests, features, found = digests_of(wanted), list(store.video_features()), []
+    digests, features, found = np.fromiter(id_of_digest, np.int64), list(store.video_features()), []
     stored = np.concatenate([digests[:0], *(f.id_digests() for f in features)])
     origins = np.concatenate([digests[:0], *(f.origins for f in features)])
     for feature in features if wanted else ():

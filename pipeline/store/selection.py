@@ -14,6 +14,7 @@ from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.metadata import Metadata
 from framebank.pipeline.store.ranges import Ranges, row_keys
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.videos import digests_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class Selection:
     def of(cls, feature: Feature, ids: Set[str]) -> "Selection":
         """Look up these video and shot ids, and raise if any is not stored."""
         names, stored_digests = np.array(list(ids), object), feature.id_digests()
-        digests = np.fromiter(map(digest, names), np.int64, len(names))
+        digests = digests_of(names)
         numbers = np.flatnonzero(np.isin(stored_digests, digests))
         shots = frozenset(names[~np.isin(digests, stored_digests[numbers])])
         videos, rows, stored_shots = numbers[:0], numbers[:0], set[str]()
