@@ -16,11 +16,11 @@ from framebank.index.ann.recipe import Projection, with_kind
 from framebank.index.ann.rescoring import Rescorer, RowsChanged
 from framebank.index.scoring.bank import ARRAYS, Bank
 from framebank.index.scoring.exact import Hit, best_hits, merged_hits
+from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.threads import one_torch_thread
 from framebank.index.scoring.windows import unit_length
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
-from framebank.pipeline.store.selection import Selection
 
 TUNED_TOP = 100
 _QUERIES_AT_ONCE = 256

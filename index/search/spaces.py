@@ -14,13 +14,13 @@ from framebank.extractors.resize import resize
 from framebank.index.scoring.bank import VERSION, Bank, bank_embeddings
 from framebank.index.scoring.checks import NARROW_SHARE
 from framebank.index.scoring.exact import Hit, Key, best_hits, score_table, with_spans
+from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.windows import PENALISED_POOLS, unit_length
 from framebank.pipeline.encoders import Encoder, has_text_side, text_side_of, vector_dim
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.paths import StorePath
-from framebank.pipeline.store.selection import Selection
 from framebank.pipeline.store.shot_rows import blocks_by_key
 from framebank.pipeline.store.store import DERIVED, Store
 

@@ -5,11 +5,11 @@ import numpy as np
 from framebank.index.ann.files import Contents, Effort, Manifest
 from framebank.index.ann.searcher import BaseSearcher, live_numbers
 from framebank.index.scoring.exact import Hit, merged_hits
+from framebank.index.scoring.selection import Selection
 from framebank.jobs.spread.placement import PartsUnavailable
 from framebank.jobs.spread.shares import Shares
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
-from framebank.pipeline.store.selection import Selection
 
 
 class SpreadSearcher(BaseSearcher):

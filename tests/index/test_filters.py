@@ -8,9 +8,9 @@ import pytest
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.ann import building, probing, recipe, searcher
+from framebank.index.scoring.selection import Selection
 from framebank.index.search.library import Library
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.selection import Selection
 from framebank.pipeline.store.store import Store
 from tests.stores import fill, scenes
 
