@@ -1,6 +1,6 @@
 """Finding the videos that have a scene like a given one.
 
-Each function and method here returns a row for each scene: the numbers of `NEIGHBOURS` videos, the nearest first.
+Each method here returns a row for each scene: the numbers of `NEIGHBOURS` videos, the nearest first.
 They may repeat, and -1 fills up.
 """
 
@@ -9,33 +9,16 @@ import math
 import faiss
 import numpy as np
 
-from framebank.index.ann.files import Effort
-from framebank.index.ann.searcher import BaseSearcher
 from framebank.index.duplicates.alignment import MIN_COSINE
-from framebank.pipeline.store.feature import Feature
 
 NEIGHBOURS = 12
 _KEPT_DIM = 128
 _LINKS = 16
 _SEARCH_BREADTH = 48
 _SCENES_AT_ONCE = 1024
-_RESCORED = 64
 # Squared distances, which between unit vectors are 2 - 2 x the cosine.
 _FARTHEST = 2 - 2 * MIN_COSINE
 _SAME_PICTURE = 0.02
-
-
-def from_index(searcher: BaseSearcher, feature: Feature, scenes: np.ndarray) -> np.ndarray:
-    """Ask the index that `framebank index` built. One more hit is asked for, since a scene finds itself."""
-    effort = Effort(searcher.manifest.efforts["picture"].lists, _RESCORED, math.nan)
-    found = np.full((len(scenes), NEIGHBOURS + 1), -1)
-    for first in range(0, len(scenes), _SCENES_AT_ONCE):
-        all_hits = searcher.indexed_hits(scenes[first : first + _SCENES_AT_ONCE], "picture", NEIGHBOURS + 1, effort)
-        number_of = {video: feature.number_of(video) for video in {hit.video for hits in all_hits for hit in hits}}
-        for row, hits in enumerate(all_hits, first):
-            numbers = [number for hit in hits if (number := number_of[hit.video]) is not None]
-            found[row, : len(numbers)] = numbers
-    return found
 
 
 class SceneGraph:

@@ -8,7 +8,8 @@ import numpy as np
 
 from framebank.index.ann.searcher import BaseSearcher
 from framebank.index.duplicates.alignment import Stretch, shared_stretch
-from framebank.index.duplicates.neighbours import NEIGHBOURS, SceneGraph, from_index
+from framebank.index.duplicates.indexed import from_index
+from framebank.index.duplicates.neighbours import NEIGHBOURS, SceneGraph
 from framebank.index.duplicates.tracks import Track, tracks_of
 from framebank.pipeline.encoders import vector_dim
 from framebank.pipeline.store.feature import Feature
