@@ -13,7 +13,7 @@ import framebank
 from benchmarks import workloads
 from framebank.pipeline.sources.listing import Sources
 from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 from tests.buckets import FileServer, Proxy, aws_environment
 from tests.videos import write_video

@@ -17,7 +17,7 @@ from benchmarks import workloads
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.listing import Sources
 from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 from tests.videos import write_video
 

@@ -21,7 +21,7 @@ import numpy as np
 import framebank
 from benchmarks.workloads import DATA
 from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.store import Label, Store
 
 _LOGO = "drawtext=text='CHANNEL 7':fontsize=22:fontcolor=white@0.8:x=w-tw-8:y=8"

@@ -22,7 +22,7 @@ from framebank.pipeline.store.compaction import compact, tidy
 from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest, next_generation
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.leftovers import head_hints
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import DERIVED, Label, Store
 

@@ -32,7 +32,7 @@ from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.paths import StrPath, bucket_path, require_writable
 from framebank.pipeline.store.remarks import Remarks
 from framebank.pipeline.store.settling import settle
-from framebank.pipeline.store.shard import EncodedShard, encode_shard, publish_shard
+from framebank.pipeline.store.shard_writing import EncodedShard, encode_shard, publish_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 

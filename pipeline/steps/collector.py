@@ -12,7 +12,7 @@ import numpy as np
 from framebank.pipeline.steps.messages import Committed, Event, Failed, Setup
 from framebank.pipeline.steps.sampling import RowPlan
 from framebank.pipeline.store.entries import Entry, Rows
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 
 _COMMIT_BYTES = 64 << 20
 

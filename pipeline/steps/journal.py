@@ -9,7 +9,7 @@ from collections import defaultdict
 from framebank.pipeline.steps.task import Task
 from framebank.pipeline.store.entries import Entry, Kind
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Label, Store
 

@@ -35,7 +35,8 @@ from framebank.pipeline.store.listing import announce_deletions, writer_outranki
 from framebank.pipeline.store.paths import StorePath, StrPath
 from framebank.pipeline.store.receipts import update_receipts
 from framebank.pipeline.store.settling import settle
-from framebank.pipeline.store.shard import RECEIPTS, Shard, receipt_path, write_shard
+from framebank.pipeline.store.shard import RECEIPTS, Shard, receipt_path
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 
 SHARD_BYTES = 128 << 20

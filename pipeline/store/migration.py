@@ -15,7 +15,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.receipts import lost_entries
 from framebank.pipeline.store.removals import WHOLE_STORE, record_key, record_removals
-from framebank.pipeline.store.shard import entry_table, write_shard
+from framebank.pipeline.store.shard_writing import entry_table, write_shard
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import RUNS, Store
 from framebank.pipeline.store.videos import digests_of, origins_of

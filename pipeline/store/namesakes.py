@@ -16,7 +16,7 @@ from framebank.pipeline.store.feature import Feature, distinguished
 from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.metadata import Metadata, alias_entry
 from framebank.pipeline.store.reconciling import keys_with_two_values, rename
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import COLUMNS, FeatureSpec
 from framebank.pipeline.store.store import Label, Store
 

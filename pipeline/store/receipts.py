@@ -13,7 +13,8 @@ from framebank.pipeline.store.catalogue import Catalogue
 from framebank.pipeline.store.entries import Entry, Kind
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
-from framebank.pipeline.store.shard import RECEIPT_SUFFIX, RECEIPTS, DamagedShard, Shard, receipt_path, write_shard
+from framebank.pipeline.store.shard import RECEIPT_SUFFIX, RECEIPTS, DamagedShard, Shard, receipt_path
+from framebank.pipeline.store.shard_writing import write_receipt, write_shard
 from framebank.pipeline.store.store import Store
 
 
@@ -71,7 +72,7 @@ def update_receipts(feature: Feature) -> None:
     for shard in feature.shards:
         if shard.path.name not in receipted:
             with suppress(FileNotFoundError):
-                shard.write_receipt()
+                write_receipt(shard)
     for missing in missing_shards(feature):
         if not missing.lost and not missing.has_damaged_receipt:
             receipt_path(missing.path).delete()

@@ -14,7 +14,7 @@ from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.entries import Entry, Identity, Kind
 from framebank.pipeline.store.feature import Feature, distinguished, some_of
 from framebank.pipeline.store.listing import new_run_name
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")

@@ -29,7 +29,7 @@ from framebank.pipeline.store.removals import (
 )
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.settling import settle
-from framebank.pipeline.store.shard import entry_table, write_shard
+from framebank.pipeline.store.shard_writing import entry_table, write_shard
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.videos import digests_of
 

@@ -14,7 +14,7 @@ from framebank.pipeline.store.entries import Entry, Kind, digest
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.metadata import Metadata
-from framebank.pipeline.store.shard import write_records
+from framebank.pipeline.store.shard_writing import write_records
 from framebank.pipeline.store.spec import REMOVALS
 from framebank.pipeline.store.store import Label, Store
 

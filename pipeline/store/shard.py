@@ -1,4 +1,4 @@
-"""Writing one HDF5 shard, and reading it with every byte checked. docs/store.md has the format."""
+"""Reading one HDF5 shard with every byte checked. docs/store.md has the format."""
 
 import errno
 import functools
@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import h5py
@@ -23,9 +23,7 @@ from framebank.pipeline.store.entries import (
     Kind,
     Rows,
     digest,
-    to_bytes,
 )
-from framebank.pipeline.store.listing import new_shard_name
 from framebank.pipeline.store.paths import StorePath
 from framebank.pipeline.store.spec import FeatureSpec
 
@@ -36,7 +34,6 @@ TEXT_DATASETS = ("ids", "sources", "errors", "metadata", "details")
 # Format 1 lacks both, and a later shard leaves out `details` if no entry has any.
 _OPTIONAL_TEXTS = ("metadata", "details")
 ROW_DATASETS = {"features": "<f2", "start": "<f8", "end": "<f8"}
-_NO_ROWS = Rows(np.zeros((0, 0), "<f2"), np.zeros(0), np.zeros(0))
 _RETRY_AFTER_SECONDS = (0.05, 0.5, 2.0)
 _BYTES_PER_ENTRY = 400
 HDF5_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
@@ -52,13 +49,6 @@ class DamagedShard(FramebankError):
         super().__init__(
             f"{path}: the shard is damaged ({cause}). Move it out of the store; extract then restores its videos"
         )
-
-
-class EncodedShard(NamedTuple):
-    """The bytes of a shard and of its receipt, which is the same file without the rows."""
-
-    shard: bytes
-    receipt: bytes
 
 
 class Layout(NamedTuple):
@@ -83,102 +73,14 @@ class Header(NamedTuple):
     layout: Layout
 
 
-def write_shard(folder: StorePath, spec: FeatureSpec, entries: Sequence[Entry], writer: str) -> StorePath:
-    """Commit entries to a feature as one new shard, whose name begins with `writer`."""
-    return publish_shard(folder, encode_shard(spec, entries), writer)
-
-
-def publish_shard(folder: StorePath, encoded: EncodedShard, writer: str) -> StorePath:
-    """Write a shard and then its receipt, so that a receipt proves that its shard was committed."""
-    path = folder / new_shard_name(writer)
-    path.publish(encoded.shard)
-    receipt_path(path).publish(encoded.receipt)
-    return path
-
-
 def receipt_path(shard_path: P) -> P:
     return shard_path.parent / RECEIPTS / (shard_path.name.removesuffix(".h5") + RECEIPT_SUFFIX)
-
-
-def encode_shard(spec: FeatureSpec, entries: Sequence[Entry]) -> EncodedShard:
-    parts = [entry.rows for entry in entries if entry.rows is not None]
-    rows = Rows.joined(parts) if parts else _NO_ROWS
-    if rows.features.dtype != np.float16 or not np.isfinite(rows.features).all():
-        raise ValueError("rows must be finite fp16")
-    tables: dict[str, Any] = {
-        "entries": entry_table(entries),
-        "ids": [to_bytes(entry.identity.id) for entry in entries],
-        "sources": [to_bytes(entry.source) for entry in entries],
-        "errors": [to_bytes(entry.error.replace("\0", "")) for entry in entries],
-        "metadata": [to_bytes(entry.metadata) for entry in entries],
-    }
-    if any(entry.details for entry in entries):
-        tables["details"] = [to_bytes(entry.details) for entry in entries]
-    if rows.shots is not None:
-        shot_ids, shot_of_row = np.unique(rows.shots, return_inverse=True)
-        tables |= {"shot_ids": [to_bytes(name) for name in shot_ids], "shot": shot_of_row.astype("<i4")}
-        tables["row_sums"] = _row_sums(rows)
-    shard, layout = _hdf5_image(spec, tables, rows)
-    return EncodedShard(shard, _hdf5_image(spec, tables, _NO_ROWS, layout)[0] if parts else shard)
-
-
-def write_records(
-    folder: StorePath, spec: FeatureSpec, records: np.ndarray, writer: str, **texts: Iterable[str]
-) -> None:
-    """Commit records of `ENTRY` without their rows, and without making an `Entry` of each.
-
-    `texts` has a text for each record, by the name of one of `TEXT_DATASETS`.
-    """
-    entries = records.copy()
-    for field in ("offset", "count", "first_row", "total_rows", "checksum"):
-        entries[field] = 0
-    tables = {name: [b""] * len(entries) for name in TEXT_DATASETS if name != "details"}
-    tables |= {name: list(map(to_bytes, values)) for name, values in texts.items()}
-    image, _ = _hdf5_image(spec, {"entries": entries, **tables}, _NO_ROWS)
-    publish_shard(folder, EncodedShard(image, image), writer)
 
 
 def _row_sums(rows: Rows) -> np.ndarray:
     """Sum each row's values and times as 16-bit words, to notice damage where it is read without its entry."""
     words = (np.ascontiguousarray(values, dtype) for values, dtype in zip(rows, ROW_DATASETS.values(), strict=False))
     return np.sum([values.view("<u2").reshape(len(values), -1).sum(1, "<u4") for values in words], 0, "<u4")
-
-
-def _hdf5_image(
-    spec: FeatureSpec, tables: dict[str, Any], rows: Rows, shard_layout: Layout | None = None
-) -> tuple[bytes, Layout]:
-    # Built in memory: HDF5 cannot recover from a failed write, and may then crash the process.
-    image = io.BytesIO()
-    with h5py.File(image, "w") as file:
-        file.attrs["format_version"] = FORMAT_VERSION
-        file.attrs["spec"] = spec.to_json()
-        file.attrs["checksums"] = json.dumps({name: _checksum(values) for name, values in tables.items()})
-        if shard_layout:
-            file.attrs["shard_layout"] = json.dumps(shard_layout._asdict())
-        for name, values in tables.items():
-            file.create_dataset(name, data=values, dtype=h5py.string_dtype() if type(values) is list else None)
-        for (name, dtype), values in zip(ROW_DATASETS.items(), rows, strict=False):
-            file.create_dataset(name, data=values, dtype=dtype)
-        layout = Layout.of(file)
-    return image.getvalue(), layout
-
-
-def entry_table(entries: Sequence[Entry]) -> np.ndarray:
-    records, offset = [], 0
-    for entry in entries:
-        count, checksum = (len(entry.rows.start), entry.rows.checksum()) if entry.rows else (0, 0)
-        state = entry.state
-        records.append(
-            (
-                *(entry.kind, entry.generation, entry.identity.origin, entry.identity.claimed),
-                *(digest(entry.identity.id), digest(entry.source), *entry.clip),
-                *(state.size, state.mtime_ns, state.fingerprint, state.stamp),
-                *(entry.shots_digest, entry.duration, offset, count, entry.first_row, entry.total_rows, checksum),
-                state.sampled,
-            )
-        )
-        offset += count
-    return np.array(records, ENTRY)
 
 
 def _from_format_1(stored: np.ndarray) -> np.ndarray:
@@ -190,7 +92,7 @@ def _from_format_1(stored: np.ndarray) -> np.ndarray:
     return entries
 
 
-def _checksum(values: np.ndarray | list[bytes]) -> int:
+def table_checksum(values: np.ndarray | list[bytes]) -> int:
     return digest(b"\0".join(values) if isinstance(values, list) else values.tobytes())
 
 
@@ -251,7 +153,7 @@ class Shard:
     def forget_texts(self) -> None:
         """Free the texts, and which shot each row is of. They are read again when they are next needed."""
         self._texts = {}
-        vars(self).pop("_shot_of_row", None)
+        vars(self).pop("shot_of_row", None)
 
     def rows(self, entries: np.ndarray) -> list[Rows]:
         """Return the rows of these of its entries, checked against their checksums."""
@@ -308,21 +210,11 @@ class Shard:
             self.texts("details")[number],
         )
 
-    def write_receipt(self) -> None:
-        """Write the receipt of a shard that has none: one of format 1, or one whose writer was killed."""
-        has_shots = self.spec.shots and self.row_count
-        names = (*TEXT_DATASETS, "shot_ids") if has_shots else TEXT_DATASETS
-        tables: dict[str, Any] = {name: [to_bytes(text) for text in self.texts(name)] for name in names}
-        tables |= {"entries": self.entries, "shot": self._shot_of_row} if has_shots else {"entries": self.entries}
-        if has_shots and len(self._stored_row_sums):
-            tables["row_sums"] = self._stored_row_sums
-        receipt_path(self.path).publish(_hdf5_image(self.spec, tables, _NO_ROWS, self.layout)[0])
-
     def origins_with(self, shots: set[str]) -> np.ndarray:
         """Return the origins of the entries that hold rows of these shots."""
         is_wanted = np.fromiter(map(shots.__contains__, self.texts("shot_ids")), bool)
         holding = self.entries[self.entries["count"] > 0]
-        rows = np.flatnonzero(is_wanted[self._shot_of_row])
+        rows = np.flatnonzero(is_wanted[self.shot_of_row])
         return np.unique(holding["origin"][holding["offset"].searchsorted(rows, "right") - 1])
 
     def unchecked(self, datasets: Sequence[str], runs: Sequence[Sequence[int]]) -> list[bytes]:
@@ -344,10 +236,10 @@ class Shard:
         return self._read(read)
 
     def shots_at(self, rows: np.ndarray | slice) -> np.ndarray:
-        return self.texts("shot_ids")[self._shot_of_row[rows]]
+        return self.texts("shot_ids")[self.shot_of_row[rows]]
 
     @functools.cached_property
-    def _shot_of_row(self) -> np.ndarray:
+    def shot_of_row(self) -> np.ndarray:
         return self._numbers("shot")
 
     @functools.cached_property
@@ -384,7 +276,7 @@ class Shard:
         raise DamagedShard(self.path, "it is cut short")
 
     def _checked(self, file: h5py.File, name: str, values: Any) -> Any:
-        if _checksum(values) != json.loads(file.attrs["checksums"])[name]:
+        if table_checksum(values) != json.loads(file.attrs["checksums"])[name]:
             raise DamagedShard(self.path, f"its {name} do not match their checksum")
         return values
 

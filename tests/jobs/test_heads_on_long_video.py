@@ -11,7 +11,7 @@ from framebank.heads.retrieval.loading import load_head
 from framebank.index.search import head_rows, head_space
 from framebank.index.search.library import Library
 from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 from tests.heads.world import PLAIN_START, WORDS, captioned

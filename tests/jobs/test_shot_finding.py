@@ -11,7 +11,7 @@ from PIL import Image
 import framebank
 from framebank.pipeline.steps import scanning
 from framebank.pipeline.steps.shot_finding import ShotFinding
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 from tests.scenes import view, write_cuts
 from tests.videos import write_colours, write_video

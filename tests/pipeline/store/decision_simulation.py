@@ -30,7 +30,7 @@ from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.shots import shots_digest
 from framebank.pipeline.steps.step import Step
 from framebank.pipeline.store.entries import Entry, Kind, Rows
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
 

@@ -34,7 +34,7 @@ import framebank
 from framebank.errors import FramebankError
 from framebank.pipeline.store import compaction
 from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 
