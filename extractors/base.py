@@ -123,6 +123,8 @@ class Extractor(ABC):
     has_int16: bool = False
     """Whether it can run its linear layers in int16, which is then the default wherever that is the fastest."""
     has_int8: bool = False
+    keeps_texts_apart: bool = False
+    """Whether `encode_text` on a CPU gives a text the same bits in any batch. If not, it gets one text at a time."""
     first_word: int = 1
     """The position of a text's first word among its tokens."""
 
@@ -134,6 +136,8 @@ class Extractor(ABC):
 
         self.notices: list[str] = []
         """What the user should hear once, however many workers load the model."""
+        # Even where fp32 is the faster for pictures, since texts in fp32 must run one at a time.
+        self.texts_in_int16 = device.type == "cpu" and precision != "fp32" and int16.instruction_set() is not None
         is_auto = precision == "auto"
         if precision == "auto" and device.type == "cpu":
             precision = "int16" if self.has_int16 and int16.beats_fp32() else "fp32"

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors import int16
 from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Checkpoint, Extractor, Preprocess
 from framebank.extractors.clip_text import ClipText, residual_block
 from framebank.extractors.layers import Affine
@@ -58,6 +57,7 @@ class Clip(Extractor):
 
     half_is_safe = True
     has_int16 = has_int8 = True
+    keeps_texts_apart = True
     resize_before_crop: int | None = None
     text_tokens = 77
 
@@ -95,9 +95,8 @@ class Clip(Extractor):
     @functools.cached_property
     def text_tower(self) -> ClipText:
         """Load the text encoder on first use."""
-        is_int16 = self.device.type == "cpu" and self.precision != "fp32" and int16.beats_fp32()
         with loading(self.checkpoint.card.name, self.checkpoint.path):
-            return self._load_text_tower("int16" if is_int16 else "fp32")
+            return self._load_text_tower()
 
     @functools.cached_property
     def _image_encoder(self) -> _ClipImageEncoder:
@@ -107,9 +106,9 @@ class Clip(Extractor):
             depth = count_of(state, "transformer.resblocks.")
             return _ClipImageEncoder(self, TensorReader(state), heads, depth, quick_gelu)
 
-    def _load_text_tower(self, batch_precision: str) -> ClipText:
+    def _load_text_tower(self) -> ClipText:
         state = renamed(self._state(), [], discard=r"^visual\.|^logit_scale$")
-        return ClipText(state, self.text_tokens, self.device, batch_precision)
+        return ClipText(state, self.text_tokens, self.device, self.texts_in_int16)
 
     def _preprocess_for(self, side: int) -> Preprocess:
         return Preprocess((side, side), self.resize_before_crop or side, "bicubic", CLIP_MEAN, CLIP_STD)

@@ -14,12 +14,12 @@ import torch
 from framebank.extractors import clip_tokenizer
 from framebank.extractors.layers import Affine
 from framebank.extractors.state import State, count_of
-from framebank.extractors.text_tower import Block, TextBlockWeights, TextShape, TextTower
+from framebank.extractors.text_tower import TextBlockWeights, TextShape, TextTower, Transformer
 from framebank.extractors.vit import BlockWeights, TensorReader
 
 log = logging.getLogger("framebank")
 
-# Attention over a tree costs the square of its size.
+# In torch, attention over a tree costs the square of its size.
 _TREE_TOKENS = 192
 _HEAD_WIDTH = 64
 
@@ -45,6 +45,13 @@ def _with_separate_projections(block: BlockWeights) -> TextBlockWeights:
 TokenIds = tuple[int, ...]
 
 
+def add_branch(nodes: dict[TokenIds, int], sequence: TokenIds) -> dict[TokenIds, int]:
+    """Number those of a sequence's prefixes that a tree lacks, and return the tree."""
+    for length in range(1, len(sequence) + 1):
+        nodes.setdefault(sequence[:length], len(nodes))
+    return nodes
+
+
 class Vocabulary(NamedTuple):
     """How a text is split into tokens, and the two tokens that enclose it."""
 
@@ -64,7 +71,7 @@ class ClipText(TextTower):
         state: State,
         max_tokens: int,
         device: torch.device,
-        batch_precision: str,
+        in_int16: bool,
         shape: TextShape | None = None,
         vocabulary: Vocabulary = _OPENAI_VOCABULARY,
     ) -> None:
@@ -77,7 +84,7 @@ class ClipText(TextTower):
         blocks = (_with_separate_projections(residual_block(tensors, number)) for number in range(depth))
         projection = tensors["text_projection"].T
         head = Affine(projection, torch.zeros(len(projection)))
-        super().__init__(shape, blocks, tensors.affine("ln_final"), head, device, batch_precision)
+        super().__init__(shape, blocks, tensors.affine("ln_final"), head, device, in_int16)
         tensors.check_all_read()
 
     def encode(
@@ -88,30 +95,24 @@ class ClipText(TextTower):
         With `contexts`, the learned vectors `contexts[context_indices[n]]` come before the words of text n.
         """
         needs_gradients = contexts is not None and contexts.requires_grad and torch.is_grad_enabled()
-        return self._encode_with(self._blocks_for(len(texts), needs_gradients), texts, contexts, context_indices)
-
-    def _encode_with(
-        self,
-        blocks: Sequence[Block],
-        texts: Sequence[str],
-        contexts: torch.Tensor | None = None,
-        context_indices: Sequence[int] = (),
-    ) -> torch.Tensor:
         context_length = 0 if contexts is None else contexts.shape[1]
         sequences = self._tokenized(texts, context_length, context_indices or [0] * len(texts))
+        transformer, tree_tokens = self._plan(needs_gradients, _TREE_TOKENS)
         vectors: dict[TokenIds, torch.Tensor] = {}
         # Sorting puts sequences with a common start into the same tree.
         waiting = sorted(set(sequences), reverse=True)
         while waiting:
             nodes: dict[TokenIds, int] = {}
             leaves = []
-            while waiting and len(nodes) < _TREE_TOKENS:
-                sequence = waiting.pop()
-                leaves.append(sequence)
-                for length in range(1, len(sequence) + 1):
-                    nodes.setdefault(sequence[:length], len(nodes))
-            vectors.update(zip(leaves, self._leaf_vectors(blocks, nodes, leaves, contexts), strict=True))
+            while waiting and len(nodes) < tree_tokens:
+                leaves.append(waiting.pop())
+                add_branch(nodes, leaves[-1])
+            vectors.update(zip(leaves, self._leaf_vectors(transformer, nodes, leaves, contexts), strict=True))
         return torch.stack([vectors[sequence] for sequence in sequences])
+
+    def _test_vector(self, transformer: Transformer, text: str) -> torch.Tensor:
+        leaves = self._tokenized([text], 0, [0])
+        return self._leaf_vectors(transformer, add_branch({}, leaves[0]), leaves, None)
 
     def token_ids(self, text: str) -> list[int]:
         """Return the tokens of a text that there is room for, without the start and end tokens."""
@@ -132,7 +133,11 @@ class ClipText(TextTower):
         return sequences
 
     def _leaf_vectors(
-        self, blocks: Sequence[Block], nodes: dict[TokenIds, int], leaves: list[TokenIds], contexts: torch.Tensor | None
+        self,
+        transformer: Transformer,
+        nodes: dict[TokenIds, int],
+        leaves: list[TokenIds],
+        contexts: torch.Tensor | None,
     ) -> torch.Tensor:
         """Return the vectors of a tree's leaves. `nodes` numbers every prefix of the leaves, parents first."""
         # A node attends to itself and to all that its parent attends to.
@@ -146,5 +151,4 @@ class ClipText(TextTower):
             learned = contexts.flatten(0, 1)[(ids - len(self.words)).clamp_min(0)]
             tokens = torch.where(ids[:, None] >= len(self.words), learned, tokens)
         tokens = tokens + self._positions[depths]
-        mask = torch.from_numpy(attends_to).to(self.device)
-        return self._forward(blocks, tokens[None], [nodes[leaf] for leaf in leaves], mask)
+        return transformer(tokens[None], [nodes[leaf] for leaf in leaves], attends_to)

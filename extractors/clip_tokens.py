@@ -21,11 +21,11 @@ class ClipTokens(ClipText):
         self.projection: np.ndarray = state["text_projection"].float().numpy()
         """It turns the last token's state into the text's embedding."""
         state["text_projection"] = torch.eye(len(self.projection))
-        super().__init__(state, model.text_tokens, model.device, model.text_tower.batch_precision)
+        super().__init__(state, model.text_tokens, model.device, model.texts_in_int16)
 
     def states(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         """Yield for each text its float32 tokens x width, from the start token to the end token."""
-        blocks = self._blocks_for(len(texts), needs_gradients=False)
+        transformer = self._packed or self._plain
         sequences = self._tokenized(texts, 0, [0] * len(texts))
         for first in range(0, len(sequences), _TEXTS_PER_TREE):
             # Attention is causal, so a token's state is the vector of the prefix that ends with it.
@@ -35,5 +35,5 @@ class ClipTokens(ClipText):
             ]
             distinct = dict.fromkeys(prefix for text_prefixes in prefixes for prefix in text_prefixes)
             nodes = {prefix: number for number, prefix in enumerate(distinct)}
-            states = self._leaf_vectors(blocks, nodes, list(nodes), None).float().cpu().numpy()
+            states = self._leaf_vectors(transformer, nodes, list(nodes), None).float().cpu().numpy()
             yield from (states[[nodes[prefix] for prefix in text_prefixes]] for text_prefixes in prefixes)

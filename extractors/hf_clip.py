@@ -43,11 +43,11 @@ class HfClip(Clip):
     def _vision_state(self) -> State:
         return _side_state(self.checkpoint, "vision_model.", "visual_projection.weight", "proj")
 
-    def _load_text_tower(self, batch_precision: str) -> ClipText:
-        return text_tower_of(self.checkpoint, self.device, batch_precision)
+    def _load_text_tower(self) -> ClipText:
+        return text_tower_of(self.checkpoint, self.device, self.texts_in_int16)
 
 
-def text_tower_of(checkpoint: Checkpoint, device: torch.device, batch_precision: str) -> ClipText:
+def text_tower_of(checkpoint: Checkpoint, device: torch.device, in_int16: bool) -> ClipText:
     """Load the text side of a `CLIPModel` or an `XCLIPModel`."""
     config = _side_config(checkpoint, "text")
     state = _side_state(checkpoint, "text_model.", "text_projection.weight", "text_projection")
@@ -63,7 +63,7 @@ def text_tower_of(checkpoint: Checkpoint, device: torch.device, batch_precision:
 
     vocabulary = Vocabulary(token_ids, *tokenizer.encode("").ids)
     shape = TextShape(config["num_attention_heads"], config["layer_norm_eps"], config["hidden_act"])
-    return ClipText(state, len(state["positional_embedding"]), device, batch_precision, shape, vocabulary)
+    return ClipText(state, len(state["positional_embedding"]), device, in_int16, shape, vocabulary)
 
 
 def _side_config(checkpoint: Checkpoint, side: str) -> dict[str, Any]:

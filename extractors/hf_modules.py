@@ -105,6 +105,8 @@ class XClip(_TransformersModel):
     would need all patches in the store and a pass of the model over all of them for each query.
     """
 
+    keeps_texts_apart = True
+
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         super().__init__(checkpoint, device, precision)
         config = config_of(checkpoint)
@@ -130,7 +132,7 @@ class XClip(_TransformersModel):
     def text_tower(self) -> ClipText:
         """Load the text encoder on first use."""
         with loading(self.checkpoint.card.name, self.checkpoint.path):
-            return text_tower_of(self.checkpoint, self.device, "int16" if self.precision == "int16" else "fp32")
+            return text_tower_of(self.checkpoint, self.device, self.texts_in_int16)
 
 
 def _base_model(settings: dict[str, Any], state: State) -> Any:

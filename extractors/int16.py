@@ -35,8 +35,7 @@ NOT_BUILT = "the int16 kernel was not built; install a C compiler with OpenMP, s
 # A layer's error is typically 1.4e-4 of its output. This bound is bf16's rounding step.
 _MAX_RELATIVE_ERROR = 4e-3
 _CHECKED_TOKENS = 16
-# For fewer tokens than this, fp32 is done before the weights would be packed.
-_FEW_TOKENS = 80
+_ABSENT = np.zeros(0, np.float32)
 
 
 @functools.cache
@@ -62,12 +61,19 @@ def _floats(tensor: torch.Tensor) -> np.ndarray:
 
 
 class PackedLayer:
-    """A layer in the kernel's layout: in int16, or in int8 if `weight` has int8 levels and their `scales` are given."""
+    """A layer in the kernel's layout: in int16, or in int8 if `weight` has int8 levels and their `scales` are given.
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor, scales: torch.Tensor | None = None) -> None:
+    `norm` is the scale and shift of the LayerNorm that a call's `norm_eps` asks for.
+    """
+
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor, scales: torch.Tensor | None = None, norm: Affine | None = None
+    ) -> None:
         matrix = _floats(weight) if scales is None else weight.contiguous().numpy()
-        row_scales = np.zeros(0, np.float32) if scales is None else _floats(scales)
-        self._layer = kernel.pack(matrix, _floats(bias), row_scales, str(instruction_set()), torch.get_num_threads())
+        row_scales = _ABSENT if scales is None else _floats(scales)
+        norm_rows = _ABSENT if norm is None else np.stack([_floats(norm.weight), _floats(norm.bias)])
+        threads = torch.get_num_threads()
+        self._layer = kernel.pack(matrix, _floats(bias), row_scales, str(instruction_set()), threads, norm_rows)
         self._outputs, self._inputs = weight.shape
 
     def __call__(
@@ -85,17 +91,47 @@ class PackedLayer:
             raise ValueError(f"the layer takes {self._inputs} inputs, not {tokens.shape[-1]}")
         adds_in_kernel = add_to is not None and add_to.is_contiguous() and add_to.dtype == torch.float32
         out = add_to if add_to is not None and adds_in_kernel else torch.empty(shape, dtype=torch.float32)
-        eps = -1.0 if norm_eps is None else norm_eps
-        options = (adds_in_kernel, ACTIVATIONS.index(activation), eps, fixed_step, floor, torch.get_num_threads())
-        kernel.apply(self._layer, _floats(tokens), out.numpy(), *options)
+        self.on_arrays(_floats(tokens), out.numpy(), activation, norm_eps, adds_in_kernel, fixed_step, floor)
         return out if add_to is None or adds_in_kernel else add_to.add_(out)
+
+    def on_arrays(
+        self,
+        tokens: np.ndarray,
+        out: np.ndarray | None = None,
+        activation: Activation = "none",
+        norm_eps: float | None = None,
+        adds: bool = False,
+        fixed_step: float = 0,
+        floor: float = 0,
+    ) -> np.ndarray:
+        """Write or add the outputs to `out`, or to a new array. For a few tokens, tensors would cost a tenth more."""
+        out = np.empty((len(tokens), self._outputs), np.float32) if out is None else out
+        eps = -1.0 if norm_eps is None else norm_eps
+        options = (adds, ACTIVATIONS.index(activation), eps, fixed_step, floor, torch.get_num_threads())
+        kernel.apply(self._layer, tokens, out, *options)
+        return out
+
+
+class Attention:
+    """The kernel's attention, in which a query sees the tokens that are true in its row of `mask`."""
+
+    def __init__(self, mask: np.ndarray, heads: int) -> None:
+        self._seen = np.flatnonzero(mask) % mask.shape[1]
+        self._bounds = np.concatenate([[0], np.count_nonzero(mask, axis=1).cumsum()])
+        self._heads = heads
+
+    def __call__(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return the queries' results. All arrays are float32 tokens x channels, with the heads side by side."""
+        out = np.empty_like(queries)
+        kernel.attend(queries, keys, values, self._seen, self._bounds, out, self._heads, torch.get_num_threads())
+        return out
 
 
 class Linear:
     """A linear layer and an activation, after a LayerNorm without scale or shift if `norm_eps` is given.
 
     Its first call packs the weights, and checks the kernel against fp32 on that call's tokens. A layer that fails the
-    check stays in fp32. With `keeps_fp32` it also uses fp32 for gradients and for a few tokens, such as one query's.
+    check stays in fp32. With `keeps_fp32` it also uses fp32 for gradients.
     """
 
     def __init__(
@@ -111,8 +147,7 @@ class Linear:
 
     def __call__(self, tokens: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
         """Return the outputs in fp32, or add them to `add_to` in place and return that."""
-        is_few = tokens.numel() < _FEW_TOKENS * tokens.shape[-1]
-        if not (self._keeps_fp32 and (is_few or tokens.requires_grad)):
+        if not (self._keeps_fp32 and tokens.requires_grad):
             with self._checking:
                 if not self._is_checked:
                     self._pack_and_check(tokens)

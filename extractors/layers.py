@@ -18,10 +18,10 @@ from framebank.extractors.cpu import cpu_has, cpu_has_bf16
 
 log = logging.getLogger("framebank")
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 Library = Literal["torch", "mkl", "onednn"]
-# The name and the algorithm by which oneDNN knows each activation.
+# The name and the algorithm by which oneDNN knows each activation. `Linear` is given QuickGELU folded into SiLU.
 ONEDNN_ACTIVATIONS: dict[Activation, tuple[str, str]] = {
     "none": ("none", ""),
     "silu": ("swish", ""),
@@ -30,6 +30,7 @@ ONEDNN_ACTIVATIONS: dict[Activation, tuple[str, str]] = {
 }
 # The tokens in a batch on a CPU. With this many, the activations stay in cache.
 CPU_TOKENS = 400
+QUICK_GELU_SLOPE = 1.702
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,8 @@ def activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
         return values
     if activation == "silu":
         return F.silu(values, inplace=True)
+    if activation == "quick_gelu":
+        return values * torch.sigmoid(QUICK_GELU_SLOPE * values)
     # torch's public GELU has no in-place form.
     gelu = getattr(torch.ops.aten, "gelu_", F.gelu)
     return gelu(values, approximate="tanh" if activation == "gelu_tanh" else "none")

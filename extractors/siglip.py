@@ -61,6 +61,7 @@ class Siglip(Extractor):
 
     half_is_safe = True
     has_int16 = has_int8 = True
+    keeps_texts_apart = True
     first_word = 0
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
@@ -95,10 +96,9 @@ class Siglip(Extractor):
     @functools.cached_property
     def text_tower(self) -> SiglipText:
         """Load the text encoder on first use."""
-        batch_precision = "fp32" if self.precision == "int8" else self.precision
         with loading(self.checkpoint.card.name, self.checkpoint.path):
             state = take(read_state(self.checkpoint.weights), "text_model.")
-            return SiglipText(self.checkpoint, state, self._text_config, self.device, batch_precision)
+            return SiglipText(self.checkpoint, state, self._text_config, self.device, self.texts_in_int16)
 
     @functools.cached_property
     def _image_side(self) -> tuple[VisionTransformer, _AttentionPool]:

@@ -13,11 +13,13 @@ from tokenizers import Tokenizer
 from framebank.extractors import layers
 from framebank.extractors.base import Checkpoint
 from framebank.extractors.state import State
-from framebank.extractors.text_tower import Block, TextBlockWeights, TextShape, TextTower
+from framebank.extractors.text_tower import TextBlockWeights, TextShape, TextTower, Transformer
 from framebank.extractors.vit import TensorReader
 
 _WORD_START = "▁"
 _UNKNOWN = "<unk>"
+# A test text is cut to this length, which leaves some of its padding.
+_TEST_TOKENS = 16
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 # The layers of a block under transformers' names, in the order of TextBlockWeights.
 _BLOCK_LAYERS = (
@@ -85,7 +87,7 @@ class SiglipText(TextTower):
     """SigLIP's text encoder. It attends to the padding too, and is read at the last position."""
 
     def __init__(
-        self, checkpoint: Checkpoint, state: State, config: dict[str, Any], device: torch.device, batch_precision: str
+        self, checkpoint: Checkpoint, state: State, config: dict[str, Any], device: torch.device, in_int16: bool
     ) -> None:
         state.pop("embeddings.position_ids", None)
         tensors = TensorReader(state)
@@ -95,7 +97,7 @@ class SiglipText(TextTower):
         ]
         shape = TextShape(config["num_attention_heads"], config["layer_norm_eps"], "gelu_tanh")
         final_norm, head = tensors.affine("final_layer_norm"), tensors.affine("head")
-        super().__init__(shape, blocks, final_norm, head, device, batch_precision)
+        super().__init__(shape, blocks, final_norm, head, device, in_int16)
         self.words = torch.nn.Embedding.from_pretrained(tensors["embeddings.token_embedding.weight"].to(device))
         self._positions = tensors["embeddings.position_embedding.weight"].to(device)
         tensors.check_all_read()
@@ -105,15 +107,14 @@ class SiglipText(TextTower):
     def encode(self, texts: Sequence[str]) -> torch.Tensor:
         """Return one vector per text. Gradients reach whatever a hook on `words` puts among the tokens."""
         tokens = self.words(self._ids(texts)) + self._positions
-        return self._pooled(self._blocks_for(len(texts), tokens.requires_grad), tokens)
+        length = tokens.shape[1]
+        tokens_at_once = layers.CPU_TOKENS if self.device.type == "cpu" else len(tokens) * length
+        transformer, tokens_at_once = self._plan(tokens.requires_grad, tokens_at_once)
+        return torch.cat([transformer(part, [length - 1]) for part in tokens.split(max(1, tokens_at_once // length))])
 
-    def _encode_with(self, blocks: Sequence[Block], texts: Sequence[str]) -> torch.Tensor:
-        return self._pooled(blocks, self.words.weight[self._ids(texts)] + self._positions)
+    def _test_vector(self, transformer: Transformer, text: str) -> torch.Tensor:
+        tokens = (self.words.weight[self._ids([text])] + self._positions)[:, :_TEST_TOKENS]
+        return transformer(tokens, [tokens.shape[1] - 1])
 
     def _ids(self, texts: Sequence[str]) -> torch.Tensor:
         return torch.tensor([self.tokenizer.token_ids(text) for text in texts], device=self.device)
-
-    def _pooled(self, blocks: Sequence[Block], tokens: torch.Tensor) -> torch.Tensor:
-        length = tokens.shape[1]
-        texts_at_once = max(1, layers.CPU_TOKENS // length) if self.device.type == "cpu" else len(tokens)
-        return torch.cat([self._forward(blocks, part, [length - 1]) for part in tokens.split(texts_at_once)])

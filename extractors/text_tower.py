@@ -1,30 +1,27 @@
 """The pre-norm text transformer that CLIP and SigLIP share.
 
-A query runs in fp32 straight on the checkpoint's mapped weights, so nothing is prepared for it. A batch of texts is
-worth packing the weights for a faster kernel, which happens once, when the first batch comes.
+On a CPU a text gets the same bits in any batch. In the int16 kernel, each token's result depends only on the tokens
+that it attends to. torch's products round differently for each shape, so without the kernel each text runs alone.
 """
 
 import functools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from framebank.extractors import int16, layers
-from framebank.extractors.layers import Activation, Affine
+from framebank.extractors import int16
+from framebank.extractors.layers import Activation, Affine, activate
 
 log = logging.getLogger("framebank")
 
-# With fewer texts, packing takes longer than it saves.
-_PACKED_FROM_TEXTS = 16
 _MIN_PACKED_COSINE = 0.9999
-_TEST_TEXT = "Two people in red jackets walk a dog past 3 parked cars, on a rainy night"
-_QUICK_GELU_SLOPE = 1.702
-_HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_TEST_TEXT = "Two people in red jackets walk past 3 cars"
 
 
 @dataclass(frozen=True)
@@ -47,77 +44,85 @@ class TextShape:
 
     heads: int
     eps: float
-    activation: Literal["quick_gelu", "gelu", "gelu_tanh"]
+    activation: Activation
 
 
-class Block(Protocol):
-    """What a transformer block computes before and after its attention."""
-
-    def before_attention(self, tokens: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Return the tokens' queries, keys and values."""
-
-    def after_attention(self, tokens: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
-        """Return the tokens with the attention's and the MLP's outputs added, perhaps in place."""
+@dataclass(frozen=True)
+class _Weights:
+    blocks: list[TextBlockWeights]
+    final_norm: Affine
+    head: Affine
 
 
-class _PlainBlock:
-    """A block in fp32, through which gradients pass."""
+class Transformer(Protocol):
+    """The blocks, the final norm and the projection, in one precision."""
 
-    def __init__(self, weights: TextBlockWeights, shape: TextShape) -> None:
-        self.weights = weights
+    def __call__(self, tokens: torch.Tensor, pooled: list[int], mask: np.ndarray | None = None) -> torch.Tensor:
+        """Return the vectors at the positions `pooled` of (batch, position, channel) tokens, which it may overwrite.
+
+        A position attends to those that are true in its row of `mask`, or else to all.
+        """
+
+
+class _PlainTransformer:
+    """In fp32 on any device, straight on the checkpoint's weights. Gradients pass through."""
+
+    def __init__(self, weights: _Weights, shape: TextShape) -> None:
+        self._weights, self._shape = weights, shape
+
+    def __call__(self, tokens: torch.Tensor, pooled: list[int], mask: np.ndarray | None = None) -> torch.Tensor:
+        weights, shape = self._weights, self._shape
+        sees = None if mask is None else torch.from_numpy(mask).to(tokens.device)
+        for block in weights.blocks:
+            normed = _normed(tokens, block.attention_norm, shape.eps)
+            query, key, value = (
+                _linear(normed, layer).unflatten(-1, (shape.heads, -1)).transpose(1, 2)
+                for layer in (block.query, block.key, block.value)
+            )
+            if block is weights.blocks[-1]:
+                # No other token is read after the last block.
+                tokens, query = tokens[:, pooled], query[:, :, pooled]
+                sees = None if sees is None else sees[pooled]
+            attended = F.scaled_dot_product_attention(query, key, value, sees)
+            tokens = tokens + _linear(attended.transpose(1, 2).flatten(2), block.out)
+            hidden = _linear(_normed(tokens, block.mlp_norm, shape.eps), block.up)
+            tokens = tokens + _linear(activate(hidden, shape.activation), block.down)
+        return _linear(_normed(tokens, weights.final_norm, shape.eps), weights.head).flatten(0, 1)
+
+
+class _PackedTransformer:
+    """In the int16 kernel. The layers are packed as they lie in the checkpoint, since a first query waits for that."""
+
+    def __init__(self, weights: _Weights, shape: TextShape) -> None:
+        def packed(layer: Affine, norm: Affine | None = None) -> int16.PackedLayer:
+            return int16.PackedLayer(layer.weight, layer.bias, norm=norm)
+
+        self._blocks = [
+            (
+                *(packed(layer, block.attention_norm) for layer in (block.query, block.key, block.value)),
+                *(packed(block.out), packed(block.up, block.mlp_norm), packed(block.down)),
+            )
+            for block in weights.blocks
+        ]
+        self._head = packed(weights.head, weights.final_norm)
         self._shape = shape
 
-    def before_attention(self, tokens: torch.Tensor) -> Sequence[torch.Tensor]:
-        weights = self.weights
-        normed = _normed(tokens, weights.attention_norm, self._shape.eps)
-        return [_linear(normed, layer) for layer in (weights.query, weights.key, weights.value)]
-
-    def after_attention(self, tokens: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
-        weights = self.weights
-        tokens = tokens + _linear(attended, weights.out)
-        hidden = _linear(_normed(tokens, weights.mlp_norm, self._shape.eps), weights.up)
-        if self._shape.activation == "quick_gelu":
-            hidden = hidden * torch.sigmoid(_QUICK_GELU_SLOPE * hidden)
-        else:
-            hidden = F.gelu(hidden, approximate="tanh" if self._shape.activation == "gelu_tanh" else "none")
-        return tokens + _linear(hidden, weights.down)
-
-
-def _half_linear(
-    dtype: torch.dtype, layer: Affine, activation: Activation = "none", norm_eps: float | None = None
-) -> Callable[..., torch.Tensor]:
-    """Return a layer in fp16 or bf16 that is called as `int16.Linear` is."""
-    if norm_eps is None:
-        return layers.Linear(layer, layer.weight.device, dtype, activation)
-    return layers.NormLinear(layer, norm_eps, activation, layer.weight.device, dtype)
-
-
-class _PackedBlock:
-    """A block whose products are in int16 or half precision. The sum of the blocks stays in fp32."""
-
-    def __init__(self, weights: TextBlockWeights, shape: TextShape, precision: str) -> None:
-        linear: Callable[..., Callable[..., torch.Tensor]]
-        linear = int16.Linear if precision == "int16" else functools.partial(_half_linear, _HALF_DTYPES[precision])
-        parts = weights.query, weights.key, weights.value
-        qkv = Affine(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]))
-        mlp_norm, up, down = weights.mlp_norm, weights.up, weights.down
-        activation: Activation = "silu" if shape.activation == "quick_gelu" else shape.activation
-        if shape.activation == "quick_gelu":
-            # QuickGELU of x is silu(slope * x) / slope.
-            up = Affine(up.weight * _QUICK_GELU_SLOPE, up.bias * _QUICK_GELU_SLOPE)
-            down = Affine(down.weight / _QUICK_GELU_SLOPE, down.bias)
-        self._qkv = linear(qkv.after_norm(weights.attention_norm), norm_eps=shape.eps)
-        self._out = linear(weights.out)
-        self._up = linear(up.after_norm(mlp_norm), activation, norm_eps=shape.eps)
-        self._down = linear(down)
-
-    def before_attention(self, tokens: torch.Tensor) -> Sequence[torch.Tensor]:
-        return self._qkv(tokens).chunk(3, dim=-1)
-
-    def after_attention(self, tokens: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
-        self._out(attended, add_to=tokens)
-        self._down(self._up(tokens), add_to=tokens)
-        return tokens
+    def __call__(self, tokens: torch.Tensor, pooled: list[int], mask: np.ndarray | None = None) -> torch.Tensor:
+        (batch, length, width), eps = tokens.shape, self._shape.eps
+        # The kernel takes the batch as one sequence, in which no text sees another.
+        mask = np.ones((length, length), bool) if mask is None else mask
+        mask = mask if batch == 1 else np.kron(np.eye(batch, dtype=bool), mask)
+        attention = int16.Attention(mask, self._shape.heads)
+        states = np.ascontiguousarray(tokens.numpy(force=True), np.float32).reshape(-1, width)
+        for block in self._blocks:
+            query, key, value, out, up, down = block
+            keys, values = key.on_arrays(states, norm_eps=eps), value.on_arrays(states, norm_eps=eps)
+            if block is self._blocks[-1]:
+                read = (length * np.arange(batch)[:, None] + pooled).ravel()
+                states, attention = states[read], int16.Attention(mask[read], self._shape.heads)
+            out.on_arrays(attention(query.on_arrays(states, norm_eps=eps), keys, values), states, adds=True)
+            down.on_arrays(up.on_arrays(states, None, self._shape.activation, eps), states, adds=True)
+        return torch.from_numpy(self._head.on_arrays(states, norm_eps=eps))
 
 
 class TextTower(ABC):
@@ -130,59 +135,40 @@ class TextTower(ABC):
         final_norm: Affine,
         head: Affine,
         device: torch.device,
-        batch_precision: str,
+        in_int16: bool,
     ) -> None:
         def placed(layer: Affine) -> Affine:
             return Affine(layer.weight.to(device), layer.bias.to(device))
 
         self.device = device
-        self.batch_precision = batch_precision
-        """The precision in which batches of texts run."""
+        self._in_int16 = in_int16
         self._shape = shape
-        self._plain_blocks = [
-            _PlainBlock(TextBlockWeights(*map(placed, vars(block).values())), shape) for block in blocks
-        ]
-        self._final_norm = placed(final_norm)
-        self._head = placed(head)
+        placed_blocks = [TextBlockWeights(*map(placed, vars(block).values())) for block in blocks]
+        self._weights = _Weights(placed_blocks, placed(final_norm), placed(head))
+        self._plain = _PlainTransformer(self._weights, shape)
 
     @abstractmethod
-    def _encode_with(self, blocks: Sequence[Block], texts: Sequence[str]) -> torch.Tensor:
-        """Return one vector per text, computed by these blocks."""
+    def _test_vector(self, transformer: Transformer, text: str) -> torch.Tensor:
+        """Return a short text's vector by this transformer, or something as telling that costs less."""
 
-    def _blocks_for(self, text_count: int, needs_gradients: bool) -> Sequence[Block]:
-        """Return the fastest blocks for one call. Earlier calls play no part, so a query always scores the same."""
-        if needs_gradients or text_count < _PACKED_FROM_TEXTS or self.batch_precision == "fp32":
-            return self._plain_blocks
-        return self._packed_blocks
+    def _plan(self, needs_gradients: bool, tokens_at_once: int) -> tuple[Transformer, int]:
+        """Return the transformer for a call, and how many tokens to give it at once. One token means one text."""
+        if needs_gradients or self.device.type != "cpu":
+            return self._plain, tokens_at_once
+        return (self._packed, tokens_at_once) if self._packed else (self._plain, 1)
 
     @functools.cached_property
-    def _packed_blocks(self) -> Sequence[Block]:
-        """Pack the blocks, but return the plain ones if the two disagree on a test text."""
+    def _packed(self) -> Transformer | None:
+        """The transformer in int16, unless that is not wanted or disagrees with fp32 on a test text."""
+        if not self._in_int16:
+            return None
+        packed = _PackedTransformer(self._weights, self._shape)
         with torch.no_grad():
-            packed = [_PackedBlock(block.weights, self._shape, self.batch_precision) for block in self._plain_blocks]
-            expected = self._encode_with(self._plain_blocks, [_TEST_TEXT])
-            cosine = F.cosine_similarity(self._encode_with(packed, [_TEST_TEXT]), expected).item()
+            cosine = F.cosine_similarity(*(self._test_vector(one, _TEST_TEXT) for one in (packed, self._plain))).item()
         if cosine >= _MIN_PACKED_COSINE:
             return packed
-        log.warning("texts are encoded in fp32: in %s their cosine is %.4f", self.batch_precision, cosine)
-        self.batch_precision = "fp32"
-        return self._plain_blocks
-
-    def _forward(
-        self, blocks: Sequence[Block], tokens: torch.Tensor, pooled: list[int], mask: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Return the vectors at the positions `pooled` of (batch, position, channel) tokens, which it may overwrite."""
-        for block in blocks:
-            query, key, value = (
-                part.unflatten(-1, (self._shape.heads, -1)).transpose(1, 2) for part in block.before_attention(tokens)
-            )
-            if block is blocks[-1]:
-                # No other token is read after the last block.
-                tokens, query = tokens[:, pooled], query[:, :, pooled]
-                mask = None if mask is None else mask[pooled]
-            attended = F.scaled_dot_product_attention(query, key, value, mask)
-            tokens = block.after_attention(tokens, attended.transpose(1, 2).flatten(2))
-        return _linear(_normed(tokens, self._final_norm, self._shape.eps), self._head).flatten(0, 1)
+        log.warning("texts are encoded in fp32: in int16 their cosine is %.4f", cosine)
+        return None
 
 
 def _linear(values: torch.Tensor, layer: Affine) -> torch.Tensor:

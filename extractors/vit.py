@@ -35,8 +35,8 @@ class BlockWeights:
 
         QuickGELU is x * sigmoid(1.702 x), which equals silu(1.702 x) / 1.702.
         """
-        up = Affine(self.up.weight * 1.702, self.up.bias * 1.702)
-        return replace(self, up=up, down=Affine(self.down.weight / 1.702, self.down.bias))
+        up = Affine(self.up.weight * layers.QUICK_GELU_SLOPE, self.up.bias * layers.QUICK_GELU_SLOPE)
+        return replace(self, up=up, down=Affine(self.down.weight / layers.QUICK_GELU_SLOPE, self.down.bias))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 
 #include "layout.h"
 
-typedef enum { NO_ACTIVATION, SILU, GELU, GELU_TANH } Activation;
+typedef enum { NO_ACTIVATION, SILU, GELU, GELU_TANH, QUICK_GELU } Activation;
 
 /* e^x, as a power of two times a Taylor series. It is 0 below -88, and infinite from 89 on. */
 AVX2 static inline __m256 exponential(__m256 x) {
@@ -30,6 +30,8 @@ AVX2 static inline __m256 activate(__m256 x, Activation activation) {
             return x * normal_probability(x);
         case GELU_TANH: /* (1 + tanh u) / 2 is the logistic function of 2u. */
             return x / (1 + exponential(-1.59576912f * x * (1 + 0.044715f * x * x)));
+        case QUICK_GELU:
+            return x / (1 + exponential(-1.702f * x));
         default:
             return x;
     }

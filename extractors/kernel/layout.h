@@ -29,8 +29,17 @@ typedef struct {
     uint32_t terms[PANEL_OUTPUTS]; /* int16: Winograd's term. int8: the sum of the weights. */
 } WeightBlock;
 
-/* Multiplies the first `words` words of two blocks. `words` is a positive multiple of 4. */
-typedef void Tile(const TokenBlock *tokens, const WeightBlock *weights, int words, Sums sums);
+/* Memory that a tile fetches into the cache while it multiplies, `step` bytes further with each turn of its loop. */
+typedef struct {
+    uintptr_t address, step;
+} Ahead;
+
+/* A turn takes 4 words of 4 tokens by 16 outputs. */
+enum { TURN_TOKENS = 4, TILE_TURNS = BLOCK_WORDS / 4 * (TILE_TOKENS / TURN_TOKENS) * (PANEL_OUTPUTS / 16) };
+
+/* Multiplies the first `words` words of two blocks, for the first `rows` tokens or more. `words` is a positive
+ * multiple of 4. */
+typedef void Tile(const TokenBlock *tokens, const WeightBlock *weights, int words, int rows, Ahead ahead, Sums sums);
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 

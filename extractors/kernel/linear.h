@@ -6,10 +6,13 @@
 
 #include "activations.h"
 #include "rounding.h"
+#include "slabs.h"
 #include "tiles.h"
 
 /* Tokens go through in chunks of this many tiles, which bounds the memory that a call takes. */
 enum { CHUNK_TILES = 64 };
+/* Up to this many tiles, such as one query's, the tokens stay in the cache and the time goes into reading weights. */
+enum { FEW_TILES = 8 };
 
 /* An int8 weight that is left out of the tile, and multiplied on its own. Those are the few that could take a sum
  * of four products beyond 16 bits. */
@@ -21,8 +24,10 @@ typedef struct {
     int64_t inputs, outputs, blocks, panels;
     int values_per_word;
     Tile *tile;
+    Slab *slab;
     WeightBlock *weights; /* by panel, then by block */
     float *bias;          /* padded to whole panels */
+    float *norm;          /* the scales and then the shifts of the LayerNorm before the layer, or NULL */
     Excess *excess;
     int64_t *excess_ends; /* for each of `weights`, where its part of `excess` ends */
 } Layer;
@@ -47,8 +52,9 @@ static int block_length(const Layer *layer, int64_t block) {
 
 static void free_layer(Layer *layer) {
     if (!layer) return;
-    free(layer->weights);
+    leave_slab(layer->slab);
     free(layer->bias);
+    free(layer->norm);
     free(layer->excess);
     free(layer->excess_ends);
     free(layer);
@@ -62,7 +68,7 @@ static Layer *new_layer(int64_t inputs, int64_t outputs, const float *bias, int 
     layer->blocks = parts_of(inputs, block_values(layer));
     layer->panels = parts_of(outputs, PANEL_OUTPUTS);
     size_t weight_blocks = (size_t)(layer->panels * layer->blocks);
-    layer->weights = aligned_alloc(64, weight_blocks * sizeof(WeightBlock));
+    layer->weights = take_from_slab((int64_t)(weight_blocks * sizeof(WeightBlock)), &layer->slab);
     layer->bias = calloc((size_t)layer->panels * PANEL_OUTPUTS, sizeof(float));
     layer->excess_ends = calloc(weight_blocks, sizeof(int64_t));
     if (!layer->weights || !layer->bias || !layer->excess_ends) {
@@ -71,6 +77,13 @@ static Layer *new_layer(int64_t inputs, int64_t outputs, const float *bias, int 
     }
     memcpy(layer->bias, bias, (size_t)outputs * sizeof(float));
     return layer;
+}
+
+/* Gives the LayerNorm before a layer a scale and a shift for each input. Returns false if there is no memory. */
+static bool set_norm(Layer *layer, const float *scales_and_shifts) {
+    const size_t bytes = 2 * (size_t)layer->inputs * sizeof(float);
+    if ((layer->norm = malloc(bytes))) memcpy(layer->norm, scales_and_shifts, bytes);
+    return layer->norm != NULL;
 }
 
 /* Copies one block of one output's weights, with zeros beyond the matrix. */
@@ -85,20 +98,44 @@ static void set_column(WeightBlock *weights, int column, const uint32_t *words) 
     for (int word = 0; word < BLOCK_WORDS; word++) weights->words[word][column] = words[word];
 }
 
+/* Does what `set_column` does for eight columns, by transposing 8 x 8 words at a time. */
+AVX2 static void set_eight_columns(WeightBlock *weights, int column, uint32_t (*words)[BLOCK_WORDS]) {
+    for (int word = 0; word < BLOCK_WORDS; word += 4) {
+        __m256 rows[4]; /* four words of a column, and of the fourth column after it */
+        for (int row = 0; row < 4; row++)
+            rows[row] = _mm256_castsi256_ps(_mm256_set_m128i(
+                _mm_loadu_si128((const __m128i *)&words[row + 4][word]), _mm_loadu_si128((const __m128i *)&words[row][word])
+            ));
+        __m256 low[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])};
+        __m256 high[] = {_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+        _mm256_storeu_ps((float *)&weights->words[word][column], _mm256_shuffle_ps(low[0], low[1], 0x44));
+        _mm256_storeu_ps((float *)&weights->words[word + 1][column], _mm256_shuffle_ps(low[0], low[1], 0xEE));
+        _mm256_storeu_ps((float *)&weights->words[word + 2][column], _mm256_shuffle_ps(high[0], high[1], 0x44));
+        _mm256_storeu_ps((float *)&weights->words[word + 3][column], _mm256_shuffle_ps(high[0], high[1], 0xEE));
+    }
+}
+
+/* Packs eight outputs from `first` on. They lie side by side in the matrix, so the next eight are fetched meanwhile. */
+AVX2 static void pack_eight_outputs(Layer *layer, const float *matrix, int64_t first) {
+    const int column = (int)(first % PANEL_OUTPUTS);
+    uintptr_t ahead = (uintptr_t)matrix + (uintptr_t)((first + 8) * layer->inputs) * sizeof(float);
+    for (int64_t block = 0; block < layer->blocks; block++) {
+        WeightBlock *weights = &layer->weights[first / PANEL_OUTPUTS * layer->blocks + block];
+        uint32_t words[8][BLOCK_WORDS];
+        for (int row = 0; row < 8; row++) {
+            float values[2 * BLOCK_WORDS];
+            for (size_t line = 0; line < sizeof values / 64; line++, ahead += 64) __builtin_prefetch((const void *)ahead);
+            copy_block(layer, matrix, sizeof(float), first + row, block, values);
+            weights->scales[column + row] = round_to_int16(values, 2 * BLOCK_WORDS, words[row]);
+            weights->terms[column + row] = layer->tile == winograd_tile ? winograd_term(words[row], 2 * BLOCK_WORDS) : 0;
+        }
+        set_eight_columns(weights, column, words);
+    }
+}
+
 static void pack_int16(Layer *layer, const float *matrix, int threads) {
 #pragma omp parallel for num_threads(threads)
-    for (int64_t number = 0; number < layer->panels * layer->blocks; number++) {
-        WeightBlock *weights = &layer->weights[number];
-        for (int column = 0; column < PANEL_OUTPUTS; column++) {
-            float values[2 * BLOCK_WORDS];
-            uint32_t words[BLOCK_WORDS];
-            int64_t output = number / layer->blocks * PANEL_OUTPUTS + column;
-            copy_block(layer, matrix, sizeof(float), output, number % layer->blocks, values);
-            weights->scales[column] = round_to_int16(values, 2 * BLOCK_WORDS, words);
-            weights->terms[column] = layer->tile == winograd_tile ? winograd_term(words, 2 * BLOCK_WORDS) : 0;
-            set_column(weights, column, words);
-        }
-    }
+    for (int64_t first = 0; first < layer->panels * PANEL_OUTPUTS; first += 8) pack_eight_outputs(layer, matrix, first);
 }
 
 /* Moves weights from `levels` to `excess` until no 16-bit sum of the int8 tile can overflow. Returns how many. */
@@ -153,6 +190,8 @@ static bool pack_int8(Layer *layer, const int8_t *matrix, const float *scales) {
 AVX2 static void round_token(const Layer *layer, const Call *call, float *values, TokenBlock *blocks, int64_t stride, int row) {
     int64_t length = padded_inputs(layer);
     if (call->norm_eps >= 0) layer_norm(values, layer->inputs, length, call->norm_eps);
+    if (call->norm_eps >= 0 && layer->norm)
+        for (int64_t at = 0; at < layer->inputs; at++) values[at] = values[at] * layer->norm[at] + layer->norm[layer->inputs + at];
     float step = 0, zero_level = 128;
     if (layer->values_per_word == 4) {
         float largest = largest_magnitude(values, length);
@@ -214,9 +253,12 @@ AVX2 static void multiply_panel(
     const Layer *layer, const Call *call, const TokenBlock *tokens, int64_t rows, int64_t panel, float *out
 ) {
     float totals[CHUNK_TILES * TILE_TOKENS][PANEL_OUTPUTS] __attribute__((aligned(64)));
-    Sums sums __attribute__((aligned(64)));
+    Sums sums __attribute__((aligned(64))) = {{0}};
     const int64_t tiles = parts_of(rows, TILE_TOKENS), first_output = panel * PANEL_OUTPUTS;
-    const int64_t prefetch_bytes = 64 * smaller(16, parts_of(sizeof(WeightBlock) / 64, tiles));
+    const bool is_few = tiles <= FEW_TILES;
+    const int64_t prefetch_bytes = is_few ? 0 : 64 * smaller(16, parts_of(sizeof(WeightBlock) / 64, tiles));
+    const int64_t turns = parts_of(rows, TURN_TOKENS) * TURN_TOKENS * TILE_TURNS / TILE_TOKENS;
+    const uintptr_t weight_step = (uintptr_t)parts_of(sizeof(WeightBlock), turns);
     const int count = (int)smaller(PANEL_OUTPUTS, layer->outputs - first_output);
     for (int64_t block = 0; block < layer->blocks; block++) {
         const int64_t number = panel * layer->blocks + block;
@@ -235,7 +277,9 @@ AVX2 static void multiply_panel(
             for (int row = 0; block == 0 && row < TILE_TOKENS; row++)
                 memcpy(totals[first_row + row], layer->bias + first_output, sizeof totals[0]);
 
-            layer->tile(tokens, weights, words, sums);
+            Ahead ahead = {(uintptr_t)(tokens + 1), sizeof tokens->words / TILE_TURNS};
+            if (is_few) ahead = (Ahead){(uintptr_t)(weights + 1) + (uintptr_t)tile * TILE_TURNS * weight_step, weight_step};
+            layer->tile(tokens, weights, words, (int)(stop_row - first_row), ahead, sums);
             for (int64_t at = number ? layer->excess_ends[number - 1] : 0; at < layer->excess_ends[number]; at++) {
                 const Excess excess = layer->excess[at];
                 for (int row = 0; row < TILE_TOKENS; row++)

@@ -45,18 +45,17 @@ _Static_assert(PANEL_OUTPUTS * sizeof(uint32_t) == 128, "the assembly has the si
 static const int16_t ONES[16] __attribute__((aligned(32))) = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
 
 #define AVX2_TILE(name, PRODUCT) \
-    AVX2 static void name(const TokenBlock *tokens, const WeightBlock *weights, int words, Sums sums) { \
-        uintptr_t ahead = (uintptr_t)(tokens + 1); /* the next tile's tokens are fetched meanwhile */ \
+    AVX2 static void name(const TokenBlock *tokens, const WeightBlock *weights, int words, int rows, Ahead ahead, Sums sums) { \
         for (int output = 0; output < PANEL_OUTPUTS; output += 16) \
-            for (int token = 0; token < TILE_TOKENS; token += 4) { \
+            for (int token = 0; token < rows; token += TURN_TOKENS) { \
                 const uint32_t *x = tokens->words[token], *w = &weights->words[0][output]; \
-                const uintptr_t stop = ahead + 8 * (uintptr_t)words; \
+                const uint32_t *stop = x + words; \
                 __asm__ volatile( \
                     EACH_SUM(CLEAR) ".p2align 6\n1:\n" TWO_WORDS(PRODUCT, 0) TWO_WORDS(PRODUCT, 2) \
                     "add $16, %[x]\n add $512, %[w]\n" \
-                    "prefetcht0 (%[ahead])\n add $32, %[ahead]\n cmp %[stop], %[ahead]\n jne 1b\n" EACH_SUM(STORE) \
-                    : [x] "+&r"(x), [w] "+&r"(w), [ahead] "+&r"(ahead) \
-                    : [stop] "r"(stop), [sums] "r"(&sums[token][output]), [ones] "r"(ONES), \
+                    "prefetcht0 (%[ahead])\n add %[step], %[ahead]\n cmp %[stop], %[x]\n jne 1b\n" EACH_SUM(STORE) \
+                    : [x] "+&r"(x), [w] "+&r"(w), [ahead] "+&r"(ahead.address) \
+                    : [stop] "r"(stop), [step] "r"(ahead.step), [sums] "r"(&sums[token][output]), [ones] "r"(ONES), \
                       [stride] "i"(sizeof tokens->words[0]) \
                     : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", \
                       "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15"); \
@@ -71,13 +70,16 @@ AVX2_TILE(int8_tile, BYTES)
  * are unrolled so that the sums stay in registers. */
 
 __attribute__((target("avx512f,avx512vnni"))) static void avx512_vnni_tile(
-    const TokenBlock *tokens, const WeightBlock *weights, int words, Sums sums
+    const TokenBlock *tokens, const WeightBlock *weights, int words, int rows, Ahead ahead, Sums sums
 ) {
+    (void)rows;
     __m512i low[TILE_TOKENS], high[TILE_TOKENS];
 #pragma GCC unroll 8
     for (int token = 0; token < TILE_TOKENS; token++) low[token] = high[token] = _mm512_setzero_si512();
     int word = 0;
     do {
+        /* A whole block has as many words as it has turns in the AVX2 loops. */
+        __builtin_prefetch((const void *)(ahead.address + (uintptr_t)word * ahead.step));
         __m512i low_weights = _mm512_loadu_si512(&weights->words[word][0]);
         __m512i high_weights = _mm512_loadu_si512(&weights->words[word][16]);
 #pragma GCC unroll 8

@@ -41,7 +41,7 @@ def test_every_token_is_that_of_transformers():
     for text in TEXTS:
         tokens = open_clip.tokenize([text])
         expected[text] = reference(input_ids=tokens[:, : tokens.argmax() + 1])
-    # Many texts run on the packed kernels, and in more than one tree.
+    # Many texts run in more than one tree.
     for texts in (TEXTS, TEXTS * 7):
         for text, states in zip(texts, tower.states(texts), strict=True):
             assert_close(torch.from_numpy(states), expected[text].last_hidden_state[0], 0.9999)

@@ -48,7 +48,6 @@ def test_a_row_is_that_of_transformers(tmp_path, kind):
         tokens = processor(text=TEXTS, padding=True, truncation=True, max_length=77, return_tensors="pt")
         expected = upstream.get_text_features(**tokens).pooler_output
         assert_close(model.encode_text(TEXTS), expected, 0.99999)
-        assert_close(model.encode_text(TEXTS * 6)[:3], expected, 0.9999)  # on packed weights
 
 
 @pytest.mark.parametrize("kind", ["clip", "vit", "dinov2"])

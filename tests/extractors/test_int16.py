@@ -122,6 +122,52 @@ def test_int8_rounds_as_it_does_through_onednn(monkeypatch, kind):
     assert ((outputs(False) - outputs(True)).abs().amax(1) < 1e-5).sum() >= 48
 
 
+@pytest.mark.usefixtures("instruction_set")
+@given(SIZES, SIZES.filter(lambda size: size > 8), SEEDS)
+def test_a_norm_has_its_scale_and_shift(rows, inputs, seed):
+    tokens, weight = matrix("normal", rows, inputs, seed) + 1, matrix("normal", 37, inputs, seed + 1) / inputs**0.5
+    scale, shift = matrix("normal", 2, inputs, seed + 2)
+    expected = F.layer_norm(tokens.double(), (inputs,), scale.double(), shift.double()) @ weight.double().T
+    result = int16.PackedLayer(weight, torch.zeros(37), norm=Affine(scale, shift))(tokens, norm_eps=1e-5)
+    torch.testing.assert_close(result.double(), expected, atol=4e-3, rtol=0)
+
+
+def test_layers_keep_their_weights_while_others_come_and_go():
+    """Together they fill several of the slabs that layers share, and one is larger than a slab."""
+    tokens, layers = torch.ones(1, 2048), {}
+    for level, outputs in enumerate([3000, 3000, 3000, 9000, 8, 3000, 3000], 1):
+        layers[level] = int16.PackedLayer(torch.full((outputs, 2048), float(level)), torch.zeros(outputs))
+        layers.pop(level - 3, None)
+        for kept, layer in layers.items():
+            assert (layer(tokens) / 2048 - kept).abs().max() < 0.01
+
+
+@settings(max_examples=80)
+@given(st.integers(1, 20), st.integers(1, 70), st.integers(1, 3), st.sampled_from([1, 12, 64, 72]), SEEDS)
+def test_attention_is_that_of_float64_and_ignores_unseen_tokens(query_count, key_count, heads, head_width, seed):
+    queries = matrix("normal", query_count, heads * head_width, seed) * (30 if seed % 3 else 1)
+    keys, values = (matrix("normal", key_count, heads * head_width, seed + number) for number in (1, 2))
+    mask = np.random.default_rng(seed).random((query_count, key_count)) < 0.5
+    mask[:, seed % key_count] = True
+    result = int16.Attention(mask, heads)(queries.numpy(), keys.numpy(), values.numpy())
+    by_head = (part.double().unflatten(1, (heads, -1)).transpose(0, 1) for part in (queries, keys, values))
+    expected = F.scaled_dot_product_attention(*by_head, torch.from_numpy(mask)).transpose(0, 1).flatten(1)
+    np.testing.assert_allclose(result, expected, atol=1e-4)
+    seen = mask[-1]
+    alone = int16.Attention(mask[-1:, seen], heads)(queries.numpy()[-1:], keys.numpy()[seen], values.numpy()[seen])
+    np.testing.assert_array_equal(alone, result[-1:])
+
+
+def test_attention_passes_a_nan_on_and_refuses_what_does_not_fit():
+    ones, causal = np.ones((3, 8), np.float32), np.tri(3, dtype=bool)
+    keys = ones.copy()
+    keys[1, 0] = np.nan
+    assert np.isnan(int16.Attention(causal, 1)(ones, keys, ones)).all(1).tolist() == [False, True, True]
+    for mask, heads, keys in ((causal, 3, ones), (causal, 1, ones[:2]), (~causal, 1, ones)):
+        with pytest.raises(ValueError, match="do not fit"):
+            int16.Attention(mask, heads)(ones, keys, keys)
+
+
 def test_shapes_that_do_not_fit_are_refused():
     layer = int16.PackedLayer(torch.ones(4, 6), torch.ones(4))
     assert layer(torch.ones(0, 6)).shape == (0, 4)
@@ -131,6 +177,8 @@ def test_shapes_that_do_not_fit_are_refused():
         layer(torch.ones(2, 6), add_to=torch.ones(1, 4))
     with pytest.raises(ValueError, match="do not fit"):
         int16.PackedLayer(torch.ones(4, 6), torch.ones(5))
+    with pytest.raises(ValueError, match="do not fit"):
+        int16.PackedLayer(torch.ones(4, 6), torch.ones(4), norm=Affine(torch.ones(5), torch.ones(5)))
 
 
 def test_a_layer_that_fails_its_check_runs_in_fp32(caplog):

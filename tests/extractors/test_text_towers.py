@@ -1,5 +1,8 @@
 """The text towers and their tokenizers, against open_clip's and transformers'."""
 
+import random
+
+import numpy as np
 import open_clip
 import pytest
 import torch
@@ -7,11 +10,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from framebank.errors import FramebankError
-from framebank.extractors import clip_tokenizer, int16, registry, text_tower
+from framebank.extractors import clip_tokenizer, int16, registry
 from framebank.extractors.siglip_text import SiglipTokenizer
 from framebank.pipeline.encoders import Encoder
-from tests.extractors import checkpoints
-from tests.extractors.parity import assert_close, loaded
+from tests.extractors import checkpoints, hf_checkpoints
+from tests.extractors.parity import TEXTS, assert_close, loaded
 
 ODDITIES = [
     *("a", "the", "Dog", "aaaa", "hahaha", "don't", "WE'LL", "1234", "!!!", "_", "</w>", "photosynthesising"),
@@ -64,48 +67,78 @@ def test_siglip_passes_over_undecodable_bytes(siglip_tokenizers):
     assert siglip_tokenizers[0].token_ids("a \udcffdog") == siglip_tokenizers[0].token_ids("a dog")
 
 
+needs_kernel = pytest.mark.skipif(not int16.instruction_set(), reason=str(int16.missing_reason()))
+MIXED = [*TEXTS, "a", "a dog", "a dog on a wet street", *BATCH, "a dog"]
+
+
+@pytest.fixture
+def restored_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def assert_same_in_any_batch(encode, texts, thread_counts=()):
+    """Compare each text alone with the same text among all, and among a few, in a shuffled order."""
+    alone, draw = {text: np.asarray(encode([text]))[0] for text in texts}, random.Random(0)
+    for threads in thread_counts or [torch.get_num_threads()]:
+        torch.set_num_threads(threads)
+        for size in (len(texts), 3):
+            batch = draw.sample(texts, size)
+            np.testing.assert_array_equal(encode(batch), [alone[text] for text in batch])
+
+
+@needs_kernel
 @pytest.mark.weights
-@pytest.mark.parametrize("name", ["clip-vit-b32", "siglip-b16"])
-def test_a_batch_is_packed_and_a_query_is_not(name):
-    if not int16.instruction_set():
-        pytest.skip("this is not an x86 processor with the int16 kernel")
-    model = loaded(name, "int16")
-    expected = model.encode_text(BATCH[:2])
-    assert not {"_image_encoder", "_image_side", "_packed_blocks"} & {*vars(model), *vars(model.text_tower)}
-    batch = model.encode_text(BATCH)
-    assert model.text_tower.batch_precision == "int16"
-    assert not torch.allclose(batch[:2], expected, rtol=0, atol=1e-5)
-    assert_close(batch[:2], expected, 0.9999)
-    assert torch.equal(model.encode_text(BATCH[:2]), expected)
+@pytest.mark.usefixtures("restored_threads")
+@pytest.mark.parametrize(("name", "count"), [("clip-vit-b32", len(MIXED)), ("siglip-b16", 7)])
+def test_published_models_give_a_text_the_same_bits_in_any_batch_and_stay_close_to_fp32(name, count):
+    model, exact = loaded(name, "auto"), loaded(name, "fp32").encode_text(TEXTS)
+    assert_same_in_any_batch(model.encode_text, MIXED[:count], [2])
+    assert not {"_image_encoder", "_image_side"} & {*vars(model)}
+    assert_close(model.encode_text(TEXTS), exact, 0.99999)
+    assert not torch.equal(model.encode_text(TEXTS), exact)
+
+
+@pytest.mark.usefixtures("restored_threads")
+@pytest.mark.parametrize("has_kernel", [pytest.param(True, marks=needs_kernel), False])
+@pytest.mark.parametrize("name", ["clip-vit-b32", "hf", "blip", "blip2", "videoclip"])
+def test_an_encoder_gives_a_text_the_same_bits_in_any_batch(tmp_path, monkeypatch, name, has_kernel):
+    monkeypatch.setattr("framebank.pipeline.encoders._loaded", {})
+    monkeypatch.setattr("framebank.pipeline.encoders.default_device", lambda: torch.device("cpu"))
+    if not has_kernel:
+        monkeypatch.setattr(int16, "instruction_set", lambda: None)
+    if name == "hf":
+        hf_checkpoints.save("clip-gelu", tmp_path)
+    else:
+        getattr(checkpoints, name.partition("-")[0])(tmp_path)
+    encoder = Encoder(name, "", f"hf:{tmp_path}" if name == "hf" else f"{name}={tmp_path}")
+    is_all_in_kernel = has_kernel and encoder.loaded.keeps_texts_apart
+    assert_same_in_any_batch(encoder.encode_texts, MIXED, [1, 3] if is_all_in_kernel else [])
 
 
 @pytest.fixture
 def small_clip(tmp_path):
     upstream = checkpoints.clip(tmp_path)
     with torch.no_grad():
-        return loaded(f"clip-vit-b32={tmp_path}", "fp32"), upstream.encode_text(open_clip.tokenize(BATCH))
+        return loaded(f"clip-vit-b32={tmp_path}", "auto"), upstream.encode_text(open_clip.tokenize(BATCH))
 
 
-def test_a_batch_in_half_precision(small_clip):
+@needs_kernel
+def test_packed_weights_that_disagree_with_fp32_are_not_used(small_clip, monkeypatch, caplog):
     model, expected = small_clip
-    model.text_tower.batch_precision = "fp16"
-    assert_close(model.encode_text(BATCH), expected, 0.9999)
-    assert model.text_tower.batch_precision == "fp16"
-
-
-def test_packed_blocks_that_disagree_with_fp32_are_not_used(small_clip, monkeypatch, caplog):
-    model, expected = small_clip
-    model.text_tower.batch_precision = "fp16"
-    monkeypatch.setattr(text_tower._PackedBlock, "after_attention", lambda self, tokens, attended: tokens)
+    monkeypatch.setattr(int16.Attention, "__call__", lambda self, queries, keys, values: queries)
     assert_close(model.encode_text(BATCH), expected, 0.99999)
     assert "texts are encoded in fp32" in caplog.text
 
 
-def test_gradients_reach_the_prompts_of_a_batch(small_clip):
+def test_gradients_reach_the_prompts_of_a_batch_and_leave_its_vectors_close(small_clip):
     model, contexts = small_clip[0], torch.ones(1, 2, 64).cumsum(2).requires_grad_()
-    model.text_tower.batch_precision = "int16"
-    model.encode_prompts(BATCH, contexts, [0] * len(BATCH)).square().sum().backward()
+    vectors = model.encode_prompts(BATCH, contexts, [0] * len(BATCH))
+    vectors.square().sum().backward()
     assert contexts.grad.any(2).all()
+    with torch.no_grad():
+        assert_close(model.encode_prompts(BATCH, contexts, [0] * len(BATCH)), vectors, 0.99999)
 
 
 def test_weights_that_are_overwritten_while_mapped_are_refused(tmp_path, monkeypatch):
