@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import functools
 import logging
-import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
@@ -23,6 +19,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
 from framebank.pipeline.store.spec import FeatureSpec, folder_safe
 from framebank.pipeline.store.store import DERIVED, read_label
+from framebank.pipeline.text_cache import add_to_cache, read_cached
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +27,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("framebank")
 
 MAX_TEXT_CHARACTERS = 10_000
-_TEXT_BATCH = 64
+TEXT_VERSION = 2
+"""Raised whenever texts come to get other bits, so that embeddings that were kept are made again."""
+_GPU_BATCH, _CPU_BATCH = 64, 256
 _TEXTS_PER_FILE = 4096
 # Fewer are encoded sooner than a cache is read.
 _WORTH_CACHING = 100
@@ -108,17 +107,19 @@ class Encoder:
     def encode_texts(self, texts: Sequence[str], cache_in: StorePath | None = None) -> np.ndarray:
         """Return the texts' float32 embeddings, which are not normalised.
 
+        On a CPU a text gets the same bits whatever other texts come with it.
         If there are many texts, their embeddings are cached in the store `cache_in`.
         """
         check_texts(texts)
-        cache = None
+        cache, seed = None, 0
         if cache_in and len(texts) >= _WORTH_CACHING:
             cache = cache_in / DERIVED / "texts" / f"{folder_safe(self.model)}-{self.checkpoint.digest[:16]}"
-        keys = {text: digest(text) for text in texts}
-        embeddings = _read_cache(cache.as_listed(), np.fromiter(keys.values(), np.int64)) if cache else {}
+            seed = digest(_arithmetic())
+        keys = {text: digest(text, seed) for text in texts}
+        embeddings = read_cached(cache.as_listed(), np.fromiter(keys.values(), np.int64)) if cache else {}
         uncached = [text for text, key in keys.items() if key not in embeddings]
-        # Texts of a length go together, since a batch is padded to its longest.
-        uncached.sort(key=lambda text: (len(text), text))
+        # CLIP computes once what neighbours have in common at their start.
+        uncached.sort()
         for first in range(0, len(uncached), _TEXTS_PER_FILE):
             part = uncached[first : first + _TEXTS_PER_FILE]
             if len(uncached) > _TEXTS_PER_FILE:
@@ -127,20 +128,32 @@ class Encoder:
             part_keys = [keys[text] for text in part]
             embeddings.update(zip(part_keys, vectors, strict=True))
             if cache:
-                _add_to_cache(cache, np.array(part_keys, np.int64), vectors)
+                add_to_cache(cache, np.array(part_keys, np.int64), vectors)
         return np.stack([embeddings[keys[text]] for text in texts])
 
     def _encode(self, texts: list[str]) -> np.ndarray:
         import torch
 
         model = self.loaded
+        size, order = _CPU_BATCH if model.keeps_texts_apart else 1, list(range(len(texts)))
+        if model.device.type != "cpu":
+            # Texts of a length go together, since a batch is padded to its longest.
+            size, order = _GPU_BATCH, sorted(order, key=lambda number: len(texts[number]))
+        batches = ([texts[number] for number in order[first : first + size]] for first in range(0, len(texts), size))
         # Not inference mode: a text tower that loads in here may later carry gradients to a prompt.
         with registry.loading(self.model, None), torch.no_grad():
-            batches = (texts[first : first + _TEXT_BATCH] for first in range(0, len(texts), _TEXT_BATCH))
-            return torch.cat([model.encode_text(batch).float().cpu() for batch in batches]).numpy()
+            return torch.cat([model.encode_text(batch).float().cpu() for batch in batches]).numpy()[np.argsort(order)]
 
 
 _loaded: dict[tuple[str, str], tuple[Extractor, object]] = {}
+
+
+def _arithmetic() -> str:
+    """Name the way in which this machine computes texts, so that the cache gives a text the bits that it gets alone."""
+    from framebank.extractors import int16
+
+    device = default_device().type
+    return f"{TEXT_VERSION} {'int16' if device == 'cpu' and int16.instruction_set() else device}"
 
 
 def _stamps(checkpoint: Checkpoint) -> object:
@@ -161,23 +174,3 @@ def check_texts(texts: Sequence[str]) -> None:
             raise UsageError("the query is empty")
         if len(text) > MAX_TEXT_CHARACTERS:
             raise UsageError(f"a query has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}")
-
-
-def _read_cache(folder: StorePath, wanted_keys: np.ndarray) -> dict[int, np.ndarray]:
-    """Return the cached embeddings of the texts with these keys. Damaged files are passed over."""
-    embeddings: dict[int, np.ndarray] = {}
-    names = []
-    with suppress(FramebankError):
-        names = sorted(name for name in folder.names() if name.endswith(".safetensors"))
-    for name in names:
-        with suppress(OSError, KeyError, SafetensorError, FramebankError):
-            tensors = load((folder / name).read_bytes())
-            is_wanted = np.isin(tensors["keys"], wanted_keys)
-            embeddings.update(zip(tensors["keys"][is_wanted].tolist(), tensors["vectors"][is_wanted], strict=True))
-    return embeddings
-
-
-def _add_to_cache(folder: StorePath, keys: np.ndarray, vectors: np.ndarray) -> None:
-    """Write embeddings to a new file of the cache, unless the store is read-only."""
-    with suppress(OSError, FramebankError):
-        (folder / f"{secrets.token_hex(8)}.safetensors").publish(save({"keys": keys, "vectors": vectors}))
