@@ -9,7 +9,7 @@ __version__ = "0.3.0"
 
 _HOMES = {
     "FramebankError": "errors",
-    "Hit": "index.scoring.exact",
+    "Hit": "index.scoring.hits",
     "Report": "jobs.runners.report",
     "UsageError": "errors",
     "build_index": "jobs.indexing",
@@ -30,7 +30,7 @@ _HOMES = {
     "info": "pipeline.store.inspection",
     "locate": "index.moments.locating",
     "models": "extractors.registry",
-    "open": "pipeline.store.access",
+    "open": "jobs.handle",
     "pull": "extractors.registry",
     "remove": "pipeline.store.removal",
     "rerank": "index.fusion.runs",
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from framebank.index.fusion.runs import rerank as rerank
     from framebank.index.moments.edit_lists import edit_list as edit_list
     from framebank.index.moments.locating import locate as locate
-    from framebank.index.scoring.exact import Hit as Hit
+    from framebank.index.scoring.hits import Hit as Hit
     from framebank.index.search.embedding import embed as embed
     from framebank.jobs.captioning import caption as caption
     from framebank.jobs.doctor.checkup import doctor as doctor
@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from framebank.jobs.evaluating import evaluate_retrieval as evaluate_retrieval
     from framebank.jobs.exporting import export as export
     from framebank.jobs.extraction import extract as extract
+    from framebank.jobs.handle import open as open
     from framebank.jobs.indexing import build_index as build_index
     from framebank.jobs.job_file import run as run
     from framebank.jobs.runners.report import Report as Report
@@ -75,7 +76,6 @@ if TYPE_CHECKING:
     from framebank.jobs.shot_tables import shots as shots
     from framebank.jobs.training.job import train as train
     from framebank.pipeline.exchange.importing import import_features as import_features
-    from framebank.pipeline.store.access import open as open
     from framebank.pipeline.store.compaction import compact as compact
     from framebank.pipeline.store.inspection import info as info
     from framebank.pipeline.store.inspection import verify as verify

@@ -17,7 +17,7 @@ from framebank.pipeline.store.outputs import published_output
 from framebank.pipeline.store.paths import StrPath, scheme_of
 
 if TYPE_CHECKING:
-    from framebank.index.scoring.exact import Hit
+    from framebank.index.scoring.hits import Hit
 
 log = logging.getLogger("framebank")
 

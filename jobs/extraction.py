@@ -4,18 +4,22 @@ import functools
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.extractors.base import Extractor
 from framebank.extractors.registry import ModelChoice
-from framebank.index.scoring.bank import store_bank
+from framebank.index.scoring.bank import stored_bank
+from framebank.index.scoring.window_files import WindowFiles
 from framebank.index.search.names import listed
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import Part, RunOptions, check_choice
 from framebank.jobs.runners.report import Report
-from framebank.pipeline.encoders import Encoder, has_text_side
+from framebank.pipeline.encoders import Encoder, has_text_side, vector_dim
 from framebank.pipeline.formats.conditions import Where, parse_where
 from framebank.pipeline.sources.listing import Sources
 from framebank.pipeline.sources.shots import AUTO, ShotList, Shots
@@ -129,13 +133,20 @@ class _PassingEncoder(Encoder):
 
 
 def _prepare_text_search(store: Store, embeddings: Sequence[Embedding]) -> None:
-    """Store the bank's embeddings for each model that has a text side. The rows are safe whether or not this works."""
+    """Store the bank and the window table of each model that has a text side, so that the first search is quick.
+
+    The rows are safe whether or not this works.
+    """
+    store.refresh()
     for step in embeddings:
         if has_text_side(step.spec):
             encoder = _PassingEncoder(
                 step.spec.model, step.spec.weights, step.hints["weights"], step.hints.get("revision")
             )
             try:
-                store_bank(encoder, store.path)
+                bank, feature = stored_bank(encoder, store.path), store.with_spec(step.spec)
+                if len(feature) and bank.vectors.shape[1] == vector_dim(feature):
+                    with suppress(FileNotFoundError):  # another job is compacting
+                        WindowFiles(feature, vector_dim(feature), bank).covering(np.arange(len(feature)))
             except FramebankError as error:
-                log.warning("the rows are stored, but %s cannot encode texts: %s", step.spec.model, error)
+                log.warning("the rows are stored, but %s is not ready for texts: %s", step.spec.model, error)

@@ -26,7 +26,6 @@ from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.formats.trec import read_topics
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.paths import StrPath
-from framebank.pipeline.store.selection import selected_ids
 
 if TYPE_CHECKING:
     from framebank.index.search.spaces import Query, Space
@@ -120,7 +119,7 @@ def search(  # type: ignore[misc]  # mypy does not match `_Options` with named k
         ranker = library.ranker(
             model=model, head=head, fusion=fusion, rerank=rerank, match=match, pool=pool, exact=exact
         )
-        wanted = selected_ids(library.store, ids, where, ranker.features, may_be_empty=True)
+        wanted = library.selected(ids, where, ranker.features)
         for space, _ in ranker.members if ray else ():
             if not (space.index_folder.as_listed() / "index.json").exists():
                 log.warning("%s: has no index for Ray to hold, so this process reads all of its rows", space.name)
@@ -130,7 +129,8 @@ def search(  # type: ignore[misc]  # mypy does not match `_Options` with named k
         for positions in _groups(items, kinds) if wanted != set() else ():
             queries = [Like(like) if like else _query(items[position], kinds[position]) for position in positions]
             for position, hits in zip(positions, ranker.search(queries, top, wanted), strict=True):
-                results[position] = library.with_metadata(hits)
+                results[position] = hits
+        results = library.with_metadata(results)
     return results if is_list else results[0]
 
 

@@ -12,7 +12,7 @@ from framebank.cli.common import log, print_table
 from framebank.pipeline.formats.suffixes import check_format, chosen_format
 
 if TYPE_CHECKING:
-    from framebank.index.scoring.exact import Hit
+    from framebank.index.scoring.hits import Hit
     from framebank.pipeline.store.outputs import OutputKind
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from framebank.index.ann.files import Effort
 from framebank.index.ann.searcher import TUNED_TOP, Searcher
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 
 # Above the 0.99 that is aimed at, since real queries differ from any sample.
 TARGET_RECALL = 0.995

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from framebank.errors import FramebankError, UsageError
+from framebank.index.fusion.run_scorer import RunScorer, min_max_scaled
 from framebank.index.fusion.weights import Scored, learned_weights
 from framebank.index.scoring.checks import check_top
 from framebank.index.search.fusing import fused
@@ -17,9 +18,16 @@ from framebank.index.search.fusion_file import FUSION, Member, write_fusion
 from framebank.index.search.hit_files import HIT_FILES
 from framebank.index.search.library import Library
 from framebank.index.search.names import Names, listed
-from framebank.index.search.ranking import Ranker, table_with_gaps
+from framebank.index.search.ranking import (
+    QUERIES_TO_FUSE_AT_ONCE,
+    SpaceScorer,
+    report_lacking,
+    require_in_any,
+    table_with_gaps,
+)
 from framebank.index.search.reranking import RERANK_DEPTH, rescored
 from framebank.index.search.spaces import Space
+from framebank.index.search.stages import Candidates, candidates_of
 from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.formats.suffixes import chosen_format
 from framebank.pipeline.formats.trec import (
@@ -85,7 +93,7 @@ def rerank(
     for topic, best_frames in zip(texts, best_frame_table, strict=True):
         items, best_frame_score = sorted(input_run[topic]), dict(zip(shortlist, best_frames.tolist(), strict=True))
         first_scores = np.array([input_run[topic][item] for item in items])
-        first_scores = _min_max_scaled(first_scores) if np.abs(first_scores).max(initial=0) > 1.001 else first_scores
+        first_scores = min_max_scaled(first_scores) if np.abs(first_scores).max(initial=0) > 1.001 else first_scores
         scores = rescored(first_scores[None], np.array([[best_frame_score.get(item, 0) for item in items]]), depth)[0]
         reranked[topic] = _top_items(dict(zip(items, scores.tolist(), strict=True)), top)
     write_run(Path(out), reranked, tag, time.monotonic() - began, _search_times([run], format))
@@ -188,36 +196,36 @@ def _score_candidates(
     if not all(runs):
         raise FramebankError(f"run {runs.index({}) + 1} has none of the topics, such as {min(topics)}")
 
-    queries = list(topics.values())
-    candidates = [{item for run in runs for item in run.get(topic, ()) if not ids or item in ids} for topic in topics]
-    embeddings = {space: space.encode(queries) for space in spaces}
-    if spaces:
-        # An id that only a run has is no business of the spaces.
-        held = {name for space in spaces for name in space.feature.videos_of(ids or ())}
-        asked = None if ids is None else ids - (set().union(*candidates) - held)
-        hits_by_topic = Ranker([(space, 1.0) for space in spaces]).candidates(queries, embeddings, RERANK_DEPTH, asked)
-        for topic_candidates, hits in zip(candidates, hits_by_topic, strict=True):
-            topic_candidates.update(hit.id for hit in hits.values())
-
-    all_items = sorted(set().union(*candidates))
-    column_of = {item: column for column, item in enumerate(all_items)}
-    tables = [table_with_gaps(space, embeddings[space], all_items, "blend") for space in spaces]
-    scored_by_topic = {}
-    for topic_number, (topic, topic_candidates) in enumerate(zip(topics, candidates, strict=True)):
-        items = sorted(topic_candidates)
-        columns = [column_of[item] for item in items]
-        member_scores = [table[topic_number, columns] for table in tables]
-        for run in runs:
-            run_scores = run.get(topic, {})
-            scaled = dict(zip(run_scores, _min_max_scaled(np.array(list(run_scores.values()))), strict=True))
-            member_scores.append(np.array([scaled.get(item, 0.0) for item in items]))
-        scored_by_topic[topic] = Scored(items, np.array(member_scores, float))
+    # An id that only a run has is no business of the spaces.
+    items = {item for run in runs for scores in run.values() for item in scores if not ids or item in ids}
+    video_of = {name: video for space in spaces for name, video in space.feature.videos_of(items).items()}
+    ids_by_space: Sequence[set[str] | None] = [None] * len(spaces)
+    if spaces and ids is not None:
+        ids_by_space = require_in_any([space.feature for space in spaces], ids - (items - video_of.keys()))
+    names, scored_by_topic, lacked = list(topics), {}, {space: set[str]() for space in spaces}
+    for first in range(0, len(names), QUERIES_TO_FUSE_AT_ONCE):
+        group = names[first : first + QUERIES_TO_FUSE_AT_ONCE]
+        queries = [topics[topic] for topic in group]
+        scorers = [
+            SpaceScorer(space, space.encode(queries), ids=own) for space, own in zip(spaces, ids_by_space, strict=True)
+        ]
+        run_scorers = [RunScorer([run.get(topic, {}) for topic in group], items, video_of) for run in runs]
+        for topic, candidates in zip(group, candidates_of([*scorers, *run_scorers], RERANK_DEPTH), strict=True):
+            scored_by_topic[topic] = _by_id(candidates)
+        for scorer in scorers:
+            lacked[scorer.space].update(name for name, _ in scorer.lacked)
+    for space, own in lacked.items():
+        report_lacking(space, own)
     return dict(sorted(scored_by_topic.items()))
 
 
-def _min_max_scaled(scores: np.ndarray) -> np.ndarray:
-    """Scale scores to the range 0 to 1. If all are equal, all become 0."""
-    return (scores - scores.min()) / (np.ptp(scores) or 1) if len(scores) else scores
+def _by_id(candidates: Candidates) -> Scored:
+    """Sort candidates by id. A run knows nothing else, so shots that share one count as the best of them."""
+    names = candidates.items.ids.tolist()
+    order = sorted(range(len(names)), key=names.__getitem__)
+    firsts = [n for n in range(len(order)) if not n or names[order[n]] != names[order[n - 1]]]
+    scores = candidates.scores[:, order]
+    return Scored([names[order[n]] for n in firsts], np.maximum.reduceat(scores, firsts, 1) if firsts else scores)
 
 
 def _top_items(scores: dict[str, float], top: int | None) -> dict[str, float]:

@@ -4,15 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from framebank.index.moments.segments import SLIVER_SECONDS, Steps, picture_changes, segment_bounds
-from framebank.index.scoring.bank import Bank
+from framebank.index.scoring.rule import BEST_ROW_WEIGHT
 from framebank.index.scoring.threads import one_torch_thread
-from framebank.index.scoring.windows import BEST_ROW_WEIGHT, best_cosines, unit_length
 from framebank.pipeline.store.entries import Rows
 
-_ROWS_AT_ONCE = 1024
 # A neighbour joins a segment if it is lower by at most this share of the segment's height above the video's mean.
 _JOINED_WITHIN = 0.35
 # Heights are counted from this far above the mean, since what stands out less is noise.
@@ -39,41 +36,9 @@ class Moments(NamedTuple):
         return Moments(self.start[which], self.end[which], self.scores[which])
 
 
-def row_scores(rows: Rows, queries: np.ndarray, bank: Bank | None = None) -> np.ndarray:
-    """Return each query's cosine with each row, less the row's penalty if there is a bank.
-
-    Every score of `locate` without a head is made from these. A row of several vectors scores by the best of them.
-    """
-    directions = unit_length(queries)
-    if not bank:
-        return _by_row(rows, queries.shape[1], lambda vectors: best_cosines(directions, vectors))
-    return _by_row(
-        rows,
-        queries.shape[1],
-        lambda vectors: best_cosines(directions, vectors) - bank.penalties(best_cosines(bank.vectors, vectors)),
-    )
-
-
-def row_ceilings(rows: Rows, queries: np.ndarray, bank: Bank) -> np.ndarray:
-    """Return upper bounds of `row_scores`, at a small part of their cost."""
-    directions = unit_length(queries)
-    return _by_row(
-        rows,
-        queries.shape[1],
-        lambda vectors: best_cosines(directions, vectors) - best_cosines(bank.floors, vectors).amax(0),
-    )
-
-
-@one_torch_thread()
-def _by_row(rows: Rows, dim: int, score: Callable[[torch.Tensor], torch.Tensor]) -> np.ndarray:
-    """Return queries x rows, from scoring the rows' unit-length vectors a few at a time."""
-    groups = np.split(rows.features, range(_ROWS_AT_ONCE, len(rows.features), _ROWS_AT_ONCE))
-    return torch.cat([score(unit_length(group.reshape(len(group), -1, dim))) for group in groups], 1).numpy()
-
-
 @one_torch_thread()
 def appearances(rows: Rows, scores: np.ndarray) -> Moments:
-    """Divide a video into moments for a text, in the order of time. `scores` are the text's `row_scores`.
+    """Divide a video into moments for a text, in the order of time. `scores` are the text's row scores.
 
     A moment scores a blend of its best row and the mean of its rows, so never more than the video's best row.
     """

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from framebank.index.moments.moment_files import CLIP, CLIP_MARK
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.pipeline.decode.clips import write_clip
 from framebank.pipeline.sources.stored import source_of
 from framebank.pipeline.store.outputs import check_output, published_output

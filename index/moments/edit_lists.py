@@ -10,7 +10,7 @@ import av
 
 from framebank.errors import FramebankError, UsageError, VideoError
 from framebank.index.moments.timecodes import DAY_SECONDS, Timecode, has_timecodes
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.opening import open_video
 from framebank.pipeline.sources.stored import source_of

@@ -2,9 +2,8 @@
 
 import functools
 import heapq
-import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +13,16 @@ from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.head import MomentHead, load_moment_head
 from framebank.heads.moments.queries import FrozenTextTower
 from framebank.heads.moments.spans import suppressed
-from framebank.index.moments.appearances import Moments, appearances, once_each, row_ceilings, row_scores, size_of
+from framebank.index.moments.appearances import Moments, appearances, once_each, size_of
 from framebank.index.moments.moment_files import CLIP, CLIP_FOLDER, PLOT
 from framebank.index.moments.query import MomentQuery
 from framebank.index.moments.sequences import sequences
 from framebank.index.scoring.bank import Bank
-from framebank.index.scoring.checks import MAX_TOP
-from framebank.index.scoring.exact import Hit, contenders
+from framebank.index.scoring.hits import Hit, contenders
+from framebank.index.scoring.rule import row_scores
+from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.sentences import SENTENCES
+from framebank.index.search.keeping import library_of
 from framebank.index.search.library import Library
 from framebank.index.search.negation import warn_of_negations
 from framebank.index.search.spaces import Embedded
@@ -33,12 +34,10 @@ from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.outputs import check_distinct, check_output
 from framebank.pipeline.store.paths import StrPath
-from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.videos import digests_of
 
 log = logging.getLogger("framebank")
 
-# The index is first asked for this many videos or shots a text.
-_FIRST_DEPTH = 50
 # A hit that reaches fewer seconds into a shot holds no frame of it.
 _ROUNDING = 0.001
 _MIN_VIDEOS_FOR_HEAD, _MAX_VIDEOS_FOR_HEAD = 10, 1000
@@ -64,7 +63,7 @@ class ZeroShot:
         candidates = []
         for footage, texts in videos:
             rows = Rows(footage.rows.numpy(), footage.starts, footage.ends)
-            for scores in row_scores(rows, self._tower.sentences(texts).numpy(), self._bank):
+            for scores in row_scores(Block.of([("", "", rows)]), self._tower.sentences(texts).numpy(), self._bank):
                 moments = once_each(appearances(rows, scores))
                 candidates.append((np.c_[moments.start, moments.end], moments.scores))
         return candidates
@@ -141,52 +140,42 @@ class Locator:
         return hits
 
     def _zero_shot(self, query: MomentQuery, video: str | None, ids: Iterable[str] | None, best: _BestHits) -> None:
-        """Offer the moments that are found without a head, with the index where it serves."""
+        """Offer the moments that are found without a head. A video is passed over if its best rows are too weak."""
         texts = self.space.encode(query.texts)
-        ids = None if ids is None else frozenset(ids)
-        # With shots among the ids, a video that the index proposes could not be read whole.
-        if video or not self.space.searcher_for(ids) or (ids is not None and self.space.selection(ids).shots):
-            self._scan(self.space.feature.blocks([video] if video else ids), query, texts, best)
-        else:
-            self._scan_with_index(query, texts, ids, best)
+        selection = None if ids is None or video else self.space.selection(ids)
+        for name, ceiling in [(video, np.inf)] if video else self._ceilings(texts, selection):
+            if ceiling < best.score_to_reach:
+                break
+            rows, scores = self.space.timeline(texts, name)
+            if selection and rows.shots is not None and name not in ids:
+                is_kept = np.isin(digests_of(rows.shots), selection.shots)
+                rows, scores = rows.take(is_kept), scores[:, is_kept]
+            if best.can_take(name, rows):
+                parts = [appearances(rows, text_scores) for text_scores in scores]
+                best.offer(name, rows, sequences(parts, query.within) if len(parts) > 1 else once_each(parts[0]))
 
-    def _scan(self, blocks: Iterable[Block], query: MomentQuery, texts: Embedded, best: _BestHits) -> None:
-        """Offer the moments of the blocks' videos. A video is passed over if even its best rows are too weak."""
-        bank = self.space.bank("text", "blend")
-        assert bank
-        for video, rows in _promising_videos(blocks, texts.vectors, bank, best):
-            if not best.can_take(video, rows):
-                continue
-            parts = [appearances(rows, text_scores) for text_scores in row_scores(rows, texts.vectors, bank)]
-            best.offer(video, rows, sequences(parts, query.within) if len(parts) > 1 else once_each(parts[0]))
+    def _ceilings(self, texts: Embedded, selection: Selection | None) -> list[tuple[str, float]]:
+        """Return the videos, each with a score that none of its moments exceeds, from the highest down."""
+        space, rule = self.space, self.space.rule("text", "row")
 
-    def _scan_with_index(
-        self, query: MomentQuery, texts: Embedded, ids: frozenset[str] | None, best: _BestHits
-    ) -> None:
-        """Scan the videos that the index proposes, and ask it for twice as many until the new ones add no hit."""
-        feature, searcher, depth, scanned = self.space.feature, self.space.searcher(), _FIRST_DEPTH, set[str]()
-        assert searcher
-        vectors = searcher.vectors * (1 if ids is None else self.space.selection(ids).share)
-        # Past that depth, reading every row costs less than asking again.
-        while depth <= min(MAX_TOP, vectors // 4):
-            proposed = self.space.best_hits(texts, depth, searcher.manifest.pool, ids, exact=False)
-            videos = {hit.video for hits in proposed for hit in hits} - scanned
-            self._scan(feature.blocks(videos), query, texts, best)
-            hits = best.ranked()
-            # A few long videos can fill all places with their shots, and then nothing has been learned.
-            is_settled = bool(videos) and not any(hit.video in videos for hit in hits)
-            if is_settled and (len(hits) == query.top or query.min_score > -np.inf):
-                return
-            scanned |= videos
-            depth *= 2
-        self._scan(feature.blocks(set(feature.ids if ids is None else ids) - scanned), query, texts, best)
+        def scan() -> list[tuple[str, float]]:
+            videos = np.unique(selection.videos(space.feature)) if selection else np.arange(len(space.feature))
+            if not (scanner := space.scanner(rule, lambda _: videos)):
+                return []
+            # No moment scores above its best row, and no sequence above the mean of its parts.
+            ceilings = scanner.video_scores(texts.vectors, rule, videos).mean(1) + 1e-6
+            order = np.argsort(-ceilings)
+            pairs = zip(space.feature.ids_of(videos[order]), ceilings[order].tolist(), strict=True)
+            return [(name, ceiling) for name, ceiling in pairs if name]
+
+        return space.despite_compaction(scan)
 
     def _best_videos(self, query: MomentQuery, ids: Iterable[str] | None) -> dict[str, float | None]:
         """Choose the videos for a head to look in, and return each one's mean search score for the texts."""
         count = min(max(query.top, _MIN_VIDEOS_FOR_HEAD), _MAX_VIDEOS_FOR_HEAD)
         texts = self.space.encode(query.texts)
-        proposed = self.space.best_hits(texts, count, "blend", ids, exact=False)
-        videos = sorted({hit.video for hits in proposed for hit in hits})
+        proposed = self.space.best(texts, count, "blend", ids, exact=False)
+        videos = sorted({hit.video for matches in proposed for hit in matches.hits(count)})
         return dict(zip(videos, self.space.table(texts, videos, "blend").mean(0).tolist(), strict=True))
 
     def _with_head(self, query: MomentQuery, video_scores: dict[str, float | None], best: _BestHits) -> None:
@@ -210,22 +199,6 @@ class Locator:
                 shares = moments.scores / (moments.scores.max(initial=0) or 1)
                 moments = moments._replace(scores=video_score - size_of(video_score) * (1 - shares))
             best.offer(video, rows, moments)
-
-
-def _promising_videos(
-    blocks: Iterable[Block], vectors: np.ndarray, bank: Bank, best: _BestHits
-) -> Iterator[tuple[str, Rows]]:
-    """Yield the videos that may still hold one of the best hits, each with its rows."""
-    for block in blocks:
-        scores = row_ceilings(block.rows, vectors, bank)
-        first_units = [0, *itertools.accumulate(len(list(units)) for _, units in itertools.groupby(block.videos))]
-        bounds = block.bounds[first_units]
-        # No moment scores above its best row, and no sequence above the mean of its parts.
-        ceilings = np.maximum.reduceat(scores, bounds[:-1], axis=1).mean(0) + 1e-6
-        for number in np.argsort(-ceilings).tolist():
-            if ceilings[number] < best.score_to_reach:
-                break
-            yield block.videos[first_units[number]], block.rows.take(slice(bounds[number], bounds[number + 1]))
 
 
 def locate(
@@ -252,25 +225,25 @@ def locate(
     video file to write that hit to, and `clips` a folder to write every hit to.
     """
     query = MomentQuery.of(text, then, top, min_score, within)
-    library = Library(store)
-    check_distinct(plot, clip, clips)
-    for out, kind in ((plot, PLOT), (clip, CLIP)):
-        if out:
-            check_output(out, kind, inputs=[ids], store=library.store)
-    if clips:
-        check_output(clips, CLIP_FOLDER)
-    warn_of_negations(query.texts)
-    locator = Locator(library, model, head)
-    wanted = selected_ids(library.store, ids, where, [locator.space.feature], may_be_empty=not (plot or clip))
-    hits = library.with_metadata(locator.find(query, video, wanted))
-    if not hits and (plot or clip):
-        raise FramebankError(f"{plot or clip}: is not written, since nothing was found")
-    if clip or clips:
-        from framebank.index.moments.cutting import write_clip_files
+    with library_of(store) as library:
+        check_distinct(plot, clip, clips)
+        for out, kind in ((plot, PLOT), (clip, CLIP)):
+            if out:
+                check_output(out, kind, inputs=[ids], store=library.store)
+        if clips:
+            check_output(clips, CLIP_FOLDER)
+        warn_of_negations(query.texts)
+        locator = Locator(library, model, head)
+        wanted = library.selected(ids, where, [locator.space.feature], may_be_empty=not (plot or clip))
+        hits = library.with_metadata([locator.find(query, video, wanted)])[0]
+        if not hits and (plot or clip):
+            raise FramebankError(f"{plot or clip}: is not written, since nothing was found")
+        if clip or clips:
+            from framebank.index.moments.cutting import write_clip_files
 
-        write_clip_files(library.store, hits, clip, clips)
-    if plot:
-        from framebank.index.moments.plots import plot_moments
+            write_clip_files(library.store, hits, clip, clips)
+        if plot:
+            from framebank.index.moments.plots import plot_moments
 
-        plot_moments(Path(plot), query.texts, locator.space, [hit for hit in hits if hit.video == hits[0].video])
+            plot_moments(Path(plot), query.texts, locator.space, [hit for hit in hits if hit.video == hits[0].video])
     return hits

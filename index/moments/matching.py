@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from framebank.heads.moments.spans import suppressed
-from framebank.index.moments.appearances import Moments, appearances, row_scores, size_of
+from framebank.index.moments.appearances import Moments, appearances, size_of
 from framebank.index.moments.segments import SLIVER_SECONDS
 from framebank.index.moments.sequences import sequences
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.index.search.spaces import Embedded, Space
 
 # A moment matches if it is below the video's best by at most this share of the way down to the video's mean.
@@ -23,10 +23,9 @@ def matching_moments(space: Space, parts: Embedded, video: str, within: float = 
 
     The video is taken to match, so its best moment is among them. There are none if its rows have no times.
     """
-    rows = space.feature[video]
+    rows, scores = space.timeline(parts, video)
     if not rows.has_times:
         return []
-    scores = row_scores(rows, parts.vectors, space.bank(parts.kind, "blend"))
     of_parts = [appearances(rows, part_scores) for part_scores in scores]
     if len(of_parts) > 1:
         moments = _near_the_best(sequences(of_parts, within), scores.mean())

@@ -7,21 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from framebank.errors import FramebankError
-from framebank.index.moments.appearances import row_scores
 from framebank.index.moments.moment_files import PLOT_MARK
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.index.search.spaces import Query, Space
 from framebank.pipeline.store.outputs import published_output
 
 
 def scores_over_time(space: Space, query: Query, video: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the start and end in seconds of each of a video's rows, and its score for the query."""
-    if video not in space.feature:
-        raise FramebankError(f"{space.name}: has no video {video!r}")
-    rows = space.feature[video]
-    vectors, kind = space.encode([query])
-    return rows.start, rows.end, row_scores(rows, vectors, space.bank(kind, "blend"))[0]
+    rows, scores = space.timeline(space.encode([query]), video)
+    return rows.start, rows.end, scores[0]
 
 
 def plot_moments(path: Path, texts: Sequence[str], space: Space, hits: list[Hit]) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from framebank.index.scoring.windows import unit_length
+from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.store.entries import Rows
 
 SLIVER_SECONDS = 0.25
@@ -76,7 +76,7 @@ def segment_bounds(features: np.ndarray, steps: Steps, scores: np.ndarray) -> np
     least_cost, last_cut = np.zeros(count + 1), np.zeros(count + 1, int)
     for first_stop in range(1, count + 1, _STEPS_AT_ONCE):
         low, high = max(0, first_stop - _MAX_SEGMENT_STEPS), min(count, first_stop + _STEPS_AT_ONCE - 1)
-        pictures = unit_length(features[steps.first_rows[low:high]]).numpy()
+        pictures = unit_length(features[steps.first_rows[low:high]])
         points = np.c_[_PICTURE_WEIGHT**0.5 * pictures, scaled_scores[low:high]]
         # A cut always removes some noise, so it has to pay for that.
         costs = _segment_costs(points, seconds[low:high]) + _PICTURE_WEIGHT * picture_noise
@@ -98,7 +98,7 @@ def picture_changes(features: np.ndarray, steps: Steps, at: np.ndarray) -> np.nd
     for first in range(0, len(at), _STEPS_AT_ONCE):
         group = slice(first, first + _STEPS_AT_ONCE)
         before, after = (unit_length(features[steps.first_rows[at[group] - back]]) for back in (1, 0))
-        changes[group] = 1 - (before * after).sum(1).numpy()
+        changes[group] = 1 - (before * after).sum(1)
     return changes
 
 

@@ -7,10 +7,8 @@ which data chose the constants. Importing this module does not import torch.
 
 from __future__ import annotations
 
-import functools
 import logging
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import SafetensorError
@@ -19,14 +17,12 @@ from safetensors.numpy import load, save
 from framebank.errors import FramebankError
 from framebank.extractors.digests import cache_home
 from framebank.index.scoring.sentences import SENTENCES
+from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.encoders import Encoder
 from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.paths import StorePath, store_path
 from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import DERIVED
-
-if TYPE_CHECKING:
-    import torch
 
 log = logging.getLogger("framebank")
 
@@ -34,36 +30,23 @@ NEIGHBOURS = 32
 WEIGHT = 2 / 3
 VERSION = f"{digest(repr((SENTENCES, NEIGHBOURS, WEIGHT))):016x}"
 """What is derived with the bank records this, and is made again when it changes."""
-ARRAYS = ("embeddings", "neighbours", "weight")
-_TOPICS = 16
+ARRAYS = ("embeddings", "neighbours", "weight", "key")
 
 
 class Bank:
-    """The sentences' embeddings in one space. A penalty is `weight` x the mean of the `neighbours` best scores."""
+    """The sentences' embeddings in one space. A row's penalty is `weight` x the mean of its `neighbours` best."""
 
-    def __init__(self, embeddings: np.ndarray, neighbours: int = NEIGHBOURS, weight: float = WEIGHT) -> None:
-        import torch
-
+    def __init__(
+        self, embeddings: np.ndarray, neighbours: int = NEIGHBOURS, weight: float = WEIGHT, key: int | None = None
+    ) -> None:
         self.embeddings, self.neighbours, self.weight = np.ascontiguousarray(embeddings), int(neighbours), float(weight)
-        self.vectors = torch.nn.functional.normalize(torch.tensor(embeddings, dtype=torch.float32), dim=-1)
+        self.key = digest(self.embeddings.data, int(VERSION, 16)) if key is None else int(key)
+        """What stored penalties record of their bank. Embeddings that each process computes anew are given one."""
+        self.vectors = unit_length(embeddings)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the arguments that make this bank again, for saving."""
         return {name: np.asarray(getattr(self, name)) for name in ARRAYS}
-
-    def penalties(self, scores: torch.Tensor) -> torch.Tensor:
-        """Return the penalty of each item, given its scores as sentences x items."""
-        return self.weight * scores.T.topk(self.neighbours, sorted=False).values.mean(1)
-
-    @functools.cached_property
-    def floors(self) -> torch.Tensor:
-        """A few queries for which nothing scores above its penalty, so that they give a cheap lower bound of it.
-
-        Each is the weighted mean of `neighbours` sentences on one topic, which score no more than the best ones do.
-        """
-        centred = self.vectors - self.vectors.mean(0)
-        likeness = centred[:: len(centred) // _TOPICS] @ centred.T
-        return self.weight * self.vectors[likeness.topk(self.neighbours).indices].mean(1)
 
 
 def bank_embeddings(encoder: Encoder, store: StorePath) -> np.ndarray:
@@ -82,11 +65,12 @@ def bank_embeddings(encoder: Encoder, store: StorePath) -> np.ndarray:
     return embeddings
 
 
-def store_bank(encoder: Encoder, store: StorePath) -> None:
-    """Put the sentences' embeddings into the store if it lacks them, so that nobody's first search has to make them."""
+def stored_bank(encoder: Encoder, store: StorePath) -> Bank:
+    """Return the bank, after putting it into the store if that lacks it, so that nobody's search has to make it."""
     in_store = _file_in(store / DERIVED, encoder)
-    if _read(in_store) is None:
-        _write(in_store, bank_embeddings(encoder, store))
+    if (embeddings := _read(in_store)) is None:
+        _write(in_store, embeddings := bank_embeddings(encoder, store))
+    return Bank(embeddings)
 
 
 def _file_in(folder: StorePath, encoder: Encoder) -> StorePath:

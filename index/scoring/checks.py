@@ -4,8 +4,6 @@ from framebank.errors import UsageError
 
 POOLS = ("blend", "mean", "max")
 MAX_TOP = 100_000
-NARROW_SHARE = 1 / 300
-"""If a filter keeps no more than this share of the rows, scoring them all costs less than asking an index."""
 
 
 def check_pool(pool: str) -> None:

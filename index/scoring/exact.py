@@ -1,161 +1,272 @@
-"""Exact search: every row is scored, one block at a time."""
+"""Scoring a feature's stored rows: all of them, those of a filter, or the windows that an index proposes."""
 
-import heapq
-import itertools
-import math
-from collections import defaultdict
+import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from framebank.index.scoring.bank import Bank
-from framebank.index.scoring.windows import Scores, Windows, unit_length
-from framebank.pipeline.store.blocks import Block
+from framebank.index.scoring.hits import Matches, unit_keys
+from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
+from framebank.index.scoring.selection import Selection
+from framebank.index.scoring.vectors import unit_length
+from framebank.index.scoring.window_files import Loaded, WindowFiles, numbers_in
+from framebank.index.scoring.windows import WindowTable
+from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.rows import RowReader, RowSet
+from framebank.pipeline.store.videos import digests_of
 
-# Queries are scored in groups, so that at most this many row scores are in memory.
-_SCORES_AT_ONCE = 1 << 24
+_KEPT_SCOPES = 4
+# Preparing more windows than these takes too much memory to be kept.
+_KEPT_WINDOWS = 8_000_000
 
 
-class Hit(NamedTuple):
-    """A video or shot that matches a query, with the span of the match in seconds (NaN if unknown).
+class _Found(NamedTuple):
+    """Pairs of a query and a unit, with the unit's score and its best row."""
 
-    Hits compare by score and then by id, so `sorted(hits, reverse=True)` ranks them.
+    queries: np.ndarray
+    scores: np.ndarray
+    units: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def at(cls, scores: Scores, groups: np.ndarray, queries: np.ndarray) -> "_Found":
+        return cls(queries, scores.of_groups[groups, queries], *scores.scope.best_places(scores, groups, queries))
+
+    @classmethod
+    def joined(cls, parts: "Sequence[_Found]") -> "_Found":
+        nothing = cls(*(np.zeros(0, dtype) for dtype in (int, np.float32, int, int)))
+        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
+
+    def take(self, which: np.ndarray) -> "_Found":
+        return _Found(*(column[which] for column in self))
+
+
+class Scanner:
+    """Scores the videos of one snapshot that a window table has. Units and windows are numbered as in the table.
+
+    Every method raises FileNotFoundError once a compaction has replaced a shard that it needs.
     """
 
-    score: float
-    id: str
-    """The id of the shot if the feature has shots, and otherwise that of the video."""
-    video: str
-    start: float
-    end: float
-    is_shot: bool = False
-    metadata: dict[str, str] | None = None
-    """The video's columns, if it has any."""
-    shots: tuple[str, ...] | None = None
-    """All the shots that a moment spans, if they are several. `id` is then the one at its middle."""
+    def __init__(self, feature: Feature, loaded: Loaded, is_long_lived: bool, earlier: "Scanner | None") -> None:
+        self.feature, self.loaded, self.table, self._is_long_lived = feature, loaded, loaded.table, is_long_lived
+        self.numbers = numbers_in(feature, self.table)
+        """Per video of the table, its number in the feature, or -1 if it has been removed or replaced."""
+        positions = np.full(len(feature) + 1, -1)
+        positions[self.numbers] = np.arange(len(self.numbers))
+        self.positions = positions[:-1]
+        """Per video of the feature, its position in the table, or -1."""
+        self._has_all = bool((self.positions >= 0).all())
+        row_counts = np.diff(self.table.video_row_bounds)
+        self._reader: RowReader = RowReader(feature, self.numbers, row_counts, earlier._reader if earlier else None)
+        self._kept_scopes: dict[tuple[object, ...], list[Scope]] = {}
 
-    def __hash__(self) -> int:
-        return hash((self.score, *self.key, self.start, self.end))
+    def has(self, videos: np.ndarray | None) -> bool:
+        """Tell whether the table has the videos with these numbers, or all."""
+        return self._has_all or (videos is not None and bool((self.positions[videos] >= 0).all()))
 
-    @property
-    def shot_text(self) -> str:
-        """Return the hit's cell in a table's column of shots: its shot, or the first and last of several."""
-        if self.shots:
-            return f"{self.shots[0]} to {self.shots[-1]}"
-        return self.id if self.is_shot else ""
+    def units(self, selection: Selection | None = None, videos: np.ndarray | None = None) -> np.ndarray:
+        """Return the ascending units that are selected, among those of all videos or of those with these numbers."""
+        table, is_among = self.table, np.zeros(len(self.feature) + 1, bool)
+        is_among[slice(-1) if videos is None else videos] = True
+        if not selection:
+            return table.units_of(np.flatnonzero(is_among[self.numbers]))
 
-    @property
-    def key(self) -> "Key":
-        return self.id, self.video
+        def units_of(origins: np.ndarray) -> np.ndarray:
+            numbers = self.feature.numbers_of_origins(origins)
+            positions = self.positions[numbers[is_among[numbers]]]
+            return table.units_of(np.sort(positions[positions >= 0]))
 
-    def to_json(self) -> dict[str, Any]:
-        """Return the hit as JSON values, with None for an unknown time."""
-        start, end = (None if math.isnan(seconds) else round(seconds, 6) for seconds in (self.start, self.end))
-        values: dict[str, Any] = {"video": self.video, "score": self.score, "start": start, "end": end}
-        values |= {"shot": self.id} if self.is_shot else {}
-        values |= {"shots": list(self.shots)} if self.shots else {}
-        return values | ({"metadata": self.metadata} if self.metadata else {})
+        whole, others = units_of(selection.origins), units_of(selection.shot_origins)
+        return np.union1d(whole, others[np.isin(table.shot_digests[others], selection.shots)]) if len(others) else whole
+
+    def best(
+        self,
+        queries: np.ndarray,
+        rule: Rule,
+        top: int,
+        selection: Selection | None = None,
+        videos: np.ndarray | None = None,
+    ) -> list[Matches]:
+        """Return each query's `top` best `units`, with all that tie with the last."""
+        found = []
+        for group in query_groups(queries):
+            # A few sizes of scope serve any number of queries, and the latest are kept with their checked rows.
+            size = 8 ** -(-(len(group) - 1).bit_length() // 3)
+            key = (
+                rule.windows(self.table),
+                selection and selection.key,
+                None if videos is None else videos.tobytes(),
+                size,
+            )
+            own: Iterable[Scope] | None = self._kept_scopes.pop(key, None)
+            if own is None:
+                own = self._scopes(rule, self.units(selection, videos), size=size, may_keep=self._is_long_lived)
+            if self._is_long_lived and len(self.table.window_rows) <= _KEPT_WINDOWS:
+                self._kept_scopes = dict(list(self._kept_scopes.items())[1 - _KEPT_SCOPES :])
+                own = self._kept_scopes[key] = list(own)
+            found += self._matches(_best_of(own, group, rule, top), len(group))
+        return found
+
+    def best_in(self, query: np.ndarray, rule: Rule, top: int, windows: np.ndarray) -> Matches:
+        """Return one query's `top` best units, going by only these ascending windows of `rule.windows(table)`."""
+        table = rule.windows(self.table)
+        bounds = np.flatnonzero(np.diff(table.unit_of_window[windows], prepend=-1, append=-1))
+        own = scopes(table, windows, bounds, self._rows, 1) if len(windows) else ()
+        return self._matches(_best_of(own, unit_length(query[None]), rule, top), 1)[0]
+
+    def rescored(self, queries: np.ndarray, rule: Rule, candidates: Sequence[Matches]) -> list[Matches]:
+        """Return each query's candidates with their scores and spans here, and with -inf if they are not stored.
+
+        A video that has shots here gets the score and span of its best shot.
+        """
+        results = []
+        for group in query_groups(queries):
+            own, candidates = candidates[: len(group)], candidates[len(group) :]
+            pairs, counts = Matches.joined(own), [len(matches.scores) for matches in own]
+            query_of_pair = np.repeat(np.arange(len(group)), counts)
+            scores, (start, end) = np.full(sum(counts), -np.inf, np.float32), np.full((2, sum(counts)), np.nan)
+            for columns, groups, scored in self._named(group, rule, pairs.video_digests, pairs.shot_digests):
+                found = _Found.at(scored, groups, query_of_pair[columns])
+                scores[columns], (start[columns], end[columns]) = (
+                    found.scores,
+                    self.table.spans(found.units, found.rows),
+                )
+            results += _split(pairs._replace(scores=scores, start=start, end=end), counts)
+        return results
+
+    def table_of_scores(self, queries: np.ndarray, rule: Rule, ids: Sequence[str]) -> np.ndarray:
+        """Return the scores as queries x ids, with -inf for an id that is not stored.
+
+        An id that stands for several shots, as a video's does, gets the score of the best one.
+        """
+        digests = digests_of(ids)
+        shots = np.flatnonzero(self.feature.numbers_of_ids(digests) < 0)
+        shots = shots[np.argsort(digests[shots])]
+        # Shots of several videos can have one id, so each that has a wanted id is scored apart.
+        shot_of_unit = positions_in(digests[shots], self.table.shot_digests) if len(shots) else shots
+        units = np.flatnonzero(shot_of_unit >= 0)
+        units = units[self.numbers[self.table.video_of_unit[units]] >= 0]
+        video_digests = np.r_[digests, self._video_digests(units)]
+        shot_digests = np.r_[np.zeros_like(digests), self.table.shot_digests[units]]
+        table = np.full((len(video_digests), len(queries)), -np.inf, np.float32)
+        for number, group in enumerate(query_groups(queries)):
+            own = slice(number * QUERIES_AT_ONCE, (number + 1) * QUERIES_AT_ONCE)
+            for columns, groups, scored in self._named(group, rule, video_digests, shot_digests):
+                table[columns, own] = scored.of_groups[groups]
+        np.maximum.at(table, shots[shot_of_unit[units]], table[len(ids) :].copy())
+        return np.ascontiguousarray(table[: len(ids)].T)
+
+    def video_scores(self, queries: np.ndarray, rule: Rule, videos: np.ndarray) -> np.ndarray:
+        """Return, as videos x queries, the score of the best unit of each of the videos with these numbers."""
+        digests, table = self.feature.id_digests()[videos], np.empty((len(videos), len(queries)), np.float32)
+        for columns, groups, scored in self._named(unit_length(queries), rule, digests, np.zeros_like(digests)):
+            table[columns] = scored.of_groups[groups]
+        return table
+
+    def row_scores(self, queries: np.ndarray, bank: Bank | None, video: int) -> np.ndarray:
+        """Return queries x rows for the video with this number: each cosine, less the row's penalty with a bank."""
+        table, position = self.table.take(self.positions[[video]]).by_row, self.positions[video]
+        first, rows = self.table.video_row_bounds[position], np.arange(len(table.start))
+        scope = Scope(table, rows, np.array([0, len(rows)]), lambda own: self._rows(first + own))
+        return scope.scores(unit_length(queries), Rule("row", bank)).of_windows.T
+
+    def _named(
+        self, queries: np.ndarray, rule: Rule, video_digests: np.ndarray, shot_digests: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Scores]]:
+        """Score the videos and shots that have these digests, a scope at a time.
+
+        Yields which of them the scope has, the group that each is there, and the scope's scores.
+        """
+        is_shot, places = shot_digests != 0, np.empty(len(shot_digests), int)
+        places[~is_shot] = np.append(self.positions, -1)[self.feature.numbers_of_ids(video_digests[~is_shot])]
+        if is_shot.any():
+            keys, units = self._units_by_key
+            places[is_shot] = np.append(units, -1)[positions_in(keys, unit_keys(video_digests, shot_digests)[is_shot])]
+        for are_shots in (False, True):
+            columns = np.flatnonzero((is_shot == are_shots) & (places >= 0))
+            columns = columns[np.argsort(places[columns])]
+            distinct, groups = np.unique(places[columns], return_inverse=True)
+            units, sizes = (
+                (distinct, None) if are_shots else (self.table.units_of(distinct), self.table.video_units[distinct])
+            )
+            first = 0
+            for scope in self._scopes(rule, units, sizes, len(queries)):
+                own = slice(*groups.searchsorted([first, first + len(scope.groups.counts)]))
+                yield columns[own], groups[own] - first, scope.scores(queries, rule)
+                first += len(scope.groups.counts)
+
+    @functools.cached_property
+    def _units_by_key(self) -> tuple[np.ndarray, np.ndarray]:
+        """The keys of the stored units, sorted, and the unit that has each."""
+        units = self.units()
+        keys = unit_keys(self._video_digests(units), self.table.shot_digests[units])
+        order = np.argsort(keys)
+        return keys[order], units[order]
+
+    def _video_digests(self, units: np.ndarray) -> np.ndarray:
+        return self.feature.id_digests()[self.numbers[self.table.video_of_unit[units]]]
+
+    def _scopes(
+        self, rule: Rule, units: np.ndarray, sizes: np.ndarray | None = None, size: int = 1, may_keep: bool = False
+    ) -> Iterator[Scope]:
+        """Prepare ascending units for `size` queries. Each is a group, unless `sizes` counts each group's units."""
+        table = rule.windows(self.table)
+        bounds = np.append(0, np.cumsum(table.unit_windows[units]))
+        bounds = bounds if sizes is None else bounds[np.append(0, np.cumsum(sizes))]
+        return scopes(table, table.windows_of(units), bounds, functools.partial(self._rows, may_keep=may_keep), size)
+
+    def _rows(self, rows: np.ndarray, may_keep: bool = False) -> RowSet:
+        return RowSet(self._reader, rows, self.table.row_checks[rows], may_keep)
+
+    def _matches(self, found: _Found, query_count: int) -> list[Matches]:
+        """Give the units their ids and spans, and return those of each query."""
+        table: WindowTable = self.table
+        found = found.take(np.argsort(found.queries.astype(np.int16), kind="stable")) if query_count > 1 else found
+        numbers = self.numbers[table.video_of_unit[found.units]]
+        distinct, repeats = np.unique(numbers, return_inverse=True)
+        if None in (videos := self.feature.ids_of(distinct)):
+            raise FileNotFoundError(f"{self.feature.folder}: a video has been removed and compacted away")
+        names = np.array(videos, object)[repeats], table.shots_of(found.units)
+        digests = self.feature.id_digests()[numbers], table.shot_digests[found.units]
+        matches = Matches(found.scores, *names, *digests, *table.spans(found.units, found.rows))
+        return _split(matches, np.bincount(found.queries, minlength=query_count).tolist())
 
 
-Key = tuple[str, str]
-"""A hit's id and its video's id. Both are needed, because shots of different videos can share an id."""
+class Scanners:
+    """Gives the scanner for some videos of a feature's snapshot, and keeps it for as long as it serves."""
+
+    def __init__(self, is_long_lived: bool = False) -> None:
+        self._is_long_lived = is_long_lived
+        self._latest: Scanner | None = None
+
+    def of(self, feature: Feature, dim: int, bank: Bank | None, videos: np.ndarray | None = None) -> Scanner:
+        """Return a scanner with the bank's penalties that has all videos, or at least these, which must be some."""
+        latest = self._latest
+        if latest and latest.feature is feature and latest.has(videos) and latest.loaded.serves(bank):
+            return latest
+        wanted = np.arange(len(feature)) if videos is None else videos
+        loaded = WindowFiles(feature, dim, bank).covering(wanted, latest.loaded if latest else None)
+        self._latest = Scanner(feature, loaded, self._is_long_lived, latest)
+        return self._latest
 
 
-def contenders(scores: np.ndarray, top: int) -> np.ndarray:
-    """Return the positions of the `top` highest scores, and of all that tie with the lowest of them."""
-    cutoff = np.partition(scores, -top)[-top] if len(scores) > top else -np.inf
-    return np.flatnonzero(scores >= cutoff)
+def _best_of(all_scopes: Iterable[Scope], queries: np.ndarray, rule: Rule, top: int) -> _Found:
+    """Find each query's `top` best groups. Only a group that is among the best so far has its best row looked up."""
+    best, cutoffs, parts = np.zeros((len(queries), 0), np.float32), np.full(len(queries), -np.inf, np.float32), []
+    for scope in all_scopes:
+        scores = scope.scores(queries, rule)
+        best = np.concatenate([best, scores.of_groups.T], 1)
+        if best.shape[1] >= top:
+            best.partition(-top, axis=1)
+            best, cutoffs = best[:, -top:], best[:, -top]
+        parts.append(_Found.at(scores, *np.divmod(np.flatnonzero(scores.of_groups >= cutoffs), len(queries))))
+    found = _Found.joined(parts)
+    return found.take(found.scores >= cutoffs[found.queries]) if len(parts) > 1 else found
 
 
-def merged_hits(searches: Iterable[list[list[Hit]]], top: int) -> list[list[Hit]]:
-    """Return each query's `top` best hits, best first, given its hits in each of several searches."""
-    return [sorted(itertools.chain(*hits), reverse=True)[:top] for hits in zip(*searches, strict=True)]
-
-
-def _groups(block: Block, queries: np.ndarray) -> list[slice]:
-    """Divide the queries into groups to score a block for at once."""
-    size = max(1, _SCORES_AT_ONCE * queries.shape[1] // block.rows.features.size)
-    return [slice(first, first + size) for first in range(0, len(queries), size)]
-
-
-def scored(block: Block, queries: np.ndarray, pool: str, bank: Bank | None = None) -> Iterator[tuple[int, Scores]]:
-    """Score a block for one group of queries at a time, and yield each group's first query number and scores."""
-    windows, unit_queries = Windows(block, pool, queries.shape[1], bank), unit_length(queries)
-    for group in _groups(block, queries):
-        yield group.start, windows.score(unit_queries[group])
-
-
-def best_hits(
-    blocks: Iterable[Block], queries: np.ndarray, top: int, pool: str, bank: Bank | None = None
-) -> list[list[Hit]]:
-    """Return each query's `top` best hits in the blocks, best first."""
-    # Each query has a min-heap of its best hits so far, so heap[0] is the hit to beat.
-    heaps: list[list[Hit]] = [[] for _ in queries]
-    unit_queries = unit_length(queries)
-    for block in blocks:
-        windows, is_shot = Windows(block, pool, queries.shape[1], bank), block.rows.shots is not None
-        for group in _groups(block, queries):
-            to_beat = np.array([heap[0].score if len(heap) == top else -np.inf for heap in heaps[group]])
-            scores = windows.score_best(unit_queries[group], top, to_beat)
-            for query, (heap, unit_scores) in enumerate(zip(heaps[group], scores.of_units, strict=True)):
-                units = np.flatnonzero(unit_scores >= to_beat[query])
-                for unit in units[contenders(unit_scores[units], top)]:
-                    start, end = scores.span(query, int(unit))
-                    hit = Hit(float(unit_scores[unit]), block.ids[unit], block.videos[unit], start, end, is_shot)
-                    if len(heap) < top:
-                        heapq.heappush(heap, hit)
-                    else:
-                        heapq.heappushpop(heap, hit)
-    return [sorted(heap, reverse=True) for heap in heaps]
-
-
-def score_table(
-    blocks: Iterable[Block], queries: np.ndarray, ids: Sequence[str | Key], pool: str, bank: Bank | None = None
-) -> np.ndarray:
-    """Return the scores as queries x ids, with -inf for an id that is in no block.
-
-    An id that stands for several shots, as a video's does, gets the score of the best one.
-    """
-    column_of = {name: column for column, name in enumerate(ids)}
-    table = np.full((len(queries), len(ids)), -np.inf, np.float32)
-    by_key = bool(ids) and isinstance(ids[0], tuple)
-    for block in blocks:
-        column_unit_pairs = set()
-        for unit, (unit_id, video) in enumerate(zip(block.ids, block.videos, strict=True)):
-            # A shot counts both for its column and for its video's.
-            names = ((unit_id, video), (video, video)) if by_key else (unit_id, video)
-            for name in names:
-                if name in column_of:
-                    column_unit_pairs.add((column_of[name], unit))
-        if not column_unit_pairs:
-            continue
-        # Sorting puts each column's units side by side, so that one reduceat finds the best of each.
-        pair_columns, pair_units = np.array(sorted(column_unit_pairs), int).T
-        columns, column_starts = np.unique(pair_columns, return_index=True)
-        needed_units, needed_positions = np.unique(pair_units, return_inverse=True)
-        needed_block = block if len(needed_units) == len(block.ids) else block.take(needed_units)
-        for first_query, scores in scored(needed_block, queries, pool, bank):
-            best_scores = np.maximum.reduceat(scores.of_units[:, needed_positions], column_starts, axis=1)
-            query_rows = slice(first_query, first_query + len(best_scores))
-            table[query_rows, columns] = np.maximum(table[query_rows, columns], best_scores)
-    return table
-
-
-def with_spans(
-    blocks: Iterable[Block], queries: np.ndarray, hits: list[list[Hit]], pool: str, bank: Bank | None = None
-) -> list[list[Hit]]:
-    """Return the same hits, each with the span in which the blocks' rows match its query best."""
-    places_by_key = defaultdict(list)
-    for query, query_hits in enumerate(hits):
-        for rank, hit in enumerate(query_hits):
-            places_by_key[hit.key].append((query, rank))
-    hits = [list(query_hits) for query_hits in hits]
-    for block in blocks:
-        for first_query, scores in scored(block, queries, pool, bank):
-            for unit, key in enumerate(zip(block.ids, block.videos, strict=True)):
-                for query, rank in places_by_key.get(key, ()):
-                    if first_query <= query < first_query + len(scores.of_units):
-                        start, end = scores.span(query - first_query, unit)
-                        hits[query][rank] = hits[query][rank]._replace(start=start, end=end)
-    return hits
+def _split(matches: Matches, counts: list[int]) -> list[Matches]:
+    stops = np.cumsum(counts).tolist()
+    return [matches.take(slice(stop - count, stop)) for stop, count in zip(stops, counts, strict=True)]

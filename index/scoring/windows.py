@@ -1,221 +1,154 @@
-"""The one scoring rule, for exact search, the index and evaluation.
+"""The window table: all that scoring needs of some videos' rows and that does not depend on the query.
 
-A unit is what search returns: a shot if the feature has shots, and otherwise a video.
-A unit's score is that of its best window: 0.6 x the best row's cosine + 0.4 x the cosine of the mean of the
-unit-length rows. A unit of up to 32 s is one window. A longer one is cut into equal cells of at most 16 s,
-and each two neighbours are a window, so that a long video is found by its best part.
-For a text, each window's score also loses the mean of its rows' penalties; see `bank`. The penalty of the window as a
-whole would grow with the scenes in it, and so rank edited videos below single scenes.
+The cosine of a query with the mean of unit-length rows is the sum of its cosines with them, over the length of their
+sum. So one number stands for a window's mean, and a search reads nothing but the rows themselves.
 """
 
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+
 import numpy as np
-import torch
-import torch.nn.functional as F
 
-from framebank.index.scoring.bank import Bank
-from framebank.pipeline.store.blocks import Block, runs
+from framebank.pipeline.store.blocks import runs
 
-BEST_ROW_WEIGHT = 0.6
 CELL_SECONDS = 16
-PENALISED_POOLS = ("blend", "peak")
-"""The rules that have windows, and penalties for texts. `peak` is for reranking: a window scores by its best row."""
 # A last row that is shorter than this share of the one before is reported together with it.
 _SLIVER = 0.25
-_PENALTIES_AT_ONCE = 1024
-# More than rounding can add to a lower bound.
-_ROUNDING = 1e-6
 
 
-def unit_length(vectors: np.ndarray) -> torch.Tensor:
-    """Return the vectors as a float32 tensor, each scaled to length 1."""
-    return F.normalize(torch.from_numpy(np.require(vectors, requirements=("C", "W"))).float(), dim=-1)
+@dataclasses.dataclass(frozen=True, eq=False)
+class WindowTable:
+    """Videos, their units, and the units' windows and rows, each numbered in that order.
 
-
-def best_cosines(queries: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
-    """Return queries x rows: the cosine with the best of each row's vectors. All must have unit length."""
-    cosines = (queries @ vectors.flatten(0, 1).T).unflatten(1, vectors.shape[:2])
-    return cosines[:, :, 0] if vectors.shape[1] == 1 else cosines.amax(2)
-
-
-class Windows:
-    """A block's rows grouped into windows, ready to be scored for any number of queries of length `dim`.
-
-    With a `bank`, or with the windows' penalties in its place, the scores are less those penalties.
+    No array refers to a position, so tables can be cut and joined. `windowing` says what units and windows are.
     """
 
-    def __init__(self, block: Block, pool: str, dim: int, bank: Bank | np.ndarray | None = None) -> None:
-        self.block = block
-        self._best_row_weight = {"blend": BEST_ROW_WEIGHT, "mean": 0.0, "max": 1.0, "peak": 1.0}[pool]
-        # A row may hold several vectors, as BLIP-2's queries are; it scores by the best of them.
-        self.vectors = unit_length(block.rows.features.reshape(len(block.rows.start), -1, dim))
-        self._cell_bounds = _cell_bounds(block) if pool in PENALISED_POOLS else block.bounds
-        unit_cell_bounds = np.searchsorted(self._cell_bounds, block.bounds)
-        # Each two neighbouring cells are a window, and a unit with a single cell still has one.
-        windows_per_unit = np.maximum(np.diff(unit_cell_bounds) - 1, 1)
-        self.bounds = np.append(0, np.cumsum(windows_per_unit))
-        """Unit n has the windows from `bounds[n]` up to `bounds[n + 1]`."""
-        # A window's first cell is its number within the unit, plus the unit's first cell.
-        self._first_cell = np.arange(self.bounds[-1]) + np.repeat(
-            unit_cell_bounds[:-1] - self.bounds[:-1], windows_per_unit
+    versions: np.ndarray
+    """Per video, as `Feature.versions`."""
+    video_units: np.ndarray
+    unit_rows: np.ndarray
+    unit_windows: np.ndarray
+    unit_scales: np.ndarray
+    """1 over the length of the sum of the unit's unit-length rows. `window_scales` is the same for a window."""
+    shot_digests: np.ndarray
+    """Per unit, the digest of its shot's id, or 0."""
+    shot_lengths: np.ndarray
+    shot_text: np.ndarray
+    """The bytes of all shots' ids, each followed by a zero. `shot_lengths` counts each unit's."""
+    window_offsets: np.ndarray
+    """The number of the window's first row within its unit."""
+    window_rows: np.ndarray
+    window_scales: np.ndarray
+    window_penalties: np.ndarray
+    row_scales: np.ndarray
+    """1 over the length of each of a row's vectors and, if it has several, of the sum of them at unit length."""
+    row_penalties: np.ndarray
+    row_checks: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def joined(cls, tables: "Sequence[WindowTable]") -> "WindowTable":
+        if len(tables) == 1:
+            return tables[0]
+        return cls(*map(np.concatenate, zip(*(table.arrays.values() for table in tables), strict=True)))
+
+    def take(self, videos: np.ndarray) -> "WindowTable":
+        """Return the table of the videos at these ascending positions."""
+        if len(videos) == len(self.versions):
+            return self
+        units = self.units_of(videos)
+        windows, rows = self.windows_of(units), runs(self.unit_row_bounds[units], self.unit_rows[units])
+        positions = {"versions": videos, "video": videos, "unit": units, "shot": units, "window": windows}
+        arrays = {name: values[positions.get(name.split("_")[0], rows)] for name, values in self._by_item().items()}
+        return WindowTable(**arrays, shot_text=self._text_of(units))
+
+    def _by_item(self) -> dict[str, np.ndarray]:
+        """Return the arrays whose names begin with what they have a value for. The times are per row."""
+        return {name: values for name, values in self.arrays.items() if name != "shot_text"}
+
+    @cached_property
+    def video_unit_bounds(self) -> np.ndarray:
+        """Video n has the units from `bounds[n]` up to `bounds[n + 1]`. The other bounds are alike."""
+        return _bounds(self.video_units)
+
+    @cached_property
+    def unit_row_bounds(self) -> np.ndarray:
+        return _bounds(self.unit_rows)
+
+    @cached_property
+    def unit_window_bounds(self) -> np.ndarray:
+        return _bounds(self.unit_windows)
+
+    @cached_property
+    def video_row_bounds(self) -> np.ndarray:
+        return self.unit_row_bounds[self.video_unit_bounds]
+
+    @cached_property
+    def window_firsts(self) -> np.ndarray:
+        """Each window's first row."""
+        return self.unit_row_bounds[self.unit_of_window] + self.window_offsets
+
+    @cached_property
+    def unit_of_window(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.unit_windows), dtype=np.int32), self.unit_windows)
+
+    @cached_property
+    def video_of_unit(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.video_units), dtype=np.int32), self.video_units)
+
+    def units_of(self, videos: np.ndarray) -> np.ndarray:
+        return runs(self.video_unit_bounds[videos], self.video_units[videos])
+
+    def windows_of(self, units: np.ndarray) -> np.ndarray:
+        return runs(self.unit_window_bounds[units], self.unit_windows[units])
+
+    @cached_property
+    def by_unit(self) -> "WindowTable":
+        """The same table, with each whole unit as one window that has no penalty."""
+        ones, zeros = np.ones_like(self.unit_windows), np.zeros_like(self.unit_windows)
+        windows = {"window_offsets": zeros, "window_rows": self.unit_rows, "window_scales": self.unit_scales}
+        return dataclasses.replace(self, unit_windows=ones, window_penalties=zeros.astype(np.float32), **windows)
+
+    @cached_property
+    def by_row(self) -> "WindowTable":
+        """The same table, with each row as a window."""
+        ones = np.ones(len(self.start), np.int32)
+        offsets = runs(np.zeros_like(self.unit_rows), self.unit_rows)
+        windows = {"window_offsets": offsets, "window_rows": ones, "window_scales": ones.astype(np.float32)}
+        return dataclasses.replace(self, unit_windows=self.unit_rows, window_penalties=self.row_penalties, **windows)
+
+    def shots_of(self, units: np.ndarray) -> np.ndarray:
+        """Return the units' shot ids, or a None for each where there are no shots."""
+        if not len(self.shot_text):
+            return np.full(len(units), None)
+        return np.array(self._text_of(units).tobytes().decode("utf-8", "surrogateescape").split("\0")[:-1], object)
+
+    def spans(self, units: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the starts and ends of hits in these units: all of a shot of up to 32 s, or else the given row."""
+        start, end, firsts, lasts = (
+            self.start,
+            self.end,
+            self.unit_row_bounds[units],
+            self.unit_row_bounds[units + 1] - 1,
         )
-        self._last_cell = np.minimum(self._first_cell + 1, np.repeat(unit_cell_bounds[1:] - 1, windows_per_unit))
-        self._row_directions = (
-            self.vectors[:, 0] if self.vectors.shape[1] == 1 else F.normalize(self.vectors.sum(1), dim=-1)
-        )
-        self._one_vector_per_unit = len(self._row_directions) == len(block.bounds) - 1 and self.vectors.shape[1] == 1
-        self.means = self._row_directions
-        if not self._one_vector_per_unit:
-            cell_sums = torch.zeros(len(self._cell_bounds) - 1, dim).index_add_(
-                0, self._cell_of_row(), self._row_directions
-            )
-            # A window of one cell counts it twice, which its direction does not show.
-            self.means = F.normalize(cell_sums[self._first_cell] + cell_sums[self._last_cell], dim=-1)
-        self._bank = bank if isinstance(bank, Bank) else None
-        self._penalties = bank if isinstance(bank, np.ndarray) else np.zeros(len(self.means), np.float32)
-        self._is_pending = np.full(len(self.means), self._bank is not None)
-        """Which windows' penalties have not been worked out yet."""
+        before = np.maximum(rows - 1, firsts)
+        is_sliver = (rows == lasts) & (end[rows] - start[rows] < _SLIVER * (end[before] - start[before]))
+        is_whole = bool(len(self.shot_text)) & ~(end[lasts] - start[firsts] > 2 * CELL_SECONDS)
+        return start[np.where(is_whole, firsts, rows - is_sliver)], end[np.where(is_whole, lasts, rows)]
 
-    def penalties(self) -> np.ndarray:
-        """Return each window's penalty, which is 0 without a bank."""
-        self._work_out(self._is_pending)
-        return self._penalties
+    @cached_property
+    def _text_bounds(self) -> np.ndarray:
+        return _bounds(self.shot_lengths)
 
-    def for_an_index(self, per_row: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return vectors to index and the unit of each. A unit's best inner product with a query is near its score.
-
-        With `per_row` it is the score itself where a unit is one window, since a blend of two cosines is one inner
-        product. A row in two windows is blended with the mean of both. With a bank, the vectors end in one more value,
-        the negated penalty, for which a text has 1 and a picture 0.
-        """
-        units = np.arange(len(self.bounds) - 1)
-        vectors, lost, bounds = self.means, torch.from_numpy(self.penalties())[:, None], self.bounds
-        if per_row and self._best_row_weight:
-            vectors = torch.lerp(F.normalize(self._by_row(vectors)), self._row_directions, self._best_row_weight)
-            lost, bounds = self._by_row(lost), self.block.bounds
-        if self._bank:
-            vectors = torch.cat([vectors, -lost], 1)
-        return vectors.numpy(), np.repeat(units, np.diff(bounds))
-
-    def score(self, queries: torch.Tensor) -> "Scores":
-        """Score every row and window for the queries, which must have unit length."""
-        row_scores, window_scores = self._plain_scores(queries)
-        return Scores(self, row_scores, window_scores - self.penalties())
-
-    def score_best(self, queries: torch.Tensor, top: int, to_beat: np.ndarray) -> "Scores":
-        """Score as `score` does the units that are among a query's `top` best here, and reach its score `to_beat`.
-
-        Any other window may get -inf. A penalty costs as much as 500 queries, and few windows need theirs.
-        """
-        if not self._bank or not self._is_pending.any():
-            return self.score(queries)
-        row_scores, plain = self._plain_scores(queries)
-        ceilings = plain - self._window_means(best_cosines(self._bank.floors, self.vectors).amax(0).numpy()) + _ROUNDING
-        # The windows with the highest ceilings go first. Their true scores then show which others could be better.
-        known = ceilings
-        for _ in range(2):
-            of_units = Scores(self, row_scores, known).of_units
-            cutoffs = np.partition(of_units, -top)[:, -top] if of_units.shape[1] >= top else -np.inf
-            self._work_out((ceilings >= np.maximum(cutoffs, to_beat)[:, None]).any(0))
-            known = np.where(self._is_pending, -np.inf, plain - self._penalties)
-        return Scores(self, row_scores, known)
-
-    def _plain_scores(self, queries: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """Return the scores with no penalty, as queries x rows and as queries x windows."""
-        row_scores = best_cosines(queries, self.vectors).numpy()
-        if self._one_vector_per_unit:
-            return row_scores, row_scores
-        best_in_cell = np.maximum.reduceat(row_scores, self._cell_bounds[:-1], axis=1)
-        best_in_window = np.maximum(best_in_cell[:, self._first_cell], best_in_cell[:, self._last_cell])
-        of_means = (queries @ self.means.T).numpy()
-        return row_scores, self._best_row_weight * best_in_window + (1 - self._best_row_weight) * of_means
-
-    def _work_out(self, is_wanted: np.ndarray) -> None:
-        """Score the wanted windows' rows for the bank's sentences, and keep the windows' penalties."""
-        windows = np.flatnonzero(is_wanted & self._is_pending)
-        if not len(windows):
-            return
-        assert self._bank
-        # Neighbouring windows share a cell, which is scored once.
-        cells = np.union1d(self._first_cell[windows], self._last_cell[windows])
-        rows = runs(self._cell_bounds[cells], self._cell_bounds[cells + 1] - self._cell_bounds[cells])
-        # In float64, a penalty does not depend on which rows are scored beside it, so equal videos tie.
-        sentences, row_penalties = self._bank.vectors.double(), np.zeros(len(self.vectors))
-        for first in range(0, len(rows), _PENALTIES_AT_ONCE):
-            group = rows[first : first + _PENALTIES_AT_ONCE]
-            row_penalties[group] = self._bank.penalties(best_cosines(sentences, self.vectors[group].double())).numpy()
-        self._penalties[windows] = self._window_means(row_penalties)[windows]
-        self._is_pending[windows] = False
-
-    def _window_means(self, row_values: np.ndarray) -> np.ndarray:
-        """Return for each window the mean of a value per row."""
-        if self._one_vector_per_unit:
-            return row_values
-        sums, counts = np.add.reduceat(row_values, self._cell_bounds[:-1]), np.diff(self._cell_bounds)
-        return (sums[self._first_cell] + sums[self._last_cell]) / (counts[self._first_cell] + counts[self._last_cell])
-
-    def _by_row(self, values: torch.Tensor) -> torch.Tensor:
-        """Return for each row the mean of the values of the windows that it is in."""
-        cells = torch.from_numpy(np.concatenate([self._first_cell, self._last_cell]))
-        sums = torch.zeros(len(self._cell_bounds) - 1, values.shape[1]).index_add_(0, cells, values.repeat(2, 1))
-        return (sums / cells.bincount()[:, None])[self._cell_of_row()]
-
-    def _cell_of_row(self) -> torch.Tensor:
-        """Return the number of the cell that each row is in."""
-        return torch.from_numpy(np.repeat(np.arange(len(self._cell_bounds) - 1), np.diff(self._cell_bounds)))
-
-    def rows_of(self, window: int) -> slice:
-        """Return the block's rows that a window covers."""
-        return slice(self._cell_bounds[self._first_cell[window]], self._cell_bounds[self._last_cell[window] + 1])
+    def _text_of(self, units: np.ndarray) -> np.ndarray:
+        return self.shot_text[runs(self._text_bounds[units], self.shot_lengths[units])]
 
 
-class Scores:
-    """The scores of a block's rows, windows and units for a group of queries."""
-
-    def __init__(self, windows: Windows, of_rows: np.ndarray, of_windows: np.ndarray) -> None:
-        self._windows = windows
-        self.of_rows = of_rows
-        self._of_windows = of_windows
-        self.of_units: np.ndarray = of_windows
-        """The score of each unit's best window, as queries x units."""
-        if of_windows.shape[1] > len(windows.bounds) - 1:
-            self.of_units = np.maximum.reduceat(of_windows, windows.bounds[:-1], axis=1)
-
-    def span(self, query: int, unit: int) -> tuple[float, float]:
-        """Return a hit's start and end in seconds: all of a shot of up to 32 s, or else the best window's best row."""
-        block = self._windows.block
-        start, end = block.rows.start, block.rows.end
-        first_row, last_row = block.bounds[unit], block.bounds[unit + 1] - 1
-        if block.rows.shots is not None and not end[last_row] - start[first_row] > 2 * CELL_SECONDS:
-            return float(start[first_row]), float(end[last_row])
-        first_window, stop_window = self._windows.bounds[unit], self._windows.bounds[unit + 1]
-        best_window = first_window + self._of_windows[query, first_window:stop_window].argmax()
-        rows = self._windows.rows_of(best_window)
-        best_row = rows.start + self.of_rows[query, rows].argmax()
-        before = max(best_row - 1, first_row)
-        is_sliver = best_row == last_row and end[best_row] - start[best_row] < _SLIVER * (end[before] - start[before])
-        return float(start[before if is_sliver else best_row]), float(end[best_row])
-
-
-def _cell_bounds(block: Block) -> np.ndarray:
-    """Cut each unit into cells, and return the first row of each non-empty cell followed by the number of rows."""
-    rows_per_unit = np.diff(block.bounds)
-    if len(rows_per_unit) == block.bounds[-1]:
-        return block.bounds
-    unit_of_row = np.repeat(np.arange(len(rows_per_unit)), rows_per_unit)
-    row_in_unit = np.arange(len(unit_of_row)) - block.bounds[unit_of_row]
-
-    # Rows of unknown time count as a second each.
-    has_no_time = np.isnan(block.rows.start + block.rows.end)
-    start_seconds = np.where(has_no_time, row_in_unit, block.rows.start)
-    end_seconds = np.where(has_no_time, row_in_unit + 1, block.rows.end)
-    unit_start_seconds = start_seconds[block.bounds[:-1]]
-    unit_seconds = np.maximum(end_seconds[block.bounds[1:] - 1] - unit_start_seconds, 1e-9)
-
-    # A row belongs to the cell that holds its middle. The 1e-9 keeps rounding from moving it off a cell's edge.
-    seconds_into_unit = (start_seconds + end_seconds) / 2 - unit_start_seconds[unit_of_row]
-    cells_per_second = np.ceil(unit_seconds / CELL_SECONDS) / unit_seconds
-    cell_of_row = np.floor(seconds_into_unit * cells_per_second[unit_of_row] + 1e-9)
-    is_one_window = unit_seconds <= 2 * CELL_SECONDS
-    cell_of_row[is_one_window[unit_of_row]] = 0
-    starts_a_cell = (np.diff(cell_of_row, prepend=-1) != 0) | (row_in_unit == 0)
-    return np.append(np.flatnonzero(starts_a_cell), len(unit_of_row))
+def _bounds(counts: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(counts, dtype=np.int64))

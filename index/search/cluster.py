@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
-from framebank.index.scoring.bank import Bank
-from framebank.index.scoring.exact import score_table
+from framebank.index.scoring.exact import Scanners
+from framebank.index.scoring.rule import Rule
+from framebank.index.scoring.selection import Selection
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
 
@@ -37,14 +38,13 @@ class Cluster(Protocol):
         """Call a function on the machines with each item and the feature. A call that is lost is made again."""
 
 
-def score_table_on(
-    cluster: Cluster, feature: Feature, queries: np.ndarray, ids: list[str], pool: str, bank: Bank | None
-) -> np.ndarray:
+def score_table_on(cluster: Cluster, feature: Feature, queries: np.ndarray, ids: list[str], rule: Rule) -> np.ndarray:
     """Return the exact scores as queries x ids. Each core of the cluster reads the rows of some of the ids."""
     size = max(_LEAST_IDS_PER_CALL, math.ceil(len(ids) / cluster.cores))
     groups = [ids[first : first + size] for first in range(0, len(ids), size)]
-    return np.hstack(cluster.map(functools.partial(_columns, queries, pool, bank), feature, groups))
+    return np.hstack(cluster.map(functools.partial(_columns, queries, rule), feature, groups))
 
 
-def _columns(queries: np.ndarray, pool: str, bank: Bank | None, ids: list[str], feature: Feature) -> np.ndarray:
-    return score_table(feature.blocks(ids), queries, ids, pool, bank)
+def _columns(queries: np.ndarray, rule: Rule, ids: list[str], feature: Feature) -> np.ndarray:
+    scanner = Scanners().of(feature, queries.shape[1], rule.bank, Selection.of(feature, ids).videos(feature))
+    return scanner.table_of_scores(queries, rule, ids)

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from framebank.errors import UsageError
+from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.inputs import Inputs, Item, check_items, check_kind, is_vector, items_of, pixels_of
+from framebank.index.search.keeping import library_of
 from framebank.pipeline.sources.video_names import IMAGE_SUFFIXES
 from framebank.pipeline.store.outputs import OutputKind, check_output, write_output
 from framebank.pipeline.store.paths import StrPath
@@ -44,17 +46,15 @@ def embed(
     if out is not None:
         check_output(out, _VECTORS, inputs=[item for item in items if isinstance(item, Path)])
 
-    from framebank.index.scoring.windows import unit_length
-    from framebank.index.search.library import Library
-
-    space = Library(store).feature_space(model)
-    vectors = np.empty((len(items), space.dim), np.float32)
-    if texts := {position: item for position, item in enumerate(items) if isinstance(item, str)}:
-        vectors[list(texts)] = space.encode_texts(list(texts.values()))
-    for position, item in enumerate(items):
-        if position not in texts:
-            vectors[position] = space.encode_picture(pixels_of(item))
-    vectors = unit_length(vectors).numpy()
+    with library_of(store) as library:
+        space = library.feature_space(model)
+        vectors = np.empty((len(items), space.dim), np.float32)
+        if texts := {position: item for position, item in enumerate(items) if isinstance(item, str)}:
+            vectors[list(texts)] = space.encode_texts(list(texts.values()))
+        for position, item in enumerate(items):
+            if position not in texts:
+                vectors[position] = space.encode_picture(pixels_of(item))
+    vectors = unit_length(vectors)
     if out is not None:
         np.save(data := io.BytesIO(), vectors)
         write_output(out, data.getbuffer())

@@ -12,7 +12,8 @@ def fused(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     scores, weights = scores[weights > 0], weights[weights > 0]
     has = np.isfinite(scores)
     if has.all():
-        return weights @ scores
+        # Not by BLAS, which rounds equal columns differently.
+        return (weights[:, None] * scores).sum(0)
 
     def sum_over(members: np.ndarray, items: np.ndarray) -> np.ndarray:
         return weights[members] @ scores[np.ix_(members, items)] * (weights.sum() / weights[members].sum())

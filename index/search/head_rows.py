@@ -15,7 +15,7 @@ from framebank.heads.retrieval.inputs import RetrievalHead
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.windows import CELL_SECONDS
 from framebank.pipeline.store.blocks import Block, runs
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.entries import Rows, digest
 from framebank.pipeline.store.feature import Feature
 
 RULE = 1
@@ -38,7 +38,9 @@ def head_texts(head: RetrievalHead, embeddings: Sequence[np.ndarray]) -> np.ndar
 
 def head_bank(head: RetrievalHead, embeddings: Sequence[np.ndarray]) -> Bank:
     """Return the head's bank, given each of its encoders' embeddings of the generic sentences."""
-    return Bank(head_texts(head, embeddings), head.settings.penalty_neighbours, head.settings.penalty_weight)
+    # The head's arithmetic differs in its last bits between machines, so the key is that of what goes into it.
+    key, settings = digest(repr([Bank(own).key for own in embeddings])), head.settings
+    return Bank(head_texts(head, embeddings), settings.penalty_neighbours, settings.penalty_weight, key)
 
 
 def head_blocks(

@@ -13,9 +13,9 @@ from framebank.errors import FramebankError, UsageError
 from framebank.heads.retrieval.laff import twins_of
 from framebank.heads.retrieval.loading import load_head
 from framebank.index.scoring.bank import Bank, bank_embeddings
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Matches
 from framebank.index.search.head_rows import RULE, head_bank, head_blocks, head_texts
-from framebank.index.search.spaces import Embedded, FeatureSpace, Like, Query, Space
+from framebank.index.search.spaces import Embedded, FeatureSpace, Host, Like, Query, Space
 from framebank.pipeline.encoders import default_device
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.compaction import compact, tidy
@@ -34,18 +34,17 @@ class HeadSpace(Space):
 
     has_text_side = True
 
-    def __init__(self, store: Store, folder: Path) -> None:
+    def __init__(self, store: Store, folder: Path, host: Host) -> None:
         card, self._head = load_head(folder)
         self._store = store.path
         self._head.to(default_device())
         self.uses_bank = self._head.settings.penalty_weight > 0
-        self._sources = [FeatureSpace(need.found_in(store, folder), None) for need in card.features]
+        self._sources = [FeatureSpace(need.found_in(store, folder), None, host) for need in card.features]
         self._encoders = [side.encoder(store) for side in card.texts]
         # Where the head pools a video's rows away, its first feature with a text side says where in it to look.
         twins = list(twins_of(card))
         self._timing_feature: int = twins[0][0] if twins else 0
         self._timing_encoder: int | None = twins[0][1] if twins else None
-        self._text_vectors: dict[str, np.ndarray] = {}
         if len({source.feature.spec.shots for source in self._sources}) > 1:
             raise FramebankError(f"{folder}: of its features in {store.path}, only some have shots")
         # From format 2 on, the settings too decide what is embedded and indexed.
@@ -60,7 +59,7 @@ class HeadSpace(Space):
         self._derived = Store(store.path / DERIVED / "heads" / name, create=True, as_listed=True)
         label = self._derived.all_labels.get(spec.name)
         feature = self._derived[spec.name] if label and label.spec == spec else self._writable_feature(spec)
-        super().__init__(str(folder), feature, store.path / DERIVED / "indexes" / name)
+        super().__init__(str(folder), feature, store.path / DERIVED / "indexes" / name, host)
         self._catch_up()
 
     def _writable_feature(self, spec: FeatureSpec) -> Feature:
@@ -84,10 +83,16 @@ class HeadSpace(Space):
         return min((encoder.loaded.part_read(text) for encoder in self._encoders), key=len)
 
     def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
-        vectors = [encoder.encode_texts(texts, self._store) for encoder in self._encoders]
-        if self._timing_encoder is not None:
-            self._text_vectors = dict(zip(texts, vectors[self._timing_encoder], strict=True))
-        return head_texts(self._head, vectors)
+        return self.encode(texts).vectors
+
+    def encode(self, queries: Sequence[Query]) -> Embedded:
+        if texts := [query for query in queries if isinstance(query, str)]:
+            vectors = [encoder.encode_texts(texts, self._store) for encoder in self._encoders]
+            in_frame_space = None if self._timing_encoder is None else vectors[self._timing_encoder]
+            return Embedded(head_texts(self._head, vectors), "text", in_frame_space)
+        embedded = super().encode(queries)
+        are_stored = isinstance(queries[0], Like)
+        return embedded._replace(in_frame_space=self.frame_space.encode(queries).vectors) if are_stored else embedded
 
     def make_bank(self) -> Bank:
         return head_bank(self._head, [bank_embeddings(encoder, self._store) for encoder in self._encoders])
@@ -95,26 +100,21 @@ class HeadSpace(Space):
     def encode_picture(self, pixels: torch.Tensor) -> np.ndarray:
         raise UsageError(f"{self.name}: a head takes a text or a stored video; search a feature by image")
 
-    def narrowed(self, queries: Sequence[Query], hits: list[list[Hit]]) -> list[list[Hit]]:
-        source = self.frame_space
-        if isinstance(queries[0], Like):
-            source_vectors = source.encode(queries).vectors
-        elif isinstance(queries[0], str) and self._timing_encoder is not None:
-            source_vectors = np.stack([self._text_vectors[str(text)] for text in queries])
-        else:
-            return hits
-        pooled_hits = [list(filter(self._is_pooled, query_hits)) for query_hits in hits]
+    def narrowed(self, queries: Embedded, matches: list[Matches]) -> list[Matches]:
+        """A video with a single embedding cannot say where in it the match is, and the frame space can."""
+        if queries.in_frame_space is None or self.feature.spec.shots:
+            return matches
+        row_counts = np.append(self.feature.row_counts, 0)
+        pooled = [np.flatnonzero(row_counts[self.feature.numbers_of_ids(own.video_digests)] == 1) for own in matches]
+        if not any(map(len, pooled)):
+            return matches
         # A pooled video is one window, so a text's penalty would not move its best row.
-        placed = source.timed(Embedded(source_vectors, "picture"), pooled_hits, "blend")
-        return [
-            [next(query_placed) if self._is_pooled(hit) else hit for hit in query_hits]
-            for query_hits, query_placed in zip(hits, map(iter, placed), strict=True)
-        ]
-
-    def _is_pooled(self, hit: Hit) -> bool:
-        """Tell whether a hit is a video with a single embedding, which cannot say where in it the match is."""
-        number = self.feature.number_of(hit.video)
-        return not hit.is_shot and number is not None and self.feature.row_counts[number] == 1
+        asked = [own.take(positions) for own, positions in zip(matches, pooled, strict=True)]
+        placed = self.frame_space.rescored(Embedded(queries.in_frame_space, "picture"), "blend", asked)
+        narrowed = [own._replace(start=own.start.copy(), end=own.end.copy()) for own in matches]
+        for own, positions, found in zip(narrowed, pooled, placed, strict=True):
+            own.start[positions], own.end[positions] = found.start, found.end
+        return narrowed
 
     def _catch_up(self) -> None:
         """Embed each video whose rows have changed since its embedding was made, and drop those that are gone."""
@@ -122,7 +122,7 @@ class HeadSpace(Space):
         has_all_videos = len(id_digests) and np.array_equal(self.feature.origins, id_digests)
         if has_all_videos and np.array_equal(self.feature.fingerprints(), versions):
             return
-        self._switch_to(self._writable_feature(self.feature.spec))
+        self.feature = self._writable_feature(self.feature.spec)
         feature = self.feature
         # An embedding's origin is the digest of its video's id, and its fingerprint is the version of the rows.
         embedded_numbers = feature.numbers_of_origins(id_digests)
@@ -145,7 +145,7 @@ class HeadSpace(Space):
             compact(self._derived.path)
         elif len(stale):
             tidy(feature, run, others_too=True)
-        self._switch_to(self.feature.reopened())
+        self.feature = self.feature.reopened()
         if not len(self.feature):
             raise FramebankError(f"{self.name}: no video in {self._store} has all of its features")
 

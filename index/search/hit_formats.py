@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.index.search.hit_files import CSV_HEADINGS
 from framebank.pipeline.formats.tables import escape_formula
 from framebank.pipeline.formats.trec import Run, run_text, run_xml

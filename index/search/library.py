@@ -2,31 +2,41 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from framebank.errors import UsageError
 from framebank.extractors.registry import ModelChoice
 from framebank.index.scoring.checks import check_pool
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.index.search.cluster import Cluster
 from framebank.index.search.names import Names, listed
 from framebank.index.search.ranking import Ranker
 from framebank.index.search.reranking import Matcher
-from framebank.index.search.spaces import FeatureSpace, Space
+from framebank.index.search.spaces import FeatureSpace, Host, Space
 from framebank.pipeline.encoders import has_text_side
+from framebank.pipeline.formats.conditions import Where, parse_where
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.metadata import Metadata
 from framebank.pipeline.store.paths import StrPath
+from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")
 
 
 class Library:
-    """Opens a store's features and heads for searching, and keeps each one loaded. A `cluster` holds their indexes."""
+    """Opens a store's features and heads for searching, and keeps each one loaded. A `cluster` holds their indexes.
 
-    def __init__(self, store: StrPath, cluster: Cluster | None = None) -> None:
-        self.store = Store(store)
-        self.cluster = cluster
+    One that `is_long_lived` spends time and memory on its first queries to save them on later ones.
+    """
+
+    def __init__(self, store: StrPath | Store, cluster: Cluster | None = None, is_long_lived: bool = False) -> None:
+        self.store = store if isinstance(store, Store) else Store(store)
+        self.cluster, self._is_long_lived = cluster, is_long_lived
+        self._selected: tuple[list[object], frozenset[str] | None] | None = None
         self._spaces: dict[tuple[str, str], Space] = {}
 
     def refresh(self) -> None:
@@ -43,7 +53,7 @@ class Library:
         feature = self.store.searched(model, has_text_side)
         key = feature.name, str(ModelChoice.parse(model or "").path or "")
         if key not in self._spaces:
-            self._keep(key, FeatureSpace(feature, model))
+            self._spaces[key] = FeatureSpace(feature, model, Host(self._is_long_lived, self.cluster))
         return self._spaces[key]
 
     def head_space(self, head: StrPath) -> Space:
@@ -52,17 +62,33 @@ class Library:
 
         key = "", os.path.abspath(head)
         if key not in self._spaces:
-            self._keep(key, HeadSpace(self.store, Path(head)))
+            self._spaces[key] = HeadSpace(self.store, Path(head), Host(self._is_long_lived, self.cluster))
         return self._spaces[key]
 
     def spaces(self, model: Names, head: Names) -> list[Space]:
         """Return the spaces of the named features, followed by those of the heads."""
         return [*map(self.feature_space, listed(model)), *map(self.head_space, listed(head))]
 
-    def with_metadata(self, hits: list[Hit]) -> list[Hit]:
-        """Return the hits, each with its video's metadata if it has any."""
-        all_columns = Metadata(self.store).of(hit.video for hit in hits)
-        return [hit._replace(metadata=columns or None) for hit, columns in zip(hits, all_columns, strict=True)]
+    def selected(
+        self, ids: Ids | None, where: Where, features: Sequence[Feature], may_be_empty: bool = True
+    ) -> frozenset[str] | None:
+        """Return the ids that a search is narrowed to, or None for all. The latest `where` is tested only once."""
+        # A feature that has not changed stays the same object.
+        key = [parse_where(where).texts, *features, *self.store.all_features] if where and ids is None else None
+        if key and self._selected and self._selected[0] == key and self._selected[1]:
+            return self._selected[1]
+        selected = selected_ids(self.store, ids, where, features, may_be_empty)
+        frozen = None if selected is None else frozenset(selected)
+        self._selected = (key, frozen) if key else self._selected
+        return frozen
+
+    def with_metadata(self, results: list[list[Hit]]) -> list[list[Hit]]:
+        """Return each query's hits, each with its video's metadata if it has any."""
+        if not any(label.spec == COLUMNS for label in self.store.all_labels.values()):
+            return results
+        videos = list({hit.video for hits in results for hit in hits})
+        columns = dict(zip(videos, Metadata(self.store).of(videos), strict=True))
+        return [[hit._replace(metadata=dict(columns[hit.video]) or None) for hit in hits] for hits in results]
 
     def ranker(
         self,
@@ -96,12 +122,7 @@ class Library:
         reranker = self.feature_space(rerank) if rerank else None
         matcher = Matcher(self.store, match) if match else None
         members = [(space, weight / total_weight) for space, weight in members]
-        return Ranker(members, reranker, matcher, pool, exact, self.cluster)
-
-    def _keep(self, key: tuple[str, str], space: Space) -> None:
-        if self.cluster:
-            space.open_searcher = self.cluster.open_searcher
-        self._spaces[key] = space
+        return Ranker(members, reranker, matcher, pool, exact)
 
     def _first_stage(self, rerank: str | None) -> Space:
         """Choose the feature to search when none is named.

@@ -1,7 +1,7 @@
 """From queries to ranked hits: candidates, late fusion, reranking, matching."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -9,17 +9,41 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.index.scoring.checks import check_top
-from framebank.index.scoring.exact import Hit, Key, contenders
-from framebank.index.search.cluster import Cluster, score_table_on
-from framebank.index.search.fusing import fused
-from framebank.index.search.reranking import MATCH_DEPTH, RERANK_DEPTH, Matcher, rescored
+from framebank.index.scoring.hits import Hit, Matches, contenders
+from framebank.index.search.reranking import MATCH_DEPTH, RERANK_DEPTH, Matcher
 from framebank.index.search.spaces import Embedded, Like, Query, Space
+from framebank.index.search.stages import Candidates, candidates_of, final_scores
 from framebank.pipeline.store.feature import Feature, some_of
 
 log = logging.getLogger("framebank")
 
-# Each member scores the candidates of this many queries in one pass over its rows.
-_QUERIES_AT_ONCE = 32
+# The candidates of so many queries are in memory at once.
+QUERIES_TO_FUSE_AT_ONCE = 128
+
+
+class SpaceScorer:
+    """A space as a `Scorer` of some queries, among `ids` or all. `lacked` gathers the candidates that it lacks."""
+
+    def __init__(
+        self,
+        space: Space,
+        queries: Embedded,
+        pool: str = "blend",
+        ids: Iterable[str] | None = None,
+        exact: bool = False,
+    ) -> None:
+        self.space, self.queries, self._pool, self._ids, self._exact = space, queries, pool, ids, exact
+        self.lacked: set[tuple[str, str]] = set()
+        """Pairs of an id and its video's id."""
+
+    def best(self, depth: int) -> list[Matches]:
+        return self.space.best(self.queries, depth, self._pool, self._ids, self._exact)
+
+    def rescored(self, candidates: Sequence[Matches]) -> list[Matches]:
+        found = self.space.rescored(self.queries, self._pool, candidates)
+        for lacked in (own.take(np.isneginf(own.scores)) for own in found):
+            self.lacked.update(zip(lacked.ids.tolist(), lacked.videos.tolist(), strict=True))
+        return found
 
 
 @dataclass
@@ -35,8 +59,6 @@ class Ranker:
     matcher: Matcher | None = None
     pool: str = "blend"
     exact: bool = False
-    cluster: Cluster | None = None
-    """Where `table` is computed, if not in this process."""
 
     @property
     def features(self) -> list[Feature]:
@@ -52,43 +74,42 @@ class Ranker:
         if any(ranker is not self for ranker in rankers):
             return [ranker.search([query], top, ids)[0] for ranker, query in zip(rankers, queries, strict=True)]
         depth = max(top, MATCH_DEPTH) if self.matcher else top
-        hits, lacked = [], {space: set[str]() for space in self._spaces}
-        group_size = len(queries) if self._is_single_stage else _QUERIES_AT_ONCE
-        for first in range(0, len(queries), group_size):
-            hits += self._search_group(queries[first : first + group_size], depth, ids, lacked)
-        for space, videos in lacked.items():
-            report_lacking(space, videos)
+        if self._is_single_stage:
+            space = self.members[0][0]
+            embedded = space.encode(queries)
+            matches = space.narrowed(embedded, space.best(embedded, depth, self.pool, ids, self.exact))
+        else:
+            matches = self._fused_matches(queries, depth, ids)
+        hits = [own.hits(depth) for own in matches]
         if self.matcher:
             hits = [self.matcher(str(query), query_hits)[:top] for query, query_hits in zip(queries, hits, strict=True)]
         return hits
 
     def table(self, queries: Sequence[Query], ids: list[str]) -> np.ndarray:
         """Return the fused and reranked scores as queries x ids. `ids` must be sorted."""
-        vectors = self._encoded(queries)
+        embedded = {space: space.encode(queries) for space in self._spaces}
         require_in_any(self.features, ids)
-        return self._fused_table(
-            lambda space, pool: table_with_gaps(space, vectors[space], ids, pool, self.cluster), True
-        )
-
-    def candidates(
-        self, queries: Sequence[Query], vectors: dict[Space, Embedded], depth: int, ids: Iterable[str] | None
-    ) -> list[dict[Key, Hit]]:
-        """Return, for each query, the union of every member's `depth` best hits."""
-        candidates = [dict[Key, Hit]() for _ in queries]
-        for (space, _), own_ids in zip(self.members, self._ids_by_member(ids), strict=True):
-            member_hits = space.best_hits(vectors[space], depth, self.pool, own_ids, self.exact)
-            for union, hits in zip(candidates, member_hits, strict=True):
-                union.update((hit.key, hit) for hit in hits)
-        return candidates
+        tables = [table_with_gaps(space, embedded[space], ids, pool) for space, pool in self._stages]
+        if self._is_single_stage:
+            return tables[0]
+        return np.array([final_scores(np.array(scores, float), self._weights) for scores in zip(*tables, strict=True)])
 
     @property
     def _is_single_stage(self) -> bool:
         return len(self.members) == 1 and not self.reranker
 
     @property
-    def _reranking_pool(self) -> str:
-        """The best row, less its penalty unless the user has asked for plain cosines."""
-        return "peak" if self.pool == "blend" else "max"
+    def _weights(self) -> np.ndarray:
+        return np.array([weight for _, weight in self.members])
+
+    @property
+    def _stages(self) -> list[tuple[Space, str]]:
+        """The members and then the reranker, each with its pooling rule.
+
+        The reranker goes by the best row, less its penalty unless the user has asked for plain cosines.
+        """
+        reranking = [(self.reranker, "peak" if self.pool == "blend" else "max")] if self.reranker else []
+        return [(space, self.pool) for space, _ in self.members] + reranking
 
     @property
     def _spaces(self) -> list[Space]:
@@ -115,56 +136,47 @@ class Ranker:
             return [ids] * len(self.members)
         return require_in_any(self.features, set(ids))
 
-    def _encoded(self, queries: Sequence[Query]) -> dict[Space, Embedded]:
-        """Return the queries' embeddings in each member's space and in the reranker's."""
-        return {space: space.encode(queries) for space in self._spaces}
+    def _fused_matches(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None) -> list[Matches]:
+        """Find, fuse and rerank each query's candidates, and report the videos among them that a space lacks."""
+        embedded, matches = {space: space.encode(queries) for space in self._spaces}, []
+        stages = list(zip(self._stages, [*self._ids_by_member(ids), None], strict=False))
+        lacked = {space: set[str]() for space in self._spaces}
+        for first in range(0, len(queries), QUERIES_TO_FUSE_AT_ONCE):
+            group = slice(first, first + QUERIES_TO_FUSE_AT_ONCE)
+            scorers = [
+                SpaceScorer(space, embedded[space].take(group), pool, own, self.exact) for (space, pool), own in stages
+            ]
+            candidates = candidates_of(
+                scorers[: len(self.members)], max(top, RERANK_DEPTH), scorers[len(self.members) :]
+            )
+            for scorer in scorers:
+                # A space that has the video and lacks its shot has other shots, or none.
+                if missing := {name for name, video in scorer.lacked if video in scorer.space.feature}:
+                    raise FramebankError(f"{scorer.space.feature.folder}: lacks {some_of(missing)}")
+                lacked[scorer.space].update(video for _, video in scorer.lacked)
+            matches += self._best_of(candidates, scorers, top)
+        for space, videos in lacked.items():
+            report_lacking(space, videos)
+        return matches
 
-    def _fused_table(self, table_of: Callable[[Space, str], np.ndarray], is_candidate: np.ndarray | bool) -> np.ndarray:
-        """Fuse and rerank the scores that `table_of` gives for a space and a pooling rule."""
-        tables = [table_of(space, self.pool) for space, _ in self.members]
-        weights = np.array([weight for _, weight in self.members])
-        sums = sum(weight * table for weight, table in zip(weights.tolist(), tables, strict=True))
-        table = np.where(is_candidate, sums, -np.inf)
-        is_candidate = np.broadcast_to(is_candidate, table.shape)
-        for query in np.flatnonzero((is_candidate & np.isneginf(table)).any(1)):
-            items = is_candidate[query]
-            table[query, items] = fused(np.stack([scores[query, items] for scores in tables]), weights)
-        if self.reranker:
-            return rescored(table, table_of(self.reranker, self._reranking_pool), RERANK_DEPTH)
-        return table
-
-    def _search_group(
-        self, queries: Sequence[Query], top: int, ids: Iterable[str] | None, lacked: dict[Space, set[str]]
-    ) -> list[list[Hit]]:
-        """Find, fuse and rerank the candidates of a group of queries, and give each hit its best time.
-
-        The candidates' videos that a space lacks are added to `lacked`.
-        """
-        vectors = self._encoded(queries)
-        candidates = self.candidates(queries, vectors, top if self._is_single_stage else max(top, RERANK_DEPTH), ids)
-        if self._is_single_stage:
-            return self._spaces[0].narrowed(queries, [list(of_query.values()) for of_query in candidates])
-        keys = sorted(set().union(*candidates))
-        videos = {video for _, video in keys}
-        for space in self._spaces:
-            lacked[space].update(video for video in videos if video not in space.feature)
-
-        def table_of(space: Space, pool: str) -> np.ndarray:
-            is_held = [video not in lacked[space] for _, video in keys]
-            return _spread(space.table_by_key(vectors[space], list(compress(keys, is_held)), pool), is_held)
-
-        is_candidate = np.array([[key in of_query for key in keys] for of_query in candidates], bool)
-        table = self._fused_table(table_of, is_candidate)
-        untimed = [_top_hits(of_query, keys, scores, top) for of_query, scores in zip(candidates, table, strict=True)]
-        # The reranker, or else the heaviest member that has the video, decides where in it a hit is.
-        hits: list[list[Hit]] = [[] for _ in queries]
-        for space in self._spaces:
-            held = [[hit for hit in of_query if hit.video not in lacked[space]] for of_query in untimed]
-            untimed = [[hit for hit in of_query if hit.video in lacked[space]] for of_query in untimed]
-            if any(held):
-                timed = space.timed(vectors[space], held, self._reranking_pool if space is self.reranker else self.pool)
-                hits = [old + new for old, new in zip(hits, space.narrowed(queries, timed), strict=True)]
-        return [sorted(of_query, reverse=True) for of_query in hits]
+    def _best_of(self, all_candidates: list[Candidates], scorers: list[SpaceScorer], top: int) -> list[Matches]:
+        """Return each query's best. The reranker, or else the heaviest member that has a video, gives its span."""
+        weights = self._weights
+        by_precedence = np.argsort(-np.append(weights, np.inf)[: len(scorers)], kind="stable")
+        by_scorer: list[list[Matches]] = [[] for _ in scorers]
+        for items, scores, start, end in all_candidates:
+            final = final_scores(scores, weights)
+            best = contenders(final, top)
+            timers = by_precedence[np.isfinite(scores[:, best])[by_precedence].argmax(0)]
+            for number, timed in enumerate(by_scorer):
+                own = best[timers == number]
+                timed.append(
+                    items.take(own)._replace(scores=final[own], start=start[number, own], end=end[number, own])
+                )
+        narrowed = (
+            scorer.space.narrowed(scorer.queries, timed) for scorer, timed in zip(scorers, by_scorer, strict=True)
+        )
+        return [Matches.joined(parts) for parts in zip(*narrowed, strict=True)]
 
 
 def require_in_any(features: Sequence[Feature], ids: Collection[str]) -> list[set[str]]:
@@ -175,38 +187,19 @@ def require_in_any(features: Sequence[Feature], ids: Collection[str]) -> list[se
     return held
 
 
-def table_with_gaps(
-    space: Space, vectors: Embedded, ids: list[str], pool: str, cluster: Cluster | None = None
-) -> np.ndarray:
+def table_with_gaps(space: Space, queries: Embedded, ids: list[str], pool: str) -> np.ndarray:
     """Return a space's scores as queries x ids, with -inf for those that it lacks, which are reported."""
     held = space.feature.videos_of(ids)
     report_lacking(space, set(ids) - held.keys())
-    is_held = [name in held for name in ids]
-    held_ids = list(compress(ids, is_held))
-    if cluster and held_ids:
-        bank = space.bank(vectors.kind, pool)
-        return _spread(score_table_on(cluster, space.feature, vectors.vectors, held_ids, pool, bank), is_held)
-    return _spread(space.table(vectors, held_ids, pool), is_held)
+    is_held = np.array([name in held for name in ids], bool)
+    if is_held.all():
+        return space.table(queries, ids, pool)
+    table = np.full((len(queries.vectors), len(ids)), -np.inf, np.float32)
+    table[:, is_held] = space.table(queries, list(compress(ids, is_held)), pool)
+    return table
 
 
 def report_lacking(space: Space, ids: set[str]) -> None:
     """Say how many of the items that were ranked a space lacks, if any."""
     if ids:
         log.warning("%s: lacks %s. They are ranked without it", space.name, some_of(ids))
-
-
-def _spread(scores: np.ndarray, is_held: list[bool]) -> np.ndarray:
-    """Put a table's columns where `is_held` is true, and -inf in the others."""
-    table = np.full((len(scores), len(is_held)), -np.inf, scores.dtype)
-    table[:, np.array(is_held, bool)] = scores
-    return table
-
-
-def _top_hits(candidates: dict[Key, Hit], keys: list[Key], scores: np.ndarray, top: int) -> list[Hit]:
-    """Return the `top` best candidates with their new scores. `scores` has a value for each of `keys`."""
-    hits = [
-        candidates[keys[position]]._replace(score=float(scores[position]))
-        for position in contenders(scores, top).tolist()
-        if keys[position] in candidates
-    ]
-    return sorted(hits, reverse=True)[:top]

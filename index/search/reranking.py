@@ -11,7 +11,7 @@ from framebank.extractors import registry
 from framebank.extractors.base import Extractor
 from framebank.extractors.registry import ModelChoice
 from framebank.extractors.resize import resize
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.index.search.fusing import fused
 from framebank.pipeline.encoders import Encoder
 from framebank.pipeline.store.store import Store
@@ -24,22 +24,23 @@ SECOND_STAGE_WEIGHT = 0.6
 def rescored(first: np.ndarray, second: np.ndarray, depth: int) -> np.ndarray:
     """Blend second-stage scores into those of each query's `depth` best items.
 
-    Both arrays are queries x items, with the items sorted by id. In `first`, -inf marks an item that is not a
-    candidate, and in `second` one that the second stage lacks, which keeps its place among the others. Items past
-    `depth` stay behind the rest, in their old order.
+    Both arrays are queries x items, and of equal items the later one comes first. In `first`, -inf marks an item that
+    is not a candidate, and in `second` one that the second stage lacks, which keeps its place among the others.
+    Items past `depth` stay behind the rest, in their old order.
     """
-    best_first = np.argsort(first, axis=1, kind="stable")[:, ::-1]
+    past_depth = np.argsort(first, axis=1, kind="stable")[:, :-depth] if first.shape[1] > depth else None
     is_past_depth = np.zeros(first.shape, bool)
-    np.put_along_axis(is_past_depth, best_first[:, depth:], True, axis=1)
+    if past_depth is not None:
+        np.put_along_axis(is_past_depth, past_depth, True, axis=1)
     blended = SECOND_STAGE_WEIGHT * second.astype(float) + (1 - SECOND_STAGE_WEIGHT) * first
     is_rescored = np.isfinite(first) & ~is_past_depth
     for query in np.flatnonzero((is_rescored & np.isneginf(second)).any(1)):
         items, weights = is_rescored[query], np.array([1 - SECOND_STAGE_WEIGHT, SECOND_STAGE_WEIGHT])
         blended[query, items] = fused(np.stack([first[query, items], second[query, items]]), weights)
-    if first.shape[1] <= depth:
+    if past_depth is None:
         return blended
     lowest_blended = np.where(is_past_depth | np.isinf(first), np.inf, blended).min(1, keepdims=True)
-    best_past_depth = np.take_along_axis(first, best_first[:, depth : depth + 1], 1)
+    best_past_depth = np.take_along_axis(first, past_depth[:, -1:], 1)
     # Lower the items past the depth just enough to stay behind. fmin ignores the NaN of inf - inf.
     with np.errstate(invalid="ignore"):
         return np.where(is_past_depth, first + np.fmin(0, lowest_blended - best_past_depth - 1e-4), blended)

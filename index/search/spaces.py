@@ -1,38 +1,43 @@
 """Spaces: rows that can be searched, and the way to put a query beside them."""
 
 import functools
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.resize import resize
+from framebank.index.ann.access import IndexAccess
 from framebank.index.scoring.bank import VERSION, Bank, bank_embeddings
-from framebank.index.scoring.checks import NARROW_SHARE
-from framebank.index.scoring.exact import Hit, Key, best_hits, score_table, with_spans
+from framebank.index.scoring.exact import Scanner, Scanners
+from framebank.index.scoring.hits import Matches
+from framebank.index.scoring.rule import PENALISED_POOLS, Rule
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.sentences import SENTENCES
-from framebank.index.scoring.windows import PENALISED_POOLS, unit_length
+from framebank.index.scoring.vectors import unit_length
+from framebank.index.search.cluster import Cluster, score_table_on
 from framebank.pipeline.encoders import Encoder, has_text_side, text_side_of, vector_dim
-from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.feature import Feature, some_of
+from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
-from framebank.pipeline.store.shot_rows import blocks_by_key
 from framebank.pipeline.store.store import DERIVED, Store
 
 if TYPE_CHECKING:
-    from framebank.index.ann.files import Manifest
     from framebank.index.ann.searcher import BaseSearcher
 
-log = logging.getLogger("framebank")
+T = TypeVar("T")
 
-# A long-lived process keeps a feature of up to this size in memory.
-_HELD_BYTES = 256 << 20
 _VIDEOS_FOR_KIND = 16
+
+
+class Host(NamedTuple):
+    """What searches a space: a process that answers once or many times, and the machines that help it, if any."""
+
+    is_long_lived: bool = False
+    cluster: Cluster | None = None
 
 
 class Like(NamedTuple):
@@ -63,6 +68,12 @@ class Embedded(NamedTuple):
 
     vectors: np.ndarray
     kind: str
+    in_frame_space: np.ndarray | None = None
+    """A head's queries also in the feature that says where in a video a match is."""
+
+    def take(self, which: slice) -> "Embedded":
+        in_frame_space = None if self.in_frame_space is None else self.in_frame_space[which]
+        return Embedded(self.vectors[which], self.kind, in_frame_space)
 
 
 class Space(ABC):
@@ -72,19 +83,12 @@ class Space(ABC):
     uses_bank = False
     """Whether a text's score loses a penalty here. If so, `make_bank` gives the bank."""
 
-    def __init__(self, name: str, feature: Feature, index_folder: StorePath) -> None:
-        self.name = name
-        self.feature = feature
-        self.index_folder = index_folder
-        self.open_searcher: Callable[[StorePath, Manifest, Feature], BaseSearcher] | None = None
-        """Loads the index somewhere else than in this process."""
-        self._searcher: BaseSearcher | None = None
-        self._selected: tuple[frozenset[str], Selection] | None = None
-        self._filtered_count = 0
-        self._index_modified_ns: int | None = None
-        self._held_blocks: list[Block] | None = None
-        self._full_scan_count = 0
-        self._has_warned_of_index = False
+    def __init__(self, name: str, feature: Feature, index_folder: StorePath, host: Host) -> None:
+        self.name, self.feature, self.index_folder, self._host = name, feature, index_folder, host
+        self.scanners = Scanners(host.is_long_lived)
+        open_searcher = host.cluster.open_searcher if host.cluster else None
+        self._index = IndexAccess(index_folder, self.scanners, host.is_long_lived, open_searcher)
+        self._selected: tuple[Feature, frozenset[str], Selection] | None = None
 
     @property
     def dim(self) -> int:
@@ -124,9 +128,9 @@ class Space(ABC):
         """Return the version of the bank that texts are scored with under a pooling rule, or "" for none."""
         return VERSION if self.uses_bank and pool in PENALISED_POOLS else ""
 
-    def bank(self, kind: str, pool: str) -> Bank | None:
-        """Return the bank that queries of a kind are scored with under a pooling rule, if any."""
-        return self._bank if kind == "text" and self.bank_version(pool) else None
+    def rule(self, kind: str, pool: str) -> Rule:
+        """Return the rule that queries of a kind are scored by under a pooling rule."""
+        return Rule(pool, self._bank if kind == "text" and self.bank_version(pool) else None)
 
     def kind_of_vector(self, values: np.ndarray) -> str:
         """Tell an embedding's kind by whether it lies nearer to the bank's sentences or to stored rows.
@@ -140,15 +144,10 @@ class Space(ABC):
         """The direction from the mean of a few videos' rows to the mean of the bank."""
         some_videos = self.feature.blocks_of(np.arange(len(self.feature))[:_VIDEOS_FOR_KIND])
         pictures = (unit_length(block.rows.features.reshape(-1, self.dim)).sum(0) for block in some_videos)
-        sums = torch.stack([self._bank.vectors.sum(0), sum(pictures, torch.zeros(self.dim))])
-        text_direction, picture_direction = unit_length(sums.numpy())
-        return (text_direction - picture_direction).numpy()
-
-    def _switch_to(self, feature: Feature) -> None:
-        """Search this snapshot from now on, keeping the loaded index."""
-        if feature is not self.feature:
-            searcher = self._searcher and self._searcher.following(feature)
-            self.feature, self._searcher, self._held_blocks, self._selected = feature, searcher, None, None
+        text_direction, picture_direction = unit_length(
+            np.stack([self._bank.vectors.sum(0), sum(pictures, np.zeros(self.dim))])
+        )
+        return text_direction - picture_direction
 
     def encode(self, queries: Sequence[Query]) -> Embedded:
         """Return an embedding for each query. They must be of one kind, and all texts are encoded in one batch."""
@@ -168,111 +167,91 @@ class Space(ABC):
                 embeddings.append(self.encode_picture(query))
         return Embedded(np.stack(embeddings), kind_of(queries[0]))
 
-    def best_hits(
-        self, queries: Embedded, top: int, pool: str, ids: Iterable[str] | None, exact: bool
-    ) -> list[list[Hit]]:
-        """Return each query's best hits, from the index if it can serve."""
-        vectors, kind = queries
-        ids = None if ids is None else frozenset(ids)
-        if not exact and (searcher := self.searcher_for(ids)) and self._can_serve(searcher, kind, pool):
-            efforts, selection = searcher.manifest.efforts, None if ids is None else self.selection(ids)
-            bank = self.bank(kind, pool) if len(searcher.unindexed) else None
-            return searcher.best_hits(vectors, kind, top, efforts.get(kind, efforts["picture"]), selection, bank)
-        if ids is not None:
-            return best_hits(self.feature.blocks(ids), vectors, top, pool, self.bank(kind, pool))
-        self._full_scan_count += 1
-        float16_bytes = 2 * self.feature.row_count * self.feature.dim
-        # A second full scan shows that the process is long-lived, so keeping the rows pays.
-        if self._held_blocks is None and self._full_scan_count > 1 and float16_bytes <= _HELD_BYTES:
-            self._held_blocks = list(self.feature.blocks())
-        return best_hits(self._held_blocks or self.feature.blocks(), vectors, top, pool, self.bank(kind, pool))
+    def best(self, queries: Embedded, top: int, pool: str, ids: Iterable[str] | None, exact: bool) -> list[Matches]:
+        """Return each query's best matches among these ids or all, from the index if that can serve and is faster."""
+        vectors, rule = queries.vectors, self.rule(queries.kind, pool)
+        selection = None if ids is None else self.selection(ids)
+
+        def search() -> list[Matches]:
+            if not exact and (found := self._index.best(self.feature, vectors, queries.kind, rule, top, selection)):
+                return found
+            scanner = self.scanner(rule, selection.videos if selection else None)
+            return scanner.best(vectors, rule, top, selection) if scanner else [Matches.joined([])] * len(vectors)
+
+        return self.despite_compaction(search)
+
+    def rescored(self, queries: Embedded, pool: str, candidates: Sequence[Matches]) -> list[Matches]:
+        """Return each query's candidates with their exact scores and spans here, and with -inf if they are lacking."""
+        rule, digests = self.rule(queries.kind, pool), np.concatenate([own.video_digests for own in candidates])
+
+        def rescore() -> list[Matches]:
+            if scanner := self.scanner(rule, lambda feature: feature.numbers_of_ids(digests)):
+                return scanner.rescored(queries.vectors, rule, candidates)
+            return [own._replace(scores=np.full(len(own.scores), -np.inf)) for own in candidates]
+
+        return self.despite_compaction(rescore)
+
+    def table(self, queries: Embedded, ids: list[str], pool: str) -> np.ndarray:
+        """Return the exact scores as queries x ids, all of which must be stored."""
+        rule, selection = self.rule(queries.kind, pool), self.selection(ids)
+
+        def score() -> np.ndarray:
+            if self._host.cluster and ids:
+                return score_table_on(self._host.cluster, self.feature, queries.vectors, ids, rule)
+            scanner = self.scanner(rule, selection.videos)
+            shape = len(queries.vectors), len(ids)
+            return scanner.table_of_scores(queries.vectors, rule, ids) if scanner else np.full(shape, -np.inf, "f4")
+
+        return self.despite_compaction(score)
+
+    def timeline(self, queries: Embedded, video: str) -> tuple[Rows, np.ndarray]:
+        """Return a video's rows, and their scores as queries x rows: each cosine, less the row's penalty for a text."""
+        rule = self.rule(queries.kind, "row")
+
+        def read() -> tuple[Rows, np.ndarray]:
+            if (number := self.feature.number_of(video)) is None:
+                raise FramebankError(f"{self.name}: has no video {video!r}")
+            scanner = self.scanner(rule, lambda _: np.array([number]))
+            assert scanner
+            ((_, rows),) = self.feature.read_as_opened(np.array([number]))
+            return rows, scanner.row_scores(queries.vectors, rule.bank, number)
+
+        return self.despite_compaction(read)
+
+    def narrowed(self, queries: Embedded, matches: list[Matches]) -> list[Matches]:
+        """Return each query's matches with narrower spans, if the space has something finer than its rows to go by."""
+        return matches
 
     def selection(self, ids: Iterable[str]) -> Selection:
         """Look up these video and shot ids. The latest ones are remembered, which costs least with a frozenset."""
         wanted, latest = frozenset(ids), self._selected
-        if not latest or (latest[0] is not wanted and latest[0] != wanted):
-            self._selected = latest = wanted, Selection.of(self.feature, wanted)
-        return latest[1]
+        if not latest or latest[0] is not self.feature or (latest[1] is not wanted and latest[1] != wanted):
+            self._selected = latest = self.feature, wanted, Selection.of(self.feature, wanted)
+        return latest[2]
 
-    def searcher_for(self, ids: Iterable[str] | None) -> "BaseSearcher | None":
-        """Return `searcher()`, unless the ids are so few that loading the index for one search would not pay."""
-        if ids is not None and not self._searcher and self._index_modified():
-            self._filtered_count += 1
-            if self._filtered_count == 1 and self.selection(ids).share <= NARROW_SHARE:
-                return None
-        return self.searcher()
+    def scanner(self, rule: Rule, videos: Callable[[Feature], np.ndarray] | None = None) -> Scanner | None:
+        """Return a scanner that has the videos whose numbers the function gives, or all. None if there are none.
 
-    def _can_serve(self, searcher: "BaseSearcher", kind: str, pool: str) -> bool:
-        """Tell whether the index was built for the rule that these queries are scored by."""
-        manifest = searcher.manifest
-        if manifest.pool != pool:
-            return False
-        is_outdated = kind == "text" and manifest.bank != self.bank_version(pool)
-        if is_outdated and not self._has_warned_of_index:
-            self._has_warned_of_index = True
-            cause = "was built for another version of the scoring rule"
-            log.warning(
-                "%s: %s, so texts are searched without it until you run `framebank index`", self.index_folder, cause
-            )
-        return not is_outdated
-
-    def table(self, queries: Embedded, ids: list[str], pool: str) -> np.ndarray:
-        """Return the exact scores as queries x ids."""
-        return score_table(self.feature.blocks(ids), queries.vectors, ids, pool, self.bank(queries.kind, pool))
-
-    def table_by_key(self, queries: Embedded, keys: list[Key], pool: str) -> np.ndarray:
-        """Return the exact scores as queries x keys, which tells apart shots that have one id."""
-        blocks = blocks_by_key(self.feature, keys)
-        table = score_table(blocks, queries.vectors, keys, pool, self.bank(queries.kind, pool))
-        if missing := [keys[column][0] for column in np.flatnonzero(np.isneginf(table).all(0))]:
-            raise FramebankError(f"{self.feature.folder}: lacks {some_of(missing)}")
-        return table
-
-    def timed(self, queries: Embedded, hits: list[list[Hit]], pool: str) -> list[list[Hit]]:
-        """Return the hits with the spans that a search of this space gives them."""
-        blocks = blocks_by_key(self.feature, {hit.key for query_hits in hits for hit in query_hits})
-        vectors, kind = queries
-        return with_spans(blocks, vectors, hits, pool, self.bank(kind, pool)) if any(hits) else hits
-
-    def narrowed(self, queries: Sequence[Query], hits: list[list[Hit]]) -> list[list[Hit]]:
-        """Return the hits with narrower spans, if the space has something finer than its rows to go by."""
-        return hits
+        A process that answers many queries alone prepares all videos at once, and not a few for each query.
+        """
+        numbers = None if videos is None or self._host == Host(is_long_lived=True) else videos(self.feature)
+        numbers = None if numbers is None else numbers[numbers >= 0]
+        is_empty = not len(self.feature if numbers is None else numbers)
+        return None if is_empty else self.scanners.of(self.feature, self.dim, rule.bank, numbers)
 
     def searcher(self) -> "BaseSearcher | None":
         """Return the searcher of the current index, or None if there is no usable one."""
-        modified_ns = self._index_modified()
-        if modified_ns != self._index_modified_ns:
-            self._searcher = self._open_index() if modified_ns else None
-            self._index_modified_ns = modified_ns
-        return self._searcher
+        return self._index.searcher(self.feature)
 
-    def _index_modified(self) -> int | None:
-        """Return when the index was last built, in nanoseconds, or None if there is none."""
-        try:
-            return (self.index_folder.as_listed() / "index.json").modified_ns()
-        except OSError:
-            return None
-
-    def _open_index(self) -> "BaseSearcher | None":
-        """Load the index. FAISS is imported here, so that a store without an index does not need it."""
-        from framebank.index.ann.files import Manifest, Unusable
-        from framebank.index.ann.searcher import Index, Searcher
-
-        try:
-            folder = self.index_folder.as_listed()
-            manifest = Manifest.read(folder)
-            if manifest.spec != self.feature.spec.to_json():
-                return None
-            if self.open_searcher:
-                searcher = self.open_searcher(folder, manifest, self.feature)
-            else:
-                searcher = Searcher(Index(folder, manifest), self.feature)
-        except Unusable as error:
-            log.warning("%s. Searching without it", error)
-            return None
-        if len(searcher.unindexed):
-            log.info("%s videos are newer than the index, and are searched exactly", f"{len(searcher.unindexed):,}")
-        return searcher
+    def despite_compaction(self, work: Callable[[], T]) -> T:
+        """Call `work`, and repeat it on a newer snapshot if a compaction has deleted a shard that it needs."""
+        while True:
+            try:
+                return work()
+            except FileNotFoundError:
+                if self.feature.is_current():
+                    raise
+                self.feature = self.feature.reopened()
 
     def _like(self, like: Like) -> np.ndarray:
         """Return the mean direction of a stored video's rows, or that of the row nearest to the time."""
@@ -282,20 +261,20 @@ class Space(ABC):
         features, start, end, _ = block.rows
         if like.time is not None and not np.isnan(start).any():
             features = features[[np.abs((start + end) / 2 - like.time).argmin()]]
-        return unit_length(features.reshape(-1, self.dim)).mean(0).numpy()
+        return unit_length(features.reshape(-1, self.dim)).mean(0)
 
 
 class FeatureSpace(Space):
     """A stored feature, searched with the model that extracted it."""
 
-    def __init__(self, feature: Feature, named: str | None) -> None:
+    def __init__(self, feature: Feature, named: str | None, host: Host) -> None:
         self._store = feature.folder.parent
-        super().__init__(feature.name, feature, self._store / DERIVED / "indexes" / feature.folder.name)
+        super().__init__(feature.name, feature, self._store / DERIVED / "indexes" / feature.folder.name, host)
         self.has_text_side = self.uses_bank = has_text_side(feature.spec)
         self.encoder = Encoder.of(feature, named)
 
     def follow(self, store: Store) -> None:
-        self._switch_to(store[self.name])
+        self.feature = store[self.name]
 
     def part_read(self, text: str) -> str:
         return self.encoder.loaded.part_read(text)
@@ -315,7 +294,7 @@ class FeatureSpace(Space):
         pixels = resize(pixels, model.preprocess).to(model.device)
         with torch.inference_mode():
             row = model.encode((pixels.expand(model.segment.frames, -1, -1, -1) if model.segment else pixels)[None])
-        return unit_length(row.float().cpu().numpy().reshape(-1, self.dim)).mean(0).numpy()
+        return unit_length(row.float().cpu().numpy().reshape(-1, self.dim)).mean(0)
 
     def _checked_width(self, vectors: np.ndarray) -> np.ndarray:
         """Return the embeddings if they have the width of the rows, and raise otherwise."""

@@ -14,7 +14,7 @@ import numpy as np
 from framebank.errors import UsageError
 from framebank.index.moments.matching import matching_head_moments, matching_moments
 from framebank.index.moments.query import MomentQuery
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Like, Query, Space
 from framebank.jobs.server.media import version_of

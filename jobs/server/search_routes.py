@@ -13,8 +13,8 @@ from fastapi.responses import JSONResponse
 
 from framebank.index.moments.plots import scores_over_time
 from framebank.index.moments.query import MomentQuery
-from framebank.index.scoring import exact
-from framebank.index.scoring.windows import unit_length
+from framebank.index.scoring import hits as scoring_hits
+from framebank.index.scoring.vectors import unit_length
 from framebank.index.search import spaces
 from framebank.index.search.hit_formats import formatted
 from framebank.jobs.server import cards
@@ -54,10 +54,10 @@ class Hit(pydantic.BaseModel):
     shots: tuple[str, ...] | None = None
     metadata: dict[str, str] | None = None
 
-    def as_found(self) -> exact.Hit:
+    def as_found(self) -> scoring_hits.Hit:
         start, end = (math.nan if seconds is None else seconds for seconds in (self.start, self.end))
         name, is_shot = self.shot or self.video, bool(self.shot)
-        return exact.Hit(self.score, name, self.video, start, end, is_shot, self.metadata, self.shots)
+        return scoring_hits.Hit(self.score, name, self.video, start, end, is_shot, self.metadata, self.shots)
 
 
 _HITS = pydantic.TypeAdapter(Annotated[list[Hit], pydantic.Field(max_length=MAX_TOP)])
@@ -175,7 +175,7 @@ def page_routes(service: Service) -> APIRouter:
     return router
 
 
-def _with_falling_scores(hits: list[exact.Hit]) -> list[exact.Hit]:
+def _with_falling_scores(hits: list[scoring_hits.Hit]) -> list[scoring_hits.Hit]:
     """Lower each score that is not below the one before it by the least step, so that a run keeps the hits' order.
 
     trec_eval ignores a run's ranks. It sorts by the score in single precision, and then by the id as it is written.
@@ -187,7 +187,7 @@ def _with_falling_scores(hits: list[exact.Hit]) -> list[exact.Hit]:
     return lowered
 
 
-def _download(hits: list[exact.Hit], format: str, prefix: str = "") -> Response:
+def _download(hits: list[scoring_hits.Hit], format: str, prefix: str = "") -> Response:
     """Return the hits as a file, in their order."""
     media_type, file_name = _DOWNLOADS[format]
     text = prefix + formatted(hits if format == "csv" else _with_falling_scores(hits), format)

@@ -15,7 +15,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.heads.folder import read_card
 from framebank.index.moments.locating import Locator
 from framebank.index.moments.query import MomentQuery
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.index.search.cluster import Cluster
 from framebank.index.search.library import Library
 from framebank.index.search.ranking import Ranker
@@ -70,7 +70,7 @@ class Service:
         on_batch: Callable[[int], None],
         cluster: Cluster | None = None,
     ) -> None:
-        self.library = Library(store, cluster)
+        self.library = Library(store, cluster, is_long_lived=True)
         self.offer = Offer(self.library.store, ids, where, self.library.refresh)
         for video in ids or ():
             if not self.library.store.has_video(video):
@@ -140,7 +140,7 @@ class Service:
                 name = ranker.members[0][0].name
                 raise UsageError(f"{name} has no rows of {like.id!r}, so it cannot find more like it. Choose another")
         ids = self.offer.ids_in(ranker.features, choice.where)
-        return [self.library.with_metadata(hits) for hits in ranker.search(queries, top, ids)]
+        return self.library.with_metadata(ranker.search(queries, top, ids))
 
     def check_query(self, query: Query) -> None:
         """Refuse a stored video as the query if it is not offered. A shot can be one where all videos are."""
@@ -161,7 +161,7 @@ class Service:
         """Return the best moments of one video, or of all."""
         locator = self.locator(choice)
         ids = self.offer.ids_in([locator.space.feature], choice.where)
-        return self.library.with_metadata(locator.find(query, video and self.offer.check(video), ids))
+        return self.library.with_metadata([locator.find(query, video and self.offer.check(video), ids)])[0]
 
     def is_moment_head(self, name: str | None) -> bool:
         return name in self.heads and self.heads[name][1] == "mgqp"

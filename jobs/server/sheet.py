@@ -10,7 +10,7 @@ from html import escape
 from pathlib import Path
 
 from framebank.errors import VideoError
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.jobs.server.media import thumbnails
 from framebank.pipeline.sources.stored import source_of
 from framebank.pipeline.store.outputs import OutputKind, begins_with, check_output, write_output

@@ -7,7 +7,7 @@ import faiss
 
 from framebank.index.ann.files import Contents, Manifest
 from framebank.index.ann.searcher import Index, Searcher
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from framebank.jobs.spread.snapshot import Snapshot
 from framebank.pipeline.store.paths import StorePath
 

@@ -12,7 +12,7 @@ from framebank.heads.retrieval.laff import twins_of
 from framebank.heads.retrieval.metrics import ranks_at, retrieval_metrics
 from framebank.heads.retrieval.pairs import WHOLE, CaptionSet, Pairs, captioned_blocks, folder_order, positions_of
 from framebank.index.scoring.bank import Bank, bank_embeddings
-from framebank.index.scoring.exact import score_table, scored
+from framebank.index.scoring.rule import Rule, row_scores, unit_scores
 from framebank.index.search.head_rows import head_bank, head_blocks, is_long
 from framebank.pipeline.encoders import Encoder
 from framebank.pipeline.store.blocks import Block
@@ -38,9 +38,9 @@ def with_parts(caption_set: CaptionSet, feature_index: int, encoder: Encoder) ->
             numbers, positions = numbers_by_id[name], positions_of(rows)
             seconds = np.nan_to_num(rows.end[-1] - rows.start[0], nan=len(positions))
             queries = np.stack([vector_of[captions[number].text] for number in numbers])
-            for first, scores in scored(Block.of([(name, name, rows)]), queries, "max"):
-                for number, hit in zip(numbers[first:], positions[scores.of_rows.argmax(1)].tolist(), strict=False):
-                    parts[number] = hit - _SECONDS_AROUND_A_HIT / seconds, hit + _SECONDS_AROUND_A_HIT / seconds
+            best_rows = row_scores(Block.of([(name, name, rows)]), queries).argmax(1)
+            for number, hit in zip(numbers, positions[best_rows].tolist(), strict=True):
+                parts[number] = hit - _SECONDS_AROUND_A_HIT / seconds, hit + _SECONDS_AROUND_A_HIT / seconds
     return caption_set._replace(parts=parts)
 
 
@@ -89,10 +89,17 @@ class Validation:
         self, blocks: Callable[[list[Feature], list[str]], Iterable[Block]], queries: torch.Tensor, bank: Bank | None
     ) -> np.ndarray:
         """Return the scores as captions x videos. `blocks` gives the rows of one store's ids."""
-        tables = [
-            score_table(blocks(features, ids), queries.numpy(), ids, "blend", bank) for features, ids in self._stores
-        ]
-        return np.concatenate(tables, axis=1)
+        tables = []
+        for features, ids in self._stores:
+            column_of, table = {name: n for n, name in enumerate(ids)}, np.full((len(ids), len(queries)), -np.inf, "f4")
+            for block in blocks(features, ids):
+                scores = unit_scores(block, queries.numpy(), Rule("blend", bank)).T
+                # A shot counts both for its own column and for its video's.
+                for names, unit in zip(zip(block.ids, block.videos, strict=True), scores, strict=True):
+                    for column in {column_of[name] for name in names if name in column_of}:
+                        np.maximum(table[column], unit, out=table[column])
+            tables.append(table)
+        return np.concatenate(tables).T
 
     def _metrics(self, table: np.ndarray) -> dict[str, float]:
         return retrieval_metrics(ranks_at(table, self._pairs.video_of))

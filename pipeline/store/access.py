@@ -11,8 +11,6 @@ from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids
-from framebank.pipeline.store.metadata import Metadata
-from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 
@@ -102,38 +100,6 @@ class Features(Mapping[str, Rows]):
         return rows
 
 
-class Bank:
-    """An opened store. `names` lists its features."""
-
-    def __init__(self, store: StrPath) -> None:
-        self._store = Store(store)
-        self.names = list(self._store.labels)
-
-    @checked
-    def feature(self, model: str | None = None) -> Features:
-        """Return a feature by its name, or all rows of a model as one. The only feature of a store needs no name."""
-        return Features(self._store, self._store.searched(model))
-
-    @checked
-    def metadata(self, video: str) -> dict[str, str]:
-        """Return a video's columns, such as a manifest's other ones, as text."""
-        return Metadata(self._store).of([video])[0]
-
-    def __getitem__(self, model: str) -> Features:
-        return self.feature(model)
-
-    def __repr__(self) -> str:
-        return f"<store {self._store.path}: {', '.join(self.names) or 'empty'}>"
-
-    def _ipython_key_completions_(self) -> list[str]:
-        return self.names
-
-
 def _check_pool(pool: str | None) -> None:
     if pool not in (None, "mean", "max"):
         raise UsageError(f"unknown pool {pool!r}; choose mean or max")
-
-
-def open(store: StrPath) -> Bank:
-    """Open the features of a store, for lazy access by id and time."""
-    return Bank(store)

@@ -1,7 +1,6 @@
 """Reading a shard in a bucket without fetching more of it than is needed."""
 
 import io
-import itertools
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ from framebank.errors import FramebankError
 from framebank.pipeline.store import cache
 from framebank.pipeline.store.bucket import BucketPath, in_parallel
 from framebank.pipeline.store.entries import Rows
-from framebank.pipeline.store.shard import HDF5_ERRORS, ROW_DATASETS, DamagedShard, Header, Layout, Shard, receipt_path
+from framebank.pipeline.store.shard import HDF5_ERRORS, DamagedShard, Header, Layout, Shard, receipt_path
 from framebank.pipeline.store.spec import FeatureSpec
 
 T = TypeVar("T")
@@ -51,9 +50,8 @@ class BucketShard(Shard):
     def texts(self, name: str) -> np.ndarray:
         return self._texts[name] if name in self._texts else self._mending(lambda: Shard.texts(self, name))
 
-    def unchecked(self, datasets: Sequence[str], runs: Sequence[Sequence[int]]) -> list[bytes]:
-        read = self._fetched if self._needs_ranges() else super().unchecked
-        return self._mending(lambda: read(datasets, runs))
+    def unchecked(self, datasets: Sequence[str], firsts: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+        return self._mending(lambda: Shard.unchecked(self, datasets, firsts, counts))
 
     def fetch(self) -> None:
         if not self.is_read_in_ranges:
@@ -74,24 +72,12 @@ class BucketShard(Shard):
     def _numbers(self, name: str) -> np.ndarray:
         return self._mending(lambda: Shard._numbers(self, name))
 
-    def _runs_of_rows(self, runs: Sequence[tuple[int, int]]) -> list[Rows]:
+    def _fill(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         if not self._needs_ranges():
-            return super()._runs_of_rows(runs)
-        datasets = zip(self._fetched(list(ROW_DATASETS), runs), ROW_DATASETS.values(), strict=True)
-        features, start, end = (np.frombuffer(data, dtype).copy() for data, dtype in datasets)
-        shots = np.concatenate([self.shots_at(slice(n, n + count)) for n, count in runs]) if self.spec.shots else None
-        rows = Rows(features.reshape(-1, self.dim), start, end, shots)
-        bounds = itertools.accumulate((count for _, count in runs), initial=0)
-        return [rows.take(slice(first, stop)) for first, stop in itertools.pairwise(bounds)]
-
-    def _fetched(self, datasets: Sequence[str], runs: Sequence[Sequence[int]]) -> list[bytes]:
-        """Return each dataset's bytes for these runs of rows, straight from the bucket."""
-        places = map(self._place_of, datasets)
-        ranges = [(base + first * size, base + (first + n) * size) for base, size in places for first, n in runs]
-        pieces = self.path.read_ranges(ranges)
-        if [len(piece) for piece in pieces] != [stop - start for start, stop in ranges]:
-            self._cut_short()
-        return [b"".join(pieces[first : first + len(runs)]) for first in range(0, len(pieces), len(runs))]
+            return super()._fill(ranges)
+        pieces = self.path.read_ranges([(offset, offset + len(buffer)) for offset, buffer in ranges])
+        for (_, buffer), piece in zip(ranges, pieces, strict=True):
+            buffer[:] = piece if len(piece) == len(buffer) else self._cut_short()
 
     def _read_hdf5(self, read: Callable[[h5py.File], T]) -> T:
         if self._receipt:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ from framebank.pipeline.store.spec import FeatureSpec
 
 T = TypeVar("T")
 _BLOCK_BYTES = 32 << 20
+# Any large odd number spreads a polynomial hash over 64 bits.
+_MIXER = 0x5851F42D4C957F2D
 
 
 class Feature:
@@ -115,12 +117,23 @@ class Feature:
         """Return the number of the video with each origin, or -1 where there is none."""
         return positions_in(self.origins, origins)
 
+    @functools.cached_property
+    def versions(self) -> np.ndarray:
+        """Per video, a number that tells its present rows from all others, wherever a compaction puts them."""
+        heads, checksums = self.heads, self.entries["checksum"][self.catalogue.parts]
+        of_parts = np.add.reduceat(checksums, self.catalogue.bounds[:-1]) if len(heads) else checksums
+        return (self.origins * _MIXER + self.entries["generation"][heads]) * _MIXER + of_parts
+
     def fingerprints(self) -> np.ndarray:
         """Return for each video the fingerprint of what its rows were made from."""
         return self.entries["fingerprint"][self.heads]
 
     def id_digests(self) -> np.ndarray:
         """Return for each video the digest of the id under which it is read."""
+        return self._id_digests
+
+    @functools.cached_property
+    def _id_digests(self) -> np.ndarray:
         digests = self.entries["id_digest"][self.heads]
         renamed = np.flatnonzero(self.catalogue.renamed)
         digests[renamed] = [digest(video or "") for video in self.ids_of(renamed)]
@@ -145,7 +158,7 @@ class Feature:
         """Tell whether the folder still holds exactly the shards of this snapshot."""
         return shard_names(self.folder) == {shard.path.name for shard in self.shards}
 
-    @property
+    @functools.cached_property
     def row_count(self) -> int:
         """The number of rows of all videos together."""
         return int(self.row_counts.sum())
@@ -227,7 +240,7 @@ class Feature:
 
     def read(self, numbers: Iterable[int]) -> list[tuple[str, Rows] | None]:
         """Return each video's id and rows, or None if it has been removed and compacted away since the snapshot."""
-        return self._despite_compaction(Feature._read, numbers)
+        return self._despite_compaction(Feature.read_as_opened, numbers)
 
     def blocks(self, ids: Iterable[str] | None = None) -> Iterator[Block]:
         """Yield each video or shot once, in the order of the disk. All of `ids`, if given, must be stored."""
@@ -239,7 +252,7 @@ class Feature:
         missing -= whole_videos.keys()
         if not self.spec.shots:
             self._require_none(missing)
-        numbers = np.union1d(np.fromiter(whole_videos.values(), int), self._videos_with(missing))
+        numbers = np.union1d(np.fromiter(whole_videos.values(), int), self.shot_rows(missing)[0])
         # Several videos of an older store can have a shot with one id, so an id that was found stays wanted.
         shots = frozenset(missing)
         for block in self.blocks_of(numbers):
@@ -251,17 +264,30 @@ class Feature:
 
     def videos_of(self, ids: Iterable[str]) -> dict[str, str]:
         """Map each of these video and shot ids that is stored to the id of its video."""
-        video_of_id, shots = {}, set()
-        for name in ids:
-            if name in self:
-                video_of_id[name] = name
-            else:
-                shots.add(name)
-        if not self.spec.shots:
-            return video_of_id
-        for block in self.blocks_of(np.unique(self._videos_with(shots))):
-            video_of_id |= {shot: video for shot, video in zip(block.ids, block.videos, strict=True) if shot in shots}
-        return video_of_id
+        names = list(ids)
+        is_video = self.numbers_of_ids(np.fromiter(map(digest, names), np.int64)) >= 0
+        videos = list(itertools.compress(names, is_video))
+        numbers, shots = self.shot_rows(set(names).difference(videos))
+        video_of_shot = zip(shots.tolist(), self.ids_of(numbers), strict=True)
+        return {shot: video for shot, video in video_of_shot if video} | {video: video for video in videos}
+
+    def shot_rows(self, shots: Set[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Return, for each stored row of these shots, the number of its video and its shot's id."""
+        video_of_entry = np.full(len(self.entries) if shots and self.spec.shots else 0, -1)
+        numbers, names = [np.zeros(0, int)], [np.zeros(0, object)]
+        try:
+            if len(video_of_entry):
+                video_of_entry[self.catalogue.parts] = np.repeat(np.arange(len(self)), np.diff(self.catalogue.bounds))
+                for shard, first in zip(self.shards, self.shard_bounds.tolist(), strict=False):
+                    if shard.row_count:
+                        entries, found = shard.entries_with(shots)
+                        numbers.append(video_of_entry[first + entries])
+                        names.append(found)
+        except FileNotFoundError:
+            later_numbers, found = self._later().shot_rows(shots)
+            numbers, names = [self.numbers_of_origins(self._later().origins[later_numbers])], [found]
+        videos = np.concatenate(numbers)
+        return videos[videos >= 0], np.concatenate(names)[videos >= 0]
 
     def rows_digest(self, ids: Iterable[str]) -> int:
         """Return a digest that changes when the rows of one of these videos or shots do."""
@@ -290,15 +316,6 @@ class Feature:
             if shard.dim != holders[0].dim:
                 raise FramebankError(f"{shard.path}: its rows were not made like the rest of {self.name}")
         return holders[0].dim if holders else 0
-
-    def _videos_with(self, shots: set[str]) -> np.ndarray:
-        """Return the numbers of the videos that have, or once had, one of these shots."""
-        try:
-            origins = [shard.origins_with(shots) for shard in self.shards if shots and shard.row_count]
-        except FileNotFoundError:
-            return np.arange(len(self))
-        numbers = self.numbers_of_origins(np.concatenate([np.zeros(0, np.int64), *origins]))
-        return numbers[numbers >= 0]
 
     def in_disk_order(self, numbers: np.ndarray) -> list[np.ndarray]:
         """Sort videos by their place on disk, and split them into groups of a size to read at once."""
@@ -335,7 +352,8 @@ class Feature:
             return self.folder.each(lambda request: read(*request), requests)
         return [read(*request) for request in requests]
 
-    def _read(self, numbers: np.ndarray) -> list[tuple[str, Rows]]:
+    def read_as_opened(self, numbers: np.ndarray) -> list[tuple[str, Rows]]:
+        """Return each video's id and its rows of this very snapshot. A compacted shard raises FileNotFoundError."""
         bounds = self.catalogue.bounds
         spans = list(zip(bounds[numbers].tolist(), bounds[numbers + 1].tolist(), strict=True))
         positions = self.catalogue.parts[[part for first, stop in spans for part in range(first, stop)]]
@@ -377,14 +395,19 @@ class Feature:
         self, read: Callable[["Feature", np.ndarray], Sequence[T]], videos: Iterable[int]
     ) -> list[T | None]:
         """Call `read`, and repeat it on a newer snapshot if a compaction has deleted a shard that it needs."""
-        numbers = np.fromiter(videos, np.int64)
+        numbers = videos if isinstance(videos, np.ndarray) else np.fromiter(videos, np.int64)
         try:
             return list(read(self, numbers))
         except FileNotFoundError:
-            self._successor = successor = self._successor or self.reopened()
+            successor = self._later()
         numbers = successor.numbers_of_origins(self.origins[numbers])
         results = iter(successor._despite_compaction(read, numbers[numbers >= 0]))
         return [next(results) if number >= 0 else None for number in numbers]
+
+    def _later(self) -> "Feature":
+        """Return the snapshot that takes over once a compaction has deleted a shard of this one."""
+        self._successor = self._successor or self.reopened()
+        return self._successor
 
     def _require_none(self, missing: set[str]) -> None:
         if missing:

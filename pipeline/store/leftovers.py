@@ -19,14 +19,17 @@ log = logging.getLogger("framebank")
 
 _CATALOGUE = r"\d{8}T\d{6}Z-[0-9a-f]{6}\.catalogue"
 _INDEX_FILE = r"(index\.faiss|lists\.bin|arrays\.safetensors|checksums\.json)"
+_WINDOWS = r"[0-9a-f]{16}-[0-9a-f]{12}\.windows"
 _SHARD = r"[^/]+-[0-9a-f]{12}"
+_FEATURE_FILE = rf"(feature\.json|zz-last-merge|{_SHARD}\.h5|receipts/{_SHARD}[^/]*)"
 # By folder of derived/, the paths below it that framebank writes.
 _OWN_FILES = {
     "indexes": rf"[^/]+/(index\.json|[a-z]+-[0-9a-f]{{12}}/{_INDEX_FILE})",
     "catalogues": rf"[^/]+/{_CATALOGUE}",
+    "windows": rf"[^/]+/{_WINDOWS}",
     "banks": r".+-\w*-[0-9a-f]{16}\.safetensors",
     "texts": r"[^/]+/[0-9a-f]{16}\.safetensors",
-    "heads": rf"[^/]+/([^/]+@[^/]+/(feature\.json|zz-last-merge|{_SHARD}\.h5|receipts/{_SHARD}[^/]*)|.+/{_CATALOGUE})",
+    "heads": rf"[^/]+/([^/]+@[^/]+/{_FEATURE_FILE}|.+/({_CATALOGUE}|{_WINDOWS}))",
 }
 _UNFINISHED = r".*/\.[0-9a-f]{16}\.partial(/[^/]+)?"
 
@@ -37,7 +40,7 @@ def head_hints(features: Iterable[str], encoders: Iterable[tuple[str, str]]) -> 
 
 
 def free_leftovers(store: StorePath) -> None:
-    """Delete the indexes, catalogues, banks, encoded texts and heads' embeddings that no feature of a store uses."""
+    """Delete the indexes, window tables, catalogues, banks, texts and heads' embeddings that no feature uses."""
     derived = store / DERIVED
     # Listed before the features, so that nothing of a feature that is made meanwhile can look left over.
     names = {kind: (derived / kind).names() for kind in _OWN_FILES if not _is_link(derived / kind)}

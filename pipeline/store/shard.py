@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 
 from framebank.errors import FramebankError
+from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.entries import (
     ENTRY,
     FORMAT_1_SAMPLED_ABOVE_BYTES,
@@ -77,12 +78,6 @@ def receipt_path(shard_path: P) -> P:
     return shard_path.parent / RECEIPTS / (shard_path.name.removesuffix(".h5") + RECEIPT_SUFFIX)
 
 
-def _row_sums(rows: Rows) -> np.ndarray:
-    """Sum each row's values and times as 16-bit words, to notice damage where it is read without its entry."""
-    words = (np.ascontiguousarray(values, dtype) for values, dtype in zip(rows, ROW_DATASETS.values(), strict=False))
-    return np.sum([values.view("<u2").reshape(len(values), -1).sum(1, "<u4") for values in words], 0, "<u4")
-
-
 def _from_format_1(stored: np.ndarray) -> np.ndarray:
     """Add the one field that format 1 lacks, which comes last."""
     entries = np.zeros(len(stored), ENTRY)
@@ -123,7 +118,7 @@ class Shard:
 
     def _take(self, header: Header) -> None:
         self.version, self.spec, self.entries, self.layout = header
-        self.row_count, self.dim, self._byte_offsets = self.layout
+        self.row_count, self.dim, _ = self.layout
 
     @property
     def size_bytes(self) -> int:
@@ -146,9 +141,9 @@ class Shard:
             raw = self._checked(file, name, file[name][()].tolist())
             return np.array([text.decode("utf-8", "surrogateescape") for text in raw], object)
 
-        if name not in self._texts:
-            self._texts[name] = self._read_hdf5(read)
-        return self._texts[name]
+        if (texts := self._texts.get(name)) is None:
+            self._texts[name] = texts = self._read_hdf5(read)
+        return texts
 
     def forget_texts(self) -> None:
         """Free the texts, and which shot each row is of. They are read again when they are next needed."""
@@ -157,39 +152,19 @@ class Shard:
 
     def rows(self, entries: np.ndarray) -> list[Rows]:
         """Return the rows of these of its entries, checked against their checksums."""
-        spans = list(zip(entries["offset"].tolist(), entries["count"].tolist(), strict=True))
-        low, high = int(entries["offset"].min()), int((entries["offset"] + entries["count"]).max())
-        if high - low > 2 * entries["count"].sum():
-            parts = self._runs_of_rows(spans)
+        firsts, counts = entries["offset"], entries["count"].astype(np.int64)
+        low, high = int(firsts.min()), int((firsts + counts).max())
+        # Entries that lie close together are read at once, with what is between them.
+        if high - low > 2 * counts.sum():
+            spans, places = (firsts, counts), np.cumsum(counts) - counts
         else:
-            (whole,) = self._runs_of_rows([(low, high - low)])
-            parts = [whole.take(slice(offset - low, offset - low + count)) for offset, count in spans]
+            spans, places = (np.array([low]), np.array([high - low])), firsts - low
+        features, start, end = self.unchecked(list(ROW_DATASETS), *spans)
+        whole = Rows(features, start, end, self._shots_at(runs(*spans)) if self.spec.shots else None)
+        parts = [whole.take(slice(*span)) for span in np.c_[places, places + counts].tolist()]
         if [part.checksum() for part in parts] != entries["checksum"].tolist():
             raise DamagedShard(self.path, "rows do not match their checksum")
         return parts
-
-    def rows_of_shots(self, entries: np.ndarray, shots: Sequence[Container[str]]) -> list[Rows] | None:
-        """Return for each of these entries only the rows of its wanted shots.
-
-        Return None if they cannot be verified: the shard has no sums of its rows, or they do not match.
-        """
-        if not len(self._stored_row_sums):
-            return None
-        numbers_by_entry = []
-        for first, count, wanted in zip(entries["offset"].tolist(), entries["count"].tolist(), shots, strict=True):
-            is_wanted = np.fromiter(map(wanted.__contains__, self.shots_at(slice(first, first + count))), bool, count)
-            numbers_by_entry.append(first + np.flatnonzero(is_wanted))
-        numbers = np.concatenate(numbers_by_entry)
-        if not len(numbers):
-            return None
-        run_starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
-        runs = np.c_[numbers[run_starts], np.diff(run_starts, append=len(numbers))].tolist()
-        features, start, end = map(np.frombuffer, self.unchecked(list(ROW_DATASETS), runs), ROW_DATASETS.values())
-        rows = Rows(features.reshape(-1, self.dim), start, end, self.shots_at(numbers))
-        if (_row_sums(rows) != self._stored_row_sums[numbers]).any():
-            return None
-        bounds = itertools.accumulate(map(len, numbers_by_entry), initial=0)
-        return [rows.take(slice(first, stop)) for first, stop in itertools.pairwise(bounds)]
 
     def entry(self, number: int, rows: Rows | None = None) -> Entry:
         record = self.entries[number]
@@ -210,67 +185,46 @@ class Shard:
             self.texts("details")[number],
         )
 
-    def origins_with(self, shots: set[str]) -> np.ndarray:
-        """Return the origins of the entries that hold rows of these shots."""
+    def entries_with(self, shots: Container[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Return, for each row of these shots, the position of its entry and its shot's id."""
         is_wanted = np.fromiter(map(shots.__contains__, self.texts("shot_ids")), bool)
-        holding = self.entries[self.entries["count"] > 0]
+        holding = np.flatnonzero(self.entries["count"] > 0)
         rows = np.flatnonzero(is_wanted[self.shot_of_row])
-        return np.unique(holding["origin"][holding["offset"].searchsorted(rows, "right") - 1])
+        return holding[self.entries["offset"][holding].searchsorted(rows, "right") - 1], self._shots_at(rows)
 
-    def unchecked(self, datasets: Sequence[str], runs: Sequence[Sequence[int]]) -> list[bytes]:
-        """Return each dataset's bytes for these runs of rows, given as (first, count).
+    def unchecked(self, datasets: Sequence[str], firsts: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+        """Return the values that each of these `ROW_DATASETS` has in some runs of rows. The caller must check them."""
+        found, ranges = [], []
+        for name in datasets:
+            found.append(np.empty((counts.sum(), self.dim) if name == "features" else counts.sum(), ROW_DATASETS[name]))
+            row_bytes, buffer = found[-1][:1].nbytes, found[-1].reshape(-1).view(np.uint8).data
+            offsets = (self.layout.offsets[name] + firsts * row_bytes).tolist()
+            bounds = itertools.pairwise([0, *(np.cumsum(counts) * row_bytes).tolist()])
+            ranges += [(offset, buffer[low:high]) for offset, (low, high) in zip(offsets, bounds, strict=True)]
+        self._fill(ranges)
+        return found
 
-        No checksum is compared, since each covers a whole entry. The rows are read and not mapped: on NFS a mapped
-        shard that another node compacts kills the process.
-        """
+    def _fill(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        """Fill each buffer with the file's bytes from its offset on."""
 
-        def read(file: io.FileIO) -> list[bytes]:
-            found, descriptor, row_count = [], file.fileno(), sum(count for _, count in runs)
-            for name in datasets:
-                base, size = self._place_of(name)
-                found.append(b"".join([os.pread(descriptor, n * size, base + first * size) for first, n in runs]))
-                if len(found[-1]) != row_count * size:
-                    self._cut_short()
-            return found
+        def read(file: io.FileIO) -> None:
+            for offset, unread in ranges:
+                file.seek(offset)
+                while unread:
+                    unread = unread[file.readinto(unread) or self._cut_short() :]
 
-        return self._read(read)
+        self._read(read)
 
-    def shots_at(self, rows: np.ndarray | slice) -> np.ndarray:
+    def _shots_at(self, rows: np.ndarray) -> np.ndarray:
         return self.texts("shot_ids")[self.shot_of_row[rows]]
 
     @functools.cached_property
     def shot_of_row(self) -> np.ndarray:
         return self._numbers("shot")
 
-    @functools.cached_property
-    def _stored_row_sums(self) -> np.ndarray:
-        return self._numbers("row_sums")
-
     def _numbers(self, name: str) -> np.ndarray:
-        """Read a dataset that has a number per row. It is empty if the shard was written without it."""
-
-        def read(file: h5py.File) -> np.ndarray:
-            is_stored = name in json.loads(file.attrs["checksums"])
-            return self._checked(file, name, file[name][()]) if is_stored else np.zeros(0, int)
-
-        return self._read_hdf5(read)
-
-    def _place_of(self, dataset: str) -> tuple[int, int]:
-        """Return the byte at which a dataset of rows begins, and the size of a row in it."""
-        return self._byte_offsets[dataset], 2 * self.dim if dataset == "features" else 8
-
-    def _runs_of_rows(self, runs: Sequence[tuple[int, int]]) -> list[Rows]:
-        return self._read(lambda file: [self._read_rows(file, first, count) for first, count in runs])
-
-    def _read_rows(self, file: io.FileIO, first: int, count: int) -> Rows:
-        features, start, end = np.empty((count, self.dim), "<f2"), np.empty(count, "<f8"), np.empty(count, "<f8")
-        for name, values in zip(ROW_DATASETS, (features, start, end), strict=True):
-            file.seek(self._byte_offsets[name] + first * values.strides[0])
-            unread = values.reshape(-1).view(np.uint8).data
-            while unread:
-                unread = unread[file.readinto(unread) or self._cut_short() :]
-        shots = self.shots_at(slice(first, first + count)) if self.spec.shots else None
-        return Rows(features, start, end, shots)
+        """Read a dataset that has a number per row."""
+        return self._read_hdf5(lambda file: self._checked(file, name, file[name][()]))
 
     def _cut_short(self) -> NoReturn:
         raise DamagedShard(self.path, "it is cut short")

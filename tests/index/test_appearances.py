@@ -18,10 +18,11 @@ from stand_in_models import word_vector
 import framebank
 from framebank.cli import app
 from framebank.errors import FramebankError, UsageError
-from framebank.index.moments import locating
-from framebank.index.moments.appearances import Moments, appearances, row_ceilings, row_scores
+from framebank.index.moments.appearances import Moments, appearances
 from framebank.index.moments.sequences import NEARLY_AS_GOOD, SOFTNESS, sequences
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
+from framebank.index.scoring.rule import row_scores
+from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import Rows
 from tests.stores import fill
 from tests.videos import SHARED, needs_shared, write_colours
@@ -121,36 +122,12 @@ def test_hits_keep_to_the_chosen_shots():
     assert sorted((hit.id, hit.start, hit.end) for hit in hits) == [("shotv_1", 0, 4), ("shotv_3", 8, 12)]
 
 
-@pytest.mark.parametrize("rows_per_shot", [None, 4])
-def test_the_index_finds_what_reading_every_row_does(monkeypatch, rows_per_shot):
-    videos = {
-        f"v{n}": edited((f"x{n}", 8), ("bird" if n % 8 == 0 else f"y{n}", 4), (f"z{n % 5}", 8), seed=n)
-        for n in range(600)
-    }
-    fill("store", "words", videos, rows_per_shot)
-    calls = [{"top": 3}, {"min_score": 0.7}, {"then": "z1", "min_score": 0.7}]
-    expected = [framebank.locate("bird", "store", **options) for options in calls]
-    assert [len(hits) for hits in expected] == [3, 75, 15]
-    framebank.build_index("store")
-    scored = []
-    monkeypatch.setattr(
-        locating, "row_ceilings", lambda rows, *rest: scored.append(len(rows.start)) or row_ceilings(rows, *rest)
-    )
-    for options, hits in zip(calls, expected, strict=True):
-        scored.clear()
-        alike = [hit._replace(score=pytest.approx(hit.score)) for hit in hits]
-        assert framebank.locate("bird", "store", **options) == alike
-        assert 0 < sum(scored) < 600 * 20 * 0.6
-    fill("store", "words", {"new": edited(("a", 5), ("bird", 5), noise=0)}, rows_per_shot)
-    assert framebank.locate("bird", "store")[0].video == "new"
-
-
 def test_two_hours_take_little_memory_beside_their_rows():
     times = np.arange(7201.0)
     rows = Rows(np.random.default_rng(0).normal(size=(7200, 512)).astype(np.float16), times[:-1], times[1:])
     rows.features[5000:5007] = 1
     tracemalloc.start()
-    moments = appearances(rows, row_scores(rows, np.ones((1, 512)))[0])
+    moments = appearances(rows, row_scores(Block.of([("v", "v", rows)]), np.ones((1, 512)))[0])
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert moments.take(moments.scores.argmax())[:2] == (5000, 5007)

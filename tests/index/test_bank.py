@@ -6,30 +6,24 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from stand_in_models import Words, word_vector
 
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.ann import building
-from framebank.index.scoring.bank import Bank, bank_embeddings, store_bank
-from framebank.index.scoring.exact import best_hits, score_table
+from framebank.index.scoring.bank import Bank, bank_embeddings, stored_bank
 from framebank.index.scoring.sentences import SENTENCES
-from framebank.index.scoring.windows import Windows
+from framebank.index.scoring.windowing import table_of
 from framebank.index.search.library import Library
 from framebank.index.search.spaces import Like, Vector
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.paths import LocalPath
+from tests.rule import normalised, scored
 from tests.stores import fill, scenes
 from tests.videos import SHARED, needs_shared, write_colours
 
 pytestmark = pytest.mark.usefixtures("here")
-
-
-def normalised(vectors):
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
 def embedded(text):
@@ -50,33 +44,8 @@ def encoded(monkeypatch):
 
 
 def reference_score(rows, query, bank):
-    """Score rows that are a second apart by the documented rule, independently of the product's code."""
-    rows, texts = normalised(rows.astype(np.float16).astype(float)), normalised(np.vstack([query, bank]))
-    cell_count = -(-len(rows) // 16)
-    cell_of_row = (np.arange(len(rows)) + 0.5) * cell_count // len(rows)
-    best = -np.inf
-    for first in range(max(cell_count - 1, 1)):
-        window = rows[(cell_of_row == first) | (cell_of_row == first + 1)]
-        score = 0.6 * (window @ texts[0]).max() + 0.4 * texts[0] @ normalised(window.mean(0))
-        best = max(best, score - 2 / 3 * np.sort(window @ texts[1:].T)[:, -32:].mean())
-    return best
-
-
-@settings(max_examples=25)
-@given(st.integers(0, 10**6), st.sampled_from([1, 5, 90]), st.integers(1, 45))
-def test_scores_follow_the_rule_though_most_penalties_are_skipped(seed, length, top):
-    random, videos = np.random.default_rng(seed), scenes(40, length, dim=8, seed=seed)
-    units = [
-        (name, name, Rows(rows.astype(np.float16), np.arange(len(rows)) + 0.0, np.arange(len(rows)) + 1.0))
-        for name, rows in videos.items()
-    ]
-    blocks, queries = [Block.of(part) for part in (units[:25], units[25:28], units[28:])], random.normal(size=(2, 8))
-    bank = random.normal(size=(100, 8)) + random.normal(size=8)
-    expected = np.array([[reference_score(rows, query, bank) for rows in videos.values()] for query in queries])
-    np.testing.assert_allclose(score_table(blocks, queries, list(videos), "blend", Bank(bank)), expected, atol=1e-5)
-    for hits, scores in zip(best_hits(blocks, queries, top, "blend", Bank(bank)), expected, strict=True):
-        assert [hit.score for hit in hits] == pytest.approx(np.sort(scores)[::-1][:top], abs=1e-5)
-        assert [hit.score for hit in hits] == pytest.approx([scores[int(hit.video[1:])] for hit in hits], abs=1e-5)
+    seconds = np.arange(len(rows), dtype=float)
+    return scored(rows.astype(np.float16), seconds, seconds + 1, query, bank=bank)[0]
 
 
 def test_a_window_is_not_penalised_for_holding_several_scenes():
@@ -84,17 +53,7 @@ def test_a_window_is_not_penalised_for_holding_several_scenes():
     scenes, seconds = np.eye(4, dtype=np.float16), np.arange(4.0)
     videos = {"one": scenes[[0, 0, 0, 0]], "four": scenes}
     block = Block.of([(name, name, Rows(rows, seconds, seconds + 1)) for name, rows in videos.items()])
-    assert Windows(block, "blend", 4, Bank(scenes.repeat(16, 0))).penalties() == pytest.approx([1 / 3, 1 / 3])
-
-
-def test_a_search_works_out_few_penalties(monkeypatch):
-    fill("store", "words", scenes(2000, 3))
-    counts, penalties = [], Bank.penalties
-    monkeypatch.setattr(
-        Bank, "penalties", lambda bank, scores: counts.append(scores.shape[1]) or penalties(bank, scores)
-    )
-    framebank.search("bird", "store")
-    assert 10 <= sum(counts) < Library("store").feature_space(None).feature.row_count / 3
+    assert table_of(block, 4, Bank(scenes.repeat(16, 0))).window_penalties == pytest.approx([1 / 3, 1 / 3])
 
 
 @pytest.mark.parametrize("has_index", [False, True])
@@ -178,7 +137,7 @@ def test_a_real_model_encodes_the_bank_once_for_all_stores_and_tells_texts_from_
     assert {space.kind_of_vector(text) for text in texts} == {"text"}
     assert {space.kind_of_vector(row) for row in rows} == {"picture"}
     monkeypatch.setattr(type(space.encoder), "encode_texts", None)
-    store_bank(space.encoder, LocalPath("other"))
+    stored_bank(space.encoder, LocalPath("other"))
     monkeypatch.setenv("XDG_CACHE_HOME", "empty")
     np.testing.assert_array_equal(bank_embeddings(space.encoder, LocalPath("other")), expected)
 

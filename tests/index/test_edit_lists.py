@@ -14,7 +14,7 @@ from opentimelineio.opentime import RationalTime, from_timecode, to_timecode
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.moments.timecodes import Timecode
-from framebank.index.scoring.exact import Hit
+from framebank.index.scoring.hits import Hit
 from tests.videos import write_video
 
 pytestmark = pytest.mark.usefixtures("here", "in_process")

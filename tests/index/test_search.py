@@ -1,46 +1,10 @@
 import json
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import framebank
 from framebank.errors import FramebankError, UsageError
-from framebank.index.scoring.exact import best_hits, score_table
-from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.entries import Rows
 from tests.videos import SHARED, needs_shared, write_colours
-
-
-def normalised(vectors):
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
-
-
-def reference_score(rows, query, pool):
-    """Score rows that are a second apart by the documented rule, independently of the product's code."""
-    rows, query = normalised(rows.astype(float)), normalised(query)
-    if pool != "blend":
-        return normalised(rows.mean(0)) @ query if pool == "mean" else (rows @ query).max()
-    cell_count = -(-len(rows) // 16)
-    cell_of_row = (np.arange(len(rows)) + 0.5) * cell_count // len(rows)
-    windows = [rows[(cell_of_row == first) | (cell_of_row == first + 1)] for first in range(max(cell_count - 1, 1))]
-    return max(0.6 * (window @ query).max() + 0.4 * normalised(window.mean(0)) @ query for window in windows)
-
-
-@given(st.lists(st.integers(1, 90), min_size=1, max_size=8), st.sampled_from(["blend", "mean", "max"]))
-def test_scores_follow_the_rule(lengths, pool):
-    random = np.random.default_rng(lengths)
-    videos = {f"v{number}": random.normal(size=(length, 8)).astype(np.float16) for number, length in enumerate(lengths)}
-    units = [
-        (name, name, Rows(rows, np.arange(len(rows)) + 0.0, np.arange(len(rows)) + 1.0))
-        for name, rows in videos.items()
-    ]
-    blocks, queries = [Block.of(part) for part in (units[:3], units[3:]) if part], random.normal(size=(2, 8))
-    expected = np.array([[reference_score(rows, query, pool) for rows in videos.values()] for query in queries])
-    np.testing.assert_allclose(score_table(blocks, queries, list(videos), pool), expected, atol=1e-5)
-    for hits, expected_scores in zip(best_hits(blocks, queries, 3, pool), expected, strict=True):
-        assert [hit.video for hit in hits] == [f"v{number}" for number in np.argsort(-expected_scores)[:3]]
 
 
 @pytest.fixture

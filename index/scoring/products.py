@@ -1,0 +1,38 @@
+"""Inner products of stored rows with queries, which is where a search spends its time."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from framebank.pipeline.store.rows import Piece
+
+kernel: Any
+try:
+    # After torch, so that both use torch's OpenMP threads.
+    kernel = importlib.import_module("framebank.index.scoring._dots")
+except ImportError:
+    kernel = None
+
+# For more queries, converting the rows pays, since a matrix product then reuses them.
+_FEW_QUERIES = 6
+_CONVERTED_BYTES = 4 << 20
+
+
+def products(pieces: Iterable[Piece], rows: int, vectors: int, queries: np.ndarray) -> np.ndarray:
+    """Return the float32 inner products as rows x the vectors of a row x queries."""
+    out, first, dim = np.empty((rows, vectors, len(queries)), np.float32), 0, queries.shape[1]
+    converted = None
+    for piece in pieces:
+        own, first = out[first : first + len(piece.numbers)], first + len(piece.numbers)
+        if kernel and len(queries) <= _FEW_QUERIES:
+            kernel.dots(*piece, queries, own, vectors, dim, torch.get_num_threads())
+            continue
+        if converted is None:
+            converted = torch.empty(min(rows * vectors, max(1, _CONVERTED_BYTES // (4 * dim))), dim)
+        parts = (torch.from_numpy(piece.rows()).view(-1, dim), torch.from_numpy(own).view(-1, len(queries)))
+        for part, result in zip(*(whole.split(len(converted)) for whole in parts), strict=True):
+            torch.mm(converted[: len(part)].copy_(part), torch.from_numpy(queries).T, out=result)
+    return out

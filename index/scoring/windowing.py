@@ -1,0 +1,97 @@
+"""Making a window table from rows. It needs no torch, so the driver of an extraction does it too.
+
+A unit is what search returns: a shot if the feature has shots, and otherwise a video. A unit of up to 32 s is one
+window. A longer one is cut into equal cells of at most 16 s, and each two neighbours are a window, so that a long video
+is found by its best part.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from framebank.index.scoring.bank import Bank
+from framebank.index.scoring.penalties import penalties
+from framebank.index.scoring.runs import Runs
+from framebank.index.scoring.vectors import inverse_lengths, unit_length
+from framebank.index.scoring.windows import CELL_SECONDS, WindowTable
+from framebank.pipeline.store.blocks import Block, runs
+from framebank.pipeline.store.entries import to_bytes
+from framebank.pipeline.store.rows import row_checks
+from framebank.pipeline.store.videos import digests_of
+
+
+def table_of(block: Block, dim: int, bank: Bank | None, versions: np.ndarray | None = None) -> WindowTable:
+    """Work out the table of a block, for queries of length `dim`. `versions` has one for each of its videos."""
+    features, start, end, shots = block.rows
+    vectors = features.reshape(len(start), -1, dim).astype(np.float32)
+    row_scales = inverse_lengths(vectors)
+    vectors *= row_scales[..., None]
+    directions = vectors[:, 0]
+    if vectors.shape[1] > 1:
+        row_scales, directions = np.c_[row_scales, inverse_lengths(vectors.sum(1))], unit_length(vectors.sum(1))
+
+    cell_bounds = _cell_bounds(block)
+    unit_cells = cell_bounds.searchsorted(block.bounds)
+    # Each two neighbouring cells are a window, and a unit with a single cell still has one.
+    unit_windows = np.maximum(np.diff(unit_cells) - 1, 1)
+    first_cells = runs(unit_cells[:-1], unit_windows)
+    cell_counts = np.repeat(np.minimum(np.diff(unit_cells), 2), unit_windows)
+    window_rows = cell_bounds[first_cells + cell_counts] - cell_bounds[first_cells]
+    cell_sums = Runs.between(cell_bounds).sums(directions)
+
+    videos = np.array(block.videos, object)
+    video_bounds = np.flatnonzero(np.r_[True, videos[1:] != videos[:-1], True])
+    names = [b""] * len(block.ids) if shots is None else [to_bytes(shot) + b"\0" for shot in block.ids]
+    table = WindowTable(
+        versions=np.zeros(len(video_bounds) - 1, np.int64) if versions is None else versions,
+        video_units=np.diff(video_bounds).astype(np.int32),
+        unit_rows=np.diff(block.bounds).astype(np.int32),
+        unit_windows=unit_windows.astype(np.int32),
+        unit_scales=_scales(Runs.between(unit_cells).sums(cell_sums), np.diff(block.bounds)),
+        shot_digests=np.zeros(len(names), np.int64) if shots is None else digests_of(block.ids),
+        shot_lengths=np.fromiter(map(len, names), np.int32),
+        shot_text=np.frombuffer(b"".join(names), np.uint8),
+        window_offsets=(cell_bounds[first_cells] - np.repeat(block.bounds[:-1], unit_windows)).astype(np.int32),
+        window_rows=window_rows.astype(np.int32),
+        window_scales=_scales(Runs(first_cells, cell_counts).sums(cell_sums), window_rows),
+        window_penalties=np.zeros(len(first_cells), np.float32),
+        row_scales=row_scales,
+        row_penalties=np.zeros(len(start), np.float32),
+        row_checks=row_checks(features),
+        start=start,
+        end=end,
+    )
+    if not bank:
+        return table
+    of_rows, of_windows = penalties(bank, vectors, table)
+    return dataclasses.replace(table, row_penalties=of_rows, window_penalties=of_windows)
+
+
+def _scales(sums: np.ndarray, row_counts: np.ndarray) -> np.ndarray:
+    """Return 1 over the length of each sum of unit-length rows. For a single row that is 1, whatever rounding says."""
+    return np.where(row_counts == 1, np.float32(1), inverse_lengths(sums))
+
+
+def _cell_bounds(block: Block) -> np.ndarray:
+    """Cut each unit into cells, and return the first row of each non-empty cell followed by the number of rows."""
+    rows_per_unit = np.diff(block.bounds)
+    if len(rows_per_unit) == block.bounds[-1]:
+        return block.bounds
+    unit_of_row = np.repeat(np.arange(len(rows_per_unit)), rows_per_unit)
+    row_in_unit = np.arange(len(unit_of_row)) - block.bounds[unit_of_row]
+
+    # Rows of unknown time count as a second each.
+    has_no_time = np.isnan(block.rows.start + block.rows.end)
+    start_seconds = np.where(has_no_time, row_in_unit, block.rows.start)
+    end_seconds = np.where(has_no_time, row_in_unit + 1, block.rows.end)
+    unit_start_seconds = start_seconds[block.bounds[:-1]]
+    unit_seconds = np.maximum(end_seconds[block.bounds[1:] - 1] - unit_start_seconds, 1e-9)
+
+    # A row belongs to the cell that holds its middle. The 1e-9 keeps rounding from moving it off a cell's edge.
+    seconds_into_unit = (start_seconds + end_seconds) / 2 - unit_start_seconds[unit_of_row]
+    cells_per_second = np.ceil(unit_seconds / CELL_SECONDS) / unit_seconds
+    cell_of_row = np.floor(seconds_into_unit * cells_per_second[unit_of_row] + 1e-9)
+    is_one_window = unit_seconds <= 2 * CELL_SECONDS
+    cell_of_row[is_one_window[unit_of_row]] = 0
+    starts_a_cell = (np.diff(cell_of_row, prepend=-1) != 0) | (row_in_unit == 0)
+    return np.append(np.flatnonzero(starts_a_cell), len(unit_of_row))
