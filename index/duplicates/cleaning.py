@@ -9,7 +9,7 @@ import numpy as np
 from framebank.index.duplicates.confirming import DIFFERENT, Confirmer
 from framebank.index.duplicates.keeping import Match, StoredVideo, redundant_videos
 from framebank.index.duplicates.pairing import Pair, Side, Videos
-from framebank.index.duplicates.tracks import tracks_of
+from framebank.index.duplicates.tracks import Tracks, from_tracks
 from framebank.pipeline.store.feature import Feature, some_of
 
 log = logging.getLogger("framebank")
@@ -67,16 +67,18 @@ def _equal_files(videos: Videos, others: Videos | None) -> Iterator[tuple[str, s
 
 def _stored(feature: Feature, ids: Iterable[str]) -> dict[str, StoredVideo]:
     numbers = np.array([number for video in ids if (number := feature.number_of(video)) is not None], int)
-    videos = {}
-    for track in (track for batch in tracks_of(feature, numbers) for track in batch):
-        start, end = float(track.start[0]), float(track.end[-1])
-        entry = feature.entries[feature.heads[track.number]]
-        row_seconds = track.seconds / entry["total_rows"]
-        if feature.spec.shots and entry["size"] >= 0:
-            # The shots may leave some of the video out, and that would be lost with it.
-            start, end = min(start, entry["clip_start"]), max(end, entry["clip_start"] + entry["duration"])
-        videos[track.video] = StoredVideo(track.video, feature, track.number, (start, end), row_seconds, track.is_timed)
-    return videos
+
+    def described(tracks: Tracks) -> Iterator[StoredVideo]:
+        for track, (video, number) in enumerate(zip(tracks.ids, tracks.numbers.tolist(), strict=True)):
+            start, end = tracks.span(track)
+            entry = feature.entries[feature.heads[number]]
+            row_seconds = (end - start) / entry["total_rows"]
+            if feature.spec.shots and entry["size"] >= 0:
+                # The shots may leave some of the video out, and that would be lost with it.
+                start, end = min(start, entry["clip_start"]), max(end, entry["clip_start"] + entry["duration"])
+            yield StoredVideo(video, feature, number, (start, end), row_seconds, bool(tracks.is_timed[track]))
+
+    return {video.id: video for video in from_tracks(feature, numbers, described)}
 
 
 def _match(video: StoredVideo, holder: StoredVideo, side: Side, holder_side: Side) -> Match:

@@ -13,7 +13,7 @@ from framebank.errors import VideoError
 from framebank.index.duplicates.footage import SAMPLE_SECONDS, Footage, as_image, held_part
 from framebank.index.duplicates.keeping import Match, StoredVideo
 from framebank.index.duplicates.pictures import Glance
-from framebank.index.duplicates.tracks import tracks_of
+from framebank.index.duplicates.tracks import Tracks, from_tracks
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.images import ImageVideo, StillTimeline
 from framebank.pipeline.decode.opening import reading_video
@@ -140,9 +140,11 @@ def _with_equal_rows(match: Match) -> Match | None:
     if own is None or held is None:
         return None
     rows = own[1]
-    own_digests, held_digests = ([digest(row.tobytes()) for row in side[1].features] for side in (own, held))
+    own_digests, held_digests = (
+        np.fromiter(map(digest, map(bytes, side[1].features)), np.int64) for side in (own, held)
+    )
     is_equal = np.isin(own_digests, held_digests)
-    if len(set(np.compress(is_equal, own_digests))) < min(2, len(is_equal)):
+    if len(np.unique(own_digests[is_equal])) < min(2, len(is_equal)):
         return None
     counted = np.arange(len(is_equal))
     start, end = (rows.start, rows.end) if match.video.is_timed else (counted, counted + 1)
@@ -154,11 +156,13 @@ def _with_equal_rows(match: Match) -> Match | None:
 def _liveliest_time(match: Match) -> float:
     """Return where in a match a sample should begin, so that it has as many changes as can be to line up by."""
     start, end = match.spans[0][0], match.spans[-1][1]
-    for (track,) in tracks_of(match.video.feature, np.array([match.video.number])):
+
+    def liveliest(track: Tracks) -> Iterator[float]:
         # The first and the last row may reach beyond what is shared.
         rows = np.flatnonzero((track.start > start) & (track.start + SAMPLE_SECONDS < end))
         if len(rows):
-            changes = np.append(0, np.cumsum(np.linalg.norm(np.diff(track.vectors, axis=0), axis=1) ** 0.5))
-            last_rows = track.rows_nearest(track.start[rows] + SAMPLE_SECONDS)
-            return float(track.start[rows[np.argmax(changes[last_rows] - changes[rows])]])
-    return start
+            changes = np.append(0, np.cumsum(track.step_lengths() ** 0.5, dtype=float))
+            last_rows = track.rows_nearest(0, track.start[rows] + SAMPLE_SECONDS)
+            yield float(track.start[rows[np.argmax(changes[last_rows] - changes[rows])]])
+
+    return next(iter(from_tracks(match.video.feature, np.array([match.video.number]), liveliest)), start)

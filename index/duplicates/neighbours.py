@@ -9,13 +9,12 @@ import math
 import faiss
 import numpy as np
 
-from framebank.index.duplicates.alignment import MIN_COSINE
+from framebank.index.duplicates.offsets import MIN_COSINE
 
 NEIGHBOURS = 12
 _KEPT_DIM = 128
 _LINKS = 16
 _SEARCH_BREADTH = 48
-_SCENES_AT_ONCE = 1024
 # Squared distances, which between unit vectors are 2 - 2 x the cosine.
 _FARTHEST = 2 - 2 * MIN_COSINE
 _SAME_PICTURE = 0.02
@@ -37,11 +36,8 @@ class SceneGraph:
         return np.where(distances <= _FARTHEST, videos, -1)
 
     def add(self, scenes: np.ndarray, videos: np.ndarray) -> np.ndarray:
-        """Add the scenes of these videos, and search for each among those of the videos that came before."""
-        batches = (slice(first, first + _SCENES_AT_ONCE) for first in range(0, len(scenes), _SCENES_AT_ONCE))
-        return np.concatenate([self._add(scenes[batch] @ self._projection, videos[batch]) for batch in batches])
-
-    def _add(self, points: np.ndarray, videos: np.ndarray) -> np.ndarray:
+        """Add a batch of scenes of these videos, and search for each among those of the videos that came before."""
+        points = scenes @ self._projection
         in_batch = faiss.pairwise_distances(points, points)
         in_batch[~np.tri(len(points), dtype=bool) | (videos[:, None] == videos)] = np.inf
         nearest = np.argpartition(in_batch, min(NEIGHBOURS, len(points)) - 1, axis=1)[:, :NEIGHBOURS]

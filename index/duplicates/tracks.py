@@ -1,87 +1,180 @@
-"""A video's rows in the form in which they are compared with another's."""
+"""Videos' rows in the form in which they are compared with others'."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
+import faiss
 import numpy as np
 
 from framebank.pipeline.encoders import vector_dim
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
 
-REACH = 3
-"""Steps over several rows stand out more from noise, and agree also where a copy's rows are of other frames."""
-# A shorter step between unit-length rows (a cosine above 0.995) is mostly a codec's noise, and counts for less.
-_FULL_STEP = 0.1
-_SCENE_COSINE = 0.85
-_SCENE_ROWS_AT_ONCE = 256
+T = TypeVar("T")
+# Vectors are worked on this many at a time, so that memory does not grow with a video's length.
+_BLOCK_ROWS = 1024
+FULL_STEP = 0.1
+"""A shorter step between unit-length rows (a cosine above 0.995) is mostly a codec's noise, and counts for less."""
+# A video with more rows is read alone. It stays in fp16, and is converted block by block whenever it is used.
+_MOST_ROWS_IN_FP32 = 4096
 
 
-class Track:
-    """One video as unit-length rows, at most one a second. `number` is its number in its feature."""
+class Tracks:
+    """Some videos side by side, each as a *track* of unit-length rows, at most one a second.
 
-    def __init__(self, number: int, video: str, rows: Rows, dim: int) -> None:
-        self.number, self.video = number, video
-        count = len(rows.start)
-        self.is_timed = rows.has_times
+    Track `n` has the rows from `bounds[n]` to `bounds[n + 1]`, and `numbers[n]` is its video's number in the feature.
+    """
+
+    def __init__(self, numbers: Sequence[int], videos: Sequence[tuple[str, Rows]], dim: int) -> None:
+        self.numbers, self.ids, self._dim = np.array(numbers), [video for video, _ in videos], dim
+        counts = np.array([len(rows.start) for _, rows in videos])
+        features, start, end, _ = Rows.joined([rows._replace(shots=None) for _, rows in videos])
+        video_firsts = np.cumsum(counts) - counts
+        self.is_timed = ~np.logical_or.reduceat(np.isnan(start + end), video_firsts)
         # Rows of unknown time count as a second each.
-        start, end = (rows.start, rows.end) if self.is_timed else (np.arange(count), np.arange(count) + 1.0)
-        vectors = rows.features.reshape(count, -1, dim).sum(1, dtype=np.float32)
-        firsts = np.flatnonzero(np.diff((start + end) // 2, prepend=-np.inf))
-        if len(firsts) < count:
-            vectors = np.add.reduceat(_shortened(vectors), firsts)
-            start, end = start[firsts], np.maximum.reduceat(end, firsts)
-        self.vectors, self.start, self.end = _shortened(vectors), start, end
-        self.middles = (start + end) / 2
-        self.seconds = float(end[-1] - start[0])
+        places, is_timed = runs(np.zeros_like(counts), counts), np.repeat(self.is_timed, counts)
+        start, end = np.where(is_timed, start, places), np.where(is_timed, end, places + 1)
+        firsts = np.flatnonzero((np.diff((start + end) // 2, prepend=0) != 0) | (places == 0))
+        self.start, self.end = start[firsts], np.maximum.reduceat(end, firsts)
+        self.middles = (self.start + self.end) / 2
+        self.bounds = np.append(firsts.searchsorted(video_firsts), len(firsts))
+        self.counts = np.diff(self.bounds)
+        self.first_start, self.last_end = self.start[self.bounds[:-1]], self.end[self.bounds[1:] - 1]
+        self.seconds, self.centres = self.last_end - self.first_start, (self.first_start + self.last_end) / 2
+        self._is_converted = counts.max() <= _MOST_ROWS_IN_FP32
+        is_plain = features.shape == (len(firsts), dim)
+        if is_plain and not self._is_converted:
+            self._vectors = features
+        else:
+            self._vectors = _means(features, firsts, dim, np.float32 if self._is_converted else np.float16)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def span(self, track: int) -> tuple[float, float]:
+        """Return the seconds from a track's first row to its last."""
+        return float(self.first_start[track]), float(self.last_end[track])
+
+    def vectors(self, rows: slice | np.ndarray) -> np.ndarray:
+        """Return a block of rows in fp32."""
+        return self._vectors[rows] if self._is_converted else unit_length(_as_fp32(self._vectors[rows]))
+
+    def table(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return an fp32 array that has these rows, and their places in it. It copies no more than it must."""
+        if self._is_converted:
+            return self._vectors, rows
+        distinct, places = np.unique(rows, return_inverse=True)
+        return self.vectors(distinct), places.reshape(rows.shape)
 
     @functools.cached_property
-    def steps(self) -> np.ndarray:
-        """The direction from each row to the next. It has length 1, or less where the picture hardly changes."""
-        return _shortened(self.vectors[1:] - self.vectors[:-1], _FULL_STEP)
+    def step_scales(self) -> np.ndarray:
+        """Per row, what gives its step to the next a length of 1, or less where the picture hardly changes."""
+        return 1 / np.maximum(self.step_lengths(), FULL_STEP)
 
-    def long_steps(self, rows: np.ndarray) -> np.ndarray:
-        """Return for each of these rows but the last its steps to the next `REACH` of them, as one vector."""
-        is_whole = len(rows) == len(self.vectors) and (rows == np.arange(len(rows))).all()
-        return self._all_long_steps if is_whole else _long_steps(self.vectors[rows])
+    def step_lengths(self) -> np.ndarray:
+        """Return how far each row is from the next. For the last row of a track, that means nothing."""
+        lengths = np.zeros(len(self.start), np.float32)
+        for block in blocks(0, len(lengths) - 1):
+            vectors, rows = self.table(np.arange(block.start, block.stop + 1))
+            lengths[block] = np.sqrt(squared_distances(vectors, rows[:-1], vectors, rows[1:]))
+        return lengths
+
+    def rows_from(self, tracks: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Return for each track and time the first row whose middle is not before that time, or the track's bound."""
+        return self._middle_keys.searchsorted(tracks + 1j * times)
+
+    def rows_nearest(self, tracks: np.ndarray | int, times: np.ndarray) -> np.ndarray:
+        """Return for each track and time the row whose middle is nearest."""
+        return self._border_keys.searchsorted(tracks + 1j * times)
+
+    def tracks_at(self, rows: np.ndarray) -> np.ndarray:
+        """Return the track that each row is of."""
+        return self.bounds.searchsorted(rows, "right") - 1
 
     @functools.cached_property
-    def _all_long_steps(self) -> np.ndarray:
-        return _long_steps(self.vectors)
+    def _middle_keys(self) -> np.ndarray:
+        # NumPy orders complex numbers by their real parts first, so one search finds times in many tracks.
+        return np.repeat(np.arange(len(self)), self.counts) + 1j * self.middles
 
-    def rows_nearest(self, times: np.ndarray) -> np.ndarray:
-        """Return for each time the row whose middle is nearest."""
-        return np.searchsorted((self.middles[1:] + self.middles[:-1]) / 2, times)
-
-    def scenes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Gather rows that look alike into scenes, and return the first row and the mean direction of each."""
-        first_rows, sums = [], []
-        for first in range(0, len(self.vectors), _SCENE_ROWS_AT_ONCE):
-            vectors = self.vectors[first : first + _SCENE_ROWS_AT_ONCE]
-            is_alike, is_free = vectors @ vectors.T >= _SCENE_COSINE, np.ones(len(vectors), bool)
-            for row in range(len(vectors)):
-                if is_free[row]:
-                    first_rows.append(first + row)
-                    sums.append((is_alike[row] & is_free) @ vectors)
-                    is_free &= ~is_alike[row]
-        return np.array(first_rows), _shortened(np.array(sums))
+    @functools.cached_property
+    def _border_keys(self) -> np.ndarray:
+        keys = self._middle_keys.copy()
+        keys.imag[:-1] = (self.middles[1:] + self.middles[:-1]) / 2
+        keys.imag[self.bounds[1:] - 1] = np.inf
+        return keys
 
 
-def _long_steps(vectors: np.ndarray) -> np.ndarray:
-    targets = np.minimum(np.add.outer(np.arange(len(vectors) - 1), np.arange(1, REACH + 1)), len(vectors) - 1)
-    steps = (vectors[targets] - vectors[:-1, None]).reshape(-1, vectors.shape[1])
-    return _shortened(steps, _FULL_STEP).reshape(-1, REACH * vectors.shape[1]) * REACH**-0.5
-
-
-def tracks_of(feature: Feature, numbers: np.ndarray) -> Iterator[list[Track]]:
-    """Yield the videos with these numbers, in batches of a size to hold in memory."""
-    dim = vector_dim(feature)
+def from_tracks(feature: Feature, numbers: np.ndarray, work: Callable[[Tracks], Iterable[T]]) -> list[T]:
+    """Return all that `work` gives for batches of these videos. Each batch is freed before the next is read."""
+    dim, results = vector_dim(feature), list[T]()
     for group in feature.in_disk_order(numbers):
-        videos = zip(group.tolist(), feature.read(group), strict=True)
-        if tracks := [Track(number, *video, dim) for number, video in videos if video]:
-            yield tracks
+        is_long = feature.row_counts[group] > _MOST_ROWS_IN_FP32
+        for batch in filter(len, (group[~is_long], *group[is_long, None])):
+            if tracks := _read(feature, batch, dim):
+                results += work(tracks)
+            del tracks
+    return results
 
 
-def _shortened(vectors: np.ndarray, least_divisor: float = 1e-12) -> np.ndarray:
-    """Divide each vector by its length, or by `least_divisor` if that is more."""
-    return vectors / np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), least_divisor)[:, None]
+def _read(feature: Feature, numbers: np.ndarray, dim: int) -> Tracks | None:
+    videos = {number: video for number, video in zip(numbers.tolist(), feature.read(numbers), strict=True) if video}
+    return Tracks(list(videos), list(videos.values()), dim) if videos else None
+
+
+def blocks(first: int, stop: int, size: int = _BLOCK_ROWS) -> Iterator[slice]:
+    """Cut a range into slices."""
+    return (slice(begin, min(begin + size, stop)) for begin in range(first, stop, size))
+
+
+def groups(counts: np.ndarray, size: int) -> Iterator[slice]:
+    """Cut items into slices whose `counts` add up to about `size`, or to that of one large item."""
+    cuts = np.flatnonzero(np.diff(np.cumsum(counts) // size, prepend=-1))
+    return itertools.starmap(slice, itertools.pairwise([*cuts.tolist(), len(counts)]))
+
+
+def runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return the numbers of some ranges, one range after another."""
+    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+
+
+def unit_length(vectors: np.ndarray) -> np.ndarray:
+    """Scale vectors in place to a length of 1. Zeros stay."""
+    vectors /= np.maximum(np.sqrt(np.vecdot(vectors, vectors)), 1e-12)[:, None]
+    return vectors
+
+
+def _row_by_row(
+    kernel: Callable[..., None], vectors: np.ndarray, rows: np.ndarray, others: np.ndarray, other_rows: np.ndarray
+) -> np.ndarray:
+    """Compare `vectors[rows]` with `others[other_rows]` without copying them. Both arrays are contiguous fp32."""
+    rows, other_rows = (np.ascontiguousarray(side, np.int64) for side in np.broadcast_arrays(rows, other_rows))
+    results = np.empty(rows.shape, np.float32)
+    kernel(vectors.shape[1], rows.size, *map(faiss.swig_ptr, (vectors, rows, others, other_rows, results)))
+    return results
+
+
+inner_products = functools.partial(_row_by_row, faiss.pairwise_indexed_inner_product)
+squared_distances = functools.partial(_row_by_row, faiss.pairwise_indexed_L2sqr)
+
+
+def _means(features: np.ndarray, firsts: np.ndarray, dim: int, dtype: type) -> np.ndarray:
+    """Return the mean direction of the stored rows from each of `firsts` to the next, and of the vectors in a row."""
+    means: np.ndarray = np.empty((len(firsts), dim), dtype)
+    counts = np.diff(firsts, append=len(features))
+    for block in groups(counts, _BLOCK_ROWS):
+        first = firsts[block.start]
+        vectors = _as_fp32(features[first : first + counts[block].sum()])
+        if vectors.shape[1] > dim:
+            vectors = vectors.reshape(len(vectors), -1, dim).sum(1)
+        if len(vectors) > block.stop - block.start:
+            vectors = np.add.reduceat(unit_length(vectors), firsts[block] - first)
+        means[block] = unit_length(vectors)
+    return means
+
+
+def _as_fp32(halves: np.ndarray) -> np.ndarray:
+    """Convert rows of fp16, five times as fast as NumPy does."""
+    quantizer = faiss.ScalarQuantizer(halves.shape[1], faiss.ScalarQuantizer.QT_fp16)
+    return quantizer.decode(np.ascontiguousarray(halves, np.float16).view(np.uint8))

@@ -9,9 +9,8 @@ import pytest
 import framebank
 from framebank import FramebankError, UsageError, results
 from framebank.cli import app
-from framebank.index.duplicates import neighbours
-from framebank.index.duplicates.alignment import shared_stretch
-from framebank.index.duplicates.tracks import Track
+from framebank.index.duplicates.alignment import shared_stretches
+from framebank.index.duplicates.tracks import Tracks
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.id_lists import read_ids
 from tests.buckets import upload
@@ -140,15 +139,16 @@ def test_rows_are_lined_up_by_time_however_they_were_sampled(cut):
         bounds = cut(seconds)
         middles = begins + (bounds[1:] + bounds[:-1]) / 2
         rows = np.stack([np.interp(middles, 2 * np.arange(21), values) for values in keys.T], 1)
-        return Track(0, "v", Rows(rows, bounds[:-1], bounds[1:]), DIM)
+        return Tracks([0], [("v", Rows(rows.astype(np.float16), bounds[:-1], bounds[1:]))], DIM)
 
-    stretch = shared_stretch(track(0, 40), track(9.6, 24), np.arange(40), 0.05)
+    first = np.zeros(1, int)
+    (stretch,) = shared_stretches(track(0, 40), first, np.zeros((1, 4), int), track(9.6, 24), first, 0.05).values()
     assert stretch.span == pytest.approx((9.6, 33.6), abs=3)
     assert stretch.other_span == pytest.approx((0, 24), abs=3)
 
 
 def test_a_large_group_is_linked_without_listing_every_pair(monkeypatch):
-    monkeypatch.setattr(neighbours, "_SCENES_AT_ONCE", 32)
+    monkeypatch.setattr("framebank.index.duplicates.scenes._SCENES_AT_ONCE", 32)
     copies = {f"{n:03}": footage(1, 9)[n % 2 :][: 8 + (n == 100)] for n in range(150)}
     fill("store", "plain", copies | {"alone": footage(2)})
     assert len(framebank.duplicates("store", keep="keep.txt")) < 20 * len(copies)
