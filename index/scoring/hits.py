@@ -1,9 +1,11 @@
 """What a search finds: hits for users, and the same as arrays while they are being ranked."""
 
 import functools
+import gc
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,6 +115,18 @@ class Matches(NamedTuple):
 
 
 _new_hit = functools.partial(tuple.__new__, Hit)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause Python's garbage collector while many hits are made. It would visit all of torch's objects many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def unit_keys(video_digests: np.ndarray, shot_digests: np.ndarray) -> np.ndarray:

@@ -28,6 +28,8 @@ from framebank.pipeline.store.store import DERIVED, Label, Store
 
 log = logging.getLogger("framebank")
 
+_TEXTS_AT_ONCE = 16
+
 
 class HeadSpace(Space):
     """A retrieval head's embeddings of a store, kept up to date in derived/, or in a temporary folder if read-only."""
@@ -89,7 +91,11 @@ class HeadSpace(Space):
         if texts := [query for query in queries if isinstance(query, str)]:
             vectors = [encoder.encode_texts(texts, self._store) for encoder in self._encoders]
             in_frame_space = None if self._timing_encoder is None else vectors[self._timing_encoder]
-            return Embedded(head_texts(self._head, vectors), "text", in_frame_space)
+            # Products of one shape round alike, so a text has the same vector alone and in a batch.
+            padded = [np.pad(own, ((0, -len(texts) % _TEXTS_AT_ONCE), (0, 0))) for own in vectors]
+            tiles = zip(*(np.split(own, len(own) // _TEXTS_AT_ONCE) for own in padded), strict=True)
+            embeddings = np.concatenate([head_texts(self._head, tile) for tile in tiles])
+            return Embedded(embeddings[: len(texts)], "text", in_frame_space)
         embedded = super().encode(queries)
         are_stored = isinstance(queries[0], Like)
         return embedded._replace(in_frame_space=self.frame_space.encode(queries).vectors) if are_stored else embedded

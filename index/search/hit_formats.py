@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import operator
 from collections import Counter
 from collections.abc import Mapping
 
@@ -34,12 +35,12 @@ def formatted(
 
 def _as_run(topics: Mapping[str, list[Hit]]) -> Run:
     """Convert hits to a TREC run. A run has no video column, so a shared shot id is qualified by its video."""
-    videos_per_id = Counter(item for item, _ in {hit.key for hits in topics.values() for hit in hits})
-
-    def unique_id(hit: Hit) -> str:
-        return qualified_shot_id(hit.video, hit.id) if videos_per_id[hit.id] > 1 else hit.id
-
-    return {topic: {unique_id(hit): hit.score for hit in hits} for topic, hits in topics.items()}
+    keys = {key for hits in topics.values() for key in map(operator.attrgetter("id", "video"), hits)}
+    shared = {item for item, videos in Counter(item for item, _ in keys).items() if videos > 1}
+    return {
+        topic: {qualified_shot_id(hit.video, hit.id) if hit.id in shared else hit.id: hit.score for hit in hits}
+        for topic, hits in topics.items()
+    }
 
 
 def _as_csv(topics: Mapping[str, list[Hit]]) -> str:

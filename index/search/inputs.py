@@ -41,9 +41,11 @@ Item = str | Path | PilImage | np.ndarray
 
 def items_of(inputs: Inputs) -> tuple[list[Item], bool]:
     """Return each text, image or vector, and whether they were given as a list or a batch."""
-    if isinstance(inputs, str | os.PathLike | PilImage):
+    # Testing for a protocol takes as long as a tenth of a search, so NumPy's arrays are told first.
+    is_numpy = isinstance(inputs, np.ndarray)
+    if not is_numpy and isinstance(inputs, str | os.PathLike | PilImage):
         return [_item(inputs)], False
-    if isinstance(inputs, Array):
+    if isinstance(inputs, np.ndarray | Array):
         array = _as_numpy(inputs)
         # Two dimensions are vectors if they are of floats, and otherwise a grey image.
         batch_dimensions = {"f": 2, "O": 1, "U": 1, "T": 1}.get(array.dtype.kind, 4)
@@ -91,7 +93,7 @@ def _item(given: object) -> Item:
         return str(given)  # NumPy has a subclass
     if isinstance(given, os.PathLike):
         return Path(given)
-    if isinstance(given, PilImage):
+    if not isinstance(given, np.ndarray) and isinstance(given, PilImage):
         return given
     array = _as_numpy(given)
     if array.ndim == 1 and array.dtype.kind in "fiu":

@@ -8,7 +8,7 @@ from pathlib import Path
 from framebank.errors import UsageError
 from framebank.extractors.registry import ModelChoice
 from framebank.index.scoring.checks import check_pool
-from framebank.index.scoring.hits import Hit
+from framebank.index.scoring.hits import Hit, collector_paused
 from framebank.index.search.cluster import Cluster
 from framebank.index.search.names import Names, listed
 from framebank.index.search.ranking import Ranker
@@ -88,7 +88,8 @@ class Library:
             return results
         videos = list({hit.video for hits in results for hit in hits})
         columns = dict(zip(videos, Metadata(self.store).of(videos), strict=True))
-        return [[hit._replace(metadata=dict(columns[hit.video]) or None) for hit in hits] for hits in results]
+        with collector_paused():
+            return [[Hit(*hit[:6], dict(columns[hit.video]) or None, hit.shots) for hit in hits] for hits in results]
 
     def ranker(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.index.scoring.checks import check_top
-from framebank.index.scoring.hits import Hit, Matches, contenders
+from framebank.index.scoring.hits import Hit, Matches, collector_paused, contenders
 from framebank.index.search.reranking import MATCH_DEPTH, RERANK_DEPTH, Matcher
 from framebank.index.search.spaces import Embedded, Like, Query, Space
 from framebank.index.search.stages import Candidates, candidates_of, final_scores
@@ -80,7 +80,8 @@ class Ranker:
             matches = space.narrowed(embedded, space.best(embedded, depth, self.pool, ids, self.exact))
         else:
             matches = self._fused_matches(queries, depth, ids)
-        hits = [own.hits(depth) for own in matches]
+        with collector_paused():
+            hits = [own.hits(depth) for own in matches]
         if self.matcher:
             hits = [self.matcher(str(query), query_hits)[:top] for query, query_hits in zip(queries, hits, strict=True)]
         return hits

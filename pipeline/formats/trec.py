@@ -1,6 +1,7 @@
 """TRECVID's files: topics, judgments and runs."""
 
 import csv
+import functools
 import math
 import re
 from collections import Counter, defaultdict
@@ -28,6 +29,8 @@ _TOPIC_COLUMNS = {
 }
 _TITLE_LINES = 5
 _MAX_XML_BYTES = 256 << 20
+# The same items come up for many topics.
+_written = functools.lru_cache(1 << 16)(escaped)
 
 
 class Judgment(NamedTuple):
@@ -68,7 +71,9 @@ def aligned(values: Mapping[str, T], topics: Mapping[str, object]) -> dict[str, 
 
 def ranked(scores: Mapping[str, float]) -> list[str]:
     """Return the items in descending order of score, and of the id as it is written where scores are equal."""
-    return sorted(scores, key=lambda item: (scores[item], escaped(item)), reverse=True)
+    return [
+        item for _, _, item in sorted(zip(scores.values(), map(_written, scores), scores, strict=True), reverse=True)
+    ]
 
 
 def read_topics(path: Path) -> dict[str, str]:
@@ -204,11 +209,11 @@ def _xml_run(path: Path) -> Run:
 
 def run_text(run: Run, tag: str = "framebank") -> str:
     """Return a run as lines of `topic 0 item rank score tag`."""
-    return "".join(
-        f"{escaped(topic)} 0 {escaped(item)} {rank} {scores[item]!r} {escaped(tag)}\n"
-        for topic, scores in _renamed(run, prefixed).items()
-        for rank, item in enumerate(ranked(scores), start=1)
-    )
+    tag, parts = escaped(tag), []
+    for topic, scores in _renamed(run, prefixed).items():
+        start, ranks = f"{escaped(topic)} 0", enumerate(ranked(scores), start=1)
+        parts.append("".join([f"{start} {_written(item)} {rank} {scores[item]!r} {tag}\n" for rank, item in ranks]))
+    return "".join(parts)
 
 
 def run_xml(run: Run, tag: str = "framebank", seconds: float = 0, earlier: Sequence[Mapping[str, float]] = ()) -> str:

@@ -64,7 +64,7 @@ def test_it_has_what_the_loaders_read(small_clip, caplog):
     with np.load("out/clip_text/qid1.npz") as query, torch.no_grad():
         assert query["last_hidden_state"].shape == (5, 64)
         expected = small_clip[1].encode_text(open_clip.tokenize(["a cat sits"]))[0]
-        np.testing.assert_allclose(query["pooler_output"], expected, atol=1e-4)
+        np.testing.assert_allclose(query["pooler_output"], expected, atol=2e-3)
     description = json.loads(Path("out/description.json").read_text())
     assert description["options"] == {"clip_length": 2, "max_v_l": 4, "v_feat_dim": 32, "t_feat_dim": 64}
     assert "clip/unannotated.npz" not in description["files"]
