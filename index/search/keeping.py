@@ -39,5 +39,5 @@ def library_of(store: StrPath) -> Iterator["Library"]:
         return
     with store._lock:
         store._library = store._library or Library(store._store, store._cluster, is_long_lived=True)
-        store._library.refresh()
+        store._library.refresh(heads_too=False)
         yield store._library

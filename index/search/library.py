@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from framebank.errors import UsageError
@@ -38,15 +39,22 @@ class Library:
         self.cluster, self._is_long_lived = cluster, is_long_lived
         self._selected: tuple[list[object], frozenset[str] | None] | None = None
         self._spaces: dict[tuple[str, str], Space] = {}
+        self._head_cards: dict[str, bytes] = {}
 
-    def refresh(self) -> None:
-        """Bring every loaded space up to date with what the store has gained or lost."""
+    def refresh(self, heads_too: bool = True) -> None:
+        """Bring the loaded spaces up to date with the store. A head that is left out catches up when it is next used."""
         self.store.refresh()
         for key, space in list(self._spaces.items()):
-            try:
-                space.follow(self.store)
-            except KeyError:  # a feature's folder was deleted
+            if (heads_too or isinstance(space, FeatureSpace)) and not self._follows(space):
                 del self._spaces[key]
+
+    def _follows(self, space: Space) -> bool:
+        """Have a space follow the store, and tell whether its features are still there."""
+        try:
+            space.follow(self.store)
+        except KeyError:
+            return False
+        return True
 
     def feature_space(self, model: str | None) -> Space:
         """Return the space of the named feature, of a model's rows, or of the store's default for text search."""
@@ -57,13 +65,18 @@ class Library:
         return self._spaces[key]
 
     def head_space(self, head: StrPath) -> Space:
-        """Return the space of the retrieval head in a folder."""
+        """Return the space of the retrieval head that is in a folder now."""
+        from framebank.heads.folder import CARD
         from framebank.index.search.head_space import HeadSpace
 
-        key = "", os.path.abspath(head)
-        if key not in self._spaces:
-            self._spaces[key] = HeadSpace(self.store, Path(head), Host(self._is_long_lived, self.cluster))
-        return self._spaces[key]
+        folder = os.path.abspath(head)
+        space = self._spaces.pop(("", folder), None)
+        with suppress(OSError):  # a head that is loaded outlasts its folder
+            card = Path(folder, CARD).read_bytes()
+            space, self._head_cards[folder] = space if card == self._head_cards.get(folder) else None, card
+        if not (space and self._follows(space)):
+            space = HeadSpace(self.store, Path(head), Host(self._is_long_lived, self.cluster))
+        return self._spaces.setdefault(("", folder), space)
 
     def spaces(self, model: Names, head: Names) -> list[Space]:
         """Return the spaces of the named features, followed by those of the heads."""

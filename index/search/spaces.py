@@ -105,7 +105,7 @@ class Space(ABC):
 
     @abstractmethod
     def follow(self, store: Store) -> None:
-        """Take in what the store has gained or lost."""
+        """Take in what the store has gained or lost. Raise KeyError if a feature of the space is gone."""
 
     @property
     def frame_space(self) -> "Space":
@@ -274,6 +274,8 @@ class FeatureSpace(Space):
         self.encoder = Encoder.of(feature, named)
 
     def follow(self, store: Store) -> None:
+        if store[self.name].spec != self.feature.spec:  # the folder was deleted, and filled with other weights' rows
+            raise KeyError(self.name)
         self.feature = store[self.name]
 
     def part_read(self, text: str) -> str:

@@ -1,6 +1,7 @@
 """`framebank.open`: searches that keep what they have loaded, and follow the store."""
 
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,9 +10,12 @@ import pytest
 import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.index.scoring import window_files
+from framebank.index.search.library import Library
 from framebank.pipeline.store import rows
 from framebank.pipeline.store.shard import Shard
+from tests.heads.world import captioned
 from tests.stores import fill, scenes
+from tests.videos import write_colours
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -61,20 +65,36 @@ def test_a_handle_follows_the_store_and_a_feature_stays_as_it_was(here):
     assert len(store.search("bird", model="other-words")) == 3
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_filter_follows_the_columns(here):
-    def import_table(*groups):
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+    def label(first, second):
+        (here / "videos.csv").write_text(f"path,group\na.mp4,{first}\nb.mp4,{second}\n")
+        framebank.extract("videos.csv", "store", model="colour")
 
-        columns = {"id": ["a", "b"], "features": np.eye(2, 64).tolist(), "group": groups}
-        pq.write_table(pa.table(columns), "rows.parquet")
-        framebank.import_features("rows.parquet", "store", "words")
-
-    import_table("x", "y")
+    write_colours("a.mp4", "red")
+    write_colours("b.mp4", "blue")
+    label("x", "y")
     store = framebank.open("store")
-    assert [(hit.video, hit.metadata) for hit in store.search("bird", where="group=x")] == [("a", {"group": "x"})]
-    import_table("z", "x")
-    assert [hit.video for hit in store.search("bird", where="group=x")] == ["b"]
+    assert [(hit.video, hit.metadata) for hit in store.search("red", where="group=x")] == [("a", {"group": "x"})]
+    label("z", "x")
+    assert [hit.video for hit in store.search("red", where="group=x")] == ["b"]
+
+
+def test_a_handle_follows_a_head_that_is_trained_again_and_the_videos_under_it(here):
+    captioned("store", here / "train.csv", count=40)
+    store, found = framebank.open("store"), []
+    for epochs in (0, 2):
+        shutil.rmtree("head", ignore_errors=True)
+        framebank.train("laff", "store", "train.csv", "head", settings={"epochs": epochs, "seed": epochs})
+        found.append(store.search("w1 w2", head="head"))
+        assert found[-1] == framebank.search("w1 w2", "store", head="head")
+    assert found[0] != found[1]
+    framebank.remove("store", [found[1][0].video])
+    store.search("w1 w2", model="words")
+    assert store.search("w1 w2", head="head", top=9) == found[1][1:]
+
+    space, texts = Library("store").head_space("head"), [f"w{n} w{n + 1}" for n in range(35)]
+    np.testing.assert_array_equal(space.encode_texts(texts), [space.encode_texts([text])[0] for text in texts])
 
 
 def test_threads_share_a_handle_while_the_store_changes():
