@@ -95,6 +95,9 @@ class Collector:
             name, seconds = self._setup.steps[buffer.step_number].spec.model, buffer.plan.start[row_numbers[0]]
             self.fail(buffer.task_number, f"{name} gives a row that is not finite in fp16, at {seconds:.1f} s")
             return
+        # A view would keep its batch's tensor until the commit. That small aligned block lies among the freed frames,
+        # and keeps glibc from using their memory again, so the worker would grow by a megabyte or more for each batch.
+        row = row.copy()
         with self._lock:
             buffer.unwritten.update(dict.fromkeys(row_numbers, row))
             buffer.made += len(row_numbers)
