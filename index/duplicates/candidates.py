@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.index.duplicates.neighbours import NEIGHBOURS
+from framebank.index.duplicates.neighbours import NEIGHBOURS, Answer
 from framebank.index.duplicates.scenes import Scenes, scenes_of
 from framebank.index.duplicates.tracks import Tracks, runs
 
 # A long video has a candidate more for this many scenes, since it may be made of many others.
 _SCENES_PER_EXTRA_CANDIDATE = 4
 _SEED_SCENES = 4
+# In a longer track, so many scenes find a video first that those which find it nearest are seeds too.
+_MOST_ROWS_SEEDED_BY_RANK = 1024
+_FIND = np.dtype([("row", "i4"), ("video", "i4"), ("rank", "i2"), ("distance", "f2")])
 
 
 class Candidates(NamedTuple):
@@ -20,20 +23,20 @@ class Candidates(NamedTuple):
     tracks: np.ndarray
     videos: np.ndarray
     seeds: np.ndarray
-    """For each pair, the first rows of the scenes that found the video nearest. They may repeat."""
+    """For each pair, the first rows of the scenes that found the video best. They may repeat."""
 
 
-def candidates_of(tracks: Tracks, ask: Callable[[Scenes], Sequence[np.ndarray]]) -> Candidates:
+def candidates_of(tracks: Tracks, ask: Callable[[Scenes], Sequence[Answer]]) -> Candidates:
     """Return the videos that each track's scenes find most often and nearest. `ask` gives each index's answer."""
-    finds, scene_counts = [np.zeros((3, 0), np.int32)], np.zeros(len(tracks), int)
+    finds, scene_counts = [np.zeros(0, _FIND)], np.zeros(len(tracks), int)
     for scenes in scenes_of(tracks):
         finds += [_finds(scenes.first_rows, answer) for answer in ask(scenes)]
         np.add.at(scene_counts, tracks.tracks_at(scenes.first_rows), 1)
-    rows, videos, ranks = np.hstack(finds)
+    rows, videos, ranks, distances = (np.concatenate([some[name] for some in finds]) for name in _FIND.names or ())
     keys = tracks.tracks_at(rows) << 32 | videos
     order = np.lexsort((rows, ranks, keys))
     firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    votes = np.add.reduceat(NEIGHBOURS**2 // (ranks[order] + 1), firsts)
+    votes = np.add.reduceat(NEIGHBOURS**2 // (ranks[order] + 1), firsts, dtype=int)
     seekers = keys[order[firsts]] >> 32
     # Of videos with equal votes, the one that was found first leads.
     best_first = np.lexsort((np.minimum.reduceat(order, firsts), -votes, seekers))
@@ -41,12 +44,18 @@ def candidates_of(tracks: Tracks, ask: Callable[[Scenes], Sequence[np.ndarray]])
     counts = np.minimum(found_counts, NEIGHBOURS + scene_counts // _SCENES_PER_EXTRA_CANDIDATE)
     chosen = best_first[runs(np.cumsum(found_counts) - found_counts, counts)]
     lasts = np.append(firsts[1:], len(order)) - 1
-    nearest = order[np.minimum(firsts[chosen, None] + np.arange(_SEED_SCENES), lasts[chosen, None])]
-    return Candidates(seekers[chosen], videos[nearest[:, 0]], rows[nearest])
+    leading = np.minimum(firsts[chosen, None] + np.arange(_SEED_SCENES), lasts[chosen, None])
+    by_rank = nearest = order[leading]
+    if (is_long := tracks.counts[seekers[chosen]] > _MOST_ROWS_SEEDED_BY_RANK).any():
+        nearest = np.where(is_long[:, None], np.lexsort((ranks, distances, keys))[leading], by_rank)
+    return Candidates(seekers[chosen], videos[by_rank[:, 0]], rows[np.hstack([by_rank, nearest])])
 
 
-def _finds(first_rows: np.ndarray, answer: np.ndarray) -> np.ndarray:
-    """Return for each distinct video that a scene found: the scene's first row, the video, and its rank there."""
-    is_repeat = np.tril(answer[:, :, None] == answer[:, None, :], -1).any(2)
-    is_find = (answer >= 0) & ~is_repeat
-    return np.array([first_rows.repeat(is_find.sum(1)), answer[is_find], is_find.cumsum(1)[is_find] - 1], np.int32)
+def _finds(first_rows: np.ndarray, answer: Answer) -> np.ndarray:
+    """Return a `_FIND` for each distinct video that each scene found."""
+    videos = answer.videos
+    is_find = (videos >= 0) & ~np.tril(videos[:, :, None] == videos[:, None, :], -1).any(2)
+    finds = np.empty(is_find.sum(), _FIND)
+    finds["row"], finds["video"] = first_rows.repeat(is_find.sum(1)), videos[is_find]
+    finds["rank"], finds["distance"] = is_find.cumsum(1)[is_find] - 1, answer.distances[is_find]
+    return finds

@@ -1,10 +1,7 @@
-"""Finding the videos that have a scene like a given one.
-
-Each method here returns a row for each scene: the numbers of `NEIGHBOURS` videos, the nearest first.
-They may repeat, and -1 fills up.
-"""
+"""Finding the videos that have a scene like a given one."""
 
 import math
+from typing import NamedTuple
 
 import faiss
 import numpy as np
@@ -20,6 +17,14 @@ _FARTHEST = 2 - 2 * MIN_COSINE
 _SAME_PICTURE = 0.02
 
 
+class Answer(NamedTuple):
+    """For each scene, about `NEIGHBOURS` videos' numbers, the nearest first. They may repeat, and -1 fills up."""
+
+    videos: np.ndarray
+    distances: np.ndarray
+    """Equal for all, if an index does not give them."""
+
+
 class SceneGraph:
     """A temporary HNSW index of scenes, which needs no training. They are cut down by a random projection."""
 
@@ -30,12 +35,12 @@ class SceneGraph:
         self._index = faiss.index_factory(kept_dim, f"IDMap,HNSW{_LINKS},SQfp16")
         faiss.ParameterSpace().set_index_parameter(self._index, "efSearch", _SEARCH_BREADTH)
 
-    def search(self, scenes: np.ndarray) -> np.ndarray:
+    def search(self, scenes: np.ndarray) -> Answer:
         """Search all scenes that have been added."""
         distances, videos = self._index.search(scenes @ self._projection, NEIGHBOURS)
-        return np.where(distances <= _FARTHEST, videos, -1)
+        return Answer(np.where(distances <= _FARTHEST, videos, -1), distances)
 
-    def add(self, scenes: np.ndarray, videos: np.ndarray) -> np.ndarray:
+    def add(self, scenes: np.ndarray, videos: np.ndarray) -> Answer:
         """Add a batch of scenes of these videos, and search for each among those of the videos that came before."""
         points = scenes @ self._projection
         in_batch = faiss.pairwise_distances(points, points)
@@ -50,4 +55,4 @@ class SceneGraph:
         # A picture that fills a whole answer already is left out: searches get lost among thousands of black frames.
         is_new = distances[:, -1] > _SAME_PICTURE
         self._index.add_with_ids(points[is_new], videos[is_new])
-        return np.where(distances <= _FARTHEST, found, -1)
+        return Answer(np.where(distances <= _FARTHEST, found, -1), distances)

@@ -15,7 +15,8 @@ _MIN_VOTES = 1.0
 _OFFSETS_TRIED = 3
 # Votes for one offset come from all blocks of a long video, so each block passes on more offsets than are tried.
 _OFFSETS_PER_BLOCK = 16
-# The steps that vote are those around each seed.
+# In a longer track, only the steps around each seed vote.
+_MOST_ROWS_THAT_ALL_VOTE = 128
 _SEED_ROWS = np.arange(-12, 20)
 
 
@@ -40,7 +41,7 @@ class _Poll:
     def __init__(self, tracks: Tracks, track: int, seeds: np.ndarray, others: Tracks, other: int) -> None:
         self._tracks = tracks
         first, stop = tracks.bounds[track : track + 2].tolist()
-        if stop - first <= len(seeds) * len(_SEED_ROWS):
+        if stop - first <= _MOST_ROWS_THAT_ALL_VOTE:
             self._voters = np.arange(first, stop - 1)
             self._rows: slice | np.ndarray = slice(first, stop)
             self._places: slice | np.ndarray = slice(None)

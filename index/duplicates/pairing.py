@@ -1,19 +1,20 @@
 """Finding the pairs of videos that share a stretch: an index proposes them, and their rows are lined up."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from framebank.index.ann.searcher import BaseSearcher
 from framebank.index.duplicates.alignment import shared_stretches
 from framebank.index.duplicates.candidates import candidates_of
-from framebank.index.duplicates.indexed import from_index
-from framebank.index.duplicates.neighbours import SceneGraph
+from framebank.index.duplicates.neighbours import Answer, SceneGraph
 from framebank.index.duplicates.scenes import Scenes, scenes_of
 from framebank.index.duplicates.tracks import Tracks, blocks, from_tracks
 from framebank.pipeline.encoders import vector_dim
 from framebank.pipeline.store.feature import Feature
+
+if TYPE_CHECKING:
+    from framebank.index.ann.searcher import BaseSearcher
 
 # Unrelated pictures lie this far apart with CLIP, as 1 - cosine. A small collection cannot say how far its own do.
 _USUAL_SPREAD = 0.5
@@ -28,7 +29,7 @@ class Videos(NamedTuple):
 
     feature: Feature
     numbers: np.ndarray
-    searcher: BaseSearcher | None = None
+    searcher: "BaseSearcher | None" = None
 
 
 class Side(NamedTuple):
@@ -53,10 +54,10 @@ def pairs_within(videos: Videos) -> list[Pair]:
     """Return the pairs among these videos, each once, with the lower id first."""
     graph, still_distance = SceneGraph(vector_dim(videos.feature)), _still_distance(videos)
 
-    def ask_index(scenes: Scenes) -> list[np.ndarray]:
+    def ask_index(scenes: Scenes) -> list[Answer]:
         return [_without_own(scenes, found) for found in _stored_answers(videos, scenes)]
 
-    def ask_both(scenes: Scenes) -> list[np.ndarray]:
+    def ask_both(scenes: Scenes) -> list[Answer]:
         return [_without_own(scenes, graph.add(scenes.vectors, scenes.videos)), *ask_index(scenes)]
 
     unindexed = _unindexed(videos)
@@ -77,7 +78,7 @@ def pairs_between(videos: Videos, others: Videos) -> list[Pair]:
             graph.add(scenes.vectors, scenes.videos)
         return ()
 
-    def ask(scenes: Scenes) -> list[np.ndarray]:
+    def ask(scenes: Scenes) -> list[Answer]:
         return [graph.search(scenes.vectors), *_stored_answers(others, scenes)]
 
     from_tracks(others.feature, _unindexed(others), add)
@@ -88,16 +89,22 @@ def _unindexed(videos: Videos) -> np.ndarray:
     return videos.searcher.unindexed if videos.searcher else videos.numbers
 
 
-def _stored_answers(videos: Videos, scenes: Scenes) -> list[np.ndarray]:
-    return [from_index(videos.searcher, videos.feature, scenes.vectors)] if videos.searcher else []
+def _stored_answers(videos: Videos, scenes: Scenes) -> list[Answer]:
+    if not videos.searcher:
+        return []
+    # Most stores are compared without their index, and so without importing its code.
+    from framebank.index.duplicates.indexed import from_index
+
+    found = from_index(videos.searcher, videos.feature, scenes.vectors)
+    return [Answer(found, np.full(found.shape, np.inf))]
 
 
-def _without_own(scenes: Scenes, found: np.ndarray) -> np.ndarray:
-    return np.where(found == scenes.videos[:, None], -1, found)
+def _without_own(scenes: Scenes, found: Answer) -> Answer:
+    return found._replace(videos=np.where(found.videos == scenes.videos[:, None], -1, found.videos))
 
 
 def _pairs(
-    videos: Videos, ask: Callable[[Scenes], Sequence[np.ndarray]], feature: Feature, still_distance: float
+    videos: Videos, ask: Callable[[Scenes], Sequence[Answer]], feature: Feature, still_distance: float
 ) -> list[Pair]:
     """Line each video up with its candidates. `ask` gives each index's answer, as numbers in `feature`."""
 

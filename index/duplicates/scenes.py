@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.index.duplicates.tracks import Tracks, blocks, unit_length
+from framebank.index.duplicates.tracks import Tracks, blocks
+from framebank.index.scoring.vectors import unit_length
 
 _SCENE_COSINE = 0.85
 _SCENE_ROWS_AT_ONCE = 256

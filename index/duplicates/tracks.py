@@ -8,6 +8,7 @@ from typing import TypeVar
 import faiss
 import numpy as np
 
+from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.encoders import vector_dim
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
@@ -137,12 +138,6 @@ def groups(counts: np.ndarray, size: int) -> Iterator[slice]:
 def runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Return the numbers of some ranges, one range after another."""
     return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
-
-
-def unit_length(vectors: np.ndarray) -> np.ndarray:
-    """Scale vectors in place to a length of 1. Zeros stay."""
-    vectors /= np.maximum(np.sqrt(np.vecdot(vectors, vectors)), 1e-12)[:, None]
-    return vectors
 
 
 def _row_by_row(
