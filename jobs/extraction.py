@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.extractors.base import Extractor
@@ -118,7 +116,8 @@ def extract(
             table.warn_of_unknown_videos()
     # The driver of a cluster may be too small for the model.
     if ray in (None, "local") and report.found > report.failed:
-        _prepare_text_search(opened, embeddings)
+        # Jobs for parts end together, and each would work out the table of all.
+        _prepare_text_search(opened, embeddings, with_table=report.extracted > 0 and run_options.part is None)
     return report
 
 
@@ -132,21 +131,22 @@ class _PassingEncoder(Encoder):
         return registry.load(self.checkpoint, torch.device("cpu"))
 
 
-def _prepare_text_search(store: Store, embeddings: Sequence[Embedding]) -> None:
+def _prepare_text_search(store: Store, embeddings: Sequence[Embedding], with_table: bool) -> None:
     """Store the bank and the window table of each model that has a text side, so that the first search is quick.
 
     The rows are safe whether or not this works.
     """
-    store.refresh()
     for step in embeddings:
         if has_text_side(step.spec):
             encoder = _PassingEncoder(
                 step.spec.model, step.spec.weights, step.hints["weights"], step.hints.get("revision")
             )
             try:
-                bank, feature = stored_bank(encoder, store.path), store.with_spec(step.spec)
-                if len(feature) and bank.vectors.shape[1] == vector_dim(feature):
+                bank = stored_bank(encoder, store.path)
+                if with_table:
+                    feature = store.with_spec(step.spec).reopened()
                     with suppress(FileNotFoundError):  # another job is compacting
-                        WindowFiles(feature, vector_dim(feature), bank).covering(np.arange(len(feature)))
+                        if bank.vectors.shape[1] == vector_dim(feature):
+                            WindowFiles(feature, vector_dim(feature), bank).complete()
             except FramebankError as error:
                 log.warning("the rows are stored, but %s is not ready for texts: %s", step.spec.model, error)

@@ -11,7 +11,7 @@ from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.vectors import unit_length
-from framebank.index.scoring.window_files import Loaded, WindowFiles, numbers_in
+from framebank.index.scoring.window_files import Loaded, WindowFiles
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.feature import Feature
@@ -52,7 +52,7 @@ class Scanner:
 
     def __init__(self, feature: Feature, loaded: Loaded, is_long_lived: bool, earlier: "Scanner | None") -> None:
         self.feature, self.loaded, self.table, self._is_long_lived = feature, loaded, loaded.table, is_long_lived
-        self.numbers = numbers_in(feature, self.table)
+        self.numbers = feature.numbers_of_versions(self.table.versions)
         """Per video of the table, its number in the feature, or -1 if it has been removed or replaced."""
         positions = np.full(len(feature) + 1, -1)
         positions[self.numbers] = np.arange(len(self.numbers))

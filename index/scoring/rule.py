@@ -132,6 +132,6 @@ def query_groups(queries: np.ndarray) -> list[np.ndarray]:
 
 def _scores_in_memory(block: Block, queries: np.ndarray, rule: Rule, level: str) -> np.ndarray:
     table, groups = rule.windows(table_of(block, queries.shape[1], rule.bank)), query_groups(queries)
-    matrix, windows = np.require(block.rows.features, np.float16, "CW"), np.arange(len(table.window_rows))
+    matrix, windows = np.require(block.rows.features, np.float16, ("C", "W")), np.arange(len(table.window_rows))
     own = list(scopes(table, windows, table.unit_window_bounds, lambda rows: [Piece(matrix, rows)], len(groups[0])))
     return np.block([[getattr(scope.scores(group, rule), level).T for scope in own] for group in groups])

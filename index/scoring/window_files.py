@@ -6,7 +6,10 @@ stale, only incomplete, and a compaction leaves it valid. One that is absent or 
 
 import json
 import logging
+import os
+import re
 import secrets
+import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -19,9 +22,9 @@ from framebank.index.scoring.windowing import table_of
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.cache import Copy
-from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.leftovers import WINDOW_FILE
 from framebank.pipeline.store.listing import DERIVED
 from framebank.pipeline.store.mapping import Stamp, may_be_mapped, stamp_of
 from framebank.pipeline.store.paths import StorePath
@@ -30,9 +33,11 @@ log = logging.getLogger("framebank")
 
 # The checksum's seed, so that a file of another layout fails it.
 _FORMAT = 1
-_SUFFIX = ".windows"
+_HEAD = struct.Struct("<4Q")
+_NAME = re.compile(WINDOW_FILE)
 _NO_BANK = 0
 _FILE_ROWS = 4_000_000
+_SMALL_ROWS = 250_000
 # Small files are merged once there are more than these.
 _MOST_SMALL_FILES = 8
 _ROWS_WORTH_A_MESSAGE = 100_000
@@ -55,19 +60,32 @@ class Loaded(NamedTuple):
         return not bank or bank.key == self.bank_key
 
 
-def numbers_in(feature: Feature, table: WindowTable) -> np.ndarray:
-    """Return each of a table's videos' number in the feature, or -1 if it has been removed or replaced."""
-    order = np.argsort(feature.versions)
-    # Sorted values are found several times as fast.
-    numbers, own_order = np.empty(len(table.versions), int), np.argsort(table.versions)
-    numbers[own_order] = np.append(order, -1)[positions_in(feature.versions[order], table.versions[own_order])]
-    return numbers
+class _File(NamedTuple):
+    """A stored table as its first bytes describe it. Nothing of it has been checked."""
+
+    path: StorePath
+    bank_key: int
+    rows: int
+    numbers: np.ndarray
+    """Its videos' numbers in the feature, or -1 for those that have been removed or replaced."""
+
+    def loaded(self) -> Loaded | None:
+        """Map or read the table. Return None if it is gone, or if it is damaged, which deletes it."""
+        with suppress(OSError, FramebankError, ValueError):
+            stamp = stamp_of(self.path) if may_be_mapped(self.path) else None
+            data = np.memmap(str(self.path), mode="r").data if stamp else _read(self.path)
+            if table := _decoded(data):
+                return Loaded(table, self.bank_key, self.path, stamp)
+            self.path.drop_copy()
+            self.path.delete()
+        return None
 
 
 class WindowFiles:
     """The files of a feature's tables for queries of length `dim`, with the penalties of a bank.
 
     Without a bank, tables with any penalties serve. Where the store cannot be written, the user's cache stands in.
+    Making a table raises FileNotFoundError if a compaction has replaced the shards of its videos.
     """
 
     def __init__(self, feature: Feature, dim: int, bank: Bank | None) -> None:
@@ -79,117 +97,122 @@ class WindowFiles:
     def covering(self, videos: np.ndarray, earlier: Loaded | None = None) -> Loaded:
         """Return a table that has at least these videos, which must be some. It may have others that are gone.
 
-        Videos that neither an `earlier` table nor a file has are read, and their table is saved. That raises
-        FileNotFoundError if a compaction has replaced their shards.
+        Videos that neither an `earlier` table nor a file has are read, and their table is saved.
         """
+        # The last place is that of the number -1.
         is_lacking, is_covered = np.zeros((2, len(self._feature) + 1), bool)
         is_lacking[videos], is_covered[-1] = True, True
         used: list[tuple[Loaded, np.ndarray]] = []
-        for loaded in self._candidates(earlier):
-            numbers = numbers_in(self._feature, loaded.table)
+        for loaded in self._sources(is_lacking, earlier):
+            numbers = self._feature.numbers_of_versions(loaded.table.versions)
             if is_lacking[numbers].any():
                 used.append((loaded, np.flatnonzero(~is_covered[numbers])))
                 is_lacking[numbers], is_covered[numbers] = False, True
             if not is_lacking.any():
                 break
-        else:
-            used += [(made, np.arange(len(made.table.versions))) for made in self._made(np.flatnonzero(is_lacking))]
         if len(used) == 1:
             return used[0][0]
         keys = {loaded.bank_key for loaded, _ in used}
         table = WindowTable.joined([loaded.table.take(own) for loaded, own in used])
         return Loaded(table, keys.pop() if len(keys) == 1 else _NO_BANK)
 
-    def tidy(self) -> None:
-        """Merge files that are small or mostly of videos that are gone, and delete those that others make needless.
+    def complete(self) -> None:
+        """Save the tables of all videos that no file has, with one file's worth in memory at a time."""
+        stored = [file.numbers for file in self._files() if self._serves(file)]
+        for _ in self._made(np.setdiff1d(np.arange(len(self._feature)), np.concatenate([[], *stored]))):
+            pass
 
-        Files with another bank's penalties stay, unless none of their videos is left.
-        """
-        is_covered, merged, small = np.zeros(len(self._feature) + 1, bool), [], []
-        is_covered[-1] = True
-        with suppress(OSError, FramebankError):  # another process is tidying too
-            # A table without penalties is needless beside one that has them.
-            for loaded in sorted(
-                self._stored(""), key=lambda file: (file.bank_key != self._key, -len(file.table.start))
-            ):
-                numbers = numbers_in(self._feature, loaded.table)
-                own = np.flatnonzero(
-                    numbers >= 0 if loaded.bank_key not in (self._key, _NO_BANK) else ~is_covered[numbers]
-                )
-                rows = np.diff(loaded.table.video_row_bounds)[own].sum()
-                if loaded.bank_key == self._key:
-                    is_covered[numbers] = True
-                    if rows < len(loaded.table.start) / 2:
-                        merged.append((loaded, own))
-                    elif rows < _FILE_ROWS / _MOST_SMALL_FILES / 2:
-                        small.append((loaded, own))
-                elif not rows:
-                    merged.append((loaded, own))
-            merged += small if len(small) > _MOST_SMALL_FILES else []
-            if tables := [loaded.table.take(own) for loaded, own in merged if len(own)]:
-                self._publish(_encoded(WindowTable.joined(tables)))
-            for loaded, _ in merged:
-                assert loaded.path
-                loaded.path.delete()
+    def _serves(self, file: _File) -> bool:
+        return not self._bank or file.bank_key == self._key
 
-    def _candidates(self, earlier: Loaded | None) -> Iterator[Loaded]:
+    def _sources(self, is_lacking: np.ndarray, earlier: Loaded | None) -> Iterator[Loaded]:
+        """Yield tables that may have videos which are still lacking, from the cheapest on."""
         if earlier and earlier.serves(self._bank):
             yield earlier
-        stored = self._stored(f"{self._key:016x}" if self._bank else "")
-        # One table that has all is used as it is mapped, and with penalties it serves every query.
-        yield from sorted(stored, key=lambda loaded: (-len(loaded.table.start), loaded.bank_key == _NO_BANK))
+        for file in filter(self._serves, self._files()):
+            if is_lacking[file.numbers].any() and (loaded := file.loaded()):
+                yield loaded
         if table := _decoded(self._in_cache.read()):
             yield Loaded(table, self._key)
+        yield from self._made(np.flatnonzero(is_lacking))
 
-    def _stored(self, prefix: str) -> Iterator[Loaded]:
-        """Yield the tables of the files whose names begin so. A damaged file is deleted."""
-        names = []
+    def _files(self) -> list[_File]:
+        """List the stored tables: the largest first, and of equals one with penalties, which serves every query."""
+        names, files = [], []
         with suppress(OSError, FramebankError):
-            names = [name for name in self._folder.as_listed().names() if name.endswith(_SUFFIX)]
-        for path in (self._folder / name for name in sorted(names) if name.startswith(prefix)):
-            with suppress(OSError, FramebankError, ValueError):
-                bank_key, stamp = int(path.name.partition("-")[0], 16), stamp_of(path) if may_be_mapped(path) else None
-                data = np.memmap(str(path), mode="r").data if stamp and stamp[0] else path.as_listed().read_bytes()
-                if table := _decoded(data):
-                    yield Loaded(table, bank_key, path, stamp)
+            names = [name for name in self._folder.as_listed().names() if _NAME.fullmatch(name)]
+        for name in sorted(names):
+            path = self._folder / name
+            with suppress(OSError, FramebankError):
+                if found := _versions_and_rows(path):
+                    files.append(_File(path, int(name[:16], 16), found[1], self._feature.numbers_of_versions(found[0])))
                 else:
                     path.delete()
+        return sorted(files, key=lambda file: (-file.rows, file.bank_key == _NO_BANK))
 
-    def _made(self, videos: np.ndarray) -> list[Loaded]:
+    def _made(self, videos: np.ndarray) -> Iterator[Loaded]:
         """Work out and save the tables of these videos."""
-        feature, made = self._feature, []
+        feature = self._feature
         videos = feature.sorted_by_disk_position(videos)
         rows = np.cumsum(feature.row_counts[videos])
-        if rows[-1] >= _ROWS_WORTH_A_MESSAGE:
+        if len(rows) and rows[-1] >= _ROWS_WORTH_A_MESSAGE:
             log.info("%s: preparing %s rows for search, once", feature.name, f"{rows[-1]:,}")
-        for share in np.split(videos, np.flatnonzero(np.diff(rows // _FILE_ROWS)) + 1):
-            blocks = ((Block.of_videos(feature.read_as_opened(own)), own) for own in feature.in_one_pass(share))
-            table = WindowTable.joined(
-                [table_of(block, self._dim, self._bank, feature.versions[own]) for block, own in blocks]
-            )
-            made.append(Loaded(table, self._key))
+        for share in filter(len, np.split(videos, np.flatnonzero(np.diff(rows // _FILE_ROWS)) + 1)):
+            table = WindowTable.joined([self._table_of(group) for group in feature.in_one_pass(share)])
             self._save(table)
-        return made
+            yield Loaded(table, self._key)
+
+    def _table_of(self, videos: np.ndarray) -> WindowTable:
+        block = Block.of_videos(self._feature.read_as_opened(videos))
+        return table_of(block, self._dim, self._bank, self._feature.versions[videos])
+
+    def _tidy(self) -> None:
+        """Merge files that are small or mostly of videos that are gone, and delete those that others make needless.
+
+        A table without penalties is needless beside one that has them. One of another bank stays while its videos do.
+        """
+        is_covered, replaced, small = np.arange(len(self._feature) + 1) == len(self._feature), [], []
+        for file in sorted(self._files(), key=lambda file: file.bank_key != self._key):
+            is_rival = file.bank_key not in (self._key, _NO_BANK)
+            needed = np.flatnonzero(file.numbers >= 0 if is_rival else ~is_covered[file.numbers])
+            rows = self._feature.row_counts[file.numbers[needed]].sum()
+            if not rows or (file.bank_key == self._key and rows < file.rows / 2):
+                replaced.append((file, needed))
+            elif file.bank_key == self._key and rows < _SMALL_ROWS:
+                small.append((file, needed))
+            is_covered[file.numbers] |= file.bank_key == self._key
+        replaced += small if len(small) > _MOST_SMALL_FILES else []
+        kept = [loaded.table.take(needed) for file, needed in replaced if len(needed) and (loaded := file.loaded())]
+        if kept:
+            self._publish(WindowTable.joined(kept))
+        for file, _ in replaced:
+            file.path.delete()
 
     def _save(self, table: WindowTable) -> None:
         with suppress(OSError, FramebankError):
-            self._publish(_encoded(table))
-            return self.tidy()
+            self._publish(table)
+            with suppress(OSError, FramebankError):  # another process is tidying too
+                self._tidy()
+            return
         with suppress(OSError, FramebankError):
             if cached := _decoded(self._in_cache.read()):
-                is_kept = (numbers_in(self._feature, cached) >= 0) & ~np.isin(cached.versions, table.versions)
-                table = WindowTable.joined([cached.take(np.flatnonzero(is_kept)), table])
+                is_stored = self._feature.numbers_of_versions(cached.versions) >= 0
+                kept = np.flatnonzero(is_stored & ~np.isin(cached.versions, table.versions))
+                table = WindowTable.joined([cached.take(kept), table])
             self._in_cache.write(_encoded(table))
 
-    def _publish(self, data: bytes) -> None:
-        (self._folder / f"{self._key:016x}-{secrets.token_hex(6)}{_SUFFIX}").publish(data)
+    def _publish(self, table: WindowTable) -> None:
+        (self._folder / f"{self._key:016x}-{secrets.token_hex(6)}.windows").publish(_encoded(table))
 
 
 def _encoded(table: WindowTable) -> bytes:
-    """Return a checksum, the length of a header, the header in JSON, and the arrays, each filled up to 8 bytes."""
-    header = json.dumps([(values.dtype.str, values.shape) for values in table.arrays.values()]).encode()
-    parts = [len(header).to_bytes(8, "little"), header, *(values.tobytes() for values in table.arrays.values())]
-    body = b"".join(piece for part in parts for piece in (part, bytes(-len(part) % 8)))
+    """Return the head, the arrays, each filled up to 8 bytes, and their types and shapes in JSON.
+
+    The head is a checksum, the numbers of videos and rows, and the length of the JSON. The versions come right after.
+    """
+    layout = json.dumps([(values.dtype.str, values.shape) for values in table.arrays.values()]).encode()
+    arrays = (values.tobytes() + bytes(-values.nbytes % 8) for values in table.arrays.values())
+    body = b"".join([_HEAD.pack(0, len(table.versions), len(table.start), len(layout))[8:], *arrays, layout])
     return digest(body, _FORMAT).to_bytes(8, "little") + body
 
 
@@ -197,8 +220,23 @@ def _decoded(data: bytes | memoryview | None) -> WindowTable | None:
     """Return the table in a file's bytes without copying it, or None if they are damaged."""
     if not data or int.from_bytes(data[:8], "little") != digest(memoryview(data)[8:], _FORMAT):
         return None
-    end, arrays = 16 + int.from_bytes(data[8:16], "little"), []
-    for dtype, shape in json.loads(bytes(data[16:end])):
-        arrays.append(np.ndarray(shape, dtype, data, end + -end % 8))
-        end += -end % 8 + arrays[-1].nbytes
+    offset, arrays = _HEAD.size, []
+    for dtype, shape in json.loads(bytes(data[-_HEAD.unpack_from(data)[3] :])):
+        arrays.append(np.ndarray(shape, dtype, data, offset))
+        offset += arrays[-1].nbytes + -arrays[-1].nbytes % 8
     return WindowTable(*arrays)
+
+
+def _versions_and_rows(path: StorePath) -> tuple[np.ndarray, int] | None:
+    """Read from the start of a file which videos it has and how many rows, or return None if it is too short."""
+    with path.open_raw() as file:
+        size, head = os.fstat(file.fileno()).st_size, file.read(_HEAD.size)
+        if len(head) < _HEAD.size:
+            return None
+        _, videos, rows, _ = _HEAD.unpack(head)
+        return (np.fromfile(file, "<i8", videos), rows) if 8 * videos < size else None
+
+
+def _read(path: StorePath) -> bytes:
+    with path.open_raw() as file:
+        return file.readall()

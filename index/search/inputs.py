@@ -42,8 +42,7 @@ Item = str | Path | PilImage | np.ndarray
 def items_of(inputs: Inputs) -> tuple[list[Item], bool]:
     """Return each text, image or vector, and whether they were given as a list or a batch."""
     # Testing for a protocol takes as long as a tenth of a search, so NumPy's arrays are told first.
-    is_numpy = isinstance(inputs, np.ndarray)
-    if not is_numpy and isinstance(inputs, str | os.PathLike | PilImage):
+    if not isinstance(inputs, np.ndarray) and isinstance(inputs, str | os.PathLike | PilImage):
         return [_item(inputs)], False
     if isinstance(inputs, np.ndarray | Array):
         array = _as_numpy(inputs)

@@ -42,7 +42,7 @@ class Library:
         self._head_cards: dict[str, bytes] = {}
 
     def refresh(self, heads_too: bool = True) -> None:
-        """Bring the loaded spaces up to date with the store. A head that is left out catches up when it is next used."""
+        """Bring the loaded spaces up to date with the store. A head that is left out catches up on its next use."""
         self.store.refresh()
         for key, space in list(self._spaces.items()):
             if (heads_too or isinstance(space, FeatureSpace)) and not self._follows(space):

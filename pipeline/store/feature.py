@@ -124,6 +124,19 @@ class Feature:
         of_parts = np.add.reduceat(checksums, self.catalogue.bounds[:-1]) if len(heads) else checksums
         return (self.origins * _MIXER + self.entries["generation"][heads]) * _MIXER + of_parts
 
+    def numbers_of_versions(self, versions: np.ndarray) -> np.ndarray:
+        """Return the number of the video with each of these `versions`, or -1 where there is none."""
+        stored, stored_numbers = self._index_of_versions
+        # Sorted values are found several times as fast.
+        numbers, order = np.empty(len(versions), int), np.argsort(versions)
+        numbers[order] = stored_numbers[positions_in(stored, versions[order])]
+        return numbers
+
+    @functools.cached_property
+    def _index_of_versions(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self.versions)
+        return self.versions[order], np.append(order, -1)
+
     def fingerprints(self) -> np.ndarray:
         """Return for each video the fingerprint of what its rows were made from."""
         return self.entries["fingerprint"][self.heads]

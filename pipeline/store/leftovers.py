@@ -19,17 +19,17 @@ log = logging.getLogger("framebank")
 
 _CATALOGUE = r"\d{8}T\d{6}Z-[0-9a-f]{6}\.catalogue"
 _INDEX_FILE = r"(index\.faiss|lists\.bin|arrays\.safetensors|checksums\.json)"
-_WINDOWS = r"[0-9a-f]{16}-[0-9a-f]{12}\.windows"
+WINDOW_FILE = r"[0-9a-f]{16}-[0-9a-f]{12}\.windows"
 _SHARD = r"[^/]+-[0-9a-f]{12}"
 _FEATURE_FILE = rf"(feature\.json|zz-last-merge|{_SHARD}\.h5|receipts/{_SHARD}[^/]*)"
 # By folder of derived/, the paths below it that framebank writes.
 _OWN_FILES = {
     "indexes": rf"[^/]+/(index\.json|[a-z]+-[0-9a-f]{{12}}/{_INDEX_FILE})",
     "catalogues": rf"[^/]+/{_CATALOGUE}",
-    "windows": rf"[^/]+/{_WINDOWS}",
+    "windows": rf"[^/]+/{WINDOW_FILE}",
     "banks": r".+-\w*-[0-9a-f]{16}\.safetensors",
     "texts": r"[^/]+/[0-9a-f]{16}\.safetensors",
-    "heads": rf"[^/]+/([^/]+@[^/]+/{_FEATURE_FILE}|.+/({_CATALOGUE}|{_WINDOWS}))",
+    "heads": rf"[^/]+/([^/]+@[^/]+/{_FEATURE_FILE}|.+/({_CATALOGUE}|{WINDOW_FILE}))",
 }
 _UNFINISHED = r".*/\.[0-9a-f]{16}\.partial(/[^/]+)?"
 
