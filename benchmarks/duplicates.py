@@ -1,8 +1,10 @@
-"""How well `duplicates` finds and leaves out edited copies of MSR-VTT clips, and how its time grows with the rows.
+"""How well `duplicates` finds and leaves out edited copies of MSR-VTT clips, and what time and memory it takes.
 
 python -m benchmarks.duplicates quality [--tuning] [--scratch DIR]
 python -m benchmarks.duplicates keeping [--tuning] [--scratch DIR]
 python -m benchmarks.duplicates scaling [--replicas N] [--scratch DIR]
+python -m benchmarks.duplicates cost --store DIR [--store DIR ...]
+python -m benchmarks.duplicates shapes --store DIR
 """
 
 import argparse
@@ -12,6 +14,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +25,7 @@ import framebank
 from benchmarks.workloads import DATA
 from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows
 from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Label, Store
 
 _LOGO = "drawtext=text='CHANNEL 7':fontsize=22:fontcolor=white@0.8:x=w-tw-8:y=8"
@@ -40,6 +44,7 @@ EDITS = {
 _TUNING_CLIPS = 200
 _KEEPING_COPIES = 50
 _CLIP_FPS = 3
+_PICTURES = 100_000
 
 
 class Copy(NamedTuple):
@@ -131,7 +136,6 @@ def grown_store(clips: Path, path: Path, replicas: int) -> set[tuple[str, str]]:
     tenth also has a copy, which lacks the first two rows and is noisy.
     """
     feature, chance, planted = Store(clips).feature(), np.random.default_rng(0), set()
-    folder = Store(path, create=True).claim(Label(feature.spec)).folder
     for replica in range(replicas):
         videos, rotation = {}, np.linalg.qr(chance.normal(size=(feature.dim, feature.dim)))[0]
         for number, clip in enumerate(feature.ids):
@@ -140,13 +144,18 @@ def grown_store(clips: Path, path: Path, replicas: int) -> set[tuple[str, str]]:
             if number % 10 == 0:
                 videos[f"{name}-copy"] = videos[name][2:] + 0.1 * rows.std() * chance.normal(size=rows[2:].shape)
                 planted.add((name, f"{name}-copy"))
-        entries = []
-        for number, (name, values) in enumerate(videos.items(), replica * len(videos)):
-            times = np.arange(len(values) + 1.0)
-            rows = Rows(values.astype(np.float16), times[:-1], times[1:])
-            entries.append(Entry(Kind.ROWS, 1, Identity(name, number, 1), "grown", rows=rows, total_rows=len(values)))
-        write_shard(folder, feature.spec, entries, "grown")
+        write_videos(path, feature.spec, videos, replica * len(videos))
     return planted
+
+
+def write_videos(store: Path, spec: FeatureSpec, videos: dict[str, np.ndarray], first_origin: int = 0) -> None:
+    """Add videos to a store, with a second for each row."""
+    entries = []
+    for origin, (name, values) in enumerate(videos.items(), first_origin):
+        times = np.arange(len(values) + 1.0)
+        rows = Rows(values.astype(np.float16), times[:-1], times[1:])
+        entries.append(Entry(Kind.ROWS, 1, Identity(name, origin, 1), "grown", rows=rows, total_rows=len(values)))
+    write_shard(Store(store, create=True).claim(Label(spec)).folder, spec, entries, "grown")
 
 
 def scaling(clips: Path, replicas: int) -> None:
@@ -165,14 +174,57 @@ def scaling(clips: Path, replicas: int) -> None:
             print(f"| {rows:,} | {seconds:.2f} | {seconds / all_seconds[0]:.1f} | {shares} |", flush=True)
 
 
+def cost(stores: list[Path], traces_memory: bool = False) -> None:
+    """Time each store, after a call that warms the imports. Memory is traced in a run of its own, which is slower."""
+    framebank.duplicates(stores[0], ids=Store(stores[0]).feature().ids[:1])
+    for store in stores:
+        began = time.perf_counter()
+        pairs = framebank.duplicates(store)
+        seconds, feature = time.perf_counter() - began, Store(store).feature()
+        line = (
+            f"{store.name}: {len(feature):,} videos, {feature.row_count:,} rows, {len(pairs):,} pairs, {seconds:.1f} s"
+        )
+        if traces_memory:
+            tracemalloc.start()
+            framebank.duplicates(store)
+            peak_mib, rows_mib = tracemalloc.get_traced_memory()[1] >> 20, feature.row_count * feature.dim * 2 >> 20
+            tracemalloc.stop()
+            line += f", arrays of {peak_mib} MiB for rows of {rows_mib} MiB"
+        print(line, flush=True)
+
+
+def shapes(source: Path) -> None:
+    """Cut a store's rows into two long videos that share half their length, and into very many videos of one row."""
+    feature = Store(source).feature()
+    rows = np.concatenate([block.rows.features for block in feature.blocks()])
+    if len(rows) < _PICTURES:
+        raise SystemExit(f"{source}: has fewer than {_PICTURES:,} rows")
+    with tempfile.TemporaryDirectory() as folder:
+        long_stores = {hours: Path(folder, f"{hours}-hours") for hours in (1, 10)}
+        for hours, store in long_stores.items():
+            half = 1800 * hours
+            write_videos(store, feature.spec, {"a": rows[: 2 * half], "b": rows[half : 3 * half]})
+        cost(list(long_stores.values()), traces_memory=True)
+        pictures = Path(folder, "pictures")
+        write_videos(pictures, feature.spec, {str(n): rows[n : n + 1] for n in range(_PICTURES)})
+        cost([pictures])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["quality", "keeping", "scaling"])
+    parser.add_argument("measure", choices=["quality", "keeping", "scaling", "cost", "shapes"])
+    parser.add_argument("--store", type=Path, action="append", help="a store of one feature")
     parser.add_argument("--tuning", action="store_true", help="the smaller set, which chose the constants")
     parser.add_argument("--replicas", type=int, default=2, help="look-alikes of each clip in the smaller store")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     options = parser.parse_args()
-    if options.measure == "quality":
+    if options.measure in ("cost", "shapes") and not options.store:
+        parser.error(f"{options.measure} needs --store")
+    if options.measure == "cost":
+        cost(options.store)
+    elif options.measure == "shapes":
+        shapes(options.store[0])
+    elif options.measure == "quality":
         quality(options.scratch, options.tuning)
     elif options.measure == "keeping":
         keeping(options.scratch, options.tuning)
