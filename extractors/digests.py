@@ -21,6 +21,15 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 
 
+def keep_in_cache(path: Path, data: bytes) -> None:
+    """Write a file of the user's cache so that it appears whole, if it can be written."""
+    with suppress(OSError):  # a read-only home costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+            partial.write(data)
+        os.replace(partial.name, path)
+
+
 def stamp(path: Path) -> tuple[int, ...] | None:
     """Return what any write to a file or replacement of it changes, or None if the file is gone."""
     try:
@@ -48,11 +57,7 @@ def sha256_of(path: Path) -> str:
     is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
     digest = _hashed(path)
     if is_settled and _version(path) == version:
-        with suppress(OSError):  # a read-only home costs only time
-            note.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as partial:
-                partial.write(f"{version} {digest}")
-            os.replace(partial.name, note)
+        keep_in_cache(note, f"{version} {digest}".encode())
     return digest
 
 

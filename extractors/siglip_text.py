@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer
 
 from framebank.extractors import layers
 from framebank.extractors.base import Checkpoint
+from framebank.extractors.large_bpe import LargeBpe
 from framebank.extractors.state import State
 from framebank.extractors.text_tower import TextBlockWeights, TextShape, TextTower, Transformer
 from framebank.extractors.vit import TensorReader
@@ -71,16 +71,19 @@ class Siglip2Tokenizer:
     """Gemma's tokenizer on a text in lower case, on which SigLIP 2 was trained, cut or padded to a fixed length."""
 
     def __init__(self, checkpoint: Checkpoint, length: int) -> None:
-        self._tokenizer = Tokenizer.from_file(str(checkpoint.companions["tokenizer.json"]))
-        padding_id = self._tokenizer.token_to_id("<pad>")
-        if padding_id is None:
+        self._bpe = LargeBpe(checkpoint.companions["tokenizer.json"])
+        self._length = length
+        self._padding_id = self._bpe.tokenizer_for("<pad>").token_to_id("<pad>")
+        if self._padding_id is None:
             raise ValueError("its tokenizer is neither SigLIP's nor Gemma's")
-        self._tokenizer.enable_truncation(length)
-        self._tokenizer.enable_padding(length=length, pad_id=padding_id)
 
     def token_ids(self, text: str) -> list[int]:
         """Return the ids of a text's tokens, followed by the end token and the padding."""
-        return self._tokenizer.encode(text.encode(errors="ignore").decode().lower()).ids
+        text = text.encode(errors="ignore").decode().lower()
+        tokenizer = self._bpe.tokenizer_for(text)
+        tokenizer.enable_truncation(self._length)
+        tokenizer.enable_padding(length=self._length, pad_id=self._padding_id)
+        return tokenizer.encode(text).ids
 
 
 class SiglipText(TextTower):

@@ -164,7 +164,8 @@ class TextTower(ABC):
             return None
         packed = _PackedTransformer(self._weights, self._shape)
         with torch.no_grad():
-            cosine = F.cosine_similarity(*(self._test_vector(one, _TEST_TEXT) for one in (packed, self._plain))).item()
+            expected = self._test_vector(self._plain, _TEST_TEXT)
+            cosine = F.cosine_similarity(self._test_vector(packed, _TEST_TEXT), expected).item()
         if cosine >= _MIN_PACKED_COSINE:
             return packed
         log.warning("texts are encoded in fp32: in int16 their cosine is %.4f", cosine)

@@ -8,10 +8,12 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from framebank.errors import FramebankError
 from framebank.extractors import clip_tokenizer, int16, registry
-from framebank.extractors.siglip_text import SiglipTokenizer
+from framebank.extractors.large_bpe import LargeBpe
+from framebank.extractors.siglip_text import Siglip2Tokenizer, SiglipTokenizer
 from framebank.pipeline.encoders import Encoder
 from tests.extractors import checkpoints, hf_checkpoints
 from tests.extractors.parity import TEXTS, assert_close, loaded
@@ -65,6 +67,42 @@ def test_siglips_tokens_are_those_of_transformers(siglip_tokenizers, text):
 @pytest.mark.weights
 def test_siglip_passes_over_undecodable_bytes(siglip_tokenizers):
     assert siglip_tokenizers[0].token_ids("a \udcffdog") == siglip_tokenizers[0].token_ids("a dog")
+
+
+@pytest.fixture(scope="module")
+def siglip2_tokenizers():
+    checkpoint = registry.resolve("hf:google/siglip2-base-patch16-224")
+    whole = Tokenizer.from_file(str(checkpoint.companions["tokenizer.json"]))
+    whole.enable_truncation(64)
+    return Siglip2Tokenizer(checkpoint, 64), whole
+
+
+@pytest.mark.weights
+@settings(max_examples=200)
+@given(
+    st.lists(texts | st.sampled_from([*TEXTS, "<eos>", "<0x41>", "<td>", "\n\n\n", "     "]), max_size=3).map("".join)
+)
+def test_siglip2s_tokens_are_those_of_its_whole_tokenizer(siglip2_tokenizers, text):
+    ours, whole = siglip2_tokenizers
+    assert ours.token_ids(text) == whole.encode(text.lower()).ids
+
+
+@pytest.mark.parametrize("is_like_gemmas", [True, False])
+def test_a_tokenizer_is_cut_down_only_where_that_keeps_its_tokens(tmp_path, monkeypatch, is_like_gemmas):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    whole, text = Tokenizer(models.BPE(unk_token="<unk>")), "3 old dogs on a wet mat?"
+    whole.normalizer = normalizers.Replace(" ", "\u2581")
+    if not is_like_gemmas:
+        whole.pre_tokenizer = pre_tokenizers.ByteLevel()
+    whole.train_from_iterator(BATCH, trainers.BpeTrainer(special_tokens=["<unk>"], show_progress=False))
+    whole.save(str(tmp_path / "tokenizer.json"))
+    for cache in ("absent", "whole", "damaged"):
+        if cache == "damaged":
+            (file,) = tmp_path.glob("framebank/tokenizers/*")
+            file.write_bytes(file.read_bytes()[:-1] + b"?")
+        tokenizer = LargeBpe(tmp_path / "tokenizer.json").tokenizer_for(text)
+        assert tokenizer.encode(text).ids == whole.encode(text).ids
+        assert (tokenizer.get_vocab_size() < whole.get_vocab_size()) == is_like_gemmas
 
 
 needs_kernel = pytest.mark.skipif(not int16.instruction_set(), reason=str(int16.missing_reason()))
