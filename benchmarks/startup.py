@@ -1,23 +1,24 @@
 """What a command costs from start to exit, as a multiple of `python -c "import torch"`, and its peak memory.
 
-    python -m benchmarks.startup [--repeats 5] [--model clip-vit-b32 --model siglip-b16] [--texts 256]
+    python -m benchmarks.startup [--repeats 3] [--model clip-vit-b32 --model siglip-b16] [--wrong-calls]
 
-Commands take turns, and each one's median is shown. The files are in the page cache, as for any query but the first.
+A search is the first after `extract`. Commands take turns, and each one's median is shown. The files are in the page
+cache.
 """
 
 import argparse
 import os
-import random
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-QUERY_LIMIT, WRONG_CALL_LIMIT = 1.6, 0.4
+QUERY_LIMIT, WRONG_CALL_LIMIT = 1.5, 0.4
 _BASELINE = "import torch"
-_WORDS = "a the man woman dog car red old two runs sits talks beside under street kitchen stage snow at night"
 
 # Each command that takes a store and a model, with its other required arguments.
 _COMMANDS = (
@@ -68,32 +69,33 @@ def measured(arguments: list[str], folder: Path, should_fail: bool) -> tuple[flo
 
 
 def make_store(folder: Path, models: list[str]) -> None:
-    """Import 100 videos of random rows for each model, in another process, since a child inherits our peak memory."""
+    """Extract four drawn clips with each model, in another process, since a child inherits our peak memory."""
     code = """if True:
-        import pathlib, sys, numpy, framebank
-        dims = {card["name"]: card["dim"] for card in framebank.models()}
-        for model in sys.argv[1:]:
-            framebank.pull(model)
-            (rows := pathlib.Path(model)).mkdir()
-            for video in range(100):
-                numpy.save(rows / f"{video}.npy", numpy.random.default_rng(video).normal(size=(30, dims[model])))
-            framebank.import_features(rows, "store", model, fps=1)
+        import pathlib, sys, framebank
+        from framebank.jobs import demo
+        for number, paint in enumerate(demo.SCENES.values()):
+            demo._write_clip(pathlib.Path(f"{number}.mp4"), paint)
+        framebank.extract(sorted(pathlib.Path().glob("*.mp4")), "extracted", models=sys.argv[1:], frames=1)
     """
     subprocess.run([sys.executable, "-c", code, *models], cwd=folder, check=True)
 
 
-def print_start_ups(models: list[str], repeats: int) -> None:
+def print_start_ups(models: list[str], repeats: int, wrong_calls: Sequence[str]) -> None:
     calls = {f"search dog --store store --model {model}": QUERY_LIMIT for model in models}
-    calls |= dict.fromkeys(WRONG_CALLS, WRONG_CALL_LIMIT)
+    calls |= dict.fromkeys(wrong_calls, WRONG_CALL_LIMIT)
     runs: dict[str, list[tuple[float, float]]] = {call: [] for call in (_BASELINE, *calls)}
     with tempfile.TemporaryDirectory() as name:
-        make_store(Path(name), models)
+        folder = Path(name)
+        make_store(folder, models)
         for repeat in range(1 + repeats):
+            # Each search is its feature's first, and finds nothing that an earlier one derived.
+            shutil.rmtree(folder / "store", ignore_errors=True)
+            shutil.copytree(folder / "extracted", folder / "store")
             for call, results in runs.items():
                 is_wrong = call in WRONG_CALLS
                 if repeat or not is_wrong:  # the first round only warms the caches
                     arguments = ["-c", call] if call == _BASELINE else ["-m", "framebank", *call.split()]
-                    results.append(measured(arguments, Path(name), is_wrong))
+                    results.append(measured(arguments, folder, is_wrong))
     seconds = {call: statistics.median(run[0] for run in results[-repeats:]) for call, results in runs.items()}
     print("seconds  ratio  limit  peak MiB  command")
     for call, results in runs.items():
@@ -104,57 +106,14 @@ def print_start_ups(models: list[str], repeats: int) -> None:
         )
 
 
-def print_text_speeds(models: list[str], text_count: int) -> None:
-    """Print texts a second in batches of 64, for the model's own library, for fp32 and for the default."""
-    import open_clip
-    import torch
-    from transformers import SiglipTextModel, SiglipTokenizer, logging
-
-    from framebank.extractors import registry
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    draw = random.Random(0)
-    texts = [" ".join(draw.choices(_WORDS.split(), k=10)) for _ in range(text_count)]
-    batches = [texts[first : first + 64] for first in range(0, text_count, 64)]
-
-    def upstream(model: str, path: Path):
-        if model == "clip-vit-b32":
-            clip = open_clip.create_model("ViT-B-32-quickgelu", str(path)).eval()
-            return lambda batch: clip.encode_text(open_clip.tokenize(batch))
-        tower, tokenizer = SiglipTextModel.from_pretrained(path.parent), SiglipTokenizer.from_pretrained(path.parent)
-        return lambda batch: tower(**tokenizer(batch, padding="max_length", return_tensors="pt")).pooler_output
-
-    print("\ntexts/s  lowest cosine  first batch s  model")
-    for model in models:
-        checkpoint, expected = registry.resolve(model), None
-        for way in ("upstream", "fp32", "auto"):
-            if way == "upstream":
-                encode = upstream(model, checkpoint.path)
-            else:
-                encode = registry.load(checkpoint, torch.device("cpu"), way).encode_text
-            with torch.no_grad():
-                began = time.perf_counter()
-                encode(batches[0])
-                warm = time.perf_counter()
-                vectors = torch.cat([encode(batch) for batch in batches])
-            rate = text_count / (time.perf_counter() - warm)
-            expected = vectors if expected is None else expected
-            cosine = torch.cosine_similarity(vectors.double(), expected.double()).min()
-            print(f"{rate:7.1f}  {cosine:13.6f}  {warm - began:13.2f}  {model}, {way}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", action="append", choices=["clip-vit-b32", "siglip-b16"])
-    parser.add_argument("--repeats", type=int, default=5, help="0 leaves out the commands.")
-    parser.add_argument("--texts", type=int, default=0, help="Also measure texts a second, on this many.")
+    parser.add_argument("--model", action="append")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--wrong-calls", action="store_true", help="Also time calls that are refused.")
     options = parser.parse_args()
     models = options.model or ["clip-vit-b32", "siglip-b16"]
-    if options.repeats:
-        print_start_ups(models, options.repeats)
-    if options.texts:
-        print_text_speeds(models, options.texts)
+    print_start_ups(models, options.repeats, WRONG_CALLS if options.wrong_calls else ())
 
 
 if __name__ == "__main__":
