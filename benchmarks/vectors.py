@@ -1,10 +1,12 @@
-"""A synthetic store with the shape of V3C2, grown from real CLIP features."""
+"""Queries for the benchmarks, and large synthetic stores that are grown from real CLIP features."""
 
 import csv
 import json
 import random
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +19,13 @@ from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Label, Store
 
+CHARADES = DATA / "moments/charades_sta/clip_vit_b32_1fps"
 _SHOTS_PER_VIDEO = 140
-_VIDEOS_PER_SHARD = 500
+_SHOT_SECONDS = 3.0
+_HOUR = 3600
+_ROWS_PER_SHARD = 70_000
+# Noise, as a share of the spread of the real frames: of a shot or a whole scene, and of each row within a scene.
+_SCENE_NOISE, _ROW_NOISE = 0.4, 0.1
 
 
 def real_queries() -> list[str]:
@@ -37,38 +44,84 @@ def unseen_queries() -> list[str]:
     return [text for texts in sources for text in random.Random(0).sample(sorted(texts), 100)]
 
 
-def real_frames(scratch: Path) -> tuple[torch.Tensor, FeatureSpec]:
-    """Return CLIP's embeddings of frames of MSR-VTT and Charades, of unit length, and a spec for shots like them."""
-    framebank.extract(DATA / "msrvtt/videos", scratch / "msrvtt-1fps", models="clip-vit-b32", fps=1)
-    seeds = Store(scratch / "msrvtt-1fps").feature("clip-vit-b32")
-    real = [block.rows.features[::2] for block in seeds.blocks()]
-    real += [np.load(file)[::10] for file in sorted(DATA.glob("moments/charades_sta/clip_vit_b32_1fps/*.npy"))]
-    return F.normalize(torch.from_numpy(np.concatenate(real)).float()), replace(seeds.spec, shots=True)
+class Seeds(NamedTuple):
+    """CLIP's embeddings of real videos, of unit length, and a spec for shots like them."""
+
+    clips: list[torch.Tensor]
+    """Each video's rows, at one a second."""
+    frames: torch.Tensor
+    """Rows from all of the videos, far enough apart to differ."""
+    spec: FeatureSpec
 
 
-def grown_store(scratch: Path, count: int) -> Path:
-    """Return a store of this many vectors that are grown from `real_frames`. One that exists is reused."""
-    path = scratch / f"grown-{count}"
+def real_seeds(scratch: Path, msrvtt: Path | None = None) -> Seeds:
+    """Read the rows of Charades and of MSR-VTT. Those are extracted, unless the store `msrvtt` has them at 1 fps."""
+    if not msrvtt:
+        msrvtt = scratch / "msrvtt-1fps"
+        framebank.extract(DATA / "msrvtt/videos", msrvtt, models="clip-vit-b32", fps=1)
+    feature = Store(msrvtt).feature("clip-vit-b32")
+    edited = [rows for block in feature.blocks() for rows in np.split(block.rows.features, block.bounds[1:-1])]
+    indoors = [np.load(file) for file in sorted(CHARADES.glob("*.npy"))]
+    frames = np.concatenate([np.concatenate(edited)[::2], *(rows[::10] for rows in indoors)])
+    clips = [F.normalize(torch.from_numpy(rows.astype(np.float32))) for rows in edited + indoors]
+    return Seeds(clips, F.normalize(torch.from_numpy(frames).float()), replace(feature.spec, shots=True))
+
+
+def grown_store(scratch: Path, count: int, long_share: float = 0.0, msrvtt: Path | None = None) -> Path:
+    """Return a store of about `count` rows that `write_grown` grew from `real_seeds`. One that exists is reused."""
+    path = scratch / (f"grown-{count}" + (f"-{long_share:g}-long" if long_share else ""))
     if not (path / "runs").exists():
-        write_grown(path, *real_frames(scratch), count)
+        write_grown(path, real_seeds(scratch, msrvtt), count, long_share)
     return path
 
 
-def write_grown(path: Path, frames: torch.Tensor, spec: FeatureSpec, count: int) -> None:
-    """Each vector is a real frame, moved up to half the way to another, plus noise with the frames' covariance."""
-    width = frames.shape[1]
-    noise = 0.4 * torch.linalg.cholesky(frames.T.cov() + 1e-7 * torch.eye(width)).T
-    folder, videos = Store(path, create=True).claim(Label(spec)).folder, count // _SHOTS_PER_VIDEO
+def write_grown(path: Path, seeds: Seeds, count: int, long_share: float = 0.0) -> None:
+    """Write a feature with shots: `long_share` of its rows in videos of one hour-long shot, the rest a shot each.
+
+    A shot of one row is a real frame, moved up to half the way to another, plus noise with the frames' covariance.
+    An hour is a run of scenes at 1 fps. Each is a real clip, all of whose rows are moved in that way together.
+    """
+    frames, width = seeds.frames, seeds.frames.shape[1]
+    spread = torch.linalg.cholesky(frames.T.cov() + 1e-7 * torch.eye(width)).T
     torch.manual_seed(0)
-    times = 3.0 * np.arange(_SHOTS_PER_VIDEO + 1)
-    for first in range(0, videos, _VIDEOS_PER_SHARD):
-        size = min(_VIDEOS_PER_SHARD, videos - first) * _SHOTS_PER_VIDEO
-        one, other = frames[torch.randint(len(frames), (2, size))]
-        vectors = F.normalize(torch.lerp(one, other, torch.rand(size, 1) / 2) + torch.randn(size, width) @ noise)
-        entries = []
-        for number, own in enumerate(vectors.half().split(_SHOTS_PER_VIDEO), first):
-            shots = np.array([f"shot{number:05}_{shot + 1}" for shot in range(len(own))], object)
-            rows, identity = Rows(own.numpy(), times[:-1], times[1:], shots), Identity(f"{number:05}", number, 1)
-            entries.append(Entry(Kind.ROWS, 1, identity, "synthetic", rows=rows, total_rows=len(own)))
-        write_shard(folder, spec, entries, "grown")
+
+    def moved(rows: torch.Tensor, moves: int) -> torch.Tensor:
+        towards, noise = frames[torch.randint(len(frames), (moves,))], torch.randn(moves, width) @ spread
+        return torch.lerp(rows, towards, torch.rand(moves, 1) / 2) + _SCENE_NOISE * noise
+
+    def short_shots(number: int) -> Rows:
+        vectors = moved(frames[torch.randint(len(frames), (_SHOTS_PER_VIDEO,))], _SHOTS_PER_VIDEO)
+        return _rows(vectors, _SHOT_SECONDS, [f"shot{number:05}_{shot + 1}" for shot in range(len(vectors))])
+
+    def long_shot(number: int) -> Rows:
+        scenes: list[torch.Tensor] = []
+        while sum(map(len, scenes)) < _HOUR:
+            scenes.append(moved(seeds.clips[int(torch.randint(len(seeds.clips), ()))], 1))
+        vectors = torch.cat(scenes)[:_HOUR] + _ROW_NOISE * torch.randn(_HOUR, width) @ spread
+        return _rows(vectors, 1.0, [f"shot{number:05}_1"] * _HOUR)
+
+    hours = round(count * long_share / _HOUR)
+    videos = hours + (count - hours * _HOUR) // _SHOTS_PER_VIDEO
+    is_long = (torch.randperm(videos) < hours).tolist()
+    folder = Store(path, create=True).claim(Label(seeds.spec)).folder
+    for entries in _in_shards((long_shot if long else short_shots)(number) for number, long in enumerate(is_long)):
+        write_shard(folder, seeds.spec, entries, "grown")
     (path / "runs").mkdir()
+
+
+def _rows(vectors: torch.Tensor, row_seconds: float, shots: list[str]) -> Rows:
+    times = row_seconds * np.arange(len(vectors) + 1)
+    return Rows(F.normalize(vectors).half().numpy(), times[:-1], times[1:], np.array(shots, object))
+
+
+def _in_shards(videos: Iterator[Rows]) -> Iterator[list[Entry]]:
+    """Number the videos, and yield their entries a shard at a time."""
+    entries, row_count = [], 0
+    for number, rows in enumerate(videos):
+        identity = Identity(f"{number:05}", number, 1)
+        entries.append(Entry(Kind.ROWS, 1, identity, "synthetic", rows=rows, total_rows=len(rows.start)))
+        if (row_count := row_count + len(rows.start)) >= _ROWS_PER_SHARD:
+            yield entries
+            entries, row_count = [], 0
+    if entries:
+        yield entries
