@@ -8,7 +8,8 @@ from typing import cast
 
 from framebank.errors import UsageError
 from framebank.heads.datasets.captions import read_captions
-from framebank.index.ann.building import LEVELS, IndexOptions, PartRequest, build, build_part
+from framebank.index.ann.building import LEVELS, IndexOptions, build
+from framebank.index.ann.parts import PartRequest, build_part
 from framebank.index.scoring.checks import check_pool
 from framebank.index.search.library import Library
 from framebank.jobs.runners import hardware
@@ -58,7 +59,7 @@ def build_index(
         if ray:
             with joined_cluster(ray) as cluster:
                 return cluster.map(build_part, space.feature, requests)
-        return [build_part(request, space.feature) for request in requests]
+        return [build_part(request, space.feature, space.scanners) for request in requests]
 
     return cast(IndexReport, build(space, options, run_parts))
 

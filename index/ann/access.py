@@ -1,20 +1,28 @@
 """A space's index: finding it, loading it, and choosing whether a search uses it. Only loading imports FAISS."""
 
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from framebank.index.ann import costs
+from framebank.index.ann.manifest import MANIFEST, Manifest, Unusable
+from framebank.index.scoring.bank import VERSION
 from framebank.index.scoring.exact import Scanners
-from framebank.index.scoring.hits import Matches
+from framebank.index.scoring.hits import Matches, merged
 from framebank.index.scoring.rule import Rule
 from framebank.index.scoring.selection import Selection
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
 
 if TYPE_CHECKING:
-    from framebank.index.ann.files import Manifest
     from framebank.index.ann.searcher import BaseSearcher
+
+log = logging.getLogger("framebank")
+
+# The time that it takes a cluster to answer anything: once its actors hold the parts, and until then.
+_ROUND_TRIP_SECONDS, _STARTING_SECONDS = 0.005, 3.0
 
 
 class IndexAccess:
@@ -27,14 +35,97 @@ class IndexAccess:
         is_long_lived: bool,
         open_searcher: "Callable[[StorePath, Manifest, Feature], BaseSearcher] | None",
     ) -> None:
-        self.folder = folder
+        self.folder, self._scanners, self._is_long_lived = folder, scanners, is_long_lived
+        self._open_searcher = open_searcher
+        self._modified_ns: int | None = None
+        self._manifest: Manifest | None = None
+        self._searcher: BaseSearcher | None = None
+        self._has_warned_of_bank = False
 
     def searcher(self, feature: Feature) -> "BaseSearcher | None":
         """Return the searcher of the current index for a snapshot, or None if there is no usable one."""
-        return None
+        return self._loaded(manifest, feature) if (manifest := self._current(feature)) else None
 
     def best(
         self, feature: Feature, queries: np.ndarray, kind: str, rule: Rule, top: int, selection: Selection | None
     ) -> list[Matches] | None:
         """Return each query's best matches in all videos, or None if the index cannot serve or would be slower."""
-        return None
+        if not (manifest := self._current(feature)) or not self._serves(manifest, rule):
+            return None
+        selected = selection.share if selection else 1.0
+
+        def work_in(rows: int) -> costs.Work:
+            share = selected * min(1.0, rows / max(manifest.rows, 1))
+            return costs.Work(len(queries), top, share, feature.dim, self._is_long_lived)
+
+        if not self._is_worth_asking(manifest, kind, work_in(feature.row_count), bool(selection)):
+            return None
+        if not (searcher := self._loaded(manifest, feature)):
+            return None
+        effort = costs.chosen_effort(manifest, kind, work_in(searcher.indexed_rows), is_loaded=True)
+        if not effort and not self._open_searcher:
+            return None
+        try:
+            found = searcher.best(queries, rule, top, effort, selection)
+        except Unusable as error:
+            self._pass_over(error)
+            return None
+        if not len(newer := searcher.selected(selection)[1]):
+            return found
+        scanner = self._scanners.of(feature, queries.shape[1], rule.bank, newer)
+        return merged([found, scanner.best(queries, rule, top, selection, newer)], top)
+
+    def _is_worth_asking(self, manifest: Manifest, kind: str, work: costs.Work, is_filtered: bool) -> bool:
+        """A cluster gets even the searches that are best done exactly, unless a filter leaves too little to share."""
+        if not self._open_searcher:
+            return bool(costs.chosen_effort(manifest, kind, work, is_loaded=bool(self._searcher)))
+        delay = _ROUND_TRIP_SECONDS if self._searcher or self._is_long_lived else _STARTING_SECONDS
+        return not is_filtered or costs.exact_seconds(manifest, work) > delay
+
+    def _current(self, feature: Feature) -> Manifest | None:
+        """Return the manifest of the latest build, unless that is unusable or of other rows."""
+        try:
+            modified_ns = (self.folder.as_listed() / MANIFEST).modified_ns()
+        except OSError:
+            modified_ns = None
+        if modified_ns != self._modified_ns:
+            self._modified_ns, self._manifest, self._searcher = modified_ns, None, None
+            try:
+                manifest = Manifest.read(self.folder.as_listed()) if modified_ns else None
+                self._manifest = manifest if manifest and manifest.spec == feature.spec.to_json() else None
+            except Unusable as error:
+                self._pass_over(error)
+        return self._manifest
+
+    def _serves(self, manifest: Manifest, rule: Rule) -> bool:
+        """Tell whether the index was built for this rule."""
+        is_outdated = manifest.pool == rule.pool and bool(rule.bank) and manifest.bank != VERSION
+        if is_outdated and not self._has_warned_of_bank:
+            self._has_warned_of_bank = True
+            cause = "was built for another version of the scoring rule"
+            log.warning("%s: %s, so texts are searched without it until you run `framebank index`", self.folder, cause)
+        return manifest.pool == rule.pool and not is_outdated
+
+    def _loaded(self, manifest: Manifest, feature: Feature) -> "BaseSearcher | None":
+        if self._searcher:
+            if self._searcher.feature is not feature:
+                self._searcher = self._searcher.following(feature)
+            return self._searcher
+        try:
+            self._searcher = (self._open_searcher or self._open_here)(self.folder.as_listed(), manifest, feature)
+        except Unusable as error:
+            self._pass_over(error)
+            return None
+        if count := len(self._searcher.unindexed):
+            log.info("%s videos are newer than the index, and are searched exactly", f"{count:,}")
+        return self._searcher
+
+    def _open_here(self, folder: StorePath, manifest: Manifest, feature: Feature) -> "BaseSearcher":
+        from framebank.index.ann.searcher import Index, Searcher
+
+        return Searcher(Index(folder, manifest), feature, self._scanners)
+
+    def _pass_over(self, error: Unusable) -> None:
+        """Do without the index until it has been built again."""
+        log.warning("%s. Searching without it", error)
+        self._manifest = self._searcher = None

@@ -7,7 +7,7 @@ ids, both filled up to whole blocks, which keeps the codes aligned for SIMD. The
 
 import io
 import os
-from collections.abc import Iterator
+import weakref
 from typing import Any
 
 import faiss
@@ -16,72 +16,86 @@ import numpy as np
 _ID_BYTES = 8
 
 
-def taken_out(index: faiss.IndexIVFFastScan) -> memoryview:
-    """Return the bytes of the file for an index's lists, and leave the index empty."""
-    lists = _block_lists(index)
-    sizes = np.array([lists.list_size(number) for number in range(index.nlist)], "<i8")
-    data = np.zeros(_offsets(lists, sizes)[-1] + sizes.nbytes, np.uint8)
-    for offset, in_list in _pieces(lists, sizes):
-        data[offset : offset + len(in_list)] = in_list
-    data[-sizes.nbytes :] = sizes.view(np.uint8)
-    index.reset()
+class Layout:
+    """Where the lists of a fast-scan index lie in its file, given their sizes."""
+
+    def __init__(self, index: faiss.IndexIVFFastScan, sizes: np.ndarray) -> None:
+        self.sizes, self.block, self.code_bytes = sizes.astype("<i8"), index.bbs, index.M2 // 2
+        self.capacities = sizes + -sizes % self.block
+        self.offsets = np.append(0, np.cumsum(self.capacities * (self.code_bytes + _ID_BYTES)))
+        """The byte at which each list begins, and that at which the last one ends."""
+
+    def split(self, data: np.ndarray, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return views of a list's blocks of codes and of its ids, given the list's bytes."""
+        end = self.capacities[number] * self.code_bytes
+        return data[:end].reshape(-1, self.block * self.code_bytes), data[end:].view("<i8")
+
+
+class ListsFile:
+    """The open file of an empty index's lists."""
+
+    def __init__(self, file: io.FileIO, index: faiss.IndexIVFFastScan) -> None:
+        self._file, self._stamp = file, _stamp_of(file)
+        weakref.finalize(self, file.close)
+        file.seek(-8 * index.nlist, os.SEEK_END)
+        self.layout = Layout(index, np.frombuffer(file.readall(), "<i8"))
+
+    def has_changed(self) -> bool:
+        """Tell whether the file has been written to. Touching a page that it has lost would kill the process."""
+        return _stamp_of(self._file) != self._stamp
+
+    def read(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return a list's blocks of codes, and its ids."""
+        first, stop = self.layout.offsets[number : number + 2].tolist()
+        return self.layout.split(np.frombuffer(os.pread(self._file.fileno(), stop - first, first), np.uint8), number)
+
+    def map_into(self, index: faiss.IndexIVFFastScan) -> None:
+        """Give the empty index these lists, for searching only. The file may then be deleted."""
+        layout = self.layout
+        # By its descriptor, so that what is mapped is the file that was checked.
+        lists: Any = faiss.OnDiskInvertedLists(index.nlist, layout.code_bytes, f"/dev/fd/{self._file.fileno()}")
+        lists.lists.clear()
+        place = faiss.OnDiskOneList()
+        for values in np.c_[layout.sizes, layout.capacities, layout.offsets[:-1]].tolist():
+            place.size, place.capacity, place.offset = values
+            lists.lists.push_back(place)
+        lists.totsize, lists.read_only, lists.prefetch_nthread = self._stamp[0], True, 0
+        lists.do_mmap()
+        index.replace_invlists(lists, True)
+        lists.this.disown()
+        index.ntotal = int(layout.sizes.sum())
+
+
+def laid_out(
+    index: faiss.IndexIVFFastScan, earlier: ListsFile | None, lists: np.ndarray, codes: np.ndarray
+) -> memoryview:
+    """Return the bytes of a file with the vectors of an `earlier` one, and then these codes in these lists.
+
+    FAISS's own `add` would choose the lists again, by all dimensions, and takes twenty times as long to encode.
+    """
+    before = earlier.layout.sizes if earlier else np.zeros(index.nlist, int)
+    added = np.bincount(lists, minlength=index.nlist)
+    layout, first_id = Layout(index, before + added), before.sum()
+    data = np.zeros(layout.offsets[-1] + layout.sizes.nbytes, np.uint8)
+    data[-layout.sizes.nbytes :] = layout.sizes.view(np.uint8)
+    packer: Any = faiss.downcast_InvertedLists(index.invlists).packer
+    for number, members in enumerate(np.split(np.argsort(lists, kind="stable"), np.cumsum(added[:-1]))):
+        blocks, ids = layout.split(data[layout.offsets[number] : layout.offsets[number + 1]], number)
+        full, rest = divmod(int(before[number]), layout.block)
+        unpacked = np.zeros((len(blocks) - full, layout.block, layout.code_bytes), np.uint8)
+        if earlier and before[number]:
+            old_blocks, old_ids = earlier.read(number)
+            blocks[:full], ids[: len(old_ids)] = old_blocks[:full], old_ids
+            if rest:
+                packer.unpack_all(faiss.swig_ptr(old_blocks[full]), faiss.swig_ptr(unpacked[0]))
+        unpacked.reshape(-1, layout.code_bytes)[rest : rest + len(members)] = codes[members]
+        ids[before[number] : layout.sizes[number]] = first_id + members
+        for source, block in zip(unpacked, blocks[full:], strict=True):
+            packer.pack_all(faiss.swig_ptr(source), faiss.swig_ptr(block))
     return data.data
 
 
-def read_into(index: faiss.IndexIVFFastScan, file: io.FileIO) -> None:
-    """Copy the lists in a file into an empty index, which can then be added to."""
-    lists, sizes = _block_lists(index), _sizes(file, index.nlist)
-    for number, size in enumerate(sizes.tolist()):
-        lists.resize(number, size)
-    for offset, in_list in _pieces(lists, sizes):
-        in_list[:] = np.frombuffer(os.pread(file.fileno(), len(in_list), offset), np.uint8)
-    index.ntotal = int(sizes.sum())
-
-
-def map_into(index: faiss.IndexIVFFastScan, file: io.FileIO) -> None:
-    """Give an empty index the lists in a file, for searching only. The file may then be closed or deleted."""
-    empty, sizes = _block_lists(index), _sizes(file, index.nlist)
-    # By its descriptor, so that what is mapped is the file that was checked.
-    lists: Any = faiss.OnDiskInvertedLists(index.nlist, _code_bytes(empty), f"/dev/fd/{file.fileno()}")
-    lists.lists.clear()
-    place = faiss.OnDiskOneList()
-    for values in np.c_[sizes, _capacities(empty, sizes), _offsets(empty, sizes)[:-1]].tolist():
-        place.size, place.capacity, place.offset = values
-        lists.lists.push_back(place)
-    lists.totsize, lists.read_only, lists.prefetch_nthread = os.fstat(file.fileno()).st_size, True, 0
-    lists.do_mmap()
-    index.replace_invlists(lists, True)
-    lists.this.disown()
-    index.ntotal = int(sizes.sum())
-
-
-def _block_lists(index: faiss.IndexIVFFastScan) -> Any:
-    return faiss.downcast_InvertedLists(index.invlists)
-
-
-def _sizes(file: io.FileIO, count: int) -> np.ndarray:
-    file.seek(-8 * count, os.SEEK_END)
-    return np.frombuffer(file.readall(), "<i8")
-
-
-def _code_bytes(lists: Any) -> int:
-    return int(lists.block_size // lists.n_per_block)
-
-
-def _capacities(lists: Any, sizes: np.ndarray) -> np.ndarray:
-    """Round each list's size up to whole blocks."""
-    return sizes + -sizes % lists.n_per_block
-
-
-def _offsets(lists: Any, sizes: np.ndarray) -> np.ndarray:
-    """Return the byte at which each list begins, and that at which the last one ends."""
-    return np.append(0, np.cumsum(_capacities(lists, sizes) * (_code_bytes(lists) + _ID_BYTES)))
-
-
-def _pieces(lists: Any, sizes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield views of the bytes of each list's codes and ids, each with its offset in the file."""
-    offsets, code_bytes = _offsets(lists, sizes).tolist(), (_capacities(lists, sizes) * _code_bytes(lists)).tolist()
-    for number in np.flatnonzero(sizes).tolist():
-        yield offsets[number], faiss.rev_swig_ptr(lists.get_codes(number), code_bytes[number])
-        ids = faiss.rev_swig_ptr(lists.get_ids(number), int(sizes[number]))
-        yield offsets[number] + code_bytes[number], ids.view(np.uint8)
+def _stamp_of(file: io.FileIO) -> tuple[int, int]:
+    """Unlike `mapping.stamp_of`, this stays the same when the file is deleted, which does no harm."""
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns

@@ -1,80 +1,108 @@
 """Getting candidates from one part of an index: which lists to visit, with or without a filter."""
 
 import math
+from typing import NamedTuple
 
 import faiss
 import numpy as np
 
-from framebank.index.ann.devices import PlacedIndex, Visit
-from framebank.index.scoring.checks import NARROW_SHARE
+from framebank.index.ann.devices import Visit
+from framebank.index.ann.parts import Part
+from framebank.index.ann.vectors import first_windows, last_windows, video_bounds
+from framebank.index.scoring.windows import WindowTable
+from framebank.pipeline.store.blocks import runs
 
+# The best vectors are a list's outliers, so a list is ranked by its centroid's score plus so many of its spreads.
+_OPTIMISM = 3
 # The lists that are visited hold at least this many vectors per candidate.
-_VISITED_PER_CANDIDATE = 16
-# A search rescores about as many anyway.
-_FEW_UNITS = 300
+_VISITED_PER_CANDIDATE = 8
 
 
-class Scope:
-    """The units of one part that a search may find. `first` is the position of the part's first unit in the index.
+class Candidates(NamedTuple):
+    """One query's candidates in a table, with their approximate scores."""
 
-    With a filter, `selected_rows` is the number of their rows. Without one, only removed videos are unwanted.
+    scores: np.ndarray
+    ids: np.ndarray
+    """In their parts."""
+    places: np.ndarray
+    """Their rows, or their windows if the index has no vector per row."""
+    lasts: np.ndarray
+    """The later window of a row that is in two."""
+
+    def take(self, which: np.ndarray) -> "Candidates":
+        return Candidates(*(column[which] for column in self))
+
+    def firsts(self, table: WindowTable, per_row: bool) -> np.ndarray:
+        """Return the earlier window of each."""
+        return first_windows(table, self.places, self.lasts) if per_row else self.lasts
+
+
+class Probe:
+    """The vectors of one part that a search may find.
+
+    `positions` has each of the part's videos' position in the table, or -1 if it is gone or unwanted. With a filter,
+    `is_wanted` tells for each of the table's rows, or else windows, whether the filter keeps it.
     """
 
-    def __init__(self, part: PlacedIndex, first: int, is_wanted: np.ndarray, selected_rows: int | None) -> None:
-        self._part, self._first, self._is_wanted = part, first, is_wanted
-        self._vectors, self._selector, self._surplus = part.index.ntotal, None, 1.0
-        self.few_units: np.ndarray | None = None
-        """All the units, if scoring them costs less than searching the part."""
-        if selected_rows is None:
+    def __init__(
+        self, part: Part, table: WindowTable, per_row: bool, positions: np.ndarray, is_wanted: np.ndarray | None
+    ) -> None:
+        self.part, self._table, self._per_row, self._is_there = part, table, per_row, positions >= 0
+        firsts, counts = video_bounds(table, per_row)[positions], part.contents.counts
+        self._shifts = firsts - part.video_bounds[:-1]
+        self.vectors = self._searched = int(counts[self._is_there].sum())
+        """How many may be found."""
+        self._selector, self._sizes = None, part.sizes
+        if is_wanted is None:
             # A GPU takes no selector, so removed videos are made up for by more candidates.
-            self._surplus = 1 / is_wanted.mean()
-        elif selected_rows <= NARROW_SHARE * self._vectors or is_wanted.sum() <= _FEW_UNITS:
-            self.few_units = first + np.flatnonzero(is_wanted)
-        else:
-            self._selector = faiss.IDSelectorBitmap(np.packbits(is_wanted, bitorder="little"))
-            self._wanted_by_list = _wanted_by_list(part.index.invlists, is_wanted)
-            self._vectors = int(self._wanted_by_list.sum())
+            self._searched = len(part.contents.lists)
+            return
+        is_kept = np.repeat(self._is_there, counts)
+        is_kept[is_kept] = is_wanted[runs(firsts[self._is_there], counts[self._is_there])]
+        self._selector = faiss.IDSelectorBitmap(np.packbits(is_kept, bitorder="little"))
+        self._sizes = np.bincount(part.contents.lists[is_kept], minlength=len(part.sizes))
+        self.vectors = self._searched = int(self._sizes.sum())
+
+    def promises(self, list_scores: np.ndarray) -> np.ndarray:
+        """Return what the lists are ranked by, given their centroids' scores."""
+        return list_scores + np.where(self._sizes, _OPTIMISM * self.part.spreads, -np.inf)
+
+    def units(self, candidates: Candidates) -> np.ndarray:
+        """Return the unit of each of some candidates."""
+        return self._table.unit_of_window[candidates.lasts]
 
     def candidates(
-        self, queries: np.ndarray, list_scores: np.ndarray, top: int, count: int, share: float
-    ) -> list[np.ndarray]:
-        """Return the distinct units of each query's best `count` vectors, or of more until there are `top` units.
+        self, queries: np.ndarray, list_scores: np.ndarray, lists: int, count: int
+    ) -> list[tuple[Candidates, float]]:
+        """Return each query's best `count` vectors in about so many lists, and the most that the rest score."""
+        asked = min(math.ceil(count * self._searched / self.vectors), self._searched)
+        share = min(1.0, max(lists / len(self._sizes), _VISITED_PER_CANDIDATE * asked / self._searched))
+        found = []
+        for scores, ids in zip(*self._search(queries, list_scores, asked, share), strict=True):
+            ceiling = float(scores[-1]) if ids[-1] >= 0 and asked < self._searched else -math.inf
+            # In the order of the ids, the lookups read neighbouring memory. An id of -1 fills up.
+            order = np.argsort(ids)[np.count_nonzero(ids < 0) :]
+            videos = self.part.video_bounds.searchsorted(ids[order], "right") - 1
+            order, videos = order[self._is_there[videos]], videos[self._is_there[videos]]
+            places = ids[order] + self._shifts[videos]
+            lasts = last_windows(self._table, places) if self._per_row else places
+            found.append((Candidates(scores[order], ids[order], places, lasts), ceiling))
+        return found
 
-        A query visits its best lists, which hold about `share` of the wanted vectors.
-        """
-        asked = min(math.ceil(count * self._surplus), self._vectors)
-        share = min(1.0, max(share, _VISITED_PER_CANDIDATE * asked / self._vectors))
-        units_by_query = []
-        for number, found in enumerate(self._search(queries, list_scores, asked, share)):
-            units = np.unique(found[found >= 0])
-            units = units[self._is_wanted[units]]
-            # The rows of a few long videos can fill all places.
-            if len(units) < top and asked < self._vectors:
-                units_by_query += self.candidates(queries[[number]], list_scores[[number]], top, 4 * count, share)
-            else:
-                units_by_query.append(self._first + units)
-        return units_by_query
-
-    def _search(self, queries: np.ndarray, list_scores: np.ndarray, count: int, share: float) -> np.ndarray:
-        """Return the unit of each query's best `count` vectors. -1 fills up."""
+    def _search(
+        self, queries: np.ndarray, list_scores: np.ndarray, count: int, share: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        promises, placed = self.promises(list_scores), self.part.placed
         if self._selector is None:
             visited = math.ceil(share * list_scores.shape[1])
-            lists = np.argpartition(list_scores, -visited)[:, -visited:]
-            return self._part.search(Visit(queries, lists, np.take_along_axis(list_scores, lists, 1)), count)[1]
+            lists = np.argpartition(promises, -visited)[:, -visited:]
+            # With the best lists first, few later vectors get into the results only to be pushed out again.
+            lists = np.take_along_axis(lists, np.argsort(-np.take_along_axis(promises, lists, 1)), 1)
+            return placed.search(Visit(queries, lists, np.take_along_axis(list_scores, lists, 1)), count)
         # What a filter keeps may all be far from the query, so the lists are counted by the wanted vectors in them.
-        holding, found = np.flatnonzero(self._wanted_by_list), []
-        for query, scores in zip(queries, list_scores, strict=True):
-            lists = holding[np.argsort(-scores[holding])]
-            lists = lists[: np.cumsum(self._wanted_by_list[lists]).searchsorted(share * self._vectors) + 1]
-            visit = Visit(query[None], lists[None], scores[None, lists])
-            found.append(self._part.search(visit, count, self._selector)[1])
-        return np.concatenate(found)
-
-
-def _wanted_by_list(lists: faiss.InvertedLists, is_wanted: np.ndarray) -> np.ndarray:
-    """Count in each list the vectors of wanted units."""
-    counts = np.zeros(lists.nlist, int)
-    for number in range(lists.nlist):
-        if size := lists.list_size(number):
-            counts[number] = np.count_nonzero(is_wanted[faiss.rev_swig_ptr(lists.get_ids(number), size)])
-    return counts
+        found = []
+        for query, scores, lists in zip(queries, list_scores, np.argsort(-promises), strict=True):
+            lists = lists[: np.cumsum(self._sizes[lists]).searchsorted(share * self.vectors) + 1]
+            found.append(placed.search(Visit(query[None], lists[None], scores[None, lists]), count, self._selector))
+        all_scores, all_ids = map(np.concatenate, zip(*found, strict=True))
+        return all_scores, all_ids

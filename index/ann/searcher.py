@@ -1,47 +1,42 @@
-"""Searching with an index. It never answers for rows that have changed: those are searched exactly."""
+"""Searching with an index. It proposes windows, which are scored from the shards, and only of rows that are stored."""
 
 import functools
-import itertools
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from framebank.index.ann.devices import PlacedIndex
-from framebank.index.ann.files import Contents, Effort, Manifest, read_arrays, read_index
-from framebank.index.ann.probing import Scope
-from framebank.index.ann.recipe import Projection, with_kind
-from framebank.index.ann.rescoring import Rescorer, RowsChanged
-from framebank.index.scoring.bank import ARRAYS, Bank
-from framebank.index.scoring.exact import Hit, best_hits, merged_hits
+from framebank.index.ann.effort import Effort
+from framebank.index.ann.manifest import Manifest
+from framebank.index.ann.parts import Part, read_projection
+from framebank.index.ann.probing import Candidates, Probe
+from framebank.index.ann.vectors import with_kind
+from framebank.index.scoring.exact import Scanner, Scanners
+from framebank.index.scoring.hits import Matches
+from framebank.index.scoring.rule import Rule
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.threads import one_torch_thread
-from framebank.index.scoring.windows import unit_length
+from framebank.index.scoring.vectors import unit_length
+from framebank.index.scoring.windows import WindowTable
+from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
 
-TUNED_TOP = 100
 _QUERIES_AT_ONCE = 256
-# To reach n times as deep into the ranking, by more hits or by a filter, n to this power times the lists are visited.
-_LISTS_BY_DEPTH = 0.3
-# What a filter keeps can be alike. Its scores then lie closer together, and the codes put more of them out of order.
-_FILTERED_CANDIDATES = 1.5
+_CANDIDATES_AT_ONCE = 1 << 22
+# The rows of a few long videos can fill all places. If the candidates do not reach this far into the margin, there is
+# another attempt with more of them. After the last one the query is searched exactly.
+_NEEDED_MARGIN = 0.6
+_ATTEMPTS, _DEEPER = 3, 4
 
 
-def live_numbers(contents: Contents, feature: Feature) -> np.ndarray:
+def live_numbers(versions: np.ndarray, feature: Feature) -> np.ndarray:
     """Return for each indexed video its number in the feature, or -1 if it has been removed or replaced."""
-    numbers = feature.numbers_of_origins(contents.origins)
-    # An absent video has the number -1, which picks the appended generation.
-    return np.where(np.append(feature.generations, -1)[numbers] == contents.generations, numbers, -1)
-
-
-def read_trained(folder: StorePath, manifest: Manifest) -> tuple[Projection, Bank | None]:
-    """Read an index's projection, and the bank that its penalties come from."""
-    arrays: dict[str, Any] = read_arrays(folder / manifest.trained)
-    bank = Bank(**{name: arrays.pop(name) for name in ARRAYS}) if manifest.bank else None
-    return Projection(**arrays), bank
+    order = np.argsort(feature.versions)
+    return np.append(order, -1)[positions_in(feature.versions[order], versions)]
 
 
 class Index:
@@ -49,21 +44,22 @@ class Index:
 
     def __init__(self, folder: StorePath, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.projection, self.bank = read_trained(folder, manifest)
-        self.parts = [PlacedIndex(read_index(folder / name), number) for number, name in enumerate(manifest.parts)]
-        contents = [Contents(**read_arrays(folder / name)) for name in manifest.parts]
-        self.contents = Contents.joined(contents)
-        bounds = itertools.accumulate((len(part.videos) for part in contents), initial=0)
-        self.units_by_part = list(itertools.starmap(slice, itertools.pairwise(bounds)))
-        self.vectors = sum(part.index.ntotal for part in self.parts)
-        self.lists = self.parts[0].index.nlist
-        # All parts have the same lists.
-        self._centroids = self.parts[0].index.quantizer.reconstruct_n(0, self.lists)
-        self._axes = self.projection.for_queries.T.copy()
+        self.parts = [Part(folder / name, number) for number, name in enumerate(manifest.parts)]
+        self.versions = np.concatenate([np.zeros(0, int), *(part.contents.versions for part in self.parts)])
+        self._axes = read_projection(folder, manifest).for_queries.T.copy()
 
-    def projected(self, queries: np.ndarray, kind: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return unit-length queries as FAISS takes them, and their scores for the lists' centroids."""
-        projected = _inner_products(with_kind(queries, kind) if self.bank else queries, self._axes)
+    @functools.cached_property
+    def _centroids(self) -> np.ndarray:
+        """All parts have the same lists."""
+        return self.parts[0].placed.index.quantizer.reconstruct_n(0, self.manifest.lists)
+
+    def projected(self, queries: np.ndarray, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+        """Return the queries as FAISS takes them, and their scores for the lists' centroids.
+
+        They have unit length there, since the codes' errors grow with it, and one margin then suits all.
+        """
+        queries = with_kind(unit_length(queries), bool(rule.bank)) if self.manifest.bank else unit_length(queries)
+        projected = unit_length(_inner_products(queries, self._axes))
         return projected, _inner_products(projected, self._centroids)
 
 
@@ -75,113 +71,145 @@ def _inner_products(queries: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 class BaseSearcher(ABC):
-    """Searches one snapshot of a feature with an index of `vectors` vectors, wherever its parts are.
+    """Searches one snapshot of a feature with an index, wherever its parts are.
 
     `indexed` numbers the videos that the index holds as they are now, and `unindexed` the others.
     """
 
-    def __init__(self, manifest: Manifest, feature: Feature, indexed: np.ndarray, vectors: int) -> None:
-        self.manifest, self.feature, self.indexed, self.vectors = manifest, feature, indexed, vectors
+    def __init__(self, manifest: Manifest, feature: Feature, versions: np.ndarray) -> None:
+        self.manifest, self.feature = manifest, feature
+        self.numbers = live_numbers(versions, feature)
+        is_indexed = np.zeros(len(feature) + 1, bool)
+        is_indexed[self.numbers] = True
+        self.indexed, self.unindexed = np.flatnonzero(is_indexed[:-1]), np.flatnonzero(~is_indexed[:-1])
+        self.indexed_rows = int(feature.row_counts[self.indexed].sum())
+        self._is_indexed, self._selected = is_indexed, dict[int, tuple[np.ndarray, np.ndarray]]()
 
-    @functools.cached_property
-    def unindexed(self) -> np.ndarray:
-        return np.delete(np.arange(len(self.feature)), self.indexed)
+    def selected(self, selection: Selection | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return those of the `indexed` and of the `unindexed` videos of which anything is selected."""
+        if not selection:
+            return self.indexed, self.unindexed
+        if selection.key not in self._selected:
+            videos = selection.videos(self.feature)
+            self._selected = {selection.key: (videos[self._is_indexed[videos]], videos[~self._is_indexed[videos]])}
+        return self._selected[selection.key]
 
     @abstractmethod
-    def following(self, feature: Feature) -> "BaseSearcher":
+    def following(self, feature: Feature) -> Self:
         """Return the searcher of another snapshot of the feature, with the same loaded index."""
 
     @abstractmethod
-    def indexed_hits(
-        self, queries: np.ndarray, kind: str, top: int, effort: Effort, selection: Selection | None = None
-    ) -> list[list[Hit]]:
-        """Return each query's best hits in the indexed videos, with exact scores: the index only proposes them."""
+    def best(
+        self, queries: np.ndarray, rule: Rule, top: int, effort: Effort | None, selection: Selection | None = None
+    ) -> list[Matches]:
+        """Return each query's best matches in the indexed videos. Without an effort, all their rows are scored.
 
-    def best_hits(
-        self,
-        queries: np.ndarray,
-        kind: str,
-        top: int,
-        effort: Effort,
-        selection: Selection | None = None,
-        bank: Bank | None = None,
-    ) -> list[list[Hit]]:
-        """Return each query's best hits in all videos. Texts need the `bank` if any video is unindexed."""
-        hits = self.indexed_hits(queries, kind, top, effort, selection)
-        if not len(self.unindexed):
-            return hits
-        return merged_hits([hits, self._exact_hits(self.unindexed, queries, top, selection, bank)], top)
+        Raises `Unusable` if the index has been damaged since it was loaded.
+        """
 
-    def _exact_hits(
-        self, videos: np.ndarray, queries: np.ndarray, top: int, selection: Selection | None, bank: Bank | None
-    ) -> list[list[Hit]]:
-        blocks = selection.blocks(self.feature, videos) if selection else self.feature.blocks_of(videos)
-        return best_hits(blocks, queries, top, self.manifest.pool, bank)
+    def best_despite_compaction(self, *arguments: Any) -> tuple[Self, list[Matches]]:
+        """Call `best`, on a newer snapshot if a compaction has deleted a shard. Also return its searcher."""
+        try:
+            return self, self.best(*arguments)
+        except FileNotFoundError:
+            if self.feature.is_current():
+                raise
+        return self.following(self.feature.reopened()).best_despite_compaction(*arguments)
 
 
 class Searcher(BaseSearcher):
-    """Searches the parts that this process has loaded.
+    """Searches the parts that this process has loaded."""
 
-    Each part proposes its own candidates, so the hits are the same however the parts are divided among processes.
-    """
+    def __init__(self, index: Index, feature: Feature, scanners: Scanners) -> None:
+        super().__init__(index.manifest, feature, index.versions)
+        self.index, self._scanners = index, scanners
+        self._probes: dict[tuple[Scanner, int | None], list[Probe]] = {}
 
-    def __init__(self, index: Index, feature: Feature) -> None:
-        self.index = index
-        self._numbers = live_numbers(index.contents, feature)
-        super().__init__(index.manifest, feature, np.unique(self._numbers[self._numbers >= 0]), index.vectors)
-        self._rescorer = Rescorer(feature, index.contents, self._numbers, index.manifest.pool)
-        self._scopes_by_key: dict[int | None, list[Scope]] = {}
+    def following(self, feature: Feature) -> Self:
+        return type(self)(self.index, feature, self._scanners)
 
-    def following(self, feature: Feature) -> "Searcher":
-        return Searcher(self.index, feature)
-
-    def indexed_hits(
-        self, queries: np.ndarray, kind: str, top: int, effort: Effort, selection: Selection | None = None
-    ) -> list[list[Hit]]:
-        if not len(self.indexed):
-            # Every indexed video has been replaced, perhaps by imported rows of another width.
-            return [[] for _ in queries]
-        try:
+    def best(
+        self, queries: np.ndarray, rule: Rule, top: int, effort: Effort | None, selection: Selection | None = None
+    ) -> list[Matches]:
+        if not (scanner := self.scanner(queries.shape[1], rule, selection)):
+            return [Matches.joined([])] * len(queries)
+        found: dict[int, Matches] = {}
+        if effort:
             # The idle threads of FAISS and torch would halve each other's speed.
             with one_torch_thread():
-                groups = unit_length(queries).split(_QUERIES_AT_ONCE)
-                return [hits for group in groups for hits in self._hits(group, kind, top, effort, selection)]
-        except (FileNotFoundError, RowsChanged):
-            # The ordinary reader follows a compaction, and names a damaged shard.
-            return self._exact_hits(self.indexed, queries, top, selection, self.index.bank if kind == "text" else None)
+                proposals = self.proposals(scanner, queries, rule, effort, selection)
+                found = {n: scanner.best_in(queries[n], rule, top, windows) for n, windows in proposals.items()}
+        if others := [number for number in range(len(queries)) if number not in found]:
+            found.update(zip(others, scanner.best(queries[others], rule, top, selection, self.indexed), strict=True))
+        return [found[number] for number in range(len(queries))]
 
-    def _hits(
-        self, queries: torch.Tensor, kind: str, top: int, effort: Effort, selection: Selection | None
-    ) -> list[list[Hit]]:
-        """Rescore all that is selected in the parts where that is little, and the candidates of the others."""
-        is_penalised = kind == "text" and self.index.bank is not None
-        scopes, hits = self._scopes(selection), [[list[Hit]() for _ in queries]]
-        if few := [scope.few_units for scope in scopes if scope.few_units is not None]:
-            hits.append(self._rescorer.hits(queries, np.concatenate(few), top, is_penalised))
-        if broad := [scope for scope in scopes if scope.few_units is None]:
-            scale = max(1.0, top / TUNED_TOP)
-            depth = scale / (selection.share if selection else 1)
-            count = math.ceil(effort.candidates * scale * (_FILTERED_CANDIDATES if selection else 1))
-            share = effort.lists / self.index.lists * depth**_LISTS_BY_DEPTH
-            projected, list_scores = self.index.projected(queries.numpy(), kind)
-            by_part = [scope.candidates(projected, list_scores, top, count, share) for scope in broad]
-            by_query = zip(queries, map(np.concatenate, zip(*by_part, strict=True)), strict=True)
-            hits.append([self._rescorer.hits(query[None], units, top, is_penalised)[0] for query, units in by_query])
-        return merged_hits(hits, top)
+    def scanner(self, dim: int, rule: Rule, selection: Selection | None = None) -> Scanner | None:
+        """Return a scanner that has the selected ones of the indexed videos, or None if there are none."""
+        videos = self.selected(selection)[0]
+        return self._scanners.of(self.feature, dim, rule.bank, videos) if len(videos) else None
 
-    def _scopes(self, selection: Selection | None) -> list[Scope]:
-        """Return what may be found in each part that has any of it. The latest selection's scopes are kept."""
-        key = selection.key if selection else None
-        if (scopes := self._scopes_by_key.get(key)) is None:
-            contents, scopes = self.index.contents, []
-            for part, units in zip(self.index.parts, self.index.units_by_part, strict=True):
-                videos = self._numbers[contents.videos[units]]
-                is_wanted = videos >= 0
-                if selection:
-                    is_wanted &= selection.holds(self.feature, videos, contents.firsts[units])
-                if is_wanted.any():
-                    selected_rows = int(contents.counts[units][is_wanted].sum()) if selection else None
-                    scopes.append(Scope(part, units.start, is_wanted, selected_rows))
-            self._scopes_by_key = {old: kept for old, kept in self._scopes_by_key.items() if old is None}
-            self._scopes_by_key[key] = scopes
-        return scopes
+    def proposals(
+        self, scanner: Scanner, queries: np.ndarray, rule: Rule, effort: Effort, selection: Selection | None = None
+    ) -> dict[int, np.ndarray]:
+        """Return the ascending windows that are worth scoring, by the number of each query that the index settles."""
+        probes, table = self.probes(scanner, rule, selection), rule.windows(scanner.table)
+        pending, proposed = np.arange(len(queries)), dict[int, np.ndarray]()
+        for _ in range(_ATTEMPTS if probes else 0):
+            size = min(_QUERIES_AT_ONCE, math.ceil(_CANDIDATES_AT_ONCE / (effort.candidates * len(probes))))
+            for group in np.split(pending, range(size, len(pending), size)):
+                projected = self.index.projected(queries[group], rule)
+                by_part = [probe.candidates(*projected, effort.lists, effort.candidates) for probe in probes]
+                for number, found in zip(group.tolist(), zip(*by_part, strict=True), strict=True):
+                    if (windows := self._contending(table, probes, found, effort)) is not None:
+                        proposed[number] = windows
+            if len(proposed) == len(queries):
+                break
+            pending, effort = np.setdiff1d(pending, list(proposed)), effort.deeper(_DEEPER)
+        return proposed
+
+    def _contending(
+        self, table: WindowTable, probes: list[Probe], found: Sequence[tuple[Candidates, float]], effort: Effort
+    ) -> np.ndarray | None:
+        """Return the windows of the candidates that are within the margin, or None if too many may be lacking."""
+        candidates, shortfalls, cutoff = ranked(table, [own for own, _ in found], effort.top)
+        is_all = sum(probe.vectors for probe in probes) == len(candidates.ids)
+        needed = cutoff - _NEEDED_MARGIN * effort.margin
+        if not is_all and (cutoff == -math.inf or max(ceiling for _, ceiling in found) > needed):
+            return None
+        kept = candidates.take(shortfalls <= effort.margin)
+        windows = np.sort(np.concatenate([kept.firsts(table, self.manifest.per_row), kept.lasts]))
+        return windows[np.append(True, windows[1:] != windows[:-1])]
+
+    def probes(self, scanner: Scanner, rule: Rule, selection: Selection | None = None) -> list[Probe]:
+        """Return what may be found in each part that has any of it. Those of the latest selection are kept."""
+        for part in self.index.parts:
+            part.check()
+        key = scanner, selection.key if selection else None
+        if key not in self._probes:
+            table, per_row, is_wanted = rule.windows(scanner.table), self.manifest.per_row, None
+            if selection:
+                is_selected = np.zeros(len(table.unit_rows), bool)
+                is_selected[scanner.units(selection)] = True
+                is_wanted = np.repeat(is_selected, table.unit_rows if per_row else table.unit_windows)
+            stops = np.cumsum([len(part.contents.versions) for part in self.index.parts])
+            by_part = zip(
+                self.index.parts, np.split(np.append(scanner.positions, -1)[self.numbers], stops), strict=False
+            )
+            probes = [Probe(part, table, per_row, positions, is_wanted) for part, positions in by_part]
+            self._probes = {old: kept for old, kept in self._probes.items() if old == (scanner, None)}
+            self._probes[key] = [probe for probe in probes if probe.vectors]
+        return self._probes[key]
+
+
+def ranked(table: WindowTable, by_part: Sequence[Candidates], top: int) -> tuple[Candidates, np.ndarray, float]:
+    """Join one query's candidates from all parts. Return them, their shortfalls and the `top`th best unit's score.
+
+    A candidate's shortfall is how far it scores below that unit, or below the best of its own unit if that is more.
+    With fewer units than `top`, the score is -inf.
+    """
+    candidates = Candidates(*map(np.concatenate, zip(*by_part, strict=True))) if len(by_part) > 1 else by_part[0]
+    # A unit is in one part, and there its vectors' ids follow one another.
+    bounds = np.flatnonzero(np.diff(table.unit_of_window[candidates.lasts], prepend=-1, append=-1))
+    best = np.maximum.reduceat(candidates.scores, bounds[:-1])
+    cutoff = float(np.partition(best, -top)[-top]) if len(best) >= top else -math.inf
+    return candidates, np.repeat(np.maximum(best, cutoff), np.diff(bounds)) - candidates.scores, cutoff

@@ -3,27 +3,28 @@
 The answer has a row for each scene: the numbers of videos, the nearest first, and -1 to fill up.
 """
 
-import math
-
 import numpy as np
 
-from framebank.index.ann.files import Effort
+from framebank.index.ann import costs
 from framebank.index.ann.searcher import BaseSearcher
 from framebank.index.duplicates.neighbours import NEIGHBOURS
+from framebank.index.scoring.rule import Rule
 from framebank.pipeline.store.feature import Feature
 
 _SCENES_AT_ONCE = 1024
-_RESCORED = 64
+# A scene finds itself too.
+_TOP = NEIGHBOURS + 1
 
 
 def from_index(searcher: BaseSearcher, feature: Feature, scenes: np.ndarray) -> np.ndarray:
-    """Ask the index that `framebank index` built. One more hit is asked for, since a scene finds itself."""
-    effort = Effort(searcher.manifest.efforts["picture"].lists, _RESCORED, math.nan)
-    found = np.full((len(scenes), NEIGHBOURS + 1), -1)
+    """Search the videos of the index that `framebank index` built, by the faster way."""
+    manifest, found = searcher.manifest, np.full((len(scenes), _TOP), -1)
     for first in range(0, len(scenes), _SCENES_AT_ONCE):
-        all_hits = searcher.indexed_hits(scenes[first : first + _SCENES_AT_ONCE], "picture", NEIGHBOURS + 1, effort)
-        number_of = {video: feature.number_of(video) for video in {hit.video for hits in all_hits for hit in hits}}
-        for row, hits in enumerate(all_hits, first):
-            numbers = [number for hit in hits if (number := number_of[hit.video]) is not None]
+        queries = scenes[first : first + _SCENES_AT_ONCE]
+        work = costs.Work(len(queries), _TOP, 1.0, feature.dim, is_long_lived=True)
+        effort = costs.chosen_effort(manifest, "picture", work, is_loaded=True)
+        searcher, results = searcher.best_despite_compaction(queries, Rule(manifest.pool), _TOP, effort)
+        for row, matches in enumerate(results, first):
+            numbers = feature.numbers_of_ids(matches.video_digests[np.argsort(-matches.scores)[:_TOP]])
             found[row, : len(numbers)] = numbers
     return found

@@ -14,7 +14,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
 
 if TYPE_CHECKING:
-    from framebank.index.ann.files import Manifest
+    from framebank.index.ann.manifest import Manifest
     from framebank.index.ann.searcher import BaseSearcher
 
 Item = TypeVar("Item")

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from framebank.errors import FramebankError
+from framebank.index.ann.manifest import Manifest, Unusable
 from framebank.index.search.cluster import Item, Result
 from framebank.jobs.runners import hardware
 from framebank.jobs.runners.private_ray import connected
@@ -13,7 +14,6 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
 
 if TYPE_CHECKING:
-    from framebank.index.ann.files import Manifest
     from framebank.index.ann.searcher import BaseSearcher
     from framebank.jobs.spread.shares import Shares
 
@@ -29,9 +29,8 @@ class RayCluster:
     def cores(self) -> int:
         return max(1, int(self._ray.cluster_resources().get("CPU", 0)))
 
-    def open_searcher(self, folder: StorePath, manifest: "Manifest", feature: Feature) -> "BaseSearcher":
+    def open_searcher(self, folder: StorePath, manifest: Manifest, feature: Feature) -> "BaseSearcher":
         # These import FAISS, which a store without an index does not need.
-        from framebank.index.ann.files import Unusable
         from framebank.jobs.spread.searcher import SpreadSearcher
         from framebank.jobs.spread.shares import Shares
 

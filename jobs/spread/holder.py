@@ -1,13 +1,15 @@
 """The Ray actor that holds some of an index's parts."""
 
-from dataclasses import replace
 from typing import Any
 
 import faiss
+import numpy as np
+import torch
 
-from framebank.index.ann.files import Contents, Manifest
+from framebank.index.ann.manifest import Manifest
 from framebank.index.ann.searcher import Index, Searcher
-from framebank.index.scoring.hits import Hit
+from framebank.index.scoring.exact import Scanners
+from framebank.index.scoring.hits import Matches
 from framebank.jobs.spread.snapshot import Snapshot
 from framebank.pipeline.store.paths import StorePath
 
@@ -19,27 +21,26 @@ class PartHolder:
     """
 
     def __init__(self, folder: StorePath, manifest: Manifest, cores: int) -> None:
-        self._folder, self._manifest = folder, manifest
+        self._folder, self._manifest, self._scanners = folder, manifest, Scanners(is_long_lived=True)
         self._searcher: Searcher | None = None
         # Ray gives one thread to an actor that reserves no cores.
         faiss.omp_set_num_threads(cores)
+        torch.set_num_threads(cores)
 
-    def holdings(self, snapshot: Snapshot | None) -> tuple[Contents, int]:
-        """Return the parts' videos, without their units, and the number of their vectors."""
-        index = self._searcher_of(snapshot).index
-        videos = replace(Contents.empty(), origins=index.contents.origins, generations=index.contents.generations)
-        return videos, index.vectors
+    def versions(self, snapshot: Snapshot | None) -> np.ndarray:
+        """Return the versions of the parts' videos."""
+        return self._searcher_of(snapshot).index.versions
 
-    def hits(self, snapshot: Snapshot | None, *arguments: Any) -> tuple[list[list[Hit]], int]:
-        """Return what `Searcher.indexed_hits` does, and the number of videos that it covers."""
-        searcher = self._searcher_of(snapshot)
-        return searcher.indexed_hits(*arguments), len(searcher.indexed)
+    def best(self, snapshot: Snapshot | None, *arguments: Any) -> tuple[list[Matches], int]:
+        """Return what `Searcher.best` does, and the number of videos that it covers."""
+        self._searcher, found = self._searcher_of(snapshot).best_despite_compaction(*arguments)
+        return found, len(self._searcher.indexed)
 
     def _searcher_of(self, snapshot: Snapshot | None) -> Searcher:
         """The parts are loaded here, since an error in an actor's constructor would pass for its loss."""
         if snapshot:
             feature = snapshot.opened(self._searcher.feature if self._searcher else None)
             index = self._searcher.index if self._searcher else Index(self._folder, self._manifest)
-            self._searcher = Searcher(index, feature)
+            self._searcher = Searcher(index, feature, self._scanners)
         assert self._searcher
         return self._searcher

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from framebank.errors import FramebankError
-from framebank.index.ann.files import Manifest, part_bytes
+from framebank.index.ann.manifest import Manifest, part_bytes
 from framebank.jobs.spread.holder import PartHolder
 from framebank.jobs.spread.placement import Node, PartsUnavailable, placed
 from framebank.jobs.spread.snapshot import Snapshot

@@ -9,6 +9,7 @@ import framebank
 from framebank.index.ann import devices, recipe
 from framebank.index.ann.devices import PlacedIndex, Visit
 from framebank.index.search.library import Library
+from tests.indexes import use_the_index
 from tests.stores import fill, scenes
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -44,9 +45,14 @@ def gpus(monkeypatch):
 
 def random_index(count, dim, lists):
     vectors = np.random.default_rng(0).standard_normal((count, dim), np.float32)
-    index = recipe.trained(recipe.IndexRecipe(dim, lists, "SQ4"), vectors[:40_000])
-    recipe.add(index, vectors, np.arange(count))
-    return index, vectors
+    return index_of(vectors, lists), vectors
+
+
+def index_of(vectors, lists):
+    every_direction = np.eye(vectors.shape[1], dtype=np.float32)
+    index = recipe.trained(recipe.IndexRecipe(vectors.shape[1], lists, "SQ4"), vectors[:40_000], every_direction)
+    recipe.add(index, recipe.Sorter(index, every_direction)(vectors))
+    return index
 
 
 def visiting(index, queries, lists):
@@ -104,8 +110,7 @@ def test_each_part_is_copied_once_unless_padding_would_swell_it(gpus):
 
 
 def test_the_bytes_on_a_gpu_count_its_padding():
-    index = recipe.trained(recipe.IndexRecipe(384, 1, "SQ4"), vectors := np.eye(33, 384, dtype=np.float32))
-    recipe.add(index, vectors, np.arange(33))
+    index = index_of(np.eye(33, 384, dtype=np.float32), 1)
     assert devices.cpu_and_gpu_bytes(index) == (33 * 200 + 1536, 64 * 192 + 512 + 1536)
 
 
@@ -142,10 +147,11 @@ def assert_finds_the_exact_hits(top, ids=None):
 @pytest.mark.gpu
 @needs_faiss_gpu
 def test_an_index_from_the_gpus_gives_the_top_5000_there_and_on_a_cpu(monkeypatch, caplog):
+    use_the_index(monkeypatch)
     fill("store", "words", videos := scenes(20_000, 12), rows_per_shot=1)
     monkeypatch.setattr(devices, "MAX_GPU_OVERHEAD", 10)  # these codes are short
     assert "SQ4" in framebank.build_index("store")["type"]
-    assert Library("store").feature_space(None).searcher().index.parts[0].on_gpu is not None
+    assert Library("store").feature_space(None).searcher().index.parts[0].placed.on_gpu is not None
     assert_finds_the_exact_hits(5000)
     assert_finds_the_exact_hits(100, list(videos)[::2])
     assert "FAISS failed" not in caplog.text

@@ -7,11 +7,12 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.index.ann import building, probing, recipe, searcher
+from framebank.index.ann import building, recipe
+from framebank.index.scoring.exact import Scanner, Scanners
 from framebank.index.scoring.selection import Selection
 from framebank.index.search.library import Library
-from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.store import Store
+from tests.indexes import use_the_index
 from tests.stores import fill, scenes
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -23,16 +24,15 @@ TEXTS = [f"a man {number} running" for number in range(8)]
 def small_sizes(monkeypatch):
     monkeypatch.setattr(recipe, "_FLAT_UP_TO", 2000)
     monkeypatch.setattr(building, "_PROBES", 120)
-    monkeypatch.setattr(building, "_MEASURED", 10)
-    monkeypatch.setattr(probing, "_FEW_UNITS", 30)
+    monkeypatch.setattr(building, "_MEASURED", 40)
+    use_the_index(monkeypatch)
 
 
-def assert_agrees(library, ids, may_read_videos=False, top=50, texts=TEXTS):
+def assert_agrees(library, ids, may_be_exact=False, top=50, texts=TEXTS):
     exact, ranker = Library("store").ranker(exact=True).search(texts, top, ids), library.ranker()
-    assert library.feature_space(None).searcher()
     with pytest.MonkeyPatch.context() as patch:
-        if not may_read_videos:
-            patch.setattr(Feature, "read", lambda *_: pytest.fail("videos were read in place of asking the index"))
+        if not may_be_exact:
+            patch.setattr(Scanner, "best", lambda *_: pytest.fail("all rows were scored in place of asking the index"))
         found = ranker.search(texts, top, ids)
     recalls = []
     for hits, exact_hits in zip(found, exact, strict=True):
@@ -77,11 +77,11 @@ def test_a_filter_holds_for_videos_that_are_new_replaced_or_compacted():
     assert_agrees(library, ids)
     fill("store", "words", new := scenes(40, 12, seed=1) | scenes(100, 12, seed=2, prefix="new"), rows_per_shot=2)
     library.refresh()
-    assert_agrees(library, ids, may_read_videos=True)
+    assert_agrees(library, ids, may_be_exact=True)
     ids |= {*list(new)[::2], *(f"shot{video}_1" for video in list(new)[1::2])}
-    assert_agrees(library, ids, may_read_videos=True, top=2000)
+    assert_agrees(library, ids, may_be_exact=True, top=2000)
     framebank.compact("store")
-    assert_agrees(library, ids - {"v0000"}, may_read_videos=True)
+    assert_agrees(library, ids - {"v0000"}, may_be_exact=True)
 
 
 def test_an_id_that_is_not_stored_is_refused():
@@ -93,31 +93,10 @@ def test_an_id_that_is_not_stored_is_refused():
             framebank.search(TEXTS[0], "store", ids=[*list(videos)[2:], absent])
 
 
-def test_one_search_of_a_few_videos_does_not_load_the_index(monkeypatch):
-    fill("store", "words", scenes(700, 1))
-    framebank.build_index("store")
-    monkeypatch.setattr(searcher, "Index", None)
-    assert [hit.id for hit in framebank.search(TEXTS[0], "store", ids=["v0007"])] == ["v0007"]
-
-
 def test_a_selection_means_the_same_in_a_later_snapshot():
     fill("store", "words", {"b": np.ones((4, 64)), "c": np.ones((2, 64))}, rows_per_shot=2)
     selection = pickle.loads(pickle.dumps(Selection.of(Store("store").features[0], {"shotb_2", "c"})))
     assert selection.share == 4 / 6
     fill("store", "words", scenes(20, 4), rows_per_shot=2)
-    feature = Store("store").features[0]
-    videos = np.array([feature.number_of(video) for video in ("b", "b", "c", "v0000")])
-    assert selection.holds(feature, videos, np.array([0, 2, 0, 0])).tolist() == [False, True, True, False]
-    assert {shot for block in selection.blocks(feature, np.arange(22)) for shot in block.ids} == {"shotb_2", "shotc_1"}
-
-
-def test_locate_reads_only_some_of_the_videos_that_a_filter_keeps(monkeypatch):
-    fill("store", "words", videos := scenes(1500, 6))
-    ids = list(videos)[::2]
-    expected = framebank.locate(TEXTS[0], "store", ids=ids)
-    framebank.build_index("store")
-    counts, read = [], Feature.read
-    monkeypatch.setattr(Feature, "read", lambda feature, numbers: counts.append(len(numbers)) or read(feature, numbers))
-    hits = framebank.locate(TEXTS[0], "store", ids=ids)
-    assert [hit[1:] for hit in hits] == [hit[1:] for hit in expected]
-    assert sum(counts) < len(ids) / 2
+    scanner = Scanners().of(Store("store").features[0], 64, None)
+    assert sorted(scanner.table.shots_of(scanner.units(selection))) == ["shotb_2", "shotc_1"]

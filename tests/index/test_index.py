@@ -10,6 +10,7 @@ from framebank.errors import FramebankError
 from framebank.index.ann import building, recipe
 from framebank.index.search.library import Library
 from framebank.index.search.spaces import Like
+from tests.indexes import use_the_index
 from tests.stores import fill, scenes
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -21,7 +22,8 @@ TEXTS = [f"a man {number} running" for number in range(12)]
 def small_sizes(monkeypatch):
     monkeypatch.setattr(recipe, "_FLAT_UP_TO", 2000)
     monkeypatch.setattr(building, "_PROBES", 120)
-    monkeypatch.setattr(building, "_MEASURED", 20)
+    monkeypatch.setattr(building, "_MEASURED", 60)
+    use_the_index(monkeypatch)
 
 
 def index_and_exact_hits(queries=TEXTS, top=100):

@@ -1,6 +1,7 @@
 """An index's parts on disk: mapped, added to, and replaced."""
 
-import json
+import functools
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -10,14 +11,16 @@ import numpy as np
 import pytest
 
 import framebank
-from framebank.index.ann import building, files, mapped_lists, recipe
-from framebank.index.ann.files import Unusable, check_index, read_index, vector_count, write_folder
-from framebank.pipeline.store.entries import digest
+from framebank.index.ann import building, mapped_lists, recipe
+from framebank.index.ann.files import read_index, write_folder
+from framebank.index.ann.manifest import Unusable, part_bytes
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import store_path
+from tests.indexes import use_the_index
 from tests.stores import fill, scenes
 
 VECTORS = np.random.default_rng(0).normal(size=(3000, 32)).astype(np.float32)
+EVERY_DIRECTION = np.eye(32, dtype=np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -28,15 +31,31 @@ def small_sizes(here, monkeypatch):
     monkeypatch.setattr(building, "_MEASURED", 10)
 
 
+@functools.cache
+def empty_index():
+    return recipe.trained(recipe.IndexRecipe(32, 16, "PQ32x4fs"), VECTORS[:700], EVERY_DIRECTION)
+
+
 def index_of(vectors):
-    index = faiss.index_factory(32, "IVF16,PQ32x4fs", faiss.METRIC_INNER_PRODUCT)
-    index.train(VECTORS[:700])
-    index.add_with_ids(vectors, 7 * np.arange(len(vectors)))
+    """FAISS sorts, encodes and packs these itself."""
+    index = faiss.clone_index(empty_index())
+    index.quantizer.metric_type = faiss.METRIC_L2
+    index.add(vectors)
+    index.quantizer.metric_type = faiss.METRIC_INNER_PRODUCT
     return index
 
 
-def written(index, place="index"):
-    return store_path(place) / write_folder(store_path(place), "part", index, {})
+def written(vectors, place="index", earlier=None):
+    index = empty_index()
+    _, lists, residuals = recipe.Sorter(index, EVERY_DIRECTION)(vectors)
+    data = mapped_lists.laid_out(index, earlier and read_index(earlier)[1], lists, recipe.codes_of(index, residuals))
+    return store_path(place) / write_folder(store_path(place), "part", index, {}, data)
+
+
+def mapped(part):
+    index, file = read_index(part)
+    file.map_into(index)
+    return index
 
 
 def results(index):
@@ -44,26 +63,16 @@ def results(index):
 
 
 @pytest.mark.parametrize("count", [5, 3000])
-def test_a_mapped_part_answers_as_the_index_did_even_once_it_is_deleted(count):
-    expected = results(index := index_of(VECTORS[:count]))
-    mapped = read_index(part := written(index))
-    assert mapped.ntotal == vector_count(part) == count
+def test_a_mapped_part_answers_as_faiss_does_even_once_it_is_deleted(count):
+    index = mapped(part := written(VECTORS[:count]))
+    assert index.ntotal == count
     shutil.rmtree(part)
-    assert results(mapped) == expected
+    assert results(index) == results(index_of(VECTORS[:count]))
 
 
-def test_a_part_can_be_read_into_memory_and_added_to():
-    index = read_index(written(index_of(VECTORS[:1000])), in_memory=True)
-    index.add_with_ids(VECTORS[1000:], 7 * np.arange(1000, 3000))
-    assert results(index) == results(index_of(VECTORS))
-
-
-def test_a_part_of_the_first_release_opens():
-    index, part = index_of(VECTORS), store_path("part")
-    data = faiss.serialize_index(index).data
-    part.publish_folder({"index.faiss": data, "checksums.json": json.dumps({"index.faiss": digest(data)}).encode()})
-    check_index(part)
-    assert (results(read_index(part)), vector_count(part)) == (results(index), 3000)
+def test_a_part_can_be_added_to():
+    part = written(VECTORS[1001:], earlier=written(VECTORS[3:1001], earlier=written(VECTORS[:3])))
+    assert results(mapped(part)) == results(index_of(VECTORS))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -71,52 +80,63 @@ def test_a_mapped_part_takes_no_memory_of_its_own():
     def own_mib():
         return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
 
-    index = index_of(VECTORS)
-    for number in range(index.nlist):
-        index.invlists.resize(number, 200_000)
-    part, before = written(index), own_mib()
-    assert files.part_bytes(part) > 64 << 20
-    parts = [read_index(part) for _ in range(3)]
-    for mapped in parts:
-        results(mapped)
+    index, lists = empty_index(), np.arange(3_000_000) % 16
+    data = mapped_lists.laid_out(index, None, lists, np.zeros((len(lists), 16), np.uint8))
+    part, before = store_path("index") / write_folder(store_path("index"), "part", index, {}, data), own_mib()
+    assert part_bytes(part) > 64 << 20
+    for index in [mapped(part) for _ in range(3)]:
+        results(index)
     assert own_mib() - before < 16
 
 
 def test_damaged_lists_are_refused():
-    lists = written(index_of(VECTORS)) / "lists.bin"
+    lists = written(VECTORS) / "lists.bin"
     for damaged in (lists.read_bytes()[:-8], lists.read_bytes()[::-1]):
         lists.write_bytes(damaged)
-        for read in (read_index, check_index):
-            with pytest.raises(Unusable, match="checksum"):
-                read(lists.parent)
+        with pytest.raises(Unusable, match="checksum"):
+            read_index(lists.parent)
+
+
+def test_lists_that_are_cut_short_under_an_open_store_are_passed_over(here, monkeypatch, caplog):
+    use_the_index(monkeypatch)
+    fill("store", "words", scenes(600, 8))
+    framebank.build_index("store")
+    store = framebank.open("store")
+    store.search("a cat")
+    os.truncate(next(here.glob("store/derived/indexes/*/part-*/lists.bin")), 10)
+    assert store.search("a cat") == store.search("a cat") == store.search("a cat", exact=True)
+    assert caplog.text.count("Searching without it") == 1
+
+
+def test_an_index_of_another_version_is_passed_over_with_one_message(here, monkeypatch, caplog):
+    use_the_index(monkeypatch)
+    fill("store", "words", scenes(50, 4))
+    framebank.build_index("store")
+    next(here.glob("store/derived/indexes/*/index.json")).write_text('{"version": 1}')
+    store = framebank.open("store")
+    assert store.search("a cat") == store.search("a cat") == store.search("a cat", exact=True)
+    assert caplog.text.count("another version of framebank built it); `framebank index` makes it anew") == 1
+    assert framebank.build_index("store")["rebuilt"]
 
 
 def test_a_part_in_a_bucket_is_mapped_from_the_cache_and_a_damaged_copy_is_fetched_again(s3):
-    expected = results(index := index_of(VECTORS))
-    assert results(read_index(part := written(index, f"{s3}/index"))) == expected
+    expected = results(index_of(VECTORS))
+    assert results(mapped(part := written(VECTORS, f"{s3}/index"))) == expected
     (copy,) = Path("cache/framebank/stores").iterdir()
     copy.write_bytes(b"damaged")
-    assert results(read_index(part)) == expected
+    assert results(mapped(part)) == expected
 
 
-def test_a_build_samples_once_and_an_addition_loads_only_the_part_that_it_extends(monkeypatch):
-    def counted(owner, name):
-        calls, function = [], getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(1) or function(*given, **named))
-        return calls
-
+def test_an_addition_reads_only_the_new_videos_and_rewrites_only_the_last_part(here, monkeypatch):
     monkeypatch.setattr(building, "PART_ROWS", 1500)
     fill("store", "words", scenes(600, 8))
-    passes = counted(Feature, "blocks_of")
-    with monkeypatch.context() as patch:
-        patch.setattr(building, "_measured_efforts", lambda *_: {})
-        first = framebank.build_index("store")
-    assert (len(passes), first["parts"]) == (1, 2)
-
+    first = framebank.build_index("store")
     fill("store", "words", scenes(10, 1, prefix="new"))
-    loaded, mapped = counted(mapped_lists, "read_into"), counted(mapped_lists, "map_into")
-    assert framebank.build_index("store")["vectors"] == first["vectors"] + 10
-    assert (len(loaded), len(mapped)) == (1, 0)
+    counts, read = [], Feature.read
+    monkeypatch.setattr(Feature, "read", lambda feature, numbers: counts.append(len(numbers)) or read(feature, numbers))
+    second = framebank.build_index("store")
+    assert (second["vectors"], second["parts"], sum(counts)) == (first["vectors"] + 10, 2, 10)
+    assert len(list(here.glob("store/derived/indexes/*/part-*"))) == 3
 
 
 def test_a_replaced_index_stays_until_the_next_build(here):

@@ -18,6 +18,7 @@ from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
 from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
+from tests.indexes import use_the_index
 from tests.rule import cosines_of, row_penalties, scored
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -158,6 +159,7 @@ def check_moments(world, store, model, text):
 def test_every_way_of_searching_follows_the_rule(bank, seed, has_shots, steps, ways):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(building, "_PROBES", 40)
+        use_the_index(patch, finds_all=True)
         if "no kernel" in ways:
             patch.setattr(products, "kernel", None)
         if "no mapping" in ways:

@@ -16,6 +16,7 @@ from framebank.jobs.spread.library import opened_library
 from framebank.jobs.spread.placement import Node, PartsUnavailable, placed
 from tests.buckets import upload
 from tests.heads.world import captioned
+from tests.indexes import use_the_index
 from tests.jobs.fake_ray import FakeRay
 from tests.stores import fill, scenes
 
@@ -34,6 +35,7 @@ def ray(monkeypatch):
     monkeypatch.setattr(building, "_PROBES", 40)
     monkeypatch.setattr(building, "_MEASURED", 5)
     monkeypatch.setattr(recipe, "_FLAT_UP_TO", 1000)
+    use_the_index(monkeypatch, finds_all=True)
     return ray
 
 
