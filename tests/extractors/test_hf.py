@@ -178,7 +178,7 @@ def test_a_store_keeps_its_commit_when_the_publisher_moves_on(here, monkeypatch)
 @pytest.fixture
 def no_bank(monkeypatch):
     """The bank's sentences would take longer to encode than all the rest, and `pool="mean"` needs none."""
-    monkeypatch.setattr("framebank.jobs.extraction.store_bank", lambda *_: None)
+    monkeypatch.setattr("framebank.jobs.extraction._prepare_text_search", lambda *_, **__: None)
 
 
 def from_transformers(model):
