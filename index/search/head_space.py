@@ -18,7 +18,7 @@ from framebank.index.search.head_rows import RULE, head_bank, head_blocks, head_
 from framebank.index.search.spaces import Embedded, FeatureSpace, Host, Like, Query, Space
 from framebank.pipeline.encoders import default_device
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.compaction import compact, tidy
+from framebank.pipeline.store.compaction import SHARD_BYTES, compact, tidy
 from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest, next_generation
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.leftovers import head_hints
@@ -144,8 +144,15 @@ class HeadSpace(Space):
         if len(stale):
             log.info("%s: embedding %s videos", self.name, f"{len(stale):,}")
             features = [source.feature for source in self._sources]
+            # Shards are written at a size that `tidy` leaves alone.
+            entries, size_bytes = [], 0
             for columns, block in head_blocks(self._head, features, source_numbers[:, stale]):
-                write_shard(feature.folder, feature.spec, _entries(block, versions[stale[columns]], generation), run)
+                entries += _entries(block, versions[stale[columns]], generation)
+                if (size_bytes := size_bytes + block.rows.features.nbytes) >= SHARD_BYTES // 2:
+                    write_shard(feature.folder, feature.spec, entries, run)
+                    entries, size_bytes = [], 0
+            if entries:
+                write_shard(feature.folder, feature.spec, entries, run)
         outdated_count = len(gone) + (embedded_numbers[stale] >= 0).sum()
         if outdated_count > len(feature) / 4:
             compact(self._derived.path)
