@@ -1,5 +1,7 @@
 """The command line. Each command is a thin call of a function of the package."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -39,6 +41,10 @@ def main() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # A scheduler's notice ends a job as Ctrl-C does: finished work is committed first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Collecting garbage among torch's objects, as it is imported and at exit, takes a fifth of a single query's time.
+    atexit.register(gc.freeze)
+    if sys.argv[1:2] in (["search"], ["locate"], ["embed"]):
+        gc.set_threshold(200_000)
     try:
         app(prog_name="framebank")
     except FramebankError as error:

@@ -46,7 +46,8 @@ class Rule(NamedTuple):
 
     def windows(self, table: WindowTable) -> WindowTable:
         """Return the table whose windows this rule scores."""
-        return table.by_unit if self.pool == "mean" else table.by_row if self.pool == "row" else table
+        view = {"mean": "by_unit", "row": "by_row", "peak": "by_peak"}.get(self.pool)
+        return getattr(table, view) if view else table
 
 
 class Scope:

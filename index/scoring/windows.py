@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from framebank.index.scoring.runs import Runs
 from framebank.pipeline.store.blocks import runs
 
 CELL_SECONDS = 16
@@ -122,6 +123,12 @@ class WindowTable:
         offsets = runs(np.zeros_like(self.unit_rows), self.unit_rows)
         windows = {"window_offsets": offsets, "window_rows": ones, "window_scales": ones.astype(np.float32)}
         return dataclasses.replace(self, unit_windows=self.unit_rows, window_penalties=self.row_penalties, **windows)
+
+    @cached_property
+    def by_peak(self) -> "WindowTable":
+        """The same table for scoring by best rows alone, where a window's penalty is just the mean of its rows'."""
+        sums = Runs(self.window_firsts, self.window_rows).sums(self.row_penalties[:, None])[:, 0]
+        return dataclasses.replace(self, window_penalties=sums / self.window_rows.astype(np.float32))
 
     def shots_of(self, units: np.ndarray) -> np.ndarray:
         """Return the units' shot ids, or a None for each where there are no shots."""
