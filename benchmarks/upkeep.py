@@ -22,7 +22,7 @@ _WRITE = """
 import os, sys
 import numpy as np
 from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.shard import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 

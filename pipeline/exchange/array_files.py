@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from framebank.pipeline.exchange.array_names import feature_names, is_known_part
 from framebank.pipeline.exchange.bundles import Members, bundles
 from framebank.pipeline.exchange.description import TIMES, Description
 from framebank.pipeline.exchange.id_tables import IdTables
-from framebank.pipeline.exchange.items import ExportItem, ItemArrays, failing_item
+from framebank.pipeline.exchange.items import ItemArrays, Items, failing_item, one_item
 from framebank.pipeline.exchange.named_arrays import ArrayReader, Arrays
 from framebank.pipeline.exchange.npz import mapped_array, packed_arrays
 from framebank.pipeline.formats.tables import read_lines
@@ -40,18 +41,18 @@ def read_times(folder: Path) -> dict[str, dict[str, Any]]:
     return {str(record.pop("id")): record for record in lines} if (folder / TIMES).is_file() else {}
 
 
-def exported_items(folder: Path, description: Description) -> Iterator[ExportItem]:
+def exported_items(folder: Path, description: Description) -> Iterator[Items]:
     """Yield an item for each file of an export that framebank wrote."""
     times, items = read_times(folder), []
     has_shots = description.get("spec", {}).get("shots", False)
     for item_id, files in _files_by_id(folder, _array_names(folder, description), description).items():
         item_times = times.get(item_id, {})
         video = _video_in(files[0]) if has_shots and not item_times else item_times.get("video", item_id)
-        items.append(ExportItem(item_id, video, files[0], functools.partial(_exported_arrays, files, item_times)))
-    yield from sorted(items, key=lambda item: item.video)
+        items.append(one_item(item_id, video, files[0], functools.partial(_exported_arrays, files, item_times)))
+    yield from sorted(items, key=lambda item: item.videos)
 
 
-def foreign_items(path: Path, has_rate: bool) -> Iterator[ExportItem]:
+def foreign_items(path: Path, has_rate: bool) -> Iterator[Items]:
     """Yield the items in a folder that another program wrote, or in one file and those that accompany it."""
     folder, reader, times = path if path.is_dir() else path.parent, ArrayReader(path, has_rate), read_times(path)
     files = _files_by_id(folder, _array_names(folder, {}) if path.is_dir() else _neighbours(path), {})
@@ -88,8 +89,10 @@ def foreign_items(path: Path, has_rate: bool) -> Iterator[ExportItem]:
         if problem or len(sources) > 1:
             yield failing_item(name, sources[0], ValueError(problem) if problem else _same_id(sources))
             continue
-        for item in reader.items(name, sources[0], functools.partial(find, name, members, sources[0])):
-            yield item._replace(video=str(times.get(item.id, {}).get("video", item.video)))
+        for items in reader.items(name, sources[0], functools.partial(find, name, members, sources[0])):
+            pairs = zip(items.ids, items.videos, strict=True)
+            videos = (str(times.get(item_id, {}).get("video", video)) for item_id, video in pairs)
+            yield replace(items, videos=list(videos)) if times else items
 
 
 def _files_by_id(folder: Path, names: list[str], description: Description) -> dict[str, list[Path]]:

@@ -1,5 +1,6 @@
 """Metadata in Parquet exports: a text column for each, after the export's own."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -8,21 +9,26 @@ from pathlib import Path
 import numpy as np
 
 from framebank.pipeline.exchange.description import Description
-from framebank.pipeline.exchange.readers import ExportItem
+from framebank.pipeline.exchange.items import Items, items_among
 from framebank.pipeline.exchange.senders import SentVideos, described_videos
 from framebank.pipeline.formats.cells import cell_text
-from framebank.pipeline.formats.conditions import Where, parse_where
-from framebank.pipeline.steps.journal import Journal
-from framebank.pipeline.store.corrections import Columns, Line, newest_cells
-from framebank.pipeline.store.entries import Identity
+from framebank.pipeline.formats.conditions import Row, Where, parse_where
+from framebank.pipeline.store.corrections import ExportedLines
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.labelling import column_updates
+from framebank.pipeline.store.labelling import exported_column_updates
 from framebank.pipeline.store.metadata import VIDEOS_AT_ONCE, Metadata, headings_beside
 from framebank.pipeline.store.remarks import Remarks
-from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.sequences import run_bounds, taken
+from framebank.pipeline.store.shard_writing import in_shards, write_shard
+from framebank.pipeline.store.spec import COLUMNS
+from framebank.pipeline.store.store import Label, Store
 from framebank.pipeline.store.videos import digests_of
 
 PARQUET_COLUMNS = ("id", "video", "start", "end", "features")
+# A search reads the columns of a whole shard for one hit, so these shards are small.
+_SHARD_BYTES = 16 << 20
+
+_Cells = dict[str, list[str | None]]
 
 
 def described_videos_and_columns(
@@ -36,13 +42,12 @@ def described_videos_and_columns(
     videos = feature.ids if wanted is None else sorted(set(feature.videos_of(wanted).values()))
     names, cleared, as_of = dict[str, None](), defaultdict(list), np.zeros(len(videos), np.int64)
     for first in range(0, len(videos) if format == "parquet" and metadata else 0, VIDEOS_AT_ONCE):
-        groups = metadata.entries_of_ids(videos[first : first + VIDEOS_AT_ONCE])
-        for position, histories in enumerate(metadata.histories(groups), start=first):
-            cells = newest_cells(histories)
-            names |= dict.fromkeys(cells)
-            as_of[position] = max((cell.generation for cell in cells.values()), default=0)
-            for name in (name for name, cell in cells.items() if not cell.text):
-                cleared[name].append(videos[position])
+        span = slice(first, first + VIDEOS_AT_ONCE)
+        all_cells, as_of[span] = metadata.dated(videos[span])
+        names |= dict.fromkeys(itertools.chain.from_iterable(all_cells))
+        for video, cells in zip(videos[span], all_cells, strict=True):
+            for name in () if all(cells.values()) else (name for name, text in cells.items() if not text):
+                cleared[name].append(video)
     description = described_videos(feature, feature.numbers_of_ids(digests_of(videos)), as_of, format)
     if names:
         description["columns"] = dict(zip(headings_beside(PARQUET_COLUMNS, names), names, strict=True))
@@ -53,52 +58,74 @@ def import_columns(
     path: Path,
     description: Description,
     store: Store,
-    identity_of: Callable[[str], Identity | None],
+    origins_of: Callable[[list[str]], np.ndarray],
+    sent: SentVideos,
     *,
     table: str,
     run: str,
     remarks: Remarks,
     overrules: bool,
 ) -> None:
-    """Store the metadata in a Parquet export that the user has at `table`, for the ids that have an identity."""
+    """Store the metadata in a Parquet export that the user has at `table`, for the ids that have an origin."""
     if not description.get("columns"):
         return
-    journal, sent, now = Journal(store, [], run, commit_seconds=0), SentVideos(description), store.new_generation()
+    now = store.new_generation()
 
-    def line_of(video: str, origin: int, cells: Columns) -> Line:
+    def lines_of(videos: list[str], cells: _Cells) -> ExportedLines:
+        origins = origins_of(videos)
+        has_cells = np.any([[text is not None for text in column] for column in cells.values()], 0)
+        if len(kept := np.flatnonzero(has_cells & (origins >= 0))) < len(videos):
+            videos, cells = taken(videos, kept), {name: taken(column, kept) for name, column in cells.items()}
+        records = sent.of(digests_of(videos))
+        as_of = records["columns_as_of"]
         # A sender's exports are one table, whatever they are called.
-        name = f"{sent[video].origin:x}" if sent[video].columns_as_of else table
-        return Line(video, origin, cells, name, sent[video].columns_as_of or now, is_exported=True)
+        tables = [
+            f"{origin:x}" if at else table
+            for origin, at in zip(records["origin"].tolist(), as_of.tolist(), strict=True)
+        ]
+        return ExportedLines(videos, origins[kept], cells, tables, np.where(as_of, as_of, now))
 
-    lines = (
-        [line_of(video, identity.origin, cells)]
-        for video, cells in _read_columns(path, description)
-        if cells and (identity := identity_of(video))
-    )
-    for entry in column_updates(store, lines, remarks, overrules):
-        journal.add_metadata(entry)
-    journal.commit()
+    batches = itertools.starmap(lines_of, _read_columns(path, description))
+    folder = functools.cache(lambda: store.claim(Label(COLUMNS)).folder)
+    for entries in in_shards(exported_column_updates(store, batches, remarks, overrules), _SHARD_BYTES):
+        write_shard(folder(), COLUMNS, entries, run)
 
 
 def passing_items(
-    items: Iterator[ExportItem], where: Where, path: Path, description: Description, store: Store
-) -> Iterator[ExportItem]:
+    items: Iterator[Items], where: Where, path: Path, description: Description, store: Store
+) -> Iterator[Items]:
     """Keep the items whose video passes `where`, by the export's columns if it has any, or else by the store's."""
     tests, names = parse_where(where), description.get("columns")
-    columns = dict(_read_columns(path, description) if names else Metadata(store))
-    passes = tests.bind(columns.items(), path if names else store.path, lambda: names.values() if names else ())
-    return (item for item in items if passes(columns.get(item.video, {})))
+    rows = _rows(_read_columns(path, description)) if names else Metadata(store)
+    bound = tests.bind(rows, path if names else store.path, lambda: names.values() if names else ())
+    passes = bound.by_name()
+    return items_among(items, lambda _, video: passes(video))
 
 
-def _read_columns(path: Path, description: Description) -> Iterator[tuple[str, Columns]]:
-    """Yield each video's id and cells. A cleared cell is empty, and one that was never set is left out."""
+def _rows(batches: Iterator[tuple[list[str], _Cells]]) -> Iterator[Row]:
+    for videos, cells in batches:
+        for video, *texts in zip(videos, *cells.values(), strict=True):
+            yield video, {name: text for name, text in zip(cells, texts, strict=True) if text is not None}
+
+
+def _read_columns(path: Path, description: Description) -> Iterator[tuple[list[str], _Cells]]:
+    """Yield ids of videos, and their cells. A cleared cell is empty, and one that was never set is None."""
     import pyarrow.parquet
 
     names: dict[str, str] = description["columns"]
     cleared = {name: set(videos) for name, videos in description.get("cleared", {}).items()}
+    last_video = None
     with path.open("rb") as stream:
-        batches = pyarrow.parquet.ParquetFile(stream).iter_batches(4096, columns=["video", *names])
-        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-        for video, (row, *_) in itertools.groupby(rows, lambda row: row["video"]):
-            cells = {name: cell_text(row.get(heading)) for heading, name in names.items()}
-            yield video, {name: text for name, text in cells.items() if text or video in cleared.get(name, ())}
+        file = pyarrow.parquet.ParquetFile(stream)
+        for batch in file.iter_batches(VIDEOS_AT_ONCE, columns=["video", *names], use_threads=False):
+            videos = batch["video"].to_pylist()
+            firsts = run_bounds(videos)[int(videos[0] == last_video) : -1]
+            videos, last_video, cells = [str(video) for video in taken(videos, firsts)], videos[-1], _Cells()
+            for heading, name in names.items():
+                values = batch[heading].to_pylist() if heading in batch.schema.names else [None] * len(batch)
+                texts, own = map(cell_text, taken(values, firsts)), cleared.get(name, ())
+                cells[name] = [
+                    text if text or video in own else None for video, text in zip(videos, texts, strict=True)
+                ]
+            if videos:
+                yield videos, cells

@@ -6,14 +6,13 @@ It names no path. A store that takes the rows in knows each file by its content,
 import base64
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.sources.shots import AUTO
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.entries import ENTRY, Entry, FileState
+from framebank.pipeline.store.entries import ENTRY
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.store import read_label
 from framebank.pipeline.store.videos import digests_of
@@ -26,7 +25,7 @@ MAX_VIDEOS_IN_PARQUET = 500_000
 
 def described_files(feature: Feature, wanted: set[str] | None, format: str) -> Description:
     """Return the part of a description that `Fingerprints` reads. It is empty unless whole videos are exported."""
-    numbers = np.arange(len(feature)) if wanted is None else _numbers_of(feature, wanted)
+    numbers = np.arange(len(feature)) if wanted is None else feature.numbers_of_ids(digests_of(wanted))
     if feature.spec.imported or (numbers < 0).any() or (format == "parquet" and len(numbers) > MAX_VIDEOS_IN_PARQUET):
         return {}
     records = np.zeros(len(numbers), _RECORD)
@@ -64,21 +63,11 @@ class Fingerprints:
 
     def has_all(self, ids: Iterable[str]) -> bool:
         """Tell whether each of these ids is a whole video's."""
-        return bool((self._positions(ids) >= 0).all())
+        return bool((positions_in(self._id_digests, digests_of(ids)) >= 0).all())
 
-    def with_file(self, entry: Entry) -> Entry:
-        """Return the entry with what is known of its video's file."""
-        (position,) = self._positions([entry.identity.id])
-        if position < 0:
-            raise ValueError(f"its description does not have the video {entry.identity.id!r}")
-        _, size, fingerprint, sampled, clip_start, clip_end, duration, shots_digest = self._records[position].item()
-        state = FileState(size, fingerprint=fingerprint, sampled=bool(sampled))
-        return replace(entry, state=state, clip=(clip_start, clip_end), duration=duration, shots_digest=shots_digest)
-
-    def _positions(self, ids: Iterable[str]) -> np.ndarray:
-        return positions_in(self._id_digests, digests_of(ids))
-
-
-def _numbers_of(feature: Feature, ids: set[str]) -> np.ndarray:
-    """Return each video's number, and -1 for any other id."""
-    return np.array([-1 if (number := feature.number_of(name)) is None else number for name in ids], int)
+    def fill(self, records: np.ndarray, videos: list[str]) -> None:
+        """Put into the videos' records of `ENTRY` what is known of their files."""
+        positions = positions_in(self._id_digests, records["id_digest"])
+        if positions.min() < 0:
+            raise ValueError(f"its description does not have the video {videos[positions.argmin()]!r}")
+        records[list(_FIELDS)] = self._records[positions]

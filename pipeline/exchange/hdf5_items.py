@@ -1,48 +1,57 @@
 """The items in an HDF5 file, in framebank's layout or that of another program."""
 
 import functools
-import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.array_names import is_known_part, names_companion, names_features
 from framebank.pipeline.exchange.bundles import Members, bundles
 from framebank.pipeline.exchange.description import DESCRIPTION_KEY
-from framebank.pipeline.exchange.items import ExportItem, ItemArrays, check_size, failing_item
+from framebank.pipeline.exchange.items import ItemArrays, Items, NotTogether, check_size, failing_item, rows_at
 from framebank.pipeline.exchange.named_arrays import ArrayReader, Arrays
+from framebank.pipeline.store.blocks import runs
 
 _EXPORTED = {"ids", "videos", "offsets", "features", "start", "end"}
 
 
-def hdf5_items(path: Path, has_rate: bool) -> Iterator[ExportItem]:
+def hdf5_items(path: Path, has_rate: bool) -> Iterator[Items]:
     """Yield the items of an HDF5 file, which stays open until the last has been taken."""
     with h5py.File(path, "r", locking=False) as file:
         is_ours = DESCRIPTION_KEY in file.attrs or all(name in file for name in _EXPORTED)
         yield from _exported(path, file) if is_ours else _foreign(path, file, ArrayReader(path, has_rate))
 
 
-def _exported(path: Path, file: h5py.File) -> Iterator[ExportItem]:
-    ids, videos, offsets = (_internal_member(file, name) for name in ("ids", "videos", "offsets"))
+def _exported(path: Path, file: h5py.File) -> Iterator[Items]:
+    ids, videos = (_internal_member(file, name).asstr()[:].tolist() for name in ("ids", "videos"))
     columns = [_internal_member(file, name) for name in ("features", "start", "end")]
+    offsets, row_bytes = _internal_member(file, "offsets")[:].astype(np.int64), columns[0][:1].nbytes
+    if not len(ids) == len(videos) == len(offsets) - 1:
+        raise FramebankError(f"{path}: its ids, videos and offsets differ in their number")
+    if len(set(ids)) < len(ids):
+        for (item_id, _), uses in Counter(zip(ids, videos, strict=True)).most_common(1):
+            if uses > 1:
+                raise FramebankError(f"{path}: has the id {item_id!r} twice")
+    counts = np.diff(offsets)
 
-    def read(first: int, stop: int) -> ItemArrays:
-        check_size((stop - first) * columns[0][:1].nbytes)
-        return ItemArrays(*(column[first:stop] for column in columns))
+    def find(numbers: np.ndarray) -> ItemArrays:
+        check_size(int(counts[numbers].sum()) * row_bytes)
+        if len(numbers) == 1:
+            return ItemArrays(*(column[offsets[numbers[0]] : offsets[numbers[0] + 1]] for column in columns))
+        if counts[numbers].min() < 1:
+            raise NotTogether
+        return ItemArrays(*(rows_at(column, runs(offsets[numbers], counts[numbers])) for column in columns))
 
-    seen = set()
-    for item_id, video, span in zip(ids.asstr()[:], videos.asstr()[:], itertools.pairwise(offsets[:]), strict=True):
-        if (item_id, video) in seen:
-            raise FramebankError(f"{path}: has the id {item_id!r} twice")
-        seen.add((item_id, video))
-        yield ExportItem(item_id, video, path, functools.partial(read, *span))
+    yield from Items(ids, videos, path, find, np.arange(len(ids)), counts).in_batches(row_bytes)
 
 
-def _foreign(path: Path, file: h5py.File, reader: ArrayReader) -> Iterator[ExportItem]:
+def _foreign(path: Path, file: h5py.File, reader: ArrayReader) -> Iterator[Items]:
     """Yield a video for each group or dataset, or the items of one matrix with its ids beside it."""
     groups = [name for name in file if _is_group(file, name)]
     names = sorted(set(file).difference(groups))

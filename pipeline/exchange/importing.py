@@ -7,57 +7,35 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from framebank.errors import FramebankError, UsageError, VideoError
+from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.pipeline.exchange.buckets import downloaded
 from framebank.pipeline.exchange.columns import import_columns, passing_items
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.fingerprints import Fingerprints, imported_hints
-from framebank.pipeline.exchange.item_rows import Rate, item_rows
-from framebank.pipeline.exchange.matching import Match, Matcher
+from framebank.pipeline.exchange.intake import Imported, Intake, Origin
+from framebank.pipeline.exchange.item_rows import Rate
+from framebank.pipeline.exchange.items import items_among
+from framebank.pipeline.exchange.matching import Matcher
 from framebank.pipeline.exchange.ownership import has_rows_as_exported
-from framebank.pipeline.exchange.readers import ExportItem, read_export
+from framebank.pipeline.exchange.readers import read_export
 from framebank.pipeline.exchange.senders import SentVideos
 from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.store.bucket import BucketPath
-from framebank.pipeline.store.compaction import SHARD_BYTES, tidy
-from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest
-from framebank.pipeline.store.feature import replacement_summary, some_of
+from framebank.pipeline.store.compaction import as_of_now, tidy
+from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.listing import new_run_name
 from framebank.pipeline.store.paths import StrPath, bucket_path, require_writable
-from framebank.pipeline.store.remarks import Remarks
 from framebank.pipeline.store.settling import settle
 from framebank.pipeline.store.shard_writing import EncodedShard, encode_shard, publish_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 
 log = logging.getLogger("framebank")
-
-
-@dataclass
-class Imported:
-    """What an import stored, passed over and failed on."""
-
-    feature: str = ""
-    videos: int = 0
-    rows: int = 0
-    unchanged: int = 0
-    failures: list[str] = field(default_factory=list)
-    """Each names a file and the cause."""
-    replaced: list[str] = field(default_factory=list)
-    """The ids whose stored rows gave way to other ones."""
-    remarks: Remarks = field(default_factory=Remarks)
-
-    def summary(self) -> str:
-        """Return the counts as one line for the user."""
-        counts = f"{self.unchanged:,} already stored, {len(self.failures):,} failed"
-        replaced = replacement_summary(len(self.replaced), self.replaced)
-        return f"imported {self.videos:,} videos with {self.rows:,} rows; {counts}{replaced}{self.remarks.summary()}"
 
 
 def import_features(
@@ -85,22 +63,11 @@ def import_features(
     if isinstance(target_store.path, BucketPath):
         require_writable(target_store.path)
     with downloaded(place) if place else nullcontext(Path(os.path.abspath(path))) as source:
-        return _import(_Origin(source, str(place or source)), target_store, model, fps, offset, ids, where, restore)
-
-
-class _Origin(NamedTuple):
-    """Where an export is read, and where the user has it."""
-
-    local: Path
-    name: str
-
-    def named_in(self, text: object) -> str:
-        """Return a path or a message with the user's place instead of the local one."""
-        return str(text).replace(str(self.local), self.name)
+        return _import(Origin(source, str(place or source)), target_store, model, fps, offset, ids, where, restore)
 
 
 def _import(
-    origin: _Origin,
+    origin: Origin,
     target_store: Store,
     model: str,
     fps: float | None,
@@ -113,46 +80,47 @@ def _import(
     sampling, result, run = Sampling.from_options(fps, None, False), Imported(), new_run_name()
 
     def ids_in_export() -> Iterator[str]:
-        for item in read_export(source, has_rate=fps is not None)[1]:
-            yield item.id
-            yield item.video
+        for batch in read_export(source, has_rate=fps is not None)[1]:
+            yield from batch.ids + batch.videos
 
     try:
         named = wanted = read_ids(ids, ids_in_export)
         description, items = read_export(source, has_rate=fps is not None)
-        if wanted is not None:
-            items = (item for item in items if item.id in wanted or item.video in wanted)
+        if named is not None:
+            items = items_among(items, lambda item_id, video: item_id in named or video in named)
         fingerprints = _fingerprints_of(origin, description, model, wanted)
         if where:
             items, wanted = passing_items(items, where, source, description, target_store), None
         first = next(items, None)
         if first is None:
             raise FramebankError(f"{path}: holds no features" + (" for the given ids" if wanted or where else ""))
-        label = _label(model, description, sampling, first.id != first.video, is_as_exported=bool(fingerprints))
+        label = _label(model, description, sampling, first.ids[0] != first.videos[0], is_as_exported=bool(fingerprints))
         label = _with_stored_hints(label, target_store)
         staging_folder = _staging_folder(target_store)
         settle(target_store)
         matcher = Matcher(target_store, label.spec, run, restore, result.remarks)
         generation, rate = target_store.new_generation(), Rate(fps, offset or 0.0)
-        importer = _Importer(matcher, generation, rate, result, origin, fingerprints, SentVideos(description))
+        sent = SentVideos(description)
+        intake = Intake(matcher, generation, rate, result, origin, fingerprints, sent, named)
         # A file with no name holds the shards until all is read, so a killed import leaves nothing behind.
         with tempfile.TemporaryFile(dir=staging_folder) as staging:
             shard_image_sizes = []
-            for entries in importer.shards(itertools.chain([first], items)):
-                shard_image_sizes.append([staging.write(image) for image in encode_shard(label.spec, entries)])
-            if missing := (wanted or set()) - importer.seen_ids:
+            for table in intake.shards(itertools.chain([first], items)):
+                shard_image_sizes.append([staging.write(image) for image in encode_shard(label.spec, table)])
+            if missing := wanted and intake.unseen_ids:
                 raise FramebankError(f"{path}: lacks {some_of(missing)}")
             if not result.videos + result.unchanged + result.remarks.removed.count:
                 raise FramebankError(result.failures[0])
-            feature = target_store.claim(label).reopened()
-            if len(feature) and result.videos and feature.dim != importer.dim:
-                raise FramebankError(f"{path}: its rows have {importer.dim} values, and {feature.name}'s {feature.dim}")
+            feature = as_of_now(target_store.claim(label))
+            if len(feature) and result.videos and feature.dim != intake.dim:
+                raise FramebankError(f"{path}: its rows have {intake.dim} values, and {feature.name}'s {feature.dim}")
             # The columns go first, so that no filter meets a video without them.
             import_columns(
                 source,
                 description,
                 target_store,
-                lambda video: importer.identity_of(video) if video in importer.seen_ids or named is None else None,
+                intake.origins_of,
+                sent,
                 table=path,
                 run=run,
                 remarks=result.remarks,
@@ -165,7 +133,8 @@ def _import(
         raise
     except Exception as error:  # a damaged file fails in any layer of its reader
         raise FramebankError(f"{path}: cannot be imported: {error}") from error
-    tidy(feature, run, others_too=True)
+    target_store.refresh()
+    tidy(target_store[feature.name], run, others_too=True)
     target_store.refresh()
     settle(target_store)
     result.feature = feature.name
@@ -181,7 +150,7 @@ def _staging_folder(store: Store) -> Path | None:
 
 
 def _fingerprints_of(
-    origin: _Origin, description: Description, model: str, wanted: set[str] | None
+    origin: Origin, description: Description, model: str, wanted: set[str] | None
 ) -> Fingerprints | None:
     """Return an export's fingerprints, if the rows to import are whole videos just as this model extracted them."""
     if "fingerprints" not in description or description["spec"]["model"] != registry.ModelChoice.parse(model).name:
@@ -226,94 +195,3 @@ def _with_stored_hints(label: Label, store: Store) -> Label:
     stored = next((known.hints for known in store.labels.values() if known.spec == label.spec), {})
     named = {"weights": label.hints["weights"]} if "weights" in label.hints else {}
     return Label(label.spec, label.hints | stored | named)
-
-
-class _Importer:
-    """Turns an export's items into a store's entries, and counts the outcomes in `result`."""
-
-    def __init__(
-        self,
-        matcher: Matcher,
-        generation: int,
-        rate: Rate,
-        result: Imported,
-        origin: _Origin,
-        fingerprints: Fingerprints | None,
-        sent: SentVideos,
-    ) -> None:
-        """With `fingerprints`, the rows go into an extracted feature."""
-        self._matcher, self._origin, self._fingerprints, self._sent = matcher, origin, fingerprints, sent
-        self.seen_ids: set[str] = set()
-        self._identities: dict[str, Identity | None] = {}
-        self._spec, self._rate, self._result, self._generation = matcher.feature.spec, rate, result, generation
-        card = registry.registered().get(self._spec.model)
-        self.dim: int | None = None
-        if len(matcher.feature):
-            self.dim = matcher.feature.dim
-        elif card and not self._spec.weights:  # weights from a path may be of another size
-            self.dim = card.dim
-
-    def identity_of(self, video: str) -> Identity | None:
-        """Return the stored video that an id of the export is, unless it was refused or passed over.
-
-        That of an id which `where` has left out may have been stored while it passed.
-        """
-        return (
-            self._identities[video] if video in self._identities else self._matcher.stored_as(video, self._sent[video])
-        )
-
-    def shards(self, items: Iterator[ExportItem]) -> Iterator[list[Entry]]:
-        """Yield the entries of new and changed videos, in groups that each fit a shard."""
-        entries, size_bytes = [], 0
-        for video, video_items in itertools.groupby(items, lambda item: item.video):
-            if entry := self._entry(video, video_items):
-                entries.append(entry)
-                # An estimate: 2 bytes a value, 16 for the times of a row, and 400 for the entry.
-                size_bytes += entry.total_rows * (2 * (self.dim or 0) + 16) + 400
-            if size_bytes >= SHARD_BYTES // 2:
-                yield entries
-                entries, size_bytes = [], 0
-        if entries:
-            yield entries
-
-    def _entry(self, video: str, items: Iterator[ExportItem]) -> Entry | None:
-        """Join a video's items into one entry. Return None if the video fails or is already stored."""
-        parts, problems = [], []
-        for item in items:
-            if video in self._identities:
-                raise FramebankError(f"{item.source}: the rows of {video!r} are not all together; sort them by id")
-            self.seen_ids |= {item.id, video}
-            try:
-                parts.append(item_rows(item, self.dim, self._spec.shots, self._rate))
-                self.dim = parts[-1].features.shape[1]
-            except Exception as error:  # a damaged item fails in any layer of its reader, and costs one video
-                problems.append(f"{item.source}: {item.id}: {error}")
-        self._identities[video] = None
-        if problems:
-            self._result.failures.append(self._origin.named_in(problems[0]))
-            return None
-        source = self._origin.named_in(item.source)
-        rows = Rows.joined(sorted(parts, key=lambda part: 0 if math.isnan(part.start[0]) else part.start[0]))
-        identity, sent = Identity(video, 0, self._generation), self._sent[video]
-        entry = Entry(Kind.ROWS, self._generation, identity, source, rows=rows, total_rows=len(rows.start))
-        if self._fingerprints:
-            entry = self._fingerprints.with_file(entry)
-        else:
-            shots_digest = 0 if rows.shots is None else digest("\0".join(rows.shots))
-            state = FileState(sent.size, fingerprint=rows.checksum())
-            entry = replace(entry, state=state, shots_digest=shots_digest, duration=float(rows.end.max()))
-        try:
-            match = self._matcher.match(entry, sent)
-        except VideoError as error:
-            self._result.failures.append(str(error))
-            return None
-        return match and self._counted(match)
-
-    def _counted(self, match: Match) -> Entry | None:
-        result, video = self._result, match.identity.id
-        self._identities[video] = match.identity
-        result.replaced += [video] if match.replaces else []
-        result.unchanged += match.entry is None
-        if match.entry:
-            result.videos, result.rows = result.videos + 1, result.rows + match.entry.total_rows
-        return match.entry

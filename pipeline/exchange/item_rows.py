@@ -1,13 +1,14 @@
-"""Turning the arrays of an export's item into the rows that a store keeps."""
+"""Turning the arrays of an export's items into the rows that a store keeps."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from framebank.pipeline.exchange.items import ExportItem, ItemArrays
+from framebank.pipeline.exchange.items import ItemArrays, Items
 from framebank.pipeline.exchange.row_times import OUT_OF_ORDER
-from framebank.pipeline.store.entries import Rows
-from framebank.pipeline.store.id_lists import id_problem
+from framebank.pipeline.store.blocks import Block
+from framebank.pipeline.store.entries import Rows, are_finite
+from framebank.pipeline.store.id_lists import first_id_problem
 
 
 class Rate(NamedTuple):
@@ -17,38 +18,45 @@ class Rate(NamedTuple):
     offset: float = 0.0
 
 
-def item_rows(item: ExportItem, dim: int | None, has_shots: bool, rate: Rate) -> Rows:
-    """Read an item as fp16 rows of `dim` values, raising ValueError with the cause if they cannot be stored."""
-    values = item.read(dim)
-    if not item.id:
+def item_rows(items: Items, dim: int | None, has_shots: bool, rate: Rate) -> Block:
+    """Read items as fp16 rows of `dim` values, raising ValueError with the cause if they cannot be stored."""
+    values, bounds = items.read(dim)
+    if not all(items.ids):
         raise ValueError("some rows have no id")
-    if problem := id_problem(item.id) or id_problem(item.video):
+    are_videos = items.ids == items.videos
+    if problem := first_id_problem(items.ids if are_videos else items.ids + items.videos):
         raise ValueError(problem)
-    if item.id != item.video and not has_shots:
+    if not (are_videos or has_shots):
         raise ValueError("it is a shot, and the first was a whole video")
     with np.errstate(over="ignore"):
         features = np.array(values.features, np.float16, order="C")
-    if not np.isfinite(features).all():
+    if not are_finite(features):
         raise ValueError("a value is not finite, or is past 65,504")
-    start, end = _times(values, len(features), rate)
-    return Rows(features, start, end, np.full(len(features), item.id, object) if has_shots else None)
+    shots = np.repeat(np.array(items.ids, object), np.diff(bounds)) if has_shots else None
+    return Block(items.ids, items.videos, bounds, Rows(features, *_times(values, bounds, rate), shots))
 
 
-def _times(values: ItemArrays, count: int, rate: Rate) -> tuple[np.ndarray, np.ndarray]:
+def _times(values: ItemArrays, bounds: np.ndarray, rate: Rate) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's start and end in seconds: from the file, else from the rate, else NaN."""
+    count, firsts, lasts = bounds[-1], bounds[:-1], bounds[1:] - 1
     start, end = (
         np.full(count, np.nan) if seconds is None else np.array(seconds, float).ravel()
         for seconds in (values.start, values.end)
     )
     if not len(start) == len(end) == count or (end < start).any() or np.isinf(start + end).any():
         raise ValueError("its times do not fit its rows")
-    if (np.diff(start) < 0).any():
+    goes_back = start[1:] < start[:-1]
+    goes_back[lasts[:-1]] = False
+    if goes_back.any():
         raise ValueError(OUT_OF_ORDER)
-    if rate.fps and np.isnan(start).all():
-        numbers = np.arange(count) if values.numbers is None else values.numbers
-        # The last row is as long as the one before it.
-        last_step = numbers[-1] - numbers[-2] if count > 1 else 1
-        edges = np.append(numbers, numbers[-1] + last_step)
-        edges = np.maximum(rate.offset + edges / rate.fps, 0)
-        return edges[:-1], edges[1:]
+    if not rate.fps:
+        return start, end
+    counts = bounds[1:] - firsts
+    numbers = np.arange(count) - firsts.repeat(counts) if values.numbers is None else values.numbers
+    following = np.concatenate([numbers[1:], numbers[:1]])
+    # An item's last row is as long as the one before it.
+    following[lasts] = numbers[lasts] + np.where(counts > 1, numbers[lasts] - numbers[lasts - 1], 1)
+    has_no_times = np.logical_and.reduceat(np.isnan(start), firsts).repeat(counts)
+    for seconds, edges in ((start, numbers), (end, following)):
+        np.copyto(seconds, np.maximum(rate.offset + edges / rate.fps, 0), where=has_no_times)
     return start, end

@@ -1,22 +1,29 @@
 """An export's items: the videos or shots in it, whose arrays are read on demand."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framebank.pipeline.limits import MAX_ROWS
+from framebank.pipeline.store.blocks import runs
+from framebank.pipeline.store.sequences import bounds_of, codes_of, run_bounds, taken
 
 _MAX_ITEM_BYTES = 4 << 30
+_BATCH_BYTES = 8 << 20
+_BATCH_ITEMS = 16384
 _MAX_DIM = 1 << 16
 MAX_CELL_BYTES = 4096
 """How much an array of ids or times may hold for each row."""
+_ONLY = np.zeros(1, int)
 
 
 class ItemArrays(NamedTuple):
-    """The rows of one video or shot, with their times in seconds if the file gives them."""
+    """The rows of videos or shots, with their times in seconds if the file gives them."""
 
     features: Any
     start: Any = None
@@ -25,34 +32,122 @@ class ItemArrays(NamedTuple):
     """Each row's frame number, where the file gives those instead of times."""
 
 
-class ExportItem(NamedTuple):
-    """One video or shot in an export. A whole video's `id` equals its `video`."""
+class NotTogether(ValueError):
+    """Several items cannot be read as one array, though each alone may be sound."""
 
-    id: str
-    video: str
+
+@dataclass(frozen=True)
+class Items:
+    """Videos or shots of one file, which are read at once. A whole video has its id in `videos` too.
+
+    Only a lone item's error says what is wrong. Several that fail together are to be read again in parts.
+    """
+
+    ids: list[str]
+    videos: list[str]
     source: Path
-    locate: Callable[[], ItemArrays]
-    """Gives arrays that may still be on the disk."""
+    find: Callable[[np.ndarray], ItemArrays]
+    """Gives the rows of the items with some of `numbers`, one item after the other."""
+    numbers: np.ndarray
+    counts: np.ndarray
+    """How many of the file's rows each item has. That of a lone item need not be known, and may hold a matrix."""
 
-    def read(self, dim: int | None = None) -> ItemArrays:
-        """Read the arrays. Their shapes are checked first, since a small file can hold a huge compressed one."""
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, which: slice | np.ndarray) -> "Items":
+        """Return the items at these positions."""
+        ids, videos = (taken(names, which) for names in (self.ids, self.videos))
+        return Items(ids, videos, self.source, self.find, self.numbers[which], self.counts[which])
+
+    def in_parts(self, size: int) -> Iterator["Items"]:
+        """Yield the items, `size` at a time."""
+        return (self.take(slice(first, first + size)) for first in range(0, len(self), size))
+
+    def in_batches(self, row_bytes: int) -> Iterator["Items"]:
+        """Yield the items, as many at a time as are read quickly and in little memory."""
+        return (self.take(span) for span in batch_spans(self.counts, row_bytes))
+
+    def locate(self) -> ItemArrays:
+        """Return arrays that may still be on the disk."""
+        return self.find(self.numbers)
+
+    def read(self, dim: int | None = None) -> tuple[ItemArrays, np.ndarray]:
+        """Read the arrays, and the bounds of each item's rows in them.
+
+        The shapes are checked first, since a small file can hold a huge compressed array.
+        """
         values = self.locate()
         count, width = rows_shape(values.features, dim)
+        if len(self) > 1 and (count != self.counts.sum() or self.counts.min() < 1):
+            raise NotTogether
         if dim and width != dim:
             raise ValueError(f"its rows have {width} values, and those of the feature {dim}")
         if any(getattr(times, "nbytes", 0) > 128 * count for times in (values.start, values.end)):
             raise ValueError("its times do not fit its rows")
         start, end = (None if times is None else np.asarray(times) for times in (values.start, values.end))
-        return ItemArrays(np.asarray(values.features).reshape(count, width), start, end, values.numbers)
+        arrays = ItemArrays(np.asarray(values.features).reshape(count, width), start, end, values.numbers)
+        return arrays, bounds_of(self.counts) if len(self) > 1 else np.array([0, count])
 
 
-def failing_item(name: str, source: Path, error: Exception) -> ExportItem:
+def one_item(item_id: str, video: str, source: Path, locate: Callable[[], ItemArrays]) -> Items:
+    """Return an item that has arrays of its own."""
+    return Items([item_id], [video], source, lambda _: locate(), _ONLY, _ONLY)
+
+
+def failing_item(name: str, source: Path, error: Exception) -> Items:
     """Return an item that raises `error` when it is read, so that the fault costs one video."""
 
     def fail() -> ItemArrays:
         raise error
 
-    return ExportItem(name, name, source, fail)
+    return one_item(name, name, source, fail)
+
+
+def items_among(batches: Iterable[Items], is_wanted: Callable[[str, str], bool]) -> Iterator[Items]:
+    """Keep the items for whose id and video `is_wanted` is true."""
+    for items in batches:
+        if len(kept := np.flatnonzero(list(map(is_wanted, items.ids, items.videos)))):
+            yield items.take(kept)
+
+
+def batch_spans(counts: np.ndarray, row_bytes: int) -> Iterator[slice]:
+    """Divide items with these numbers of rows into batches."""
+    batch_of_item = np.cumsum(np.maximum(counts * float(row_bytes), _BATCH_BYTES / _BATCH_ITEMS)) // _BATCH_BYTES
+    return itertools.starmap(slice, itertools.pairwise(run_bounds(batch_of_item).tolist()))
+
+
+def gathered_items(
+    ids: list[str],
+    videos: list[str],
+    source: Path,
+    read: Callable[[np.ndarray, np.ndarray], ItemArrays],
+    row_order: np.ndarray | None = None,
+) -> Items:
+    """Return the items of a matrix that has an id and a video for each row, with the shots of a video together.
+
+    `read` is given row numbers, and the first of them for each item. `row_order` sorts the rows within an item.
+    """
+    id_codes = codes_of(ids)
+    video_codes = id_codes if videos is ids else codes_of(videos)
+    rows = np.lexsort((id_codes, video_codes) if row_order is None else (row_order, id_codes, video_codes))
+    bounds = run_bounds(id_codes[rows], video_codes[rows])
+    firsts, counts = rows[bounds[:-1]], np.diff(bounds)
+
+    def find(numbers: np.ndarray) -> ItemArrays:
+        return read(rows[runs(bounds[numbers], counts[numbers])], firsts[numbers])
+
+    return Items(taken(ids, firsts), taken(videos, firsts), source, find, np.arange(len(counts)), counts)
+
+
+def rows_at(array: Any, rows: np.ndarray) -> np.ndarray:
+    """Read these rows of an array in memory, a mapped file or an HDF5 dataset."""
+    check_size(array.nbytes // array.shape[0] * len(rows))
+    bounds = run_bounds(rows - np.arange(len(rows)))
+    if len(bounds) > 2 and isinstance(array, np.ndarray):
+        return array[rows]
+    parts = [array[rows[first] : rows[stop - 1] + 1] for first, stop in itertools.pairwise(bounds.tolist())]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def rows_shape(array: Any, dim: int | None = None) -> tuple[int, int]:

@@ -1,20 +1,40 @@
 """Deciding which stored video, if any, the rows of an import are of, and whether they may be stored."""
 
 import itertools
-import json
 from dataclasses import replace
+from enum import IntEnum
 from typing import NamedTuple
+
+import numpy as np
 
 from framebank.errors import VideoError
 from framebank.pipeline.exchange.senders import SentVideo
 from framebank.pipeline.steps.identities import StoredVideos
+from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.entries import Entry, Identity, digest
+from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.namesakes import Evidence, are_different
 from framebank.pipeline.store.receipts import restore_from_receipts
 from framebank.pipeline.store.remarks import Remarks
 from framebank.pipeline.store.removals import Removals, from_whole_store, scope_of
+from framebank.pipeline.store.sequences import taken
+from framebank.pipeline.store.shard_writing import EntryTable
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.videos import digests_of
+
+_IDENTITY = ["origin", "claimed"]
+
+
+class Outcome(IntEnum):
+    """What becomes of one video of an import."""
+
+    UNDECIDED = 0
+    LEFT_OUT = 1
+    """It was refused, or stays removed."""
+    UNCHANGED = 2
+    NEW = 3
+    REPLACES = 4
 
 
 class Match(NamedTuple):
@@ -40,12 +60,49 @@ class Matcher:
         hidden = feature.catalogue.removals.tolist()
         self._hidden = dict(zip(feature.entries["origin"][hidden].tolist(), hidden, strict=True))
 
+    def match_plainly(self, table: EntryTable, sent: np.ndarray) -> np.ndarray:
+        """Do as `match` for those of many videos that need no look at a stored text or row, and give them identities.
+
+        `sent` has their records of `SentVideos`. Return the `Outcome` of each video.
+        """
+        records, videos = table.records, table.texts["ids"]
+        outcomes, identities = np.full(len(records), Outcome.NEW), records[_IDENTITY].copy()
+        # The first feature that has an id gives the identity.
+        for feature in reversed(self._others):
+            positions, numbers = _found(feature, records)
+            identities[positions] = _newest(feature, numbers)[_IDENTITY]
+            may_differ = _may_differ(self._spec, sent[positions], feature, numbers)
+            outcomes[positions[may_differ | (not self._spec.imported)]] = Outcome.UNDECIDED
+
+        positions, numbers = _found(self.feature, records)
+        stored, own = _newest(self.feature, numbers), records.take(positions)
+        identities[positions] = stored[_IDENTITY]
+        content = ["fingerprint", "shots_digest"] + ["size", "clip_start", "clip_end"] * (not self._spec.imported)
+        is_update = (stored["source_digest"] == own["source_digest"]) & (sent["origin"][positions] == 0)
+        is_update &= (stored["fingerprint"] != own["fingerprint"]) & (stored["stamp"] == 0) & self._spec.imported
+        choices = [stored[content] == own[content], is_update]
+        outcomes[positions] = np.select(choices, [Outcome.UNCHANGED, Outcome.REPLACES], Outcome.UNDECIDED)
+
+        unknown = np.flatnonzero((outcomes == Outcome.NEW) & (identities["origin"] == 0))
+        fields = taken(videos, unknown), taken(table.texts["sources"], unknown), sent["origin"][unknown].tolist()
+        identities["origin"][unknown] = origins = digests_of(map(_origin_text, *fields))
+        for feature in (self.feature, *self._others):
+            outcomes[unknown[feature.numbers_of_origins(origins) >= 0]] = Outcome.UNDECIDED
+
+        files = sent["fingerprint"] if self._spec.imported else records["fingerprint"]
+        keys = {"id_digest": records["id_digest"], "claimed": identities["origin"], "fingerprint": files}
+        for field, values in keys.items() if self._removals else ():
+            is_recorded = (positions_in(self._removals.feature.index(field)[0], values) >= 0) & (values != 0)
+            outcomes[is_recorded & (outcomes != Outcome.UNCHANGED)] = Outcome.UNDECIDED
+        if self._lost:
+            outcomes[[video in self._lost for video in videos]] = Outcome.UNDECIDED
+        for field in _IDENTITY:
+            np.copyto(records[field], identities[field], where=outcomes != Outcome.UNDECIDED)
+        return outcomes
+
     def match(self, entry: Entry, sent: SentVideo) -> Match | None:
         """Return what becomes of a video's entry, or None if it stays removed. Raise VideoError if its id is taken."""
         video = entry.identity.id
-        entry = replace(
-            entry, details=json.dumps({"sent_as": sent.origin, "as_of": sent.rows_as_of}) if sent.origin else ""
-        )
         stored = None if video in self._lost else self._stored(video)
         if stored and self._is_same_content(stored, entry) and stored.shots_digest == entry.shots_digest:
             return Match(stored.identity)
@@ -136,13 +193,36 @@ class Matcher:
 
     def _new_origin(self, entry: Entry, sent: SentVideo) -> int:
         """Return an origin that no video has had, and that is the same for each import of this one from this path."""
-        text = f"imported\0{entry.identity.id}\0{entry.source}\0{sent.origin}"
+        text = _origin_text(entry.identity.id, entry.source, sent.origin)
         origins = (digest(text, attempt) for attempt in itertools.count())
         return next(origin for origin in origins if not self._is_used(origin))
 
     def _is_used(self, origin: int) -> bool:
         features = (feature for feature in (self.feature, *self._others) if len(feature))
         return self._removals.has(origin) or any(feature.find("origin", origin) for feature in features)
+
+
+def _origin_text(video: str, source: str, sent_origin: int) -> str:
+    return f"imported\0{video}\0{source}\0{sent_origin}"
+
+
+def _found(feature: Feature, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the records whose ids a feature has, and the numbers of those videos in it."""
+    numbers = feature.numbers_of_ids(records["id_digest"])
+    return np.flatnonzero(numbers >= 0), numbers[numbers >= 0]
+
+
+def _newest(feature: Feature, numbers: np.ndarray) -> np.ndarray:
+    return feature.entries.take(feature.catalogue.locations[numbers])
+
+
+def _may_differ(spec: FeatureSpec, sent: np.ndarray, feature: Feature, numbers: np.ndarray) -> np.ndarray:
+    """Tell for each pair of a sent and a stored video whether `are_different` has anything to go by."""
+    stored = feature.entries.take(feature.heads[numbers])
+    has_other_size = (stored["size"] != sent["size"]) & (np.minimum(stored["size"], sent["size"]) >= 0)
+    has_two_files = (sent["fingerprint"] != 0) & (not feature.spec.imported)
+    is_same_file = has_two_files & (stored["fingerprint"] == sent["fingerprint"]) & ~stored["sampled"]
+    return has_other_size | (~is_same_file & (has_two_files | (spec.model == feature.spec.model)))
 
 
 def _taken(entry: Entry, known: Entry) -> VideoError:

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,14 @@ from framebank.pipeline.exchange.array_names import (
 )
 from framebank.pipeline.exchange.items import (
     MAX_CELL_BYTES,
-    ExportItem,
     ItemArrays,
+    Items,
+    NotTogether,
     check_size,
     failing_item,
+    gathered_items,
+    one_item,
+    rows_at,
     rows_shape,
 )
 from framebank.pipeline.exchange.npz import PackedArray
@@ -53,7 +56,7 @@ class ArrayReader:
         self.warn = functools.cache(lambda message: log.warning("%s: %s", path, message))
         self.times_in = functools.lru_cache(256)(lambda names: RowTimes(names, has_rate, self.warn))
 
-    def items(self, name: str, source: Path, find: Callable[[], Arrays]) -> Iterator[ExportItem]:
+    def items(self, name: str, source: Path, find: Callable[[], Arrays]) -> Iterator[Items]:
         """Yield the video `name`, or else each item that an array of ids names. A fault in the former costs only it."""
         try:
             arrays = find()
@@ -66,20 +69,21 @@ class ArrayReader:
             self.warn(f"the features are {features[0]!r}; passed over {', '.join(map(repr, others[:5]))}")
         if columns:
             try:
-                items = self._rows_by_id(source, arrays, features, columns)
+                items, batches = self._rows_by_id(source, arrays, features, columns)
             except ValueError as error:
                 raise FramebankError(f"{source}: {error}") from error
         else:
-            items = [ExportItem(name, name, source, functools.partial(self.arrays_of, arrays, features))]
-        for item in items:
-            if item.id == item.video and (earlier := self._sources.get(item.id)):
+            items = one_item(name, name, source, functools.partial(self.arrays_of, arrays, features))
+            batches = iter([items])
+        for item_id, video in zip(items.ids, items.videos, strict=True):
+            if item_id == video and (earlier := self._sources.get(item_id)):
                 given_by = f", counting those in {' and '.join(columns.values())}" if columns else ""
-                raise FramebankError(f"{self._path}: {earlier} and {source} both have the id {item.id!r}{given_by}")
-            self._sources[item.id] = source
-        yield from items
+                raise FramebankError(f"{self._path}: {earlier} and {source} both have the id {item_id!r}{given_by}")
+            self._sources[item_id] = source
+        yield from batches
 
-    def arrays_of(self, arrays: Arrays, features: list[str]) -> ItemArrays:
-        """Return one item's rows and times."""
+    def arrays_of(self, arrays: Arrays, features: list[str], is_one_item: bool = True) -> ItemArrays:
+        """Return the rows and times of an item, or of several."""
         rows = _joined([arrays[name] for name in features])
         if len(features) > 1:
             self.warn(f"each row is {features[0]!r} followed by {features[1]!r}")
@@ -92,7 +96,7 @@ class ArrayReader:
         has_one_time = all(math.prod(arrays[name].shape) == 1 for name in times.columns)
         is_stack = len(rows.shape) == 3 and (min(rows.shape) > 1 or (rows.shape[0] == 1 and has_one_time))
         count = rows.shape[0] if is_stack else rows_shape(rows)[0]
-        start, end = times.read(arrays, count)
+        start, end = times.read(arrays, count, is_one_item)
         # video_features stamps each of I3D's windows with the time of its last frame, and the first begins at 0.
         if stream_in(features[0]) and {"fps", "timestamps_ms"} <= arrays.keys() and start is not None and start[0]:
             start, end = start - start[0], start
@@ -100,15 +104,12 @@ class ArrayReader:
 
     def _rows_by_id(
         self, source: Path, arrays: Arrays, features: list[str], columns: dict[str, str]
-    ) -> list[ExportItem]:
-        """Divide arrays that have a row for each id, or several for a repeated one."""
-        count = arrays[features[0]].shape[0]
-        keys = list(zip(*(np.asarray(arrays[name]).ravel().tolist() for name in columns.values()), strict=True))
-        times = self.times_in(tuple(name for name in arrays if name not in features))
-        names, rows_of = named(columns, keys, times), defaultdict(list)
-        for row, key in enumerate(keys):
-            rows_of[names[key]].append(row)
-        is_padded = len(arrays[features[0]].shape) == 3 and any(map(_PADDING.fullmatch, map(plain_heading, arrays)))
+    ) -> tuple[Items, Iterator[Items]]:
+        """Divide arrays that have a row for each id, or several for a repeated one. Return all, and the batches."""
+        shape = arrays[features[0]].shape
+        count, times = shape[0], self.times_in(tuple(name for name in arrays if name not in features))
+        cells = [np.asarray(arrays[name]).ravel().tolist() for name in columns.values()]
+        is_padded = len(shape) == 3 and any(map(_PADDING.fullmatch, map(plain_heading, arrays)))
 
         @functools.cache
         def whole(name: str) -> Any:
@@ -117,21 +118,25 @@ class ArrayReader:
             check_size(arrays[name].nbytes)
             return np.asarray(arrays[name])
 
-        def part(name: str, rows: list[int]) -> Any:
-            if arrays[name].shape[:1] != (count,):
-                return arrays[name]
-            check_size(arrays[name].nbytes // count * len(rows))
-            is_together = rows[-1] - rows[0] < len(rows)
-            return whole(name)[rows[0] : rows[-1] + 1] if is_together else whole(name)[rows]
+        def part(name: str, rows: np.ndarray, is_one_item: bool) -> Any:
+            if arrays[name].shape[:1] == (count,):
+                return rows_at(whole(name), rows)
+            if arrays[name].shape and not is_one_item:
+                raise NotTogether
+            return arrays[name]
 
-        def locate(rows: list[int]) -> ItemArrays:
+        def read(rows: np.ndarray, firsts: np.ndarray) -> ItemArrays:
             if any(arrays[name].shape[:1] != (count,) for name in features):
                 raise ValueError("its streams differ in their number of rows")
-            values = self.arrays_of({name: part(name, rows) for name in features + times.columns}, features)
+            parts = {name: part(name, rows, len(firsts) == 1) for name in features + times.columns}
+            values = self.arrays_of(parts, features, len(firsts) == 1)
             return _without_padding(values) if is_padded and len(rows) == 1 else values
 
-        items = [ExportItem(*name, source, functools.partial(locate, rows)) for name, rows in rows_of.items()]
-        return sorted(items, key=lambda item: item.video)
+        items = gathered_items(*named(columns, cells, count, times), source, read)
+        has_vectors = all(sum(length > 1 for length in arrays[name].shape[1:]) == 1 for name in features)
+        if is_padded or not (has_vectors and times.is_row_by_row):
+            return items, items.in_parts(1)
+        return items, items.in_batches(sum(arrays[name].nbytes for name in features) // max(count, 1))
 
 
 def _other_matrices(arrays: Arrays, features: list[str]) -> list[str]:
@@ -168,6 +173,8 @@ def _id_columns(video: str, arrays: Arrays, features: list[str]) -> dict[str, st
         for name, array in arrays.items()
         if name not in features and array.shape and (array.dtype.kind != "f" or is_companion(name, array))
     }
+    if not lists:
+        return {}
     per_row = [name for name, array in lists.items() if math.prod(array.shape) == array.shape[0] == shape[0]]
     columns = naming_columns(per_row)
     for name, array in lists.items():

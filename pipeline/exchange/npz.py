@@ -37,7 +37,8 @@ class PackedArray:
 def mapped_array(file: Path) -> np.ndarray:
     """Map an .npy file's array into memory."""
     try:
-        return npy.open_memmap(file, "r")
+        # Of a Path, NumPy would first resolve every folder.
+        return npy.open_memmap(str(file), "r").view(np.ndarray)
     except ValueError as error:
         if "Python objects" in str(error):
             raise ValueError(

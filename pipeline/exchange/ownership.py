@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,12 @@ from framebank.pipeline.exchange.description import (
     description_text,
     file_checksum,
 )
+from framebank.pipeline.exchange.items import Items
 from framebank.pipeline.exchange.readers import read_export
 from framebank.pipeline.exchange.replacing import Listing, listing_of
-from framebank.pipeline.exchange.writers import FILE_FORMATS, rows_checksum
+from framebank.pipeline.exchange.writers import FILE_FORMATS, rows_checksums
 from framebank.pipeline.store.blocks import Block
+from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.outputs import is_empty
 
 _FIRST_RELEASE_KEYS = {"made_by", "feature", "dim", "format", "pool", "spec"}
@@ -106,11 +108,12 @@ def _files_with_stored_rows(folder: Path, old: Description, blocks_of: BlocksOf)
 def _check_against_store(path: Path, blocks_of: BlocksOf) -> set[Path]:
     """Check that an export without checksums holds only rows that the store has, and list the files with them."""
     items_by_checksum = {
-        rows_checksum(item.id, item.video, item.read()): (item.id, item.video, item.source)
-        for item in read_export(path, has_rate=False)[1]
+        checksum: (item_id, video, items.source)
+        for items, checksums in _item_checksums(path)
+        for checksum, item_id, video in zip(checksums, items.ids, items.videos, strict=True)
     }
     blocks = blocks_of({video for _, video, _ in items_by_checksum.values()})
-    stored = {rows_checksum(*item) for block in blocks for item in block}
+    stored = {checksum for block in blocks for checksum in rows_checksums(block)}
     if differing_ids := [items_by_checksum[checksum][0] for checksum in items_by_checksum.keys() - stored]:
         raise _NotReplaceable(f"has no checksums, and its {min(differing_ids)!r} differs from the store's rows")
     return {file for _, _, file in items_by_checksum.values()}
@@ -143,9 +146,17 @@ def _check_file(path: Path, old: Description, blocks_of: BlocksOf) -> None:
 def _checksum_of_rows(path: Path) -> str:
     """Compute the checksum that an HDF5 or Parquet export records of its rows."""
     checksum = hashlib.sha256()
-    for item in read_export(path, has_rate=False)[1]:
-        checksum.update(rows_checksum(item.id, item.video, item.read()))
+    for _, checksums in _item_checksums(path):
+        checksum.update(b"".join(checksums))
     return checksum.hexdigest()
+
+
+def _item_checksums(path: Path) -> Iterator[tuple[Items, list[bytes]]]:
+    for items in read_export(path, has_rate=False)[1]:
+        values, bounds = items.read()
+        if not np.shape(values.start) == np.shape(values.end) == (bounds[-1],):
+            raise ValueError("its times do not fit its rows")
+        yield items, rows_checksums(Block(items.ids, items.videos, bounds, Rows(*values[:3])))
 
 
 def _h5_state(path: Path) -> tuple[bool, Any]:

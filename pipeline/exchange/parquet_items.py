@@ -1,9 +1,8 @@
 """The items in a Parquet file, which has a row for each row of features, or a matrix in each row."""
 
 import functools
-import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,20 @@ import pyarrow.parquet
 
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.array_names import feature_names
-from framebank.pipeline.exchange.items import ExportItem, ItemArrays
+from framebank.pipeline.exchange.items import ItemArrays, Items, NotTogether, batch_spans
 from framebank.pipeline.exchange.named_arrays import ArrayReader
-from framebank.pipeline.exchange.row_ids import Key, named, naming_columns
+from framebank.pipeline.exchange.row_ids import named, naming_columns
 from framebank.pipeline.exchange.row_times import cell_array
 from framebank.pipeline.formats.arrow_cells import cells_of, is_list
+from framebank.pipeline.store.blocks import runs
+from framebank.pipeline.store.sequences import bounds_of, run_bounds, taken
 
 log = logging.getLogger("framebank")
 
 _BATCH_ROWS = 4096
 
 
-def parquet_items(path: Path, is_ours: bool, has_rate: bool) -> Iterator[ExportItem]:
+def parquet_items(path: Path, is_ours: bool, has_rate: bool) -> Iterator[Items]:
     """Yield an item for each stretch of rows with the same id and video."""
     with path.open("rb") as stream:
         file = pyarrow.parquet.ParquetFile(stream)
@@ -35,17 +36,18 @@ def parquet_items(path: Path, is_ours: bool, has_rate: bool) -> Iterator[ExportI
             raise FramebankError(f"{path}: {error}") from error
 
 
-def _exported(path: Path, file: pyarrow.parquet.ParquetFile) -> Iterator[ExportItem]:
+def _exported(path: Path, file: pyarrow.parquet.ParquetFile) -> Iterator[Items]:
     """Read only an export's own columns, since those of its metadata may have any heading."""
-    rows = _rows(file, ["id", "video", "start", "end"], ["features"])
-    for key, item_rows in itertools.groupby(rows, lambda row: row[:2]):
-        _, _, start, end, features = zip(*item_rows, strict=True)
-        read = functools.partial(lambda rows, *times: ItemArrays(_stacked(rows), *times), features, start, end)
-        item_id, video = ("" if cell is None else str(cell) for cell in key)
-        yield ExportItem(item_id, video, path, read)
+
+    def arrays_of(rows: pa.RecordBatch, is_one_item: bool) -> ItemArrays:
+        return ItemArrays(_matrix(rows["features"], is_one_item), *map(_numbers, (rows["start"], rows["end"])))
+
+    cells, counts = _stretches(file, ["id", "video"])
+    ids, videos = (["" if cell is None else str(cell) for cell in column] for column in cells)
+    return _batches(path, file, ["start", "end", "features"], ids, videos, counts, arrays_of)
 
 
-def _foreign(path: Path, file: pyarrow.parquet.ParquetFile, reader: ArrayReader) -> Iterator[ExportItem]:
+def _foreign(path: Path, file: pyarrow.parquet.ParquetFile, reader: ArrayReader) -> Iterator[Items]:
     schema = file.schema_arrow
     examples = {field.name: example for field in schema if (example := _example(field.type)) is not None}
     columns = naming_columns(
@@ -63,16 +65,61 @@ def _foreign(path: Path, file: pyarrow.parquet.ParquetFile, reader: ArrayReader)
             "%s: only an export of framebank's brings columns along, so these are not kept: %s", path, ", ".join(others)
         )
     # An id may depend on the other rows, as when two files have one name, so the ids are read first.
-    names = named(columns, _rows(file, list(columns.values()), []), row_times)
+    cells, counts = _stretches(file, list(columns.values()))
+    ids, videos = named(columns, cells, int(counts.sum()), row_times)
 
-    def locate(rows: list[Key]) -> ItemArrays:
-        cells = list(zip(*rows, strict=True))[len(columns) :]
-        arrays = {name: cell_array(list(column)) for name, column in zip(times, cells, strict=False)}
-        return reader.arrays_of(arrays | dict(zip(features, map(_stacked, cells[len(times) :]), strict=True)), features)
+    def arrays_of(rows: pa.RecordBatch, is_one_item: bool) -> ItemArrays:
+        arrays = {name: cell_array(_cells(rows[name])) for name in times}
+        arrays |= {name: _matrix(rows[name], is_one_item) for name in features}
+        return reader.arrays_of(arrays, features, is_one_item)
 
-    rows = _rows(file, [*columns.values(), *times], features)
-    for name, item_rows in itertools.groupby(rows, lambda row: names[row[: len(columns)]]):
-        yield ExportItem(*name, path, functools.partial(locate, list(item_rows)))
+    for batch in _batches(path, file, [*times, *features], ids, videos, counts, arrays_of):
+        yield from [batch] if row_times.is_row_by_row else batch.in_parts(1)
+
+
+def _stretches(file: pyarrow.parquet.ParquetFile, names: list[str]) -> tuple[list[list[Any]], np.ndarray]:
+    """Return these columns' cells for stretches of rows in which none changes, and the length of each stretch."""
+    columns, counts = [list[Any]() for _ in names], [np.zeros(0, int)]
+    for batch in file.iter_batches(columns=list(set(names)), use_threads=False):
+        cells = [_cells(batch[name]) for name in names]
+        bounds = run_bounds(*cells)
+        counts.append(np.diff(bounds))
+        for column, more in zip(columns, cells, strict=True):
+            column += taken(more, bounds[:-1])
+    return columns, np.concatenate(counts)
+
+
+def _batches(
+    path: Path,
+    file: pyarrow.parquet.ParquetFile,
+    columns: list[str],
+    ids: list[str],
+    videos: list[str],
+    counts: np.ndarray,
+    arrays_of: Callable[[pa.RecordBatch, bool], ItemArrays],
+) -> Iterator[Items]:
+    """Yield the items of a file whose stretches of rows have these ids, videos and lengths."""
+    stretches = run_bounds(ids, videos)
+    ids, videos, bounds = taken(ids, stretches[:-1]), taken(videos, stretches[:-1]), bounds_of(counts)[stretches]
+    counts, stream = np.diff(bounds), file.iter_batches(_BATCH_ROWS, columns=list(set(columns)), use_threads=False)
+    if not ids:
+        return
+    unused = [next(stream)]
+
+    def find(rows: pa.RecordBatch, first_row: int, numbers: np.ndarray) -> ItemArrays:
+        firsts, lengths = bounds[numbers] - first_row, counts[numbers]
+        is_together = numbers[-1] - numbers[0] < len(numbers)
+        own = rows.slice(firsts[0], lengths.sum()) if is_together else rows.take(runs(firsts, lengths))
+        return arrays_of(own, len(numbers) == 1)
+
+    for span in batch_spans(counts, unused[0].nbytes // len(unused[0])):
+        count = bounds[span.stop] - bounds[span.start]
+        while sum(map(len, unused)) < count:
+            unused.append(next(stream))
+        table = pa.Table.from_batches(unused)
+        (rows,), unused = table.slice(0, count).combine_chunks().to_batches(), table.slice(count).to_batches()
+        in_rows = functools.partial(find, rows, bounds[span.start])
+        yield Items(ids[span], videos[span], path, in_rows, np.arange(span.start, span.stop), counts[span])
 
 
 def _example(kind: pa.DataType) -> np.ndarray | None:
@@ -87,18 +134,30 @@ def _example(kind: pa.DataType) -> np.ndarray | None:
     return np.zeros((1, 1), int) if pa.types.is_integer(kind) else None
 
 
-def _rows(file: pyarrow.parquet.ParquetFile, plain: list[str], vectors: list[str]) -> Iterator[Key]:
-    """Yield each row's cells of the `plain` columns, and then its arrays."""
-    for batch in file.iter_batches(_BATCH_ROWS, columns=list({*plain, *vectors})):
-        # A NaN equals nothing, not even the NaN of the same row in the next pass.
-        cells = ([cell if cell == cell else None for cell in cells_of(batch[name], exact=True)] for name in plain)
-        yield from zip(*cells, *(_vectors(batch[name]) for name in vectors), strict=True)
+def _cells(column: pa.Array) -> list[Any]:
+    """Return a column's cells, with None for NaN, which would not equal the NaN in the next row."""
+    cells = cells_of(column, exact=True)
+    return cells if pa.types.is_string(column.type) else [cell if cell == cell else None for cell in cells]
 
 
-def _vectors(column: pa.Array) -> Any:
-    if isinstance(column.type, pa.FixedShapeTensorType):
+def _numbers(column: pa.Array) -> Any:
+    return column.to_numpy(zero_copy_only=False) if pa.types.is_floating(column.type) else _cells(column)
+
+
+def _matrix(column: pa.Array, is_one_item: bool) -> np.ndarray:
+    """Return a column of vectors, or for one item of matrices, as one array."""
+    is_tensor = isinstance(column.type, pa.FixedShapeTensorType)
+    lists = getattr(column, "storage", column)
+    if is_tensor and (is_one_item or len(column.type.shape) == 1):
         return column.to_numpy_ndarray()
-    return getattr(column, "storage", column).to_numpy(zero_copy_only=False)
+    if not (is_tensor or lists.null_count or is_list(lists.type.value_type)):
+        is_fixed = pa.types.is_fixed_size_list(lists.type)
+        if is_fixed or not np.ptp(np.diff(lists.offsets.to_numpy())):
+            values = lists.flatten().to_numpy(zero_copy_only=False)
+            return values.reshape(len(lists), len(values) // len(lists))
+    if not is_one_item:
+        raise NotTogether
+    return _stacked(lists.to_numpy(zero_copy_only=False))
 
 
 def _stacked(rows: Any) -> np.ndarray:

@@ -1,21 +1,17 @@
 """The id and the video of each row in another program's table or matrix."""
 
 import os
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from framebank.pipeline.exchange.array_names import LAST_RESORT_IDS, singular
 from framebank.pipeline.exchange.row_times import RowTimes
-from framebank.pipeline.formats.cell_values import text_in
+from framebank.pipeline.formats.cell_values import texts_in
 from framebank.pipeline.formats.headings import ID, PATH, SHOT, VIDEO, column_positions, plain_heading
 from framebank.pipeline.remote.urls import without_query
 from framebank.pipeline.sources.shots import qualified_shot_id
 from framebank.pipeline.sources.video_names import VIDEO_SUFFIXES
-
-Key = tuple[Any, ...]
-"""A row's cells in the columns that name it."""
 
 COLUMNS = {"id": ID, "video": VIDEO, "path": PATH, "other": (*SHOT, *LAST_RESORT_IDS)}
 
@@ -34,85 +30,77 @@ def naming_columns(names: Sequence[str]) -> dict[str, str]:
     return columns or ({"id": last_resort} if last_resort else {})
 
 
-def named(columns: dict[str, str], keys: Iterable[Key], times: RowTimes) -> dict[Key, tuple[str, str]]:
-    """Return the id and the video for each key, whose cells are those of `columns`. Raise ValueError for a bad cell.
+def named(
+    columns: dict[str, str], cells: Sequence[list[Any]], row_count: int, times: RowTimes
+) -> tuple[list[str], list[str]]:
+    """Return the ids and the videos of rows that have these `cells` in each of `columns`. A bad cell is a ValueError.
 
+    A row that repeats the one before it may be left out, and `row_count` counts those too.
     A row is named as a manifest's line is: by its id, or else after its file. Where several ids have one video, they
     are its shots. So are the ids of one path, unless the rows have starts and are clips, as in a manifest.
     """
-    counts = Counter(keys)
-    rows = {key: _texts(columns, key) for key in counts}
-    if times.are_moments and "id" in columns and counts.total() == len({row["id"] for row in rows.values()}):
-        _drop_row_numbers(list(rows.values()))
-    for row in rows.values():
-        if not times.has_starts and "video" not in row and _is_video_file(row.get("path", "")):
-            row["video"] = row["path"]
-    ids_of_video = _distinct(rows.values(), "video", "id")
+    texts = {role: _texts(heading, column) for (role, heading), column in zip(columns.items(), cells, strict=True)}
+    if texts.keys() == {"id"}:
+        return texts["id"], texts["id"]
+    if times.are_moments and "id" in texts and row_count == len(set(texts["id"])):
+        texts |= _without_row_numbers(texts)
+    ids, videos, paths = (texts.get(role, [""] * len(cells[0])) for role in ("id", "video", "path"))
+    files = set(filter(_is_video_file, {*videos, *paths}))
+    if not times.has_starts and "video" not in texts:
+        videos = [path if path in files else "" for path in paths]
+    parents = {video for video, name in zip(videos, ids, strict=True) if video and name}
     # An export of shots that has lost its description may have just one for each video.
-    has_shots = any(len(ids) > 1 for ids in ids_of_video.values()) or (
-        columns.get("video") == "video" and not any(map(_is_video_file, ids_of_video))
-    )
-    if not has_shots:
-        for role in ("video", "path"):
-            for name, paths in _distinct(rows.values(), "id", role).items():
-                if len(files := sorted(filter(_is_video_file, paths))) > 1:
-                    raise ValueError(f"the id {name!r} is given to several files: {', '.join(files[:3])}")
-
-    def video_of(row: dict[str, str]) -> tuple[str, bool]:
-        """Return the cell that names the row's video, and whether it is a path."""
-        if row.get("video") and (has_shots or not row.get("id")):
-            return row["video"], _is_video_file(row["video"])
-        return (row["id"], False) if row.get("id") else (row.get("path", ""), True)
-
-    videos = {key: video_of(row) for key, row in rows.items()}
-    ids_of_paths = _ids_of_paths({cell for cell, is_path in videos.values() if is_path})
-
-    def id_and_video(name: str, cell: str, is_path: bool) -> tuple[str, str]:
-        video = ids_of_paths[cell] if is_path else cell
-        if name in ("", cell, video):
-            return video, video
-        return qualified_shot_id(video, name) if name.isdigit() else name, video
-
-    return {key: id_and_video(row.get("id", ""), *videos[key]) for key, row in rows.items()}
+    has_shots = (columns.get("video") == "video" and files.isdisjoint(parents)) or any(_with_several(videos, ids))
+    for column in (videos, paths) if files and not has_shots else ():
+        for name, several in _with_several(ids, [cell if cell in files else "" for cell in column]):
+            raise ValueError(f"the id {name!r} is given to several files: {', '.join(several[:3])}")
+    # The cell that names each row's video, and whether it is a path.
+    givers = [
+        (video, video in files) if video and (has_shots or not name) else (name or path, not name)
+        for name, video, path in zip(ids, videos, paths, strict=True)
+    ]
+    ids_of_paths = _ids_of_paths({cell for cell, is_path in givers if is_path})
+    videos = [ids_of_paths[cell] if is_path else cell for cell, is_path in givers]
+    ids = [
+        video if name in ("", cell, video) else qualified_shot_id(video, name) if name.isdigit() else name
+        for name, video, (cell, _) in zip(ids, videos, givers, strict=True)
+    ]
+    return ids, videos
 
 
-def _drop_row_numbers(rows: list[dict[str, str]]) -> None:
+def _without_row_numbers(texts: dict[str, list[str]]) -> dict[str, list[str]]:
     """Name rows by their video alone, if videos have several. Each row is a moment, so its id is no shot's."""
+    empty = [""] * len(texts["id"])
     for role in ("video", "path", "title"):
         # Two videos may share a title by chance.
-        most = len(rows) // 2 if role == "title" else len(rows) - 1
-        if all(row.get(role) for row in rows) and len({row[role] for row in rows}) <= most:
-            for row in rows:
-                row["id"], row["video"] = "", row[role] if role != "path" else ""
-            return
+        most = len(empty) // 2 if role == "title" else len(empty) - 1
+        if role in texts and all(texts[role]) and len(set(texts[role])) <= most:
+            return {"id": empty, "video": texts[role] if role != "path" else empty}
+    return {}
 
 
-def _distinct(rows: Iterable[dict[str, str]], by: str, role: str) -> dict[str, set[str]]:
-    """Return the cells of one role that go with each cell of another."""
-    cells = defaultdict(set)
-    for row in rows:
-        if row.get(by) and row.get(role):
-            cells[row[by]].add(row[role])
-    return cells
+def _with_several(keys: list[str], cells: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yield each key that stands beside several different cells, with those cells. Empty ones do not count."""
+    first_cells: dict[str, str] = {}
+    for key, cell in zip(keys, cells, strict=True):
+        if key and cell and first_cells.setdefault(key, cell) != cell:
+            yield key, sorted({other for its_key, other in zip(keys, cells, strict=True) if its_key == key} - {""})
 
 
-def _texts(columns: dict[str, str], key: Key) -> dict[str, str]:
-    texts = {}
-    for (role, heading), cell in zip(columns.items(), key, strict=True):
-        try:
-            texts[role] = text_in(cell)
-        except ValueError as error:
-            raise ValueError(f"a cell of {heading!r}{error}") from None
-    return texts
+def _texts(heading: str, cells: list[Any]) -> list[str]:
+    try:
+        return texts_in(cells)
+    except ValueError as error:
+        raise ValueError(f"a cell of {heading!r}{error}") from None
 
 
 def _is_video_file(name: str) -> bool:
-    return _parts(name)[-1].lower().endswith(VIDEO_SUFFIXES)
+    return "." in name and _parts(name)[-1].lower().endswith(VIDEO_SUFFIXES)
 
 
 def _parts(path: str) -> list[str]:
     path = without_query(path).partition("://")[2].rpartition("@")[2] if "://" in path else path
-    return [part for part in re.split(r"[/\\]", path) if part.strip(".")] or [""]
+    return [part for part in path.replace("\\", "/").split("/") if part.strip(".")] or [""]
 
 
 def _ids_of_paths(paths: set[str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from framebank.pipeline.exchange.array_names import FRAME_NUMBER, singular
-from framebank.pipeline.exchange.items import MAX_CELL_BYTES
+from framebank.pipeline.exchange.items import MAX_CELL_BYTES, NotTogether
 from framebank.pipeline.formats.cell_values import may_be_time, seconds_in
 from framebank.pipeline.formats.headings import plain_heading
 from framebank.pipeline.formats.time_headings import (
@@ -51,8 +51,11 @@ class RowTimes:
         self._headings = list(dict.fromkeys([*used, *self._layout.unused, *self._frames, *hints]))
         self.columns = [self._names[heading] for heading in self._headings]
         """The names of the columns that `read` needs."""
+        is_order_checked = bool(self._frames) and not self.has_starts
+        self.is_row_by_row = not (self._instants or self.are_moments or self._layout.unclear or is_order_checked)
+        """Whether a row's span does not depend on other rows, so that those of several items can be read at once."""
 
-    def read(self, columns: Mapping[str, Any], count: int) -> Times:
+    def read(self, columns: Mapping[str, Any], count: int, is_one_item: bool = True) -> Times:
         """Return the starts and ends of `count` rows in seconds, or raise ValueError with the cause."""
         arrays = {heading: columns[self._names[heading]] for heading in self._headings}
         used = self._layout.used | self._instant(arrays)
@@ -66,6 +69,9 @@ class RowTimes:
             raise ValueError(_MISFIT)
         if start is not None and "duration" in times and times["duration"].shape == start.shape:
             end = start + times["duration"]
+        # What an empty cell means depends on the other cells of its item.
+        if not is_one_item and start is not None and (end is None or np.isnan(start + end).any()):
+            raise NotTogether
         if end is None:
             self._check_unused(arrays, [column.heading for column in used.values()], count, start is not None)
         elif start is None:
@@ -159,7 +165,7 @@ def _holds_times(array: Any, per_second: float) -> bool:
 
 def cell_array(cells: list[Any]) -> np.ndarray:
     """Return a table's cells as an array: of numbers if they are all numbers, and otherwise each as it is."""
-    if all(isinstance(cell, int | float) for cell in cells):
+    if all(issubclass(kind, int | float) for kind in set(map(type, cells))):
         return np.array(cells)
     if all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells):
         return np.stack([cell_array(cell) for cell in cells])

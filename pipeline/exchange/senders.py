@@ -7,7 +7,7 @@ import numpy as np
 
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.fingerprints import MAX_VIDEOS_IN_PARQUET
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.feature import Feature
 
 
@@ -49,10 +49,16 @@ class SentVideos:
     """An export's videos by id. Of one that the export says nothing about, all fields are unknown."""
 
     def __init__(self, description: Description) -> None:
-        self._records = np.frombuffer(base64.b64decode(description.get("videos", "")), _RECORD)
-        self._id_digests = self._records["id_digest"].copy()
+        # The last record is that of every unknown video.
+        unknown = np.array([(0, *SentVideo())], _RECORD).tobytes()
+        self._records = np.frombuffer(base64.b64decode(description.get("videos", "")) + unknown, _RECORD)
+        self._id_digests = self._records["id_digest"][:-1].copy()
 
-    def __getitem__(self, video: str) -> SentVideo:
-        position = self._id_digests.searchsorted(id_digest := digest(video))
-        is_known = position < len(self._records) and self._id_digests[position] == id_digest
-        return SentVideo(*self._records[position].item()[1:]) if is_known else SentVideo()
+    def of(self, id_digests: np.ndarray) -> np.ndarray:
+        """Return a record with the fields of `SentVideo` for each of these digests of ids."""
+        return self._records.take(positions_in(self._id_digests, id_digests))
+
+
+def sent_video(record: np.void) -> SentVideo:
+    """Return one of the records that `SentVideos` gives as an object."""
+    return SentVideo(*record.item()[1:])

@@ -6,8 +6,10 @@ import io
 import itertools
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring_ascii as json_string
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -23,11 +25,11 @@ from framebank.pipeline.exchange.description import (
     description_text,
     file_checksum,
 )
-from framebank.pipeline.exchange.readers import ItemArrays
 from framebank.pipeline.formats.escaping import escaped
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.entries import joined_bytes
 from framebank.pipeline.store.metadata import Metadata
+from framebank.pipeline.store.sequences import taken
 
 log = logging.getLogger("framebank")
 
@@ -35,12 +37,12 @@ FILE_FORMATS = ("h5", "parquet")
 _UNUSABLE_NAME = {errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ}
 
 
-def rows_checksum(unit: str, video: str, rows: Rows | ItemArrays) -> bytes:
-    """Digest a video's or shot's rows and times, to the same result in every format."""
-    checksum = hashlib.sha256(json.dumps([unit, video]).encode())
-    checksum.update(np.ascontiguousarray(rows.features, "<f4").data)
-    checksum.update(np.nan_to_num(np.array([rows.start, rows.end], "<f8"), nan=np.inf).data)
-    return checksum.digest()
+def rows_checksums(block: Block) -> list[bytes]:
+    """Digest each video's or shot's rows and times, to the same result in every format."""
+    start, end = (np.nan_to_num(np.asarray(times, "<f8"), nan=np.inf) for times in block.rows[1:3])
+    contents = joined_bytes([np.asarray(block.rows.features, "<f4"), start, end], block.bounds)
+    names = zip(map(json_string, block.ids), map(json_string, block.videos), contents, strict=True)
+    return [hashlib.sha256(f"[{unit}, {video}]".encode() + content).digest() for unit, video, content in names]
 
 
 class _Folder:
@@ -88,12 +90,20 @@ class _Folder:
             file.write(data)
 
 
-def _with_times(file: TextIO, blocks: Iterable[Block]) -> Iterator[tuple[str, Rows]]:
+def _with_times(file: TextIO, blocks: Iterable[Block]) -> Iterator[Block]:
+    """Yield the blocks, and write a line of JSON for each of their videos or shots."""
     for block in blocks:
-        for unit, video, rows in block:
-            start, end = (np.where(np.isnan(times), None, times).tolist() for times in rows[1:3])  # type: ignore
-            print(json.dumps({"id": unit, "video": video, "start": start, "end": end}), file=file)
-            yield unit, rows
+        start, end = (_json_lists(times, block.bounds) for times in (block.rows.start, block.rows.end))
+        fields = zip(map(json_string, block.ids), map(json_string, block.videos), start, end, strict=True)
+        file.write("".join(map('{"id": %s, "video": %s, "start": [%s], "end": [%s]}\n'.__mod__, fields)))
+        yield block
+
+
+def _json_lists(times: np.ndarray, bounds: np.ndarray) -> list[str]:
+    """Return the items of a JSON list for each video's or shot's times. Most times recur, and are formatted once."""
+    distinct, positions = np.unique(times, return_inverse=True)
+    texts = taken(["null" if math.isnan(seconds) else repr(seconds) for seconds in distinct.tolist()], positions)
+    return [", ".join(texts[first:stop]) for first, stop in itertools.pairwise(bounds.tolist())]
 
 
 def _npz(path: Path, blocks: Iterable[Block], description: Description) -> None:
@@ -109,7 +119,7 @@ def _npz(path: Path, blocks: Iterable[Block], description: Description) -> None:
 def _npy(path: Path, blocks: Iterable[Block], description: Description) -> None:
     folder = _Folder(path)
     with (path / TIMES).open("w") as times:
-        for unit, rows in _with_times(times, blocks):
+        for unit, _, rows in itertools.chain.from_iterable(_with_times(times, blocks)):
             np.save(data := io.BytesIO(), rows.features[0] if description["pool"] else rows.features)
             folder.add_unit(unit, ".npy", data.getvalue())
     folder.finish(description, TIMES)
@@ -122,11 +132,13 @@ def _bigfile(path: Path, blocks: Iterable[Block], description: Description) -> N
         (path / "id.txt").open("w", encoding="utf-8") as names,
         (path / TIMES).open("w") as times,
     ):
-        for unit, rows in _with_times(times, blocks):
-            name = escaped(unit)
-            row_ids = [name] if description["pool"] else [f"{name}_{row}" for row in range(len(rows.start))]
+        for block in _with_times(times, blocks):
+            row_ids = list(map(escaped, block.ids))
+            if not description["pool"]:
+                lengths = zip(row_ids, np.diff(block.bounds).tolist(), strict=True)
+                row_ids = [f"{name}_{row}" for name, length in lengths for row in range(length)]
             names.write(" " * bool(count) + " ".join(row_ids))
-            values.write(rows.features.astype("<f4").tobytes())
+            values.write(np.ascontiguousarray(block.rows.features, "<f4").data)
             count += len(row_ids)
     (path / "shape.txt").write_text(f"{count} {description['dim']}")
     _Folder(path).finish(description, "feature.bin", "id.txt", "shape.txt", TIMES)
@@ -177,7 +189,7 @@ def _fill_h5(file: h5py.File, blocks: Iterable[Block], description: Description)
         for name, values in columns.items():
             file[name].resize(len(file[name]) + len(values), axis=0)
             file[name][-len(values) :] = values
-        checksum.update(b"".join(rows_checksum(*unit) for unit in block))
+        checksum.update(b"".join(rows_checksums(block)))
     file.attrs[CHECKSUM_KEY] = checksum.hexdigest()
 
 
@@ -202,7 +214,7 @@ def _parquet(path: Path, blocks: Iterable[Block], description: Description, meta
                 pa.array([of.get(name) for of in of_unit], "string").take(unit_of_row) for name in columns.values()
             ]
             writer.write_table(pa.table([*names, *times, features, *cells], schema=schema))
-            checksum.update(b"".join(rows_checksum(*unit) for unit in block))
+            checksum.update(b"".join(rows_checksums(block)))
         writer.add_key_value_metadata({CHECKSUM_KEY: checksum.hexdigest()})
 
 

@@ -28,6 +28,12 @@ def text_in(cell: Any) -> str:
     return text.strip()
 
 
+def texts_in(cells: list[Any]) -> list[str]:
+    """Return `text_in` of each cell of a column."""
+    is_text = set(map(type, cells)) == {str} and "\0" not in "".join(cells)
+    return list(map(str.strip if is_text else text_in, cells))
+
+
 def seconds_in(cell: Any, per_second: float = 1) -> float | None:
     """Return `12.5`, `12,5` or `0:00:12.5` in seconds, or None if empty. A number counts `per_second` to a second."""
     written = text_in(cell)

@@ -25,6 +25,8 @@ _WORDS = {"True": "true", "False": "false", "None": "", "nan": "", "<NA>": ""}
 
 def cell_text(value: Any) -> str:
     """Return any cell as text: lists, objects and truth values as JSON, and nothing as ""."""
+    if type(value) is str:
+        return value.strip()
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     return (

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,7 @@ class Filter:
         exist although no row may have them. If only some rows will be tested, `quotable` has their names: the others
         count towards the columns' types, but no message quotes them, and a stray cell of theirs does no harm.
         """
-        return BoundFilter(self.texts, _Table(rows, self.texts, holder, known_columns), quotable)
+        return BoundFilter(self.texts, Table(rows, self.texts, holder, known_columns), quotable)
 
 
 def parse_where(where: Where) -> Filter:
@@ -89,7 +90,7 @@ def equality(column: str, value: str) -> str:
     return f"{column if is_plain else quoted(column)}={quoted(value)}"
 
 
-class _Table:
+class Table:
     """The names of a table's rows, and the cells of those columns that some texts may mention."""
 
     def __init__(
@@ -99,16 +100,29 @@ class _Table:
         self._holder, self._known_columns = holder, functools.cache(lambda: list(known_columns()))
         self._cells: dict[str, list[str]] = {}
         self._seen: dict[str, None] = {}
+        self._columns: dict[tuple[str, ...], Column] = {}
         mentioned, rows = _letters(" ".join(texts)), iter(rows)
-        while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            for name in dict.fromkeys(itertools.chain.from_iterable(columns for _, columns in batch)):
+        while batch := list(itertools.chain.from_iterable(itertools.islice(rows, _ROWS_AT_ONCE))):
+            names: list[Any] = batch[::2]
+            all_columns: list[Any] = batch[1::2]
+            for name in dict.fromkeys(itertools.chain.from_iterable(all_columns)):
                 if name not in self._seen and _letters(name) in mentioned:
                     self._cells[name] = [""] * len(self.row_names)
                 self._seen[name] = None
             for name, cells in self._cells.items():
-                cells += [columns.get(name, "") for _, columns in batch]
-            self.row_names += [name for name, _ in batch]
+                cells += [columns.get(name, "") for columns in all_columns]
+            self.row_names += names
         self._plain_names = set(map(_plain, self._seen))
+
+    def serves(self, texts: Iterable[str]) -> bool:
+        """Tell whether the table has the cells of every column that these texts may mention."""
+        mentioned = _letters(" ".join(texts))
+        return all(name in self._cells or _letters(name) not in mentioned for name in self._seen)
+
+    def column(self, spellings: tuple[str, ...]) -> Column:
+        if spellings not in self._columns:
+            self._columns[spellings] = Column(self.cells(spellings))
+        return self._columns[spellings]
 
     def has_column(self, name: str) -> bool:
         return _plain(name) in self._plain_names or _plain(name) in self._plain_known_names
@@ -146,19 +160,18 @@ class _Table:
 class BoundFilter:
     """A filter that suits a table. It is a `Predicate`, and each distinct cell is judged once."""
 
-    def __init__(self, texts: Iterable[str], table: _Table, tested: Container[str] | None) -> None:
+    def __init__(self, texts: Iterable[str], table: Table, tested: Container[str] | None) -> None:
         self._tree = Group(True, [parse(text, table.has_column) for text in texts])
         self._spellings = {test: table.spellings(test) for test in conditions_in(self._tree)}
         cells = {spellings: table.cells(spellings) for spellings in set(self._spellings.values())}
-        columns = {spellings: Column(cells[spellings]) for spellings in cells}
         self._comparisons = {
-            test: comparison(test, columns[spellings], table.has_column) for test, spellings in self._spellings.items()
+            test: comparison(test, table.column(spellings), table.has_column)
+            for test, spellings in self._spellings.items()
         }
         self._judges = {test: functools.cache(bound.judge) for test, bound in self._comparisons.items()}
 
         names = table.row_names
-        if tested is not None:
-            is_tested = [name in tested for name in names]
+        if tested is not None and not all(is_tested := list(map(tested.__contains__, names))):
             names = list(itertools.compress(names, is_tested))
             cells = {spellings: list(itertools.compress(column, is_tested)) for spellings, column in cells.items()}
         verdicts = self._verdicts(self._tree, cells, len(names))
@@ -179,6 +192,11 @@ class BoundFilter:
         passes = dict(zip(self._names, self._passes.tolist(), strict=True))
         empty_row_passes = functools.cache(lambda: self({}))
         return lambda name: passes[name] if name in passes else empty_row_passes()
+
+    def passing(self, tested: set[str]) -> set[str]:
+        """Return those that pass of the names that the filter was bound to test. No two rows may have one name."""
+        names = set(itertools.compress(self._names, self._passes.tolist()))
+        return names | tested.difference(self._names) if len(self._names) < len(tested) and self({}) else names
 
     def _verdicts(self, tree: Group | Condition, cells: Mapping[tuple[str, ...], list[str]], count: int) -> np.ndarray:
         if isinstance(tree, Condition):

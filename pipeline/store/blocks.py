@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.sequences import run_bounds, taken
 
 
 @dataclass(frozen=True)
@@ -28,23 +29,29 @@ class Block:
     @classmethod
     def of_videos(cls, videos: Sequence[tuple[str, Rows]]) -> "Block":
         """Join videos, each given as its id and its rows, and cut them into shots if they have any."""
-        whole = cls.of([(name, name, rows) for name, rows in videos])
-        if (shots := whole.rows.shots) is None:
-            return whole
-        bounds = np.union1d(whole.bounds, np.flatnonzero(shots[1:] != shots[:-1]) + 1)
-        names = np.array(whole.videos, object)[whole.bounds.searchsorted(bounds[:-1], "right") - 1]
-        return cls(shots[bounds[:-1]].tolist(), names.tolist(), bounds, whole.rows)
+        return cls.of([(name, name, rows) for name, rows in videos]).in_shots()
+
+    def in_shots(self) -> "Block":
+        """Cut a block of videos into their shots, if they have any."""
+        if (shots := self.rows.shots) is None:
+            return self
+        is_bound = np.zeros(len(shots) + 1, bool)
+        is_bound[run_bounds(shots)] = is_bound[self.bounds] = True
+        bounds = np.flatnonzero(is_bound)
+        videos = taken(self.videos, self.bounds.searchsorted(bounds[:-1], "right") - 1)
+        return Block(shots[bounds[:-1]].tolist(), videos, bounds, self.rows)
 
     def take(self, units: np.ndarray) -> "Block":
         """Return a block of the units at these positions."""
         counts = np.diff(self.bounds)[units]
-        ids, videos = ([names[unit] for unit in units.tolist()] for names in (self.ids, self.videos))
+        ids, videos = (taken(names, units) for names in (self.ids, self.videos))
         return Block(ids, videos, np.append(0, np.cumsum(counts)), self.rows.take(runs(self.bounds[units], counts)))
 
     def pooled(self, pool: str) -> "Block":
         """Return a block with one float32 row per unit, the `mean` or `max` of its rows, which spans the unit."""
-        firsts, values = self.bounds[:-1], self.rows.features.astype(np.float32)
-        pooled = (np.maximum if pool == "max" else np.add).reduceat(values, firsts)
+        firsts, values = self.bounds[:-1], self.rows.features.astype(np.float32, copy=False)
+        is_pooled = len(firsts) == len(values)
+        pooled = values.copy() if is_pooled else (np.maximum if pool == "max" else np.add).reduceat(values, firsts)
         if pool == "mean":
             pooled /= np.diff(self.bounds)[:, None]
         shots = None if self.rows.shots is None else self.rows.shots[firsts]
@@ -59,4 +66,5 @@ class Block:
 
 def runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Concatenate `range(firsts[n], firsts[n] + counts[n])` for every n."""
-    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+    shifts = (firsts - (counts.cumsum() - counts)).repeat(counts)
+    return np.arange(len(shifts)) + shifts

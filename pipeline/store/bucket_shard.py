@@ -44,7 +44,7 @@ class BucketShard(Shard):
         fetched = dict(zip(uncached, in_parallel(lambda path: cls(path, spec), uncached), strict=True))
         return [cls(path, spec) if is_cached[path] else fetched[path] for path in paths]
 
-    def rows(self, entries: np.ndarray) -> list[Rows]:
+    def rows(self, entries: np.ndarray) -> Rows:
         return self._mending(lambda: Shard.rows(self, entries))
 
     def texts(self, name: str) -> np.ndarray:

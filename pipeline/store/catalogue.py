@@ -47,7 +47,7 @@ class Catalogue:
     def needed(self) -> np.ndarray:
         """Return the entries that nothing outranks, which a compaction must keep."""
         kept = (self.parts, self.unfinished, self.twins, self._live_moves, self.removals, self.failures)
-        return np.unique(np.concatenate(kept))
+        return np.flatnonzero(np.bincount(np.concatenate(kept)))
 
     def _choose_generations(self) -> np.ndarray:
         """Choose each origin's highest complete generation, and return the first entry of each.
@@ -56,8 +56,9 @@ class Catalogue:
         """
         entries = self.entries
         positions = self._parts_in_order()
+        # Picking scattered values is quicker from a copy of the field, which fits the processor's cache.
         origin, generation, first_row, row_count = (
-            entries[field][positions] for field in ("origin", "generation", "first_row", "count")
+            entries[field].copy()[positions] for field in ("origin", "generation", "first_row", "count")
         )
         # A version is all the parts of one origin and generation.
         begins_version = _differs_from_previous(origin) | _differs_from_previous(generation)
@@ -158,7 +159,7 @@ def positions_in(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return where each value is in a sorted array, or -1 where it is absent."""
     if not len(ordered):
         return np.full(len(values), -1)
-    positions = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
+    positions = ordered[:-1].searchsorted(values)
     return np.where(ordered[positions] == values, positions, -1)
 
 

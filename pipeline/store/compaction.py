@@ -20,23 +20,22 @@ many run at once, and wherever one crashes. It needs no lock and no rename: only
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
 from framebank.pipeline.atomic import TEMPORARY_SUFFIX
 from framebank.pipeline.store.catalogue_files import prune_catalogues
-from framebank.pipeline.store.entries import Entry, Rows
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.leftovers import free_leftovers
 from framebank.pipeline.store.listing import announce_deletions, writer_outranking
 from framebank.pipeline.store.paths import StorePath, StrPath
 from framebank.pipeline.store.receipts import update_receipts
+from framebank.pipeline.store.sequences import taken
 from framebank.pipeline.store.settling import settle
-from framebank.pipeline.store.shard import RECEIPTS, Shard, receipt_path
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.shard import RECEIPTS, TEXT_DATASETS, Shard, receipt_path
+from framebank.pipeline.store.shard_writing import EntryTable, write_shard
 from framebank.pipeline.store.store import Store
 
 SHARD_BYTES = 128 << 20
@@ -68,12 +67,17 @@ def compact(store: StrPath | StorePath, *, model: str | None = None) -> tuple[in
 
 def tidy(feature: Feature, run: str, others_too: bool) -> None:
     """Merge the small shards that a run has written and, if there are many, those of other runs."""
-    feature = feature.reopened()
+    feature = as_of_now(feature)
     small = [number for number, shard in enumerate(feature.shards) if _is_small(shard)]
     of_this_run = [number for number in small if feature.shards[number].path.name.startswith(run)]
     _merge(feature, small if others_too and len(small) - len(of_this_run) >= _TOO_MANY_SMALL else of_this_run)
     if others_too:
-        update_receipts(feature.reopened())
+        update_receipts(as_of_now(feature))
+
+
+def as_of_now(feature: Feature) -> Feature:
+    """Return a snapshot with all shards that there are now, which is this one if nothing has changed."""
+    return feature if feature.is_current() else feature.reopened()
 
 
 def _merge(feature: Feature, shard_numbers: list[int]) -> None:
@@ -83,13 +87,13 @@ def _merge(feature: Feature, shard_numbers: list[int]) -> None:
         if len(group) == 1 and needed[positions].all():
             continue
         try:
-            entries = _load(feature, positions[needed[positions]])
+            table = _load(feature, positions[needed[positions]])
         except FileNotFoundError:
             continue  # another compaction has taken these
         paths = [feature.shards[number].path for number in group]
-        if entries:
+        if len(table.records):
             writer = writer_outranking([path.name for path in paths])
-            write_shard(feature.folder, feature.spec, list(_with_parts_joined(entries)), writer)
+            write_shard(feature.folder, feature.spec, _with_parts_joined(table), writer)
         announce_deletions(feature.folder)
         feature.folder.each(_delete_shard, paths)
     for folder in (feature.folder, feature.folder / RECEIPTS, feature.folder.parent):
@@ -134,31 +138,31 @@ def _groups(feature: Feature, shard_numbers: list[int]) -> Iterator[list[int]]:
         yield group
 
 
-def _load(feature: Feature, positions: np.ndarray) -> list[Entry]:
-    with_rows = positions[feature.entries["count"][positions] > 0]
-    rows = dict(zip(with_rows.tolist(), feature.rows_at(with_rows), strict=True))
-    return [feature.entry_at(position, rows.get(position)) for position in positions.tolist()]
-
-
-def _with_parts_joined(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Sort entries by id, and make one of a video's parts that follow one another."""
-    run: list[Entry] = []
-    for entry in sorted(entries, key=lambda e: (e.identity.id, e.identity.origin, e.generation, e.first_row)):
-        if run and not _continues(run[-1], entry):
-            yield _joined(run)
-            run = []
-        run.append(entry)
-    yield _joined(run)
-
-
-def _continues(part: Entry, following: Entry) -> bool:
-    return (
-        part.rows is not None
-        and following.rows is not None
-        and (part.identity.origin, part.generation) == (following.identity.origin, following.generation)
-        and part.first_row + len(part.rows.start) == following.first_row
+def _load(feature: Feature, positions: np.ndarray) -> EntryTable:
+    """Read the entries at these positions, sorted by id, origin, generation and first row."""
+    ids = feature.texts_at("ids", positions)
+    ranks = {video: rank for rank, video in enumerate(sorted(set(ids)))}
+    keys = [feature.entries[field][positions] for field in ("first_row", "generation", "origin")]
+    positions = positions[np.lexsort([*keys, np.fromiter(map(ranks.__getitem__, ids), int)])]
+    records, texts = (
+        feature.entries.take(positions),
+        {name: feature.texts_at(name, positions) for name in TEXT_DATASETS},
     )
+    with_rows = positions[records["count"] > 0]
+    return EntryTable(records, texts, feature.rows_at(with_rows) if len(with_rows) else None)
 
 
-def _joined(run: list[Entry]) -> Entry:
-    return run[0] if len(run) == 1 else replace(run[0], rows=Rows.joined([e.rows for e in run if e.rows]))
+def _with_parts_joined(table: EntryTable) -> EntryTable:
+    """Make one entry of a video's parts that follow one another."""
+    before, after = table.records[:-1], table.records[1:]
+    continues = (
+        (before["count"] > 0) & (after["count"] > 0) & (before["first_row"] + before["count"] == after["first_row"])
+    )
+    continues &= (before["origin"] == after["origin"]) & (before["generation"] == after["generation"])
+    if not (table.rows and continues.any()):
+        return table
+    firsts = np.flatnonzero(np.append(True, ~continues))
+    records, bounds = table.records.take(firsts), table.bounds[np.append(firsts, -1)]
+    records["count"] = np.diff(bounds)
+    records["checksum"] = np.where(records["count"], table.rows.checksums(bounds), 0)
+    return EntryTable(records, {name: taken(texts, firsts) for name, texts in table.texts.items()}, table.rows)

@@ -5,17 +5,26 @@ the generation at which each was set, and a memory of the lines. A column's valu
 jobs with different tables can write at once and lose nothing.
 """
 
+import functools
+import itertools
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from json.encoder import encode_basestring_ascii as json_string
+from typing import Any, NamedTuple
 
-from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, digest
+import numpy as np
+
+from framebank.pipeline.store.entries import ENTRY, WHOLE, Entry, FileState, Identity, Kind, digest, digests_of_bytes
+from framebank.pipeline.store.sequences import taken
+from framebank.pipeline.store.shard_writing import EntryTable
+from framebank.pipeline.store.videos import digests_of
 
 # The latest lines of this many tables are remembered cell by cell. Older lines are only recognised.
 _REMEMBERED_TABLES = 8
 _FOLDER_BITS = 24
+_DROPPED_BITS = 20
 
 Columns = dict[str, str]
 """A video's cells as text, by column."""
@@ -41,6 +50,54 @@ class Line(NamedTuple):
     @property
     def fingerprint(self) -> int:
         return digest(json.dumps([self.table, self.cells]))
+
+
+class ExportedLines(NamedTuple):
+    """The lines of many videos in an export, with no object for each. The fields are those of `Line`."""
+
+    videos: list[str]
+    origins: np.ndarray
+    cells: dict[str, list[str | None]]
+    """By column. None stands where a line has no such cell, and each line has some cell."""
+    tables: list[str]
+    as_of: np.ndarray
+
+    def line(self, n: int) -> Line:
+        cells = {name: text for name, column in self.cells.items() if (text := column[n]) is not None}
+        return Line(self.videos[n], int(self.origins[n]), cells, self.tables[n], int(self.as_of[n]), is_exported=True)
+
+    def as_json(self) -> tuple[list[str], np.ndarray]:
+        """Return each line's cells as `json.dumps` writes them, and its `Line.fingerprint`."""
+        members = (
+            [None if text is None else key + json_string(text) for text in column]
+            for name, column in self.cells.items()
+            if (key := f"{json_string(name)}: ")
+        )
+        texts = [f"{{{', '.join(filter(None, line))}}}" for line in zip(*members, strict=True)]
+        pairs = zip(map(json_string, self.tables), texts, strict=True)
+        return texts, digests_of(f"[{table}, {text}]" for table, text in pairs)
+
+    def first_entries(
+        self, which: np.ndarray, texts: list[str], fingerprints: np.ndarray, generation: int
+    ) -> EntryTable:
+        """Return what `apply` and `History.entry` make of the lines at some positions, whose videos have no entry.
+
+        `texts` and `fingerprints` are what `as_json` has given.
+        """
+        videos, origins, as_of = taken(self.videos, which), self.origins[which], self.as_of[which]
+        headings = functools.cache(lambda has: _headings_key(itertools.compress(self.cells, has)))
+        has_cell = ([text is not None for text in taken(column, which)] for column in self.cells.values())
+        records = np.zeros(len(which), ENTRY)
+        records["origin"] = digests_of_bytes(map(headings, zip(*has_cell, strict=True)), origins.tolist())
+        records["claimed"], records["generation"] = origins, np.maximum(generation, as_of + 1)
+        records["id_digest"], records["source_digest"] = digests_of(videos), digest("")
+        records["size"], records["fingerprint"] = FileState().size, fingerprints[which]
+        records["clip_start"], records["clip_end"] = WHOLE
+        details = [
+            f'{{"as_of": {at}, "lines": [[{table}, {at}, {{}}]]}}'
+            for table, at in zip(_table_keys(taken(self.tables, which)), map(str, as_of.tolist()), strict=True)
+        ]
+        return EntryTable(records, {"ids": videos, "metadata": taken(texts, which), "details": details})
 
 
 class Cell(NamedTuple):
@@ -100,7 +157,7 @@ class History:
         return Entry(
             Kind.ROWS,
             generation,
-            Identity(video, digest(json.dumps(sorted(self.headings)), origin), origin),
+            Identity(video, digest(_headings_key(self.headings), origin), origin),
             "",
             state=FileState(fingerprint=fingerprint),
             metadata=json.dumps(texts),
@@ -117,6 +174,11 @@ class Outcome(NamedTuple):
     """The cells that take the place of other values."""
     outranked: list[str]
     """The columns in which a later correction stays."""
+
+
+def common_generation(details: Mapping[str, Any]) -> int:
+    """Return the generation at which all cells of the entry with these details were set, or 0 if they have several."""
+    return 0 if "set_at" in details else details.get("as_of", 0)
 
 
 def newest_cells(histories: Iterable[History]) -> dict[str, Cell]:
@@ -206,10 +268,25 @@ def _predecessor(
     return max(candidates, key=closeness).cells if candidates else {}
 
 
+def _headings_key(headings: Iterable[str]) -> bytes:
+    return json.dumps(sorted(headings)).encode()
+
+
+def _table_keys(tables: list[str]) -> list[int]:
+    """Return `_table_key` of each table. A sender has a name without a folder for each video."""
+    if not all(map(str.isalnum, tables)):
+        return list(map(functools.cache(_table_key), tables))
+    return _joined_key(digests_of(tables) >> _DROPPED_BITS, _short("")).tolist()
+
+
+def _joined_key(name: Any, folder: int) -> Any:
+    return name >> 16 << _FOLDER_BITS | folder % (1 << _FOLDER_BITS)
+
+
 def _table_key(table: str) -> int:
     """Return a digest whose high bits stand for a table's name, and whose low ones for its folder."""
     folder, name = os.path.split(table)
-    return _short(name) >> 16 << _FOLDER_BITS | _short(folder) % (1 << _FOLDER_BITS)
+    return _joined_key(_short(name), _short(folder))
 
 
 def _digests(cells: Mapping[str, str]) -> dict[str, int]:
@@ -222,4 +299,4 @@ def _line_digest(cells: dict[str, int]) -> int:
 
 def _short(text: str) -> int:
     """Return 43 bits of a digest, which is enough among the lines of one video."""
-    return digest(text.encode("utf-8", "surrogatepass")) >> 20
+    return digest(text.encode("utf-8", "surrogatepass")) >> _DROPPED_BITS

@@ -1,9 +1,11 @@
 """The records in a shard: each entry says one thing about one video."""
 
+import itertools
 import json
 import math
 import secrets
 import time
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ WHOLE = (0.0, math.inf)
 """The clip that stands for all of a file."""
 DIGEST_MASK = 2**63 - 1
 FORMAT_1_SAMPLED_ABOVE_BYTES = 1 << 20
+_FP16_EXPONENT = 0x7C00
 
 
 class Kind(IntEnum):
@@ -87,10 +90,27 @@ class Rows(NamedTuple):
         return Rows(np.concatenate(features), np.concatenate(start), np.concatenate(end), all_shots)
 
     def checksum(self) -> int:
-        state = xxhash.xxh3_64()
-        for values in self[:3]:
-            state.update(np.ascontiguousarray(values).data)
-        return state.intdigest() & DIGEST_MASK
+        return digest(b"".join([np.ascontiguousarray(values).data for values in self[:3]]))
+
+    def checksums(self, bounds: np.ndarray) -> np.ndarray:
+        """Return for each n the `checksum` of the rows from `bounds[n]` up to `bounds[n + 1]`."""
+        return digests_of_bytes(joined_bytes(self[:3], bounds))
+
+
+def joined_bytes(arrays: Sequence[Any], bounds: np.ndarray) -> Iterator[bytes]:
+    """Yield for each n the bytes that one array after the other has from row `bounds[n]` up to `bounds[n + 1]`."""
+    tables = [np.ascontiguousarray(values[bounds[0] : bounds[-1]]) for values in arrays]
+    counts = bounds[1:] - bounds[:-1]
+    if len(counts) > 1 and (counts == 1).all():
+        records = np.hstack([table.reshape(len(counts), -1).view(np.uint8) for table in tables])
+        return iter(records.view(f"V{records.shape[1]}").ravel().tolist())
+    spans = list(itertools.starmap(slice, itertools.pairwise((bounds - bounds[0]).tolist())))
+    return map(b"".join, zip(*(map(table.__getitem__, spans) for table in tables), strict=True))
+
+
+def are_finite(features: np.ndarray) -> bool:
+    """Do as `np.isfinite(features).all()` for fp16, which NumPy would first convert value by value."""
+    return bool((features.view(np.uint16) & _FP16_EXPONENT).max(initial=0) < _FP16_EXPONENT)
 
 
 @dataclass(frozen=True)
@@ -153,6 +173,17 @@ def to_bytes(text: str) -> bytes:
 def digest(data: str | bytes | memoryview, seed: int = 0) -> int:
     """Return XXH3-64 with the top bit cleared, so that it fits a signed 64-bit field."""
     return xxhash.xxh3_64_intdigest(to_bytes(data) if isinstance(data, str) else data, seed) & DIGEST_MASK
+
+
+def all_to_bytes(texts: Iterable[str]) -> Iterator[bytes]:
+    """Yield `to_bytes` of each text."""
+    return map(str.encode, texts, itertools.repeat("utf-8"), itertools.repeat("surrogateescape"))
+
+
+def digests_of_bytes(data: Iterable[bytes], seeds: Iterable[int] | None = None) -> np.ndarray:
+    """Return the `digest` of each."""
+    digests = map(xxhash.xxh3_64_intdigest, data, itertools.repeat(0) if seeds is None else seeds)
+    return np.fromiter(digests, np.uint64).view(np.int64) & DIGEST_MASK
 
 
 def next_generation(highest_seen: int) -> int:

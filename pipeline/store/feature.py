@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,12 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.store.blocks import Block
+from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.catalogue import Catalogue, positions_in
 from framebank.pipeline.store.catalogue_files import load_shards
-from framebank.pipeline.store.entries import ENTRY, Entry, Rows, digest
+from framebank.pipeline.store.entries import ENTRY, Entry, Rows, all_to_bytes, digest, digests_of_bytes
 from framebank.pipeline.store.listing import listed_shard_names, shard_names
 from framebank.pipeline.store.paths import StorePath
+from framebank.pipeline.store.sequences import bounds_of, run_bounds
 from framebank.pipeline.store.shard import Shard
 from framebank.pipeline.store.spec import FeatureSpec
 
@@ -200,13 +200,15 @@ class Feature:
 
     def numbers_of_ids(self, id_digests: np.ndarray) -> np.ndarray:
         """Return the number of the video that is read under each of these digests of ids, or -1."""
-        values, numbers = self._index_of_read_ids if self.catalogue.renamed.any() else self.index("id_digest")
-        return np.append(numbers, -1)[positions_in(values, id_digests)]
+        values, numbers = self._index_of_read_ids
+        return numbers[positions_in(values, id_digests)]
 
     @functools.cached_property
     def _index_of_read_ids(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted digests, and the number for each, followed by the -1 that the position -1 picks."""
         digests = self.id_digests()
-        return np.sort(digests), np.argsort(digests)
+        order = np.argsort(digests)
+        return digests[order], np.append(order, -1)
 
     def number_of(self, video: str) -> int | None:
         """Return the number of the video with this id, or None if there is none."""
@@ -260,12 +262,16 @@ class Feature:
         if ids is None:
             yield from self.blocks_of(np.arange(len(self)))
             return
-        missing = set(ids)
-        whole_videos = {name: number for name in missing if (number := self.number_of(name)) is not None}
-        missing -= whole_videos.keys()
+        names = list(set(ids))
+        numbers = self.numbers_of_ids(digests_of_bytes(all_to_bytes(names)))
+        missing = set(itertools.compress(names, numbers < 0))
         if not self.spec.shots:
             self._require_none(missing)
-        numbers = np.union1d(np.fromiter(whole_videos.values(), int), self.shot_rows(missing)[0])
+        if not missing:
+            yield from self.blocks_of(numbers)
+            return
+        whole_videos = set(names) - missing
+        numbers = np.union1d(numbers[numbers >= 0], self.shot_rows(missing)[0])
         # Several videos of an older store can have a shot with one id, so an id that was found stays wanted.
         shots = frozenset(missing)
         for block in self.blocks_of(numbers):
@@ -278,7 +284,7 @@ class Feature:
     def videos_of(self, ids: Iterable[str]) -> dict[str, str]:
         """Map each of these video and shot ids that is stored to the id of its video."""
         names = list(ids)
-        is_video = self.numbers_of_ids(np.fromiter(map(digest, names), np.int64)) >= 0
+        is_video = self.numbers_of_ids(digests_of_bytes(all_to_bytes(names))) >= 0
         videos = list(itertools.compress(names, is_video))
         numbers, shots = self.shot_rows(set(names).difference(videos))
         video_of_shot = zip(shots.tolist(), self.ids_of(numbers), strict=True)
@@ -316,15 +322,20 @@ class Feature:
 
     def blocks_of(self, numbers: np.ndarray, once: bool = False) -> Iterator[Block]:
         """Yield the videos with these numbers, in the order of the disk. For `once`, see `in_one_pass`."""
-        for group in self.in_one_pass(numbers) if once else self.in_disk_order(numbers):
-            if videos := [video for video in self.read(group) if video]:
-                yield Block.of_videos(videos)
+        for group in filter(len, self.in_one_pass(numbers) if once else self.in_disk_order(numbers)):
+            try:
+                block = self.videos_as_opened(group).in_shots()
+            except FileNotFoundError:
+                if not (videos := list(filter(None, self.read(group)))):
+                    continue
+                block = Block.of_videos(videos)
+            yield block
 
     def _width_of_rows(self) -> int:
         """Return the width of the rows that count. Removed ones may have had another."""
         holders = [shard for shard in self.shards if shard.dim]
         if len({shard.dim for shard in holders}) > 1:
-            holders = [shard for shard, _, _ in self._by_shard(self.catalogue.parts)]
+            holders = [shard for shard, _ in self._by_shard(np.sort(self.catalogue.parts))]
         for shard in holders:
             if shard.dim != holders[0].dim:
                 raise FramebankError(f"{shard.path}: its rows were not made like the rest of {self.name}")
@@ -349,15 +360,15 @@ class Feature:
                 shard.forget_texts()
             passed = reached
 
-    def rows_at(self, positions: np.ndarray) -> list[Rows]:
-        """Read the rows of the entries at these positions in `entries`."""
-        rows_by_position: dict[int, Rows] = {}
-        groups = list(self._by_shard(positions))
-        requests = [(shard, shard.entries[entry_numbers]) for shard, entry_numbers, _ in groups]
-        found = self.from_shards(lambda shard, entries: shard.rows(entries), requests)
-        for (_, _, shard_positions), rows in zip(groups, found, strict=True):
-            rows_by_position.update(zip(shard_positions, rows, strict=True))
-        return [rows_by_position[position] for position in positions.tolist()]
+    def rows_at(self, positions: np.ndarray) -> Rows:
+        """Read the rows of the entries at these positions in `entries`, one entry after the other."""
+        order = np.argsort(positions)
+        requests = [(shard, self.entries.take(own)) for shard, own in self._by_shard(positions[order])]
+        rows = Rows.joined(self.from_shards(lambda shard, entries: shard.rows(entries), requests))
+        if (order[1:] > order[:-1]).all():
+            return rows
+        counts = self.entries["count"][positions]
+        return rows.take(runs(bounds_of(counts[order])[np.argsort(order)], counts))
 
     def from_shards(self, read: Callable[[Shard, Any], T], requests: Sequence[tuple[Shard, Any]]) -> list[T]:
         """Call `read` with each shard and its argument, in parallel if any of them waits for the network."""
@@ -367,12 +378,22 @@ class Feature:
 
     def read_as_opened(self, numbers: np.ndarray) -> list[tuple[str, Rows]]:
         """Return each video's id and its rows of this very snapshot. A compacted shard raises FileNotFoundError."""
-        bounds = self.catalogue.bounds
-        spans = list(zip(bounds[numbers].tolist(), bounds[numbers + 1].tolist(), strict=True))
-        positions = self.catalogue.parts[[part for first, stop in spans for part in range(first, stop)]]
-        parts = zip(self.entries["first_row"][positions].tolist(), self.rows_at(positions), strict=True)
-        videos = [_stitched(list(itertools.islice(parts, stop - first))) for first, stop in spans]
-        return list(zip(self._ids_of(numbers), videos, strict=True))
+        return [(video, rows) for video, _, rows in self.videos_as_opened(numbers)] if len(numbers) else []
+
+    def videos_as_opened(self, numbers: np.ndarray) -> Block:
+        """Do as `read_as_opened` for at least one video, and return a block whose units are the whole videos."""
+        firsts = self.catalogue.bounds[numbers]
+        part_counts = self.catalogue.bounds[numbers + 1] - firsts
+        positions = self.catalogue.parts[runs(firsts, part_counts)]
+        rows, ids = self.rows_at(positions), self._ids_of(numbers)
+        bounds = bounds_of(self.entries["total_rows"][self.heads[numbers]])
+        if len(rows.start) > bounds[-1]:
+            # A video's parts overlap where work was done twice. Each then gives the rows that the one before it lacks.
+            counts = self.entries["count"][positions]
+            ends = bounds[:-1].repeat(part_counts) + self.entries["first_row"][positions] + counts
+            added = np.diff(ends, prepend=0)
+            rows = rows.take(runs(np.cumsum(counts) - added, added))
+        return Block(ids, ids, bounds, rows)
 
     def texts_at(self, dataset: str, positions: np.ndarray) -> list[str]:
         """Return the texts that one of `TEXT_DATASETS` has for the entries at these positions in `entries`."""
@@ -395,14 +416,11 @@ class Feature:
             for entry, name in zip(entries, names, strict=True)
         ]
 
-    def _by_shard(self, positions: np.ndarray) -> Iterator[tuple[Shard, np.ndarray, list[int]]]:
-        """Yield each shard that holds some of these entries, with their positions in it and in `entries`."""
-        groups = defaultdict(list)
+    def _by_shard(self, positions: np.ndarray) -> Iterator[tuple[Shard, np.ndarray]]:
+        """Cut positions in `entries` into stretches that are of one shard, and yield each with that shard."""
         shards = self.shard_bounds.searchsorted(positions, "right") - 1
-        for shard, position in zip(shards.tolist(), positions.tolist(), strict=True):
-            groups[shard].append(position)
-        for shard, shard_positions in groups.items():
-            yield self.shards[shard], np.array(shard_positions) - self.shard_bounds[shard], shard_positions
+        for first, stop in itertools.pairwise(run_bounds(shards).tolist()):
+            yield self.shards[shards[first]], positions[first:stop]
 
     def _despite_compaction(
         self, read: Callable[["Feature", np.ndarray], Sequence[T]], videos: Iterable[int]
@@ -446,14 +464,3 @@ def first_of(names: Iterable[str], count: int, limit: int = 5) -> str:
 def replacement_summary(count: int, ids: list[str]) -> str:
     """Return the clause of a summary line that counts and names replaced videos, or nothing if there are none."""
     return f"; {count:,} replaced the rows of other content ({first_of(ids, count)})" if count else ""
-
-
-def _stitched(parts: list[tuple[int, Rows]]) -> Rows:
-    """Join a video's parts, each given with its first row. They overlap where work was done twice."""
-    if len(parts) == 1:
-        return parts[0][1]
-    pieces, reached = [], 0
-    for first_row, rows in parts:
-        pieces.append(rows.take(slice(reached - first_row, None)))
-        reached = first_row + len(rows.start)
-    return Rows.joined(pieces)

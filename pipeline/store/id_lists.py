@@ -31,6 +31,7 @@ Collection = Store | StrPath | Callable[[], Iterable[str]] | None
 
 # In a table of captions, `id` numbers the rows and `video_id` is meant.
 _COLUMNS = {"id": ("shotid", "videoid", *ID, "ids", *VIDEO, *SHOT), "shot": SHOT}
+_CONTROL = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 _STANDARD_INPUT = ("-", "/dev/stdin")
 
 
@@ -141,6 +142,19 @@ def id_problem(name: str) -> str | None:
     """Ids become file names in an export, so each must be a plain relative path."""
     if len(name.encode("utf-8", "replace")) > MAX_ID_BYTES:
         return f"the id {name[:40]!r}... is longer than {MAX_ID_BYTES:,} bytes"
-    if re.search(r"[\x00-\x1f\ud800-\udfff]", name) or any(part in ("", ".", "..") for part in name.split("/")):
+    if not _is_plain_path(name):
         return f"the id {name!r} has a control character, or an empty, '.' or '..' part between slashes"
     return None
+
+
+def first_id_problem(names: list[str]) -> str | None:
+    """Return the `id_problem` of the first of these ids that has one."""
+    # Plain paths stay plain when they are joined, and a character takes at most 4 bytes.
+    if _is_plain_path("/".join(names)) and 4 * max(map(len, names)) <= MAX_ID_BYTES:
+        return None
+    return next(filter(None, map(id_problem, names)), None)
+
+
+def _is_plain_path(name: str) -> bool:
+    between_slashes = f"/{name}/"
+    return not (_CONTROL.search(name) or any(part in between_slashes for part in ("//", "/./", "/../")))

@@ -8,7 +8,7 @@ import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.formats.conditions import Where
-from framebank.pipeline.store.entries import Kind
+from framebank.pipeline.store.entries import Kind, are_finite
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.listing import shard_names
@@ -121,7 +121,6 @@ def _check(path: StorePath, wanted: set[str] | None) -> int:
     chosen = shard.entries["count"] > 0
     if wanted is not None:
         chosen &= np.array([name in wanted for name in names], bool)
-    parts = shard.rows(shard.entries[chosen]) if chosen.any() else []
-    if not all(np.isfinite(part.features).all() for part in parts):
+    if chosen.any() and not are_finite(shard.rows(shard.entries[chosen]).features):
         raise DamagedShard(path, "a row is not finite")
-    return sum(len(part.start) for part in parts)
+    return int(shard.entries["count"][chosen].sum())

@@ -8,18 +8,22 @@ import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from framebank.pipeline.store.blocks import runs
-from framebank.pipeline.store.corrections import Columns, History, newest_cells
+from framebank.pipeline.store.corrections import Columns, History, common_generation, newest_cells
 from framebank.pipeline.store.entries import Entry, Identity, Kind, digest
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.sequences import bounds_of
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.videos import digests_of, origins_of, video_ids
 
-VIDEOS_AT_ONCE = 4096
+VIDEOS_AT_ONCE = 16384
+NO_ENTRY, SEVERAL_ENTRIES = -1, -2
 
 
 class Metadata:
@@ -28,31 +32,51 @@ class Metadata:
     def __init__(self, store: Store, feature: Feature | None = None) -> None:
         """`feature` is a newer snapshot of the columns' folder than the store's."""
         self._store = store
-        self.feature = feature or store.with_spec(COLUMNS)
+        self._feature = feature or next(
+            (store[n] for n, label in store.all_labels.items() if label.spec == COLUMNS), None
+        )
+
+    @functools.cached_property
+    def feature(self) -> Feature:
+        """The columns' folder, which is empty if the store has none."""
+        return self._feature or self._store.with_spec(COLUMNS)
 
     def __bool__(self) -> bool:
-        return len(self.feature) > 0
+        return self._feature is not None and len(self._feature) > 0
 
     def __iter__(self) -> Iterator[tuple[str, Columns]]:
         """Yield the id and columns of each video, stored or failed, that has any."""
-        videos = iter(video_ids(self._store) if self else ())
-        while group := list(itertools.islice(videos, VIDEOS_AT_ONCE)):
-            yield from (row for row in zip(group, self.of(group), strict=True) if row[1])
+        videos = video_ids(self._store) if self else []
+        for first in range(0, len(videos), VIDEOS_AT_ONCE):
+            found = self._of_distinct(group := videos[first : first + VIDEOS_AT_ONCE])
+            yield from itertools.compress(zip(group, found, strict=True), found)
 
     def of(self, videos: Iterable[str]) -> list[Columns]:
-        """Return each video's columns, without the cleared ones."""
-        groups = self.entries_of_ids(videos)
-        texts = iter(self.feature.texts_of("metadata", itertools.chain.from_iterable(groups)))
-        found, disputed = [], []
-        for position, numbers in enumerate(groups):
-            parts = [json.loads(next(texts) or "{}") for _ in numbers]
-            found.append(parts[0] if len(parts) == 1 else {name: text for part in parts for name, text in part.items()})
-            if len(parts) > 1 and any(part.items() - found[-1].items() for part in parts):
-                disputed.append(position)
-        # Only where tables disagree do the cells' generations have to be read.
-        for position, histories in zip(disputed, self.histories([groups[n] for n in disputed]), strict=True):
-            found[position] = {name: cell.text for name, cell in newest_cells(histories).items()}
-        return [cells if all(cells.values()) else {k: text for k, text in cells.items() if text} for cells in found]
+        """Return each video's columns, without the cleared ones. Equal results may be one object."""
+        names = list(videos)
+        if not self:
+            return [{}] * len(names)
+        distinct = list(dict.fromkeys(names))
+        return list(map(dict(zip(distinct, self._of_distinct(distinct), strict=True)).__getitem__, names))
+
+    def dated(self, videos: list[str]) -> tuple[list[Columns], list[int]]:
+        """Return each video's columns with the cleared ones, and the generation at which its newest cell was set."""
+        id_digests = digests_of(videos)
+        origins = origins_of(self._store, id_digests)
+        sole = self.sole_entries(origins, id_digests)
+        positions, dated = np.flatnonzero(sole >= 0), dict[int, tuple[Columns, int]]()
+        texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), sole[positions])]
+        all_cells, all_details = (_parsed([entry[field] for entry in texts]) for field in (1, 2))
+        for position, cells, details in zip(positions.tolist(), all_cells, all_details, strict=True):
+            if cells and (generation := common_generation(details)):
+                dated[position] = cells, generation
+        others = np.array([n for n in np.flatnonzero(sole != NO_ENTRY).tolist() if n not in dated], int)
+        groups = self.entries_of(origins[others], id_digests[others])
+        for position, newest in zip(others.tolist(), map(newest_cells, self.histories(groups)), strict=True):
+            generation = max((cell.generation for cell in newest.values()), default=0)
+            dated[position] = {name: cell.text for name, cell in newest.items()}, generation
+        found = list(map(dated.get, range(len(videos)), itertools.repeat((Columns(), 0))))
+        return [cells for cells, _ in found], [generation for _, generation in found]
 
     def column_names(self) -> list[str]:
         """Return the columns that any video has, or had before they were cleared or it was removed."""
@@ -74,12 +98,16 @@ class Metadata:
 
     def entries_of(self, origins: np.ndarray, id_digests: np.ndarray) -> list[list[int]]:
         """Do as `entries_of_ids` for videos whose origins are known. The origin -1 is that of no video."""
-        groups = self._with_aliases(origins)
-        for position, number in enumerate(self.feature.numbers_of_origins(id_digests).tolist()):
-            # Format 2 kept columns under the digest of the id. They are read so until a writer migrates them.
-            if number >= 0 and origins[position] >= 0:
-                groups[position].insert(0, number)
-        return groups
+        numbers, counts = self._entries(origins, id_digests)
+        listed = numbers.tolist()
+        return [listed[first:stop] for first, stop in itertools.pairwise(bounds_of(counts).tolist())]
+
+    def sole_entries(self, origins: np.ndarray, id_digests: np.ndarray) -> np.ndarray:
+        """Return for each video the number of its only entry, or else `NO_ENTRY` or `SEVERAL_ENTRIES`."""
+        numbers, counts = self._entries(origins, id_digests)
+        sole = np.where(counts > 0, SEVERAL_ENTRIES, NO_ENTRY)
+        sole[counts == 1] = numbers[(counts == 1).repeat(counts)]
+        return sole
 
     def histories(self, groups: Sequence[list[int]]) -> list[list[History]]:
         """Read the entries with the numbers in each group in full."""
@@ -87,45 +115,86 @@ class Metadata:
         texts = iter(self.feature.all_texts_of(("metadata", "details", "sources"), numbers) if any(groups) else ())
         return [[History.of(*entry) for entry in itertools.islice(texts, len(group)) if entry] for group in groups]
 
-    def last_line(self, number: int) -> int:
-        """Return the fingerprint of the line that an entry was written for, if all of its cells were taken."""
-        return int(self.feature.entries["fingerprint"][self.feature.heads[number]])
+    def last_lines(self, numbers: Any) -> Any:
+        """Return the fingerprint of the line that each entry was written for, if all of its cells were taken."""
+        return self.feature.entries["fingerprint"][self.feature.heads[numbers]]
 
     def aliases_of(self, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the origins that are the same video as one of these, and for each the position of that one."""
-        return _look_up(*self._aliases, origins)
+        return _look_up(*self._index.aliases, origins)
 
     def _names_in(self, numbers: Iterable[int]) -> list[str]:
         texts = dict.fromkeys(self.feature.texts_of("metadata", numbers))
-        return list({name: None for text in texts for name in json.loads(text or "{}")})
+        return list(dict.fromkeys(itertools.chain.from_iterable(_parsed(list(texts)))))
 
-    def _with_aliases(self, origins: np.ndarray) -> list[list[int]]:
-        aliases, alias_positions = self.aliases_of(origins)
-        numbers, positions = _look_up(*self._entries_by_origin, np.concatenate([origins, aliases]))
-        positions = np.concatenate([np.arange(len(origins)), alias_positions])[positions]
-        groups: list[list[int]] = [[] for _ in origins]
-        order = np.argsort(self.feature.generations[numbers], kind="stable")
-        for position, number in zip(positions[order].tolist(), numbers[order].tolist(), strict=True):
-            groups[position].append(number)
-        return groups
+    def _of_distinct(self, videos: list[str]) -> list[Columns]:
+        id_digests = digests_of(videos)
+        numbers, counts = self._entries(origins_of(self._store, id_digests), id_digests)
+        found = _parsed(self.feature.texts_of("metadata", numbers))
+        if not (counts == 1).all():
+            found = self._merged(found, numbers, counts)
+        return [cells if all(cells.values()) else {k: text for k, text in cells.items() if text} for cells in found]
 
-    @functools.cached_property
-    def _entries_by_origin(self) -> tuple[np.ndarray, np.ndarray]:
-        origins, numbers = self.feature.index("claimed")
-        if not len(self._aliases[0]):
-            return origins, numbers
-        holds_cells = self.feature.entries["shots_digest"][self.feature.heads[numbers]] == 0
-        return origins[holds_cells], numbers[holds_cells]
+    def _merged(self, parts: list[Columns], numbers: np.ndarray, counts: np.ndarray) -> list[Columns]:
+        """Make one of each video's entries, which have these cells and numbers."""
+        found, disputed = [], {}
+        for position, (first, stop) in enumerate(itertools.pairwise(bounds_of(counts).tolist())):
+            found.append(cells := Columns())
+            for part in parts[first:stop]:
+                cells |= part
+            if stop - first > 1 and not all(part.items() <= cells.items() for part in parts[first:stop]):
+                disputed[position] = numbers[first:stop].tolist()
+        # Only where tables disagree do the cells' generations have to be read.
+        for position, histories in zip(disputed, self.histories(list(disputed.values())), strict=True):
+            found[position] = {name: cell.text for name, cell in newest_cells(histories).items()}
+        return found
 
-    @functools.cached_property
-    def _aliases(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each origin that has an alias, sorted, and the alias."""
-        others, numbers = self.feature.index("shots_digest")
+    def _entries(self, origins: np.ndarray, id_digests: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return what `entries_of` does as one array, and how many of its numbers are each video's."""
+        index = self._index
+        numbers, positions = _look_up(*index.entries, origins)
+        if len(index.aliases[0]):
+            aliases, of_alias = self.aliases_of(origins)
+            more_numbers, more_positions = _look_up(*index.entries, aliases)
+            numbers, positions = np.append(numbers, more_numbers), np.append(positions, of_alias[more_positions])
+        generations = self.feature.generations[numbers]
+        if index.has_format_2:
+            # Format 2 kept columns under the digest of the id. They are read so until a writer migrates them.
+            old = self.feature.numbers_of_origins(id_digests)
+            own = np.flatnonzero((old >= 0) & (origins >= 0))
+            numbers, positions = np.append(numbers, old[own]), np.append(positions, own)
+            generations = np.append(generations, np.full(len(own), -1))
+        return numbers[np.lexsort((generations, positions))], np.bincount(positions, minlength=len(origins))
+
+    @property
+    def _index(self) -> "_OriginIndex":
+        if (index := _INDEXES.get(self.feature)) is None:
+            index = _INDEXES[self.feature] = _OriginIndex(self.feature)
+        return index
+
+
+class _OriginIndex:
+    """The entries and aliases in a snapshot of the columns' folder, each as sorted origins and a value for each."""
+
+    def __init__(self, feature: Feature) -> None:
+        others, numbers = feature.index("shots_digest")
         first = others.searchsorted(0, "right")
-        ones = self.feature.entries["claimed"][self.feature.heads[numbers[first:]]]
+        ones = feature.entries["claimed"][feature.heads[numbers[first:]]]
         origins, aliases = np.concatenate([ones, others[first:]]), np.concatenate([others[first:], ones])
         order = np.argsort(origins)
-        return origins[order], aliases[order]
+        self.aliases = origins[order], aliases[order]
+        origins, numbers = feature.index("claimed")
+        holds_cells = feature.entries["shots_digest"][feature.heads[numbers]] == 0 if len(ones) else slice(None)
+        self.entries = origins[holds_cells], numbers[holds_cells]
+        self.has_format_2 = bool(feature.find("claimed", 0))
+
+
+_INDEXES = WeakKeyDictionary[Feature, _OriginIndex]()
+
+
+def _parsed(texts: Sequence[str | None]) -> list[Any]:
+    """Parse JSON objects, in one call since that is several times as fast. No text is an empty object."""
+    return json.loads(f"[{','.join([text or '{}' for text in texts])}]")
 
 
 def alias_entry(video: str, origin: int, other: int, generation: int) -> Entry:
@@ -138,7 +207,7 @@ def _look_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> tuple[
     """Return the values of all sorted `keys` that are wanted, and for each the position in `wanted`."""
     firsts = keys.searchsorted(wanted)
     counts = keys.searchsorted(wanted, "right") - firsts
-    return values[runs(firsts, counts)], np.repeat(np.arange(len(wanted)), counts)
+    return values[runs(firsts, counts)], np.arange(len(wanted)).repeat(counts)
 
 
 def headings_beside(taken: Iterable[str], columns: Iterable[str]) -> list[str]:

@@ -1,13 +1,61 @@
 """Narrowing a command to part of a store, by `--ids` and `--where`."""
 
+import functools
+import weakref
 from collections.abc import Callable, Container, Sequence
+from typing import cast
+
+import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.conditions import Where, parse_where
+from framebank.pipeline.formats.conditions import BoundFilter, Table, Where, parse_where
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.metadata import Metadata
 from framebank.pipeline.store.store import Store
+
+_REMEMBERED_FILTERS = 4
+
+
+class _Filtering:
+    """What filters have worked out about one snapshot of a store, which a process that goes on searching uses again."""
+
+    def __init__(self, store: Store) -> None:
+        self.features = store.all_features
+        # `_FILTERINGS` keeps this object as long as the store lives, so it must not keep the store alive.
+        self._store = cast(Store, weakref.proxy(store))
+        self._texts: tuple[str, ...] = ()
+        self._table: Table | None = None
+        self._videos_of = functools.lru_cache(1)(self._videos_of_features)
+        self.selected = functools.lru_cache(_REMEMBERED_FILTERS)(self._selected)
+
+    @staticmethod
+    def of(store: Store) -> "_Filtering":
+        filtering = _FILTERINGS.get(store)
+        if filtering is None or filtering.features != store.all_features:
+            filtering = _FILTERINGS[store] = _Filtering(store)
+        return filtering
+
+    def bound(self, texts: tuple[str, ...], among: Container[str] | None) -> BoundFilter:
+        """Do as `Filter.bind`, reading the columns only if a test mentions one that none did before."""
+        if not ((table := self._table) and table.serves(texts)):
+            metadata, mentions = Metadata(self._store), self._texts + texts
+            self._texts = mentions
+            table = self._table = Table(metadata, mentions, self._store.path, metadata.column_names)
+        return BoundFilter(texts, table, among)
+
+    def _selected(self, texts: tuple[str, ...], features: tuple[Feature, ...]) -> frozenset[str]:
+        videos = self._videos_of(features)
+        return frozenset(self.bound(texts, videos).passing(videos))
+
+    def _videos_of_features(self, features: tuple[Feature, ...]) -> set[str]:
+        """Return the ids in these features or, if there are none, of all videos that are stored or have failed."""
+        chosen = features or self._store.features
+        videos = {name for feature in chosen for name in feature.ids_of(np.argsort(feature.heads)) if name}
+        return videos if features else videos.union(entry.identity.id for f in chosen for entry in f.failures())
+
+
+_FILTERINGS = weakref.WeakKeyDictionary[Store, _Filtering]()
 
 
 def passing(store: Store, where: Where, among: Container[str] | None = None) -> Callable[[str], bool]:
@@ -17,8 +65,7 @@ def passing(store: Store, where: Where, among: Container[str] | None = None) -> 
     """
     if not (tests := parse_where(where)):
         return lambda video: True
-    metadata = Metadata(store)
-    return tests.bind(metadata, store.path, metadata.column_names, among).by_name()
+    return _Filtering.of(store).bound(tests.texts, among).by_name()
 
 
 def selected_ids(
@@ -36,10 +83,7 @@ def selected_ids(
         passes = passing(store, texts, {video_of.get(name, name) for name in wanted})
         selected = {name for name in wanted if passes(video_of.get(name, name))}
     else:
-        videos = {name for feature in features or store.features for name in feature.ids}
-        if not features:
-            videos |= {entry.identity.id for feature in store.features for entry in feature.failures()}
-        selected = set(filter(passing(store, texts, videos), videos))
+        selected = set(_Filtering.of(store).selected(texts, tuple(features or ())))
     if not (selected or may_be_empty):
         raise FramebankError(f"{store.path}: no video has {' and '.join(texts)}")
     return selected

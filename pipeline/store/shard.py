@@ -26,6 +26,7 @@ from framebank.pipeline.store.entries import (
     digest,
 )
 from framebank.pipeline.store.paths import StorePath
+from framebank.pipeline.store.sequences import bounds_of
 from framebank.pipeline.store.spec import FeatureSpec
 
 FORMAT_VERSION = 3
@@ -139,7 +140,7 @@ class Shard:
             if name in _OPTIONAL_TEXTS and name not in file and name not in json.loads(file.attrs["checksums"]):
                 return np.broadcast_to(np.array("", object), len(self.entries))
             raw = self._checked(file, name, file[name][()].tolist())
-            return np.array([text.decode("utf-8", "surrogateescape") for text in raw], object)
+            return np.fromiter(b"\0".join(raw).decode("utf-8", "surrogateescape").split("\0"), object, len(raw))
 
         if (texts := self._texts.get(name)) is None:
             self._texts[name] = texts = self._read_hdf5(read)
@@ -150,21 +151,22 @@ class Shard:
         self._texts = {}
         vars(self).pop("shot_of_row", None)
 
-    def rows(self, entries: np.ndarray) -> list[Rows]:
-        """Return the rows of these of its entries, checked against their checksums."""
+    def rows(self, entries: np.ndarray) -> Rows:
+        """Return the rows of these of its entries, one entry after the other, checked against their checksums."""
         firsts, counts = entries["offset"], entries["count"].astype(np.int64)
         low, high = int(firsts.min()), int((firsts + counts).max())
         # Entries that lie close together are read at once, with what is between them.
         if high - low > 2 * counts.sum():
-            spans, places = (firsts, counts), np.cumsum(counts) - counts
+            spans, wanted = (firsts, counts), None
         else:
-            spans, places = (np.array([low]), np.array([high - low])), firsts - low
+            spans = np.array([low]), np.array([high - low])
+            wanted = None if (firsts[1:] == (firsts + counts)[:-1]).all() else runs(firsts - low, counts)
         features, start, end = self.unchecked(list(ROW_DATASETS), *spans)
-        whole = Rows(features, start, end, self._shots_at(runs(*spans)) if self.spec.shots else None)
-        parts = [whole.take(slice(*span)) for span in np.c_[places, places + counts].tolist()]
-        if [part.checksum() for part in parts] != entries["checksum"].tolist():
+        rows = Rows(features, start, end, self._shots_at(runs(*spans)) if self.spec.shots else None)
+        rows = rows if wanted is None else rows.take(wanted)
+        if (rows.checksums(bounds_of(counts)) != entries["checksum"]).any():
             raise DamagedShard(self.path, "rows do not match their checksum")
-        return parts
+        return rows
 
     def entry(self, number: int, rows: Rows | None = None) -> Entry:
         record = self.entries[number]

@@ -1,24 +1,25 @@
 """Which video an id stands for, in the store as a whole."""
 
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
 
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.entries import all_to_bytes, digests_of_bytes
 from framebank.pipeline.store.store import Store
 
 
 def digests_of(ids: Iterable[str]) -> np.ndarray:
-    return np.fromiter(map(digest, ids), np.int64)
+    return digests_of_bytes(all_to_bytes(ids))
 
 
 def video_ids(store: Store) -> list[str]:
     """Return the id of each video that is stored or has failed."""
     features = list(store.video_features())
-    stored = (video for feature in features for video in feature.ids_of(np.argsort(feature.heads)))
+    stored = itertools.chain.from_iterable(feature.ids_of(np.argsort(feature.heads)) for feature in features)
     failed = (entry.identity.id for feature in features for entry in feature.failures())
-    return [video for video in dict.fromkeys([*stored, *failed]) if video is not None]
+    return list(filter(None, dict.fromkeys(itertools.chain(stored, failed))))
 
 
 def origins_of(store: Store, id_digests: np.ndarray) -> np.ndarray:

@@ -83,7 +83,7 @@ def test_an_interrupted_export_leaves_the_old_one_or_the_new_one(either_switch, 
         if not export_until(step, signal_number, "npz"):
             break
         seen.append(versions.index(content("place/out")))
-        ids = {unit.id for unit in readers.read_export(Path("place/out"), False)[1]}
+        ids = {unit for items in readers.read_export(Path("place/out"), False)[1] for unit in items.ids}
         assert ids == {"both", ["old/only", "new/only"][seen[-1]]}
         framebank.export("after", "place/out")
         assert content("place/out") == versions[1]

@@ -30,7 +30,6 @@ from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.shots import shots_digest
 from framebank.pipeline.steps.step import Step
 from framebank.pipeline.store.entries import Entry, Kind, Rows
-from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
 
@@ -68,7 +67,9 @@ class InlineScheduler:
                     *(Kind.ROWS, missing.generation, task.identity, task.source.path, task.source.clip, state),
                     *(shots_digest(missing.shots), 2.0, rows, 0, len(rows.start)),
                 )
-                write_shard(self.setup.folders[number], self.setup.steps[number].spec, [entry], self.setup.run)
+                simulation.write_shard(
+                    self.setup.folders[number], self.setup.steps[number].spec, [entry], self.setup.run
+                )
                 self.report.rows += len(rows.start)
             self.report.add_stored(task)
 

@@ -31,10 +31,9 @@ import h5py
 import numpy as np
 
 import framebank
-from framebank.errors import FramebankError
+from framebank import FramebankError
 from framebank.pipeline.store import compaction
 from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 
@@ -44,6 +43,8 @@ SPEC = FeatureSpec("simulated", "", Sampling("fps", 1.0), imported=True)
 FILE_EVENTS = {"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"}
 # The first release has none.
 CATALOGUES = sys.modules.get("framebank.pipeline.store.catalogue_files")
+# Earlier releases have it in another module.
+write_shard = compaction.write_shard
 _thread = threading.local()
 _listdir, _hdf5_file = os.listdir, h5py.File
 

@@ -1,0 +1,242 @@
+"""Turning an export's items into a store's entries, many videos at a time."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from framebank.errors import FramebankError, VideoError
+from framebank.extractors import registry
+from framebank.pipeline.exchange.fingerprints import Fingerprints
+from framebank.pipeline.exchange.item_rows import Rate, item_rows
+from framebank.pipeline.exchange.items import Items
+from framebank.pipeline.exchange.matching import Matcher, Outcome
+from framebank.pipeline.exchange.senders import SentVideo, SentVideos, sent_video
+from framebank.pipeline.store.blocks import Block
+from framebank.pipeline.store.compaction import SHARD_BYTES
+from framebank.pipeline.store.entries import ENTRY, WHOLE, Entry, FileState, Identity, Kind, Rows
+from framebank.pipeline.store.feature import replacement_summary
+from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.sequences import bounds_of, run_bounds, taken
+from framebank.pipeline.store.shard_writing import EntryTable, entry_table, estimated_bytes, in_shards
+from framebank.pipeline.store.videos import digests_of
+
+# Items that fail together are read again in this many parts, until the one at fault is alone.
+_PARTS = 16
+_MATCHED_AT_ONCE_BYTES = 8 << 20
+
+
+@dataclass
+class Imported:
+    """What an import stored, passed over and failed on."""
+
+    feature: str = ""
+    videos: int = 0
+    rows: int = 0
+    unchanged: int = 0
+    failures: list[str] = field(default_factory=list)
+    """Each names a file and the cause."""
+    replaced: list[str] = field(default_factory=list)
+    """The ids whose stored rows gave way to other ones."""
+    remarks: Remarks = field(default_factory=Remarks)
+
+    def summary(self) -> str:
+        """Return the counts as one line for the user."""
+        counts = f"{self.unchanged:,} already stored, {len(self.failures):,} failed"
+        replaced = replacement_summary(len(self.replaced), self.replaced)
+        return f"imported {self.videos:,} videos with {self.rows:,} rows; {counts}{replaced}{self.remarks.summary()}"
+
+
+class Origin(NamedTuple):
+    """Where an export is read, and where the user has it."""
+
+    local: Path
+    name: str
+
+    def named_in(self, text: object) -> str:
+        """Return a path or a message with the user's place instead of the local one."""
+        return str(text).replace(str(self.local), self.name)
+
+
+class Intake:
+    """Makes the entries of one import, and counts the outcomes in `result`."""
+
+    def __init__(
+        self,
+        matcher: Matcher,
+        generation: int,
+        rate: Rate,
+        result: Imported,
+        origin: Origin,
+        fingerprints: Fingerprints | None,
+        sent: SentVideos,
+        named: set[str] | None,
+    ) -> None:
+        """With `fingerprints`, the rows go into an extracted feature. `named` has the ids that the user asked for."""
+        self._matcher, self._origin, self._fingerprints, self._sent = matcher, origin, fingerprints, sent
+        self._spec, self._rate, self._result, self._generation = matcher.feature.spec, rate, result, generation
+        self.unseen_ids, self._is_named = set(named or ()), named is not None
+        # For each video that was met, the origin under which it is stored, or -1.
+        self._origins: dict[str, int] = {}
+        self._last_video: str | None = None
+        self._failed: set[str] = set()
+        card = registry.registered().get(self._spec.model)
+        self.dim: int | None = None
+        if len(matcher.feature):
+            self.dim = matcher.feature.dim
+        elif card and not self._spec.weights:  # weights from a path may be of another size
+            self.dim = card.dim
+
+    def origins_of(self, videos: list[str]) -> np.ndarray:
+        """Return the origin of the stored video that each id of the export is, or -1 if it was refused or passed over.
+
+        That of an id which `where` has left out may have been stored while it passed.
+        """
+        origins = np.fromiter(map(self._origins.get, videos, itertools.repeat(-1)), np.int64, len(videos))
+        if not self._is_named and len(unmet := np.flatnonzero(origins < 0)):
+            id_digests = digests_of(taken(videos, unmet))
+            is_stored = self._matcher.feature.numbers_of_ids(id_digests) >= 0
+            for position, sent in zip(unmet[is_stored], self._sent.of(id_digests[is_stored]), strict=True):
+                video = videos[position]
+                if video not in self._origins and (identity := self._matcher.stored_as(video, sent_video(sent))):
+                    origins[position] = identity.origin
+        return origins
+
+    def shards(self, batches: Iterable[Items]) -> Iterator[EntryTable]:
+        """Yield the entries of new and changed videos, in tables that each fit a shard."""
+        tables = (self._matched(self._table(*videos)) for videos in self._whole_videos(batches))
+        return in_shards(tables, SHARD_BYTES // 2)
+
+    def _whole_videos(self, batches: Iterable[Items]) -> Iterator[tuple[Block, list[str]]]:
+        """Yield blocks that have all items of their videos and no video that failed, each with its items' sources."""
+        blocks, sources, size_bytes = list[Block](), list[str](), 0
+        for items in batches:
+            # The first items may be the last shots of the video before.
+            continued = len(list(itertools.takewhile(lambda video: video == self._last_video, items.videos)))
+            self._meet(items, continued)
+            for part in [items.take(slice(continued)), items.take(slice(continued, None))] if continued else [items]:
+                if size_bytes >= min(_MATCHED_AT_ONCE_BYTES, SHARD_BYTES // 2) and part and not continued:
+                    yield from self._without_failed(blocks, sources)
+                    blocks, sources, size_bytes = [], [], 0
+                for block in self._read(part):
+                    blocks.append(block)
+                    sources += [self._origin.named_in(items.source)] * len(block.ids)
+                    size_bytes += estimated_bytes(block.rows, len(block.ids))
+                continued = 0
+        yield from self._without_failed(blocks, sources)
+
+    def _meet(self, items: Items, continued: int) -> None:
+        """Note the ids of a batch, and refuse a video that comes a second time."""
+        for video, _ in itertools.groupby(items.videos[continued:]):
+            if video in self._origins:
+                raise FramebankError(f"{items.source}: the rows of {video!r} are not all together; sort them by id")
+            self._origins[video] = -1
+        self._last_video = items.videos[-1]
+        if self.unseen_ids:
+            self.unseen_ids.difference_update(items.ids, items.videos)
+
+    def _read(self, items: Items) -> list[Block]:
+        """Read the items that are sound, and report the first fault of each video."""
+        if not items:
+            return []
+        try:
+            block = item_rows(items, self.dim, self._spec.shots, self._rate)
+        except Exception as error:  # a damaged item fails in any layer of its reader, and costs one video
+            if len(items) == 1 and items.videos[0] not in self._failed:
+                self._failed.add(items.videos[0])
+                self._result.failures.append(self._origin.named_in(f"{items.source}: {items.ids[0]}: {error}"))
+        else:
+            self.dim = block.rows.features.shape[1]
+            return [block]
+        parts = items.in_parts(-(-len(items) // _PARTS)) if len(items) > 1 else ()
+        return [block for part in parts for block in self._read(part)]
+
+    def _without_failed(self, blocks: list[Block], sources: list[str]) -> Iterator[tuple[Block, list[str]]]:
+        """Yield the blocks as one, with each video's shots in the order of their starts, unless nothing is left."""
+        if not blocks:
+            return
+        ids, videos = [unit for block in blocks for unit in block.ids], [v for block in blocks for v in block.videos]
+        counts = np.concatenate([block.bounds[1:] - block.bounds[:-1] for block in blocks])
+        whole = Block(ids, videos, bounds_of(counts), Rows.joined([block.rows for block in blocks]))
+        items_of_video = np.diff(run_bounds(videos))
+        video_numbers = np.arange(len(items_of_video)).repeat(items_of_video)
+        order = np.lexsort((np.nan_to_num(whole.rows.start[whole.bounds[:-1]]), video_numbers))
+        kept = np.flatnonzero([video not in self._failed for video in videos]) if self._failed else np.arange(len(ids))
+        if len(kept):
+            yield (
+                whole if np.array_equal(order[kept], range(len(ids))) else whole.take(order[kept]),
+                taken(sources, kept),
+            )
+
+    def _table(self, block: Block, sources: list[str]) -> EntryTable:
+        """Return an entry for each video of a block, with no origin as yet. Its source is that of its last item."""
+        items, rows = run_bounds(block.videos), block.rows
+        videos, sources, bounds = taken(block.videos, items[:-1]), taken(sources, items[1:] - 1), block.bounds[items]
+        records = np.zeros(len(videos), ENTRY)
+        records["kind"], records["generation"], records["claimed"] = Kind.ROWS, self._generation, self._generation
+        records["id_digest"], records["source_digest"] = digests_of(videos), digests_of(sources)
+        records["count"] = records["total_rows"] = np.diff(bounds)
+        records["checksum"] = rows.checksums(bounds)
+        if self._fingerprints:
+            self._fingerprints.fill(records, videos)
+        else:
+            records["clip_start"], records["clip_end"] = WHOLE
+            records["size"], records["fingerprint"] = self._sent.of(records["id_digest"])["size"], records["checksum"]
+            records["duration"] = np.maximum.reduceat(rows.end, bounds[:-1])
+            if rows.shots is not None:
+                shots, spans = rows.shots.tolist(), itertools.pairwise(bounds.tolist())
+                records["shots_digest"] = digests_of("\0".join(shots[first:stop]) for first, stop in spans)
+        return EntryTable(records, {"ids": videos, "sources": sources}, rows)
+
+    def _matched(self, table: EntryTable) -> EntryTable:
+        """Return the entries that are to be stored, each under its video's identity, and count them all."""
+        records, videos, result = table.records, table.texts["ids"], self._result
+        sent, bounds = self._sent.of(records["id_digest"]), table.bounds
+        table.texts["details"] = [
+            f'{{"sent_as": {origin}, "as_of": {as_of}}}' if origin else ""
+            for origin, as_of in zip(sent["origin"].tolist(), sent["rows_as_of"].tolist(), strict=True)
+        ]
+        outcomes = self._matcher.match_plainly(table, sent)
+        for n in np.flatnonzero(outcomes == Outcome.UNDECIDED).tolist():
+            rows = cast(Rows, table.rows).take(slice(bounds[n], bounds[n + 1]))
+            outcomes[n] = self._match(table, n, rows, sent_video(sent[n]))
+        origins = np.where(outcomes == Outcome.LEFT_OUT, -1, records["origin"])
+        self._origins.update(zip(videos, origins.tolist(), strict=True))
+        stored = np.flatnonzero(outcomes >= Outcome.NEW)
+        result.videos += len(stored)
+        result.rows += int(records["count"][stored].sum())
+        result.unchanged += int((outcomes == Outcome.UNCHANGED).sum())
+        result.replaced += taken(videos, np.flatnonzero(outcomes == Outcome.REPLACES))
+        return table if len(stored) == len(records) else table.take(stored)
+
+    def _match(self, table: EntryTable, number: int, rows: Rows, sent: SentVideo) -> Outcome:
+        """Match one video by all that the store knows, and write the result into its entry."""
+        record, texts = table.records[number], table.texts
+        entry = Entry(
+            Kind.ROWS,
+            self._generation,
+            Identity(texts["ids"][number], 0, self._generation),
+            texts["sources"][number],
+            (float(record["clip_start"]), float(record["clip_end"])),
+            FileState.of_record(record),
+            int(record["shots_digest"]),
+            float(record["duration"]),
+            rows,
+            total_rows=len(rows.start),
+            details=texts["details"][number],
+        )
+        try:
+            match = self._matcher.match(entry, sent)
+        except VideoError as error:
+            self._result.failures.append(str(error))
+            return Outcome.LEFT_OUT
+        if not match:
+            return Outcome.LEFT_OUT
+        if not match.entry:
+            record["origin"] = match.identity.origin
+            return Outcome.UNCHANGED
+        table.records[number], texts["sources"][number] = entry_table([match.entry])[0], match.entry.source
+        return Outcome.REPLACES if match.replaces else Outcome.NEW
