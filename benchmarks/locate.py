@@ -64,7 +64,7 @@ class Benchmark:
         """Compare a clip's pieces with the moments that the page marks in their video."""
         space, found, marked = self._locator.space, [], 0
         for clip, pieces in self._pieces.items():
-            hits = matching_moments(space, space.encode([self._texts[clip]]), pieces[0].video)
+            [hits] = matching_moments(space.timelines(space.encode([self._texts[clip]]), [pieces[0].video])).values()
             spans = np.array([(hit.start, hit.end) for hit in hits])
             found += [iou(spans, np.array([piece.start, piece.end])).max() >= 0.5 for piece in pieces]
             marked += len(hits)

@@ -9,6 +9,7 @@ from framebank.heads.datasets.predictions import read_predictions
 from framebank.heads.moments.spans import moment_metrics
 from framebank.heads.moments.task import by_video, measured
 from framebank.index.moments.locating import Locator
+from framebank.index.moments.zero_shot import NMS, zero_shot_candidates
 from framebank.index.search.library import Library
 from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.store.feature import some_of
@@ -60,9 +61,12 @@ def evaluate_moments(
             raise FramebankError(f"{locator.space.feature.folder}: {cause}")
         moments, repairs = cleaned(path, moments)
         videos, candidates = by_video(locator.space.feature, moments), []
-        for first in range(0, len(videos), _VIDEOS_AT_ONCE):
-            batch = videos[first : first + _VIDEOS_AT_ONCE]
-            candidates += locator.candidates([(video.footage(), video.texts) for video in batch])
-        metrics = measured(videos, candidates, locator.nms, strict)
+        if not locator.head:
+            candidates = zero_shot_candidates(locator.space, videos)
+        else:
+            for first in range(0, len(videos), _VIDEOS_AT_ONCE):
+                batch = videos[first : first + _VIDEOS_AT_ONCE]
+                candidates += locator.head.candidates([(video.footage(), video.texts) for video in batch])
+        metrics = measured(videos, candidates, locator.head.settings.nms if locator.head else NMS, strict)
     counts = {"queries": len(moments), "videos": len({moment.video for moment in moments})}
     return cast(MomentMeasures, counts | metrics | {"repairs": repairs})

@@ -1,14 +1,14 @@
-"""Finding every appearance of a text in one video, without a head."""
+"""Finding every appearance of a text in videos, without a head."""
 
-from collections.abc import Callable
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from framebank.index.moments.segments import SLIVER_SECONDS, Steps, picture_changes, segment_bounds
+from framebank.index.moments.loops import peaks
+from framebank.index.moments.segments import SLIVER_SECONDS, Segmenter, Steps
 from framebank.index.scoring.rule import BEST_ROW_WEIGHT
-from framebank.index.scoring.threads import one_torch_thread
-from framebank.pipeline.store.entries import Rows
+from framebank.index.scoring.timelines import Timelines
 
 # A neighbour joins a segment if it is lower by at most this share of the segment's height above the video's mean.
 _JOINED_WITHIN = 0.35
@@ -32,55 +32,63 @@ class Moments(NamedTuple):
     end: np.ndarray
     scores: np.ndarray
 
-    def take(self, which: np.ndarray) -> "Moments":
+    def take(self, which: np.ndarray | slice) -> "Moments":
         return Moments(self.start[which], self.end[which], self.scores[which])
 
 
-@one_torch_thread()
-def appearances(rows: Rows, scores: np.ndarray) -> Moments:
-    """Divide a video into moments for a text, in the order of time. `scores` are the text's row scores.
+def appearances(timelines: Timelines) -> list[tuple[Moments, ...]]:
+    """Divide videos whose rows have times into moments. Return each video's for each query, in the order of time.
 
     A moment scores a blend of its best row and the mean of its rows, so never more than the video's best row.
     """
-    steps = Steps.of(rows)
-    step_scores, seconds = steps.means(scores), steps.seconds
+    if not timelines.videos:
+        return []
+    steps = Steps.of(timelines.rows, timelines.bounds)
+    segmenter = Segmenter(timelines.rows.features, steps)
+    return list(zip(*(_moments(steps, segmenter, steps.means(scores)) for scores in timelines.scores), strict=True))
+
+
+def _moments(steps: Steps, segmenter: Segmenter, scores: np.ndarray) -> list[Moments]:
+    """Return each video's moments for a query that has these scores for the steps."""
+    seconds, weighted = steps.seconds, scores * steps.seconds
 
     def means_from(firsts: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(step_scores * seconds, firsts) / np.add.reduceat(seconds, firsts)
+        return np.add.reduceat(weighted, firsts) / np.add.reduceat(seconds, firsts)
 
-    firsts = segment_bounds(rows.features, steps, step_scores)[:-1]
-    video_mean = np.average(step_scores, weights=seconds)
-    peaks = _peaks(
-        means_from(firsts),
-        steps.after_gap[firsts],
-        lambda level: _JOINED_WITHIN * (level - video_mean - _LOWEST_HEIGHT),
-    )
-    firsts = firsts[np.diff(peaks, prepend=-1) != 0]
-    firsts = _without_lapses(rows, steps, firsts, means_from(firsts) - video_mean)
+    firsts, video_means = segmenter.cuts(scores), steps.spread(means_from(steps.bounds[:-1]))
+    levels = means_from(firsts)
+    owners = _peaks(levels, _JOINED_WITHIN * (levels - video_means[firsts] - _LOWEST_HEIGHT), steps.after_gap[firsts])
+    firsts = firsts[np.append(True, owners[1:] != owners[:-1])]
+    firsts = _without_lapses(steps, segmenter.changes, firsts, means_from(firsts) - video_means[firsts])
 
     means = means_from(firsts)
-    best = np.maximum(means, np.maximum.reduceat(np.where(seconds < SLIVER_SECONDS, -np.inf, step_scores), firsts))
+    best = np.maximum(means, np.maximum.reduceat(np.where(seconds < SLIVER_SECONDS, -np.inf, scores), firsts))
     ends = steps.end[np.append(firsts[1:], len(seconds)) - 1]
     moments = Moments(steps.start[firsts], ends, BEST_ROW_WEIGHT * best + (1 - BEST_ROW_WEIGHT) * means)
-    return moments.take(moments.end > moments.start)
+    has_length = moments.end > moments.start
+    moments, bounds = moments.take(has_length), firsts[has_length].searchsorted(steps.bounds)
+    return [moments.take(slice(*own)) for own in itertools.pairwise(bounds.tolist())]
 
 
-def _without_lapses(rows: Rows, steps: Steps, firsts: np.ndarray, heights: np.ndarray) -> np.ndarray:
+def _without_lapses(steps: Steps, step_changes: np.ndarray, firsts: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """Join two good segments and a short, weaker one between them, if the three are one shot.
 
     A model can lose sight of what is still there, as when it turns away. `heights` are scores less the video's mean.
     """
-    # The change at each segment's start, and at the video's end. The ends of the video say nothing.
-    changes = np.pad(picture_changes(rows.features, steps, firsts[1:]), 1)
-    changes[:-1][steps.after_gap[firsts]] = np.inf
-    middles = np.arange(1, len(firsts) - 1)
-    sides = np.minimum(heights[middles - 1], heights[middles + 1])
-    inner = np.maximum(changes[middles], changes[middles + 1])
-    outer = np.maximum(changes[middles - 1], changes[middles + 2])
-    is_short = steps.start[firsts[middles + 1]] - steps.start[firsts[middles]] <= _MAX_LAPSE_SECONDS
-    is_one_shot = (inner < _CUT_CHANGE) & (outer > np.maximum(2 * inner, _CUT_CHANGE))
-    lapses = middles[(sides > np.maximum(heights[middles], 0)) & is_short & is_one_shot]
-    return np.delete(firsts, np.append(lapses, lapses + 1))
+    # The change at each segment's start. Only the segments that have one on each side can be lapses.
+    changes = np.where(steps.after_gap[firsts], np.inf, step_changes[firsts])
+    inner = np.maximum(changes[1:-1], changes[2:])
+    # The ends of a video say nothing.
+    changes = np.append(changes, 0)
+    changes[firsts.searchsorted(steps.bounds)] = 0
+    outer, starts = np.maximum(changes[:-3], changes[3:]), steps.start[firsts]
+    is_lapse = np.minimum(heights[:-2], heights[2:]) > np.maximum(heights[1:-1], 0)
+    is_lapse &= starts[2:] - starts[1:-1] <= _MAX_LAPSE_SECONDS
+    is_lapse &= (inner < _CUT_CHANGE) & (outer > np.maximum(2 * inner, _CUT_CHANGE))
+    is_kept = np.ones(len(firsts), bool)
+    is_kept[1:-1] &= ~is_lapse
+    is_kept[2:] &= ~is_lapse
+    return firsts[is_kept]
 
 
 def once_each(moments: Moments) -> Moments:
@@ -89,10 +97,9 @@ def once_each(moments: Moments) -> Moments:
     A video that matches throughout has no background to tell an appearance from, and is divided all the same. Its
     best part then stands for it, and its other parts do not crowd out other videos.
     """
-    after_gap = np.append(False, moments.start[1:] > moments.end[:-1] + SLIVER_SECONDS)
-    peaks = _peaks(moments.scores, after_gap, lambda score: _CONTINUES_WITHIN * size_of(score))
-    losses = np.where(peaks == np.arange(len(peaks)), 0, _CONTINUATION_LOSS * size_of(moments.scores))
-    return moments._replace(scores=moments.scores - losses)
+    after_gap, sizes = moments.start > np.append(np.inf, moments.end)[:-1] + SLIVER_SECONDS, size_of(moments.scores)
+    continues = _peaks(moments.scores, _CONTINUES_WITHIN * sizes, after_gap) != np.arange(len(sizes))
+    return moments._replace(scores=moments.scores - _CONTINUATION_LOSS * sizes * continues)
 
 
 def size_of(scores: float | np.ndarray) -> Any:
@@ -100,20 +107,6 @@ def size_of(scores: float | np.ndarray) -> Any:
     return np.maximum(scores, _LEAST_SIZE)
 
 
-def _peaks(values: np.ndarray, after_gap: np.ndarray, tolerance: Callable[[float], float]) -> np.ndarray:
-    """Return for each value the position of the peak that it belongs to.
-
-    From the highest down, a value that is still free becomes a peak. It takes the free values on both sides, up to a
-    gap or to one that is lower by more than its `tolerance`.
-    """
-    peaks, heights, gaps = [-1] * len(values), values.tolist(), after_gap.tolist()
-    for peak in np.argsort(-values, kind="stable").tolist():
-        if peaks[peak] >= 0:
-            continue
-        peaks[peak], lowest = peak, heights[peak] - max(tolerance(heights[peak]), _SAME_SCORE)
-        for direction in (-1, 1):
-            at = peak + direction
-            while 0 <= at < len(peaks) and peaks[at] < 0 and heights[at] >= lowest and not gaps[at + (direction < 0)]:
-                peaks[at] = peak
-                at += direction
-    return np.array(peaks, int)
+def _peaks(values: np.ndarray, tolerances: np.ndarray, after_gap: np.ndarray) -> np.ndarray:
+    """Return the position of each value's peak. A peak takes the values that are lower by at most its tolerance."""
+    return peaks(values, values - np.maximum(tolerances, _SAME_SCORE), after_gap)

@@ -1,5 +1,6 @@
 """Telling which moments of a video match a query, where the user gives no threshold and no count."""
 
+import heapq
 import math
 
 import numpy as np
@@ -9,7 +10,7 @@ from framebank.index.moments.appearances import Moments, appearances, size_of
 from framebank.index.moments.segments import SLIVER_SECONDS
 from framebank.index.moments.sequences import sequences
 from framebank.index.scoring.hits import Hit
-from framebank.index.search.spaces import Embedded, Space
+from framebank.index.scoring.timelines import Timelines
 
 # A moment matches if it is below the video's best by at most this share of the way down to the video's mean.
 _SHARE_OF_HEIGHT = 0.25
@@ -18,20 +19,19 @@ _SHARE_OF_SIZE = 0.04
 _MAX_MOMENTS = 1000
 
 
-def matching_moments(space: Space, parts: Embedded, video: str, within: float = math.inf) -> list[Hit]:
-    """Return a video's matching moments in the order of time, for one query or for a sequence of texts.
+def matching_moments(timelines: Timelines, within: float = math.inf) -> dict[str, list[Hit]]:
+    """Return each video's matching moments in the order of time, for one query or for a sequence of texts.
 
-    The video is taken to match, so its best moment is among them. There are none if its rows have no times.
+    A video is taken to match, so its best moment is among them. There are none if its rows have no times.
     """
-    rows, scores = space.timeline(parts, video)
-    if not rows.has_times:
-        return []
-    of_parts = [appearances(rows, part_scores) for part_scores in scores]
-    if len(of_parts) > 1:
-        moments = _near_the_best(sequences(of_parts, within), scores.mean())
-    else:
-        moments = _neighbours_joined(_near_the_best(of_parts[0], scores.mean()))
-    return _as_hits(video, moments)
+    hits, timed = {video: list[Hit]() for video in timelines.videos}, timelines.only(timelines.have_times)
+    means = np.add.reduceat(timed.scores.mean(0, float), timed.bounds[:-1]) / np.diff(timed.bounds)
+    for video, parts, mean in zip(timed.videos, appearances(timed), means.tolist(), strict=True):
+        if len(parts) > 1:
+            hits[video] = _best_in_order(_near_the_best(video, sequences(parts, within), mean))
+        else:
+            hits[video] = _best_in_order(_joined(_near_the_best(video, parts[0], mean)))
+    return hits
 
 
 def matching_head_moments(hits: list[Hit]) -> list[Hit]:
@@ -40,22 +40,26 @@ def matching_head_moments(hits: list[Hit]) -> list[Hit]:
         return []
     spans, scores = np.array([(hit.start, hit.end) for hit in hits]), np.array([hit.score for hit in hits])
     kept = np.array(suppressed(spans, scores, 0, len(hits)))
-    return _as_hits(hits[0].video, _near_the_best(Moments(spans[kept, 0], spans[kept, 1], scores[kept]), 0))
+    return _best_in_order(_near_the_best(hits[0].video, Moments(spans[kept, 0], spans[kept, 1], scores[kept]), 0))
 
 
-def _near_the_best(moments: Moments, mean: float) -> Moments:
+def _near_the_best(video: str, moments: Moments, mean: float) -> list[Hit]:
     best = moments.scores.max(initial=-1)
-    return moments.take(moments.scores >= best - max(_SHARE_OF_HEIGHT * (best - mean), _SHARE_OF_SIZE * size_of(best)))
-
-
-def _neighbours_joined(moments: Moments) -> Moments:
-    """Make one moment of those that touch, with the score of the best. They must be in the order of time."""
-    firsts = np.flatnonzero(moments.start > np.append(-np.inf, moments.end[:-1]) + SLIVER_SECONDS)
-    ends, scores = np.maximum.reduceat(moments.end, firsts), np.maximum.reduceat(moments.scores, firsts)
-    return Moments(moments.start[firsts], ends, scores)
-
-
-def _as_hits(video: str, moments: Moments) -> list[Hit]:
-    moments = moments.take(np.argsort(-moments.scores)[:_MAX_MOMENTS])
-    columns = (column.tolist() for column in moments.take(np.argsort(moments.start)))
+    near = moments.take(moments.scores >= best - max(_SHARE_OF_HEIGHT * (best - mean), _SHARE_OF_SIZE * size_of(best)))
+    columns = (column.tolist() for column in near)
     return [Hit(score, video, video, start, end) for start, end, score in zip(*columns, strict=True)]
+
+
+def _joined(hits: list[Hit]) -> list[Hit]:
+    """Make one hit of those that touch, with the score of the best. They must be in the order of time."""
+    joined: list[Hit] = []
+    for hit in hits:
+        if joined and hit.start <= joined[-1].end + SLIVER_SECONDS:
+            earlier = joined.pop()
+            hit = hit._replace(score=max(earlier.score, hit.score), start=earlier.start)
+        joined.append(hit)
+    return joined
+
+
+def _best_in_order(hits: list[Hit]) -> list[Hit]:
+    return sorted(heapq.nlargest(_MAX_MOMENTS, hits), key=lambda hit: hit.start)

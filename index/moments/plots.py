@@ -9,14 +9,15 @@ import numpy as np
 
 from framebank.index.moments.moment_files import PLOT_MARK
 from framebank.index.scoring.hits import Hit
-from framebank.index.search.spaces import Query, Space
+from framebank.index.search.spaces import Embedded, Space
 from framebank.pipeline.store.outputs import published_output
 
 
-def scores_over_time(space: Space, query: Query, video: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the start and end in seconds of each of a video's rows, and its score for the query."""
-    rows, scores = space.timeline(space.encode([query]), video)
-    return rows.start, rows.end, scores[0]
+def scores_over_time(space: Space, embedded: Embedded, video: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the start and end in seconds of each of a video's rows, and its score for one query."""
+    timelines = space.timelines(embedded, [video])
+    rows = timelines.rows_of(timelines.number_of(video))
+    return rows.start, rows.end, timelines.scores[0]
 
 
 def plot_moments(path: Path, texts: Sequence[str], space: Space, hits: list[Hit]) -> None:
@@ -26,7 +27,7 @@ def plot_moments(path: Path, texts: Sequence[str], space: Space, hits: list[Hit]
     figure = Figure((9, 4), layout="constrained")
     row_axes, moment_axes = figure.subplots(2, sharex=True, height_ratios=(2, 1))
     for number, text in enumerate(texts, start=1):
-        start, end, scores = scores_over_time(space, text, hits[0].video)
+        start, end, scores = scores_over_time(space, space.encode([text]), hits[0].video)
         row_axes.plot((start + end) / 2, scores, marker="." * (len(start) < 100), label=f"part {number}")
     if len(texts) > 1:
         row_axes.legend()

@@ -1,16 +1,16 @@
-"""Cutting a video into segments in which neither the picture nor its match with a text changes much.
+"""Cutting videos into segments in which neither the picture nor its match with a text changes much.
 
 The cuts are those with the least total cost, found by dynamic programming (optimal partitioning). A segment costs the
 squared deviation of its rows from their mean, plus a price for its length. docs/locate.md says which data chose the
 weights.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from framebank.index.scoring.vectors import unit_length
+from framebank.index.moments.loops import cheapest_cuts, neighbour_cosines
 from framebank.pipeline.store.entries import Rows
 
 SLIVER_SECONDS = 0.25
@@ -19,119 +19,146 @@ _STEP_SECONDS = 0.5
 # Some tables end a shot where its last frame begins. A longer gap is a shot that was left out.
 _BETWEEN_SHOTS_SECONDS = 0.05
 _MAX_SEGMENT_STEPS = 48
-_STEPS_AT_ONCE = 96
 _PICTURE_WEIGHT = 6.0
 _SCORE_WEIGHT = 0.15
 # Scores are measured against their own noise, which is taken to be at least this.
 _MIN_SCORE_NOISE = 0.01
 _NOISE_SAMPLES = 256
+# Few videos' pictures have more. It only decides how many neighbours are compared at first.
+_USUAL_PICTURE_NOISE = 0.2
 # Where nothing changes, these give segments of about 8 s.
 _SHORTNESS_PRICE, _LENGTH_PRICE = 18.0, 0.055
+_SLIVER_PRICE = 1e6
 
 
 class Steps(NamedTuple):
-    """A video's rows on a time line, without overlap. Rows at a high rate are grouped into steps of half a second."""
+    """Videos' rows on time lines, without overlap. Rows at a high rate are grouped into steps of half a second."""
 
     first_rows: np.ndarray
     start: np.ndarray
     end: np.ndarray
+    seconds: np.ndarray
     row_seconds: np.ndarray
     after_gap: np.ndarray
-    """Whether time without rows comes before each step, as where shots are left out."""
+    """Whether each step begins a video, or follows time without rows, as where shots are left out."""
+    bounds: np.ndarray
+    """Video n has the steps from `bounds[n]` up to `bounds[n + 1]`."""
 
     @classmethod
-    def of(cls, rows: Rows) -> "Steps":
-        start, end = rows.start.astype(float), rows.end.astype(float)
+    def of(cls, rows: Rows, bounds: np.ndarray) -> "Steps":
+        """`bounds` are the videos' first rows, followed by the number of rows."""
+        begins_video, edges = np.zeros(len(rows.start), bool), np.stack([rows.start, rows.end], 1, dtype=float)
+        begins_video[bounds[:-1]] = True
+        start, end = edges.T
         # Rows that overlap, as a segment model's do, meet halfway.
         meetings = (end[:-1] + start[1:]) / 2
-        start[1:], end[:-1] = np.maximum(start[1:], meetings), np.minimum(end[:-1], meetings)
-        start, end = np.maximum.accumulate(np.c_[start, end].ravel()).reshape(-1, 2).T
-        gaps = np.append(0, start[1:] - end[:-1])
-        after_gap = gaps > _STEP_SECONDS
-        begins_step = (np.diff(start // _STEP_SECONDS, prepend=-np.inf) > 0) | (end - start >= SLIVER_SECONDS)
+        np.maximum(start[1:], meetings, out=start[1:], where=~begins_video[1:])
+        np.minimum(end[:-1], meetings, out=end[:-1], where=~begins_video[1:])
+        for first, stop in itertools.pairwise(bounds.tolist()):
+            np.maximum.accumulate(own := edges[first:stop].ravel(), out=own)
+        gaps, is_sliver, ticks = np.zeros(len(start)), end - start < SLIVER_SECONDS, np.floor(start / _STEP_SECONDS)
+        gaps[1:] = start[1:] - end[:-1]
+        after_gap, begins_step = begins_video | (gaps > _STEP_SECONDS), begins_video | ~is_sliver
+        begins_step[1:] |= ticks[1:] > ticks[:-1]
         if rows.shots is not None:
             # No step holds rows of two shots, and the sliver that ends a shot cannot go to a hit in the next.
-            begins_shot = np.append(True, np.not_equal(rows.shots[1:], rows.shots[:-1]))
-            is_last_sliver = np.roll(begins_shot, -1) & (end - start < SLIVER_SECONDS)
-            begins_step = begins_shot | (begins_step & ~is_last_sliver)
+            begins_shot = begins_video | np.append(True, np.not_equal(rows.shots[1:], rows.shots[:-1]))
+            begins_step = begins_shot | (begins_step & ~(np.append(begins_shot[1:], True) & is_sliver))
             after_gap |= begins_shot & (gaps > _BETWEEN_SHOTS_SECONDS)
-        firsts = np.flatnonzero(begins_step)
-        lasts = np.append(firsts[1:], len(start)) - 1
-        return cls(firsts, start[firsts], end[lasts], np.maximum(end - start, 1e-6), after_gap[firsts])
-
-    @property
-    def seconds(self) -> np.ndarray:
-        return np.add.reduceat(self.row_seconds, self.first_rows)
+        firsts, row_seconds = np.flatnonzero(begins_step), np.maximum(end - start, 1e-6)
+        times = start[firsts], end[np.append(firsts[1:], len(start)) - 1], _sums(row_seconds, firsts)
+        return cls(firsts, *times, row_seconds, after_gap[firsts], firsts.searchsorted(bounds))
 
     def means(self, row_values: np.ndarray) -> np.ndarray:
         """Return each step's mean of a value per row, weighted by time."""
-        return np.add.reduceat(row_values * self.row_seconds, self.first_rows) / self.seconds
+        return _sums(row_values * self.row_seconds, self.first_rows) / self.seconds
+
+    def spread(self, video_values: np.ndarray) -> np.ndarray:
+        """Return for each step the value of its video."""
+        return np.repeat(video_values, self.bounds[1:] - self.bounds[:-1])
 
 
-def segment_bounds(features: np.ndarray, steps: Steps, scores: np.ndarray) -> np.ndarray:
-    """Return the first step of each segment, followed by the number of steps. `scores` has one for each step."""
-    count, seconds, gaps_before = len(scores), steps.seconds, np.cumsum(steps.after_gap)
-    picture_noise, score_noise = _noise(features, steps, scores)
-    scaled_scores = scores * _SCORE_WEIGHT**0.5 / np.hypot(score_noise, _MIN_SCORE_NOISE)
-    least_cost, last_cut = np.zeros(count + 1), np.zeros(count + 1, int)
-    for first_stop in range(1, count + 1, _STEPS_AT_ONCE):
-        low, high = max(0, first_stop - _MAX_SEGMENT_STEPS), min(count, first_stop + _STEPS_AT_ONCE - 1)
-        pictures = unit_length(features[steps.first_rows[low:high]])
-        points = np.c_[_PICTURE_WEIGHT**0.5 * pictures, scaled_scores[low:high]]
+class Segmenter:
+    """Cuts videos into segments for any text. What their pictures contribute is worked out once."""
+
+    def __init__(self, features: np.ndarray, steps: Steps) -> None:
+        self._steps, lags = steps, _longest_segment(steps, _USUAL_PICTURE_NOISE)
+        cosines = neighbour_cosines(features, steps.first_rows, max(2, lags))
+        self.changes = 1 - cosines[1]
+        """The cosine distance between each step and the one before it."""
+        noise = _lower_quartiles(self.changes, steps, _NOISE_SAMPLES)
+        if noise.max() > _USUAL_PICTURE_NOISE and (lags := _longest_segment(steps, noise.max())) > len(cosines):
+            cosines = neighbour_cosines(features, steps.first_rows, lags)
         # A cut always removes some noise, so it has to pay for that.
-        costs = _segment_costs(points, seconds[low:high]) + _PICTURE_WEIGHT * picture_noise
-        costs[gaps_before[low:high, None] != gaps_before[low:high]] = np.inf
-        for stop in range(first_stop, high + 1):
-            earliest = max(0, stop - _MAX_SEGMENT_STEPS)
-            totals = least_cost[earliest:stop] + costs[stop - 1 - low, earliest - low : stop - low]
-            best = totals.argmin()
-            least_cost[stop], last_cut[stop] = totals[best], earliest + best
-    bounds = [count]
-    while bounds[-1]:
-        bounds.append(last_cut[bounds[-1]])
-    return np.array(bounds[::-1])
+        self._cut_prices = steps.spread(_PICTURE_WEIGHT * noise).astype(np.float32)
+        self._seconds = _lagged(steps.seconds, lags)
+        self._lengths = _running_sums(self._seconds.copy())
+        # Here and in the next, row n is for a step and the one n before it. A row of zeros has no unit length.
+        self._distances = _lagged(cosines[0], lags) + cosines[0]
+        self._distances -= 2 * cosines[:lags]
+        self._distances *= _PICTURE_WEIGHT
+
+    def cuts(self, scores: np.ndarray) -> np.ndarray:
+        """Return the first step of each segment. `scores` has one for each step."""
+        steps, lengths = self._steps, self._lengths
+        # The lower quartile of the differences of normal noise is 0.45 standard deviations.
+        noise = _lower_quartiles(np.abs(scores - np.append(0, scores[:-1])), steps) / 0.45
+        scaled = _lagged(scores * steps.spread(_SCORE_WEIGHT**0.5 / np.hypot(noise, _MIN_SCORE_NOISE)), len(lengths))
+        # A run's squared deviation is the sum of its pairs' squared distances, weighted by time, over its length.
+        costs = scaled - scaled[0]
+        costs *= costs
+        costs += self._distances
+        costs *= self._seconds
+        costs[0] = 0
+        costs = _running_sums(costs)
+        costs *= self._seconds[0]
+        for shorter, longer in itertools.pairwise(costs):
+            longer[1:] += shorter[:-1]
+        costs += _SHORTNESS_PRICE
+        costs /= lengths
+        costs += _LENGTH_PRICE * lengths * lengths
+        costs += self._cut_prices
+        costs[lengths < SLIVER_SECONDS] = _SLIVER_PRICE
+        return cheapest_cuts(costs, steps.after_gap)
 
 
-def picture_changes(features: np.ndarray, steps: Steps, at: np.ndarray) -> np.ndarray:
-    """Return the cosine distance between each of these steps and the one before it."""
-    changes = np.empty(len(at))
-    for first in range(0, len(at), _STEPS_AT_ONCE):
-        group = slice(first, first + _STEPS_AT_ONCE)
-        before, after = (unit_length(features[steps.first_rows[at[group] - back]]) for back in (1, 0))
-        changes[group] = 1 - (before * after).sum(1)
-    return changes
+def _longest_segment(steps: Steps, picture_noise: float) -> int:
+    """Return the most steps that a segment can have.
 
-
-def _segment_costs(points: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """Return the cost of every run of steps, by its last step and its first."""
-
-    def over_runs(values: np.ndarray) -> np.ndarray:
-        totals = np.cumsum(values)
-        return totals[:, None] - (totals - values)
-
-    # Torch multiplies, since NumPy's threads cannot be limited.
-    centred = torch.from_numpy(points - points.mean(0)).float()
-    products = (centred @ centred.T).numpy() * np.outer(seconds, seconds)
-    # The squared length of a run's weighted sum is the sum of a square of `products`, read off a summed-area table.
-    areas = np.pad(products.cumsum(0).cumsum(1), (1, 0))
-    squared_sums = areas.diagonal()[1:, None] + areas.diagonal()[:-1] - 2 * areas[1:, :-1]
-    lengths = np.maximum(over_runs(seconds), 1e-6)
-    deviations = over_runs(products.diagonal() / seconds) - squared_sums / lengths
-    prices = _SHORTNESS_PRICE / lengths + _LENGTH_PRICE * lengths**2
-    return deviations + np.where(lengths < SLIVER_SECONDS, 1e6, prices)
-
-
-def _noise(features: np.ndarray, steps: Steps, scores: np.ndarray) -> tuple[float, float]:
-    """Estimate the variance of the picture and the standard deviation of the score where nothing happens.
-
-    Both come from the lower quartile of the differences between neighbours, which cuts do not reach.
+    A cut never adds to the deviation. So no run is a segment if the prices alone make it cheaper to cut it in two.
     """
-    if len(scores) < 2:
-        return 0.0, 0.0
-    sample = np.arange(0, len(scores) - 1, 1 + len(scores) // _NOISE_SAMPLES)
-    picture, score = (
-        float(np.quantile(differences, 0.25, method="lower"))
-        for differences in (picture_changes(features, steps, sample + 1), np.abs(np.diff(scores)))
-    )
-    # That quartile is 0.45 standard deviations for normal noise.
-    return picture, score / 0.45
+    most, elapsed = min(_MAX_SEGMENT_STEPS, int(np.diff(steps.bounds).max())), np.append(0, np.cumsum(steps.seconds))
+    for half in range(1, most // 2 + 1):
+        seconds = max(float((elapsed[half:] - elapsed[:-half]).min()), SLIVER_SECONDS)
+        if 2 * _LENGTH_PRICE * seconds**2 > 1.5 * _SHORTNESS_PRICE / seconds + _PICTURE_WEIGHT * picture_noise:
+            return 2 * half - 1
+    return most
+
+
+def _lower_quartiles(differences: np.ndarray, steps: Steps, samples: int | None = None) -> np.ndarray:
+    """Return each video's noise: the lower quartile of its steps' differences from the one before, which is no cut."""
+    quartiles = np.zeros(len(steps.bounds) - 1)
+    for video, (first, stop) in enumerate(itertools.pairwise(steps.bounds.tolist())):
+        own = differences[first + 1 : stop : 1 + (stop - first) // samples if samples else 1].copy()
+        if len(own):
+            own.partition(place := (len(own) - 1) // 4)
+            quartiles[video] = own[place]
+    return quartiles
+
+
+def _lagged(values: np.ndarray, lags: int) -> np.ndarray:
+    """Return a float32 view, whose row n has each value n places later, behind zeros."""
+    padded = np.zeros(lags - 1 + len(values), np.float32)
+    padded[lags - 1 :] = values
+    return np.ndarray((lags, len(values)), np.float32, padded, 4 * (lags - 1), (-4, 4))
+
+
+def _running_sums(values: np.ndarray) -> np.ndarray:
+    """Add each row to the next, in place. NumPy's `cumsum` takes one column at a time, and is ten times slower."""
+    for row, following in itertools.pairwise(values):
+        following += row
+    return values
+
+
+def _sums(values: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    return values if len(firsts) == len(values) else np.add.reduceat(values, firsts)

@@ -30,6 +30,12 @@ def sequences(parts: Sequence[Moments], within: float) -> Moments:
     return _without_overlap(_earliest_ends(chains.take(np.isfinite(chains.scores))))
 
 
+def soft_minimum(scores: np.ndarray) -> np.ndarray:
+    """Return the score of the sequence of each column's parts."""
+    lowest = scores.min(0)
+    return lowest if len(scores) == 1 else lowest - SOFTNESS * np.log(np.exp((lowest - scores) / SOFTNESS).mean(0))
+
+
 def _links(previous: Moments, chain_scores: np.ndarray, following: Moments, within: float) -> np.ndarray:
     """Return for each following moment the previous one to link it to, or -1.
 

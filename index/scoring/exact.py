@@ -10,12 +10,14 @@ from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
 from framebank.index.scoring.selection import Selection
+from framebank.index.scoring.timelines import Timelines
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.window_files import Loaded, WindowFiles
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.rows import RowReader, RowSet
+from framebank.pipeline.store.rows import Piece, RowReader, RowSet
 from framebank.pipeline.store.videos import digests_of
 
 _KEPT_SCOPES = 4
@@ -159,19 +161,43 @@ class Scanner:
         np.maximum.at(table, shots[shot_of_unit[units]], table[len(ids) :].copy())
         return np.ascontiguousarray(table[: len(ids)].T)
 
-    def video_scores(self, queries: np.ndarray, rule: Rule, videos: np.ndarray) -> np.ndarray:
-        """Return, as videos x queries, the score of the best unit of each of the videos with these numbers."""
-        digests, table = self.feature.id_digests()[videos], np.empty((len(videos), len(queries)), np.float32)
-        for columns, groups, scored in self._named(unit_length(queries), rule, digests, np.zeros_like(digests)):
-            table[columns] = scored.of_groups[groups]
-        return table
+    def video_scores(
+        self, queries: np.ndarray, rule: Rule, selection: Selection | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the numbers of the selected videos, and as queries x videos the score of each one's best unit."""
+        key = "videos", rule.windows(self.table), selection and selection.key
+        own: Iterable[Scope] | None = self._kept_scopes.pop(key, None)
+        if own is None:
+            units = self.units(selection)
+            sizes = np.diff(np.flatnonzero(np.diff(self.table.video_of_unit[units], prepend=-1, append=-1)))
+            own = self._scopes(rule, units, sizes, len(queries), self._is_long_lived) if len(units) else ()
+        if self._is_long_lived and len(rule.windows(self.table).window_rows) <= _KEPT_WINDOWS:
+            self._kept_scopes = dict(list(self._kept_scopes.items())[1 - _KEPT_SCOPES :])
+            own = self._kept_scopes[key] = list(own)
+        units, scores = np.zeros(0, int), [np.zeros((0, len(queries)), np.float32)]
+        for scope in own:
+            units = np.append(units, scope.table.unit_of_window[scope.windows[scope.groups.firsts]])
+            scores.append(scope.scores(unit_length(queries), rule).of_groups)
+        return self.numbers[self.table.video_of_unit[units]], np.concatenate(scores).T
 
-    def row_scores(self, queries: np.ndarray, bank: Bank | None, video: int) -> np.ndarray:
-        """Return queries x rows for the video with this number: each cosine, less the row's penalty with a bank."""
-        table, position = self.table.take(self.positions[[video]]).by_row, self.positions[video]
-        first, rows = self.table.video_row_bounds[position], np.arange(len(table.start))
-        scope = Scope(table, rows, np.array([0, len(rows)]), lambda own: self._rows(first + own))
-        return scope.scores(unit_length(queries), Rule("row", bank)).of_windows.T
+    def timelines(self, queries: np.ndarray, rule: Rule, videos: np.ndarray, selection: Selection | None) -> Timelines:
+        """Return the videos with these numbers, in any order, scored by a `row` rule. Of shots, only the selected."""
+        table = rule.windows(self.table)
+        has_shots = selection and len(selection.shots)
+        units = self.units(selection, videos) if has_shots else table.units_of(np.unique(self.positions[videos]))
+        if not len(units):
+            return Timelines.empty(len(queries))
+        rows, owners, counts = table.windows_of(units), table.video_of_unit[units], table.unit_rows[units]
+        pieces, firsts = list(self._rows(rows)), np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
+        features = pieces[0].rows() if len(pieces) == 1 else np.concatenate([piece.rows() for piece in pieces])
+        scope = Scope(table, rows, np.arange(len(rows) + 1), lambda _: [Piece.of(features)])
+        names = [name for name in self.feature.ids_of(self.numbers[owners[firsts]]) if name is not None]
+        if len(names) < len(firsts):
+            raise FileNotFoundError(f"{self.feature.folder}: a video has been removed and compacted away")
+        shots = np.repeat(table.shots_of(units), counts) if len(table.shot_text) else None
+        bounds = np.append(0, np.cumsum(np.add.reduceat(counts, firsts)))
+        scores = scope.scores(unit_length(queries), rule).of_windows.T
+        return Timelines(names, bounds, Rows(features, table.start[rows], table.end[rows], shots), scores)
 
     def _named(
         self, queries: np.ndarray, rule: Rule, video_digests: np.ndarray, shot_digests: np.ndarray

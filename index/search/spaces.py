@@ -17,13 +17,14 @@ from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.rule import PENALISED_POOLS, Rule
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.sentences import SENTENCES
+from framebank.index.scoring.timelines import Timelines
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.cluster import Cluster, score_table_on
 from framebank.pipeline.encoders import Encoder, has_text_side, text_side_of, vector_dim
-from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
 from framebank.pipeline.store.store import DERIVED, Store
+from framebank.pipeline.store.videos import digests_of
 
 if TYPE_CHECKING:
     from framebank.index.ann.searcher import BaseSearcher
@@ -204,17 +205,18 @@ class Space(ABC):
 
         return self.despite_compaction(score)
 
-    def timeline(self, queries: Embedded, video: str) -> tuple[Rows, np.ndarray]:
-        """Return a video's rows, and their scores as queries x rows: each cosine, less the row's penalty for a text."""
-        rule = self.rule(queries.kind, "row")
+    def timelines(self, queries: Embedded, videos: Iterable[str], selection: Selection | None = None) -> Timelines:
+        """Return the rows and row scores of those of the videos that are stored, in any order.
 
-        def read() -> tuple[Rows, np.ndarray]:
-            if (number := self.feature.number_of(video)) is None:
-                raise FramebankError(f"{self.name}: has no video {video!r}")
-            scanner = self.scanner(rule, lambda _: np.array([number]))
-            assert scanner
-            ((_, rows),) = self.feature.read_as_opened(np.array([number]))
-            return rows, scanner.row_scores(queries.vectors, rule.bank, number)
+        If the selection has only some shots of a video, the other shots are left out.
+        """
+        rule, digests = self.rule(queries.kind, "row"), digests_of(videos)
+
+        def read() -> Timelines:
+            numbers = self.feature.numbers_of_ids(digests)
+            if (numbers >= 0).any() and (scanner := self.scanner(rule, lambda _: numbers)):
+                return scanner.timelines(queries.vectors, rule, numbers[numbers >= 0], selection)
+            return Timelines.empty(len(queries.vectors))
 
         return self.despite_compaction(read)
 

@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framebank.errors import UsageError
+from framebank.index.moments.choosing import count_at_once
 from framebank.index.moments.matching import matching_head_moments, matching_moments
 from framebank.index.moments.query import MomentQuery
 from framebank.index.scoring.hits import Hit
 from framebank.index.search.ranking import Ranker
-from framebank.index.search.spaces import Like, Query, Space
+from framebank.index.search.spaces import Like, Query, Space, kind_of
 from framebank.jobs.server.media import version_of
 from framebank.jobs.server.service import RankingChoice, Service
 from framebank.pipeline.formats.cells import values_in
@@ -84,10 +86,10 @@ def _as_results(
     notes: Iterable[str],
 ) -> dict[str, Any]:
     spaces = [reranker, space] if reranker else [space]
-    features = [space.frame_space.feature for space in spaces]
+    frame_spaces = [space.frame_space for space in spaces]
     # A head that could not be brought up to date still ranks videos that are gone.
-    hits = [hit for hit in hits if any(hit.video in feature for feature in features)]
-    videos = {video: _Video(service, features, video) for video in {hit.video for hit in hits[:top]}}
+    videos = _videos(service, asked, frame_spaces, list({hit.video for hit in hits}))
+    hits = [hit for hit in hits if hit.video in videos]
     return {
         "hits": [videos[hit.video].card(hit, bool(asked.then)) | {"cells": _cells(hit)} for hit in hits[:top]],
         "more": len(hits) > top,
@@ -151,26 +153,41 @@ def _count_lacked(searched: Feature, ids: frozenset[str] | None, other: Feature)
 
 
 class MomentFinder:
-    """Finds a query's matching moments in one video after another, and encodes the query only once."""
+    """Finds a query's matching moments in a few videos at a time, and encodes the query only once."""
 
     def __init__(self, service: Service, asked: PageQuery) -> None:
         self._service, self._asked = service, asked
-        self._embedded_in = functools.cache(lambda space: space.encode(asked.parts))
+        self._embedded_in = functools.cache(lambda space: service.embedded(space, asked.parts))
 
-    def find(self, video: str) -> dict[str, Any] | None:
-        """Return the video with its moments, or None if it is not offered or has no rows to tell by."""
+    def find(self, videos: Sequence[str]) -> list[dict[str, Any] | None]:
+        """Return the first few videos with their moments, and None for one that is not offered or has no rows."""
         service, asked = self._service, self._asked
-        spaces = _frame_spaces(service, asked.query, asked.choice)
-        space = next((space for space in spaces if video in space.feature), None)
-        if not (space and service.offer.has(video)):
-            return None
-        if service.is_moment_head(asked.choice.head):
-            candidates = service.locator(asked.choice).find(asked.for_locating(_HEAD_CANDIDATES), video)
-            hits = matching_head_moments(candidates)
-        else:
-            within = asked.for_locating(1).within if asked.then else math.inf
-            hits = matching_moments(space, self._embedded_in(space), video, within)
-        return _Video(service, [space.feature], video).with_moments(hits, bool(asked.then))
+        spaces, has_head = _frame_spaces(service, asked.query, asked.choice), service.is_moment_head(asked.choice.head)
+        numbers = [space.feature.numbers_of_ids(digests_of(videos)) for space in spaces]
+        row_counts = np.zeros(len(videos), int)
+        for space, own in zip(spaces, numbers, strict=True):
+            row_counts[own >= 0] = space.feature.row_counts[own[own >= 0]]
+        videos, answers = videos[: 1 if has_head else count_at_once(row_counts)], {}
+        offered = list(filter(service.offer.has, videos))
+        for space, held in _by_space(spaces, offered):
+            if has_head:
+                candidates = service.locator(asked.choice).find(asked.for_locating(_HEAD_CANDIDATES), held[0])
+                hits = {held[0]: matching_head_moments(candidates)}
+            else:
+                within = asked.for_locating(1).within if asked.then else math.inf
+                hits = matching_moments(space.timelines(self._embedded_in(space), held), within)
+            for name, video in _videos(service, asked, [space], list(hits)).items():
+                answers[name] = video.with_moments(hits[name], bool(asked.then))
+        return [answers.get(video) for video in videos]
+
+
+def _by_space(spaces: Sequence[Space], videos: Sequence[str]) -> Iterator[tuple[Space, list[str]]]:
+    """Yield each space with the videos that it has and no earlier space has, if there are any."""
+    for space in spaces:
+        is_held = space.feature.numbers_of_ids(digests_of(videos)) >= 0
+        if is_held.any():
+            yield space, list(itertools.compress(videos, is_held))
+        videos = list(itertools.compress(videos, ~is_held))
 
 
 def timeline_space(service: Service, query: Query, choice: RankingChoice, video: str) -> Space:
@@ -205,36 +222,56 @@ def _is_the_query(hit: Hit, query: Query) -> bool:
     return hit.id == query.id or (hit.video == query.id and hit.start <= (query.time or 0) <= hit.end)
 
 
-class _Video:
-    """One video's version and the times of its rows, from the first of `features` that has it."""
+def _videos(service: Service, asked: PageQuery, spaces: Sequence[Space], names: list[str]) -> "dict[str, _Video]":
+    """Return those of the videos that a space has, each with the times of its rows in the first such space."""
+    videos, all_features = {}, service.library.store.features
+    for space, held in _by_space(spaces, names):
+        is_by_keyframes = space.feature.spec.sampling.kind == "keyframes"
+        for name, start, end in space.despite_compaction(functools.partial(_times, space, kind_of(asked.query), held)):
+            version = _version_of_rows(all_features, [space.feature for space in spaces], name)
+            videos[name] = _Video(name, version, start, end, start if is_by_keyframes else (start + end) / 2)
+    return videos
 
-    def __init__(self, service: Service, features: Sequence[Feature], video: str) -> None:
-        self._video = video
-        self._version = _version_of_rows(service.library.store.features, features, video)
-        feature = next(feature for feature in features if video in feature)
-        _, self._start, self._end, _ = feature[video]
-        is_by_keyframes = feature.spec.sampling.kind == "keyframes"
-        self._seen_times = self._start if is_by_keyframes else (self._start + self._end) / 2
+
+def _times(space: Space, kind: str, videos: list[str]) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """Return each stored video with the starts and ends of its rows. The window table has them, so no row is read."""
+    numbers = space.feature.numbers_of_ids(digests_of(videos))
+    if not (scanner := space.scanner(space.rule(kind, "row"), lambda _: numbers)):
+        return []
+    table, positions = scanner.table, scanner.positions[numbers[numbers >= 0]]
+    spans = map(slice, table.video_row_bounds[positions].tolist(), table.video_row_bounds[positions + 1].tolist())
+    stored = itertools.compress(videos, numbers >= 0)
+    return [(video, table.start[rows], table.end[rows]) for video, rows in zip(stored, spans, strict=True)]
+
+
+class _Video(NamedTuple):
+    """One video's version, the spans of its rows, and the time of the frame that each row was made from."""
+
+    id: str
+    version: str | None
+    start: np.ndarray
+    end: np.ndarray
+    seen_times: np.ndarray
 
     def card(self, hit: Hit, is_sequence: bool) -> dict[str, Any]:
         """Return a hit as JSON, with the video's version, the time of its thumbnail and the time to play it from."""
-        seen = self._seen_times[(self._seen_times >= hit.start) & (self._seen_times < hit.end)].tolist()
+        seen = self.seen_times[(self.seen_times >= hit.start) & (self.seen_times < hit.end)].tolist()
         start = 0 if math.isnan(hit.start) else hit.start
         seen = seen or [start]
         # The middle of a sequence may lie between its parts.
         shown_at = seen[0 if is_sequence else (len(seen) - 1) // 2]
         opens_at = start if seen[0] - start <= _LEAD_SECONDS else seen[0]
         return hit.to_json() | {
-            "version": self._version,
+            "version": self.version,
             "shown_at": round(shown_at, 6),
             "opens_at": round(opens_at, 6),
         }
 
     def with_moments(self, hits: list[Hit], is_sequence: bool) -> dict[str, Any]:
         """Return the video as JSON, with these moments and the span that has rows."""
-        span = {"start": float(self._start.min()), "end": float(self._end.max())} if hits else {}
+        span = {"start": float(self.start.min()), "end": float(self.end.max())} if hits else {}
         cards = [self.card(hit, is_sequence) for hit in hits]
-        return {"video": self._video, "version": self._version, "moments": cards} | span
+        return {"video": self.id, "version": self.version, "moments": cards} | span
 
 
 def _version_of_rows(all_features: Sequence[Feature], features: Sequence[Feature], video: str) -> str | None:

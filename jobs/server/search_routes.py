@@ -144,11 +144,12 @@ def page_routes(service: Service) -> APIRouter:
         video: Annotated[list[ShortText], Query(max_length=MAX_VIDEOS_FOR_MOMENTS, description="An id; repeat it.")],
     ) -> Response:
         """All matching moments of each video, in the order of time."""
-        finder, answers = cards.MomentFinder(service, asked), []
-        # A turn for each video, so that other visitors' searches need not wait for all of them.
-        for name in video:
+        finder, waiting, answers = cards.MomentFinder(service, asked), video, []
+        # A turn for every few videos, so that other visitors' searches need not wait for all of them.
+        while waiting:
             await require_visitor(request)
-            answers.append(await asyncio.wrap_future(service.call(functools.partial(finder.find, name))))
+            answers += await asyncio.wrap_future(service.call(functools.partial(finder.find, waiting)))
+            waiting = video[len(answers) :]
         return await json_response([answer for answer in answers if answer])
 
     @router.post("/timeline", openapi_extra=IMAGE_BODY)
@@ -157,7 +158,8 @@ def page_routes(service: Service) -> APIRouter:
         """The `start`, `end` and `score` of each row of one video."""
 
         def work() -> dict[str, list[float | None]]:
-            columns = scores_over_time(cards.timeline_space(service, query, choice, video), query, video)
+            space = cards.timeline_space(service, query, choice, video)
+            columns = scores_over_time(space, service.embedded(space, [query]), video)
             return dict(zip(("start", "end", "score"), map(json_numbers, columns), strict=True))
 
         return await json_from_service(service, work)

@@ -5,11 +5,13 @@ import functools
 import logging
 import queue
 import threading
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.folder import read_card
@@ -19,15 +21,16 @@ from framebank.index.scoring.hits import Hit
 from framebank.index.search.cluster import Cluster
 from framebank.index.search.library import Library
 from framebank.index.search.ranking import Ranker
-from framebank.index.search.spaces import Like, Query
+from framebank.index.search.spaces import Embedded, FeatureSpace, Like, Query, Space, Vector
 from framebank.jobs.server.offer import Offer
-from framebank.pipeline.encoders import has_text_side
+from framebank.pipeline.encoders import Encoder, has_text_side
 from framebank.pipeline.store.paths import StrPath
 
 log = logging.getLogger("framebank")
 
 MAX_WAITING = 256
 _MAX_BATCH_REQUESTS = 32
+_RECENT_TEXTS = 256
 
 
 class ServerBusy(FramebankError):
@@ -81,6 +84,7 @@ class Service:
             raise UsageError("two heads have folders of the same name")
         self._on_batch = on_batch
         self._locators: dict[tuple[str | None, str | None], Locator] = {}
+        self._recent_texts = OrderedDict[tuple[Encoder, Query], np.ndarray]()
         self._waiting: queue.Queue[_Request | None] = queue.Queue(MAX_WAITING)
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -140,7 +144,23 @@ class Service:
                 name = ranker.members[0][0].name
                 raise UsageError(f"{name} has no rows of {like.id!r}, so it cannot find more like it. Choose another")
         ids = self.offer.ids_in(ranker.features, choice.where)
+        if not (choice.head or choice.rerank) and isinstance(queries[0], str):
+            queries = [Vector(values, "text") for values in self.embedded(ranker.members[0][0], queries).vectors]
         return self.library.with_metadata(ranker.search(queries, top, ids))
+
+    def embedded(self, space: Space, queries: Sequence[Query]) -> Embedded:
+        """Encode queries. Recent texts are remembered, since the page asks several times with each."""
+        if not (isinstance(space, FeatureSpace) and space.has_text_side and all(isinstance(q, str) for q in queries)):
+            return space.encode(queries)
+        keys, known = [(space.encoder, text) for text in queries], self._recent_texts
+        if new := [key for key in dict.fromkeys(keys) if key not in known]:
+            known.update(zip(new, space.encode([text for _, text in new]).vectors, strict=True))
+        for key in keys:
+            known.move_to_end(key)
+        vectors = np.stack([known[key] for key in keys])
+        while len(known) > _RECENT_TEXTS:
+            known.popitem(last=False)
+        return Embedded(vectors, "text")
 
     def check_query(self, query: Query) -> None:
         """Refuse a stored video as the query if it is not offered. A shot can be one where all videos are."""
@@ -161,7 +181,8 @@ class Service:
         """Return the best moments of one video, or of all."""
         locator = self.locator(choice)
         ids = self.offer.ids_in([locator.space.feature], choice.where)
-        return self.library.with_metadata([locator.find(query, video and self.offer.check(video), ids)])[0]
+        texts = None if locator.head else self.embedded(locator.space, query.texts)
+        return self.library.with_metadata([locator.find(query, video and self.offer.check(video), ids, texts)])[0]
 
     def is_moment_head(self, name: str | None) -> bool:
         return name in self.heads and self.heads[name][1] == "mgqp"

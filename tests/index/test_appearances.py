@@ -22,6 +22,7 @@ from framebank.index.moments.appearances import Moments, appearances
 from framebank.index.moments.sequences import NEARLY_AS_GOOD, SOFTNESS, sequences
 from framebank.index.scoring.hits import Hit
 from framebank.index.scoring.rule import row_scores
+from framebank.index.scoring.timelines import Timelines
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import Rows
 from tests.stores import fill
@@ -36,6 +37,11 @@ def edited(*scenes, seed=0, noise=0.3):
     """Rows of scenes, each a word and its number of rows."""
     rows = np.concatenate([np.tile(word_vector(word), (count, 1)) for word, count in scenes])
     return rows + noise * np.random.default_rng(seed).normal(size=rows.shape)
+
+
+def moments_of(rows, scores):
+    [[moments]] = appearances(Timelines(["v"], np.array([0, len(scores)]), rows, scores[None]))
+    return moments
 
 
 def spans(hits):
@@ -126,8 +132,9 @@ def test_two_hours_take_little_memory_beside_their_rows():
     times = np.arange(7201.0)
     rows = Rows(np.random.default_rng(0).normal(size=(7200, 512)).astype(np.float16), times[:-1], times[1:])
     rows.features[5000:5007] = 1
+    scores = row_scores(Block.of([("v", "v", rows)]), np.ones((1, 512)))[0]
     tracemalloc.start()
-    moments = appearances(rows, row_scores(Block.of([("v", "v", rows)]), np.ones((1, 512)))[0])
+    moments = moments_of(rows, scores)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert moments.take(moments.scores.argmax())[:2] == (5000, 5007)
@@ -261,7 +268,7 @@ def test_an_edit_list_has_sound_and_names_a_video_whose_file_is_unknown():
 
 def test_a_hit_does_not_cross_a_short_shot_that_is_left_out():
     start, shots = np.array([0, 1, 2.3, 3.3]), np.array(["s1", "s1", "s3", "s3"])
-    moments = appearances(Rows(edited(("red", 4)), start, start + 1, shots), np.ones(4))
+    moments = moments_of(Rows(edited(("red", 4)), start, start + 1, shots), np.ones(4))
     assert np.c_[moments.start, moments.end].tolist() == [[0, 2], [2.3, 4.3]]
 
 

@@ -11,10 +11,12 @@ from PIL import Image
 
 import framebank
 from framebank.errors import UsageError
+from framebank.index.moments import choosing
 from framebank.index.search.ranking import Ranker
 from framebank.jobs.runners import job
 from framebank.jobs.server import cards, media, offer, service, store_routes
 from framebank.jobs.server.responses import for_visitors
+from framebank.pipeline.encoders import Encoder
 from tests.heads.world import captioned, with_moments
 from tests.stores import fill, scenes
 from tests.videos import write_colours
@@ -178,12 +180,9 @@ def test_with_a_token_nothing_is_answered_without_it():
         assert client.get("/api/store").status_code == 200
 
 
-def test_queries_that_wait_together_are_one_batch_and_fail_alone(monkeypatch):
-    sizes, search, release = [], Ranker.search, threading.Event()
-    running = service.Service("store", [], None, (), lambda _: None)
-    monkeypatch.setattr(
-        Ranker, "search", lambda self, queries, *rest: sizes.append(len(queries)) or search(self, queries, *rest)
-    )
+def test_queries_that_wait_together_are_one_batch_and_fail_alone():
+    sizes, release = [], threading.Event()
+    running = service.Service("store", [], None, (), sizes.append)
     for queries, expected in ((["red", "blue", "green"], [3]), (["red", " "], [2, 1, 1])):
         running.call(release.wait)
         time.sleep(0.1)
@@ -221,20 +220,39 @@ def test_the_pages_searches_are_batched_and_keep_the_version_that_was_searched(m
     assert yellow.result()["hits"][0]["video"] == TRICKY
 
 
-def test_a_search_waits_for_the_moments_of_one_video_only(client, monkeypatch):
+def test_a_search_waits_for_the_moments_of_a_few_rows_only(client, monkeypatch):
     turns, find, search = [], cards.MomentFinder.find, Ranker.search
+    videos = ["a/mixed", "absent", TRICKY]
+    together = client.get("/api/moments", params={"q": "red", "video": videos}).json()
 
-    def find_beside_a_search(finder, video):
-        turns.append(video)
+    def find_beside_a_search(finder, videos):
+        turns.append(videos[0])
         finder._service.search(service.RankingChoice(), "red", 1)
-        return find(finder, video)
+        return find(finder, videos)
 
+    monkeypatch.setattr(choosing, "ROWS_AT_ONCE", 0)
     monkeypatch.setattr(cards.MomentFinder, "find", find_beside_a_search)
     monkeypatch.setattr(Ranker, "search", lambda *arguments: turns.append("search") or search(*arguments))
-    videos = ["a/mixed", "absent", TRICKY]
     answers = client.get("/api/moments", params={"q": "red", "video": videos}).json()
     assert [answer["video"] for answer in answers] == ["a/mixed", TRICKY]
+    assert answers == together
     assert turns.index("search") < turns.index(TRICKY)
+
+
+def test_a_page_encodes_its_text_once_and_only_recent_texts_are_kept(client, monkeypatch):
+    encoded, encode = [], Encoder.encode_texts
+    monkeypatch.setattr(service, "_RECENT_TEXTS", 2)
+    monkeypatch.setattr(
+        Encoder, "encode_texts", lambda self, texts, **options: encoded.extend(texts) or encode(self, texts, **options)
+    )
+    for route in ("results", "moments", "timeline", "locate"):
+        assert client.get(f"/api/{route}", params={"q": "red", "video": "a/mixed"}).json()
+    assert encoded == ["red"]
+    for text in ("green", "red", "blue", "red", "green"):
+        [expected] = framebank.search(text, "store", top=1)
+        del encoded[-1]
+        assert client.get("/api/search", params={"q": text, "top": 1}).json() == [expected.to_json()]
+    assert encoded == ["red", "green", "blue", "green"]
 
 
 def test_new_videos_are_found_without_a_restart(client):

@@ -1,0 +1,46 @@
+"""Some videos' rows with their scores over time, which is what moments are found in."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from framebank.errors import FramebankError
+from framebank.pipeline.store.entries import Rows
+
+
+class Timelines(NamedTuple):
+    """Videos side by side, so that short ones share the cost of each call to NumPy."""
+
+    videos: list[str]
+    bounds: np.ndarray
+    """Video n has the rows from `bounds[n]` up to `bounds[n + 1]`, which are at least one."""
+    rows: Rows
+    scores: np.ndarray
+    """Queries x rows: each cosine, less the row's penalty for a text."""
+
+    @classmethod
+    def empty(cls, queries: int) -> "Timelines":
+        times = np.zeros(0)
+        return cls([], np.zeros(1, int), Rows(np.zeros((0, 0), np.float16), times, times), np.zeros((queries, 0)))
+
+    @property
+    def have_times(self) -> np.ndarray:
+        """Per video, whether every row's span is known."""
+        return ~np.isnan(np.add.reduceat(self.rows.start + self.rows.end, self.bounds[:-1]))
+
+    def number_of(self, video: str) -> int:
+        """Return the position of a video that was asked for, and raise if it was not stored."""
+        if video not in self.videos:
+            raise FramebankError(f"the store has no video {video!r}")
+        return self.videos.index(video)
+
+    def rows_of(self, video: int) -> Rows:
+        return self.rows.take(slice(self.bounds[video], self.bounds[video + 1]))
+
+    def only(self, is_kept: np.ndarray) -> "Timelines":
+        """Return the videos for which the mask is true."""
+        if is_kept.all():
+            return self
+        counts, videos = np.diff(self.bounds), [self.videos[number] for number in np.flatnonzero(is_kept)]
+        rows, bounds = np.repeat(is_kept, counts), np.append(0, np.cumsum(counts[is_kept]))
+        return Timelines(videos, bounds, self.rows.take(rows), self.scores[:, rows])
