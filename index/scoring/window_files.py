@@ -20,7 +20,6 @@ from framebank.errors import FramebankError
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.windowing import table_of
 from framebank.index.scoring.windows import WindowTable
-from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.cache import Copy
 from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature
@@ -163,7 +162,7 @@ class WindowFiles:
             yield Loaded(table, self._key)
 
     def _table_of(self, videos: np.ndarray) -> WindowTable:
-        block = Block.of_videos(self._feature.read_as_opened(videos))
+        block = self._feature.videos_as_opened(videos).in_shots()
         return table_of(block, self._dim, self._bank, self._feature.versions[videos])
 
     def _tidy(self) -> None:
