@@ -1,6 +1,10 @@
-"""The server over a million synthetic vectors: python -m benchmarks.serve [--vectors N] [--scratch DIR]"""
+"""`locate` against a search, and the server against the encoder plus FAISS.
+
+python -m benchmarks.serve [--store DIR | --vectors N] [--load] [--cpu]
+"""
 
 import argparse
+import functools
 import http.client
 import itertools
 import json
@@ -10,24 +14,27 @@ import sys
 import tempfile
 import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import faiss
 import numpy as np
 import psutil
 
 import framebank
-from benchmarks.vectors import grown_store, real_queries
-from framebank.index.ann.recipe import with_kind
-from framebank.index.scoring.windows import unit_length
+from benchmarks.vectors import grown_store, real_queries, unseen_queries
+from framebank.index.ann.devices import PlacedIndex
+from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.library import Library
 
 _CLIENTS, _SECONDS, _TOP = 32, 60, 24
+_WARMING_TEXTS = 4
 
 Asking = Callable[[http.client.HTTPConnection, str], bool]
+Clock = Callable[[], float]
 
 
 def get(connection: http.client.HTTPConnection, route: str, **parameters: object) -> Any:
@@ -54,28 +61,45 @@ def fill_and_mark_grid(connection: http.client.HTTPConnection, text: str) -> boo
     return bool(results and get(connection, "moments", q=text, video=sorted({hit["video"] for hit in results["hits"]})))
 
 
-def latency(ask: Asking, store: Path, port: int, texts: list[str]) -> None:
-    """The bare call is the one that the server makes: the same lists, and as many candidates."""
-    space, connection = Library(store).feature_space(None), http.client.HTTPConnection("127.0.0.1", port)
-    index, seconds = space.searcher().index, []
-    effort = index.manifest.efforts["text"]
-    for text in texts * 2:
-        times = [time.perf_counter()]
-        query = unit_length(space.encode_texts([text])).numpy()
-        times.append(time.perf_counter())
-        projected = with_kind(query, "text") @ index.projection.for_queries
-        index.parts[0].index.search(projected, effort.candidates, params=faiss.SearchParametersIVF(nprobe=effort.lists))
-        times.append(time.perf_counter())
-        # Idle OpenMP threads spin for a while, and would take a core from the other process.
-        time.sleep(0.05)
-        began = time.perf_counter()
-        assert ask(connection, text)
-        seconds.append([*np.diff(times), time.perf_counter() - began])
-        time.sleep(0.05)
-    encoder, bare, served = 1000 * np.median(seconds[len(texts) :], axis=0)
-    print(
-        f"text encoder {encoder:.1f} ms, FAISS {bare:.1f} ms, served {served:.1f} ms: {served / (encoder + bare):.2f}x"
-    )
+def answered(ask: Asking, connection: http.client.HTTPConnection, text: str) -> None:
+    assert ask(connection, text)
+
+
+def milliseconds(calls: Sequence[Callable[[str], object]], texts: list[str], clock: Clock) -> np.ndarray:
+    """Return the median time of each call. They take turns, after a few texts that are not timed."""
+    seconds = np.zeros((len(texts), len(calls)))
+    for (row, text), (column, call) in itertools.product(enumerate(texts), enumerate(calls)):
+        began = clock()
+        call(text)
+        seconds[row, column] = clock() - began
+    return 1000 * np.median(seconds[_WARMING_TEXTS:], axis=0)
+
+
+def locating(store: Path, texts: list[str], clock: Clock) -> None:
+    with framebank.open(store) as handle:
+        searched, located = milliseconds([handle.search, handle.locate], texts, clock)
+    print(f"search {searched:.1f} ms, locate {located:.1f} ms: {located / searched:.2f}x", flush=True)
+
+
+def bare_calls(store: Path, texts: list[str], clock: Clock) -> float:
+    """Return the milliseconds of the text encoder and of the FAISS call that a search for the page's hits makes.
+
+    Where a search does without an index, that is a call of flat FAISS over the rows.
+    """
+    space, calls, search = Library(store, is_long_lived=True).feature_space(None), {}, PlacedIndex.search
+    for text in texts:
+        with mock.patch.object(PlacedIndex, "search", autospec=True, side_effect=search) as spy:
+            space.best(space.encode([text]), _TOP, "blend", None, exact=False)
+        calls[text] = [functools.partial(search, *call.args) for call in spy.call_args_list]
+    if not (is_indexed := all(calls.values())):
+        flat = faiss.IndexFlatIP(space.dim)
+        for block in space.feature.blocks():
+            flat.add(unit_length(block.rows.features.reshape(-1, space.dim)))
+        calls = {text: [functools.partial(flat.search, space.encode([text]).vectors, _TOP)] for text in texts}
+    [encoder] = milliseconds([lambda text: space.encode([text])], texts, clock)
+    [bare] = milliseconds([lambda text: [call() for call in calls[text]]], texts, clock)
+    print(f"text encoder {encoder:.1f} ms, {'indexed' if is_indexed else 'flat'} FAISS {bare:.1f} ms", flush=True)
+    return encoder + bare
 
 
 def load(ask: Asking, server: psutil.Popen, port: int, texts: list[str]) -> None:
@@ -84,6 +108,8 @@ def load(ask: Asking, server: psutil.Popen, port: int, texts: list[str]) -> None
 
     def client(number: int) -> list[bool]:
         connection, own = http.client.HTTPConnection("127.0.0.1", port), itertools.cycle(texts[number::_CLIENTS])
+        # No two are the same, or the server would remember them.
+        own = (f"{text} {count}" for count, text in enumerate(own))
         in_time = itertools.takewhile(lambda _: time.monotonic() < until, own)
         return [(ask if number else fill_grid)(connection, text) for text in in_time]
 
@@ -100,18 +126,31 @@ def load(ask: Asking, server: psutil.Popen, port: int, texts: list[str]) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--store", type=Path, help="a store of CLIP's rows, in place of the synthetic one")
     parser.add_argument("--vectors", type=int, default=1_000_000)
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
+    parser.add_argument("--load", action="store_true", help=f"also have {_CLIENTS} clients ask for {_SECONDS} s")
+    parser.add_argument("--cpu", action="store_true", help="count CPU time, as on a busy machine")
     options = parser.parse_args()
-    store, texts = grown_store(options.scratch, options.vectors), real_queries()
-    framebank.build_index(store)
+    store, texts = options.store or grown_store(options.scratch, options.vectors), real_queries()
+    if not options.store:
+        framebank.build_index(store)
+    # The server remembers recent texts, so each kind of request has texts of its own.
+    timed, own_clock = unseen_queries(), time.process_time if options.cpu else time.perf_counter
+    locating(store, timed[::5], own_clock)
+    bare = bare_calls(store, timed[::5], own_clock)
     command = [sys.executable, "-m", "framebank", "serve", "--store", store, "--port", "0"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"http://.*:(\d+)/", line)))
-            for ask in (search, fill_grid, fill_and_mark_grid):
-                print(f"{ask.__name__}:")
-                latency(ask, store, port, texts[::2])
+            # Linux names the CPU clock of another process so; psutil's times have steps of 10 ms.
+            clock = functools.partial(time.clock_gettime, ~server.pid << 3 | 2) if options.cpu else own_clock
+            for number, ask in enumerate((search, fill_grid, fill_and_mark_grid)):
+                asking = functools.partial(answered, ask, http.client.HTTPConnection("127.0.0.1", port))
+                [served] = milliseconds([asking], timed[number::5], clock)
+                print(f"{ask.__name__}: {served:.1f} ms, {served / bare:.2f}x the encoder plus FAISS", flush=True)
+            for ask in (search, fill_grid, fill_and_mark_grid) if options.load else ():
+                print(f"{ask.__name__}: ", end="")
                 load(ask, server, port, texts)
         finally:
             server.terminate()

@@ -180,6 +180,13 @@ class Scanner:
             scores.append(scope.scores(unit_length(queries), rule).of_groups)
         return self.numbers[self.table.video_of_unit[units]], np.concatenate(scores).T
 
+    def row_scores(
+        self, queries: np.ndarray, rule: Rule, rows: np.ndarray, pieces: Sequence[Piece] | None = None
+    ) -> np.ndarray:
+        """Return queries x these ascending rows, scored by a `row` rule. `pieces` are the rows, if they are at hand."""
+        scope = Scope(rule.windows(self.table), rows, np.arange(len(rows) + 1), lambda own: pieces or self._rows(own))
+        return scope.scores(unit_length(queries), rule).of_windows.T
+
     def timelines(self, queries: np.ndarray, rule: Rule, videos: np.ndarray, selection: Selection | None) -> Timelines:
         """Return the videos with these numbers, in any order, scored by a `row` rule. Of shots, only the selected."""
         table = rule.windows(self.table)
@@ -190,13 +197,12 @@ class Scanner:
         rows, owners, counts = table.windows_of(units), table.video_of_unit[units], table.unit_rows[units]
         pieces, firsts = list(self._rows(rows)), np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
         features = pieces[0].rows() if len(pieces) == 1 else np.concatenate([piece.rows() for piece in pieces])
-        scope = Scope(table, rows, np.arange(len(rows) + 1), lambda _: [Piece.of(features)])
         names = [name for name in self.feature.ids_of(self.numbers[owners[firsts]]) if name is not None]
         if len(names) < len(firsts):
             raise FileNotFoundError(f"{self.feature.folder}: a video has been removed and compacted away")
         shots = np.repeat(table.shots_of(units), counts) if len(table.shot_text) else None
         bounds = np.append(0, np.cumsum(np.add.reduceat(counts, firsts)))
-        scores = scope.scores(unit_length(queries), rule).of_windows.T
+        scores = self.row_scores(queries, rule, rows, [Piece.of(features)])
         return Timelines(names, bounds, Rows(features, table.start[rows], table.end[rows], shots), scores)
 
     def _named(
