@@ -166,7 +166,7 @@ def _likely_trials(
     """Return a trial for each likely offset of each pair whose tracks have enough steps to give the evidence."""
     voting = np.flatnonzero(tracks.counts[seekers] - 1 > _MIN_EVIDENCE)
     found_pairs, found_offsets = [], []
-    for other, group in itertools.groupby(voting[np.argsort(sought[voting], kind="stable")], sought.__getitem__):
+    for other, group in itertools.groupby(sorted(voting.tolist(), key=sought.item), sought.item):
         pairs = np.fromiter(group, int)
         for place, offset in likely_offsets(tracks, seekers[pairs], seeds[pairs], others, other):
             found_pairs.append(pairs[place])
