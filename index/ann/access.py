@@ -75,6 +75,15 @@ class IndexAccess:
         scanner = self._scanners.of(feature, queries.shape[1], rule.bank, newer)
         return merged([found, scanner.best(queries, rule, top, selection, newer)], top)
 
+    def is_faster(
+        self, feature: Feature, queries: np.ndarray, kind: str, rule: Rule, top: int, selection: Selection | None
+    ) -> bool:
+        """Tell, without loading the index, whether it serves such a search faster than scoring all rows does."""
+        if not (manifest := self._current(feature)) or not self._serves(manifest, rule):
+            return False
+        work = costs.Work(len(queries), top, selection.share if selection else 1.0, feature.dim, self._is_long_lived)
+        return bool(costs.chosen_effort(manifest, kind, work, is_loaded=bool(self._searcher)))
+
     def _is_worth_asking(self, manifest: Manifest, kind: str, work: costs.Work, is_filtered: bool) -> bool:
         """A cluster gets even the searches that are best done exactly, unless a filter leaves too little to share."""
         if not self._open_searcher:

@@ -19,6 +19,7 @@ log = logging.getLogger("framebank")
 
 # The candidates of so many queries are in memory at once.
 QUERIES_TO_FUSE_AT_ONCE = 128
+_FIRST_DEPTH_PER_HIT = 6
 
 
 class SpaceScorer:
@@ -38,6 +39,9 @@ class SpaceScorer:
 
     def best(self, depth: int) -> list[Matches]:
         return self.space.best(self.queries, depth, self._pool, self._ids, self._exact)
+
+    def uses_index(self, depth: int) -> bool:
+        return not self._exact and self.space.uses_index(self.queries, depth, self._pool, self._ids)
 
     def rescored(self, candidates: Sequence[Matches]) -> list[Matches]:
         found = self.space.rescored(self.queries, self._pool, candidates)
@@ -147,9 +151,7 @@ class Ranker:
             scorers = [
                 SpaceScorer(space, embedded[space].take(group), pool, own, self.exact) for (space, pool), own in stages
             ]
-            candidates = candidates_of(
-                scorers[: len(self.members)], max(top, RERANK_DEPTH), scorers[len(self.members) :]
-            )
+            candidates = self._candidates(scorers, top)
             for scorer in scorers:
                 # A space that has the video and lacks its shot has other shots, or none.
                 if missing := {name for name, video in scorer.lacked if video in scorer.space.feature}:
@@ -160,12 +162,29 @@ class Ranker:
             report_lacking(space, videos)
         return matches
 
+    def _candidates(self, scorers: list[SpaceScorer], top: int) -> list[Candidates]:
+        """Gather the candidates of the members, which come first among the scorers.
+
+        An index is quicker the fewer hits it is asked for, so it is first asked for few, which mostly prove enough.
+        """
+        members, reranker = scorers[: len(self.members)], scorers[len(self.members) :]
+        depth = _FIRST_DEPTH_PER_HIT * top
+        while depth < RERANK_DEPTH / 2 and not reranker and all(member.uses_index(depth) for member in members):
+            # Where a member lacks videos, scores depend on which others are candidates.
+            if len({int(feature.id_digests().sum()) for feature in self.features}) > 1:
+                break
+            candidates = candidates_of(members, depth)
+            if all(own.has_the_best(self._weights, top) for own in candidates):
+                return candidates
+            depth *= _FIRST_DEPTH_PER_HIT
+        return candidates_of(members, max(top, RERANK_DEPTH), reranker)
+
     def _best_of(self, all_candidates: list[Candidates], scorers: list[SpaceScorer], top: int) -> list[Matches]:
         """Return each query's best. The reranker, or else the heaviest member that has a video, gives its span."""
         weights = self._weights
         by_precedence = np.argsort(-np.append(weights, np.inf)[: len(scorers)], kind="stable")
         by_scorer: list[list[Matches]] = [[] for _ in scorers]
-        for items, scores, start, end in all_candidates:
+        for items, scores, start, end, _ in all_candidates:
             final = final_scores(scores, weights)
             best = contenders(final, top)
             timers = by_precedence[np.isfinite(scores[:, best])[by_precedence].argmax(0)]

@@ -181,6 +181,11 @@ class Space(ABC):
 
         return self.despite_compaction(search)
 
+    def uses_index(self, queries: Embedded, top: int, pool: str, ids: Iterable[str] | None) -> bool:
+        """Tell whether `best` would ask the index."""
+        rule, selection = self.rule(queries.kind, pool), None if ids is None else self.selection(ids)
+        return self._index.is_faster(self.feature, queries.vectors, queries.kind, rule, top, selection)
+
     def rescored(self, queries: Embedded, pool: str, candidates: Sequence[Matches]) -> list[Matches]:
         """Return each query's candidates with their exact scores and spans here, and with -inf if they are lacking."""
         rule, digests = self.rule(queries.kind, pool), np.concatenate([own.video_digests for own in candidates])

@@ -27,6 +27,15 @@ class Candidates(NamedTuple):
     scores: np.ndarray
     start: np.ndarray
     end: np.ndarray
+    ceilings: np.ndarray
+    """Per member, a score that nothing else exceeds."""
+
+    def has_the_best(self, weights: np.ndarray, top: int) -> bool:
+        """Tell whether nothing else can be among the `top` best by fused score, if all members have the same items.
+
+        This is the stopping rule of Fagin's threshold algorithm.
+        """
+        return int((fused(self.scores, weights) > weights @ self.ceilings).sum()) >= top
 
 
 def candidates_of(members: Sequence[Scorer], depth: int, later: Sequence[Scorer] = ()) -> list[Candidates]:
@@ -38,12 +47,14 @@ def candidates_of(members: Sequence[Scorer], depth: int, later: Sequence[Scorer]
         values = np.full((3, len(members) + len(later), len(firsts)), np.nan)
         proposers = np.repeat(np.arange(len(members)), [len(own.scores) for own in proposals])
         values[:, proposers, columns] = proposed.scores, proposed.start, proposed.end
-        results.append(Candidates(proposed.take(firsts), *values))
+        scores, start, end = values
+        ceilings = np.array([own.scores.min(initial=np.inf) for own in proposals])
+        results.append(Candidates(proposed.take(firsts), scores, start, end, ceilings))
     for number, scorer in enumerate([*members, *later]):
         unscored = [np.flatnonzero(np.isnan(own.scores[number])) for own in results]
         if any(map(len, unscored)):
             answers = scorer.rescored([own.items.take(columns) for own, columns in zip(results, unscored, strict=True)])
-            for (_, scores, start, end), columns, found in zip(results, unscored, answers, strict=True):
+            for (_, scores, start, end, _), columns, found in zip(results, unscored, answers, strict=True):
                 scores[number, columns], start[number, columns], end[number, columns] = (
                     found.scores,
                     found.start,

@@ -12,9 +12,11 @@ from stand_in_models import word_vector
 
 import framebank
 from framebank.errors import FramebankError, UsageError
+from framebank.index.search.ranking import SpaceScorer
 from framebank.index.search.reranking import rescored
 from framebank.pipeline.formats.trec import ranked, read_run
-from tests.stores import fill, without_penalties
+from tests.indexes import use_the_index
+from tests.stores import fill, scenes, without_penalties
 from tests.videos import write_colours
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -147,3 +149,25 @@ def test_the_matching_head_rescores_decoded_frames():
 def test_an_id_is_no_formula_in_csv(command):
     table = list(csv.DictReader(io.StringIO(command("search", "red", "--store=store", "--format=csv").stdout)))
     assert table[0]["video"] == "'=red"
+
+
+def test_a_fusion_of_indexed_features_goes_only_as_deep_as_it_must(here, monkeypatch):
+    use_the_index(monkeypatch, finds_all=True)
+    videos, random = scenes(1500, 4), np.random.default_rng(1)
+    fill("store", "words", videos)
+    fill("store", "other-words", {name: rows + random.normal(size=rows.shape) for name, rows in videos.items()})
+    models, depths, best = ["words", "other-words"], [], SpaceScorer.best
+    for model in models:
+        framebank.build_index("store", model=model)
+    monkeypatch.setattr(SpaceScorer, "best", lambda scorer, depth: depths.append(depth) or best(scorer, depth))
+
+    def deepest():
+        expected = [framebank.search(f"bird {n}", "store", model=models, exact=True) for n in range(8)]
+        depths.clear()
+        found = [framebank.search(f"bird {n}", "store", model=models) for n in range(8)]
+        assert [[hit[1:] for hit in hits] for hits in found] == [[hit[1:] for hit in hits] for hits in expected]
+        return max(depths)
+
+    assert deepest() < 500
+    fill("store", "words", scenes(1, 4, prefix="new"))
+    assert deepest() == 5000
