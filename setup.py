@@ -70,6 +70,7 @@ setup(
     ext_modules=[
         kernel("framebank.extractors._kernel", "extractors/kernel/module.c"),
         kernel("framebank.index.scoring._dots", "index/scoring/dots.c"),
+        kernel("framebank.index.moments._loops", "index/moments/loops.c"),
     ],
     cmdclass={"build_py": BuildWithHls},
     # Where npm is needed and not installed, pip provides one for the time of the build.

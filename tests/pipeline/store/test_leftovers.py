@@ -60,7 +60,7 @@ def test_all_that_only_a_deleted_feature_used_is_freed(in_bucket, request):
     add_feature("store", "words", 64, sampling=Sampling("fps", 2.0))
     add_head("store", "laff-3", head_hints(["words@1fps", "colour@1fps"], [("colour", "")]))
     kinds = {path.split("/")[1] for path in derived("store") - expected if re.search("colour|laff-3", path)}
-    assert kinds == {"indexes", "catalogues", "banks", "texts", "heads"}
+    assert kinds == {"indexes", "catalogues", "banks", "texts", "heads", "windows"}
     for name in ("notes.txt", "indexes/colour@1fps/notes.txt", "banks/mine.safetensors", "texts/mine/queries.txt"):
         Path("store/derived", name).parent.mkdir(exist_ok=True)
         Path("store/derived", name).write_text("the user's")
@@ -83,7 +83,7 @@ def test_a_remaining_head_keeps_its_text_model_and_links_are_not_followed():
     add_head("store", "laff-1", head_hints(["words@1fps"], [("colour", "")]))
     shutil.move("store/derived/indexes/colour@1fps", "shared-index")
     Path("store/derived/indexes/colour@1fps").symlink_to(Path("shared-index").absolute())
-    expected = {path for path in derived("store") if "catalogues" not in path}
+    expected = {path for path in derived("store") if not re.search("catalogues|windows/colour", path)}
     shutil.rmtree("store/colour@1fps")
     framebank.compact("store")
     assert derived("store") == expected
