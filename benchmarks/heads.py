@@ -1,4 +1,4 @@
-"""The retrieval heads: python -m benchmarks.heads [folds] [long] [epoch] [--scratch DIR]
+"""The retrieval heads: python -m benchmarks.heads [folds] [long] [epoch] [--captions N] [--scratch DIR]
 
 `folds` trains and tests on the 500 captioned MSR-VTT clips, in three folds by source video. `long` trains on
 half of them, and searches ten-minute videos made of the others. `epoch` times LAFF at MSR-VTT's full size, on synthetic
@@ -6,6 +6,8 @@ features.
 """
 
 import argparse
+import csv
+import itertools
 import json
 import shutil
 import tempfile
@@ -31,7 +33,7 @@ from framebank.pipeline.store.store import DERIVED, Store
 from tests.stores import fill
 
 CLIP, SIGLIP, RESNET = "clip-vit-b32", "siglip-b16", "timm:resnet50.a1_in1k"
-_ARRANGEMENTS = 3
+_ARRANGEMENTS = 4
 _HEADS = {
     "LAFF": ("laff", {}),
     "TeachCLIP": ("teachclip", {"model": CLIP}),
@@ -75,19 +77,19 @@ def folds(scratch: Path) -> None:
         print(f"| {name} | {one:.1f} | {each} | {five:.1f} | {ten:.1f} |")
 
 
-def long(scratch: Path) -> None:
-    framebank.extract(DATA / "msrvtt/videos", scratch / "msrvtt-1fps", models=[CLIP], fps=1)
-    on_long_videos(scratch / "msrvtt-1fps", _three_frames(scratch))
-
-
-def on_long_videos(every_second: Path, three_frames: Path) -> None:
+def long(scratch: Path, captions_per_clip: int) -> None:
     """Train on one half of the clips, and search several arrangements of the other half.
 
-    In the last, every other clip stays a short video, so a fair ranker has about half its first hits in the long ones.
+    In the mixed ones, every other clip stays a short video, so a fair ranker has half its first hits in the long ones.
     """
+    every_second, three_frames = scratch / "msrvtt-1fps", _three_frames(scratch)
+    framebank.extract(DATA / "msrvtt/videos", every_second, models=[CLIP], fps=1)
     heads = {"LAFF on CLIP": ("laff", {"model": CLIP})} | _HEADS
-    (training, test), texts = halves(), three_frames / DERIVED / "texts"
-    queries = [caption for caption in read_captions(CAPTIONS) if caption.video in test]
+    (training, test), texts, captions_of = halves(), three_frames / DERIVED / "texts", defaultdict(list)
+    for caption in read_captions(CAPTIONS):
+        captions_of[caption.video].append(caption)
+    captions = [caption for own in captions_of.values() for caption in own[:captions_per_clip]]
+    queries = [caption for caption in captions if caption.video in test]
     texts.mkdir(parents=True, exist_ok=True)
 
     def share_texts(store: Path) -> None:
@@ -95,25 +97,28 @@ def on_long_videos(every_second: Path, three_frames: Path) -> None:
         (store / DERIVED / "texts").symlink_to(texts.resolve())
 
     with tempfile.TemporaryDirectory() as folder:
-        clips, contenders, pieces_by_store = Path(folder, "clips"), dict(_ZERO_SHOT), {}
+        clips, annotations, contenders = Path(folder, "clips"), Path(folder, "captions.csv"), dict(_ZERO_SHOT)
         _fill_by_the_second(clips, every_second, three_frames)
         share_texts(clips)
+        with annotations.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("video", "caption"), *((own.video, own.text) for own in captions)])
         for name, (kind, options) in heads.items():
             contenders[name] = {"head": Path(folder, name)}
-            framebank.train(kind, clips, CAPTIONS, Path(folder, name), ids=training, **options)
-        for seed in range(_ARRANGEMENTS):
-            store = Path(folder, f"long{seed}")
-            pieces_by_store[store] = scatter(clips, store, test, seed)
-            share_texts(store)
-        long_videos = {piece.video for piece in scatter(clips, clips, test[::2])}
+            framebank.train(kind, clips, annotations, Path(folder, name), ids=training, **options)
 
-        print("| | right video | right piece | long, beside short videos |\n|---|---|---|---|")
-        for name, options in contenders.items():
-            found = [_found(store, pieces, queries, options) for store, pieces in pieces_by_store.items()]
-            ranker = Library(clips).ranker(**options)
-            hits = ranker.search([query.text for query in queries], 1, [*long_videos, *test[1::2]])
-            (video, piece), in_long = np.mean(found, axis=0), np.mean([hit.video in long_videos for [hit] in hits])
-            print(f"| {name} | {video:.1f} | {piece:.1f} | {100 * in_long:.1f} |")
+        for whole in (False, True):
+            pieces_by_store = {}
+            for is_mixed, seed in itertools.product((False, True), range(_ARRANGEMENTS)):
+                store, short = Path(folder, f"{whole}-{is_mixed}-{seed}"), test[seed % 2 :: 2] if is_mixed else []
+                joined = [clip for clip in test if clip not in short]
+                pieces_by_store[store] = scatter(clips, store, joined, seed, whole=whole, short=short)
+                share_texts(store)
+            print(f"| {'whole clips' if whole else 'pieces'} | right video | right piece | mixed: R@1 | mixed: long |")
+            print("|---|---|---|---|---|")
+            for name, options in contenders.items():
+                found = [_found(store, pieces, queries, options) for store, pieces in pieces_by_store.items()]
+                (video, piece, _), (in_mixed, _, in_long) = np.reshape(found, (2, _ARRANGEMENTS, -1)).mean(1)
+                print(f"| {name} | {video:.1f} | {piece:.1f} | {in_mixed:.1f} | {in_long:.1f} |", flush=True)
 
 
 def _fill_by_the_second(store: Path, every_second: Path, three_frames: Path) -> None:
@@ -129,14 +134,15 @@ def _fill_by_the_second(store: Path, every_second: Path, three_frames: Path) -> 
 
 
 def _found(store: Path, pieces: list[Piece], queries: list[Caption], options: dict) -> list[float]:
-    """Return how often the first hit is the caption's video, and how often it lies in its clip, in percent."""
+    """Return how often the first hit is the caption's video, lies in its clip, and is a long video, in percent."""
     pieces_of = defaultdict(list)
     for piece in pieces:
         pieces_of[piece.clip].append(piece)
     hits, outcomes = Library(store).ranker(**options).search([query.text for query in queries], 1), []
     for query, [hit] in zip(queries, hits, strict=True):
         in_video = [piece for piece in pieces_of[query.video] if piece.video == hit.video]
-        outcomes.append((bool(in_video), any(piece.start <= hit.start < piece.end for piece in in_video)))
+        in_clip = any(piece.start <= hit.start < piece.end for piece in in_video)
+        outcomes.append((bool(in_video), in_clip, hit.video not in pieces_of))
     return (100 * np.mean(outcomes, axis=0)).tolist()
 
 
@@ -186,6 +192,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["folds", "long", "epoch"])
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
+    parser.add_argument("--captions", type=int, default=20, help="how many of each clip's captions `long` uses")
     arguments = parser.parse_args()
+    parts = {"folds": folds, "long": lambda scratch: long(scratch, arguments.captions), "epoch": epoch}
     for part in arguments.parts:
-        {"folds": folds, "long": long, "epoch": epoch}[part](arguments.scratch)
+        parts[part](arguments.scratch)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -35,17 +36,21 @@ def halves() -> tuple[list[str], list[str]]:
     return tuning, rest
 
 
-def scatter(source: Path, out: Path, clips: Sequence[str], seed: int = 0) -> list[Piece]:
+def scatter(
+    source: Path, out: Path, clips: Sequence[str], seed: int = 0, *, whole: bool = False, short: Sequence[str] = ()
+) -> list[Piece]:
     """Write a store of long videos with every feature of `source`, and return where each piece went.
 
-    A clip is cut at whole seconds into two or three pieces. They go into one video, and never side by side.
+    A clip is cut at whole seconds into two or three pieces. They go into one video, and never side by side. With
+    `whole`, the clips are joined uncut. The clips in `short` are added as they are, each as a video of its own.
     """
     random, clip_store, long_store = np.random.default_rng(seed), Store(source), Store(out, create=True)
     seconds = {clip: int(min(feature[clip].end[-1] for feature in clip_store.features)) for clip in clips}
     video_count = max(1, round(sum(seconds.values()) / _VIDEO_SECONDS))
     pieces, offsets = [], []
     for number, own in enumerate(np.array_split(random.permutation(clips), video_count)):
-        cuts = [(clip, *span) for clip in own.tolist() for span in _cut(seconds[clip], random)]
+        spans = {clip: [(0, seconds[clip])] if whole else _cut(seconds[clip], random) for clip in own.tolist()}
+        cuts = [(clip, *span) for clip in spans for span in spans[clip]]
         while any(one[0] == following[0] for one, following in itertools.pairwise(cuts)):
             random.shuffle(cuts)
         reached = 0
@@ -53,6 +58,8 @@ def scatter(source: Path, out: Path, clips: Sequence[str], seed: int = 0) -> lis
             pieces.append(Piece(clip, f"long{number:02}", reached, reached + end - start))
             offsets.append(reached - start)
             reached += end - start
+    pieces += [Piece(clip, clip, 0, math.ceil(clip_store.features[0][clip].end[-1])) for clip in short]
+    offsets += [0] * len(short)
 
     for feature in clip_store.features:
         parts: dict[str, list[Rows]] = {}

@@ -1,19 +1,15 @@
-"""What the penalty for matching every text gains and costs: python -m benchmarks.penalty [msrvtt] [charades] [cost]
+"""What the penalty for matching every text gains: python -m benchmarks.penalty [msrvtt] [charades]
 
-The first two measure quality. `msrvtt` encodes 10,000 captions on its first run, which takes SigLIP some minutes.
+`msrvtt` encodes 10,000 captions on its first run, which takes SigLIP some minutes.
 """
 
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
-
-import numpy as np
 
 import framebank
 from benchmarks.long_videos import CAPTIONS, halves
-from benchmarks.vectors import grown_store, real_queries
 from benchmarks.workloads import DATA
 from framebank.heads.retrieval.metrics import ranks_of, retrieval_metrics
 from framebank.index.search.library import Library
@@ -53,29 +49,14 @@ def charades(scratch: Path) -> None:
     report("Charades-STA", [space], [(video, text) for video, text in captions if video in space.feature])
 
 
-def cost(scratch: Path) -> None:
-    """Time exact search of 140,000 shots of one row, where a penalty weighs most beside the rest."""
-    space = Library(grown_store(scratch, 140_000)).feature_space(None)
-    vectors = space.encode_texts(real_queries())[::10]
-    for top in (10, 1000):
-        seconds: dict[str, list[float]] = {"picture": [], "text": []}
-        for vector in vectors:
-            for kind, own in seconds.items():
-                began = time.perf_counter()
-                space.best_hits(Embedded(vector[None], kind), top, "blend", None, exact=True)
-                own.append(time.perf_counter() - began)
-        plain, penalised = (1000 * np.median(own) for own in seconds.values())
-        print(f"exact search, top {top}: {plain:.0f} ms, and {penalised:.0f} with penalties: {penalised / plain:.2f}x")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["msrvtt", "charades", "cost"])
+    parser.add_argument("parts", nargs="*", default=["msrvtt", "charades"])
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     options = parser.parse_args()
     print("| | videos | queries | R@1, plain | R@10, plain | R@1 | R@10 |\n|---|---|---|---|---|---|---|")
     for part in options.parts:
-        {"msrvtt": msrvtt, "charades": charades, "cost": cost}[part](options.scratch)
+        {"msrvtt": msrvtt, "charades": charades}[part](options.scratch)
 
 
 if __name__ == "__main__":
