@@ -32,15 +32,26 @@ def row_penalties(features, bank, neighbours=32, weight=2 / 3):
     return weight * np.sort(cosines_of(features, bank))[:, -neighbours:].mean(1)
 
 
-def scored(features, start, end, query, pool="blend", bank=None, is_shot=False):
+def allowance(features, directions, bank, is_pooled):
+    """Return what a window gets back of its penalty, if its unit has several."""
+    sentences = normalised(bank)[cosines_of(features, bank).argmax(1)]
+    dilution = ((directions - normalised(directions.mean(0))) * sentences).sum(1).mean()
+    lead = ((directions - directions.mean(0)) * sentences).sum(1).mean()
+    return 0.25 * dilution - 0.15 * lead * is_pooled
+
+
+def scored(features, start, end, query, pool="blend", bank=None, is_shot=False, is_pooled=False):
     """Return the score of a video or shot, and the start and end of its hit. `bank` is the sentences' embeddings."""
     cosines = cosines_of(features, query)[:, 0]
     directions = normalised(normalised(np.reshape(features, (len(features), -1, len(query)))).sum(1))
     penalties = row_penalties(features, bank if pool in ("blend", "peak") else None)
     weight, best = {"blend": 0.6, "mean": 0, "max": 1, "peak": 1}[pool], (-np.inf, 0)
-    for rows in windows_of(start, end) if pool in ("blend", "peak") else [np.arange(len(start))]:
+    windows = windows_of(start, end) if pool in ("blend", "peak") else [np.arange(len(start))]
+    for rows in windows:
         of_mean = normalised(directions[rows].mean(0)) @ normalised(query)
         score = weight * cosines[rows].max() + (1 - weight) * of_mean - penalties[rows].mean()
+        if bank is not None and pool == "blend" and len(windows) > 1:
+            score += allowance(np.asarray(features)[rows], directions[rows], bank, is_pooled)
         best = (score, rows[cosines[rows].argmax()]) if score > best[0] else best
     score, row = best
     if is_shot and end[-1] - start[0] <= 32:

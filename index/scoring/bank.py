@@ -18,7 +18,7 @@ from framebank.errors import FramebankError
 from framebank.extractors.digests import cache_home
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.vectors import unit_length
-from framebank.pipeline.encoders import Encoder
+from framebank.pipeline.encoders import TEXT_VERSION, Encoder
 from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.paths import StorePath, store_path
 from framebank.pipeline.store.spec import folder_safe
@@ -28,25 +28,30 @@ log = logging.getLogger("framebank")
 
 NEIGHBOURS = 32
 WEIGHT = 2 / 3
-VERSION = f"{digest(repr((SENTENCES, NEIGHBOURS, WEIGHT))):016x}"
+DILUTION_WEIGHT = 0.25
+LEAD_WEIGHT = 0.15
+VERSION = f"{digest(repr((SENTENCES, TEXT_VERSION, NEIGHBOURS, WEIGHT, DILUTION_WEIGHT, LEAD_WEIGHT))):016x}"
 """What is derived with the bank records this, and is made again when it changes."""
-ARRAYS = ("embeddings", "neighbours", "weight", "key")
 
 
 class Bank:
-    """The sentences' embeddings in one space. A row's penalty is `weight` x the mean of its `neighbours` best."""
+    """The sentences' embeddings in one space. A row's penalty is `weight` x the mean of its `neighbours` best.
+
+    `is_pooled` says that the space is a head's which gives a short video one row; see `penalties`.
+    """
 
     def __init__(
-        self, embeddings: np.ndarray, neighbours: int = NEIGHBOURS, weight: float = WEIGHT, key: int | None = None
+        self,
+        embeddings: np.ndarray,
+        neighbours: int = NEIGHBOURS,
+        weight: float = WEIGHT,
+        key: int | None = None,
+        is_pooled: bool = False,
     ) -> None:
         self.embeddings, self.neighbours, self.weight = np.ascontiguousarray(embeddings), int(neighbours), float(weight)
         self.key = digest(self.embeddings.data, int(VERSION, 16)) if key is None else int(key)
         """What stored penalties record of their bank. Embeddings that each process computes anew are given one."""
-        self.vectors = unit_length(embeddings)
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Return the arguments that make this bank again, for saving."""
-        return {name: np.asarray(getattr(self, name)) for name in ARRAYS}
+        self.vectors, self.is_pooled = unit_length(embeddings), bool(is_pooled)
 
 
 def bank_embeddings(encoder: Encoder, store: StorePath) -> np.ndarray:

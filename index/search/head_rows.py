@@ -40,7 +40,8 @@ def head_bank(head: RetrievalHead, embeddings: Sequence[np.ndarray]) -> Bank:
     """Return the head's bank, given each of its encoders' embeddings of the generic sentences."""
     # The head's arithmetic differs in its last bits between machines, so the key is that of what goes into it.
     key, settings = digest(repr([Bank(own).key for own in embeddings])), head.settings
-    return Bank(head_texts(head, embeddings), settings.penalty_neighbours, settings.penalty_weight, key)
+    sentences = head_texts(head, embeddings)
+    return Bank(sentences, settings.penalty_neighbours, settings.penalty_weight, key, head.pools_short_videos)
 
 
 def head_blocks(

@@ -8,6 +8,7 @@ from stand_in_models import word_vector
 
 import framebank
 from framebank.heads.retrieval.loading import load_head
+from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.search import head_rows, head_space
 from framebank.index.search.library import Library
 from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
@@ -15,6 +16,7 @@ from framebank.pipeline.store.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 from tests.heads.world import PLAIN_START, WORDS, captioned
+from tests.rule import scored
 from tests.stores import fill
 
 QUICK = {"lr": 5e-3, "epochs": 2, "batch_size": 32}
@@ -51,9 +53,14 @@ def test_an_untrained_head_finds_a_glimpse_in_a_long_video_as_plain_search_does(
     assert 300 <= hits[0].start < hits[0].end <= 302
     by_id = {hit.id: hit for hit in hits}
     assert (by_id["short"].start, by_id["short"].end) == (5, 6)
+    bank = [sum(word_vector(word) for word in sentence.split()).numpy() for sentence in SENTENCES]
     for hit in plain:
-        if hit.id != "short" or kind == "laff":
+        if kind == "laff":
             assert by_id[hit.id].score == pytest.approx(hit.score, abs=1e-3)
+        elif hit.id != "short":
+            rows, seconds = birds[hit.id], np.arange(600.0)
+            expected = scored(rows, seconds, seconds + 1, word_vector("bird").numpy(), bank=bank, is_pooled=True)[0]
+            assert by_id[hit.id].score == pytest.approx(expected, abs=1e-3)
 
     for ranking in ({"model": "words"}, {"rerank": "words"}, {"ids": ["glimpse", "alike"]}):
         best = framebank.search("bird", "store", head="head", **ranking)[0]
