@@ -43,13 +43,15 @@ def appearances(timelines: Timelines) -> list[tuple[Moments, ...]]:
     """
     if not timelines.videos:
         return []
-    steps = Steps.of(timelines.rows, timelines.bounds)
-    segmenter = Segmenter(timelines.rows.features, steps)
-    return list(zip(*(_moments(steps, segmenter, steps.means(scores)) for scores in timelines.scores), strict=True))
+    memo = {} if timelines.memo is None else timelines.memo
+    if "segmenter" not in memo:
+        memo["segmenter"] = Segmenter(timelines.rows.features, Steps.of(timelines.rows, timelines.bounds))
+    return list(zip(*(_moments(memo["segmenter"], scores) for scores in timelines.scores), strict=True))
 
 
-def _moments(steps: Steps, segmenter: Segmenter, scores: np.ndarray) -> list[Moments]:
-    """Return each video's moments for a query that has these scores for the steps."""
+def _moments(segmenter: Segmenter, row_scores: np.ndarray) -> list[Moments]:
+    """Return each video's moments for a query that has these scores for the rows."""
+    steps, scores = segmenter.steps, segmenter.steps.means(row_scores)
     seconds, weighted = steps.seconds, scores * steps.seconds
 
     def means_from(firsts: np.ndarray) -> np.ndarray:

@@ -12,8 +12,8 @@ from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.spaces import Embedded, Space
 from framebank.pipeline.store.feature import Feature
 
-ROWS_AT_ONCE = 4096
-"""So many rows stay in the processor's cache while they are divided."""
+# So many rows stay in the processor's cache while they are divided.
+_ROWS_AT_ONCE = 4096
 # Sums in another order differ by less.
 _ROUNDING = 1e-6
 # Scoring so many stored values takes hardly longer than asking an index, and misses nothing.
@@ -100,10 +100,10 @@ class _Chooser:
         """Yield the videos with these numbers, as long as their ceilings are not below the score to reach."""
         while len(left := np.flatnonzero(ceilings >= self._best.score_to_reach)):
             numbers, ceilings = numbers[left], ceilings[left]
-            count = min(len(left), max(2 * self._best.query.top, len(self._chosen)), ROWS_AT_ONCE)
+            count = min(len(left), max(2 * self._best.query.top, len(self._chosen)), _ROWS_AT_ONCE)
             best = np.argpartition(-ceilings, count - 1)[:count]
             best = best[np.argsort(-ceilings[best])]
-            best = best[: count_at_once(feature.row_counts[numbers[best]])]
+            best = best[next(batches(feature.row_counts[numbers[best]]))]
             ceilings[best] = np.nan
             videos = [video for video in feature.ids_of(numbers[best]) if video and video not in self._chosen]
             self._chosen.update(videos)
@@ -112,6 +112,9 @@ class _Chooser:
                 yield timelines.only(soft_minimum(best_rows) + _ROUNDING >= self._best.score_to_reach)
 
 
-def count_at_once(row_counts: np.ndarray) -> int:
-    """Return how many of the videos with so many rows to divide together, from the first on."""
-    return max(1, int(np.cumsum(row_counts).searchsorted(ROWS_AT_ONCE, "right")))
+def batches(row_counts: np.ndarray, most_videos: int = _ROWS_AT_ONCE) -> Iterator[slice]:
+    """Cut a list of videos with so many rows into the runs to divide together. A long video is alone."""
+    totals, first = np.append(0, np.cumsum(row_counts)), 0
+    while first < len(row_counts):
+        fitting = int(totals.searchsorted(totals[first] + _ROWS_AT_ONCE, "right")) - 1 - first
+        yield slice(first, first := first + min(max(fitting, 1), most_videos))

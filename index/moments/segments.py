@@ -82,7 +82,7 @@ class Segmenter:
     """Cuts videos into segments for any text. What their pictures contribute is worked out once."""
 
     def __init__(self, features: np.ndarray, steps: Steps) -> None:
-        self._steps, lags = steps, _longest_segment(steps, _USUAL_PICTURE_NOISE)
+        self.steps, lags = steps, _longest_segment(steps, _USUAL_PICTURE_NOISE)
         cosines = neighbour_cosines(features, steps.first_rows, max(2, lags))
         self.changes = 1 - cosines[1]
         """The cosine distance between each step and the one before it."""
@@ -100,7 +100,7 @@ class Segmenter:
 
     def cuts(self, scores: np.ndarray) -> np.ndarray:
         """Return the first step of each segment. `scores` has one for each step."""
-        steps, lengths = self._steps, self._lengths
+        steps, lengths = self.steps, self._lengths
         # The lower quartile of the differences of normal noise is 0.45 standard deviations.
         noise = _lower_quartiles(np.abs(scores - np.append(0, scores[:-1])), steps) / 0.45
         scaled = _lagged(scores * steps.spread(_SCORE_WEIGHT**0.5 / np.hypot(noise, _MIN_SCORE_NOISE)), len(lengths))

@@ -7,7 +7,7 @@ import numpy as np
 from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.task import AnnotatedVideo
 from framebank.index.moments.appearances import appearances, once_each
-from framebank.index.moments.choosing import count_at_once
+from framebank.index.moments.choosing import batches
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.spaces import Space
 from framebank.pipeline.store.entries import Rows
@@ -26,9 +26,7 @@ def zero_shot_candidates(space: Space, videos: Sequence[AnnotatedVideo]) -> list
     row_counts = space.feature.row_counts[space.feature.numbers_of_ids(digests)] * [len(v.moments) for v in videos]
     # This makes one window table for all the videos, and not one for each few.
     space.despite_compaction(lambda: space.scanner(space.rule("text", "row"), lambda now: now.numbers_of_ids(digests)))
-    while videos:
-        count = count_at_once(row_counts[:_VIDEOS_AT_ONCE])
-        batch, videos, row_counts = videos[:count], videos[count:], row_counts[count:]
+    for batch in (videos[own] for own in batches(row_counts, _VIDEOS_AT_ONCE)):
         own_texts = texts.take(slice(len(candidates), len(candidates) + sum(len(video.moments) for video in batch)))
         timelines = space.timelines(own_texts, [video.video_id for video in batch])
         for (moments,) in appearances(_one_for_each_text(timelines, batch, space.dim)):

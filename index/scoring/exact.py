@@ -10,7 +10,7 @@ from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
 from framebank.index.scoring.selection import Selection
-from framebank.index.scoring.timelines import Timelines
+from framebank.index.scoring.timelines import RecentVideos, Timelines
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.window_files import Loaded, WindowFiles
 from framebank.index.scoring.windows import WindowTable
@@ -195,7 +195,9 @@ class Scanner:
         if not len(units):
             return Timelines.empty(len(queries))
         rows, owners, counts = table.windows_of(units), table.video_of_unit[units], table.unit_rows[units]
-        pieces, firsts = list(self._rows(rows)), np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
+        firsts = np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
+        row_set, memo = self._recent_videos.rows(rows, len(firsts), self._rows)
+        pieces = list(row_set)
         features = pieces[0].rows() if len(pieces) == 1 else np.concatenate([piece.rows() for piece in pieces])
         names = [name for name in self.feature.ids_of(self.numbers[owners[firsts]]) if name is not None]
         if len(names) < len(firsts):
@@ -203,7 +205,11 @@ class Scanner:
         shots = np.repeat(table.shots_of(units), counts) if len(table.shot_text) else None
         bounds = np.append(0, np.cumsum(np.add.reduceat(counts, firsts)))
         scores = self.row_scores(queries, rule, rows, [Piece.of(features)])
-        return Timelines(names, bounds, Rows(features, table.start[rows], table.end[rows], shots), scores)
+        return Timelines(names, bounds, Rows(features, table.start[rows], table.end[rows], shots), scores, memo)
+
+    @functools.cached_property
+    def _recent_videos(self) -> RecentVideos:
+        return RecentVideos(self._is_long_lived)
 
     def _named(
         self, queries: np.ndarray, rule: Rule, video_digests: np.ndarray, shot_digests: np.ndarray

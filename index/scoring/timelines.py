@@ -1,11 +1,17 @@
 """Some videos' rows with their scores over time, which is what moments are found in."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.rows import RowSet
+
+# A memo takes about 150 bytes a row.
+_KEPT_ROWS = 500_000
+_ROWS_WORTH_KEEPING = 1000
 
 
 class Timelines(NamedTuple):
@@ -17,6 +23,8 @@ class Timelines(NamedTuple):
     rows: Rows
     scores: np.ndarray
     """Queries x rows: each cosine, less the row's penalty for a text."""
+    memo: dict[str, Any] | None = None
+    """A place for what others work out from these very rows, if the next query will be given the same one."""
 
     @classmethod
     def empty(cls, queries: int) -> "Timelines":
@@ -44,3 +52,23 @@ class Timelines(NamedTuple):
         counts, videos = np.diff(self.bounds), [self.videos[number] for number in np.flatnonzero(is_kept)]
         rows, bounds = np.repeat(is_kept, counts), np.append(0, np.cumsum(counts[is_kept]))
         return Timelines(videos, bounds, self.rows.take(rows), self.scores[:, rows])
+
+
+class RecentVideos:
+    """Keeps the checked rows and the memos of the long videos of one window table that were read last."""
+
+    def __init__(self, is_long_lived: bool) -> None:
+        self._room = _KEPT_ROWS if is_long_lived else 0
+        self._kept: dict[tuple[int, int], tuple[RowSet, dict[str, Any]]] = {}
+
+    def rows(
+        self, rows: np.ndarray, video_count: int, read: Callable[[np.ndarray], RowSet]
+    ) -> tuple[RowSet, dict[str, Any] | None]:
+        """Return these ascending rows of the table, and their memo if they are kept."""
+        key = int(rows[0]), len(rows)
+        if video_count > 1 or not _ROWS_WORTH_KEEPING <= len(rows) <= self._room or rows[-1] - rows[0] >= len(rows):
+            return read(rows), None
+        self._kept[key] = self._kept.pop(key, None) or (read(rows), {})
+        while sum(count for _, count in self._kept) > self._room:
+            del self._kept[next(iter(self._kept))]
+        return self._kept[key]

@@ -6,14 +6,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framebank.errors import UsageError
-from framebank.index.moments.choosing import count_at_once
+from framebank.index.moments.choosing import batches
 from framebank.index.moments.matching import matching_head_moments, matching_moments
 from framebank.index.moments.query import MomentQuery
 from framebank.index.scoring.hits import Hit
@@ -31,6 +31,9 @@ from framebank.pipeline.store.videos import digests_of
 # Playback opens at a hit's start if the first frame that the model saw of it follows within this time.
 _LEAD_SECONDS = 1.0
 _HEAD_CANDIDATES = 100
+# So many rows are marked in about the time of a search.
+_ROWS_A_TURN = 30_000
+_KEPT_VERSIONS = 10_000
 _QUOTED_CHARACTERS = 40
 # A longer value is a description, which no other video shares.
 _MAX_FILTER_CHARACTERS = 200
@@ -163,22 +166,23 @@ class MomentFinder:
         """Return the first few videos with their moments, and None for one that is not offered or has no rows."""
         service, asked = self._service, self._asked
         spaces, has_head = _frame_spaces(service, asked.query, asked.choice), service.is_moment_head(asked.choice.head)
-        numbers = [space.feature.numbers_of_ids(digests_of(videos)) for space in spaces]
-        row_counts = np.zeros(len(videos), int)
-        for space, own in zip(spaces, numbers, strict=True):
-            row_counts[own >= 0] = space.feature.row_counts[own[own >= 0]]
-        videos, answers = videos[: 1 if has_head else count_at_once(row_counts)], {}
-        offered = list(filter(service.offer.has, videos))
-        for space, held in _by_space(spaces, offered):
+        digests, row_counts = digests_of(videos), np.zeros(len(videos), int)
+        for space in reversed(spaces):
+            numbers = space.feature.numbers_of_ids(digests)
+            row_counts[numbers >= 0] = space.feature.row_counts[numbers[numbers >= 0]]
+        count = 1 if has_head else 1 + np.cumsum(row_counts).searchsorted(_ROWS_A_TURN)
+        videos, hits = videos[:count], dict[str, list[Hit]]()
+        for space, held in _by_space(spaces, list(filter(service.offer.has, videos))):
             if has_head:
                 candidates = service.locator(asked.choice).find(asked.for_locating(_HEAD_CANDIDATES), held[0])
-                hits = {held[0]: matching_head_moments(candidates)}
-            else:
-                within = asked.for_locating(1).within if asked.then else math.inf
-                hits = matching_moments(space.timelines(self._embedded_in(space), held), within)
-            for name, video in _videos(service, asked, [space], list(hits)).items():
-                answers[name] = video.with_moments(hits[name], bool(asked.then))
-        return [answers.get(video) for video in videos]
+                hits[held[0]] = matching_head_moments(candidates)
+                continue
+            within = asked.for_locating(1).within if asked.then else math.inf
+            own_counts = row_counts[[videos.index(video) for video in held]]
+            for batch in batches(own_counts):
+                hits |= matching_moments(space.timelines(self._embedded_in(space), held[batch]), within)
+        found = _videos(service, asked, spaces, list(hits))
+        return [found[name].with_moments(hits[name], bool(asked.then)) if name in found else None for name in videos]
 
 
 def _by_space(spaces: Sequence[Space], videos: Sequence[str]) -> Iterator[tuple[Space, list[str]]]:
@@ -224,12 +228,14 @@ def _is_the_query(hit: Hit, query: Query) -> bool:
 
 def _videos(service: Service, asked: PageQuery, spaces: Sequence[Space], names: list[str]) -> "dict[str, _Video]":
     """Return those of the videos that a space has, each with the times of its rows in the first such space."""
-    videos, all_features = {}, service.library.store.features
+    videos, features = {}, tuple(space.feature for space in spaces)
+    version_of_rows = _versions_of_rows(tuple(service.library.store.features), features)
     for space, held in _by_space(spaces, names):
         is_by_keyframes = space.feature.spec.sampling.kind == "keyframes"
         for name, start, end in space.despite_compaction(functools.partial(_times, space, kind_of(asked.query), held)):
-            version = _version_of_rows(all_features, [space.feature for space in spaces], name)
-            videos[name] = _Video(name, version, start, end, start if is_by_keyframes else (start + end) / 2)
+            videos[name] = _Video(
+                name, version_of_rows(name), start, end, start if is_by_keyframes else (start + end) / 2
+            )
     return videos
 
 
@@ -274,6 +280,12 @@ class _Video(NamedTuple):
         return {"video": self.id, "version": self.version, "moments": cards} | span
 
 
+@functools.lru_cache(2)
+def _versions_of_rows(all_features: tuple[Feature, ...], features: tuple[Feature, ...]) -> Callable[[str], str | None]:
+    """Return `_version_of_rows` for these snapshots, remembering its recent answers."""
+    return functools.lru_cache(_KEPT_VERSIONS)(functools.partial(_version_of_rows, all_features, features))
+
+
 def _version_of_rows(all_features: Sequence[Feature], features: Sequence[Feature], video: str) -> str | None:
     """Return the version of the file that the video's rows in `features` were made from, if its file is known.
 
@@ -282,7 +294,7 @@ def _version_of_rows(all_features: Sequence[Feature], features: Sequence[Feature
     newest = newest_place(all_features, video)
     if newest is None:
         return None
-    for feature in features:
+    for feature in (feature for feature in features if [feature] != list(all_features)):
         own = (newest_place([feature], video) or newest).state
         # A sampled fingerprint and a full one differ for the same content too.
         is_comparable = own.sampled == newest.state.sampled

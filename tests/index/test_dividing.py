@@ -1,6 +1,8 @@
 """How `locate` saves work: by its kernel, by dividing videos together, and by passing most of them over."""
 
 import itertools
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,13 +10,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import framebank
+from framebank.errors import FramebankError
+from framebank.heads.datasets.moments import Moment
+from framebank.heads.moments.task import by_video
 from framebank.index.moments import choosing, locating, loops
 from framebank.index.moments.appearances import appearances, once_each
 from framebank.index.moments.segments import Segmenter, Steps
+from framebank.index.moments.zero_shot import zero_shot_candidates
+from framebank.index.scoring import timelines
 from framebank.index.scoring.exact import Scanner
 from framebank.index.scoring.timelines import Timelines
+from framebank.index.search.library import Library
 from framebank.pipeline.store.entries import Rows
+from tests.heads.world import with_moments
 from tests.index.test_appearances import edited
+from tests.index.test_locating import SMALL_SETTINGS
 from tests.indexes import use_the_index
 from tests.stores import fill
 
@@ -49,14 +59,14 @@ def plain_costs(rows, scores):
 @settings(max_examples=25, deadline=None)
 @given(st.integers(0, 10**6), st.sampled_from([0.42, 1, 4]), st.sampled_from([0, 0.3, 5]), st.booleans())
 def test_the_cuts_are_the_cheapest_of_all(seed, row_seconds, noise, has_kernel):
-    rows, scores = made_up(np.random.default_rng(seed), 70, row_seconds, noise)
-    costs, least = plain_costs(rows, scores), np.append(0, np.full(70, np.inf))
+    rows, scores = made_up(np.random.default_rng(seed), 56, row_seconds, noise)
+    costs, least = plain_costs(rows, scores), np.append(0, np.full(56, np.inf))
     for (first, stop), cost in costs.items():
         least[stop] = min(least[stop], least[first] + cost)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loops, "kernel", loops.kernel if has_kernel else None)
-        cuts = Segmenter(rows.features, Steps.of(rows, np.array([0, 70]))).cuts(scores).tolist()
-    assert sum(costs[run] for run in itertools.pairwise([*cuts, 70])) == pytest.approx(least[-1], rel=1e-5)
+        cuts = Segmenter(rows.features, Steps.of(rows, np.array([0, 56]))).cuts(scores).tolist()
+    assert sum(costs[run] for run in itertools.pairwise([*cuts, 56])) == pytest.approx(least[-1], rel=1e-5)
 
 
 @settings(max_examples=25, deadline=None)
@@ -136,3 +146,51 @@ def test_few_videos_are_divided_and_the_index_finds_what_scoring_every_row_does(
     assert len(scans) > 2 * len(calls)
     fill("store", "words", {"new": edited(("a", 5), ("bird", 5), noise=0)}, rows_per_shot)
     assert store.locate("bird")[0].video == "new"
+
+
+def test_a_handle_keeps_the_latest_long_videos_and_serves_none_that_has_changed(monkeypatch):
+    monkeypatch.setattr(timelines, "_KEPT_ROWS", 2500)
+    fill("store", "words", {name: edited(("a", 600), ("bird", 9), ("cat", 600), seed=ord(name)) for name in "xyz"})
+    store, made, make = framebank.open("store"), [], Segmenter.__init__
+    expected = {call: framebank.locate(call[0], "store", video=call[1]) for call in itertools.product("ab", "xyz")}
+    monkeypatch.setattr(Segmenter, "__init__", lambda *arguments: made.append(1) or make(*arguments))
+    for text, video, count in zip("aabaaba", "xyxzxyy", (1, 2, 2, 3, 3, 4, 4), strict=True):
+        assert store.locate(text, video=video) == expected[text, video]
+        assert len(made) == count
+
+    [shard] = Path("store").glob("*/*.h5")
+    data = bytearray(shard.read_bytes())
+    data[data.index(store["words"]["y"].features[5].tobytes())] ^= 1
+    shard.write_bytes(data)
+    with pytest.raises(FramebankError, match="checksum"):
+        store.locate("bird", video="y")
+    fill("store", "words", {"y": edited(("a", 300), ("bird", 9), ("cat", 900))})
+    assert store.locate("bird", video="y")[0][3:5] == (300, 309)
+
+
+def test_a_handle_loads_a_moment_head_once_and_again_when_it_is_replaced(here, monkeypatch):
+    with_moments("store", here / "train.csv", count=12)
+    store, loaded, load = framebank.open("store"), [], locating.load_moment_head
+    monkeypatch.setattr(locating, "load_moment_head", lambda *arguments: loaded.append(1) or load(*arguments))
+    for epochs in (1, 2):
+        framebank.train("mgqp", "store", "train.csv", f"new{epochs}", settings=SMALL_SETTINGS | {"epochs": epochs})
+        shutil.rmtree("head", ignore_errors=True)
+        Path(f"new{epochs}").rename("head")
+        expected = framebank.locate("w1", "store", head="head")
+        loaded.clear()
+        assert store.locate("w1", head="head") == store.locate("w1", head="head") == expected
+        assert len(loaded) == 1
+
+
+def test_evaluation_measures_the_very_moments_that_locate_finds():
+    videos = {f"v{n}": edited(("a", 3 + n), ("bird", 5), ("cat", 4), seed=n) for n in range(40)}
+    fill("store", "words", videos)
+    texts = {video: ["bird", "cat", video][: 1 + n % 3] for n, video in enumerate(videos)}
+    moments = [Moment(video, text, [(0, 1)]) for video in videos for text in texts[video]]
+    space, store = Library("store").feature_space(None), framebank.open("store")
+    annotated = by_video(space.feature, moments)
+    asked = [moment for video in annotated for moment in video.moments]
+    for moment, (spans, scores) in zip(asked, zero_shot_candidates(space, annotated), strict=True):
+        hits = store.locate(moment.text, video=moment.video, top=100)
+        expected = sorted((hit.start, hit.end, hit.score) for hit in hits)
+        np.testing.assert_allclose(np.c_[spans, scores], expected, atol=1e-6)

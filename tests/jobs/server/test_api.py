@@ -11,7 +11,6 @@ from PIL import Image
 
 import framebank
 from framebank.errors import UsageError
-from framebank.index.moments import choosing
 from framebank.index.search.ranking import Ranker
 from framebank.jobs.runners import job
 from framebank.jobs.server import cards, media, offer, service, store_routes
@@ -230,7 +229,7 @@ def test_a_search_waits_for_the_moments_of_a_few_rows_only(client, monkeypatch):
         finder._service.search(service.RankingChoice(), "red", 1)
         return find(finder, videos)
 
-    monkeypatch.setattr(choosing, "ROWS_AT_ONCE", 0)
+    monkeypatch.setattr(cards, "_ROWS_A_TURN", 0)
     monkeypatch.setattr(cards.MomentFinder, "find", find_beside_a_search)
     monkeypatch.setattr(Ranker, "search", lambda *arguments: turns.append("search") or search(*arguments))
     answers = client.get("/api/moments", params={"q": "red", "video": videos}).json()
