@@ -105,7 +105,7 @@ def _files_by_id(folder: Path, names: list[str], description: Description) -> di
 def _array_names(folder: Path, description: Description) -> list[str]:
     """List a folder's .npy and .npz files, and log those that are passed over or missing."""
     names, hidden = [], []
-    for file in sorted(folder.rglob("*.[nN][pP][yYzZ]")):
+    for file in sorted(folder.rglob("*.[nN][pP][yYzZ]"), key=lambda file: file.parts):
         name = file.relative_to(folder).as_posix()
         # An interrupted export can leave links that lead nowhere, for ids that are not part of it.
         is_leftover = description and not file.exists() and name not in description.get("files", {})

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,12 @@ from framebank.pipeline.exchange.items import Items, items_among
 from framebank.pipeline.exchange.senders import SentVideos, described_videos
 from framebank.pipeline.formats.cells import cell_text
 from framebank.pipeline.formats.conditions import Row, Where, parse_where
+from framebank.pipeline.sequences import run_bounds, taken
 from framebank.pipeline.store.corrections import ExportedLines
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.labelling import exported_column_updates
 from framebank.pipeline.store.metadata import VIDEOS_AT_ONCE, Metadata, headings_beside
 from framebank.pipeline.store.remarks import Remarks
-from framebank.pipeline.store.sequences import run_bounds, taken
 from framebank.pipeline.store.shard_writing import in_shards, write_shard
 from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Label, Store
@@ -39,19 +39,30 @@ def described_videos_and_columns(
     `columns` has the name of each heading. `cleared` has each column's videos whose cell was cleared, since an empty
     cell could also be one that the sender has never had, and which the receiver must keep.
     """
-    videos = feature.ids if wanted is None else sorted(set(feature.videos_of(wanted).values()))
+    if format != "parquet" or not metadata:
+        numbers = np.arange(len(feature)) if wanted is None else _numbers_of(feature, _videos_of(feature, wanted))
+        return described_videos(feature, numbers, 0, format)
+    videos = feature.ids if wanted is None else sorted(_videos_of(feature, wanted))
     names, cleared, as_of = dict[str, None](), defaultdict(list), np.zeros(len(videos), np.int64)
-    for first in range(0, len(videos) if format == "parquet" and metadata else 0, VIDEOS_AT_ONCE):
+    for first in range(0, len(videos), VIDEOS_AT_ONCE):
         span = slice(first, first + VIDEOS_AT_ONCE)
         all_cells, as_of[span] = metadata.dated(videos[span])
         names |= dict.fromkeys(itertools.chain.from_iterable(all_cells))
         for video, cells in zip(videos[span], all_cells, strict=True):
             for name in () if all(cells.values()) else (name for name, text in cells.items() if not text):
                 cleared[name].append(video)
-    description = described_videos(feature, feature.numbers_of_ids(digests_of(videos)), as_of, format)
+    description = described_videos(feature, _numbers_of(feature, videos), as_of, format)
     if names:
         description["columns"] = dict(zip(headings_beside(PARQUET_COLUMNS, names), names, strict=True))
     return description | ({"cleared": cleared} if cleared else {})
+
+
+def _videos_of(feature: Feature, ids: set[str]) -> set[str]:
+    return set(feature.videos_of(ids).values())
+
+
+def _numbers_of(feature: Feature, videos: Iterable[str]) -> np.ndarray:
+    return feature.numbers_of_ids(digests_of(videos))
 
 
 def import_columns(

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,8 @@ from framebank.pipeline.store.outputs import OutputKind, check_output
 from framebank.pipeline.store.paths import StrPath, bucket_path
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
+
+_FLUSHES_AT_ONCE = 16
 
 
 def check_export_output(out: StrPath, format: str, inputs: Iterable[object]) -> None:
@@ -105,7 +108,7 @@ def _export_to_disk(out: StrPath, description: Description, write_at: Write, sto
             if path.exists():
                 shutil.copymode(path, staged_path)
             write_at(staged_path)
-            sync_tree(staged_path)
+            _sync_side_by_side(staged_path)
             if old_files:
                 replace_folder(staged_path, path, old_files)
             elif _state_of(path) == state_before:
@@ -115,6 +118,17 @@ def _export_to_disk(out: StrPath, description: Description, write_at: Write, sto
                 raise FramebankError(f"{out}: was changed while the export was being written, and is left as it is")
     except OSError as error:
         raise FramebankError(f"{out}: cannot be written: {error.strerror or error}") from error
+
+
+def _sync_side_by_side(path: Path) -> None:
+    """Do as `sync_tree`. A disk commits many flushes that wait together in the time of one."""
+    if not path.is_dir():
+        return sync_tree(path)
+    members = list(path.iterdir())
+    with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
+        shares = (members[first::_FLUSHES_AT_ONCE] for first in range(_FLUSHES_AT_ONCE))
+        list(pool.map(lambda share: list(map(sync_tree, share)), shares))
+    sync(path)
 
 
 def _state_of(path: Path) -> tuple[int, int] | None:

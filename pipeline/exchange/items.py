@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framebank.pipeline.limits import MAX_ROWS
+from framebank.pipeline.sequences import bounds_of, codes_of, run_bounds, taken
 from framebank.pipeline.store.blocks import runs
-from framebank.pipeline.store.sequences import bounds_of, codes_of, run_bounds, taken
 
 _MAX_ITEM_BYTES = 4 << 30
 _BATCH_BYTES = 8 << 20
@@ -30,6 +30,8 @@ class ItemArrays(NamedTuple):
     end: Any = None
     numbers: np.ndarray | None = None
     """Each row's frame number, where the file gives those instead of times."""
+    counts: np.ndarray | None = None
+    """How many rows each of several items has, if each was a matrix in one row of the file."""
 
 
 class NotTogether(ValueError):
@@ -50,7 +52,7 @@ class Items:
     """Gives the rows of the items with some of `numbers`, one item after the other."""
     numbers: np.ndarray
     counts: np.ndarray
-    """How many of the file's rows each item has. That of a lone item need not be known, and may hold a matrix."""
+    """How many of the file's rows each item has. That of a lone item need not be known."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -79,7 +81,8 @@ class Items:
         """
         values = self.locate()
         count, width = rows_shape(values.features, dim)
-        if len(self) > 1 and (count != self.counts.sum() or self.counts.min() < 1):
+        counts = self.counts if values.counts is None else values.counts
+        if len(self) > 1 and (count != counts.sum() or counts.min() < 1 or len(counts) != len(self)):
             raise NotTogether
         if dim and width != dim:
             raise ValueError(f"its rows have {width} values, and those of the feature {dim}")
@@ -87,7 +90,7 @@ class Items:
             raise ValueError("its times do not fit its rows")
         start, end = (None if times is None else np.asarray(times) for times in (values.start, values.end))
         arrays = ItemArrays(np.asarray(values.features).reshape(count, width), start, end, values.numbers)
-        return arrays, bounds_of(self.counts) if len(self) > 1 else np.array([0, count])
+        return arrays, bounds_of(counts) if len(self) > 1 else np.array([0, count])
 
 
 def one_item(item_id: str, video: str, source: Path, locate: Callable[[], ItemArrays]) -> Items:
@@ -126,7 +129,7 @@ def gathered_items(
 ) -> Items:
     """Return the items of a matrix that has an id and a video for each row, with the shots of a video together.
 
-    `read` is given row numbers, and the first of them for each item. `row_order` sorts the rows within an item.
+    `read` is given row numbers, and how many of them are each item's. `row_order` sorts the rows within an item.
     """
     id_codes = codes_of(ids)
     video_codes = id_codes if videos is ids else codes_of(videos)
@@ -135,7 +138,7 @@ def gathered_items(
     firsts, counts = rows[bounds[:-1]], np.diff(bounds)
 
     def find(numbers: np.ndarray) -> ItemArrays:
-        return read(rows[runs(bounds[numbers], counts[numbers])], firsts[numbers])
+        return read(rows[runs(bounds[numbers], counts[numbers])], counts[numbers])
 
     return Items(taken(ids, firsts), taken(videos, firsts), source, find, np.arange(len(counts)), counts)
 

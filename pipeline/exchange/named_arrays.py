@@ -82,21 +82,23 @@ class ArrayReader:
             self._sources[item_id] = source
         yield from batches
 
-    def arrays_of(self, arrays: Arrays, features: list[str], is_one_item: bool = True) -> ItemArrays:
-        """Return the rows and times of an item, or of several."""
+    def arrays_of(self, arrays: Arrays, features: list[str], counts: np.ndarray | None = None) -> ItemArrays:
+        """Return the rows and times of an item, or of several that have `counts` rows of the arrays each."""
         rows = _joined([arrays[name] for name in features])
         if len(features) > 1:
             self.warn(f"each row is {features[0]!r} followed by {features[1]!r}")
         if len(rows.shape) == 1 and rows.dtype.kind in "iu" and rows.dtype.itemsize > 2:
             raise ValueError(f"its array is a list of whole numbers ({rows.dtype}), as labels and ids are")
         times = self.times_in(tuple(name for name in arrays if name not in features))
+        if counts is not None and len(counts) > 1:
+            return _of_several(rows, arrays, times, counts)
         if not times.columns:
             return ItemArrays(rows)
         # Rows that are matrices may yet be flattened, and then the first axis counts them.
         has_one_time = all(math.prod(arrays[name].shape) == 1 for name in times.columns)
         is_stack = len(rows.shape) == 3 and (min(rows.shape) > 1 or (rows.shape[0] == 1 and has_one_time))
         count = rows.shape[0] if is_stack else rows_shape(rows)[0]
-        start, end = times.read(arrays, count, is_one_item)
+        start, end = times.read(arrays, count)
         # video_features stamps each of I3D's windows with the time of its last frame, and the first begins at 0.
         if stream_in(features[0]) and {"fps", "timestamps_ms"} <= arrays.keys() and start is not None and start[0]:
             start, end = start - start[0], start
@@ -125,18 +127,27 @@ class ArrayReader:
                 raise NotTogether
             return arrays[name]
 
-        def read(rows: np.ndarray, firsts: np.ndarray) -> ItemArrays:
+        def read(rows: np.ndarray, counts: np.ndarray) -> ItemArrays:
             if any(arrays[name].shape[:1] != (count,) for name in features):
                 raise ValueError("its streams differ in their number of rows")
-            parts = {name: part(name, rows, len(firsts) == 1) for name in features + times.columns}
-            values = self.arrays_of(parts, features, len(firsts) == 1)
+            parts = {name: part(name, rows, len(counts) == 1) for name in features + times.columns}
+            values = self.arrays_of(parts, features, counts)
             return _without_padding(values) if is_padded and len(rows) == 1 else values
 
         items = gathered_items(*named(columns, cells, count, times), source, read)
         has_vectors = all(sum(length > 1 for length in arrays[name].shape[1:]) == 1 for name in features)
-        if is_padded or not (has_vectors and times.is_row_by_row):
+        if is_padded or not (has_vectors or (len(shape) == 3 and len(features) == 1 and not times.columns)):
             return items, items.in_parts(1)
         return items, items.in_batches(sum(arrays[name].nbytes for name in features) // max(count, 1))
+
+
+def _of_several(rows: Any, arrays: Arrays, times: RowTimes, counts: np.ndarray) -> ItemArrays:
+    """Return the rows of several items, each of which has some vectors or else one matrix."""
+    if "timestamps_ms" in arrays and "fps" in arrays:  # `arrays_of` may shift each item's times
+        raise NotTogether
+    if len(rows.shape) == 3 and min(rows.shape) > 1 and not times.columns:
+        return ItemArrays(rows.reshape(-1, rows.shape[2]), counts=np.full(len(rows), rows.shape[1]))
+    return ItemArrays(rows, *times.read_several(arrays, counts)) if times.columns else ItemArrays(rows)
 
 
 def _other_matrices(arrays: Arrays, features: list[str]) -> list[str]:

@@ -17,8 +17,8 @@ from framebank.pipeline.exchange.named_arrays import ArrayReader
 from framebank.pipeline.exchange.row_ids import named, naming_columns
 from framebank.pipeline.exchange.row_times import cell_array
 from framebank.pipeline.formats.arrow_cells import cells_of, is_list
+from framebank.pipeline.sequences import bounds_of, run_bounds, taken
 from framebank.pipeline.store.blocks import runs
-from framebank.pipeline.store.sequences import bounds_of, run_bounds, taken
 
 log = logging.getLogger("framebank")
 
@@ -39,8 +39,8 @@ def parquet_items(path: Path, is_ours: bool, has_rate: bool) -> Iterator[Items]:
 def _exported(path: Path, file: pyarrow.parquet.ParquetFile) -> Iterator[Items]:
     """Read only an export's own columns, since those of its metadata may have any heading."""
 
-    def arrays_of(rows: pa.RecordBatch, is_one_item: bool) -> ItemArrays:
-        return ItemArrays(_matrix(rows["features"], is_one_item), *map(_numbers, (rows["start"], rows["end"])))
+    def arrays_of(rows: pa.RecordBatch, counts: np.ndarray) -> ItemArrays:
+        return ItemArrays(_matrix(rows["features"], len(counts) == 1), *map(_numbers, (rows["start"], rows["end"])))
 
     cells, counts = _stretches(file, ["id", "video"])
     ids, videos = (["" if cell is None else str(cell) for cell in column] for column in cells)
@@ -68,13 +68,26 @@ def _foreign(path: Path, file: pyarrow.parquet.ParquetFile, reader: ArrayReader)
     cells, counts = _stretches(file, list(columns.values()))
     ids, videos = named(columns, cells, int(counts.sum()), row_times)
 
-    def arrays_of(rows: pa.RecordBatch, is_one_item: bool) -> ItemArrays:
-        arrays = {name: cell_array(_cells(rows[name])) for name in times}
-        arrays |= {name: _matrix(rows[name], is_one_item) for name in features}
-        return reader.arrays_of(arrays, features, is_one_item)
+    def arrays_of(rows: pa.RecordBatch, counts: np.ndarray) -> ItemArrays:
+        is_one_item, lists = len(counts) == 1, rows[features[0]]
+        if not (is_one_item or times or features[1:] or lists.null_count) and _holds_matrices(lists.type):
+            vectors = _matrix(lists.flatten(), is_one_item)
+            if vectors.shape[1] > 1:
+                return ItemArrays(vectors, counts=lists.value_lengths().to_numpy())
+        cells = {name: _cells(rows[name]) for name in times}
+        # One empty cell would make text of the other items' numbers.
+        if not is_one_item and any(0 < column.count(None) < len(column) for column in cells.values()):
+            raise NotTogether
+        arrays = {name: cell_array(column) for name, column in cells.items()}
+        return reader.arrays_of(
+            arrays | {name: _matrix(rows[name], is_one_item) for name in features}, features, counts
+        )
 
-    for batch in _batches(path, file, [*times, *features], ids, videos, counts, arrays_of):
-        yield from [batch] if row_times.is_row_by_row else batch.in_parts(1)
+    yield from _batches(path, file, [*times, *features], ids, videos, counts, arrays_of)
+
+
+def _holds_matrices(kind: pa.DataType) -> bool:
+    return is_list(kind) and is_list(kind.value_type)
 
 
 def _stretches(file: pyarrow.parquet.ParquetFile, names: list[str]) -> tuple[list[list[Any]], np.ndarray]:
@@ -96,7 +109,7 @@ def _batches(
     ids: list[str],
     videos: list[str],
     counts: np.ndarray,
-    arrays_of: Callable[[pa.RecordBatch, bool], ItemArrays],
+    arrays_of: Callable[[pa.RecordBatch, np.ndarray], ItemArrays],
 ) -> Iterator[Items]:
     """Yield the items of a file whose stretches of rows have these ids, videos and lengths."""
     stretches = run_bounds(ids, videos)
@@ -110,7 +123,7 @@ def _batches(
         firsts, lengths = bounds[numbers] - first_row, counts[numbers]
         is_together = numbers[-1] - numbers[0] < len(numbers)
         own = rows.slice(firsts[0], lengths.sum()) if is_together else rows.take(runs(firsts, lengths))
-        return arrays_of(own, len(numbers) == 1)
+        return arrays_of(own, lengths)
 
     for span in batch_spans(counts, unused[0].nbytes // len(unused[0])):
         count = bounds[span.stop] - bounds[span.start]
@@ -145,12 +158,11 @@ def _numbers(column: pa.Array) -> Any:
 
 
 def _matrix(column: pa.Array, is_one_item: bool) -> np.ndarray:
-    """Return a column of vectors, or for one item of matrices, as one array."""
-    is_tensor = isinstance(column.type, pa.FixedShapeTensorType)
-    lists = getattr(column, "storage", column)
-    if is_tensor and (is_one_item or len(column.type.shape) == 1):
+    """Return a column of vectors or tensors, or for one item of any nested lists, as one array."""
+    if isinstance(column.type, pa.FixedShapeTensorType):
         return column.to_numpy_ndarray()
-    if not (is_tensor or lists.null_count or is_list(lists.type.value_type)):
+    lists = getattr(column, "storage", column)
+    if not (lists.null_count or _holds_matrices(lists.type)):
         is_fixed = pa.types.is_fixed_size_list(lists.type)
         if is_fixed or not np.ptp(np.diff(lists.offsets.to_numpy())):
             values = lists.flatten().to_numpy(zero_copy_only=False)

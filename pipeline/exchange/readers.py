@@ -17,7 +17,7 @@ from framebank.pipeline.exchange.items import ItemArrays, Items, NotTogether, ga
 from framebank.pipeline.exchange.npz import ARRAY_SUFFIXES
 from framebank.pipeline.formats.escaping import unescaped
 from framebank.pipeline.formats.tables import read_lines
-from framebank.pipeline.store.sequences import run_bounds, taken
+from framebank.pipeline.sequences import taken
 
 _ITEMS_COMPARED = 16
 _LEAST_TRANSPOSED_DIM = 128
@@ -82,9 +82,8 @@ def _bigfile(folder: Path, per_frame: bool) -> Iterator[Items]:
     videos = [times[name].get("video", name) if name in times else name for name in ids] if times else ids
     values = np.memmap(file, "<f4", "r", shape=(count, dim))
 
-    def read(rows: np.ndarray, firsts: np.ndarray) -> ItemArrays:
-        records = [times.get(name, {}) for name in taken(ids, firsts)] if times else [{}]
-        counts = np.diff(run_bounds(taken(ids, rows))).tolist() if len(records) > 1 else []
+    def read(rows: np.ndarray, counts: np.ndarray) -> ItemArrays:
+        records = [times.get(name, {}) for name in taken(ids, rows[np.cumsum(counts) - 1])] if times else [{}]
         start, end = (_joined_times([record.get(key) for record in records], counts) for key in ("start", "end"))
         return ItemArrays(rows_at(values, rows), start, end, frames[rows])
 
@@ -102,10 +101,10 @@ def _frames(file: Path, names: list[str]) -> tuple[list[str], np.ndarray]:
     return ids, np.array(list(map(int, numbers)))
 
 
-def _joined_times(lists: list[Any], counts: list[int]) -> Any:
+def _joined_times(lists: list[Any], counts: np.ndarray) -> Any:
     """Join what times.jsonl has for items with these numbers of rows."""
     if len(lists) == 1:
         return lists[0]
-    if list(map(len, lists)) != counts:
+    if list(map(len, lists)) != counts.tolist():
         raise NotTogether
     return list(itertools.chain.from_iterable(lists))

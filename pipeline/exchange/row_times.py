@@ -1,5 +1,6 @@
 """The times of the rows in another program's table or arrays, found by the rule that manifests follow."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from framebank.pipeline.formats.time_headings import (
     unclear_time,
 )
 from framebank.pipeline.limits import MAX_HOURS
+from framebank.pipeline.sequences import bounds_of
 
 Times = tuple[np.ndarray | None, np.ndarray | None]
 
@@ -52,8 +54,19 @@ class RowTimes:
         self.columns = [self._names[heading] for heading in self._headings]
         """The names of the columns that `read` needs."""
         is_order_checked = bool(self._frames) and not self.has_starts
-        self.is_row_by_row = not (self._instants or self.are_moments or self._layout.unclear or is_order_checked)
-        """Whether a row's span does not depend on other rows, so that those of several items can be read at once."""
+        self._is_row_by_row = not (self._instants or self.are_moments or self._layout.unclear or is_order_checked)
+
+    def read_several(self, columns: Mapping[str, Any], counts: np.ndarray) -> Times:
+        """Do as `read` for items with these numbers of rows. Each column has a cell per row, or one for all."""
+        if self._is_row_by_row:
+            return self.read(columns, counts.sum(), is_one_item=False)
+        times = np.full((2, counts.sum()), np.nan)
+        for first, stop in itertools.pairwise(bounds_of(counts).tolist()):
+            own = {name: columns[name][first:stop] if columns[name].shape else columns[name] for name in self.columns}
+            start, end = self.read(own, stop - first)
+            if start is not None:
+                times[:, first:stop] = start, end
+        return times[0], times[1]
 
     def read(self, columns: Mapping[str, Any], count: int, is_one_item: bool = True) -> Times:
         """Return the starts and ends of `count` rows in seconds, or raise ValueError with the cause."""

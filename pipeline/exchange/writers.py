@@ -26,10 +26,10 @@ from framebank.pipeline.exchange.description import (
     file_checksum,
 )
 from framebank.pipeline.formats.escaping import escaped
+from framebank.pipeline.sequences import taken
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import joined_bytes
 from framebank.pipeline.store.metadata import Metadata
-from framebank.pipeline.store.sequences import taken
 
 log = logging.getLogger("framebank")
 
@@ -103,6 +103,8 @@ def _json_lists(times: np.ndarray, bounds: np.ndarray) -> list[str]:
     """Return the items of a JSON list for each video's or shot's times. Most times recur, and are formatted once."""
     distinct, positions = np.unique(times, return_inverse=True)
     texts = taken(["null" if math.isnan(seconds) else repr(seconds) for seconds in distinct.tolist()], positions)
+    if len(texts) == len(bounds) - 1:
+        return texts
     return [", ".join(texts[first:stop]) for first, stop in itertools.pairwise(bounds.tolist())]
 
 

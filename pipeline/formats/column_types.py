@@ -2,19 +2,25 @@
 
 import enum
 import functools
+import itertools
+import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+
+import numpy as np
 
 from framebank.pipeline.formats.cells import values_in
 from framebank.pipeline.formats.quantities import Quantity, read_date, read_number
+from framebank.pipeline.sequences import taken
 
 _MISSING = frozenset(
     ("", "n/a", "#n/a", "na", "<na>", "nan", "nat", "none", "null", "\\n", "-", "--", "?", "unknown", "missing")
 )
 _TRUTHS = ("true", "false")
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]*+)(?:\.0*+)?")
+# Four digits that begin as a year does may be a date.
+_PLAIN_NUMBER = re.compile(r"(?!(?:18|19|20)[0-9]{2})-?[0-9]{1,18}+(?:\.[0-9]{1,18}+)?")
 _LEADING_ZERO = re.compile(r"0[0-9]++")
 
 
@@ -55,16 +61,29 @@ def has_leading_zero(text: str) -> bool:
 class Column:
     """The distinct cells of a column. Each property is worked out only if a test needs it."""
 
-    def __init__(self, cells: Iterable[str]) -> None:
-        self._cells = dict.fromkeys(cells)
+    def __init__(self, cells: list[str]) -> None:
+        self._cells = dict(zip(dict.fromkeys(cells), itertools.count()))
+        self.distinct = list(self._cells)
+        self.codes = np.fromiter(map(self._cells.__getitem__, cells), np.int64, len(cells))
+        """For each row, the position of its cell in `distinct`."""
         self.items_of = functools.cache(lambda cell: tuple(filter(None, values_in(cell))))
         self.number = functools.cache(read_number)
         self.date = functools.cache(read_date)
 
     @functools.cached_property
+    def plain_numbers(self) -> np.ndarray:
+        """For each of `distinct`, the nearest float if the cell is a number that can be nothing else, or else NaN."""
+        return np.array([float(cell) if _PLAIN_NUMBER.fullmatch(cell) else math.nan for cell in self.distinct])
+
+    @functools.cached_property
+    def _plain_cells(self) -> set[str]:
+        return set(taken(self.distinct, np.flatnonzero(~np.isnan(self.plain_numbers))))
+
+    @functools.cached_property
     def items(self) -> set[str]:
         """The cells, with each list's items in place of the list, less the missing values."""
-        return {item for cell in self._cells for item in self.items_of(cell) if not is_missing(item)}
+        others = taken(self.distinct, np.flatnonzero(np.isnan(self.plain_numbers)))
+        return self._plain_cells.union(item for cell in others for item in self.items_of(cell) if not is_missing(item))
 
     def holds(self, text: str, is_exact: bool) -> bool:
         """Tell whether a cell, or an item of one, is this text."""
@@ -123,4 +142,6 @@ class Column:
 
     @functools.cached_property
     def _counts(self) -> Counter[Type | None]:
-        return Counter(map(self.type_of, self.items))
+        counts = Counter(map(self.type_of, self.items - self._plain_cells))
+        counts[Type.NUMBER] += len(self._plain_cells)
+        return counts

@@ -13,6 +13,8 @@ import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 
+import numpy as np
+
 from framebank.errors import UsageError
 from framebank.pipeline.formats.column_types import (
     Column,
@@ -25,6 +27,7 @@ from framebank.pipeline.formats.column_types import (
 )
 from framebank.pipeline.formats.quantities import Quantity
 from framebank.pipeline.formats.where_syntax import Among, Condition, Value, Within, quoted, refusal, shortened
+from framebank.pipeline.sequences import taken
 
 NO, DOUBT, YES = 0, 1, 2
 """In this order, `and` is the minimum and `or` the maximum."""
@@ -56,6 +59,10 @@ class Comparison:
     def judge(self, cell: str) -> int:
         verdict = self._judge(cell)
         return YES - verdict if self.test.is_negated else verdict
+
+    def judge_all(self, codes: np.ndarray) -> np.ndarray:
+        """Judge the cells at these positions among the column's distinct ones."""
+        return np.fromiter(map(self.judge, taken(self._column.distinct, codes)), np.int8, len(codes))
 
     def doubt(self, cell: str) -> str:
         """Say why a cell is in doubt, and what to write instead."""
@@ -121,6 +128,20 @@ class _Order(Comparison):
             is_moment = column.type is Type.DATE and bound.low == bound.high
             bound = bound.in_utc()
             self._bounds.append((_ORDERS[sign], bound.low if sign in ("<", ">=") else bound.high, is_moment))
+
+    def judge_all(self, codes: np.ndarray) -> np.ndarray:
+        if self._column.type is not Type.NUMBER or not self._bounds:
+            return super().judge_all(codes)
+        # Rounding keeps the order, so floats decide wherever they differ.
+        numbers = self._column.plain_numbers[codes]
+        holds, is_open = np.ones(len(codes), bool), np.isnan(numbers)
+        for compare, limit, _ in self._bounds:
+            rounded = float(Decimal(limit))
+            holds &= compare(numbers, rounded)
+            is_open |= numbers == rounded
+        verdicts = np.where(holds != self.test.is_negated, YES, NO).astype(np.int8)
+        verdicts[is_open] = super().judge_all(codes[is_open])
+        return verdicts
 
     def _check_version(self, value: str) -> None:
         """Refuse `<1.9` where 1.10 stands beside 1.2, since a program that writes numbers would not spell them so."""

@@ -121,7 +121,7 @@ class Table:
 
     def column(self, spellings: tuple[str, ...]) -> Column:
         if spellings not in self._columns:
-            self._columns[spellings] = Column(self.cells(spellings))
+            self._columns[spellings] = Column(self._cells_of(spellings))
         return self._columns[spellings]
 
     def has_column(self, name: str) -> bool:
@@ -150,7 +150,7 @@ class Table:
                 raise refusal(test.text, f"there are the columns {choices}. Write the name of one in those quotes")
         return tuple(names) or (typed,)
 
-    def cells(self, spellings: tuple[str, ...]) -> list[str]:
+    def _cells_of(self, spellings: tuple[str, ...]) -> list[str]:
         columns = [self._cells.get(name) or [""] * len(self.row_names) for name in spellings]
         if len(columns) == 1:
             return columns[0]
@@ -163,22 +163,21 @@ class BoundFilter:
     def __init__(self, texts: Iterable[str], table: Table, tested: Container[str] | None) -> None:
         self._tree = Group(True, [parse(text, table.has_column) for text in texts])
         self._spellings = {test: table.spellings(test) for test in conditions_in(self._tree)}
-        cells = {spellings: table.cells(spellings) for spellings in set(self._spellings.values())}
+        self._columns = {spellings: table.column(spellings) for spellings in self._spellings.values()}
         self._comparisons = {
-            test: comparison(test, table.column(spellings), table.has_column)
+            test: comparison(test, self._columns[spellings], table.has_column)
             for test, spellings in self._spellings.items()
         }
         self._judges = {test: functools.cache(bound.judge) for test, bound in self._comparisons.items()}
 
-        names = table.row_names
+        names, rows = table.row_names, np.arange(len(table.row_names))
         if tested is not None and not all(is_tested := list(map(tested.__contains__, names))):
-            names = list(itertools.compress(names, is_tested))
-            cells = {spellings: list(itertools.compress(column, is_tested)) for spellings, column in cells.items()}
-        verdicts = self._verdicts(self._tree, cells, len(names))
+            names, rows = list(itertools.compress(names, is_tested)), np.flatnonzero(is_tested)
+        verdicts = self._verdicts(self._tree, rows)
         if len(doubtful := np.flatnonzero(verdicts == DOUBT)):
-            row = doubtful[0]
-            columns_there = {spellings[0]: column[row] for spellings, column in cells.items()}
-            raise self._doubt(self._tree, columns_there, names[row])
+            row = rows[doubtful[0]]
+            cells = {spellings[0]: column.distinct[column.codes[row]] for spellings, column in self._columns.items()}
+            raise self._doubt(self._tree, cells, table.row_names[row])
         self._names, self._passes = names, verdicts == YES
 
     def __call__(self, columns: Mapping[str, str]) -> bool:
@@ -198,11 +197,15 @@ class BoundFilter:
         names = set(itertools.compress(self._names, self._passes.tolist()))
         return names | tested.difference(self._names) if len(self._names) < len(tested) and self({}) else names
 
-    def _verdicts(self, tree: Group | Condition, cells: Mapping[tuple[str, ...], list[str]], count: int) -> np.ndarray:
+    def _verdicts(self, tree: Group | Condition, rows: np.ndarray) -> np.ndarray:
         if isinstance(tree, Condition):
-            return np.fromiter(map(self._judges[tree], cells[self._spellings[tree]]), np.int8, count)
-        parts = (self._verdicts(part, cells, count) for part in tree.parts)
-        start = np.full(count, YES * tree.needs_all, np.int8)
+            codes = self._columns[self._spellings[tree]].codes[rows]
+            is_used = np.bincount(codes) > 0
+            by_code = np.zeros(len(is_used), np.int8)
+            by_code[is_used] = self._comparisons[tree].judge_all(np.flatnonzero(is_used))
+            return by_code[codes]
+        parts = (self._verdicts(part, rows) for part in tree.parts)
+        start = np.full(len(rows), YES * tree.needs_all, np.int8)
         return functools.reduce(np.minimum if tree.needs_all else np.maximum, parts, start)
 
     def _verdict(self, tree: Group | Condition, columns: Mapping[str, str]) -> int:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from framebank.pipeline.sequences import run_bounds, taken
 from framebank.pipeline.store.entries import Rows
-from framebank.pipeline.store.sequences import run_bounds, taken
 
 
 @dataclass(frozen=True)

@@ -26,13 +26,13 @@ from contextlib import suppress
 import numpy as np
 
 from framebank.pipeline.atomic import TEMPORARY_SUFFIX
+from framebank.pipeline.sequences import taken
 from framebank.pipeline.store.catalogue_files import prune_catalogues
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.leftovers import free_leftovers
 from framebank.pipeline.store.listing import announce_deletions, writer_outranking
 from framebank.pipeline.store.paths import StorePath, StrPath
 from framebank.pipeline.store.receipts import update_receipts
-from framebank.pipeline.store.sequences import taken
 from framebank.pipeline.store.settling import settle
 from framebank.pipeline.store.shard import RECEIPTS, TEXT_DATASETS, Shard, receipt_path
 from framebank.pipeline.store.shard_writing import EntryTable, write_shard

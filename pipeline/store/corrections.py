@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from json.encoder import encode_basestring_ascii as json_string
@@ -16,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from framebank.pipeline.sequences import taken
 from framebank.pipeline.store.entries import ENTRY, WHOLE, Entry, FileState, Identity, Kind, digest, digests_of_bytes
-from framebank.pipeline.store.sequences import taken
 from framebank.pipeline.store.shard_writing import EntryTable
 from framebank.pipeline.store.videos import digests_of
 
@@ -25,6 +26,7 @@ from framebank.pipeline.store.videos import digests_of
 _REMEMBERED_TABLES = 8
 _FOLDER_BITS = 24
 _DROPPED_BITS = 20
+_AS_OF = re.compile(r'\{"as_of": (\d+),')
 
 Columns = dict[str, str]
 """A video's cells as text, by column."""
@@ -176,9 +178,10 @@ class Outcome(NamedTuple):
     """The columns in which a later correction stays."""
 
 
-def common_generation(details: Mapping[str, Any]) -> int:
-    """Return the generation at which all cells of the entry with these details were set, or 0 if they have several."""
-    return 0 if "set_at" in details else details.get("as_of", 0)
+def common_generation(details_text: str) -> int:
+    """Return the generation at which all cells of an entry were set, or 0 if only its `History` can tell."""
+    match = _AS_OF.match(details_text)
+    return int(match[1]) if match and '"set_at"' not in details_text else 0
 
 
 def newest_cells(histories: Iterable[History]) -> dict[str, Cell]:

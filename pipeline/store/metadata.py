@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from framebank.pipeline.sequences import bounds_of, taken
 from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.corrections import Columns, History, common_generation, newest_cells
 from framebank.pipeline.store.entries import Entry, Identity, Kind, digest
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.sequences import bounds_of
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.videos import digests_of, origins_of, video_ids
@@ -59,24 +59,24 @@ class Metadata:
         distinct = list(dict.fromkeys(names))
         return list(map(dict(zip(distinct, self._of_distinct(distinct), strict=True)).__getitem__, names))
 
-    def dated(self, videos: list[str]) -> tuple[list[Columns], list[int]]:
+    def dated(self, videos: list[str]) -> tuple[list[Columns], np.ndarray]:
         """Return each video's columns with the cleared ones, and the generation at which its newest cell was set."""
         id_digests = digests_of(videos)
         origins = origins_of(self._store, id_digests)
         sole = self.sole_entries(origins, id_digests)
-        positions, dated = np.flatnonzero(sole >= 0), dict[int, tuple[Columns, int]]()
-        texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), sole[positions])]
-        all_cells, all_details = (_parsed([entry[field] for entry in texts]) for field in (1, 2))
-        for position, cells, details in zip(positions.tolist(), all_cells, all_details, strict=True):
-            if cells and (generation := common_generation(details)):
-                dated[position] = cells, generation
-        others = np.array([n for n in np.flatnonzero(sole != NO_ENTRY).tolist() if n not in dated], int)
+        texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), sole[sole >= 0])]
+        # The last of each is for the videos that have no such entry.
+        places = np.where(sole >= 0, np.cumsum(sole >= 0) - 1, -1)
+        found = taken([*_parsed([entry[1] for entry in texts]), {}], places)
+        generations = np.array([*(common_generation(entry[2]) if entry[1] != "{}" else 0 for entry in texts), 0])[
+            places
+        ]
+        others = np.flatnonzero((sole != NO_ENTRY) & (generations == 0))
         groups = self.entries_of(origins[others], id_digests[others])
         for position, newest in zip(others.tolist(), map(newest_cells, self.histories(groups)), strict=True):
-            generation = max((cell.generation for cell in newest.values()), default=0)
-            dated[position] = {name: cell.text for name, cell in newest.items()}, generation
-        found = list(map(dated.get, range(len(videos)), itertools.repeat((Columns(), 0))))
-        return [cells for cells, _ in found], [generation for _, generation in found]
+            found[position] = {name: cell.text for name, cell in newest.items()}
+            generations[position] = max((cell.generation for cell in newest.values()), default=0)
+        return found, generations
 
     def column_names(self) -> list[str]:
         """Return the columns that any video has, or had before they were cleared or it was removed."""

@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 
 from framebank.errors import FramebankError
+from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.entries import (
     ENTRY,
@@ -26,7 +27,6 @@ from framebank.pipeline.store.entries import (
     digest,
 )
 from framebank.pipeline.store.paths import StorePath
-from framebank.pipeline.store.sequences import bounds_of
 from framebank.pipeline.store.spec import FeatureSpec
 
 FORMAT_VERSION = 3

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from framebank.pipeline.sequences import bounds_of, codes_of, run_bounds, taken
 from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.entries import ENTRY, Entry, Rows, all_to_bytes, are_finite, digest
 from framebank.pipeline.store.listing import new_shard_name
 from framebank.pipeline.store.paths import StorePath
-from framebank.pipeline.store.sequences import bounds_of, codes_of, run_bounds, taken
 from framebank.pipeline.store.shard import (
     FORMAT_VERSION,
     ROW_DATASETS,
@@ -162,7 +162,7 @@ def _hdf5_image(spec: FeatureSpec, tables: dict[str, Any]) -> bytes:
                 file.create_dataset(name, data=values)
             else:
                 # Texts that were never written take no room, and are read as empty.
-                data = np.array(values, object) if any(values) else None
+                data = np.array(values, h5py.string_dtype()) if any(values) else None
                 file.create_dataset(name, (len(values),), h5py.string_dtype(), data)
     return image.getvalue()
 

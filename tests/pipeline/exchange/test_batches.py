@@ -106,6 +106,27 @@ def test_a_videos_shots_stay_together_across_batches(layout, small_batches):
     assert feature["v3"].features[:, 0].tolist() == list(range(39, 29, -1))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+def test_a_moment_lasts_until_the_next_of_its_own_video(layout):
+    videos = {"a": np.ones((3, 4)), "b": np.ones((1, 4)), "c": np.ones((2, 4))}
+    framebank.import_features(save(layout, videos, timestamp=[0, 2, 3, 7, 1, 5]), "store", "m")
+    assert {video: end for video, (_, _, end) in stored("store").items()} == {"a": [2, 3, 4], "b": [7], "c": [5, 9]}
+
+
+@pytest.mark.parametrize("kind", ["lists", "fixed lists", "tensors", "npz"])
+def test_each_matrix_of_a_batch_is_a_video(kind, small_batches):
+    matrices = np.arange(20 * 3 * 4.0).reshape(20, 3, 4)
+    videos = {f"v{n}": matrix[: 1 + n % 3 if kind == "lists" else 3].tolist() for n, matrix in enumerate(matrices)}
+    if kind == "npz":
+        np.savez(path := "rows.npz", ids=list(videos), features=matrices)
+    else:
+        column = pa.array(videos.values(), pa.list_(pa.list_(pa.float64(), 4), 3) if kind == "fixed lists" else None)
+        column = pa.FixedShapeTensorArray.from_numpy_ndarray(matrices) if kind == "tensors" else column
+        pq.write_table(pa.table({"id": list(videos), "features": column}), path := "rows.parquet")
+    framebank.import_features(path, "store", "m")
+    assert {video: rows for video, (rows, _, _) in stored("store").items()} == videos
+
+
 def test_a_video_that_comes_again_in_a_later_batch_is_refused(small_batches):
     pq.write_table(pa.table({"id": [f"v{n % 30}" for n in range(31)], "features": [[1.0, 2.0]] * 31}), "rows.parquet")
     with pytest.raises(FramebankError, match="the rows of 'v0' are not all together"):

@@ -245,10 +245,16 @@ def test_the_limits_are_as_stated(write, limit):
             passing_cells(write(count), ["1", "3"])
 
 
-def test_each_distinct_cell_is_read_once(monkeypatch):
+def test_no_distinct_cell_is_read_twice(monkeypatch):
     read, read_number = [], column_types.read_number
     monkeypatch.setattr(column_types, "read_number", lambda text: read.append(text) or read_number(text))
     rows = ((str(n), {"x": str(n % 10)}) for n in range(10_000))
     passes = parse_where("x>3 and x<6").bind(rows, "the table").by_name()
     assert [passes(str(n)) for n in range(10_000)] == [n % 10 in (4, 5) for n in range(10_000)]
-    assert sorted(read) == list("0123456789")
+    assert sorted(read) == ["3", "6"]  # the other cells are plain numbers, which are compared as an array
+
+
+def test_numbers_that_round_to_one_float_keep_their_order():
+    cells = ["9007199254740992", "9007199254740993", "9007199254740994", "0.1", "0.100000000000000001", "-3"]
+    assert passing_cells("x>9007199254740992", cells) == cells[1:3]
+    assert passing_cells("x>0.1 and x<=9007199254740993", cells) == [*cells[:2], cells[4]]

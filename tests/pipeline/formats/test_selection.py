@@ -1,9 +1,14 @@
 """`--where` on a store, through the commands."""
 
+import gc
+import weakref
+
 import pytest
 
 import framebank
 from framebank.errors import UsageError
+from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.store import Store
 from tests.videos import write_colours
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -49,3 +54,18 @@ def test_a_repeated_removal_takes_no_other_video():
     with pytest.raises(UsageError, match=r"has '1\.1"):
         framebank.remove("store", where="version=1.10")
     assert found() == ["blue", "green"]
+
+
+def test_a_filter_that_is_remembered_follows_the_store(here):
+    store = Store("store")
+    selected_ids(store, None, "views>10").clear()
+    assert selected_ids(store, None, "views>10") == {"green", "blue"}
+    assert selected_ids(store, None, "day<2024") == {"red"}
+    (here / "list.csv").write_text(MANIFEST.replace("red.mp4,5,", "red.mp4,11,"))
+    framebank.extract("list.csv", "store", models="colour")
+    framebank.remove("store", ["blue"])
+    store.refresh()
+    assert selected_ids(store, None, "views>10") == {"green", "red"}
+    kept, store = weakref.ref(store), None
+    gc.collect()
+    assert kept() is None
