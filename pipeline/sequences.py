@@ -16,17 +16,19 @@ def taken(values: list[T], which: slice | np.ndarray) -> list[T]:
 
 def bounds_of(counts: np.ndarray) -> np.ndarray:
     """Return where each of several parts with these lengths begins, and then where the last one ends."""
-    return np.concatenate([[0], np.cumsum(counts)])
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=bounds[1:])
+    return bounds
 
 
 def run_bounds(*columns: np.ndarray | Sequence[Any]) -> np.ndarray:
     """Return the bounds of the runs of positions in which no column changes."""
     is_bound = np.zeros(len(columns[0]) + 1, bool)
-    is_bound[[0, -1]] = True
+    is_bound[0] = is_bound[-1] = True
     for column in columns:
         values = column if isinstance(column, np.ndarray) else np.fromiter(column, object, len(column))
         is_bound[1:-1] |= values[1:] != values[:-1]
-    return np.flatnonzero(is_bound)
+    return is_bound.nonzero()[0]
 
 
 def codes_of(values: Sequence[Hashable]) -> np.ndarray:

@@ -90,10 +90,15 @@ class Rows(NamedTuple):
         return Rows(np.concatenate(features), np.concatenate(start), np.concatenate(end), all_shots)
 
     def checksum(self) -> int:
-        return digest(b"".join([np.ascontiguousarray(values).data for values in self[:3]]))
+        state = xxhash.xxh3_64()
+        for values in self[:3]:
+            state.update(np.ascontiguousarray(values).data)
+        return state.intdigest() & DIGEST_MASK
 
     def checksums(self, bounds: np.ndarray) -> np.ndarray:
         """Return for each n the `checksum` of the rows from `bounds[n]` up to `bounds[n + 1]`."""
+        if len(bounds) == 2:
+            return np.array([self.take(slice(*bounds)).checksum()])
         return digests_of_bytes(joined_bytes(self[:3], bounds))
 
 

@@ -362,13 +362,11 @@ class Feature:
 
     def rows_at(self, positions: np.ndarray) -> Rows:
         """Read the rows of the entries at these positions in `entries`, one entry after the other."""
-        order = np.argsort(positions)
-        requests = [(shard, self.entries.take(own)) for shard, own in self._by_shard(positions[order])]
-        rows = Rows.joined(self.from_shards(lambda shard, entries: shard.rows(entries), requests))
-        if (order[1:] > order[:-1]).all():
-            return rows
-        counts = self.entries["count"][positions]
-        return rows.take(runs(bounds_of(counts[order])[np.argsort(order)], counts))
+        if len(positions) > 1 and (positions[1:] < positions[:-1]).any():
+            order, counts = positions.argsort(), self.entries["count"][positions]
+            return self.rows_at(positions[order]).take(runs(bounds_of(counts[order])[order.argsort()], counts))
+        requests = [(shard, self.entries.take(own)) for shard, own in self._by_shard(positions)]
+        return Rows.joined(self.from_shards(lambda shard, entries: shard.rows(entries), requests))
 
     def from_shards(self, read: Callable[[Shard, Any], T], requests: Sequence[tuple[Shard, Any]]) -> list[T]:
         """Call `read` with each shard and its argument, in parallel if any of them waits for the network."""
@@ -384,7 +382,7 @@ class Feature:
         """Do as `read_as_opened` for at least one video, and return a block whose units are the whole videos."""
         firsts = self.catalogue.bounds[numbers]
         part_counts = self.catalogue.bounds[numbers + 1] - firsts
-        positions = self.catalogue.parts[runs(firsts, part_counts)]
+        positions = self.catalogue.parts[runs(firsts, part_counts) if len(self.catalogue.parts) > len(self) else firsts]
         rows, ids = self.rows_at(positions), self._ids_of(numbers)
         bounds = bounds_of(self.entries["total_rows"][self.heads[numbers]])
         if len(rows.start) > bounds[-1]:

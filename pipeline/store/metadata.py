@@ -67,7 +67,7 @@ class Metadata:
         texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), sole[sole >= 0])]
         # The last of each is for the videos that have no such entry.
         places = np.where(sole >= 0, np.cumsum(sole >= 0) - 1, -1)
-        found = taken([*_parsed([entry[1] for entry in texts]), {}], places)
+        found: list[Columns] = taken([*_parsed([entry[1] for entry in texts]), {}], places)
         generations = np.array([*(common_generation(entry[2]) if entry[1] != "{}" else 0 for entry in texts), 0])[
             places
         ]

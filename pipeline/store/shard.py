@@ -156,7 +156,7 @@ class Shard:
         firsts, counts = entries["offset"], entries["count"].astype(np.int64)
         low, high = int(firsts.min()), int((firsts + counts).max())
         # Entries that lie close together are read at once, with what is between them.
-        if high - low > 2 * counts.sum():
+        if len(entries) == 1 or high - low > 2 * counts.sum():
             spans, wanted = (firsts, counts), None
         else:
             spans = np.array([low]), np.array([high - low])
