@@ -1,144 +1,149 @@
-"""The index against flat FAISS, with and without filters, on synthetic vectors with real text queries.
+"""Searching with and without the index, against flat FAISS on the same rows, with real text queries.
 
-python -m benchmarks.index [--vectors N] [--scratch DIR] [--rivals]
+python -m benchmarks.index [SHAPE...] [--vectors-from DIR --fps F] [--scratch DIR] [--msrvtt STORE] [--reuse-index]
 
-The store and its index are made once, and reused by later runs.
+The shapes are `charades` (1,334 real short videos), `shots` (1.4 million synthetic shots of one row) and `mixed` (two
+million synthetic rows, half in hour-long videos). DIR has real videos' `<id>.npy` from CLIP ViT-B/32.
+The stores are made once, and reused by later runs.
 """
 
 import argparse
+import functools
+import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import faiss
 import numpy as np
-import torch
 
 import framebank
-from benchmarks.vectors import grown_store, unseen_queries
-from framebank.index.ann.recipe import with_kind
-from framebank.index.scoring.windows import Windows, unit_length
-from framebank.index.search.library import Library
-from framebank.index.search.spaces import Embedded, Space
+from benchmarks.vectors import CHARADES, grown_store, unseen_queries
+from framebank.index.ann.tuning import agreement
+from framebank.index.scoring.checks import MAX_TOP
+from framebank.index.scoring.hits import Hit, Matches
+from framebank.index.scoring.vectors import unit_length
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.store import DERIVED, Store
 
-Search = Callable[[np.ndarray], list[str]]
+_GROWN = {"shots": (1_400_000, 0.0), "mixed": (2_000_000, 0.5)}
+_BATCH, _DEEP = 100, 1000
+# So many queries time what is slow, and so many a filter.
+_FEW, _FILTERED = 15, 50
 
-_TOP = 100
-# The rivals get zeros up to a width that their codes divide.
-_RIVALS_WIDTH = 520
+
+def imported_store(scratch: Path, vectors: Path, fps: float) -> Path:
+    """Return a store of the vectors in a folder. One that exists is reused."""
+    path = scratch / f"imported-{vectors.resolve().name}-{fps:g}fps"
+    framebank.import_features(vectors, path, "clip-vit-b32", fps=fps)
+    return path
 
 
-def timed(search: Search, queries: np.ndarray) -> tuple[list[list[str]], np.ndarray]:
-    """Ask one query at a time, and return each one's answer and milliseconds."""
+def timed(search: Callable[[np.ndarray], Any], queries: np.ndarray) -> tuple[list[Any], float]:
+    """Ask the last query to warm up, and then each in turn. Return their answers and the median milliseconds."""
+    search(queries[-1])
     found, seconds = [], []
     for query in queries:
         began = time.perf_counter()
-        found.append(search(query[None]))
+        found.append(search(query))
         seconds.append(time.perf_counter() - began)
-    return found, 1000 * np.array(seconds)
+    return found, 1000 * float(np.median(seconds))
 
 
-class Flat:
-    """All vectors in a flat FAISS index, with the negated penalty as one more value, and their exact scores."""
-
-    def __init__(self, space: Space, queries: np.ndarray) -> None:
-        # Working the penalties out again would take a minute. Those of the first block are, as a check.
-        penalties = space.searcher().index.contents.penalties
-        checked = Windows(next(space.feature.blocks()), "blend", space.dim, space.bank("text", "blend")).penalties()
-        np.testing.assert_allclose(penalties[: len(checked)], checked, atol=1e-6)
-        self.index, shots, videos = faiss.IndexFlatIP(space.dim + 1), [], []
-        for block in space.feature.blocks():
-            lost = penalties[len(shots) : len(shots) + len(block.ids)]
-            self.index.add(np.c_[unit_length(block.rows.features).numpy(), -lost])
-            shots += block.ids
-            videos += block.videos
-        self.shots, self.videos = np.array(shots, object), np.array(videos)
-        self.vectors = faiss.rev_swig_ptr(self.index.get_xb(), len(shots) * self.index.d).reshape(len(shots), -1)
-        self._scores = torch.from_numpy(queries) @ torch.from_numpy(self.vectors).T
-
-    def recalls(self, found: list[list[str]], kept: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """Return for each query the share of its best shots among those `kept` that was found."""
-        shots = self.shots[kept]
-        truth = (shots[scores[kept].topk(min(_TOP, len(shots))).indices.numpy()] for scores in self._scores)
-        return np.array([len(set(best) & set(hits)) / len(best) for best, hits in zip(truth, found, strict=True)])
+def flat_times(feature: Feature, queries: np.ndarray, batches: np.ndarray) -> tuple[float, float]:
+    """Return the milliseconds that `IndexFlatIP` takes for one query, and for a batch."""
+    index, first = faiss.IndexFlatIP(feature.dim), 0
+    # Growing by `add` would take three times the memory.
+    index.codes.resize(feature.row_count * index.code_size)
+    index.ntotal = feature.row_count
+    rows = faiss.rev_swig_ptr(index.get_xb(), index.ntotal * index.d).reshape(index.ntotal, -1)
+    for block in feature.blocks():
+        rows[first : (first := first + block.bounds[-1])] = unit_length(block.rows.features)
+    one = timed(lambda query: index.search(query[None], 100), queries[:_FEW])[1]
+    return one, timed(lambda batch: index.search(batch, _DEEP), batches)[1]
 
 
-def filters(flat: Flat) -> dict[str, tuple[np.ndarray, frozenset[str]]]:
-    """Return by name the positions of the shots that a filter keeps, and its ids."""
-    random, videos, chosen = np.random.default_rng(0), np.unique(flat.videos), {}
-    for share in (0.5, 0.05, 0.005, 0.001):
-        ids = random.choice(videos, max(1, round(share * len(videos))), replace=False)
-        chosen[f"{100 * share:g}% of the videos"] = np.flatnonzero(np.isin(flat.videos, ids)), frozenset(ids.tolist())
+def quality(found: list[list[Hit]], truth: list[list[Hit]], top: int) -> str:
+    """Return two cells: the recall, and the share of the hits whose score and span are not those of exact search."""
+
+    def matches(hits: list[Hit]) -> Matches:
+        named = Matches.named([hit.video for hit in hits], [hit.id if hit.is_shot else None for hit in hits])
+        return named._replace(scores=np.array([hit.score for hit in hits]))
+
+    recall, misplaced = agreement([matches(hits) for hits in found], [matches(hits[:top]) for hits in truth], top)
+    return f"{recall:.4f} | {100 * misplaced:.2f}%"
+
+
+def filters(store: Any, feature: Feature, units: int) -> Iterator[tuple[str, frozenset[str]]]:
+    """Yield the name and the ids of each filter."""
+    random = np.random.default_rng(0)
+    for share in (0.5, 0.05, 0.005):
+        ids = random.choice(feature.ids, max(1, round(share * len(feature))), replace=False)
+        yield f"{100 * share:g}% of the videos", frozenset(ids.tolist())
     # Such a filter leaves most queries nothing in the lists that are nearest to them.
-    alike = np.argsort(flat.vectors[:, :-1] @ flat.vectors[0, :-1])[-len(flat.shots) // 20 :]
-    return chosen | {"the 5% of the shots that are most like one": (alike, frozenset(flat.shots[alike]))}
+    alike = store.search(like=feature.ids[0], top=min(MAX_TOP, max(1, units // 5)), exact=True)
+    yield f"the {len(alike):,} that are most like one", frozenset(hit.id for hit in alike)
 
 
-def rival(flat: Flat, factory: str, probed: int, rescored: int) -> tuple[Search, int]:
-    """Build a hand-tuned FAISS index of centred vectors, and return its search and its bytes."""
+def measure(name: str, path: Path, reuses_index: bool) -> None:
+    """Print a store's two tables."""
+    store, feature = framebank.open(path), Store(path).feature()
+    queries = unit_length(store.embed(unseen_queries()))
+    batches = queries.reshape(-1, _BATCH, queries.shape[1])
+    for derived in () if reuses_index else ("indexes", "windows"):
+        shutil.rmtree(path / DERIVED / derived, ignore_errors=True)
+    built = framebank.build_index(path)
+    print(built, file=sys.stderr)
+    flat_ms, flat_batch_ms = flat_times(feature, queries, batches)
+    search = functools.partial(store.search, kind="text")
 
-    def widened(vectors: np.ndarray) -> np.ndarray:
-        return np.pad(vectors, ((0, 0), (0, _RIVALS_WIDTH - vectors.shape[1])))
+    def row(label: str, ms: float, against_ms: float, cells: str = "| ") -> None:
+        print(f"| {label} | {ms:.2f} | {against_ms / ms:.2f} | {cells} |", flush=True)
 
-    centre = flat.vectors[:100_000].mean(0)
-    index = faiss.index_factory(_RIVALS_WIDTH, factory, faiss.METRIC_INNER_PRODUCT)
-    index.pq.cp.max_points_per_centroid, index.nprobe = 64, probed
-    index.train(widened(flat.vectors[:50_000] - centre))
-    for first in range(0, len(flat.vectors), 100_000):
-        index.add(widened(flat.vectors[first : first + 100_000] - centre))
+    print(f"\n{name}: {len(feature):,} videos, {feature.row_count:,} rows. `{built['type']}`, ", end="")
+    print(f"{built['bytes'] >> 20} MiB, built in {built['seconds']:.0f} s ", end="")
+    print(f"({1000 * built['seconds'] / flat_ms:,.0f} flat queries)\n")
+    print("| | ms | x flat | recall | misplaced |\n|---|---|---|---|---|")
+    row("flat FAISS, one query", flat_ms, flat_ms)
+    row("one query, top 100, exact", timed(lambda query: search(query, top=100, exact=True), queries[:_FEW])[1], flat_ms)
+    found, exact_batch_ms = timed(lambda batch: search(batch, top=_DEEP, exact=True), batches)
+    truth = [hits for batch in found for hits in batch]
+    for top in (10, 100):
+        found, ms = timed(functools.partial(search, top=top), queries)
+        row(f"one query, top {top}", ms, flat_ms, quality(found, truth, top))
+    row(f"flat FAISS, {_BATCH} queries, top {_DEEP:,}", flat_batch_ms, flat_batch_ms)
+    row("the same, exact", exact_batch_ms, flat_batch_ms)
+    found, ms = timed(functools.partial(search, top=_DEEP), batches)
+    row("the same", ms, flat_batch_ms, quality([hits for batch in found for hits in batch], truth, _DEEP))
 
-    def search(query: np.ndarray) -> list[str]:
-        found = index.search(widened(query), rescored)[1][0]
-        return flat.shots[found[np.argsort(-flat.vectors[found] @ query[0])[:_TOP]]].tolist()
-
-    return search, len(faiss.serialize_index(index))
+    print("\n| top 100 among | ms | x exact | recall | misplaced |\n|---|---|---|---|---|")
+    some, units = queries[:: len(queries) // _FILTERED], sum(len(block.ids) for block in feature.blocks())
+    for label, ids in filters(store, feature, units):
+        exact_ms = timed(functools.partial(search, top=100, ids=ids, exact=True), some[:_FEW])[1]
+        found, ms = timed(functools.partial(search, top=100, ids=ids), some)
+        row(label, ms, exact_ms, quality(found, search(some, top=100, ids=ids, exact=True), 100))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vectors", type=int, default=1_400_000)
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="by default all, or none beside --vectors-from")
+    parser.add_argument("--vectors-from", type=Path, metavar="DIR")
+    parser.add_argument("--fps", type=float, default=1.0, help="of the vectors in DIR")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
-    parser.add_argument("--rivals", action="store_true", help="also build and time two hand-tuned IVF-PQ indexes")
+    parser.add_argument("--msrvtt", type=Path, metavar="STORE", help="has MSR-VTT's rows at 1 fps, to grow stores from")
+    parser.add_argument("--reuse-index", action="store_true", help="time only an update of the index, not its build")
     options = parser.parse_args()
-    store = grown_store(options.scratch, options.vectors)
-    built = framebank.build_index(store)
-    print(built, file=sys.stderr)
-    space = Library(store).feature_space(None)
-    queries = with_kind(unit_length(space.encode_texts(unseen_queries())).numpy(), "text")
-    flat = Flat(space, queries)
-
-    def within(ids: frozenset[str] | None) -> Search:
-        return lambda query: [
-            hit.id for hit in space.best_hits(Embedded(query[:, :-1], "text"), _TOP, "blend", ids, exact=False)[0]
-        ]
-
-    flat_ms = np.median(timed(lambda query: flat.index.search(query, _TOP), queries[:30])[1])
-    print(f"| {len(queries)} queries | recall@100 | ms a query | x flat | MiB |\n|---|---|---|---|---|")
-    print(f"| flat FAISS | 1 | {flat_ms:.1f} | 1 | {flat.vectors.nbytes >> 20} |")
-
-    def report(name: str, search: Search, size: int) -> float:
-        # The first round brings the index's pages and the shots' ids into memory.
-        found, all_ms = [timed(search, queries) for _ in range(2)][1]
-        recalls, ms = flat.recalls(found), float(np.median(all_ms))
-        print(f"| {name} | {recalls.mean():.4f} | {ms:.2f} | {flat_ms / ms:.1f} | {size >> 20} |", flush=True)
-        print(f"recall for MSR-VTT and for Charades: {recalls.reshape(2, -1).mean(1).round(4)}", file=sys.stderr)
-        return ms
-
-    unfiltered_ms = report("framebank, with rescoring, ids and times", within(None), built["bytes"])
-    for factory, probed, rescored in (("IVF1024,PQ65np", 128, _TOP), ("IVF1024,PQ260x4fs", 256, 2000)):
-        if options.rivals:
-            how = f", {rescored:,} rescored from memory" * (rescored > _TOP)
-            report(f"{factory}, centred, {probed} lists{how}", *rival(flat, factory, probed, rescored))
-
-    print(
-        "\n| the filter keeps | recall@100 | ms a query | x unfiltered | its first query, ms |\n|---|---|---|---|---|"
-    )
-    for name, (kept, ids) in filters(flat).items():
-        found, all_ms = timed(within(ids), queries)
-        recall, ms = flat.recalls(found, kept).mean(), np.median(all_ms)
-        print(f"| {name} | {recall:.4f} | {ms:.2f} | {ms / unfiltered_ms:.2f} | {all_ms[0]:.0f} |", flush=True)
+    stores = {name: functools.partial(grown_store, options.scratch, *size, options.msrvtt) for name, size in _GROWN.items()}
+    stores = {"charades": functools.partial(imported_store, options.scratch, CHARADES, 1.0)} | stores
+    if unknown := set(options.shapes) - set(stores):
+        parser.error(f"unknown shape {unknown.pop()!r}; choose {', '.join(stores)}")
+    if folder := options.vectors_from:
+        measure(folder.name, imported_store(options.scratch, folder, options.fps), options.reuse_index)
+    for name in options.shapes or ([] if folder else stores):
+        measure(name, stores[name](), options.reuse_index)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ def use_the_index(patch, finds_all=False):
 
     def chosen_effort(manifest, kind, work, is_loaded):
         effort = costs.scaled_effort(manifest, kind, work)
-        return effort and replace(effort, candidates=10**6, lists=10**6, margin=math.inf) if finds_all else effort
+        everything = {"candidates": 10**6, "lists": 10**6, "margin": math.inf, "unit_margin": math.inf}
+        return effort and replace(effort, **everything) if finds_all else effort
 
     patch.setattr(costs, "chosen_effort", chosen_effort)

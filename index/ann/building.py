@@ -18,7 +18,7 @@ from framebank.index.ann.files import Contents, read_index, write_folder
 from framebank.index.ann.manifest import Manifest, Unusable
 from framebank.index.ann.parts import PartRequest, read_projection
 from framebank.index.ann.recipe import Projection
-from framebank.index.ann.searcher import Index, Searcher, live_numbers
+from framebank.index.ann.searcher import Index, Searcher
 from framebank.index.ann.tuning import tuned
 from framebank.index.ann.vectors import batches, with_kind
 from framebank.index.scoring.sentences import SENTENCES
@@ -126,7 +126,7 @@ def _count(space: "Space", manifest: Manifest) -> None:
     for contents in (Contents.read(space.index_folder / name) for name in manifest.parts):
         manifest.vectors += len(contents.lists)
         if scanner:
-            numbers = live_numbers(contents.versions, space.feature)
+            numbers = space.feature.numbers_of_versions(contents.versions)
             manifest.rows += int(space.feature.row_counts[numbers[numbers >= 0]].sum())
             manifest.units += int(scanner.table.video_units[scanner.positions[numbers[numbers >= 0]]].sum())
 
@@ -162,7 +162,8 @@ def _still_indexed(space: "Space", previous: Manifest, options: IndexOptions) ->
     read_projection(folder, previous)
     for name in (previous.trained, *previous.parts):
         read_index(folder / name)
-    numbers = live_numbers(np.concatenate([Contents.read(folder / name).versions for name in previous.parts]), feature)
+    versions = [Contents.read(folder / name).versions for name in previous.parts]
+    numbers = feature.numbers_of_versions(np.concatenate(versions))
     size_bytes = previous.vectors * (previous.code_bytes + recipe.OVERHEAD_BYTES)
     outgrows = size_bytes * feature.row_count > (previous.budget or options.default_budget_bytes) * previous.rows
     return None if outgrows or (numbers >= 0).mean() < _RETRAIN_AT_LIVE_SHARE else numbers[numbers >= 0]

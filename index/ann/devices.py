@@ -19,10 +19,12 @@ SCRATCH_BYTES = 256 << 20
 # On a GPU, a list's codes are padded to whole blocks of vectors, and its codes and ids are an allocation each.
 _GPU_BLOCK, _GPU_ALLOCATION = 32, 512
 _ID_BYTES = 8
-# The fast scan otherwise gives each query one thread.
-_THREADS_SHARE_LISTS = 15
+# Two of the fast scan's implementations. The first gives each query one thread, and takes its lists in the given order.
+_A_THREAD_EACH, _THREADS_SHARE_LISTS = 11, 15
 # Up to this many queries then share one pass over a list. It is what FAISS's other ways of scanning take.
 _QUERIES_SHARE_A_LIST = 11
+# One thread scans fewer bytes sooner than several have started and merged their results.
+_BYTES_FOR_THREADS = 24 << 20
 # FAISS's GPU resources must not be used by two threads at once.
 _gpu_lock = threading.Lock()
 
@@ -78,8 +80,9 @@ class PlacedIndex:
 
     def __init__(self, index: faiss.Index, number: int = 0) -> None:
         self.index, self.on_gpu = index, None
+        self._list_bytes = index.ntotal * index.code_size / index.nlist
         if isinstance(index, faiss.IndexIVFFastScan):
-            index.implem, index.qbs2 = _THREADS_SHARE_LISTS, _QUERIES_SHARE_A_LIST
+            index.qbs2 = _QUERIES_SHARE_A_LIST
         if not (gpus := gpu_count()) or not isinstance(index, faiss.IndexIVFScalarQuantizer):
             return
         cpu_bytes, gpu_bytes = cpu_and_gpu_bytes(index)
@@ -91,6 +94,10 @@ class PlacedIndex:
             except (RuntimeError, MemoryError) as error:
                 warn_of_gpu(error, "a part of the index stays")
 
+    def takes_threads(self, queries: int, lists: int) -> bool:
+        """Tell whether a search of so many lists for each query is worth several threads."""
+        return queries > 1 or lists * self._list_bytes > _BYTES_FOR_THREADS
+
     def search(self, visit: Visit, count: int, selector: faiss.IDSelector | None = None) -> Found:
         """Return each query's best `count` vectors in its lists. Only the CPU can apply a selector."""
         if self.on_gpu is not None and selector is None:
@@ -101,6 +108,8 @@ class PlacedIndex:
             except (RuntimeError, MemoryError) as error:
                 self.on_gpu = None
                 warn_of_gpu(error, "a part of the index is now searched")
+        if isinstance(self.index, faiss.IndexIVFFastScan):
+            self.index.implem = _THREADS_SHARE_LISTS if self.takes_threads(*visit.lists.shape) else _A_THREAD_EACH
         return _search(self.index, visit, count, selector)
 
 

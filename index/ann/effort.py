@@ -5,21 +5,24 @@ from dataclasses import dataclass, replace
 
 # To reach n times as deep into the ranking, n to this power times the lists are visited.
 _LISTS_BY_DEPTH = 0.35
-# Fewer hits save less than in proportion, since the codes' errors stay as large. These are powers too.
-_FEWER_LISTS, _FEWER_CANDIDATES = 0.1, 0.6
+# Fewer hits save candidates less than in proportion, and no lists. They need wider margins, since the best vectors are
+# the ones that the codes fit worst. These are powers too.
+_FEWER_CANDIDATES, _WIDER_MARGINS = 0.5, -0.1
 
 
 @dataclass(frozen=True)
 class Effort:
     """What a search spends for `top` hits: the lists that it visits, and the candidates that it asks each part for.
 
-    A candidate is rescored if its approximate score is within `margin` both of its unit's best and of the last hit's.
+    A candidate is rescored if its approximate score is within `margin` of the last hit's, and within `unit_margin` of
+    the best of its own unit.
     """
 
     top: int
     lists: int
     candidates: int
     margin: float
+    unit_margin: float
     rows: float = 0.0
     """The mean number of rows that are rescored. This and the next two are measured."""
     recall: float = 0.0
@@ -28,11 +31,17 @@ class Effort:
 
     def scaled(self, top: int, share: float = 1.0) -> "Effort":
         """Return the effort for another number of hits, among the `share` of the rows that a filter keeps."""
-        depth = top / self.top / share
-        growth = share * (depth if depth > 1 else depth**_FEWER_CANDIDATES)
-        lists = math.ceil(self.lists * depth ** (_LISTS_BY_DEPTH if depth > 1 else _FEWER_LISTS))
-        rows = self.rows * max(top / self.top, (top / self.top) ** _FEWER_CANDIDATES)
-        return replace(self, top=top, lists=lists, candidates=math.ceil(self.candidates * growth), rows=rows)
+        depth, more_hits = top / self.top / share, top / self.top
+        widening = min(depth, 1) ** _WIDER_MARGINS
+        return replace(
+            self,
+            top=top,
+            lists=math.ceil(self.lists * max(depth, 1) ** _LISTS_BY_DEPTH),
+            candidates=math.ceil(self.candidates * share * max(depth, depth**_FEWER_CANDIDATES)),
+            margin=self.margin * widening,
+            unit_margin=self.unit_margin * widening,
+            rows=self.rows * max(more_hits, more_hits**_FEWER_CANDIDATES),
+        )
 
     def deeper(self, factor: float) -> "Effort":
         """Return the effort for the same hits, where they take `factor` times the candidates."""

@@ -1,6 +1,7 @@
 """Getting candidates from one part of an index: which lists to visit, with or without a filter."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import faiss
@@ -37,6 +38,28 @@ class Candidates(NamedTuple):
         return first_windows(table, self.places, self.lasts) if per_row else self.lasts
 
 
+class Ranked(NamedTuple):
+    """One query's candidates from all parts, and how they stand."""
+
+    candidates: Candidates
+    below_unit: np.ndarray
+    """How far each scores below the best of its unit."""
+    units: int
+    cutoff: float
+    """The score of the last unit that would be a hit, or -inf if there are too few."""
+
+
+def ranked(table: WindowTable, by_part: Sequence[Candidates], top: int) -> Ranked:
+    """Join and compare one query's candidates for `top` hits."""
+    candidates = Candidates(*map(np.concatenate, zip(*by_part, strict=True))) if len(by_part) > 1 else by_part[0]
+    # A unit is in one part, and there its vectors' ids follow one another.
+    units = table.unit_of_window[candidates.lasts]
+    is_first = np.append(True, units[1:] != units[:-1])[: len(units)]
+    best = np.maximum.reduceat(candidates.scores, np.flatnonzero(is_first))
+    cutoff = float(np.partition(best, -top)[-top]) if len(best) >= top else -math.inf
+    return Ranked(candidates, best[np.cumsum(is_first) - 1] - candidates.scores, len(best), cutoff)
+
+
 class Probe:
     """The vectors of one part that a search may find.
 
@@ -63,13 +86,13 @@ class Probe:
         self._sizes = np.bincount(part.contents.lists[is_kept], minlength=len(part.sizes))
         self.vectors = self._searched = int(self._sizes.sum())
 
-    def promises(self, list_scores: np.ndarray) -> np.ndarray:
+    def _promises(self, list_scores: np.ndarray) -> np.ndarray:
         """Return what the lists are ranked by, given their centroids' scores."""
         return list_scores + np.where(self._sizes, _OPTIMISM * self.part.spreads, -np.inf)
 
-    def units(self, candidates: Candidates) -> np.ndarray:
-        """Return the unit of each of some candidates."""
-        return self._table.unit_of_window[candidates.lasts]
+    def list_ranks(self, list_scores: np.ndarray, candidates: Candidates) -> np.ndarray:
+        """Return for each of a query's candidates how many lists it visits before that one's."""
+        return np.argsort(np.argsort(-self._promises(list_scores)))[self.part.contents.lists[candidates.ids]]
 
     def candidates(
         self, queries: np.ndarray, list_scores: np.ndarray, lists: int, count: int
@@ -92,7 +115,7 @@ class Probe:
     def _search(
         self, queries: np.ndarray, list_scores: np.ndarray, count: int, share: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        promises, placed = self.promises(list_scores), self.part.placed
+        promises, placed = self._promises(list_scores), self.part.placed
         if self._selector is None:
             visited = math.ceil(share * list_scores.shape[1])
             lists = np.argpartition(promises, -visited)[:, -visited:]

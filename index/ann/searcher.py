@@ -4,6 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from framebank.index.ann.effort import Effort
 from framebank.index.ann.manifest import Manifest
 from framebank.index.ann.parts import Part, read_projection
-from framebank.index.ann.probing import Candidates, Probe
+from framebank.index.ann.probing import Candidates, Probe, ranked
 from framebank.index.ann.vectors import with_kind
 from framebank.index.scoring.exact import Scanner, Scanners
 from framebank.index.scoring.hits import Matches
@@ -21,7 +22,6 @@ from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.threads import one_torch_thread
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.windows import WindowTable
-from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
 
@@ -31,12 +31,6 @@ _CANDIDATES_AT_ONCE = 1 << 22
 # another attempt with more of them. After the last one the query is searched exactly.
 _NEEDED_MARGIN = 0.6
 _ATTEMPTS, _DEEPER = 3, 4
-
-
-def live_numbers(versions: np.ndarray, feature: Feature) -> np.ndarray:
-    """Return for each indexed video its number in the feature, or -1 if it has been removed or replaced."""
-    order = np.argsort(feature.versions)
-    return np.append(order, -1)[positions_in(feature.versions[order], versions)]
 
 
 class Index:
@@ -78,7 +72,7 @@ class BaseSearcher(ABC):
 
     def __init__(self, manifest: Manifest, feature: Feature, versions: np.ndarray) -> None:
         self.manifest, self.feature = manifest, feature
-        self.numbers = live_numbers(versions, feature)
+        self.numbers = feature.numbers_of_versions(versions)
         is_indexed = np.zeros(len(feature) + 1, bool)
         is_indexed[self.numbers] = True
         self.indexed, self.unindexed = np.flatnonzero(is_indexed[:-1]), np.flatnonzero(~is_indexed[:-1])
@@ -135,13 +129,17 @@ class Searcher(BaseSearcher):
             return [Matches.joined([])] * len(queries)
         found: dict[int, Matches] = {}
         if effort:
-            # The idle threads of FAISS and torch would halve each other's speed.
-            with one_torch_thread():
+            # The idle threads of FAISS and torch would halve each other's speed, so only one of them has any.
+            with one_torch_thread() if self._takes_threads(len(queries), effort) else nullcontext():
                 proposals = self.proposals(scanner, queries, rule, effort, selection)
                 found = {n: scanner.best_in(queries[n], rule, top, windows) for n, windows in proposals.items()}
         if others := [number for number in range(len(queries)) if number not in found]:
             found.update(zip(others, scanner.best(queries[others], rule, top, selection, self.indexed), strict=True))
         return [found[number] for number in range(len(queries))]
+
+    def _takes_threads(self, queries: int, effort: Effort) -> bool:
+        """Tell whether FAISS will search on several threads."""
+        return any(part.placed.takes_threads(queries, effort.lists) for part in self.index.parts)
 
     def scanner(self, dim: int, rule: Rule, selection: Selection | None = None) -> Scanner | None:
         """Return a scanner that has the selected ones of the indexed videos, or None if there are none."""
@@ -171,12 +169,12 @@ class Searcher(BaseSearcher):
         self, table: WindowTable, probes: list[Probe], found: Sequence[tuple[Candidates, float]], effort: Effort
     ) -> np.ndarray | None:
         """Return the windows of the candidates that are within the margin, or None if too many may be lacking."""
-        candidates, shortfalls, cutoff = ranked(table, [own for own, _ in found], effort.top)
+        candidates, below_unit, _, cutoff = ranked(table, [own for own, _ in found], effort.top)
         is_all = sum(probe.vectors for probe in probes) == len(candidates.ids)
         needed = cutoff - _NEEDED_MARGIN * effort.margin
         if not is_all and (cutoff == -math.inf or max(ceiling for _, ceiling in found) > needed):
             return None
-        kept = candidates.take(shortfalls <= effort.margin)
+        kept = candidates.take((candidates.scores >= cutoff - effort.margin) & (below_unit <= effort.unit_margin))
         windows = np.sort(np.concatenate([kept.firsts(table, self.manifest.per_row), kept.lasts]))
         return windows[np.append(True, windows[1:] != windows[:-1])]
 
@@ -199,17 +197,3 @@ class Searcher(BaseSearcher):
             self._probes = {old: kept for old, kept in self._probes.items() if old == (scanner, None)}
             self._probes[key] = [probe for probe in probes if probe.vectors]
         return self._probes[key]
-
-
-def ranked(table: WindowTable, by_part: Sequence[Candidates], top: int) -> tuple[Candidates, np.ndarray, float]:
-    """Join one query's candidates from all parts. Return them, their shortfalls and the `top`th best unit's score.
-
-    A candidate's shortfall is how far it scores below that unit, or below the best of its own unit if that is more.
-    With fewer units than `top`, the score is -inf.
-    """
-    candidates = Candidates(*map(np.concatenate, zip(*by_part, strict=True))) if len(by_part) > 1 else by_part[0]
-    # A unit is in one part, and there its vectors' ids follow one another.
-    bounds = np.flatnonzero(np.diff(table.unit_of_window[candidates.lasts], prepend=-1, append=-1))
-    best = np.maximum.reduceat(candidates.scores, bounds[:-1])
-    cutoff = float(np.partition(best, -top)[-top]) if len(best) >= top else -math.inf
-    return candidates, np.repeat(np.maximum(best, cutoff), np.diff(bounds)) - candidates.scores, cutoff

@@ -7,56 +7,88 @@ best window lies, and how far short that window's approximate score falls.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from framebank.index.ann.effort import Effort
-from framebank.index.ann.probing import Candidates, Probe
-from framebank.index.ann.searcher import Searcher, ranked
-from framebank.index.ann.vectors import first_windows, last_windows
-from framebank.index.scoring.exact import Scanner, _best_of
+from framebank.index.ann.probing import Ranked, ranked
+from framebank.index.ann.searcher import Searcher
+from framebank.index.scoring.exact import Scanner
 from framebank.index.scoring.hits import Matches
-from framebank.index.scoring.rule import Rule, Scope
-from framebank.index.scoring.vectors import unit_length
+from framebank.index.scoring.rule import Rule
 
 TUNED_TOP = 100
-# The shares of the true hits that may be lost to the margin and to the lists. Together they are well below the 0.01
-# that is aimed at, since real queries differ from any sample.
-_LOST_TO_MARGIN, _LOST_TO_LISTS = 0.002, 0.002
-# A unit of several windows may still be served if it loses its best, with the wrong score and span, so it counts more.
+# The shares of the true hits that may be lost, by cause. Together they are well below the 0.01 that is aimed at, since
+# real queries differ from any sample. A loss to the unit's margin is always served, with the wrong score and span.
+_LOST_TO_MARGIN, _LOST_TO_UNIT_MARGIN, _LOST_TO_LISTS = 0.002, 0.0003, 0.002
+# A unit of several windows may also be served when the list of its best is not visited, so that loss counts more.
 _WEIGHT_OF_LONG_UNITS = 2
 # This share of the queries gets all candidates that are within the margin at the first attempt.
 _SETTLED_AT_ONCE = 0.9
 _DEEP_PER_HIT, _DEEPEST_PER_HIT = 64, 1024
+# The deep search has twice as many units as hits, unless that takes too many candidates.
+_DEEP_UNITS = 2
 _QUERIES_AT_ONCE = 16
+_LEAST_RECALL, _MOST_WIDENINGS = 0.99, 4
 _SAME_SCORE = 1e-6
+
+
+class _Needs(NamedTuple):
+    """A row for each candidate that would propose a true hit's best window, with what it takes to be rescored."""
+
+    hits: np.ndarray
+    """The number of that hit among those of all queries."""
+    below_cutoff: np.ndarray
+    below_unit: np.ndarray
+    list_ranks: np.ndarray
 
 
 def tuned(searcher: Searcher, queries: np.ndarray, rule: Rule, units: int) -> Effort:
     """Find the least effort that reaches the target recall in an index of so many units, and measure it."""
     scanner, top = searcher.scanner(queries.shape[1], rule), min(TUNED_TOP, max(1, units // 4))
     assert scanner
-    table, probes = rule.windows(scanner.table), searcher.probes(scanner, rule)
-    truth = best_windows(scanner, queries, rule, top, searcher.indexed)
-    needs, depths = [], []
-    for (_, windows), (by_part, list_ranks) in zip(truth, _deep(searcher, probes, queries, rule, top), strict=True):
-        candidates, shortfalls, cutoff = ranked(table, by_part, top)
-        proposed = np.array([candidates.firsts(table, searcher.manifest.per_row), candidates.lasts])
-        for window in windows[:top].tolist():
-            own = np.flatnonzero((proposed == window).any(0))
-            needs.append((table.unit_windows[table.unit_of_window[window]], shortfalls[own], list_ranks[own]))
-        depths.append(cutoff - candidates.scores)
+    truth, windows = zip(*scanner.best_windows(queries, rule, top, searcher.indexed), strict=True)
+    effort = _read_off(searcher, scanner, queries, rule, np.array([own[:top] for own in windows]))
+    # Very short codes can put a hit beyond the deep search, which then cannot tell what it needs.
+    for _ in range(_MOST_WIDENINGS):
+        if (measured := _measured(searcher, scanner, queries, rule, effort, truth)).recall >= _LEAST_RECALL:
+            break
+        effort = replace(effort.deeper(4), margin=1.5 * effort.margin, unit_margin=1.5 * effort.unit_margin)
+    return measured
 
-    weights = np.array([_WEIGHT_OF_LONG_UNITS if count > 1 else 1 for count, _, _ in needs])
-    margin = _least([shortfalls.min(initial=np.inf) for _, shortfalls, _ in needs], weights, _LOST_TO_MARGIN)
-    ranks = [ranks[shortfalls <= margin].min(initial=np.inf) for _, shortfalls, ranks in needs]
+
+def _read_off(
+    searcher: Searcher, scanner: Scanner, queries: np.ndarray, rule: Rule, best_windows: np.ndarray
+) -> Effort:
+    """Return the effort at which the index proposes nearly all of these windows, which are queries x hits."""
+    table, top, all_needs, depths = rule.windows(scanner.table), best_windows.shape[1], [], []
+    for number, (found, list_ranks) in enumerate(_deep(searcher, scanner, queries, rule, top)):
+        firsts, wanted = found.candidates.firsts(table, searcher.manifest.per_row), best_windows[number, :, None]
+        hits, own = np.nonzero((firsts == wanted) | (found.candidates.lasts == wanted))
+        depths.append(found.cutoff - found.candidates.scores)
+        all_needs.append((number * top + hits, depths[-1][own], found.below_unit[own], list_ranks[own]))
+    needs, even = _Needs(*map(np.concatenate, zip(*all_needs, strict=True))), np.ones(best_windows.size)
+    is_long = table.unit_windows[table.unit_of_window[best_windows.ravel()]] > 1
+
+    margin = _least(needs.hits, needs.below_cutoff, even, _LOST_TO_MARGIN)
+    unit_margin = _least(needs.hits, needs.below_unit, even, _LOST_TO_UNIT_MARGIN)
+    kept = (needs.below_cutoff <= margin) & (needs.below_unit <= unit_margin)
+    weights = np.where(is_long, _WEIGHT_OF_LONG_UNITS, 1)
+    lists = 1 + int(_least(needs.hits[kept], needs.list_ranks[kept], weights, _LOST_TO_LISTS))
     count = np.quantile([np.count_nonzero(depth <= margin) for depth in depths], _SETTLED_AT_ONCE)
-    effort = Effort(top, 1 + int(_least(ranks, weights, _LOST_TO_LISTS)), max(2 * top, math.ceil(count)), margin)
+    return Effort(top, lists, max(2 * top, math.ceil(count)), margin, unit_margin)
 
+
+def _measured(
+    searcher: Searcher, scanner: Scanner, queries: np.ndarray, rule: Rule, effort: Effort, truth: Sequence[Matches]
+) -> Effort:
+    """Search with an effort, and return it with what that took and found."""
+    top, table = effort.top, rule.windows(scanner.table)
     proposals = searcher.proposals(scanner, queries, rule, effort)
     found = {n: scanner.best_in(queries[n], rule, top, windows) for n, windows in proposals.items()}
     rows = [table.window_rows[proposals[n]].sum() if n in found else searcher.indexed_rows for n in range(len(truth))]
-    recall, misplaced = agreement([found.get(n, own) for n, (own, _) in enumerate(truth)], [t for t, _ in truth], top)
+    recall, misplaced = agreement([found.get(n, own) for n, own in enumerate(truth)], truth, top)
     return replace(effort, rows=round(np.mean(rows)), recall=round(recall, 4), misplaced=round(misplaced, 4))
 
 
@@ -77,59 +109,32 @@ def agreement(found: Sequence[Matches], truth: Sequence[Matches], top: int) -> t
 
 
 def _deep(
-    searcher: Searcher, probes: list[Probe], queries: np.ndarray, rule: Rule, top: int
-) -> Iterator[tuple[list[Candidates], np.ndarray]]:
-    """Yield each query's many candidates from all lists of each part, and the rank of each one's list."""
-    count, lists = _DEEP_PER_HIT * top, searcher.manifest.lists
+    searcher: Searcher, scanner: Scanner, queries: np.ndarray, rule: Rule, top: int
+) -> Iterator[tuple[Ranked, np.ndarray]]:
+    """Yield each query's many candidates from all lists of all parts, and the rank of each one's list."""
+    table, probes, count = rule.windows(scanner.table), searcher.probes(scanner, rule), _DEEP_PER_HIT * top
     for group in np.split(queries, range(_QUERIES_AT_ONCE, len(queries), _QUERIES_AT_ONCE)):
         projected, list_scores = searcher.index.projected(group, rule)
         while True:
-            by_part = [[own for own, _ in probe.candidates(projected, list_scores, lists, count)] for probe in probes]
-            by_query = [list(found) for found in zip(*by_part, strict=True)]
-            fewest = min(
-                sum(len(np.unique(p.units(own))) for p, own in zip(probes, found, strict=True)) for found in by_query
-            )
-            if fewest >= 2 * top or count >= _DEEPEST_PER_HIT * top:
+            by_part = [probe.candidates(projected, list_scores, searcher.manifest.lists, count) for probe in probes]
+            by_query = [[own for own, _ in found] for found in zip(*by_part, strict=True)]
+            rankings = [ranked(table, found, top) for found in by_query]
+            units = np.median([ranking.units for ranking in rankings])
+            if units >= _DEEP_UNITS * top or count >= _DEEPEST_PER_HIT * top:
                 break
             count *= 4
-        for scores, found in zip(list_scores, by_query, strict=True):
-            ranks = (np.argsort(np.argsort(-probe.promises(scores))) for probe in probes)
-            of_parts = zip(ranks, probes, found, strict=True)
-            yield (
-                found,
-                np.concatenate([rank[probe.part.contents.lists[own.ids]] for rank, probe, own in of_parts]).astype(
-                    float
-                ),
-            )
+        for scores, found, ranking in zip(list_scores, by_query, rankings, strict=True):
+            ranks = [probe.list_ranks(scores, own) for probe, own in zip(probes, found, strict=True)]
+            yield ranking, np.concatenate(ranks)
 
 
-def _least(needs: Sequence[float], weights: np.ndarray, lost_share: float) -> float:
-    """Return the least value that meets all needs but this share of them. An infinite need is lost in any case."""
-    values = np.array(needs, float)
-    order = np.argsort(-values)
-    order = order[np.isfinite(values[order])]
-    is_met = np.cumsum(weights[order]) > lost_share * len(values)
-    return float(values[order[is_met.argmax()]]) if len(order) else 0.0
+def _least(hits: np.ndarray, needs: np.ndarray, weights: np.ndarray, lost_share: float) -> float:
+    """Return the least value that meets some need of all but this share of the hits, which have these weights.
 
-
-def best_windows(
-    scanner: Scanner, queries: np.ndarray, rule: Rule, top: int, videos: np.ndarray
-) -> list[tuple[Matches, np.ndarray]]:
-    """Return each query's exact matches in these videos, and the best window of each."""
-    table, queries = rule.windows(scanner.table), unit_length(queries)
-    found = _best_of(scanner._scopes(rule, scanner.units(None, videos), size=len(queries)), queries, rule, top)
-    results = []
-    for number, matches in enumerate(scanner._matches(found, len(queries))):
-        rows = np.sort(found.rows[found.queries == number])
-        lasts = last_windows(table, rows)
-        windows = np.union1d(first_windows(table, rows, lasts), lasts)
-        bounds = np.flatnonzero(np.diff(table.unit_of_window[windows], prepend=-1, append=-1))
-        scope = Scope(table, windows, bounds, scanner._rows)
-        groups = np.arange(len(rows))
-        results.append(
-            (
-                matches,
-                windows[scope.groups.best_rows(scope.scores(queries[[number]], rule).of_windows, groups, 0 * groups)],
-            )
-        )
-    return results
+    Hits that have no need that can be met do not count, since they are lost in any case.
+    """
+    of_hits = np.full(len(weights), np.inf)
+    np.minimum.at(of_hits, hits, np.maximum(needs, 0))
+    order = np.argsort(-of_hits)[np.count_nonzero(np.isinf(of_hits)) :]
+    is_met = np.cumsum(weights[order]) > lost_share * len(weights)
+    return float(of_hits[order[is_met.argmax()]]) if len(order) else 0.0

@@ -26,11 +26,12 @@ _KEPT_WINDOWS = 8_000_000
 
 
 class _Found(NamedTuple):
-    """Pairs of a query and a unit, with the unit's score and its best row."""
+    """Pairs of a query and a unit, with the unit's score, its best window and that window's best row."""
 
     queries: np.ndarray
     scores: np.ndarray
     units: np.ndarray
+    windows: np.ndarray
     rows: np.ndarray
 
     @classmethod
@@ -39,7 +40,7 @@ class _Found(NamedTuple):
 
     @classmethod
     def joined(cls, parts: "Sequence[_Found]") -> "_Found":
-        nothing = cls(*(np.zeros(0, dtype) for dtype in (int, np.float32, int, int)))
+        nothing = cls(*(np.zeros(0, dtype) for dtype in (int, np.float32, int, int, int)))
         return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
     def take(self, which: np.ndarray) -> "_Found":
@@ -111,6 +112,15 @@ class Scanner:
                 own = self._kept_scopes[key] = list(own)
             found += self._matches(_best_of(own, group, rule, top), len(group))
         return found
+
+    def best_windows(
+        self, queries: np.ndarray, rule: Rule, top: int, videos: np.ndarray
+    ) -> list[tuple[Matches, np.ndarray]]:
+        """Return what `best` does for a few hundred queries, each with the best windows of its matches."""
+        own = self._scopes(rule, self.units(None, videos), size=len(queries))
+        found = _best_of(own, unit_length(queries), rule, top)
+        windows = (found.windows[found.queries == number] for number in range(len(queries)))
+        return list(zip(self._matches(found, len(queries)), windows, strict=True))
 
     def best_in(self, query: np.ndarray, rule: Rule, top: int, windows: np.ndarray) -> Matches:
         """Return one query's `top` best units, going by only these ascending windows of `rule.windows(table)`."""

@@ -87,11 +87,11 @@ class Scope:
             of_windows = of_windows - self._penalties
         return Scores(self, of_windows, self.groups.maxima(of_windows), of_rows)
 
-    def best_places(self, scores: "Scores", groups: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return, for each pair of a group and a query, the unit of the best window and that window's best row."""
+    def best_places(self, scores: "Scores", groups: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return, for each pair of a group and a query, the best window's unit, that window and its best row."""
         best = self.groups.best_rows(scores.of_windows, groups, queries)
         rows = self._rows[self._runs.best_rows(scores.of_rows, best, queries)]
-        return self.table.unit_of_window[self.windows[best]], rows
+        return self.table.unit_of_window[self.windows[best]], self.windows[best], rows
 
 
 class Scores(NamedTuple):

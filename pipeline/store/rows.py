@@ -16,6 +16,7 @@ from framebank.pipeline.store.mapping import Stamp, may_be_mapped, stamp_of
 from framebank.pipeline.store.shard import DamagedShard, Shard
 
 _PIECE_BYTES = 8 << 20
+_CHECKED_BYTES = 256 << 10
 # A disk can spoil a file without changing its stamp, so rows that were found sound are checked again after this time.
 _TRUSTED_SECONDS = 60
 # Rows that cannot be mapped stay in memory up to this size, if they will be read again.
@@ -42,6 +43,12 @@ class Piece(NamedTuple):
         first, count = int(self.numbers[0]), len(self.numbers)
         is_one_run = self.numbers[-1] - first == count - 1 and (np.diff(self.numbers) == 1).all()
         return self.matrix[first : first + count] if is_one_run else self.matrix.take(self.numbers, 0)
+
+    def checks(self) -> np.ndarray:
+        """Return the `row_checks`. Scattered rows are copied for that, so few at a time that they stay in the cache."""
+        size = max(1, _CHECKED_BYTES // (2 * self.matrix.shape[1]))
+        groups = (self.numbers[first : first + size] for first in range(0, len(self.numbers), size))
+        return np.concatenate([row_checks(self.matrix.take(numbers, 0)) for numbers in groups])
 
 
 class RowReader:
@@ -145,7 +152,7 @@ class RowSet:
             return known[1]
         for _ in range(2):
             piece = Piece(mapping[1], numbers) if mapping else _read(shard, numbers)
-            is_wrong = row_checks(piece.rows()) != self._checks[place]
+            is_wrong = piece.checks() != self._checks[place]
             if not is_wrong.any():
                 if mapping or self._keeps:
                     self._sound[place] = stamp, piece
