@@ -36,7 +36,7 @@ _FEW, _FILTERED = 15, 50
 
 
 def imported_store(scratch: Path, vectors: Path, fps: float) -> Path:
-    """Return a store of the vectors in a folder. One that exists is reused."""
+    """Return a store of the vectors in a folder. Those that it has are not imported again."""
     path = scratch / f"imported-{vectors.resolve().name}-{fps:g}fps"
     framebank.import_features(vectors, path, "clip-vit-b32", fps=fps)
     return path
@@ -108,7 +108,9 @@ def measure(name: str, path: Path, reuses_index: bool) -> None:
     print(f"({1000 * built['seconds'] / flat_ms:,.0f} flat queries)\n")
     print("| | ms | x flat | recall | misplaced |\n|---|---|---|---|---|")
     row("flat FAISS, one query", flat_ms, flat_ms)
-    row("one query, top 100, exact", timed(lambda query: search(query, top=100, exact=True), queries[:_FEW])[1], flat_ms)
+    row(
+        "one query, top 100, exact", timed(lambda query: search(query, top=100, exact=True), queries[:_FEW])[1], flat_ms
+    )
     found, exact_batch_ms = timed(lambda batch: search(batch, top=_DEEP, exact=True), batches)
     truth = [hits for batch in found for hits in batch]
     for top in (10, 100):
@@ -136,7 +138,9 @@ def main() -> None:
     parser.add_argument("--msrvtt", type=Path, metavar="STORE", help="has MSR-VTT's rows at 1 fps, to grow stores from")
     parser.add_argument("--reuse-index", action="store_true", help="time only an update of the index, not its build")
     options = parser.parse_args()
-    stores = {name: functools.partial(grown_store, options.scratch, *size, options.msrvtt) for name, size in _GROWN.items()}
+    stores = {
+        name: functools.partial(grown_store, options.scratch, *size, options.msrvtt) for name, size in _GROWN.items()
+    }
     stores = {"charades": functools.partial(imported_store, options.scratch, CHARADES, 1.0)} | stores
     if unknown := set(options.shapes) - set(stores):
         parser.error(f"unknown shape {unknown.pop()!r}; choose {', '.join(stores)}")

@@ -1,6 +1,6 @@
 """How an index's build and search grow from a tenth of the vectors to all, in processor time on one thread.
 
-python -m benchmarks.scale [--vectors N] [--dim D] [--scratch DIR]
+python -m benchmarks.scale [--vectors N] [--dim D] [--scratch DIR] [--msrvtt STORE]
 
 The rows are those of benchmarks/vectors.py. With `--dim`, they and the texts keep only their main directions.
 """
@@ -17,17 +17,16 @@ import numpy as np
 import torch
 
 from benchmarks.processes import in_new_process
-from benchmarks.vectors import real_frames, real_queries, write_grown
-from framebank.index.ann.building import IndexOptions, PartRequest, build, build_part
-from framebank.index.ann.probes import probe_texts
+from benchmarks.vectors import real_queries, real_seeds, write_grown
+from framebank.index.ann.building import IndexOptions, build
+from framebank.index.ann.parts import PartRequest, build_part
 from framebank.index.scoring.sentences import SENTENCES
-from framebank.index.scoring.windows import unit_length
-from framebank.index.search.spaces import Space
+from framebank.index.scoring.vectors import unit_length
+from framebank.index.search.spaces import Host, Space
 from framebank.pipeline.encoders import Encoder
 from framebank.pipeline.store.store import DERIVED, Store
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-_PROBES = 600
 _QUERIES = 20
 
 
@@ -38,7 +37,7 @@ class _KnownTexts(Space):
 
     def __init__(self, store: Path, embeddings: dict[str, np.ndarray]) -> None:
         opened = Store(store)
-        super().__init__("grown", opened.feature(), opened.path / DERIVED / "index")
+        super().__init__("grown", opened.feature(), opened.path / DERIVED / "index", Host(is_long_lived=True))
         self._embeddings = embeddings
 
     def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
@@ -60,13 +59,14 @@ def _built(store: Path, embeddings: dict[str, np.ndarray]) -> dict[str, object]:
 
     def run_parts(requests: Sequence[PartRequest]) -> list[str]:
         clock.append(time.process_time())
-        names = [build_part(request, space.feature) for request in requests]
+        names = [build_part(request, space.feature, space.scanners) for request in requests]
         clock.append(time.process_time())
         figures["peak memory before tuning, MiB"] = _mib("VmHWM")
         return names
 
     report = build(space, IndexOptions(None, None, None, sys.maxsize, None, True, None), run_parts)
     clock.append(time.process_time())
+    effort = report["efforts"]["text"]
     return {
         "type": f"`{report['type']}`",
         "parts": report["parts"],
@@ -75,7 +75,9 @@ def _built(store: Path, embeddings: dict[str, np.ndarray]) -> dict[str, object]:
         "of which training, parts, tuning": ", ".join(f"{seconds:.0f}" for seconds in np.diff(clock)),
         **figures,
         "peak memory, with mapped pages, MiB": _mib("VmHWM"),
-        "for texts: lists, candidates, recall@100": ", ".join(map(str, report["efforts"]["text"].values())),
+        "for texts: lists, candidates, recall@100": ", ".join(
+            str(effort[key]) for key in ("lists", "candidates", "recall")
+        ),
     }
 
 
@@ -85,15 +87,15 @@ def _searched(store: Path, embeddings: dict[str, np.ndarray], queries: list[str]
     assert space.searcher()
     clock = [time.process_time()]
     opened_mib = _mib("RssAnon") - own_mib
-    # The first round reads the ids of the shards that hold hits.
+    # The first round opens the window table, and maps the shards.
     for query in queries * 2:
-        space.best_hits(space.encode([query]), 100, "blend", None, False)
+        space.best(space.encode([query]), 100, "blend", None, False)[0].hits(100)
         clock.append(time.process_time())
     return {
         "opening it, s": round(clock[0] - began, 2),
         "memory once open, without mapped pages, MiB": opened_mib,
         "the same after the queries": _mib("RssAnon") - own_mib,
-        "a query, ms": round(1000 * float(np.median(np.diff(clock)[len(queries) :]))),
+        "a query, ms": round(1000 * float(np.median(np.diff(clock)[len(queries) :])), 1),
     }
 
 
@@ -102,20 +104,21 @@ def main() -> None:
     parser.add_argument("--vectors", type=int, default=10_000_000)
     parser.add_argument("--dim", type=int, default=512)
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
+    parser.add_argument("--msrvtt", type=Path, metavar="STORE", help="has MSR-VTT's rows at 1 fps, to grow stores from")
     options = parser.parse_args()
-    frames, spec = real_frames(options.scratch)
+    _, frames, spec = seeds = real_seeds(options.scratch, options.msrvtt)
     queries = real_queries()[:_QUERIES]
-    texts = [*queries, *probe_texts(_PROBES), *SENTENCES]
-    embeddings = unit_length(Encoder(spec.model, spec.weights, spec.model).encode_texts(texts))
+    texts = [*queries, *SENTENCES]
+    embeddings = torch.from_numpy(unit_length(Encoder(spec.model, spec.weights, spec.model).encode_texts(texts)))
     moments = sum(vectors.T @ vectors / len(vectors) for vectors in (frames, embeddings))
     directions = torch.linalg.eigh(moments)[1][:, -options.dim :]
-    frames = unit_length((frames @ directions).numpy())
+    seeds = seeds._replace(frames=torch.nn.functional.normalize(frames @ directions))
     known = dict(zip(texts, (embeddings @ directions).numpy(), strict=True))
 
     for count in (options.vectors // 10, options.vectors):
         store = options.scratch / f"scale-{count}"
         try:
-            write_grown(store, frames, spec, count)
+            write_grown(store, seeds, count)
             print(f"\n| {count:,} vectors of {options.dim} values | |\n|---|---|", flush=True)
             for measure, *arguments in ((_built,), (_searched, queries)):
                 for name, value in in_new_process(_ONE_THREAD, measure, store, known, *arguments).items():
