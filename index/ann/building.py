@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,12 +21,12 @@ from framebank.index.ann.recipe import Projection
 from framebank.index.ann.searcher import Index, Searcher
 from framebank.index.ann.tuning import tuned
 from framebank.index.ann.vectors import batches, with_kind
+from framebank.index.scoring.exact import Scanner, Scanners
+from framebank.index.scoring.rule import Rule
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.vectors import unit_length
-from framebank.pipeline.store.paths import require_writable
-
-if TYPE_CHECKING:
-    from framebank.index.search.spaces import Space
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.paths import StorePath, require_writable
 
 log = logging.getLogger("framebank")
 
@@ -46,6 +46,30 @@ _RETRAIN_AT_LIVE_SHARE = 0.6
 _RETUNE_AT_GROWTH = 1.25
 
 PartRunner = Callable[[Sequence[PartRequest]], Iterable[str]]
+T = TypeVar("T")
+
+
+class Indexable(Protocol):
+    """What a build needs of a searchable space."""
+
+    name: str
+    feature: Feature
+    index_folder: StorePath
+    has_text_side: bool
+    scanners: Scanners
+
+    @property
+    def dim(self) -> int: ...
+
+    def encode_texts(self, texts: Sequence[str]) -> np.ndarray: ...
+
+    def bank_version(self, pool: str) -> str: ...
+
+    def rule(self, kind: str, pool: str) -> Rule: ...
+
+    def scanner(self, rule: Rule) -> Scanner | None: ...
+
+    def despite_compaction(self, work: Callable[[], T]) -> T: ...
 
 
 @dataclass(frozen=True)
@@ -61,7 +85,7 @@ class IndexOptions:
     ids: set[str] | None
 
 
-def build(space: "Space", options: IndexOptions, run_parts: PartRunner) -> dict[str, Any]:
+def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dict[str, Any]:
     """Build or update a space's index, and return a report. `run_parts` builds parts and returns their names."""
     started = time.monotonic()
     feature, folder = space.feature, space.index_folder
@@ -81,7 +105,7 @@ def build(space: "Space", options: IndexOptions, run_parts: PartRunner) -> dict[
         or bool(options.texts)
         or feature.row_count > _RETUNE_AT_GROWTH * previous.tuned_on_rows
     )
-    probes = _text_probes(space, options.texts, pool) if needs_tuning else {}
+    probes = _text_probes(space, options.texts) if needs_tuning else {}
     if previous and kept_videos is not None:
         manifest, new_videos = replace(previous), np.setdiff1d(np.arange(len(feature)), kept_videos)
         if needs_tuning:
@@ -119,7 +143,7 @@ def build(space: "Space", options: IndexOptions, run_parts: PartRunner) -> dict[
     }
 
 
-def _count(space: "Space", manifest: Manifest) -> None:
+def _count(space: Indexable, manifest: Manifest) -> None:
     """Record how much the parts hold. That also leaves the window table of all videos saved, for the first search."""
     scanner = space.scanner(space.rule("text", manifest.pool))
     manifest.rows = manifest.units = manifest.vectors = 0
@@ -131,7 +155,7 @@ def _count(space: "Space", manifest: Manifest) -> None:
             manifest.units += int(scanner.table.video_units[scanner.positions[numbers[numbers >= 0]]].sum())
 
 
-def _measured_efforts(space: "Space", manifest: Manifest, probes: dict[str, np.ndarray]) -> dict[str, Effort]:
+def _measured_efforts(space: Indexable, manifest: Manifest, probes: dict[str, np.ndarray]) -> dict[str, Effort]:
     """Find for each kind of query the effort that reaches the target recall."""
     log.info("measuring recall against exact search")
     searcher = Searcher(Index(space.index_folder, manifest), space.feature, space.scanners)
@@ -146,7 +170,7 @@ def _measured(probes: np.ndarray) -> int:
     return min(_MEASURED, math.ceil(len(probes) / 2))
 
 
-def _still_indexed(space: "Space", previous: Manifest, options: IndexOptions) -> np.ndarray | None:
+def _still_indexed(space: Indexable, previous: Manifest, options: IndexOptions) -> np.ndarray | None:
     """Return the videos that the index holds as they are now, or None if it is better made anew."""
     feature, folder = space.feature, space.index_folder
     if (
@@ -174,7 +198,7 @@ def _is_per_row(over: str, pool: str) -> bool:
     return over == "frames" and pool != "mean"
 
 
-def _text_probes(space: "Space", texts: Sequence[str] | None, pool: str) -> dict[str, np.ndarray]:
+def _text_probes(space: Indexable, texts: Sequence[str] | None) -> dict[str, np.ndarray]:
     """Make unit-length queries of the kind `text`, if there can be any: the given texts, and then the bank's."""
     if not space.has_text_side:
         if texts:
@@ -199,7 +223,7 @@ class _Sample(NamedTuple):
     """How many vectors the index would hold."""
 
 
-def _sample(space: "Space", pool: str, per_row: bool, size: int) -> _Sample:
+def _sample(space: Indexable, pool: str, per_row: bool, size: int) -> _Sample:
     """Sample about `size` vectors and `_PROBES` pictures, in one pass over some of the videos."""
     feature, random, rule = space.feature, np.random.default_rng(0), space.rule("text", pool)
     videos = random.permutation(len(feature))
@@ -224,7 +248,7 @@ def _recipe(vectors: int, width: int, budget_bytes: int) -> recipe.IndexRecipe:
 
 
 def _trained(
-    space: "Space", pool: str, over: str, budget_bytes: int, texts: np.ndarray | None
+    space: Indexable, pool: str, over: str, budget_bytes: int, texts: np.ndarray | None
 ) -> tuple[Manifest, np.ndarray]:
     """Choose the index's type, train and write it. Return a manifest that has no parts yet, and picture probes."""
     feature, version = space.feature, space.bank_version(pool)
@@ -253,7 +277,7 @@ def _trained(
     return manifest, sample.pictures
 
 
-def _part_requests(space: "Space", manifest: Manifest, videos: np.ndarray) -> list[PartRequest]:
+def _part_requests(space: Indexable, manifest: Manifest, videos: np.ndarray) -> list[PartRequest]:
     """Divide videos among parts. The last part is filled up first, so that daily additions do not pile up parts."""
     if not len(videos):
         return []

@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from framebank.index.ann.effort import Effort
 from framebank.index.ann.manifest import Manifest
@@ -17,6 +16,7 @@ from framebank.index.ann.probing import Candidates, Probe, ranked
 from framebank.index.ann.vectors import with_kind
 from framebank.index.scoring.exact import Scanner, Scanners
 from framebank.index.scoring.hits import Matches
+from framebank.index.scoring.products import products
 from framebank.index.scoring.rule import Rule
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.threads import one_torch_thread
@@ -24,6 +24,7 @@ from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.paths import StorePath
+from framebank.pipeline.store.rows import Piece
 
 _QUERIES_AT_ONCE = 256
 _CANDIDATES_AT_ONCE = 1 << 22
@@ -43,9 +44,9 @@ class Index:
         self._axes = read_projection(folder, manifest).for_queries.T.copy()
 
     @functools.cached_property
-    def _centroids(self) -> np.ndarray:
-        """All parts have the same lists."""
-        return self.parts[0].placed.index.quantizer.reconstruct_n(0, self.manifest.lists)
+    def _centroids(self) -> Piece:
+        """All parts have the same lists. In fp16 a query reads them twice as fast."""
+        return Piece.of(self.parts[0].placed.index.quantizer.reconstruct_n(0, self.manifest.lists).astype(np.float16))
 
     def projected(self, queries: np.ndarray, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
         """Return the queries as FAISS takes them, and their scores for the lists' centroids.
@@ -53,15 +54,9 @@ class Index:
         They have unit length there, since the codes' errors grow with it, and one margin then suits all.
         """
         queries = with_kind(unit_length(queries), bool(rule.bank)) if self.manifest.bank else unit_length(queries)
-        projected = unit_length(_inner_products(queries, self._axes))
-        return projected, _inner_products(projected, self._centroids)
-
-
-def _inner_products(queries: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """Return queries x vectors. NumPy's `@` would wake threads that go on spinning while FAISS needs the cores."""
-    if len(queries) == 1:
-        return np.vecdot(queries, vectors)[None]  # four times as fast as torch
-    return (torch.from_numpy(queries) @ torch.from_numpy(vectors).T).numpy()
+        # NumPy's `@` would wake threads that go on spinning while FAISS needs the cores.
+        projected = unit_length(np.vecdot(queries[:, None], self._axes))
+        return projected, np.ascontiguousarray(products([self._centroids], self.manifest.lists, 1, projected)[:, 0].T)
 
 
 class BaseSearcher(ABC):

@@ -19,11 +19,11 @@ from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.rule import Rule
 
 TUNED_TOP = 100
-# The shares of the true hits that may be lost, by cause. Together they are well below the 0.01 that is aimed at, since
+# The shares of the true hits that may be lost, by cause. Together they are below the 0.01 that is aimed at, since
 # real queries differ from any sample. A loss to the unit's margin is always served, with the wrong score and span.
-_LOST_TO_MARGIN, _LOST_TO_UNIT_MARGIN, _LOST_TO_LISTS = 0.002, 0.0003, 0.002
+_LOST_TO_MARGIN, _LOST_TO_UNIT_MARGIN, _LOST_TO_LISTS = 0.0015, 0.0003, 0.004
 # A unit of several windows may also be served when the list of its best is not visited, so that loss counts more.
-_WEIGHT_OF_LONG_UNITS = 2
+_WEIGHT_OF_LONG_UNITS = 2.5
 # This share of the queries gets all candidates that are within the margin at the first attempt.
 _SETTLED_AT_ONCE = 0.9
 _DEEP_PER_HIT, _DEEPEST_PER_HIT = 64, 1024

@@ -1,10 +1,12 @@
-/* Inner products of fp16 rows with a few fp32 queries. index/scoring/products.py is the only caller.
+/* Inner products of fp16 rows with a few fp32 queries, and the rows' checksums.
+   index/scoring/products.py is the only caller.
 
    One query is bound by how fast memory is read. Torch either converts the rows first or rounds the result to fp16. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <immintrin.h>
 #include <stdint.h>
+#include <string.h>
 
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 #define ROWS_AHEAD 4
@@ -64,7 +66,45 @@ static PyObject *dots(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return fits ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyMethodDef FUNCTIONS[] = {{"dots", dots, METH_VARARGS, NULL}, {0}};
+AVX2 static uint64_t sum_of_words(const char *row, const char *ahead, int64_t bytes) {
+    uint64_t sum = 0, word;
+    for (int64_t at = 0; at < bytes; at += 64) _mm_prefetch(ahead + at, _MM_HINT_T0);
+    for (int64_t at = 0; at < bytes; at += 8) {
+        memcpy(&word, row + at, 8);
+        sum += word;
+    }
+    return sum;
+}
+
+/* checks(matrix, numbers, out, width, threads): `row_checks` of rows that are whole 8-byte words, with no copy. */
+static PyObject *checks(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer matrix, numbers, out;
+    Py_ssize_t width;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*ni", &matrix, &numbers, &out, &width, &threads)) return NULL;
+    const int64_t *number = numbers.buf, count = numbers.len / 8, bytes = 2 * width;
+    int fits = width > 0 && bytes % 8 == 0 && threads > 0 && out.len == 8 * count;
+    const int64_t row_count = fits ? matrix.len / bytes : 0;
+    for (int64_t n = 0; n < count; n++) fits &= 0 <= number[n] && number[n] < row_count;
+    if (fits) {
+        const char *rows = matrix.buf;
+        Py_BEGIN_ALLOW_THREADS
+#pragma omp parallel for schedule(dynamic, 256) num_threads(threads) if (count * width >= VALUES_FOR_THREADS)
+        for (int64_t n = 0; n < count; n++) {
+            const char *ahead = rows + number[n + ROWS_AHEAD < count ? n + ROWS_AHEAD : n] * bytes;
+            ((uint64_t *)out.buf)[n] = sum_of_words(rows + number[n] * bytes, ahead, bytes);
+        }
+        Py_END_ALLOW_THREADS
+    } else {
+        PyErr_SetString(PyExc_ValueError, "the rows and the output do not fit together");
+    }
+    PyBuffer_Release(&matrix);
+    PyBuffer_Release(&numbers);
+    PyBuffer_Release(&out);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef FUNCTIONS[] = {{"dots", dots, METH_VARARGS, NULL}, {"checks", checks, METH_VARARGS, NULL}, {0}};
 
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_dots", .m_methods = FUNCTIONS};
 

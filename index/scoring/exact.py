@@ -8,6 +8,7 @@ import numpy as np
 
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.hits import Matches, unit_keys
+from framebank.index.scoring.products import checks
 from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.timelines import RecentVideos, Timelines
@@ -267,7 +268,7 @@ class Scanner:
         return scopes(table, table.windows_of(units), bounds, functools.partial(self._rows, may_keep=may_keep), size)
 
     def _rows(self, rows: np.ndarray, may_keep: bool = False) -> RowSet:
-        return RowSet(self._reader, rows, self.table.row_checks[rows], may_keep)
+        return RowSet(self._reader, rows, self.table.row_checks[rows], checks, may_keep)
 
     def _matches(self, found: _Found, query_count: int) -> list[Matches]:
         """Give the units their ids and spans, and return those of each query."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from framebank.pipeline.store.rows import Piece
+from framebank.pipeline.store.rows import Piece, row_checks
 
 kernel: Any
 try:
@@ -35,4 +35,13 @@ def products(pieces: Iterable[Piece], rows: int, vectors: int, queries: np.ndarr
         parts = (torch.from_numpy(piece.rows()).view(-1, dim), torch.from_numpy(own).view(-1, len(queries)))
         for part, result in zip(*(whole.split(len(converted)) for whole in parts), strict=True):
             torch.mm(converted[: len(part)].copy_(part), torch.from_numpy(queries).T, out=result)
+    return out
+
+
+def checks(piece: Piece) -> np.ndarray:
+    """Return the `row_checks` of some rows. The kernel spares copying them if they are scattered."""
+    if not kernel or piece.matrix.shape[1] % 4:
+        return row_checks(piece.rows())
+    out = np.empty(len(piece.numbers), np.uint64)
+    kernel.checks(*piece, out, piece.matrix.shape[1], torch.get_num_threads())
     return out

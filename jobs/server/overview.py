@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from framebank.index.ann.manifest import Manifest, Unusable
 from framebank.index.search.library import Library
 from framebank.jobs.server.offer import Offer
 from framebank.pipeline.encoders import has_text_side
@@ -51,10 +52,11 @@ def _revision(store: Store) -> str:
 
 def _indexed_features(library: Library) -> set[str]:
     """Return the features that have an index, or videos in the index that features which are read as one share."""
-    store = library.store
-    names = {
-        name for name in store.labels if (store.path.as_listed() / DERIVED / "indexes" / name / "index.json").exists()
-    }
+    store, names = library.store, set()
+    for name in store.labels:
+        with suppress(Unusable):
+            Manifest.read(store.path.as_listed() / DERIVED / "indexes" / name)
+            names.add(name)
     for joint in store.searchable:
         owner, *others = joint.members
         if others and owner.name in names and (searcher := library.feature_space(joint.name).searcher()):

@@ -6,7 +6,7 @@ its `row_checks`. Every row that is read here is compared with those.
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ from framebank.pipeline.store.mapping import Stamp, may_be_mapped, stamp_of
 from framebank.pipeline.store.shard import DamagedShard, Shard
 
 _PIECE_BYTES = 8 << 20
-_CHECKED_BYTES = 256 << 10
 # A disk can spoil a file without changing its stamp, so rows that were found sound are checked again after this time.
 _TRUSTED_SECONDS = 60
 # Rows that cannot be mapped stay in memory up to this size, if they will be read again.
@@ -43,12 +42,6 @@ class Piece(NamedTuple):
         first, count = int(self.numbers[0]), len(self.numbers)
         is_one_run = self.numbers[-1] - first == count - 1 and (np.diff(self.numbers) == 1).all()
         return self.matrix[first : first + count] if is_one_run else self.matrix.take(self.numbers, 0)
-
-    def checks(self) -> np.ndarray:
-        """Return the `row_checks`. Scattered rows are copied for that, so few at a time that they stay in the cache."""
-        size = max(1, _CHECKED_BYTES // (2 * self.matrix.shape[1]))
-        groups = (self.numbers[first : first + size] for first in range(0, len(self.numbers), size))
-        return np.concatenate([row_checks(self.matrix.take(numbers, 0)) for numbers in groups])
 
 
 class RowReader:
@@ -118,12 +111,20 @@ def _map_rows(shard: Shard) -> np.ndarray | None:
 
 
 class RowSet:
-    """Some ascending rows of a reader, with their `row_checks`. It can be read any number of times.
+    """Some ascending rows of a reader, with their `row_checks` and a way to work those out. It can be read many times.
 
     Reading raises `DamagedShard` for a row that has changed, and FileNotFoundError once a shard has been compacted.
     """
 
-    def __init__(self, reader: RowReader, rows: np.ndarray, checks: np.ndarray, may_keep: bool = False) -> None:
+    def __init__(
+        self,
+        reader: RowReader,
+        rows: np.ndarray,
+        checks: np.ndarray,
+        checks_of: Callable[[Piece], np.ndarray],
+        may_keep: bool = False,
+    ) -> None:
+        self._checks_of = checks_of
         self._reader, self._places = reader, reader.places(rows)
         self._checks = np.split(checks, np.cumsum([len(numbers) for _, numbers in self._places[:-1]], dtype=int))
         self._keeps = may_keep and 2 * reader.feature.dim * reader.feature.row_count <= _KEPT_BYTES
@@ -152,7 +153,7 @@ class RowSet:
             return known[1]
         for _ in range(2):
             piece = Piece(mapping[1], numbers) if mapping else _read(shard, numbers)
-            is_wrong = piece.checks() != self._checks[place]
+            is_wrong = self._checks_of(piece) != self._checks[place]
             if not is_wrong.any():
                 if mapping or self._keeps:
                     self._sound[place] = stamp, piece

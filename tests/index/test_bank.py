@@ -1,6 +1,5 @@
 """The penalty for matching every text: its value, where it applies, and who encodes the bank."""
 
-import json
 import re
 import shutil
 
@@ -19,6 +18,7 @@ from framebank.index.search.spaces import Like, Vector
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.paths import LocalPath
+from tests.indexes import use_the_index
 from tests.rule import normalised, scored
 from tests.stores import fill, scenes
 from tests.videos import SHARED, needs_shared, write_colours
@@ -62,6 +62,7 @@ def test_a_video_that_matches_every_text_gives_way_for_texts_only(sentences, mon
     videos = {"hub": (0.4 * embedded(text) + sentences.mean(0))[None], "right": embedded("feeding giraffe is a")[None]}
     fill("store", "words", videos)
     if has_index:
+        use_the_index(monkeypatch, finds_all=True)
         monkeypatch.setattr(building, "_PROBES", 20)
         framebank.build_index("store")
     cosines = {name: pytest.approx(normalised(rows[0]) @ embedded(text), abs=1e-3) for name, rows in videos.items()}
@@ -83,14 +84,13 @@ def test_a_video_that_matches_every_text_gives_way_for_texts_only(sentences, mon
     assert {hit.video: hit.score for hit in framebank.search(text, "store", top=32)}["hub"] == expected["hub"]
 
 
-def test_an_index_of_another_rule_serves_no_text_until_it_is_made_anew(here, monkeypatch, caplog):
+def test_an_index_of_another_rule_serves_no_text_until_it_is_made_anew(monkeypatch, caplog):
+    use_the_index(monkeypatch)
     monkeypatch.setattr(building, "_PROBES", 20)
     fill("store", "words", scenes(300, 3))
     with monkeypatch.context() as patch:
         patch.setattr("framebank.index.search.spaces.PENALISED_POOLS", ())
         framebank.build_index("store")
-    path = next(here.glob("store/derived/indexes/*/index.json"))
-    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "bank"}))
     like = Library("store").ranker().search([Like("v0001")], 1)
     assert (like[0][0].video, caplog.text) == ("v0001", "")
     assert framebank.search("bird", "store") == framebank.search("bird", "store", exact=True)

@@ -9,7 +9,8 @@ import framebank
 from framebank.errors import FramebankError
 from framebank.index.ann import building, recipe
 from framebank.index.search.library import Library
-from framebank.index.search.spaces import Like
+from framebank.index.search.spaces import FeatureSpace, Like, Vector
+from framebank.pipeline.store.rows import RowReader
 from tests.indexes import use_the_index
 from tests.stores import fill, scenes
 
@@ -30,16 +31,17 @@ def index_and_exact_hits(queries=TEXTS, top=100):
     return [Library("store").ranker(exact=exact).search(queries, top) for exact in (False, True)]
 
 
+def share_found(hits, exact_hits):
+    """A hit counts only if it has the score and the times of exact search."""
+    score_of = {hit[1:]: hit.score for hit in exact_hits}
+    return np.mean([abs(hit.score - score_of.get(hit[1:], 9)) < 1e-5 for hit in hits])
+
+
 def assert_agrees(queries=TEXTS, top=100, recall=0.98):
-    """Check that the index finds enough of the exact hits, with the same scores and times."""
     recalls = []
     for index_hits, exact_hits in zip(*index_and_exact_hits(queries, top), strict=True):
-        exact_by_id = {hit.id: hit for hit in exact_hits}
-        common = [hit for hit in index_hits if hit.id in exact_by_id]
         assert len(index_hits) == len(exact_hits) == len({hit.id for hit in index_hits})
-        assert [hit[1:] for hit in common] == [exact_by_id[hit.id][1:] for hit in common]
-        assert [hit.score for hit in common] == pytest.approx([exact_by_id[hit.id].score for hit in common], abs=1e-5)
-        recalls.append(len(common) / len(exact_hits))
+        recalls.append(share_found(index_hits, exact_hits))
     assert np.mean(recalls) >= recall
 
 
@@ -55,6 +57,49 @@ def test_the_index_finds_what_exact_search_does(over, rows_per_shot, length):
     assert_agrees()
     assert_agrees([Like("v0003"), Like("v0004", 0.5)], recall=0.95)
     assert_agrees(TEXTS[:2], top=5000)
+
+
+def long_videos(count, scene_count, seed=0):
+    """Videos of scenes that last up to 40 rows."""
+    themes = list(scenes(count * scene_count, 40, seed=seed).values())
+    return {f"long{n}": np.concatenate(themes[n::count]) for n in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("over", "pool"), [("frames", "blend"), ("videos", "blend"), ("frames", "max"), (None, "mean")]
+)
+def test_of_long_videos_only_some_windows_are_scored(monkeypatch, over, pool):
+    fill("store", "words", videos := long_videos(40, 30) | scenes(400, 2, seed=1))
+    framebank.build_index("store", over=over, pool=pool)
+    exact, counts, read = framebank.search(TEXTS, "store", pool=pool, exact=True), [], RowReader.places
+    monkeypatch.setattr(RowReader, "places", lambda reader, rows: counts.append(len(rows)) or read(reader, rows))
+    found = framebank.search(TEXTS, "store", pool=pool)
+    assert len(counts) == len(TEXTS)
+    assert np.mean(counts) < sum(map(len, videos.values())) / (10 if over == "frames" else 2)
+    assert np.mean(list(map(share_found, found, exact))) >= 0.97
+
+
+def test_a_still_video_that_fills_all_candidates_hides_no_other():
+    still = np.random.default_rng(0).normal(size=64)
+    fill("store", "words", scenes(500, 8) | {"still": np.tile(still, (6000, 1))})
+    framebank.build_index("store")
+    assert_agrees([Vector(still, "picture")], top=10, recall=0.9)
+
+
+def test_texts_shape_and_tune_an_index_without_their_model(monkeypatch):
+    fill("store", "words", scenes(100, 2))
+    framebank.search("a cat", "store")  # which stores the bank
+    monkeypatch.setattr(FeatureSpace, "encode_texts", lambda *_: pytest.fail("texts were encoded"))
+    assert framebank.build_index("store")["efforts"]["text"]["recall"] >= 0.99
+
+
+def test_an_index_whose_videos_are_all_gone_finds_the_new_ones():
+    fill("store", "words", old := scenes(20, 2))
+    framebank.build_index("store")
+    fill("store", "words", scenes(20, 2, seed=1, prefix="new"))
+    framebank.remove("store", list(old))
+    assert_agrees(recall=1)
+    assert framebank.build_index("store")["rebuilt"]
 
 
 def test_a_new_training_keeps_the_level_that_was_asked_for():

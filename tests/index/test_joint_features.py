@@ -12,6 +12,7 @@ from framebank.jobs.server import offer
 from framebank.pipeline.store.spec import Sampling
 from framebank.pipeline.store.store import Store
 from tests.heads.world import captioned
+from tests.indexes import use_the_index
 from tests.stores import fill, scenes
 from tests.videos import write_colours
 
@@ -72,6 +73,7 @@ def test_a_server_takes_in_a_feature_that_is_extracted_beside_an_imported_one(mo
 
 def test_the_scores_are_those_of_one_feature_with_and_without_an_index(monkeypatch):
     monkeypatch.setattr(building, "_PROBES", 40)
+    use_the_index(monkeypatch, finds_all=True)
     imported, extracted = scenes(120, 6), scenes(10, 40, seed=1, prefix="w") | scenes(5, 6, seed=2)
     fill("together", "words", imported | extracted)
     fill("store", "words", imported, imported=True)

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import framebank
+from tests.indexes import use_the_index
 from tests.jobs.server.pages import RED, WITHOUT_WAITS, colour_of, downloaded, expect, names, search, wait_for
 from tests.stores import fill, scenes
 from tests.videos import write_colours, write_video
@@ -38,13 +39,14 @@ def test_an_index_that_finds_hits_late_gives_one_order_everywhere(visit, downloa
     fill("store", "words", scenes(400, 3))
     framebank.build_index("store")
     best = [hit.video for hit in framebank.search("w1", "store", top=72, exact=True)]
-    exact_hits = Searcher._exact_hits
+    search_index = Searcher.best
 
-    def missing_two_unless_deep(searcher, queries, kind, top, effort, selection=None):
-        (hits,) = exact_hits(searcher, searcher.indexed, queries, top + 2, selection, searcher.index.bank)
-        return [[hit for hit in hits if top > 60 or hit.video not in (best[3], best[30])][:top]]
+    def missing_two_unless_deep(searcher, queries, rule, top, effort, selection=None):
+        (found,) = search_index(searcher, queries, rule, top + 2, None, selection)
+        return [found.take((top > 60) | ~np.isin(found.videos, [best[3], best[30]])).best(top)]
 
-    monkeypatch.setattr(Searcher, "indexed_hits", missing_two_unless_deep)
+    use_the_index(monkeypatch)
+    monkeypatch.setattr(Searcher, "best", missing_two_unless_deep)
     page = visit()
     page.goto("/?q=w1")
     expect(names(page)).to_have_text([*best[:3], *best[4:25]])

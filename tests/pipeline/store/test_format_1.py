@@ -104,8 +104,9 @@ def test_a_sampled_fingerprint_vouches_for_a_move_but_not_for_an_edit(made, befo
     assert Store("store").feature().ids == sorted(before["rows"])
 
 
-def test_its_head_and_index_still_serve(before):
-    assert not len(Library("trained").ranker(model="words").members[0][0].searcher().unindexed)
+def test_its_head_still_serves_and_its_index_is_passed_over(before, caplog):
+    assert not Library("trained").feature_space("words").searcher()
+    assert "`framebank index` makes it anew" in caplog.text
     # That release scored a text as a picture is scored now, with no penalty.
     ranker = Library("trained").ranker(model="words")
     as_a_picture = Vector(ranker.members[0][0].encode_texts(["w1 w2"])[0], "picture")

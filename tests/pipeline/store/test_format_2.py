@@ -123,8 +123,9 @@ def test_its_columns_go_with_their_video(before):
     assert (len(videos()), columns("kept")) == (2, {})
 
 
-def test_its_head_and_index_still_serve(before):
-    assert not len(Library("trained").ranker(model="words").members[0][0].searcher().unindexed)
+def test_its_head_still_serves_and_its_index_is_passed_over(before, caplog):
+    assert not Library("trained").feature_space("words").searcher()
+    assert "`framebank index` makes it anew" in caplog.text
     for ranking, expected in zip(({"model": "words"}, {"head": "head"}), before["hits"], strict=True):
         hits = framebank.search("w1 w2", "trained", **ranking)
         assert [hit.video for hit in hits] == [video for video, _ in expected]
