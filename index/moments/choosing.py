@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator
 import numpy as np
 
 from framebank.index.moments.best_hits import BestHits
-from framebank.index.moments.sequences import soft_minimum
+from framebank.index.moments.sequences import ceilings_of
 from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.spaces import Embedded, Space
@@ -14,8 +14,6 @@ from framebank.pipeline.store.feature import Feature
 
 # So many rows stay in the processor's cache while they are divided.
 _ROWS_AT_ONCE = 4096
-# Sums in another order differ by less.
-_ROUNDING = 1e-6
 # Scoring so many stored values takes hardly longer than asking an index, and misses nothing.
 _VALUES_TO_SCAN = 128_000_000
 # The index is first asked for this many videos or shots a text, or for so many for each hit that is wanted.
@@ -52,7 +50,7 @@ class _Chooser:
         while searcher.manifest.bank == space.bank_version(pool) and depth * (2 * _ROWS_ON_EACH_SIDE + 1) < rows / 2:
             proposed = space.best(self._texts, depth, pool, self._ids, exact=False)
             numbers, estimates = space.despite_compaction(functools.partial(self._estimates, proposed))
-            yield from self._highest_first(space.feature, numbers, soft_minimum(estimates) + _MARGIN)
+            yield from self._highest_first(space.feature, numbers, ceilings_of(estimates) + _MARGIN)
             leading, hits = {video for own in proposed for video in own.best(depth // 2).videos}, self._best.ranked()
             # A few long videos can fill all places with their shots, and then nothing has been learned.
             has_learned = len(numbers) > len(leading)
@@ -94,7 +92,7 @@ class _Chooser:
             return scanner.video_scores(self._texts.vectors, rule, selection) if scanner else nothing
 
         numbers, best_rows = space.despite_compaction(scan)
-        return self._highest_first(space.feature, numbers, soft_minimum(best_rows) + _ROUNDING)
+        return self._highest_first(space.feature, numbers, ceilings_of(best_rows))
 
     def _highest_first(self, feature: Feature, numbers: np.ndarray, ceilings: np.ndarray) -> Iterator[Timelines]:
         """Yield the videos with these numbers, as long as their ceilings are not below the score to reach."""
@@ -109,7 +107,7 @@ class _Chooser:
             self._chosen.update(videos)
             if videos and (timelines := self._space.timelines(self._texts, videos, self._selection)).videos:
                 best_rows = np.maximum.reduceat(timelines.scores, timelines.bounds[:-1], 1)
-                yield timelines.only(soft_minimum(best_rows) + _ROUNDING >= self._best.score_to_reach)
+                yield timelines.only(ceilings_of(best_rows) >= self._best.score_to_reach)
 
 
 def batches(row_counts: np.ndarray, most_videos: int = _ROWS_AT_ONCE) -> Iterator[slice]:

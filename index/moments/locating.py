@@ -20,7 +20,7 @@ from framebank.index.moments.best_hits import BestHits
 from framebank.index.moments.choosing import chosen_timelines
 from framebank.index.moments.moment_files import CLIP, CLIP_FOLDER, PLOT
 from framebank.index.moments.query import MomentQuery
-from framebank.index.moments.sequences import sequences
+from framebank.index.moments.sequences import ceilings_of, sequences
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.hits import Hit
 from framebank.index.scoring.rule import row_scores
@@ -42,6 +42,7 @@ from framebank.pipeline.store.paths import StrPath
 log = logging.getLogger("framebank")
 
 _MIN_VIDEOS_FOR_HEAD, _MAX_VIDEOS_FOR_HEAD = 10, 1000
+_LOWEST_SCORE = -2.0
 
 _heads = weakref.WeakKeyDictionary[Library, dict[str, tuple[Card, MomentHead]]]()
 
@@ -149,12 +150,16 @@ def _offer_zero_shot(timelines: Timelines, query: MomentQuery, best: BestHits) -
     have_times = timelines.have_times
     best.untimed.update(itertools.compress(timelines.videos, ~have_times))
     timelines = timelines.only(have_times)
-    divided = appearances(timelines)
-    highest = [min(part.scores.max(initial=-np.inf) for part in parts) for parts in divided]
+    if not (divided := appearances(timelines)):
+        return
+    ceilings = ceilings_of(
+        np.array([[part.scores.max(initial=_LOWEST_SCORE) for part in parts] for parts in divided]).T
+    )
     # The best go first, so that most of the others need not be looked at.
-    for number in np.argsort(highest)[::-1].tolist():
-        if len(parts := divided[number]) == 1 and highest[number] < best.score_to_reach:
+    for number in np.argsort(-ceilings).tolist():
+        if ceilings[number] < best.score_to_reach:
             break
+        parts = divided[number]
         moments = sequences(parts, query.within) if len(parts) > 1 else once_each(parts[0])
         best.offer(timelines.videos[number], timelines.rows_of(number), moments)
 

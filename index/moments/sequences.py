@@ -12,6 +12,8 @@ SOFTNESS = 0.02
 """A sequence scores a soft minimum of its parts: their mean where they differ by much less than this."""
 NEARLY_AS_GOOD = 0.01
 """A shorter sequence is preferred to one that scores at most this much more, so that repeats are found apart."""
+# Sums in another order differ by less.
+_ROUNDING = 1e-6
 
 
 def sequences(parts: Sequence[Moments], within: float) -> Moments:
@@ -30,10 +32,10 @@ def sequences(parts: Sequence[Moments], within: float) -> Moments:
     return _without_overlap(_earliest_ends(chains.take(np.isfinite(chains.scores))))
 
 
-def soft_minimum(scores: np.ndarray) -> np.ndarray:
-    """Return the score of the sequence of each column's parts."""
-    lowest = scores.min(0)
-    return lowest if len(scores) == 1 else lowest - SOFTNESS * np.log(np.exp((lowest - scores) / SOFTNESS).mean(0))
+def ceilings_of(best_scores: np.ndarray) -> np.ndarray:
+    """Return a score that no moment or sequence of each video exceeds, given each part's best as parts x videos."""
+    lowest = best_scores.min(0)
+    return lowest - SOFTNESS * np.log(np.exp((lowest - best_scores) / SOFTNESS).mean(0)) + _ROUNDING
 
 
 def _links(previous: Moments, chain_scores: np.ndarray, following: Moments, within: float) -> np.ndarray:
