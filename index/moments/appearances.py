@@ -45,7 +45,7 @@ def appearances(timelines: Timelines) -> list[tuple[Moments, ...]]:
         return []
     memo = {} if timelines.memo is None else timelines.memo
     if "segmenter" not in memo:
-        memo["segmenter"] = Segmenter(timelines.rows.features, Steps.of(timelines.rows, timelines.bounds))
+        memo["segmenter"] = Segmenter(timelines)
     return list(zip(*(_moments(memo["segmenter"], scores) for scores in timelines.scores), strict=True))
 
 

@@ -61,7 +61,7 @@ class ZeroShot:
         for footage, texts in videos:
             rows = Rows(footage.rows.numpy(), footage.starts, footage.ends)
             scores = row_scores(Block.of([("", "", rows)]), self._tower.sentences(texts).numpy(), self._bank)
-            (parts,) = appearances(Timelines([""], np.array([0, len(rows.start)]), rows, scores))
+            (parts,) = appearances(Timelines.of([("", rows, scores)]))
             candidates += [(np.stack(moments[:2], 1), once_each(moments).scores) for moments in parts]
         return candidates
 

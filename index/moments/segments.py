@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.index.moments.loops import cheapest_cuts, neighbour_cosines
-from framebank.pipeline.store.entries import Rows
+from framebank.index.scoring.timelines import Timelines
 
 SLIVER_SECONDS = 0.25
 """Nothing shorter is a segment, or counts as a segment's best step."""
@@ -45,9 +45,9 @@ class Steps(NamedTuple):
     """Video n has the steps from `bounds[n]` up to `bounds[n + 1]`."""
 
     @classmethod
-    def of(cls, rows: Rows, bounds: np.ndarray) -> "Steps":
-        """`bounds` are the videos' first rows, followed by the number of rows."""
-        begins_video, edges = np.zeros(len(rows.start), bool), np.stack([rows.start, rows.end], 1, dtype=float)
+    def of(cls, timelines: Timelines) -> "Steps":
+        bounds, shots = timelines.bounds, timelines.shots
+        begins_video, edges = np.zeros(bounds[-1], bool), np.stack([timelines.start, timelines.end], 1, dtype=float)
         begins_video[bounds[:-1]] = True
         start, end = edges.T
         # Rows that overlap, as a segment model's do, meet halfway.
@@ -60,9 +60,9 @@ class Steps(NamedTuple):
         gaps[1:] = start[1:] - end[:-1]
         after_gap, begins_step = begins_video | (gaps > _STEP_SECONDS), begins_video | ~is_sliver
         begins_step[1:] |= ticks[1:] > ticks[:-1]
-        if rows.shots is not None:
+        if shots is not None:
             # No step holds rows of two shots, and the sliver that ends a shot cannot go to a hit in the next.
-            begins_shot = begins_video | np.append(True, np.not_equal(rows.shots[1:], rows.shots[:-1]))
+            begins_shot = begins_video | np.append(True, np.not_equal(shots[1:], shots[:-1]))
             begins_step = begins_shot | (begins_step & ~(np.append(begins_shot[1:], True) & is_sliver))
             after_gap |= begins_shot & (gaps > _BETWEEN_SHOTS_SECONDS)
         firsts, row_seconds = np.flatnonzero(begins_step), np.maximum(end - start, 1e-6)
@@ -81,14 +81,16 @@ class Steps(NamedTuple):
 class Segmenter:
     """Cuts videos into segments for any text. What their pictures contribute is worked out once."""
 
-    def __init__(self, features: np.ndarray, steps: Steps) -> None:
-        self.steps, lags = steps, _longest_segment(steps, _USUAL_PICTURE_NOISE)
-        cosines = neighbour_cosines(features, steps.first_rows, max(2, lags))
+    def __init__(self, timelines: Timelines) -> None:
+        self.steps = steps = Steps.of(timelines)
+        matrix, numbers = timelines.features.matrix, timelines.features.numbers[steps.first_rows]
+        lags = _longest_segment(steps, _USUAL_PICTURE_NOISE)
+        cosines = neighbour_cosines(matrix, numbers, max(2, lags))
         self.changes = 1 - cosines[1]
         """The cosine distance between each step and the one before it."""
         noise = _lower_quartiles(self.changes, steps, _NOISE_SAMPLES)
         if noise.max() > _USUAL_PICTURE_NOISE and (lags := _longest_segment(steps, noise.max())) > len(cosines):
-            cosines = neighbour_cosines(features, steps.first_rows, lags)
+            cosines = neighbour_cosines(matrix, numbers, lags)
         # A cut always removes some noise, so it has to pay for that.
         self._cut_prices = steps.spread(_PICTURE_WEIGHT * noise).astype(np.float32)
         self._seconds = _lagged(steps.seconds, lags)

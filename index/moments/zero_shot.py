@@ -21,7 +21,8 @@ _VIDEOS_AT_ONCE = 32
 
 def zero_shot_candidates(space: Space, videos: Sequence[AnnotatedVideo]) -> list[tuple[np.ndarray, np.ndarray]]:
     """Return the spans and their scores for each text of each video, in order. The space must have all the videos."""
-    texts, candidates = space.encode([text for video in videos for text in video.texts]), []
+    texts = space.encode([text for video in videos for text in video.texts])
+    candidates: list[tuple[np.ndarray, np.ndarray]] = []
     digests = digests_of(video.video_id for video in videos)
     row_counts = space.feature.row_counts[space.feature.numbers_of_ids(digests)] * [len(v.moments) for v in videos]
     # This makes one window table for all the videos, and not one for each few.
@@ -36,13 +37,11 @@ def zero_shot_candidates(space: Space, videos: Sequence[AnnotatedVideo]) -> list
 
 def _one_for_each_text(timelines: Timelines, videos: Sequence[AnnotatedVideo], dim: int) -> Timelines:
     """Repeat each video for each of its texts, with that text's scores and with the times that a head is given."""
-    names, parts, scores = list[str](), list[Rows](), list[np.ndarray]()
+    repeats: list[tuple[str, Rows, np.ndarray]] = []
     for video in videos:
         number = timelines.number_of(video.video_id)
         rows, first = timelines.rows_of(number), timelines.bounds[number]
         _, start, end = Footage.of(rows, dim, video.moments[0].duration)
-        for _ in video.moments:
-            names.append(video.video_id)
-            parts.append(Rows(rows.features[: len(start)], start, end))
-            scores.append(timelines.scores[len(scores), first : first + len(start)])
-    return Timelines(names, np.cumsum([0, *map(len, scores)]), Rows.joined(parts), np.concatenate(scores)[None])
+        scores = timelines.scores[len(repeats) : len(repeats) + len(video.moments), None, first : first + len(start)]
+        repeats += [(video.video_id, Rows(rows.features[: len(start)], start, end), own) for own in scores]
+    return Timelines.of(repeats)

@@ -16,7 +16,6 @@ from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.window_files import Loaded, WindowFiles
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.rows import Piece, RowReader, RowSet
 from framebank.pipeline.store.videos import digests_of
@@ -209,14 +208,14 @@ class Scanner:
         firsts = np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
         row_set, memo = self._recent_videos.rows(rows, len(firsts), self._rows)
         pieces = list(row_set)
-        features = pieces[0].rows() if len(pieces) == 1 else np.concatenate([piece.rows() for piece in pieces])
+        features = pieces[0] if len(pieces) == 1 else Piece.of(np.concatenate([piece.rows() for piece in pieces]))
         names = [name for name in self.feature.ids_of(self.numbers[owners[firsts]]) if name is not None]
         if len(names) < len(firsts):
             raise FileNotFoundError(f"{self.feature.folder}: a video has been removed and compacted away")
         shots = np.repeat(table.shots_of(units), counts) if len(table.shot_text) else None
         bounds = np.append(0, np.cumsum(np.add.reduceat(counts, firsts)))
-        scores = self.row_scores(queries, rule, rows, [Piece.of(features)])
-        return Timelines(names, bounds, Rows(features, table.start[rows], table.end[rows], shots), scores, memo)
+        scores = self.row_scores(queries, rule, rows, [features])
+        return Timelines(names, bounds, features, table.start[rows], table.end[rows], shots, scores, memo)
 
     @functools.cached_property
     def _recent_videos(self) -> RecentVideos:

@@ -1,13 +1,13 @@
 """Some videos' rows with their scores over time, which is what moments are found in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.store.entries import Rows
-from framebank.pipeline.store.rows import RowSet
+from framebank.pipeline.store.rows import Piece, RowSet
 
 # A memo takes about 150 bytes a row.
 _KEPT_ROWS = 500_000
@@ -20,21 +20,31 @@ class Timelines(NamedTuple):
     videos: list[str]
     bounds: np.ndarray
     """Video n has the rows from `bounds[n]` up to `bounds[n + 1]`, which are at least one."""
-    rows: Rows
+    features: Piece
+    start: np.ndarray
+    end: np.ndarray
+    shots: np.ndarray | None
     scores: np.ndarray
     """Queries x rows: each cosine, less the row's penalty for a text."""
     memo: dict[str, Any] | None = None
     """A place for what others work out from these very rows, if the next query will be given the same one."""
 
     @classmethod
+    def of(cls, videos: Sequence[tuple[str, Rows, np.ndarray]]) -> "Timelines":
+        """Join videos that are in memory, each given as its id, its rows and their scores."""
+        names, parts, scores = (list(column) for column in zip(*videos, strict=True))
+        bounds, rows = np.cumsum([0, *(len(part.start) for part in parts)]), Rows.joined(parts)
+        return cls(names, bounds, Piece.of(rows.features), rows.start, rows.end, rows.shots, np.concatenate(scores, 1))
+
+    @classmethod
     def empty(cls, queries: int) -> "Timelines":
         times = np.zeros(0)
-        return cls([], np.zeros(1, int), Rows(np.zeros((0, 0), np.float16), times, times), np.zeros((queries, 0)))
+        return cls([], np.zeros(1, int), Piece.of(np.zeros((0, 0))), times, times, None, np.zeros((queries, 0)))
 
     @property
     def have_times(self) -> np.ndarray:
         """Per video, whether every row's span is known."""
-        return ~np.isnan(np.add.reduceat(self.rows.start + self.rows.end, self.bounds[:-1]))
+        return ~np.isnan(np.add.reduceat(self.start + self.end, self.bounds[:-1]))
 
     def number_of(self, video: str) -> int:
         """Return the position of a video that was asked for, and raise if it was not stored."""
@@ -43,7 +53,8 @@ class Timelines(NamedTuple):
         return self.videos.index(video)
 
     def rows_of(self, video: int) -> Rows:
-        return self.rows.take(slice(self.bounds[video], self.bounds[video + 1]))
+        features, start, end, shots = self._take(slice(self.bounds[video], self.bounds[video + 1]))
+        return Rows(features.rows(), start, end, shots)
 
     def only(self, is_kept: np.ndarray) -> "Timelines":
         """Return the videos for which the mask is true."""
@@ -51,7 +62,11 @@ class Timelines(NamedTuple):
             return self
         counts, videos = np.diff(self.bounds), [self.videos[number] for number in np.flatnonzero(is_kept)]
         rows, bounds = np.repeat(is_kept, counts), np.append(0, np.cumsum(counts[is_kept]))
-        return Timelines(videos, bounds, self.rows.take(rows), self.scores[:, rows])
+        return Timelines(videos, bounds, *self._take(rows), self.scores[:, rows])
+
+    def _take(self, rows: slice | np.ndarray) -> tuple[Piece, np.ndarray, np.ndarray, np.ndarray | None]:
+        features = self.features._replace(numbers=self.features.numbers[rows])
+        return features, self.start[rows], self.end[rows], None if self.shots is None else self.shots[rows]
 
 
 class RecentVideos:
@@ -68,7 +83,7 @@ class RecentVideos:
         key = int(rows[0]), len(rows)
         if video_count > 1 or not _ROWS_WORTH_KEEPING <= len(rows) <= self._room or rows[-1] - rows[0] >= len(rows):
             return read(rows), None
-        self._kept[key] = self._kept.pop(key, None) or (read(rows), {})
+        self._kept[key] = self._kept.pop(key) if key in self._kept else (read(rows), {})
         while sum(count for _, count in self._kept) > self._room:
             del self._kept[next(iter(self._kept))]
         return self._kept[key]

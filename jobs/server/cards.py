@@ -170,7 +170,7 @@ class MomentFinder:
         for space in reversed(spaces):
             numbers = space.feature.numbers_of_ids(digests)
             row_counts[numbers >= 0] = space.feature.row_counts[numbers[numbers >= 0]]
-        count = 1 if has_head else 1 + np.cumsum(row_counts).searchsorted(_ROWS_A_TURN)
+        count = 1 if has_head else 1 + int(np.cumsum(row_counts).searchsorted(_ROWS_A_TURN))
         videos, hits = videos[:count], dict[str, list[Hit]]()
         for space, held in _by_space(spaces, list(filter(service.offer.has, videos))):
             if has_head:

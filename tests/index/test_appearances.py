@@ -40,7 +40,7 @@ def edited(*scenes, seed=0, noise=0.3):
 
 
 def moments_of(rows, scores):
-    [[moments]] = appearances(Timelines(["v"], np.array([0, len(scores)]), rows, scores[None]))
+    [[moments]] = appearances(Timelines.of([("v", rows, scores[None])]))
     return moments
 
 

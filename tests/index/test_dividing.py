@@ -15,7 +15,7 @@ from framebank.heads.datasets.moments import Moment
 from framebank.heads.moments.task import by_video
 from framebank.index.moments import choosing, locating, loops
 from framebank.index.moments.appearances import appearances, once_each
-from framebank.index.moments.segments import Segmenter, Steps
+from framebank.index.moments.segments import Segmenter
 from framebank.index.moments.zero_shot import zero_shot_candidates
 from framebank.index.scoring import timelines
 from framebank.index.scoring.exact import Scanner
@@ -65,7 +65,7 @@ def test_the_cuts_are_the_cheapest_of_all(seed, row_seconds, noise, has_kernel):
         least[stop] = min(least[stop], least[first] + cost)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loops, "kernel", loops.kernel if has_kernel else None)
-        cuts = Segmenter(rows.features, Steps.of(rows, np.array([0, 56]))).cuts(scores).tolist()
+        cuts = Segmenter(Timelines.of([("v", rows, scores[None])])).cuts(scores).tolist()
     assert sum(costs[run] for run in itertools.pairwise([*cuts, 56])) == pytest.approx(least[-1], rel=1e-5)
 
 
@@ -76,12 +76,10 @@ def test_a_video_has_the_same_moments_alone_and_among_others(seed, has_shots, ha
     for count in random.permutation([1, 2, 3, 20, 60, 300]):
         rows, scores = made_up(random, count, random.choice([0.04, 0.3, 1, 5]), random.choice([0.1, 3]))
         shots = np.cumsum(random.random(count) < 0.1).astype(str) if has_shots else None
-        videos.append((rows._replace(shots=shots), np.stack([scores, -scores])))
+        videos.append(("v", rows._replace(shots=shots), np.stack([scores, -scores])))
 
     def divided(videos):
-        rows, scores = zip(*videos, strict=True)
-        bounds = np.cumsum([0, *(len(own.start) for own in rows)])
-        found = appearances(Timelines(["v"] * len(rows), bounds, Rows.joined(rows), np.concatenate(scores, 1)))
+        found = appearances(Timelines.of(videos))
         return [np.array(once_each(moments)).tolist() for parts in found for moments in parts]
 
     with pytest.MonkeyPatch.context() as patch:
