@@ -65,12 +65,17 @@ class IndexAccess:
         effort = costs.chosen_effort(manifest, kind, work_in(searcher.indexed_rows), is_loaded=True)
         if not effort and not self._open_searcher:
             return None
+        newer = searcher.selected(selection)[1]
+        if len(newer) and not self._open_searcher:
+            # One scanner for both searches, which would otherwise replace each other's.
+            videos = np.concatenate(searcher.selected(selection)) if selection else None
+            self._scanners.of(feature, queries.shape[1], rule.bank, videos)
         try:
             found = searcher.best(queries, rule, top, effort, selection)
         except Unusable as error:
             self._pass_over(error)
             return None
-        if not len(newer := searcher.selected(selection)[1]):
+        if not len(newer):
             return found
         scanner = self._scanners.of(feature, queries.shape[1], rule.bank, newer)
         return merged([found, scanner.best(queries, rule, top, selection, newer)], top)

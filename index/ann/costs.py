@@ -13,10 +13,10 @@ from framebank.index.ann.manifest import Manifest
 
 # Exact search, per stored value: read for one query, converted for a batch, multiplied with each query of a batch,
 # and checked where a process reads it for the first time.
-_READ, _CONVERT, _MULTIPLY, _CHECK = 0.13, 0.25, 0.022, 0.4
+_READ, _CONVERT, _MULTIPLY, _CHECK = 0.17, 0.25, 0.022, 0.2
 _REDUCE_ROW = 3
 # The index, per query.
-_QUERY, _PART, _LIST, _CODE_BYTE, _CANDIDATE, _RESCORE = 700e3, 150e3, 1000, 0.1, 200, 0.6
+_QUERY, _PART, _LIST, _CODE_BYTE, _CANDIDATE, _RESCORE = 700e3, 150e3, 1000, 0.1, 200, 0.4
 # Loading it: importing FAISS, setting a part's lists up, and checking its files.
 _IMPORT, _LOAD_LIST, _LOAD_BYTE = 100e6, 4000, 0.25
 # Visited lists are read from memory, which more cores than these do not make faster.

@@ -185,9 +185,8 @@ class Searcher(BaseSearcher):
                 is_selected[scanner.units(selection)] = True
                 is_wanted = np.repeat(is_selected, table.unit_rows if per_row else table.unit_windows)
             stops = np.cumsum([len(part.contents.versions) for part in self.index.parts])
-            by_part = zip(
-                self.index.parts, np.split(np.append(scanner.positions, -1)[self.numbers], stops), strict=False
-            )
+            all_positions = np.append(scanner.positions, -1)[self.numbers]
+            by_part = zip(self.index.parts, np.split(all_positions, stops[:-1]), strict=True)
             probes = [Probe(part, table, per_row, positions, is_wanted) for part, positions in by_part]
             self._probes = {old: kept for old, kept in self._probes.items() if old == (scanner, None)}
             self._probes[key] = [probe for probe in probes if probe.vectors]

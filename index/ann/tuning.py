@@ -72,7 +72,8 @@ def _read_off(
     is_long = table.unit_windows[table.unit_of_window[best_windows.ravel()]] > 1
 
     margin = _least(needs.hits, needs.below_cutoff, even, _LOST_TO_MARGIN)
-    unit_margin = _least(needs.hits, needs.below_unit, even, _LOST_TO_UNIT_MARGIN)
+    # Units of one row need none, but longer ones may be added without a new tuning.
+    unit_margin = max(margin, _least(needs.hits, needs.below_unit, even, _LOST_TO_UNIT_MARGIN))
     kept = (needs.below_cutoff <= margin) & (needs.below_unit <= unit_margin)
     weights = np.where(is_long, _WEIGHT_OF_LONG_UNITS, 1)
     lists = 1 + int(_least(needs.hits[kept], needs.list_ranks[kept], weights, _LOST_TO_LISTS))

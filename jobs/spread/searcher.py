@@ -38,7 +38,7 @@ class SpreadSearcher(BaseSearcher):
     def best(
         self, queries: np.ndarray, rule: Rule, top: int, effort: Effort | None, selection: Selection | None = None
     ) -> list[Matches]:
-        request = queries, rule, top, effort, selection
+        request = queries, self._shares.shared(rule), top, effort, selection and self._shares.shared(selection)
         answers = self._shares.ask(self._folder, self.manifest, self.feature, "best", *request)
         # A node falls back on the shards that it finds if the driver's have been compacted away.
         if (seen := sum(count for _, count in answers)) != len(self.indexed):

@@ -1,5 +1,6 @@
 """Keeping every part of an index in some actor, as nodes and indexes come and go."""
 
+import functools
 import logging
 import time
 from collections import Counter
@@ -21,6 +22,7 @@ _PATIENCE_SECONDS = 60.0
 _SURVEY_SECONDS = 0.5
 # A part that kills its actor would do so for ever.
 _ATTEMPTS = 4
+_SHARED_VALUES = 8
 
 
 @dataclass(eq=False)
@@ -45,6 +47,8 @@ class Shares:
         self._shares: list[_Share] = []
         self._last_lost: Node | None = None
         self._wait_until = 0.0
+        self.shared = functools.lru_cache(_SHARED_VALUES)(ray.put)
+        """Stands in for a large argument that many queries have, so that it is sent to each node only once."""
 
     def ask(self, folder: StorePath, manifest: Manifest, feature: Feature, method: str, *arguments: Any) -> list[Any]:
         """Call a `PartHolder` method on actors that together hold each part once, and return all answers or raise."""

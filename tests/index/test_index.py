@@ -8,6 +8,7 @@ import pytest
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.ann import building, recipe
+from framebank.index.scoring.window_files import WindowFiles
 from framebank.index.search.library import Library
 from framebank.index.search.spaces import FeatureSpace, Like, Vector
 from framebank.pipeline.store.rows import RowReader
@@ -100,6 +101,16 @@ def test_an_index_whose_videos_are_all_gone_finds_the_new_ones():
     framebank.remove("store", list(old))
     assert_agrees(recall=1)
     assert framebank.build_index("store")["rebuilt"]
+
+
+def test_an_open_store_with_newer_videos_loads_its_window_tables_once(monkeypatch):
+    fill("store", "words", scenes(100, 2))
+    framebank.build_index("store")
+    fill("store", "words", scenes(5, 2, seed=1, prefix="new"))
+    store = framebank.open("store")
+    before = store.search("a cat")
+    monkeypatch.setattr(WindowFiles, "covering", lambda *_: pytest.fail("a table was loaded again"))
+    assert store.search("a cat") == before
 
 
 def test_a_new_training_keeps_the_level_that_was_asked_for():

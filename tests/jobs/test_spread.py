@@ -9,7 +9,7 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError, UsageError
-from framebank.index.ann import building, recipe
+from framebank.index.ann import access, building, costs, recipe
 from framebank.index.search import cluster as tables
 from framebank.jobs.spread import cluster, shares
 from framebank.jobs.spread.library import opened_library
@@ -97,6 +97,26 @@ def test_the_hits_are_those_of_one_process(ray, rows_per_shot):
     assert_same_on_ray(ids=["new0001", *(f"v{number:04}" for number in range(0, 30, 3))])
     assert_same_on_ray(ids=list(framebank.open("store").feature())[5:])
     assert ray.actors == []
+
+
+def test_a_broad_filter_is_applied_on_the_nodes_and_a_narrow_one_starts_no_actor(ray, index_bytes, monkeypatch):
+    asked, ids = set(), [f"v{number:04}" for number in range(0, 600, 3)]
+    ray.before_call = lambda actor: asked.add(actor.address)
+    assert_same_on_ray(ids=ids)
+    assert not asked
+    monkeypatch.setattr(access, "_STARTING_SECONDS", 0)
+    fill("store", "words", scenes(30, 4, seed=1))
+    for some in (ids, ids[:2], ids[-2:]):
+        assert on_ray(ids=some) == in_one_process(ids=some, exact=True)
+    assert asked == {"a", "b", "c"}
+
+
+def test_the_nodes_search_exactly_where_that_is_faster(ray, index_bytes, monkeypatch):
+    monkeypatch.setattr(costs, "chosen_effort", lambda *_, **__: None)
+    asked = set()
+    ray.before_call = lambda actor: asked.add(actor.address)
+    assert on_ray() == in_one_process(exact=True)
+    assert asked == {"a", "b", "c"}
 
 
 def test_a_store_in_a_bucket_is_indexed_and_searched_on_the_nodes(s3):
