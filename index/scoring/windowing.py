@@ -14,6 +14,7 @@ from framebank.index.scoring.penalties import penalties
 from framebank.index.scoring.runs import Runs
 from framebank.index.scoring.vectors import inverse_lengths, unit_length
 from framebank.index.scoring.windows import CELL_SECONDS, WindowTable
+from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.entries import to_bytes
 from framebank.pipeline.store.rows import row_checks
@@ -39,8 +40,7 @@ def table_of(block: Block, dim: int, bank: Bank | None, versions: np.ndarray | N
     window_rows = cell_bounds[first_cells + cell_counts] - cell_bounds[first_cells]
     cell_sums = Runs.between(cell_bounds).sums(directions)
 
-    videos = np.array(block.videos, object)
-    video_bounds = np.flatnonzero(np.r_[True, videos[1:] != videos[:-1], True])
+    video_bounds = run_bounds(block.videos)
     names = [b""] * len(block.ids) if shots is None else [to_bytes(shot) + b"\0" for shot in block.ids]
     table = WindowTable(
         versions=np.zeros(len(video_bounds) - 1, np.int64) if versions is None else versions,

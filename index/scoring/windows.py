@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from framebank.index.scoring.runs import Runs
+from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.blocks import runs
 
 CELL_SECONDS = 16
@@ -76,15 +77,15 @@ class WindowTable:
     @cached_property
     def video_unit_bounds(self) -> np.ndarray:
         """Video n has the units from `bounds[n]` up to `bounds[n + 1]`. The other bounds are alike."""
-        return _bounds(self.video_units)
+        return bounds_of(self.video_units)
 
     @cached_property
     def unit_row_bounds(self) -> np.ndarray:
-        return _bounds(self.unit_rows)
+        return bounds_of(self.unit_rows)
 
     @cached_property
     def unit_window_bounds(self) -> np.ndarray:
-        return _bounds(self.unit_windows)
+        return bounds_of(self.unit_windows)
 
     @cached_property
     def video_row_bounds(self) -> np.ndarray:
@@ -151,11 +152,7 @@ class WindowTable:
 
     @cached_property
     def _text_bounds(self) -> np.ndarray:
-        return _bounds(self.shot_lengths)
+        return bounds_of(self.shot_lengths)
 
     def _text_of(self, units: np.ndarray) -> np.ndarray:
         return self.shot_text[runs(self._text_bounds[units], self.shot_lengths[units])]
-
-
-def _bounds(counts: np.ndarray) -> np.ndarray:
-    return np.append(0, np.cumsum(counts, dtype=np.int64))

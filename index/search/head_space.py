@@ -1,6 +1,5 @@
 """A retrieval head as a space. Its embeddings are derived shards, with the rows that `head_rows` makes."""
 
-import itertools
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -17,14 +16,16 @@ from framebank.index.scoring.hits import Matches
 from framebank.index.search.head_rows import RULE, head_bank, head_blocks, head_texts
 from framebank.index.search.spaces import Embedded, FeatureSpace, Host, Like, Query, Space
 from framebank.pipeline.encoders import default_device
+from framebank.pipeline.sequences import run_bounds, taken
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.compaction import SHARD_BYTES, compact, tidy
-from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest, next_generation
+from framebank.pipeline.store.entries import Entry, Identity, Kind, digest, next_generation
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.leftovers import head_hints
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.shard_writing import EntryTable, entry_table, in_shards, write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import DERIVED, Label, Store
+from framebank.pipeline.store.videos import digests_of
 
 log = logging.getLogger("framebank")
 
@@ -144,15 +145,11 @@ class HeadSpace(Space):
         if len(stale):
             log.info("%s: embedding %s videos", self.name, f"{len(stale):,}")
             features = [source.feature for source in self._sources]
-            # Shards are written at a size that `tidy` leaves alone.
-            entries, size_bytes = [], 0
-            for columns, block in head_blocks(self._head, features, source_numbers[:, stale]):
-                entries += _entries(block, versions[stale[columns]], generation)
-                if (size_bytes := size_bytes + block.rows.features.nbytes) >= SHARD_BYTES // 2:
-                    write_shard(feature.folder, feature.spec, entries, run)
-                    entries, size_bytes = [], 0
-            if entries:
-                write_shard(feature.folder, feature.spec, entries, run)
+            blocks = head_blocks(self._head, features, source_numbers[:, stale])
+            tables = (_entries(block, versions[stale[columns]], generation) for columns, block in blocks)
+            # Shards of this size are not merged again.
+            for table in in_shards(tables, SHARD_BYTES // 2):
+                write_shard(feature.folder, feature.spec, table, run)
         outdated_count = len(gone) + (embedded_numbers[stale] >= 0).sum()
         if outdated_count > len(feature) / 4:
             compact(self._derived.path)
@@ -185,17 +182,13 @@ class HeadSpace(Space):
         return id_digests, versions & (2**63 - 1), np.array(source_numbers)
 
 
-def _entries(block: Block, versions: np.ndarray, generation: int) -> list[Entry]:
+def _entries(block: Block, versions: np.ndarray, generation: int) -> EntryTable:
     """Return an entry for each video of a block of embeddings."""
-    names = np.array(block.videos, object)
-    first_units = np.flatnonzero(np.append(True, names[1:] != names[:-1]))
-    spans = itertools.pairwise(block.bounds[[*first_units, -1]].tolist())
-    return [
-        _entry(name, block.rows.take(slice(*span)), version, generation)
-        for name, span, version in zip(names[first_units], spans, versions.tolist(), strict=True)
-    ]
-
-
-def _entry(video: str, rows: Rows, version: int, generation: int) -> Entry:
-    identity, state = Identity(video, digest(video), generation), FileState(fingerprint=version)
-    return Entry(Kind.ROWS, generation, identity, "", state=state, rows=rows, total_rows=len(rows.start))
+    units = run_bounds(block.videos)
+    videos, bounds = taken(block.videos, units[:-1]), block.bounds[units]
+    template = Entry(Kind.ROWS, generation, Identity("", 0, generation), "")
+    records = entry_table([template]).repeat(len(videos))
+    records["origin"] = records["id_digest"] = digests_of(videos)
+    records["count"] = records["total_rows"] = np.diff(bounds)
+    records["fingerprint"], records["checksum"] = versions, block.rows.checksums(bounds)
+    return EntryTable(records, {"ids": videos}, block.rows)

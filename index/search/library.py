@@ -16,13 +16,12 @@ from framebank.index.search.ranking import Ranker
 from framebank.index.search.reranking import Matcher
 from framebank.index.search.spaces import FeatureSpace, Host, Space
 from framebank.pipeline.encoders import has_text_side
-from framebank.pipeline.formats.conditions import Where, parse_where
+from framebank.pipeline.formats.conditions import Where
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.metadata import Metadata
 from framebank.pipeline.store.paths import StrPath
-from framebank.pipeline.store.selection import selected_ids
-from framebank.pipeline.store.spec import COLUMNS
+from framebank.pipeline.store.selection import selected_ids, videos_passing
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")
@@ -37,7 +36,6 @@ class Library:
     def __init__(self, store: StrPath | Store, cluster: Cluster | None = None, is_long_lived: bool = False) -> None:
         self.store = store if isinstance(store, Store) else Store(store)
         self.cluster, self._is_long_lived = cluster, is_long_lived
-        self._selected: tuple[list[object], frozenset[str] | None] | None = None
         self._spaces: dict[tuple[str, str], Space] = {}
         self._head_cards: dict[str, bytes] = {}
 
@@ -85,22 +83,18 @@ class Library:
     def selected(
         self, ids: Ids | None, where: Where, features: Sequence[Feature], may_be_empty: bool = True
     ) -> frozenset[str] | None:
-        """Return the ids that a search is narrowed to, or None for all. The latest `where` is tested only once."""
-        # A feature that has not changed stays the same object.
-        key = [parse_where(where).texts, *features, *self.store.all_features] if where and ids is None else None
-        if key and self._selected and self._selected[0] == key and self._selected[1]:
-            return self._selected[1]
+        """Return the ids that a search is narrowed to, or None for all. A repeated `where` gives the same object."""
+        if where and ids is None and (passing := videos_passing(self.store, where, features)):
+            return passing
         selected = selected_ids(self.store, ids, where, features, may_be_empty)
-        frozen = None if selected is None else frozenset(selected)
-        self._selected = (key, frozen) if key else self._selected
-        return frozen
+        return None if selected is None else frozenset(selected)
 
     def with_metadata(self, results: list[list[Hit]]) -> list[list[Hit]]:
         """Return each query's hits, each with its video's metadata if it has any."""
-        if not any(label.spec == COLUMNS for label in self.store.all_labels.values()):
+        if not (metadata := Metadata(self.store)):
             return results
         videos = list({hit.video for hits in results for hit in hits})
-        columns = dict(zip(videos, Metadata(self.store).of(videos), strict=True))
+        columns = dict(zip(videos, metadata.of(videos), strict=True))
         with collector_paused():
             return [[Hit(*hit[:6], dict(columns[hit.video]) or None, hit.shots) for hit in hits] for hits in results]
 

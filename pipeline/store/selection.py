@@ -68,6 +68,11 @@ def passing(store: Store, where: Where, among: Container[str] | None = None) -> 
     return _Filtering.of(store).bound(tests.texts, among).by_name()
 
 
+def videos_passing(store: Store, where: Where, features: Sequence[Feature] | None) -> frozenset[str]:
+    """Return the videos of these features, or else all that are stored or have failed, that pass `where`."""
+    return _Filtering.of(store).selected(parse_where(where).texts, tuple(features or ()))
+
+
 def selected_ids(
     store: Store, ids: Ids | None, where: Where, features: Sequence[Feature] | None = None, may_be_empty: bool = False
 ) -> set[str] | None:
@@ -83,7 +88,7 @@ def selected_ids(
         passes = passing(store, texts, {video_of.get(name, name) for name in wanted})
         selected = {name for name in wanted if passes(video_of.get(name, name))}
     else:
-        selected = set(_Filtering.of(store).selected(texts, tuple(features or ())))
+        selected = set(videos_passing(store, texts, features))
     if not (selected or may_be_empty):
         raise FramebankError(f"{store.path}: no video has {' and '.join(texts)}")
     return selected
