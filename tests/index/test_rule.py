@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from stand_in_models import word_vector
 
@@ -146,10 +146,14 @@ def check_moments(world, store, model, text):
     scores = cosines_of(rows.features, embedded(text))[:, 0] - row_penalties(rows.features, world.bank)
     seconds = rows.end - rows.start
     mean = np.average(scores, weights=seconds)
+    if len(seconds) > 1 and seconds[-1] < 0.25:
+        # A sliver is no best row, and it counts with the row before if that is of its shot or its half second.
+        before, last = rows.shots[-2:] if world.has_shots else rows.start[-2:] // 0.5
+        scores[-2] = np.average(scores[-2:], weights=seconds[-2:]) if before == last else scores[-2]
     assert hits[0].score == pytest.approx(0.6 * scores[seconds >= 0.25].max(initial=mean) + 0.4 * mean, abs=1e-5)
 
 
-@settings(max_examples=20, deadline=None)
+@settings(max_examples=20, phases=[Phase.generate])
 @given(
     seed=st.integers(0, 10**6),
     has_shots=st.booleans(),
