@@ -24,7 +24,7 @@ _A_THREAD_EACH, _THREADS_SHARE_LISTS = 11, 15
 # Up to this many queries then share one pass over a list. It is what FAISS's other ways of scanning take.
 _QUERIES_SHARE_A_LIST = 11
 # One thread scans fewer bytes sooner than several have started and merged their results.
-_BYTES_FOR_THREADS = 24 << 20
+_BYTES_FOR_THREADS = 16 << 20
 # FAISS's GPU resources must not be used by two threads at once.
 _gpu_lock = threading.Lock()
 

@@ -46,7 +46,7 @@ class Contents:
     def joined(cls, parts: "list[Contents]") -> "Contents":
         *columns, scatters = zip(*(vars(part).values() for part in parts), strict=True)
         versions, counts, lists = map(np.concatenate, columns)
-        return cls(versions, counts, lists, sum(scatters))
+        return cls(versions, counts, lists, np.sum(scatters, 0))
 
 
 def write_folder(

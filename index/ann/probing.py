@@ -1,5 +1,6 @@
 """Getting candidates from one part of an index: which lists to visit, with or without a filter."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -86,13 +87,14 @@ class Probe:
         self._sizes = np.bincount(part.contents.lists[is_kept], minlength=len(part.sizes))
         self.vectors = self._searched = int(self._sizes.sum())
 
-    def _promises(self, list_scores: np.ndarray) -> np.ndarray:
-        """Return what the lists are ranked by, given their centroids' scores."""
-        return list_scores + np.where(self._sizes, _OPTIMISM * self.part.spreads, -np.inf)
+    @functools.cached_property
+    def _hopes(self) -> np.ndarray:
+        """Lists are ranked by their promise, which is this plus their centroid's score."""
+        return np.where(self._sizes, _OPTIMISM * self.part.spreads, -np.inf)
 
     def list_ranks(self, list_scores: np.ndarray, candidates: Candidates) -> np.ndarray:
         """Return for each of a query's candidates how many lists it visits before that one's."""
-        return np.argsort(np.argsort(-self._promises(list_scores)))[self.part.contents.lists[candidates.ids]]
+        return np.argsort(np.argsort(-(list_scores + self._hopes)))[self.part.contents.lists[candidates.ids]]
 
     def candidates(
         self, queries: np.ndarray, list_scores: np.ndarray, lists: int, count: int
@@ -115,7 +117,7 @@ class Probe:
     def _search(
         self, queries: np.ndarray, list_scores: np.ndarray, count: int, share: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        promises, placed = self._promises(list_scores), self.part.placed
+        promises, placed = list_scores + self._hopes, self.part.placed
         if self._selector is None:
             visited = math.ceil(share * list_scores.shape[1])
             lists = np.argpartition(promises, -visited)[:, -visited:]
