@@ -13,7 +13,6 @@ from framebank.errors import FramebankError, UsageError
 from framebank.heads.folder import Card, read_card
 from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.head import MomentHead, load_moment_head
-from framebank.heads.moments.queries import FrozenTextTower
 from framebank.heads.moments.spans import suppressed
 from framebank.index.moments.appearances import Moments, appearances, once_each, size_of
 from framebank.index.moments.best_hits import BestHits
@@ -21,10 +20,7 @@ from framebank.index.moments.choosing import chosen_timelines
 from framebank.index.moments.moment_files import CLIP, CLIP_FOLDER, PLOT
 from framebank.index.moments.query import MomentQuery
 from framebank.index.moments.sequences import ceilings_of, sequences
-from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.hits import Hit
-from framebank.index.scoring.rule import row_scores
-from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.keeping import library_of
 from framebank.index.search.library import Library
@@ -32,8 +28,6 @@ from framebank.index.search.negation import warn_of_negations
 from framebank.index.search.spaces import Embedded
 from framebank.pipeline.encoders import default_device, text_side_of
 from framebank.pipeline.formats.conditions import Where
-from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.outputs import check_distinct, check_output
@@ -45,25 +39,6 @@ _MIN_VIDEOS_FOR_HEAD, _MAX_VIDEOS_FOR_HEAD = 10, 1000
 _LOWEST_SCORE = -2.0
 
 _heads = weakref.WeakKeyDictionary[Library, dict[str, tuple[Card, MomentHead]]]()
-
-
-class ZeroShot:
-    """Gives what `locate` finds without a head in the form of a head's candidates, for a training's report."""
-
-    nms = 0.0
-
-    def __init__(self, tower: FrozenTextTower) -> None:
-        self._tower, self._bank = tower, Bank(tower.sentences(SENTENCES).numpy())
-
-    def candidates(self, videos: Sequence[tuple[Footage, Sequence[str]]]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return the spans and their scores for each text of each video, in order."""
-        candidates = []
-        for footage, texts in videos:
-            rows = Rows(footage.rows.numpy(), footage.starts, footage.ends)
-            scores = row_scores(Block.of([("", "", rows)]), self._tower.sentences(texts).numpy(), self._bank)
-            (parts,) = appearances(Timelines.of([("", rows, scores)]))
-            candidates += [(np.stack(moments[:2], 1), once_each(moments).scores) for moments in parts]
-        return candidates
 
 
 class Locator:

@@ -1,5 +1,6 @@
 """Training MGQP, or one of its ablations or baselines."""
 
+import itertools
 import logging
 from collections import Counter
 from pathlib import Path
@@ -19,7 +20,8 @@ from framebank.heads.moments.spans import best_fixed_span, moment_metrics
 from framebank.heads.moments.task import AnnotatedVideo, MomentTask, by_video, measured
 from framebank.heads.training.data import Arrays, held_out
 from framebank.heads.training.trainer import Trainer
-from framebank.index.moments.locating import ZeroShot
+from framebank.index.moments.zero_shot import NMS, zero_shot_candidates
+from framebank.index.search.spaces import FeatureSpace, Host
 from framebank.jobs.training.request import TrainingRequest
 from framebank.pipeline.encoders import has_text_side, text_side_of, vector_dim
 from framebank.pipeline.store.entries import digest
@@ -131,6 +133,10 @@ class MomentTraining:
             "best fixed span": moment_metrics(fixed_predictions, [moment.spans for moment in validation_moments])
         }
         if head.tower:
-            candidates = ZeroShot(head.tower).candidates([(video.footage(), video.texts) for video in self._validation])
-            results["zero-shot"] = measured(self._validation, candidates, ZeroShot.nms)
+            candidates = []
+            for feature, videos in itertools.groupby(self._validation, lambda video: video.feature):
+                space = FeatureSpace(feature, None, Host())
+                space.encoder = self.card.texts[0].encoder(self._request.training[0][0])
+                candidates += zero_shot_candidates(space, list(videos))
+            results["zero-shot"] = measured(self._validation, candidates, NMS)
         return results
