@@ -1,6 +1,7 @@
 """Scoring a feature's stored rows: all of them, those of a filter, or the windows that an index proposes."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,23 +10,22 @@ import numpy as np
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.products import checks
-from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
+from framebank.index.scoring.rule import Rule, Scope, Scores, query_groups, scopes
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.timelines import RecentVideos, Timelines
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.window_files import Loaded, WindowFiles
 from framebank.index.scoring.windows import WindowTable
-from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.sequences import bounds_of, run_bounds
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.rows import Piece, RowReader, RowSet
-from framebank.pipeline.store.videos import digests_of
 
 _KEPT_SCOPES = 4
 # Preparing more windows than these takes too much memory to be kept.
 _KEPT_WINDOWS = 8_000_000
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """Pairs of a query and a unit, with the unit's score, its best window and that window's best row."""
 
     queries: np.ndarray
@@ -35,16 +35,16 @@ class _Found(NamedTuple):
     rows: np.ndarray
 
     @classmethod
-    def at(cls, scores: Scores, groups: np.ndarray, queries: np.ndarray) -> "_Found":
+    def at(cls, scores: Scores, groups: np.ndarray, queries: np.ndarray) -> "Found":
         return cls(queries, scores.of_groups[groups, queries], *scores.scope.best_places(scores, groups, queries))
 
     @classmethod
-    def joined(cls, parts: "Sequence[_Found]") -> "_Found":
+    def joined(cls, parts: "Sequence[Found]") -> "Found":
         nothing = cls(*(np.zeros(0, dtype) for dtype in (int, np.float32, int, int, int)))
         return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
-    def take(self, which: np.ndarray) -> "_Found":
-        return _Found(*(column[which] for column in self))
+    def take(self, which: np.ndarray) -> "Found":
+        return Found(*(column[which] for column in self))
 
 
 class Scanner:
@@ -63,7 +63,9 @@ class Scanner:
         """Per video of the feature, its position in the table, or -1."""
         self._has_all = bool((self.positions >= 0).all())
         row_counts = np.diff(self.table.video_row_bounds)
-        self._reader: RowReader = RowReader(feature, self.numbers, row_counts, earlier._reader if earlier else None)
+        self._reader: RowReader = RowReader(
+            feature, self.numbers, row_counts, is_long_lived, earlier._reader if earlier else None
+        )
         self._kept_scopes: dict[tuple[object, ...], list[Scope]] = {}
 
     def has(self, videos: np.ndarray | None) -> bool:
@@ -96,20 +98,7 @@ class Scanner:
         """Return each query's `top` best `units`, with all that tie with the last."""
         found = []
         for group in query_groups(queries):
-            # A few sizes of scope serve any number of queries, and the latest are kept with their checked rows.
-            size = 8 ** -(-(len(group) - 1).bit_length() // 3)
-            key = (
-                rule.windows(self.table),
-                selection and selection.key,
-                None if videos is None else videos.tobytes(),
-                size,
-            )
-            own: Iterable[Scope] | None = self._kept_scopes.pop(key, None)
-            if own is None:
-                own = self._scopes(rule, self.units(selection, videos), size=size, may_keep=self._is_long_lived)
-            if self._is_long_lived and len(self.table.window_rows) <= _KEPT_WINDOWS:
-                self._kept_scopes = dict(list(self._kept_scopes.items())[1 - _KEPT_SCOPES :])
-                own = self._kept_scopes[key] = list(own)
+            own = self._kept_scopes_of(rule, len(group), selection, videos)
             found += self._matches(_best_of(own, group, rule, top), len(group))
         return found
 
@@ -117,7 +106,7 @@ class Scanner:
         self, queries: np.ndarray, rule: Rule, top: int, videos: np.ndarray
     ) -> list[tuple[Matches, np.ndarray]]:
         """Return what `best` does for a few hundred queries, each with the best windows of its matches."""
-        own = self._scopes(rule, self.units(None, videos), size=len(queries))
+        own = self.scopes_of(rule, self.units(None, videos), size=len(queries))
         found = _best_of(own, unit_length(queries), rule, top)
         windows = (found.windows[found.queries == number] for number in range(len(queries)))
         return list(zip(self._matches(found, len(queries)), windows, strict=True))
@@ -125,65 +114,14 @@ class Scanner:
     def best_in(self, query: np.ndarray, rule: Rule, top: int, windows: np.ndarray) -> Matches:
         """Return one query's `top` best units, going by only these ascending windows of `rule.windows(table)`."""
         table = rule.windows(self.table)
-        bounds = np.flatnonzero(np.diff(table.unit_of_window[windows], prepend=-1, append=-1))
-        own = scopes(table, windows, bounds, self._rows, 1) if len(windows) else ()
+        own = scopes(table, windows, run_bounds(table.unit_of_window[windows]), self._rows, 1)
         return self._matches(_best_of(own, unit_length(query[None]), rule, top), 1)[0]
-
-    def rescored(self, queries: np.ndarray, rule: Rule, candidates: Sequence[Matches]) -> list[Matches]:
-        """Return each query's candidates with their scores and spans here, and with -inf if they are not stored.
-
-        A video that has shots here gets the score and span of its best shot.
-        """
-        results = []
-        for group in query_groups(queries):
-            own, candidates = candidates[: len(group)], candidates[len(group) :]
-            pairs, counts = Matches.joined(own), [len(matches.scores) for matches in own]
-            query_of_pair = np.repeat(np.arange(len(group)), counts)
-            scores, (start, end) = np.full(sum(counts), -np.inf, np.float32), np.full((2, sum(counts)), np.nan)
-            for columns, groups, scored in self._named(group, rule, pairs.video_digests, pairs.shot_digests):
-                found = _Found.at(scored, groups, query_of_pair[columns])
-                scores[columns], (start[columns], end[columns]) = (
-                    found.scores,
-                    self.table.spans(found.units, found.rows),
-                )
-            results += _split(pairs._replace(scores=scores, start=start, end=end), counts)
-        return results
-
-    def table_of_scores(self, queries: np.ndarray, rule: Rule, ids: Sequence[str]) -> np.ndarray:
-        """Return the scores as queries x ids, with -inf for an id that is not stored.
-
-        An id that stands for several shots, as a video's does, gets the score of the best one.
-        """
-        digests = digests_of(ids)
-        shots = np.flatnonzero(self.feature.numbers_of_ids(digests) < 0)
-        shots = shots[np.argsort(digests[shots])]
-        # Shots of several videos can have one id, so each that has a wanted id is scored apart.
-        shot_of_unit = positions_in(digests[shots], self.table.shot_digests) if len(shots) else shots
-        units = np.flatnonzero(shot_of_unit >= 0)
-        units = units[self.numbers[self.table.video_of_unit[units]] >= 0]
-        video_digests = np.r_[digests, self._video_digests(units)]
-        shot_digests = np.r_[np.zeros_like(digests), self.table.shot_digests[units]]
-        table = np.full((len(video_digests), len(queries)), -np.inf, np.float32)
-        for number, group in enumerate(query_groups(queries)):
-            own = slice(number * QUERIES_AT_ONCE, (number + 1) * QUERIES_AT_ONCE)
-            for columns, groups, scored in self._named(group, rule, video_digests, shot_digests):
-                table[columns, own] = scored.of_groups[groups]
-        np.maximum.at(table, shots[shot_of_unit[units]], table[len(ids) :].copy())
-        return np.ascontiguousarray(table[: len(ids)].T)
 
     def video_scores(
         self, queries: np.ndarray, rule: Rule, selection: Selection | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the numbers of the selected videos, and as queries x videos the score of each one's best unit."""
-        key = "videos", rule.windows(self.table), selection and selection.key
-        own: Iterable[Scope] | None = self._kept_scopes.pop(key, None)
-        if own is None:
-            units = self.units(selection)
-            sizes = np.diff(np.flatnonzero(np.diff(self.table.video_of_unit[units], prepend=-1, append=-1)))
-            own = self._scopes(rule, units, sizes, len(queries), self._is_long_lived) if len(units) else ()
-        if self._is_long_lived and len(rule.windows(self.table).window_rows) <= _KEPT_WINDOWS:
-            self._kept_scopes = dict(list(self._kept_scopes.items())[1 - _KEPT_SCOPES :])
-            own = self._kept_scopes[key] = list(own)
+        own = self._kept_scopes_of(rule, len(queries), selection, by_video=True)
         units, scores = np.zeros(0, int), [np.zeros((0, len(queries)), np.float32)]
         for scope in own:
             units = np.append(units, scope.table.unit_of_window[scope.windows[scope.groups.firsts]])
@@ -221,55 +159,53 @@ class Scanner:
     def _recent_videos(self) -> RecentVideos:
         return RecentVideos(self._is_long_lived)
 
-    def _named(
-        self, queries: np.ndarray, rule: Rule, video_digests: np.ndarray, shot_digests: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, Scores]]:
-        """Score the videos and shots that have these digests, a scope at a time.
-
-        Yields which of them the scope has, the group that each is there, and the scope's scores.
-        """
-        is_shot, places = shot_digests != 0, np.empty(len(shot_digests), int)
-        places[~is_shot] = np.append(self.positions, -1)[self.feature.numbers_of_ids(video_digests[~is_shot])]
-        if is_shot.any():
-            keys, units = self._units_by_key
-            places[is_shot] = np.append(units, -1)[positions_in(keys, unit_keys(video_digests, shot_digests)[is_shot])]
-        for are_shots in (False, True):
-            columns = np.flatnonzero((is_shot == are_shots) & (places >= 0))
-            columns = columns[np.argsort(places[columns])]
-            distinct, groups = np.unique(places[columns], return_inverse=True)
-            units, sizes = (
-                (distinct, None) if are_shots else (self.table.units_of(distinct), self.table.video_units[distinct])
-            )
-            first = 0
-            for scope in self._scopes(rule, units, sizes, len(queries)):
-                own = slice(*groups.searchsorted([first, first + len(scope.groups.counts)]))
-                yield columns[own], groups[own] - first, scope.scores(queries, rule)
-                first += len(scope.groups.counts)
-
     @functools.cached_property
-    def _units_by_key(self) -> tuple[np.ndarray, np.ndarray]:
+    def units_by_key(self) -> tuple[np.ndarray, np.ndarray]:
         """The keys of the stored units, sorted, and the unit that has each."""
         units = self.units()
-        keys = unit_keys(self._video_digests(units), self.table.shot_digests[units])
+        keys = unit_keys(self.video_digests(units), self.table.shot_digests[units])
         order = np.argsort(keys)
         return keys[order], units[order]
 
-    def _video_digests(self, units: np.ndarray) -> np.ndarray:
+    def video_digests(self, units: np.ndarray) -> np.ndarray:
         return self.feature.id_digests()[self.numbers[self.table.video_of_unit[units]]]
 
-    def _scopes(
-        self, rule: Rule, units: np.ndarray, sizes: np.ndarray | None = None, size: int = 1, may_keep: bool = False
+    def scopes_of(
+        self, rule: Rule, units: np.ndarray, sizes: np.ndarray | None = None, size: int = 1
     ) -> Iterator[Scope]:
         """Prepare ascending units for `size` queries. Each is a group, unless `sizes` counts each group's units."""
         table = rule.windows(self.table)
-        bounds = np.append(0, np.cumsum(table.unit_windows[units]))
-        bounds = bounds if sizes is None else bounds[np.append(0, np.cumsum(sizes))]
-        return scopes(table, table.windows_of(units), bounds, functools.partial(self._rows, may_keep=may_keep), size)
+        bounds = bounds_of(table.unit_windows[units])
+        bounds = bounds if sizes is None else bounds[bounds_of(sizes)]
+        return scopes(table, table.windows_of(units), bounds, self._rows, size)
 
-    def _rows(self, rows: np.ndarray, may_keep: bool = False) -> RowSet:
-        return RowSet(self._reader, rows, self.table.row_checks[rows], checks, may_keep)
+    def _kept_scopes_of(
+        self,
+        rule: Rule,
+        queries: int,
+        selection: Selection | None,
+        videos: np.ndarray | None = None,
+        by_video: bool = False,
+    ) -> Iterable[Scope]:
+        """Prepare the `units` for so many queries. A long-lived scanner keeps the latest, with their checked rows."""
+        # The next power of 8, so that a few sizes serve any number of queries.
+        size, table = 8 ** math.ceil((queries - 1).bit_length() / 3), rule.windows(self.table)
+        key = table, size, selection and selection.key, None if videos is None else videos.tobytes(), by_video
+        own: Iterable[Scope] | None = self._kept_scopes.pop(key, None)
+        if own is None:
+            units = self.units(selection, videos)
+            own = self.scopes_of(
+                rule, units, np.diff(run_bounds(table.video_of_unit[units])) if by_video else None, size
+            )
+        if self._is_long_lived and len(table.window_rows) <= _KEPT_WINDOWS:
+            self._kept_scopes = dict(list(self._kept_scopes.items())[1 - _KEPT_SCOPES :])
+            own = self._kept_scopes[key] = list(own)
+        return own
 
-    def _matches(self, found: _Found, query_count: int) -> list[Matches]:
+    def _rows(self, rows: np.ndarray) -> RowSet:
+        return RowSet(self._reader, rows, self.table.row_checks[rows], checks)
+
+    def _matches(self, found: Found, query_count: int) -> list[Matches]:
         """Give the units their ids and spans, and return those of each query."""
         table: WindowTable = self.table
         found = found.take(np.argsort(found.queries.astype(np.int16), kind="stable")) if query_count > 1 else found
@@ -280,7 +216,7 @@ class Scanner:
         names = np.array(videos, object)[repeats], table.shots_of(found.units)
         digests = self.feature.id_digests()[numbers], table.shot_digests[found.units]
         matches = Matches(found.scores, *names, *digests, *table.spans(found.units, found.rows))
-        return _split(matches, np.bincount(found.queries, minlength=query_count).tolist())
+        return matches.split(np.bincount(found.queries, minlength=query_count).tolist())
 
 
 class Scanners:
@@ -301,7 +237,7 @@ class Scanners:
         return self._latest
 
 
-def _best_of(all_scopes: Iterable[Scope], queries: np.ndarray, rule: Rule, top: int) -> _Found:
+def _best_of(all_scopes: Iterable[Scope], queries: np.ndarray, rule: Rule, top: int) -> Found:
     """Find each query's `top` best groups. Only a group that is among the best so far has its best row looked up."""
     best, cutoffs, parts = np.zeros((len(queries), 0), np.float32), np.full(len(queries), -np.inf, np.float32), []
     for scope in all_scopes:
@@ -310,11 +246,6 @@ def _best_of(all_scopes: Iterable[Scope], queries: np.ndarray, rule: Rule, top: 
         if best.shape[1] >= top:
             best.partition(-top, axis=1)
             best, cutoffs = best[:, -top:], best[:, -top]
-        parts.append(_Found.at(scores, *np.divmod(np.flatnonzero(scores.of_groups >= cutoffs), len(queries))))
-    found = _Found.joined(parts)
+        parts.append(Found.at(scores, *np.divmod(np.flatnonzero(scores.of_groups >= cutoffs), len(queries))))
+    found = Found.joined(parts)
     return found.take(found.scores >= cutoffs[found.queries]) if len(parts) > 1 else found
-
-
-def _split(matches: Matches, counts: list[int]) -> list[Matches]:
-    stops = np.cumsum(counts).tolist()
-    return [matches.take(slice(stop - count, stop)) for stop, count in zip(stops, counts, strict=True)]

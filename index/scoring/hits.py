@@ -97,6 +97,10 @@ class Matches(NamedTuple):
     def take(self, which: np.ndarray | slice) -> "Matches":
         return Matches(*(column[which] for column in self))
 
+    def split(self, counts: list[int]) -> "list[Matches]":
+        """Cut the matches of several queries apart, given how many each has."""
+        return [self.take(slice(*span)) for span in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+
     def best(self, top: int) -> "Matches":
         """Return the `top` best, and all that tie with the last of them."""
         return self if len(self.scores) <= top else self.take(contenders(self.scores, top))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 import numpy as np
 
 from framebank.index.scoring.exact import Scanners
+from framebank.index.scoring.named import table_of_scores
 from framebank.index.scoring.rule import Rule
 from framebank.index.scoring.selection import Selection
 from framebank.pipeline.store.feature import Feature
@@ -47,4 +48,4 @@ def score_table_on(cluster: Cluster, feature: Feature, queries: np.ndarray, ids:
 
 def _columns(queries: np.ndarray, rule: Rule, ids: list[str], feature: Feature) -> np.ndarray:
     scanner = Scanners().of(feature, queries.shape[1], rule.bank, Selection.of(feature, ids).videos(feature))
-    return scanner.table_of_scores(queries, rule, ids)
+    return table_of_scores(scanner, queries, rule, ids)

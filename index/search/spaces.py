@@ -14,6 +14,7 @@ from framebank.index.ann.access import IndexAccess
 from framebank.index.scoring.bank import VERSION, Bank, bank_embeddings
 from framebank.index.scoring.exact import Scanner, Scanners
 from framebank.index.scoring.hits import Matches
+from framebank.index.scoring.named import rescored, table_of_scores
 from framebank.index.scoring.rule import PENALISED_POOLS, Rule
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.sentences import SENTENCES
@@ -192,7 +193,7 @@ class Space(ABC):
 
         def rescore() -> list[Matches]:
             if scanner := self.scanner(rule, lambda feature: feature.numbers_of_ids(digests)):
-                return scanner.rescored(queries.vectors, rule, candidates)
+                return rescored(scanner, queries.vectors, rule, candidates)
             return [own._replace(scores=np.full(len(own.scores), -np.inf)) for own in candidates]
 
         return self.despite_compaction(rescore)
@@ -206,7 +207,7 @@ class Space(ABC):
                 return score_table_on(self._host.cluster, self.feature, queries.vectors, ids, rule)
             scanner = self.scanner(rule, selection.videos)
             shape = len(queries.vectors), len(ids)
-            return scanner.table_of_scores(queries.vectors, rule, ids) if scanner else np.full(shape, -np.inf, "f4")
+            return table_of_scores(scanner, queries.vectors, rule, ids) if scanner else np.full(shape, -np.inf, "f4")
 
         return self.despite_compaction(score)
 

@@ -6,7 +6,7 @@ its `row_checks`. Every row that is read here is compared with those.
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,9 @@ from framebank.pipeline.store.shard import DamagedShard, Shard
 _PIECE_BYTES = 8 << 20
 # A disk can spoil a file without changing its stamp, so rows that were found sound are checked again after this time.
 _TRUSTED_SECONDS = 60
-# Rows that cannot be mapped stay in memory up to this size, if they will be read again.
-_KEPT_BYTES = 1 << 30
+# Shards that cannot be mapped are held in memory up to this size together, if they will be read again.
+_HELD_BYTES = 1 << 30
+_HELD: Stamp = (0, 0, 0)
 
 
 def row_checks(features: np.ndarray) -> np.ndarray:
@@ -51,9 +52,15 @@ class RowReader:
     """
 
     def __init__(
-        self, feature: Feature, videos: np.ndarray, row_counts: np.ndarray, earlier: "RowReader | None" = None
+        self,
+        feature: Feature,
+        videos: np.ndarray,
+        row_counts: np.ndarray,
+        is_long_lived: bool,
+        earlier: "RowReader | None",
     ) -> None:
         self.feature = feature
+        self._holds = is_long_lived and sum(shard.size_bytes for shard in feature.shards) <= _HELD_BYTES
         first_rows = np.full(len(feature) + 1, -1)
         first_rows[videos] = np.cumsum(row_counts) - row_counts
         first_rows = np.repeat(first_rows[:-1], np.diff(feature.catalogue.bounds))
@@ -68,7 +75,7 @@ class RowReader:
         # Parts that follow one another in a shard make one extent.
         is_last = np.append((np.diff(shards) != 0) | (np.diff(shifts) != 0), True)[: len(parts)]
         self._extent_ends, self._extent_shards, self._extent_shifts = ends[is_last], shards[is_last], shifts[is_last]
-        known = earlier._mapped if earlier else {}
+        known = earlier._mapped if earlier and earlier._holds == self._holds else {}
         self._mapped: dict[Shard, tuple[Stamp, np.ndarray] | None] = {
             shard: known[shard] for shard in feature.shards if shard in known
         }
@@ -86,15 +93,26 @@ class RowReader:
         ]
 
     def mapped(self, shard: Shard) -> tuple[Stamp, np.ndarray] | None:
-        """Return a shard's present stamp and its mapped rows, or None if they must be read."""
+        """Return a shard's present stamp and all its rows, mapped or held, or None if they must be read as needed."""
         if shard not in self._mapped and not may_be_mapped(shard.path):
-            self._mapped[shard] = None
-        if (known := self._mapped.get(shard, ())) is None:
-            return None
+            self._mapped[shard] = (_HELD, _read(shard, np.arange(shard.row_count)).matrix) if self._holds else None
+        if (known := self._mapped.get(shard, ())) is None or (known and known[0] == _HELD):
+            return known
         stamp = stamp_of(shard.path)
         if not known or known[0] != stamp:
             self._mapped[shard] = (stamp, rows) if (rows := _map_rows(shard)) is not None else None
         return self._mapped[shard]
+
+    def all_mapped(self, shards: Iterable[Shard]) -> dict[Shard, tuple[Stamp, np.ndarray] | None]:
+        """Call `mapped` on each shard once. Those of a bucket that are to be held are fetched side by side."""
+        distinct = dict.fromkeys(shards)
+        if self._holds and (unknown := [(shard, None) for shard in distinct if shard not in self._mapped]):
+            self.feature.from_shards(lambda shard, _: self.mapped(shard), unknown)
+        return {shard: self.mapped(shard) for shard in distinct}
+
+    def forget(self, shard: Shard) -> None:
+        """Have a shard's rows mapped or read anew when they are next needed."""
+        self._mapped.pop(shard, None)
 
 
 def _map_rows(shard: Shard) -> np.ndarray | None:
@@ -117,25 +135,17 @@ class RowSet:
     """
 
     def __init__(
-        self,
-        reader: RowReader,
-        rows: np.ndarray,
-        checks: np.ndarray,
-        checks_of: Callable[[Piece], np.ndarray],
-        may_keep: bool = False,
+        self, reader: RowReader, rows: np.ndarray, checks: np.ndarray, checks_of: Callable[[Piece], np.ndarray]
     ) -> None:
-        self._checks_of = checks_of
-        self._reader, self._places = reader, reader.places(rows)
+        self._reader, self._places, self._checks_of = reader, reader.places(rows), checks_of
         self._checks = np.split(checks, np.cumsum([len(numbers) for _, numbers in self._places[:-1]], dtype=int))
-        self._keeps = may_keep and 2 * reader.feature.dim * reader.feature.row_count <= _KEPT_BYTES
-        self._sound: dict[int, tuple[Stamp | None, Piece]] = {}
+        self._sound: dict[int, Piece] = {}
         self._checked_at = time.monotonic()
 
     def __iter__(self) -> Iterator[Piece]:
         if time.monotonic() - self._checked_at > _TRUSTED_SECONDS:
-            self._sound = {place: known for place, known in self._sound.items() if known[0] is None}
-            self._checked_at = time.monotonic()
-        mappings = {shard: self._reader.mapped(shard) for shard in dict.fromkeys(shard for shard, _ in self._places)}
+            self._sound, self._checked_at = {}, time.monotonic()
+        mappings = self._reader.all_mapped(shard for shard, _ in self._places)
         requests = [(shard, (place, mappings[shard])) for place, (shard, _) in enumerate(self._places)]
         if all(mappings.values()):
             yield from itertools.starmap(self._piece, requests)
@@ -146,20 +156,21 @@ class RowSet:
             yield from self._reader.feature.from_shards(self._piece, list(group))
 
     def _piece(self, shard: Shard, request: tuple[int, tuple[Stamp, np.ndarray] | None]) -> Piece:
-        """Return the rows at one of the places, after checking them unless they are known to be sound."""
+        """Return the rows at one of the places, after checking them unless this very mapping was found sound."""
         place, mapping = request
-        numbers, stamp = self._places[place][1], mapping[0] if mapping else None
-        if (known := self._sound.get(place)) and known[0] == stamp:
-            return known[1]
+        numbers = self._places[place][1]
+        if mapping and (known := self._sound.get(place)) and known.matrix is mapping[1]:
+            return known
         for _ in range(2):
             piece = Piece(mapping[1], numbers) if mapping else _read(shard, numbers)
             is_wrong = self._checks_of(piece) != self._checks[place]
             if not is_wrong.any():
-                if mapping or self._keeps:
-                    self._sound[place] = stamp, piece
+                if mapping:
+                    self._sound[place] = piece
                 return piece
+            self._reader.forget(shard)
             # Reading the whole entry names the damage, or else replaces the bad copy of a bucket's shard.
-            row, entries = numbers[is_wrong.argmax()], shard.entries
+            row, entries, mapping = numbers[is_wrong.argmax()], shard.entries, None
             shard.rows(entries[(entries["offset"] <= row) & (row < entries["offset"] + entries["count"])])
         raise DamagedShard(shard.path, "rows do not match their checksum")
 
