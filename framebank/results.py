@@ -64,7 +64,7 @@ class IndexReport(TypedDict):
     parts: int
     bytes: int
     efforts: dict[str, Measures]
-    """For each kind of query, the `lists` and `candidates` that a search spends, and its `recall`."""
+    """For each kind of query, what a search for `top` hits spends, its `recall`, and its share of `misplaced` hits."""
     seconds: float
 
 

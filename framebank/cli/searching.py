@@ -70,7 +70,7 @@ def index(
         key: value for key, value in report.items() if key in ("name", "over", "type", "vectors", "added_videos")
     }
     columns["MiB"] = f"{report['bytes'] / 2**20:.1f}"
-    columns |= {f"recall@100 ({kind})": effort["recall"] for kind, effort in report["efforts"].items()}
+    columns |= {f"recall@{effort['top']} ({kind})": effort["recall"] for kind, effort in report["efforts"].items()}
     print_table(list(columns), [list(columns.values())])
 
 
