@@ -61,7 +61,7 @@ def build_index(
                 return cluster.map(build_part, space.feature, requests)
         return [build_part(request, space.feature, space.scanners) for request in requests]
 
-    return cast(IndexReport, build(space, options, run_parts))
+    return cast(IndexReport, space.despite_compaction(lambda: build(space, options, run_parts)))
 
 
 def _read_queries(path: Path) -> list[str]:

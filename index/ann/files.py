@@ -7,16 +7,14 @@ from dataclasses import dataclass
 
 import faiss
 import numpy as np
-import xxhash
 from safetensors.numpy import load, save
 
 from framebank.index.ann import mapped_lists
 from framebank.index.ann.manifest import reading
-from framebank.pipeline.store.entries import DIGEST_MASK, digest
+from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.paths import StorePath
 
 _INDEX, _LISTS, _ARRAYS, _CHECKSUMS = "index.faiss", "lists.bin", "arrays.safetensors", "checksums.json"
-_CHECKED_AT_ONCE = 1 << 20
 
 
 @dataclass
@@ -69,7 +67,7 @@ def read_index(folder: StorePath) -> tuple[faiss.Index, mapped_lists.ListsFile |
     with reading(folder):
         index = faiss.deserialize_index(np.frombuffer(_checked(folder, _INDEX), np.uint8))
         checksum = _checksums(folder).get(_LISTS)
-        return index, mapped_lists.ListsFile(_opened(folder / _LISTS, checksum), index) if checksum else None
+        return index, mapped_lists.ListsFile(_opened(folder / _LISTS, checksum), checksum, index) if checksum else None
 
 
 def read_arrays(folder: StorePath) -> dict[str, np.ndarray]:
@@ -91,12 +89,9 @@ def _checked(folder: StorePath, name: str) -> bytes:
 
 
 def _opened(path: StorePath, checksum: int) -> io.FileIO:
-    """Open a file and verify its checksum, a piece at a time. A bucket's file is tried once more past the cache."""
+    """Open a file and verify its checksum. A bucket's file is tried once more past the cache."""
     for _ in range(2):
-        file, state = path.open_raw(), xxhash.xxh3_64()
-        while piece := file.read(_CHECKED_AT_ONCE):
-            state.update(piece)
-        if state.intdigest() & DIGEST_MASK == checksum:
+        if mapped_lists.checksum_of(file := path.open_raw()) == checksum:
             return file
         file.close()
         path.drop_copy()

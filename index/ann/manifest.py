@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 
 from framebank.errors import FramebankError
 from framebank.index.ann.effort import Effort
+from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.paths import StorePath
 
 MANIFEST = "index.json"
@@ -60,6 +61,8 @@ class Manifest:
             values = json.loads((folder / MANIFEST).read_bytes())
             if values["version"] != _VERSION:
                 raise ValueError("another version of framebank built it")
+            if values.pop("checksum") != digest(json.dumps(values)):
+                raise ValueError(f"{MANIFEST} does not match its checksum")
             values["efforts"] = {kind: Effort(**effort) for kind, effort in values["efforts"].items()}
             return cls(**values)
 
@@ -70,7 +73,8 @@ class Manifest:
         """
         used = {self.trained, *self.parts}
         self.retired = sorted({replacing.trained, *replacing.parts} - used) if replacing else []
-        (folder / MANIFEST).publish(json.dumps(asdict(self), indent=2).encode())
+        values = asdict(self)
+        (folder / MANIFEST).publish(json.dumps(values | {"checksum": digest(json.dumps(values))}, indent=2).encode())
         expired = replacing.retired if replacing else []
         for name in set(folder.names()) - used - set(self.retired):
             # Another build may be cleaning up too, and what stays behind does no harm.

@@ -12,8 +12,13 @@ from typing import Any
 
 import faiss
 import numpy as np
+import xxhash
+
+from framebank.pipeline.store.entries import DIGEST_MASK
+from framebank.pipeline.store.mapping import stamp_of
 
 _ID_BYTES = 8
+_CHECKED_AT_ONCE = 1 << 20
 
 
 class Layout:
@@ -34,15 +39,18 @@ class Layout:
 class ListsFile:
     """The open file of an empty index's lists."""
 
-    def __init__(self, file: io.FileIO, index: faiss.IndexIVFFastScan) -> None:
-        self._file, self._stamp = file, _stamp_of(file)
+    def __init__(self, file: io.FileIO, checksum: int, index: faiss.IndexIVFFastScan) -> None:
+        self._file, self._checksum, self._stamp = file, checksum, stamp_of(file.fileno())
         weakref.finalize(self, file.close)
         file.seek(-8 * index.nlist, os.SEEK_END)
         self.layout = Layout(index, np.frombuffer(file.readall(), "<i8"))
 
     def has_changed(self) -> bool:
-        """Tell whether the file has been written to. Touching a page that it has lost would kill the process."""
-        return _stamp_of(self._file) != self._stamp
+        """Tell whether the file's content has changed. Touching a page that it has lost would kill the process."""
+        # The stamp also changes when the file is deleted, or when another process opens it in a bucket's cache.
+        if (stamp := stamp_of(self._file.fileno())) != self._stamp and checksum_of(self._file) == self._checksum:
+            self._stamp = stamp
+        return stamp != self._stamp
 
     def read(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """Return a list's blocks of codes, and its ids."""
@@ -95,7 +103,10 @@ def laid_out(
     return data.data
 
 
-def _stamp_of(file: io.FileIO) -> tuple[int, int]:
-    """Unlike `mapping.stamp_of`, this stays the same when the file is deleted, which does no harm."""
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
+def checksum_of(file: io.FileIO) -> int:
+    """Return the `digest` of a file, reading a piece at a time."""
+    state = xxhash.xxh3_64()
+    file.seek(0)
+    while piece := file.read(_CHECKED_AT_ONCE):
+        state.update(piece)
+    return state.intdigest() & DIGEST_MASK

@@ -51,7 +51,12 @@ def build_part(request: PartRequest, feature: Feature, scanners: Scanners | None
     codes = np.empty((feature.row_counts[videos].sum() * is_fast_scan, index.code_size), np.uint8)
     sort, contents, count = Sorter(index, projection.for_lists), before, 0
     if len(videos):
-        scanner, pieces = (scanners or Scanners()).of(feature, request.dim, rule.bank, videos), [before]
+        try:
+            scanner, pieces = (scanners or Scanners()).of(feature, request.dim, rule.bank, videos), [before]
+        except FileNotFoundError:
+            if feature.is_current():
+                raise
+            return build_part(request, feature.reopened(), scanners)  # a compaction has deleted a shard
         for batch in batches(scanner, videos, rule, manifest.per_row):
             own = sort(projection.vectors(batch.vectors))
             if is_fast_scan:

@@ -21,9 +21,9 @@ def may_be_mapped(path: StorePath) -> bool:
     return isinstance(path, LocalPath) and _is_on_local_disk(os.path.dirname(os.path.realpath(path)))
 
 
-def stamp_of(path: StorePath) -> Stamp:
-    """Return a local file's size, inode and time of last change, which no program can set back."""
-    status = os.stat(str(path))
+def stamp_of(file: StorePath | int) -> Stamp:
+    """Return the size, inode and time of last change, which no program can set back, of a path or descriptor."""
+    status = os.stat(file if isinstance(file, int) else str(file))
     return status.st_size, status.st_ino, status.st_ctime_ns
 
 

@@ -149,6 +149,11 @@ class RowSet:
         requests = [(shard, (place, mappings[shard])) for place, (shard, _) in enumerate(self._places)]
         if all(mappings.values()):
             yield from itertools.starmap(self._piece, requests)
+            # A shard that has been written to meanwhile may have given other rows than the checked ones.
+            for shard, mapping in mappings.items():
+                if (now := self._reader.mapped(shard)) is not mapping:
+                    for place in (place for own, (place, _) in requests if own is shard):
+                        self._piece(shard, (place, now))
             return
         # Shards in a bucket are asked several at a time.
         sizes = np.cumsum([len(checks) for checks in self._checks]) * 2 * self._reader.feature.dim // (8 * _PIECE_BYTES)

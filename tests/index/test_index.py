@@ -202,3 +202,23 @@ def test_the_memory_budget_chooses_the_type(command):
     assert built["bytes"] < 100 << 10
     with pytest.raises(FramebankError, match="raise --memory"):
         framebank.build_index("store", memory="10K")
+
+
+def test_a_changed_manifest_is_passed_over(here, caplog):
+    fill("store", "words", scenes(150, 4))
+    framebank.build_index("store")
+    manifest = next(here.glob("store/derived/indexes/*/index.json"))
+    manifest.write_text(manifest.read_text().replace('"lists": 1', '"lists": 2'))
+    assert framebank.search(TEXTS, "store") == framebank.search(TEXTS, "store", exact=True)
+    assert "does not match its checksum" in caplog.text
+
+
+@pytest.mark.parametrize("during", ["_sample", "_part_requests"])
+def test_a_build_outlives_a_compaction(monkeypatch, during):
+    for seed in range(2):
+        fill("store", "words", scenes(100, 4, seed=seed, prefix=f"{seed}-"))
+    step = getattr(building, during)
+    monkeypatch.setattr(building, during, lambda *arguments: framebank.compact("store") and step(*arguments))
+    framebank.build_index("store")
+    assert not len(Library("store").feature_space(None).searcher().unindexed)
+    assert_agrees()

@@ -108,6 +108,21 @@ def test_lists_that_are_cut_short_under_an_open_store_are_passed_over(here, monk
     assert caplog.text.count("Searching without it") == 1
 
 
+def test_lists_are_judged_by_their_content_and_not_by_their_time(here, monkeypatch, caplog):
+    use_the_index(monkeypatch)
+    fill("store", "words", scenes(600, 8))
+    framebank.build_index("store")
+    store, lists = framebank.open("store"), next(here.glob("store/derived/indexes/*/part-*/lists.bin"))
+    expected = store.search("a cat")
+    os.utime(lists, (1, 1))
+    assert (store.search("a cat"), caplog.text) == (expected, "")
+    with lists.open("r+b") as file:
+        file.write(b"<" * (lists.stat().st_size // 2))
+    os.utime(lists, (1, 1))
+    assert store.search("a cat") == store.search("a cat", exact=True)
+    assert "Searching without it" in caplog.text
+
+
 def test_an_index_of_another_version_is_passed_over_with_one_message(here, monkeypatch, caplog):
     use_the_index(monkeypatch)
     fill("store", "words", scenes(50, 4))

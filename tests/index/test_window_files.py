@@ -198,3 +198,20 @@ def test_equal_videos_tie_wherever_they_lie():
         for kind in ("short", "long"):
             own = [hit for hit in hits if hit.video.startswith(kind)]
             assert [(hit.video[-1], hit.score) for hit in own] == [(number, own[0].score) for number in "210"]
+
+
+def test_rows_that_are_spoilt_during_a_search_are_not_served(here, monkeypatch):
+    monkeypatch.setattr(mapping, "_is_on_local_disk", lambda _: True)
+    fill("store", "words", scenes(30, 4))
+    store, shard, read = framebank.open("store"), next(here.glob("store/words@*/*.h5")), rows.RowSet.__iter__
+    row = store.feature()[store.search("bird")[0].video].features[0].tobytes()
+
+    def spoiling(row_set):
+        for piece in read(row_set):
+            with shard.open("r+b") as file:
+                os.pwrite(file.fileno(), b"xx", file.read().index(row))
+            yield piece
+
+    monkeypatch.setattr(rows.RowSet, "__iter__", spoiling)
+    with pytest.raises(FramebankError, match="the shard is damaged"):
+        store.search("bird")
