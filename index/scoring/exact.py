@@ -1,7 +1,6 @@
 """Scoring a feature's stored rows: all of them, those of a filter, or the windows that an index proposes."""
 
 import functools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.products import checks
-from framebank.index.scoring.rule import Rule, Scope, Scores, query_groups, scopes
+from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
 from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.timelines import RecentVideos, Timelines
 from framebank.index.scoring.vectors import unit_length
@@ -20,6 +19,8 @@ from framebank.pipeline.sequences import bounds_of, run_bounds
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.rows import Piece, RowReader, RowSet
 
+# Scopes are prepared for one of these numbers of queries, so that a few serve all.
+_SCOPE_SIZES = (1, 8, 32, 128, QUERIES_AT_ONCE)
 _KEPT_SCOPES = 4
 # Preparing more windows than these takes too much memory to be kept.
 _KEPT_WINDOWS = 8_000_000
@@ -188,8 +189,7 @@ class Scanner:
         by_video: bool = False,
     ) -> Iterable[Scope]:
         """Prepare the `units` for so many queries. A long-lived scanner keeps the latest, with their checked rows."""
-        # The next power of 8, so that a few sizes serve any number of queries.
-        size, table = 8 ** math.ceil((queries - 1).bit_length() / 3), rule.windows(self.table)
+        size, table = next((size for size in _SCOPE_SIZES if size >= queries), queries), rule.windows(self.table)
         key = table, size, selection and selection.key, None if videos is None else videos.tobytes(), by_video
         own: Iterable[Scope] | None = self._kept_scopes.pop(key, None)
         if own is None:
