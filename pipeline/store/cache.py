@@ -85,7 +85,7 @@ class Copy:
 
     def _opened(self) -> io.FileIO | None:
         with suppress(OSError):
-            os.utime(self._path)
+            _mark_as_used(self._path)
             return io.FileIO(self._path)
         return None
 
@@ -97,6 +97,7 @@ class Copy:
             os.close(descriptor)
             try:
                 fill(Path(temporary))
+                _mark_as_used(Path(temporary))
                 # Opened first, since another process may delete it as soon as it has its name.
                 file = io.FileIO(temporary)
                 os.replace(temporary, self._path)
@@ -109,6 +110,12 @@ class Copy:
             raise FramebankError(f"{folder}: the cache cannot be written: {error.strerror}; {advice}") from error
         _trim(self._path, os.fstat(file.fileno()).st_size)
         return file
+
+
+def _mark_as_used(path: Path) -> None:
+    """The file system's own clock ticks only every few milliseconds, which would put several uses at one time."""
+    now_ns = time.time_ns()
+    os.utime(path, ns=(now_ns, now_ns))
 
 
 def _trim(added: Path, added_bytes: int) -> None:
