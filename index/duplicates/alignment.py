@@ -18,9 +18,9 @@ from framebank.index.duplicates.tracks import (
     blocks,
     groups,
     inner_products,
-    runs,
     squared_distances,
 )
+from framebank.pipeline.store.blocks import runs
 
 # Steps over several rows stand out more from noise, and agree also where a copy's rows are of other frames.
 _REACH = 3

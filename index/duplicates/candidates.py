@@ -7,7 +7,8 @@ import numpy as np
 
 from framebank.index.duplicates.neighbours import NEIGHBOURS, Answer
 from framebank.index.duplicates.scenes import Scenes, scenes_of
-from framebank.index.duplicates.tracks import Tracks, runs
+from framebank.index.duplicates.tracks import Tracks
+from framebank.pipeline.store.blocks import runs
 
 # A long video has a candidate more for this many scenes, since it may be made of many others.
 _SCENES_PER_EXTRA_CANDIDATE = 4

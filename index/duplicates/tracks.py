@@ -10,6 +10,7 @@ import numpy as np
 
 from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.encoders import vector_dim
+from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
 
@@ -133,11 +134,6 @@ def groups(counts: np.ndarray, size: int) -> Iterator[slice]:
     """Cut items into slices whose `counts` add up to about `size`, or to that of one large item."""
     cuts = np.flatnonzero(np.diff(np.cumsum(counts) // size, prepend=-1))
     return itertools.starmap(slice, itertools.pairwise([*cuts.tolist(), len(counts)]))
-
-
-def runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Return the numbers of some ranges, one range after another."""
-    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
 
 
 def _row_by_row(

@@ -320,9 +320,9 @@ class Feature:
         self._require_none(wanted - video_of_id.keys())
         return video_of_id
 
-    def blocks_of(self, numbers: np.ndarray, once: bool = False) -> Iterator[Block]:
-        """Yield the videos with these numbers, in the order of the disk. For `once`, see `in_one_pass`."""
-        for group in filter(len, self.in_one_pass(numbers) if once else self.in_disk_order(numbers)):
+    def blocks_of(self, numbers: np.ndarray) -> Iterator[Block]:
+        """Yield the videos with these numbers, in the order of the disk."""
+        for group in filter(len, self.in_disk_order(numbers)):
             try:
                 block = self.videos_as_opened(group).in_shots()
             except FileNotFoundError:
