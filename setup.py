@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_py import build_py
 
 # `npm view hls.js@VERSION dist.integrity` gives the digest.
@@ -19,6 +19,12 @@ HLS_INTEGRITY = "sha512-QeE7+eC4fQ5LoeUbfg86tf6M5Nr9LMPMtRCRN42SsKM7AAKGjNULFFlW
 BUNDLE = Path("jobs/server/static/hls.js")
 BANNER = f"/*! hls.js {HLS_VERSION}\n"
 FETCH_SECONDS = 60
+
+
+def packages() -> list[str]:
+    """List the packages. The folders beside `framebank/` install as its subpackages."""
+    beside = find_packages(include=["extractors*", "heads*", "index*", "jobs*", "pipeline*"])
+    return sorted({*find_packages(include=["framebank*"]), *(f"framebank.{name}" for name in beside)})
 
 
 def kernel(name: str, source: str) -> Extension:
@@ -67,8 +73,9 @@ class BuildWithHls(build_py):
 
 
 setup(
+    packages=packages(),
     ext_modules=[
-        kernel("framebank.extractors._kernel", "extractors/kernel/module.c"),
+        kernel("framebank.extractors.linear._kernel", "extractors/linear/kernel/module.c"),
         kernel("framebank.index.scoring._dots", "index/scoring/dots.c"),
         kernel("framebank.index.moments._loops", "index/moments/loops.c"),
     ],

@@ -11,9 +11,9 @@ import numpy as np
 
 import framebank
 from benchmarks import workloads
-from framebank.pipeline.sources.listing import Sources
-from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.sources.finding.listing import Sources
+from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Kind, Rows, digest
+from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 from tests.buckets import FileServer, Proxy, aws_environment
 from tests.videos import write_video

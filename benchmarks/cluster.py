@@ -14,10 +14,10 @@ import psutil
 
 import framebank
 from benchmarks import workloads
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.fingerprint import Content
-from framebank.pipeline.sources.listing import Sources
-from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows, digest
+from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 from tests.videos import write_video
 

@@ -23,8 +23,8 @@ import numpy as np
 
 import framebank
 from benchmarks.workloads import DATA
-from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows
+from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Label, Store
 

@@ -16,7 +16,7 @@ import pyarrow.compute
 import pyarrow.parquet as pq
 
 import framebank
-from framebank.pipeline.store.metadata import Metadata
+from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 

@@ -24,10 +24,10 @@ import torch
 import framebank
 from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Preprocess
 from framebank.jobs.runners import hardware
-from framebank.pipeline.decode import nvdec
-from framebank.pipeline.steps import gpu, worker
+from framebank.pipeline.decode.nvdec import decoder as nvdec
 from framebank.pipeline.steps.step import Computation, Step
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
+from framebank.pipeline.worker import gpu, worker
 
 _TARGET_MICROSECONDS = 200
 _DIM, _BATCH_SIZE = 512, 128

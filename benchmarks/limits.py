@@ -15,7 +15,7 @@ from framebank.jobs.runners.hardware import usable_cores
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import Decoder
 from framebank.pipeline.decode.timeline import read_timeline
-from framebank.pipeline.steps.worker import choose_decoders
+from framebank.pipeline.worker.worker import choose_decoders
 
 
 def decode_alone(videos: list[Path], device: str) -> float:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.workloads import DATA
-from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows, digest
+from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 
 CAPTIONS = DATA / "msrvtt/test_videodatainfo_500.json"

@@ -21,7 +21,7 @@ from benchmarks.processes import in_new_process
 from benchmarks.workloads import DATA
 from framebank.extractors import registry
 from framebank.extractors.base import Extractor
-from framebank.jobs.extraction import PRECISIONS
+from framebank.jobs.extracting.extract import PRECISIONS
 from framebank.jobs.runners.hardware import WORKER_ENVIRONMENT
 from framebank.pipeline.store.store import Store
 

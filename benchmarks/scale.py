@@ -19,11 +19,11 @@ import torch
 from benchmarks.processes import in_new_process
 from benchmarks.vectors import real_queries, real_seeds, write_grown
 from framebank.index.ann.building import IndexOptions, build
-from framebank.index.ann.parts import PartRequest, build_part
+from framebank.index.ann.subindex import PartRequest, build_part
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.spaces import Host, Space
-from framebank.pipeline.encoders import Encoder
+from framebank.pipeline.queries.encoders import Encoder
 from framebank.pipeline.store.store import DERIVED, Store
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}

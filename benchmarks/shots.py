@@ -28,11 +28,11 @@ import torch
 
 from benchmarks import edits, lectures
 from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.planning.task import MissingRows, Task
 from framebank.pipeline.sources.kinds import source_at
-from framebank.pipeline.steps.lane import Lane, Planned, Scanned, StepInputs
 from framebank.pipeline.steps.shot_finding import ShotFinding, shots_in
-from framebank.pipeline.steps.task import MissingRows, Task
-from framebank.pipeline.store.entries import Identity
+from framebank.pipeline.store.format.entries import Identity
+from framebank.pipeline.worker.lane import Lane, Planned, Scanned, StepInputs
 
 _DATA = Path(__file__).parents[2] / "shared/data"
 _RATES = (10, 15, 24, 30, 50, 60)

@@ -16,7 +16,7 @@ import numpy as np
 
 import framebank
 from benchmarks.vectors import unseen_queries
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import Sampling
 from framebank.pipeline.store.store import Label, Store
 

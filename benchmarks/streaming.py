@@ -5,7 +5,7 @@ import time
 import torch
 
 from benchmarks.workloads import DATA
-from framebank.pipeline.decode.streaming import Playback, pieces_from
+from framebank.pipeline.playback.streaming import Playback, pieces_from
 from framebank.pipeline.sources.kinds import source_at
 
 FILES = {

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.vectors import DATA
-from framebank.pipeline.encoders import Encoder
+from framebank.pipeline.queries.encoders import Encoder
 
 Encode = Callable[[Sequence[str]], np.ndarray]
 _QUERIES = 30

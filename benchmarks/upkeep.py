@@ -21,8 +21,8 @@ _SHOTS_PER_VIDEO = 140
 _WRITE = """
 import os, sys
 import numpy as np
-from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard import write_shard
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows, digest
+from framebank.pipeline.store.format.shard import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 

@@ -131,8 +131,8 @@ class Extractor(ABC):
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         import torch
 
-        from framebank.extractors import int16
-        from framebank.extractors.cpu import cpu_has, cpu_has_bf16
+        from framebank.extractors.linear import int16
+        from framebank.system.cpu import cpu_has, cpu_has_bf16
 
         self.notices: list[str] = []
         """What the user should hear once, however many workers load the model."""

@@ -19,19 +19,19 @@ _BLIP2_PRETRAINED = (_file_at(f"{_SALESFORCE}/LAVIS/models/BLIP2/blip2_pretraine
 
 
 def _clip(name: str, dim: int, millions: int, repo: str) -> ModelCard:
-    loader = "framebank.extractors.clip:Clip"
+    loader = "framebank.extractors.backbones.clip:Clip"
     return ModelCard(name, loader, dim, text=True, licence="MIT", repo=repo, files=(OPEN_CLIP_WEIGHTS,), size=millions)
 
 
 def _blip(name: str, path: str, millions: int, side: int | None = None) -> ModelCard:
-    loader, files = "framebank.extractors.blip:Blip", (_file_at(f"{_SALESFORCE}/{path}"), _VOCABULARY)
+    loader, files = "framebank.extractors.backbones.blip:Blip", (_file_at(f"{_SALESFORCE}/{path}"), _VOCABULARY)
     return ModelCard(name, loader, 256, text=True, licence="BSD-3-Clause", files=files, size=millions, side=side)
 
 
 def _blip2(name: str, loader: str, vectors: int, files: tuple[File, ...], side: int | None = None) -> ModelCard:
     return ModelCard(
         name,
-        f"framebank.extractors.blip2:{loader}",
+        f"framebank.extractors.backbones.blip2:{loader}",
         256 * vectors,
         text=True,
         licence="BSD-3-Clause",
@@ -44,7 +44,7 @@ def _blip2(name: str, loader: str, vectors: int, files: tuple[File, ...], side: 
 
 _IRCSN = ModelCard(
     "ircsn",
-    "framebank.extractors.ircsn:IrCsn",
+    "framebank.extractors.backbones.ircsn:IrCsn",
     2048,
     "segment",
     licence="Apache-2.0",
@@ -65,7 +65,7 @@ BUILT_IN = (
     _clip("clip-vit-l14-336", 768, 428, "timm/vit_large_patch14_clip_336.openai"),
     ModelCard(
         "siglip-b16",
-        "framebank.extractors.siglip:Siglip",
+        "framebank.extractors.backbones.siglip:Siglip",
         768,
         text=True,
         licence="Apache-2.0",
@@ -89,7 +89,7 @@ BUILT_IN = (
     ),
     ModelCard(
         "beit",
-        "framebank.extractors.beit:Beit",
+        "framebank.extractors.backbones.beit:Beit",
         1024,
         licence="Apache-2.0",
         repo="timm/beit_large_patch16_224.in22k_ft_in22k_in1k",
@@ -98,7 +98,7 @@ BUILT_IN = (
     ),
     ModelCard(
         "wsl",
-        "framebank.extractors.wsl:Wsl",
+        "framebank.extractors.backbones.wsl:Wsl",
         2048,
         licence="CC-BY-NC-4.0",
         files=(_file_at("https://download.pytorch.org/models/ig_resnext101_32x48-3e41cc8a.pth"),),
@@ -107,7 +107,7 @@ BUILT_IN = (
     _IRCSN,
     ModelCard(
         "video-llama",
-        "framebank.extractors.video_llama:VideoLlama",
+        "framebank.extractors.backbones.video_llama:VideoLlama",
         768,
         "segment",
         licence="non-commercial",
@@ -120,12 +120,20 @@ BUILT_IN = (
         size=1110,
     ),
     *(
-        ModelCard(name, f"framebank.extractors.clip:{loader}", 512, text=True, licence="MIT", files=(file,), size=151)
+        ModelCard(
+            name,
+            f"framebank.extractors.backbones.clip:{loader}",
+            512,
+            text=True,
+            licence="MIT",
+            files=(file,),
+            size=151,
+        )
         for name, loader, file in (("actionclip", "ActionClip", "*.pt"), ("clip4clip", "Clip4Clip", "*.bin*"))
     ),
     ModelCard(
         "videoclip",
-        "framebank.extractors.videoclip:VideoClip",
+        "framebank.extractors.backbones.videoclip:VideoClip",
         768,
         "segment",
         text=True,
@@ -139,10 +147,12 @@ BUILT_IN = (
 CAPTIONERS = {
     "blip": ModelCard(
         "blip",
-        "framebank.extractors.captioners:BlipCaptioner",
+        "framebank.extractors.backbones.captioners:BlipCaptioner",
         files=(_file_at(f"{_SALESFORCE}/LAVIS/models/BLIP/blip_coco_caption_base.pth"), _VOCABULARY),
     ),
-    "blip2": ModelCard("blip2", "framebank.extractors.captioners:Blip2Captioner", repo="Salesforce/blip2-flan-t5-xl"),
+    "blip2": ModelCard(
+        "blip2", "framebank.extractors.backbones.captioners:Blip2Captioner", repo="Salesforce/blip2-flan-t5-xl"
+    ),
 }
 
 # The models that LAVIS's `name/model_type` stands for. A name without a type means its first.

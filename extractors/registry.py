@@ -17,12 +17,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors import hf_models, hub
 from framebank.extractors.base import Checkpoint, Extractor, ModelCard
-from framebank.extractors.cards import BUILT_IN, CAPTIONERS, FORMER, HUB_NAMES, LAVIS_NAMES, OPEN_CLIP_WEIGHTS, RUCMM
+from framebank.extractors.cards import BUILT_IN, FORMER, HUB_NAMES, LAVIS_NAMES, OPEN_CLIP_WEIGHTS, RUCMM
 from framebank.extractors.loading import loading
-from framebank.extractors.weights import files_of, find_checkpoint, hub_folder, is_cached
-from framebank.results import ModelInfo
+from framebank.extractors.weights import hf_models, hub
+from framebank.extractors.weights.finding import files_of, find_checkpoint, is_cached
 
 if TYPE_CHECKING:
     import torch
@@ -30,9 +29,9 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "framebank.extractors"
 DEFAULT_MODEL = "clip-vit-b32"
 
-_OPEN_CLIP = "framebank.extractors.clip:OpenClip"
+_OPEN_CLIP = "framebank.extractors.backbones.clip:OpenClip"
 _OPEN_CLIP_CONFIG = "open_clip_config.json"
-_TIMM = "framebank.extractors.timm_models:Timm"
+_TIMM = "framebank.extractors.backbones.timm_models:Timm"
 _TIMM_FILES = ("model.safetensors", "config.json")
 
 
@@ -178,7 +177,7 @@ def _timm_card(choice: ModelChoice) -> ModelCard:
     name = choice.name.removeprefix("timm:")
     repo = name if "/" in name else f"timm/{name}"
     if choice.path is None and "." not in name and "/" not in name:
-        from framebank.extractors.timm_models import default_repo
+        from framebank.extractors.backbones.timm_models import default_repo
 
         repo = default_repo(name)
     return ModelCard(choice.name, _TIMM, repo=repo, files=_TIMM_FILES)
@@ -190,7 +189,7 @@ def _open_clip_card(choice: ModelChoice) -> ModelCard:
     repo = None
     files: tuple[str, ...] = (OPEN_CLIP_WEIGHTS,) if "/" in architecture else (OPEN_CLIP_WEIGHTS, _OPEN_CLIP_CONFIG)
     if choice.path is None:
-        from framebank.extractors.clip import published_file
+        from framebank.extractors.backbones.clip import published_file
 
         repo, file_name = published_file(architecture)
         files = (file_name,)
@@ -201,33 +200,3 @@ def load(checkpoint: Checkpoint, device: torch.device, precision: str = "auto") 
     """Build a checkpoint's extractor on a device."""
     with loading(checkpoint.card.name, next(iter(checkpoint.weights), None)):
         return pkgutil.resolve_name(checkpoint.card.loader)(checkpoint, device, precision)
-
-
-def models() -> list[ModelInfo]:
-    """List the registered models. `size` is in millions of parameters; `cached` is whether the weights are here."""
-    return [
-        ModelInfo(
-            name=card.name,
-            level=card.level,
-            dim=card.dim,
-            text=card.text,
-            size=card.size,
-            licence=card.licence,
-            cached=is_cached(card),
-        )
-        for card in registered().values()
-    ]
-
-
-def pull(names: str | Iterable[str]) -> dict[str, list[Path]]:
-    """Fetch models into the caches, for machines without a network. Returns each one's files."""
-    files = {}
-    choices = map(ModelChoice.parse, [names] if isinstance(names, str) else names)
-    for text in map(str, expand(choices)):
-        captioner = CAPTIONERS.get(text.removeprefix("caption:")) if text.startswith("caption:") else None
-        if captioner and captioner.repo:
-            files[text] = [hub_folder(captioner)]
-        else:
-            checkpoint = find_checkpoint(captioner, None) if captioner else resolve(text)
-            files[text if captioner else checkpoint.card.name] = [*checkpoint.weights, *checkpoint.companions.values()]
-    return files

@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from framebank.errors import FramebankError
-from framebank.pipeline.atomic import write_atomically
-from framebank.pipeline.encoders import Encoder, vector_dim
+from framebank.pipeline.queries.encoders import Encoder, vector_dim
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
+from framebank.system.atomic import write_atomically
 
 CARD, WEIGHTS = "head.json", "head.safetensors"
 PREVIOUS_WEIGHTS = "head.previous.safetensors"

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import av
 from PIL import Image, ImageDraw
 
-from framebank.jobs.extraction import extract
+from framebank.jobs.extracting.extract import extract
 from framebank.jobs.runners.report import Report
-from framebank.pipeline.store.outputs import published_output
-from framebank.pipeline.store.paths import StrPath, scheme_of
+from framebank.pipeline.outputs import published_output
+from framebank.pipeline.store.backends.paths import StrPath, scheme_of
 
 if TYPE_CHECKING:
     from framebank.index.scoring.hits import Hit
@@ -39,7 +39,7 @@ def run_demo(folder: Path | None, store: StrPath, queries: Sequence[str]) -> tup
     report = extract(folder, store, progress=True)
     log.info("%s", report.summary())
     # Only now is torch needed in this process.
-    from framebank.jobs.searching import search
+    from framebank.jobs.searching.search import search
 
     return report, {text: search(text, store, model=report.features[0], top=3) for text in queries or _GENERAL_QUERIES}
 

@@ -15,7 +15,7 @@ import pydantic
 import yaml
 
 from framebank.errors import FramebankError
-from framebank.pipeline.store.paths import StorePath, StrPath, bucket_path, store_path
+from framebank.pipeline.store.backends.paths import StorePath, StrPath, bucket_path, store_path
 from framebank.pipeline.store.store import RUNS, Store
 
 log = logging.getLogger("framebank")

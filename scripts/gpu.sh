@@ -27,10 +27,10 @@ try:
 except FramebankError as error:
     sys.exit(f"error: {error}")'
 
-part tests 220 -m pytest -m gpu --ignore tests/index/test_devices.py --numprocesses auto --maxprocesses 4 --durations 5
+part tests 220 -m pytest -m gpu --ignore tests/index/ann/test_devices.py --numprocesses auto --maxprocesses 4 --durations 5
 # These measure the GPU's free memory, so they run alone. Without faiss-gpu they would only skip.
 part faiss-gpu 20 -c 'import faiss, sys; faiss.get_num_gpus() or sys.exit("error: run scripts/faiss-gpu.sh first")'
-part index 70 -m pytest -m gpu tests/index/test_devices.py --durations 2
+part index 70 -m pytest -m gpu tests/index/ann/test_devices.py --durations 2
 # The benchmark gets whatever time the tests have left.
 part benchmark $((470 - SECONDS)) -m benchmarks.extract --device cuda --random-weights "$@"
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from framebank.jobs.runners import job
-from framebank.pipeline.steps.messages import Died, Order
+from framebank.pipeline.worker.messages import Died, Order
 from tests import released
 from tests.buckets import aws, moto, proxy, quick_retries, s3, web  # noqa: F401
 
@@ -80,7 +80,7 @@ class InProcessRunner:
         return self._worker is None
 
     def start(self):
-        from framebank.pipeline.steps.worker import Worker
+        from framebank.pipeline.worker.worker import Worker
 
         self._worker = Worker(self._setup, self._seat, lambda event: self.events.put((self, event)))
         return self

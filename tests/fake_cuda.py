@@ -21,8 +21,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from framebank.extractors import base, resize
-from framebank.jobs.runners import nvidia
-from framebank.pipeline.decode import colour
+from framebank.pipeline.decode.pictures import colour
+from framebank.system import nvidia
 
 CUDA = torch.device("cuda:0")
 _INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")

@@ -9,6 +9,12 @@ import pytest
 
 FORMAT_1 = "b4c92b2"
 FORMAT_2 = "0045523"
+# The simulations run on a release too. They name these modules by today's paths.
+MOVED = {
+    "pipeline.shots.tables": "pipeline.sources.shots",
+    "pipeline.store.format.entries": "pipeline.store.entries",
+    "pipeline.store.upkeep.compaction": "pipeline.store.compaction",
+}
 
 
 def unpack(commit, folder):
@@ -16,6 +22,10 @@ def unpack(commit, folder):
     if archive.returncode:
         pytest.skip(f"the checkout lacks the commit {commit}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    for today, then in MOVED.items():
+        forwarder = folder.joinpath(*today.split(".")).with_suffix(".py")
+        forwarder.parent.mkdir(exist_ok=True)
+        forwarder.write_text(f"import sys, framebank.{then} as module; sys.modules[__name__] = module")
     return folder
 
 

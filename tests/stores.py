@@ -3,9 +3,9 @@
 import numpy as np
 
 from framebank.index.scoring import bank
-from framebank.pipeline.encoders import Encoder, vector_dim
-from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.queries.encoders import Encoder, vector_dim
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows, digest
+from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import DERIVED, Label, Store
 

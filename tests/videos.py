@@ -120,6 +120,6 @@ def second_in(samples):
 def decoder_named(name):
     import torch
 
-    from framebank.pipeline.steps.worker import choose_decoders
+    from framebank.pipeline.worker.worker import choose_decoders
 
     return choose_decoders(name, torch.device("cpu"), 1).per_lane[0]

@@ -10,7 +10,7 @@ def check_store(store: str | None, *models: str | None) -> None:
     """Refuse a store that is not there, and a feature or model that it lacks."""
     if store is None:
         return
-    from framebank.pipeline.store.paths import bucket_path
+    from framebank.pipeline.store.backends.paths import bucket_path
     from framebank.pipeline.store.store import Store
 
     if bucket_path(store):
@@ -28,6 +28,6 @@ def check_search(*, text: str | None = None, top: int | None = None, pool: str |
     if pool is not None:
         check_pool(pool)
     if text is not None:
-        from framebank.pipeline.encoders import check_texts
+        from framebank.pipeline.queries.encoders import check_texts
 
         check_texts([text])

@@ -13,7 +13,7 @@ from framebank.pipeline.formats.suffixes import check_format, chosen_format
 
 if TYPE_CHECKING:
     from framebank.index.scoring.hits import Hit
-    from framebank.pipeline.store.outputs import OutputKind
+    from framebank.pipeline.outputs import OutputKind
 
 
 def checked_format(
@@ -23,7 +23,7 @@ def checked_format(
 
     `kinds` has the kind of file for each format. A text run, if it is among them, may have any name.
     """
-    from framebank.pipeline.store.outputs import check_output
+    from framebank.pipeline.outputs import check_output
 
     if as_json and format not in (None, "json"):
         raise framebank.UsageError(f"give either --json or --format {format}")
@@ -38,7 +38,7 @@ def checked_format(
 
 def write_text(text: str, out: Path | None) -> None:
     """Write a text to `out`, which has been checked, or print it."""
-    from framebank.pipeline.store.outputs import write_output
+    from framebank.pipeline.outputs import write_output
 
     if out:
         write_output(out, text.encode())
@@ -51,7 +51,7 @@ def write_results(
     results: dict[str, list[Hit]] | list[Hit], format: str, out: Path | None, tag: str, seconds: float
 ) -> None:
     """Write hits to `out`, or print them. A run records `tag` as its name and `seconds` as the search's duration."""
-    from framebank.index.search.hit_formats import formatted
+    from framebank.jobs.hits.hit_formats import formatted
 
     if format != "table":
         write_text(formatted(results, format, tag, seconds), out)

@@ -102,8 +102,8 @@ def search(
 
     Each gets one hit. For every place in a video where something happens, use `locate`.
     """
-    from framebank.index.search.hit_files import HIT_FILES
-    from framebank.pipeline.store.outputs import check_distinct, check_output
+    from framebank.jobs.hits.hit_files import HIT_FILES
+    from framebank.pipeline.outputs import check_distinct, check_output
 
     inputs = [image, topics, fusion, ids]
     check_distinct(out, html)
@@ -180,9 +180,9 @@ def locate(
     out: Annotated[Path | None, Option(metavar="FILE", help="Write here, in the format of its suffix.")] = None,
 ) -> None:
     """Find every moment that matches a text, or several texts in order."""
-    from framebank.index.moments.moment_files import MOMENT_FILES
     from framebank.index.moments.query import MomentQuery
-    from framebank.pipeline.store.outputs import check_distinct
+    from framebank.jobs.hits.moment_files import MOMENT_FILES
+    from framebank.pipeline.outputs import check_distinct
 
     check_distinct(out, plot, clip, clips)
     format = checked_format(MOMENT_FILES, format, json, out, [ids])

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from framebank.errors import FramebankError
+from framebank.pipeline.filters.conditions import cell_of, require_column
 from framebank.pipeline.formats.cells import values_in
-from framebank.pipeline.formats.conditions import cell_of, require_column
 from framebank.pipeline.formats.tables import (
     NoHeader,
     Record,
@@ -17,8 +17,8 @@ from framebank.pipeline.formats.tables import (
     read_lines,
     read_table,
 )
+from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.metadata import Metadata
 from framebank.pipeline.store.store import Store
 
 _COLUMNS = {

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from framebank.errors import FramebankError
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.format.entries import Rows
 
 
 class Footage(NamedTuple):

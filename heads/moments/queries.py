@@ -12,11 +12,11 @@ from torch import nn
 
 from framebank.extractors.base import ModelCard
 from framebank.extractors.registry import loading
-from framebank.extractors.weights import hub_folder
+from framebank.extractors.weights.finding import hub_folder
 from framebank.heads.moments.primitives import parse
 from framebank.heads.moments.settings import MomentSettings
-from framebank.pipeline.encoders import Encoder
-from framebank.pipeline.store.paths import StorePath
+from framebank.pipeline.queries.encoders import Encoder
+from framebank.pipeline.store.backends.paths import StorePath
 
 _GLOBAL_PROMPTS = 4
 _PROMPTS_AT_ONCE = 256

@@ -15,7 +15,7 @@ from framebank.heads.moments.queries import Mgqp
 from framebank.heads.moments.spans import RANKS, iou, moment_metrics, suppressed
 from framebank.heads.training.data import Arrays
 from framebank.heads.training.trainer import TrainingTask
-from framebank.pipeline.encoders import vector_dim
+from framebank.pipeline.queries.encoders import vector_dim
 from framebank.pipeline.store.feature import Feature
 
 # The span scorer has few weights, so it learns from only this many videos of a batch.

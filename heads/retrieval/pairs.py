@@ -10,11 +10,11 @@ import torch
 from framebank.heads.datasets.captions import Caption
 from framebank.heads.retrieval.inputs import FeatureInput
 from framebank.heads.training.data import Arrays
-from framebank.pipeline.encoders import Encoder
+from framebank.pipeline.queries.encoders import Encoder
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.entries import Rows
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.paths import StorePath
+from framebank.pipeline.store.format.entries import Rows
 
 _TEXTS_AT_ONCE = 1 << 17
 _CLIPS_AT_ONCE = 1024

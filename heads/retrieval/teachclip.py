@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import nn
 
-from framebank.extractors.state import State, count_of
+from framebank.extractors.weights.state import State, count_of
 from framebank.heads.folder import Card
 from framebank.heads.retrieval.inputs import FeatureInput, RetrievalHead, RetrievalSettings
 from framebank.heads.retrieval.laff import contrastive_loss

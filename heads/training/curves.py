@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from framebank.pipeline.atomic import published
+from framebank.system.atomic import published
 
 # It tells these event files from any that a user keeps in the same folder.
 _EVENTS_SUFFIX = ".framebank"

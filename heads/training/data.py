@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from framebank.errors import FramebankError
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.format.entries import digest
 
 _MAX_VALIDATION_VIDEOS = 1000
 MEMORY_SHARE = 0.25

@@ -19,7 +19,7 @@ from framebank.errors import FramebankError
 from framebank.heads.training.curves import draw_curves
 from framebank.heads.training.optimisers import optimiser_for, rate_factor
 from framebank.heads.training.settings import Settings
-from framebank.pipeline.atomic import write_atomically
+from framebank.system.atomic import write_atomically
 
 log = logging.getLogger("framebank")
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from framebank.index.ann import costs
-from framebank.index.ann.manifest import MANIFEST, Manifest, Unusable
+from framebank.index.ann.description import MANIFEST, Manifest, Unusable
 from framebank.index.scoring.bank import VERSION
 from framebank.index.scoring.exact import Scanners
 from framebank.index.scoring.hits import Matches, merged
 from framebank.index.scoring.rule import Rule
 from framebank.index.scoring.selection import Selection
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.paths import StorePath
 
 if TYPE_CHECKING:
     from framebank.index.ann.searcher import BaseSearcher

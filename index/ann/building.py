@@ -13,20 +13,20 @@ import numpy as np
 
 from framebank.errors import UsageError
 from framebank.index.ann import recipe
-from framebank.index.ann.effort import Effort
+from framebank.index.ann.description import Manifest, Unusable
 from framebank.index.ann.files import Contents, read_index, write_folder
-from framebank.index.ann.manifest import Manifest, Unusable
-from framebank.index.ann.parts import PartRequest, read_projection
+from framebank.index.ann.parameters import Effort
 from framebank.index.ann.recipe import Projection
 from framebank.index.ann.searcher import Index, Searcher
+from framebank.index.ann.subindex import PartRequest, read_projection
 from framebank.index.ann.tuning import tuned
 from framebank.index.ann.vectors import batches, with_kind
 from framebank.index.scoring.exact import Scanner, Scanners
 from framebank.index.scoring.rule import Rule
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.vectors import unit_length
+from framebank.pipeline.store.backends.paths import StorePath, require_writable
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.paths import StorePath, require_writable
 
 log = logging.getLogger("framebank")
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from framebank.index.ann.effort import Effort
-from framebank.index.ann.manifest import Manifest
+from framebank.index.ann.description import Manifest
+from framebank.index.ann.parameters import Effort
 
 # Exact search, per stored value: read for one query, converted for a batch, multiplied with each query of a batch,
 # and checked where a process reads it for the first time.

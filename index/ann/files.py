@@ -10,9 +10,9 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from framebank.index.ann import mapped_lists
-from framebank.index.ann.manifest import reading
-from framebank.pipeline.store.entries import digest
-from framebank.pipeline.store.paths import StorePath
+from framebank.index.ann.description import reading
+from framebank.pipeline.store.backends.paths import StorePath
+from framebank.pipeline.store.format.entries import digest
 
 _INDEX, _LISTS, _ARRAYS, _CHECKSUMS = "index.faiss", "lists.bin", "arrays.safetensors", "checksums.json"
 

@@ -14,8 +14,8 @@ import faiss
 import numpy as np
 import xxhash
 
-from framebank.pipeline.store.entries import DIGEST_MASK
-from framebank.pipeline.store.mapping import stamp_of
+from framebank.pipeline.store.backends.mapping import stamp_of
+from framebank.pipeline.store.format.entries import DIGEST_MASK
 
 _ID_BYTES = 8
 _CHECKED_AT_ONCE = 1 << 20

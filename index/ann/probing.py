@@ -9,7 +9,7 @@ import faiss
 import numpy as np
 
 from framebank.index.ann.devices import Visit
-from framebank.index.ann.parts import Part
+from framebank.index.ann.subindex import Part
 from framebank.index.ann.vectors import first_windows, last_windows, video_bounds
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.blocks import runs

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from framebank.index.ann.effort import Effort
-from framebank.index.ann.manifest import Manifest
-from framebank.index.ann.parts import Part, read_projection
+from framebank.index.ann.description import Manifest
+from framebank.index.ann.parameters import Effort
 from framebank.index.ann.probing import Candidates, Probe, ranked
+from framebank.index.ann.subindex import Part, read_projection
 from framebank.index.ann.vectors import with_kind
 from framebank.index.scoring.exact import Scanner, Scanners
 from framebank.index.scoring.hits import Matches
@@ -22,8 +22,8 @@ from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.threads import one_torch_thread
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.windows import WindowTable
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.paths import StorePath
 from framebank.pipeline.store.rows import Piece
 
 _QUERIES_AT_ONCE = 256

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.index.ann.effort import Effort
+from framebank.index.ann.parameters import Effort
 from framebank.index.ann.probing import Ranked, ranked
 from framebank.index.ann.searcher import Searcher
 from framebank.index.scoring.exact import Scanner

@@ -17,11 +17,11 @@ from framebank.index.duplicates.tracks import Tracks, from_tracks
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.images import ImageVideo, StillTimeline
 from framebank.pipeline.decode.opening import reading_video
-from framebank.pipeline.decode.previews import preview_timeline
 from framebank.pipeline.decode.sound import sound_tracks
 from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.playback.previews import preview_timeline
 from framebank.pipeline.sources.stored import StoredSource
-from framebank.pipeline.store.entries import Entry, digest
+from framebank.pipeline.store.format.entries import Entry, digest
 
 log = logging.getLogger("framebank")
 

@@ -23,10 +23,10 @@ from framebank.index.duplicates.pictures import (
 from framebank.index.duplicates.sound import sound_is_held
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.opening import AnyVideo
-from framebank.pipeline.decode.picture import Picture
-from framebank.pipeline.decode.previews import previews
+from framebank.pipeline.decode.pictures.picture import Picture
 from framebank.pipeline.decode.sound import has_sound
 from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.playback.previews import previews
 
 SAMPLE_SECONDS = 4
 """Two videos are lined up, in time and in space, on a sample of this length."""

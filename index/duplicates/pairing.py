@@ -10,7 +10,7 @@ from framebank.index.duplicates.candidates import candidates_of
 from framebank.index.duplicates.neighbours import Answer, SceneGraph
 from framebank.index.duplicates.scenes import Scenes, scenes_of
 from framebank.index.duplicates.tracks import Tracks, blocks, from_tracks
-from framebank.pipeline.encoders import vector_dim
+from framebank.pipeline.queries.encoders import vector_dim
 from framebank.pipeline.store.feature import Feature
 
 if TYPE_CHECKING:

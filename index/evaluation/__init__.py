@@ -1,1 +1,1 @@
-"""Measuring search and moments against annotations."""
+"""The measures that evaluations report."""

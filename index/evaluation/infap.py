@@ -1,15 +1,11 @@
 """Extended inferred average precision, as NIST's sample_eval.pl computes it."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from pathlib import Path
 
-from framebank.errors import FramebankError
-from framebank.pipeline.formats.trec import Judgment, aligned, ranked, read_qrels, read_run
-from framebank.results import TrecMeasures
+from framebank.pipeline.formats.trec import Judgment
 
 log = logging.getLogger("framebank")
 
@@ -47,19 +43,3 @@ class InferredAp:
                 judged[stratum] += grade >= 0
                 relevant[stratum] += grade > 0
         return precision_sum / min(self._estimated_relevant, DEPTH) if self._estimated_relevant else 0.0
-
-
-def evaluate_trec(qrels: str | os.PathLike[str], run: str | os.PathLike[str]) -> TrecMeasures:
-    """Return the xinfAP of each topic that is in both files, and their mean."""
-    judgments, whole_run = read_qrels(Path(qrels)), read_run(Path(run))
-    judged_run = aligned(whole_run, judgments)
-    if not judged_run:
-        raise FramebankError(
-            f"{run} and {qrels} have no topic in common, such as {min(whole_run)} and {min(judgments)}"
-        )
-    if missing := judgments.keys() - judged_run.keys():
-        log.warning("%s: lacks these topics, which are left out of the mean: %s", run, ", ".join(sorted(missing)))
-    if unjudged := whole_run.keys() - aligned(judgments, whole_run).keys():
-        log.warning("%s: has no judgments for these topics: %s", qrels, ", ".join(sorted(unjudged)))
-    infap_by_topic = {topic: InferredAp(judgments[topic])(ranked(judged_run[topic])) for topic in sorted(judged_run)}
-    return {"mean_infap": sum(infap_by_topic.values()) / len(infap_by_topic), "topics": infap_by_topic}

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from framebank.index.evaluation.infap import DEPTH, InferredAp
-from framebank.index.search.fusing import fused
+from framebank.index.fusion.fusing import fused
 from framebank.pipeline.formats.trec import Judgment
 
 _EPOCHS = 100

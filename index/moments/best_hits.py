@@ -5,7 +5,7 @@ import heapq
 from framebank.index.moments.appearances import Moments
 from framebank.index.moments.query import MomentQuery
 from framebank.index.scoring.hits import Hit, contenders
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.format.entries import Rows
 
 # A hit that reaches fewer seconds into a shot holds no frame of it.
 _ROUNDING = 0.001

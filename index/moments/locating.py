@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -17,21 +17,15 @@ from framebank.heads.moments.spans import suppressed
 from framebank.index.moments.appearances import Moments, appearances, once_each, size_of
 from framebank.index.moments.best_hits import BestHits
 from framebank.index.moments.choosing import chosen_timelines
-from framebank.index.moments.moment_files import CLIP, CLIP_FOLDER, PLOT
 from framebank.index.moments.query import MomentQuery
 from framebank.index.moments.sequences import ceilings_of, sequences
 from framebank.index.scoring.hits import Hit
 from framebank.index.scoring.timelines import Timelines
-from framebank.index.search.keeping import library_of
 from framebank.index.search.library import Library
-from framebank.index.search.negation import warn_of_negations
 from framebank.index.search.spaces import Embedded
-from framebank.pipeline.encoders import default_device, text_side_of
-from framebank.pipeline.formats.conditions import Where
+from framebank.pipeline.queries.encoders import default_device, text_side_of
+from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import some_of
-from framebank.pipeline.store.id_lists import Ids
-from framebank.pipeline.store.outputs import check_distinct, check_output
-from framebank.pipeline.store.paths import StrPath
 
 log = logging.getLogger("framebank")
 
@@ -146,51 +140,3 @@ def _loaded_head(library: Library, folder: StrPath) -> tuple[Card, MomentHead]:
         card, head = load_moment_head(Path(folder), library.store)
         heads[path] = card, head.to(default_device())
     return heads[path]
-
-
-def locate(
-    text: str,
-    store: StrPath,
-    *,
-    video: str | None = None,
-    model: str | None = None,
-    head: StrPath | None = None,
-    then: str | Sequence[str] | None = None,
-    within: float | None = None,
-    top: int | None = None,
-    min_score: float | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    plot: StrPath | None = None,
-    clip: StrPath | None = None,
-    clips: StrPath | None = None,
-) -> list[Hit]:
-    """Return the moments that match `text`, best first, from one video or from the whole store.
-
-    The texts in `then` must follow in that order, each at most `within` seconds after the one before. Without `top`
-    there are 5 hits, or all that reach `min_score`. `plot` is a picture to draw the best hit's video in, `clip` a
-    video file to write that hit to, and `clips` a folder to write every hit to.
-    """
-    query = MomentQuery.of(text, then, top, min_score, within)
-    with library_of(store) as library:
-        check_distinct(plot, clip, clips)
-        for out, kind in ((plot, PLOT), (clip, CLIP)):
-            if out:
-                check_output(out, kind, inputs=[ids], store=library.store)
-        if clips:
-            check_output(clips, CLIP_FOLDER)
-        warn_of_negations(query.texts)
-        locator = Locator(library, model, head)
-        wanted = library.selected(ids, where, [locator.space.feature], may_be_empty=not (plot or clip))
-        hits = library.with_metadata([locator.find(query, video, wanted)])[0]
-        if not hits and (plot or clip):
-            raise FramebankError(f"{plot or clip}: is not written, since nothing was found")
-        if clip or clips:
-            from framebank.index.moments.cutting import write_clip_files
-
-            write_clip_files(library.store, hits, clip, clips)
-        if plot:
-            from framebank.index.moments.plots import plot_moments
-
-            plot_moments(Path(plot), query.texts, locator.space, [hit for hit in hits if hit.video == hits[0].video])
-    return hits

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from framebank.errors import UsageError
 from framebank.index.scoring.checks import MAX_TOP, check_top
-from framebank.pipeline.encoders import check_texts
+from framebank.pipeline.queries.encoders import check_texts
 
 MAX_PARTS = 10
 _DEFAULT_TOP = 5

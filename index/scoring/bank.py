@@ -15,12 +15,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from framebank.errors import FramebankError
-from framebank.extractors.digests import cache_home
+from framebank.extractors.weights.digests import cache_home
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.vectors import unit_length
-from framebank.pipeline.encoders import TEXT_VERSION, Encoder
-from framebank.pipeline.store.entries import digest
-from framebank.pipeline.store.paths import StorePath, store_path
+from framebank.pipeline.queries.encoders import TEXT_VERSION, Encoder
+from framebank.pipeline.store.backends.paths import StorePath, store_path
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import DERIVED
 

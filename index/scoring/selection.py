@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.store.entries import digest
 from framebank.pipeline.store.feature import Feature, some_of
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.videos import digests_of
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.rows import Piece, RowSet
 
 # A memo takes about 150 bytes a row.

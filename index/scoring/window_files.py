@@ -20,13 +20,13 @@ from framebank.errors import FramebankError
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.windowing import table_of
 from framebank.index.scoring.windows import WindowTable
-from framebank.pipeline.store.cache import Copy
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.backends.cache import Copy
+from framebank.pipeline.store.backends.mapping import Stamp, may_be_mapped, stamp_of
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.leftovers import WINDOW_FILE
-from framebank.pipeline.store.listing import DERIVED
-from framebank.pipeline.store.mapping import Stamp, may_be_mapped, stamp_of
-from framebank.pipeline.store.paths import StorePath
+from framebank.pipeline.store.format.entries import digest
+from framebank.pipeline.store.format.listing import DERIVED
+from framebank.pipeline.store.upkeep.leftovers import WINDOW_FILE
 
 log = logging.getLogger("framebank")
 

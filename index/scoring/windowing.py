@@ -16,7 +16,7 @@ from framebank.index.scoring.vectors import inverse_lengths, unit_length
 from framebank.index.scoring.windows import CELL_SECONDS, WindowTable
 from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.blocks import Block, runs
-from framebank.pipeline.store.entries import to_bytes
+from framebank.pipeline.store.format.entries import to_bytes
 from framebank.pipeline.store.rows import row_checks
 from framebank.pipeline.store.videos import digests_of
 

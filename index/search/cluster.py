@@ -11,11 +11,11 @@ from framebank.index.scoring.exact import Scanners
 from framebank.index.scoring.named import table_of_scores
 from framebank.index.scoring.rule import Rule
 from framebank.index.scoring.selection import Selection
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.paths import StorePath
 
 if TYPE_CHECKING:
-    from framebank.index.ann.manifest import Manifest
+    from framebank.index.ann.description import Manifest
     from framebank.index.ann.searcher import BaseSearcher
 
 Item = TypeVar("Item")

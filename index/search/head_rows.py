@@ -15,8 +15,8 @@ from framebank.heads.retrieval.inputs import RetrievalHead
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.windows import CELL_SECONDS
 from framebank.pipeline.store.blocks import Block, runs
-from framebank.pipeline.store.entries import Rows, digest
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import Rows, digest
 
 RULE = 1
 """The version of the rule above. Stored embeddings of another are made again."""

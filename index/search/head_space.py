@@ -15,16 +15,16 @@ from framebank.index.scoring.bank import Bank, bank_embeddings
 from framebank.index.scoring.hits import Matches
 from framebank.index.search.head_rows import RULE, head_bank, head_blocks, head_texts
 from framebank.index.search.spaces import Embedded, FeatureSpace, Host, Like, Query, Space
-from framebank.pipeline.encoders import default_device
+from framebank.pipeline.queries.encoders import default_device
 from framebank.pipeline.sequences import run_bounds, taken
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.compaction import SHARD_BYTES, compact, tidy
-from framebank.pipeline.store.entries import Entry, Identity, Kind, digest, next_generation
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.leftovers import head_hints
-from framebank.pipeline.store.shard_writing import EntryTable, entry_table, in_shards, write_shard
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, digest, next_generation
+from framebank.pipeline.store.format.shard_writing import EntryTable, entry_table, in_shards, write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import DERIVED, Label, Store
+from framebank.pipeline.store.upkeep.compaction import SHARD_BYTES, merge_shards, tidy
+from framebank.pipeline.store.upkeep.leftovers import head_hints
 from framebank.pipeline.store.videos import digests_of
 
 log = logging.getLogger("framebank")
@@ -152,7 +152,7 @@ class HeadSpace(Space):
                 write_shard(feature.folder, feature.spec, table, run)
         outdated_count = len(gone) + (embedded_numbers[stale] >= 0).sum()
         if outdated_count > len(feature) / 4:
-            compact(self._derived.path)
+            merge_shards(Store(self._derived.path).all_features)
         elif len(stale):
             tidy(feature, run, others_too=True)
         self.feature = self.feature.reopened()

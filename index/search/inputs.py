@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, runtime_checkable
 import numpy as np
 
 from framebank.errors import FramebankError, UsageError
-from framebank.pipeline.encoders import check_texts
+from framebank.pipeline.queries.encoders import check_texts
 
 if TYPE_CHECKING:
     import torch
@@ -78,7 +78,7 @@ def pixels_of(image: Item) -> "torch.Tensor":
     """Return an image as uint8 (3, height, width), upright, with anything transparent on white."""
     from PIL import Image
 
-    from framebank.pipeline.decode.stills import read_image
+    from framebank.pipeline.playback.stills import read_image
 
     if isinstance(image, np.ndarray):
         image = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)

@@ -15,12 +15,12 @@ from framebank.index.search.names import Names, listed
 from framebank.index.search.ranking import Ranker
 from framebank.index.search.reranking import Matcher
 from framebank.index.search.spaces import FeatureSpace, Host, Space
-from framebank.pipeline.encoders import has_text_side
-from framebank.pipeline.formats.conditions import Where
+from framebank.pipeline.filters.conditions import Where
+from framebank.pipeline.queries.encoders import has_text_side
+from framebank.pipeline.store.backends.paths import StrPath
+from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids
-from framebank.pipeline.store.metadata import Metadata
-from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids, videos_passing
 from framebank.pipeline.store.store import Store
 
@@ -114,7 +114,7 @@ class Library:
         if fusion and (model or head):
             raise UsageError("--fusion names its own features and heads; leave out --model and --head")
         if fusion:
-            from framebank.index.search.fusion_file import read_fusion
+            from framebank.index.fusion.fusion_file import read_fusion
 
             named = [
                 (member.model, member.head, member.weight) for member in read_fusion(Path(fusion)) if member.weight

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from framebank.pipeline.store.paths import StrPath
+from framebank.pipeline.store.backends.paths import StrPath
 
 Names = StrPath | Sequence[StrPath] | None
 """One name or path, several of them, or None."""

@@ -11,9 +11,9 @@ from framebank.extractors import registry
 from framebank.extractors.base import Extractor
 from framebank.extractors.registry import ModelChoice
 from framebank.extractors.resize import resize
+from framebank.index.fusion.fusing import fused
 from framebank.index.scoring.hits import Hit
-from framebank.index.search.fusing import fused
-from framebank.pipeline.encoders import Encoder
+from framebank.pipeline.queries.encoders import Encoder
 from framebank.pipeline.store.store import Store
 
 RERANK_DEPTH = 5000
@@ -71,7 +71,7 @@ class Matcher:
 
     def _probabilities(self, text: str, hits: list[Hit]) -> np.ndarray:
         """Decode the frame at the middle of each hit, and return the probability that it matches the text."""
-        from framebank.pipeline.decode.stills import pictures_at
+        from framebank.pipeline.playback.stills import pictures_at
         from framebank.pipeline.sources.stored import source_of
 
         model, ranks_by_video = self._encoder.loaded, defaultdict(list)

@@ -21,9 +21,9 @@ from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.cluster import Cluster, score_table_on
-from framebank.pipeline.encoders import Encoder, has_text_side, text_side_of, vector_dim
+from framebank.pipeline.queries.encoders import Encoder, has_text_side, text_side_of, vector_dim
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.paths import StorePath
 from framebank.pipeline.store.store import DERIVED, Store
 from framebank.pipeline.store.videos import digests_of
 

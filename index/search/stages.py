@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from framebank.index.fusion.fusing import fused
 from framebank.index.scoring.hits import Matches
-from framebank.index.search.fusing import fused
 from framebank.index.search.reranking import RERANK_DEPTH, rescored
 
 

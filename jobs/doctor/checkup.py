@@ -7,16 +7,17 @@ from pathlib import Path
 
 from framebank.errors import FramebankError
 from framebank.extractors import registry
-from framebank.extractors.weights import is_cached
+from framebank.extractors.weights.finding import is_cached
 from framebank.jobs.doctor import probes, samples
 from framebank.jobs.doctor.findings import Checkup, Finding
-from framebank.jobs.runners import hardware, nvidia
+from framebank.jobs.runners import hardware
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import Report
-from framebank.pipeline.sources.listing import Sources
-from framebank.pipeline.steps.choosing import FeatureOptions, choose_embeddings
+from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.store.store import Store
+from framebank.system import nvidia
 
 log = logging.getLogger("framebank")
 

@@ -96,7 +96,7 @@ def model_probe(model: str, device: str, video: str, store: str) -> Iterator[Fin
 
 
 def _cpu_kernel(device: str) -> Finding:
-    from framebank.extractors import int16
+    from framebank.extractors.linear import int16
 
     if instructions := int16.instruction_set():
         return Finding("cpu kernel", "ok", f"int16 with {instructions}", figures={"instruction_set": instructions})

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from framebank.errors import FramebankError
-from framebank.pipeline.steps.task import Task
+from framebank.pipeline.planning.task import Task
 
 
 class Backlog:

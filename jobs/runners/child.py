@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from framebank.errors import FramebankError
 from framebank.jobs.runners import hardware
-from framebank.pipeline.steps.messages import Event, Fatal, Heartbeat, Order
+from framebank.pipeline.worker.messages import Event, Fatal, Heartbeat, Order
 
 _ORPHAN_GRACE_SECONDS = 60
 
@@ -37,7 +37,7 @@ def main() -> None:
         memory_share = hardware.usable_memory() * min(1, seat.cores / hardware.usable_cores())
         seat = seat._replace(spare_bytes=memory_share - hardware.worker_bytes(setup.steps))
 
-    from framebank.pipeline.steps.worker import Worker
+    from framebank.pipeline.worker.worker import Worker
 
     try:
         worker = Worker(setup, seat, emit)

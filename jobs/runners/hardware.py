@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import psutil
 
 from framebank.errors import FramebankError, UsageError
-from framebank.jobs.runners import allowance, nvidia
-from framebank.pipeline.steps.messages import Seat
 from framebank.pipeline.steps.step import Step
+from framebank.pipeline.worker.messages import Seat
+from framebank.system import cgroups, nvidia
 
 log = logging.getLogger("framebank")
 
@@ -63,12 +63,12 @@ def _warn_once(message: str) -> None:
 def usable_cores() -> int:
     """Count the cores that this process may use, within its affinity and its container's or job's share."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *allowance.core_limits()])
+    return min([cores, *cgroups.core_limits()])
 
 
 def usable_memory() -> int:
     """Return the bytes of memory that are free, within the container's or job's limit."""
-    return min([psutil.virtual_memory().available, *allowance.memory_limits()])
+    return min([psutil.virtual_memory().available, *cgroups.memory_limits()])
 
 
 def worker_bytes(steps: Sequence[Step]) -> int:

@@ -16,25 +16,25 @@ from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import ProgressLine, Recorder, Report, save_report
 from framebank.jobs.runners.runner import Runner
 from framebank.jobs.runners.scheduler import Scheduler
-from framebank.pipeline.sources.listing import Sources
-from framebank.pipeline.sources.shots import Shots
+from framebank.pipeline.planning.failures import forget_resolved_failures
+from framebank.pipeline.planning.journal import DryJournal, Journal
+from framebank.pipeline.planning.planner import Overrides, Planner
+from framebank.pipeline.planning.task import Task
+from framebank.pipeline.shots.tables import Shots
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.steps.failures import forget_resolved_failures
-from framebank.pipeline.steps.journal import DryJournal, Journal
-from framebank.pipeline.steps.messages import Setup
-from framebank.pipeline.steps.planner import Overrides, Planner
 from framebank.pipeline.steps.shot_finding import FoundShots, ShotFinding
 from framebank.pipeline.steps.step import Step
-from framebank.pipeline.steps.task import Task
-from framebank.pipeline.store.compaction import tidy
 from framebank.pipeline.store.feature import some_of
-from framebank.pipeline.store.listing import new_run_name
-from framebank.pipeline.store.receipts import lost_entries, restore_from_receipts
-from framebank.pipeline.store.reconciling import hide_outdated_rows, repeated_videos
+from framebank.pipeline.store.format.listing import new_run_name
+from framebank.pipeline.store.format.receipts import lost_entries, restore_from_receipts
 from framebank.pipeline.store.remarks import MAX_LISTED
-from framebank.pipeline.store.settling import settle
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.upkeep.compaction import tidy
+from framebank.pipeline.store.upkeep.reconciling import hide_outdated_rows, repeated_videos
+from framebank.pipeline.store.upkeep.settling import settle
+from framebank.pipeline.worker.messages import Setup
 
 log = logging.getLogger("framebank")
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from framebank.jobs.runners.hardware import WORKER_ENVIRONMENT
 from framebank.jobs.runners.runner import Events, WorkerHandle
-from framebank.pipeline.steps.messages import Died, Order, Seat, Setup
-from framebank.pipeline.steps.task import Task
+from framebank.pipeline.planning.task import Task
+from framebank.pipeline.worker.messages import Died, Order, Seat, Setup
 
 
 class LocalRunner:

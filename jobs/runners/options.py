@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from framebank.errors import FramebankError, UsageError
 from framebank.jobs.runners.hardware import check_device_name
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.format.entries import digest
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from framebank import __version__
 from framebank.errors import FramebankError, VideoError
 from framebank.jobs.runners import hardware
-from framebank.pipeline.sources.listing import Sources
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.steps.messages import Setup
 from framebank.pipeline.store.store import RUNS
+from framebank.pipeline.worker.messages import Setup
 
 _SAMPLED_ARGUMENTS = 32
 _SAMPLED_PER_ARGUMENT = 8

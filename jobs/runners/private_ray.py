@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors.weights import torch_home
+from framebank.extractors.weights.finding import torch_home
 
 _NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 # One per process, since Ray keeps the first that it reads.

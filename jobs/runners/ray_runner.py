@@ -18,9 +18,9 @@ from framebank.jobs.runners.local import LocalRunner
 from framebank.jobs.runners.preflight import Preflight
 from framebank.jobs.runners.private_ray import connected
 from framebank.jobs.runners.runner import Events, WorkerHandle
+from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.steps.messages import Died, Event, Fatal, Order, Seat, Setup
-from framebank.pipeline.steps.task import Task
+from framebank.pipeline.worker.messages import Died, Event, Fatal, Order, Seat, Setup
 
 log = logging.getLogger("framebank")
 

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field, replace
 from rich import filesize
 
 from framebank.errors import FramebankError
-from framebank.pipeline.sources.passed_over import passed_over_summary
-from framebank.pipeline.steps.planner import Tally
-from framebank.pipeline.steps.task import Task
+from framebank.pipeline.planning.planner import Tally
+from framebank.pipeline.planning.task import Task
+from framebank.pipeline.sources.finding.passed_over import passed_over_summary
 from framebank.pipeline.store.feature import replacement_summary
 from framebank.pipeline.store.remarks import MAX_LISTED, Remarks
 from framebank.pipeline.store.store import RUNS, Store

@@ -3,8 +3,8 @@
 import queue
 from typing import Protocol
 
-from framebank.pipeline.steps.messages import Event, Order
-from framebank.pipeline.steps.task import Task
+from framebank.pipeline.planning.task import Task
+from framebank.pipeline.worker.messages import Event, Order
 
 
 class WorkerHandle(Protocol):

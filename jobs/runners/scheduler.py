@@ -12,9 +12,9 @@ from framebank.errors import FramebankError
 from framebank.jobs.runners.backlog import Backlog
 from framebank.jobs.runners.report import Report
 from framebank.jobs.runners.runner import Runner, WorkerHandle
-from framebank.pipeline.steps import messages
-from framebank.pipeline.steps.messages import Heartbeat, Order, tasks_ahead
-from framebank.pipeline.steps.task import Task
+from framebank.pipeline.planning.task import Task
+from framebank.pipeline.worker import messages
+from framebank.pipeline.worker.messages import Heartbeat, Order, tasks_ahead
 
 log = logging.getLogger("framebank")
 

@@ -21,20 +21,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.index.search.names import Names, listed
+from framebank.jobs.ray_index.cluster import joined_cluster
+from framebank.jobs.ray_index.placement import PartsUnavailable
 from framebank.jobs.server.guard import Guard, is_loopback
 from framebank.jobs.server.media import Media, VideoReplaced
 from framebank.jobs.server.media_routes import media_routes
-from framebank.jobs.server.offer import Offer, UnknownVideo
 from framebank.jobs.server.parameters import UPLOADS_AT_ONCE, refuse_repeats
 from framebank.jobs.server.responses import STATIC, for_visitors, refusal
 from framebank.jobs.server.search_routes import page_routes, search_routes
+from framebank.jobs.server.served import Offer, UnknownVideo
 from framebank.jobs.server.service import ServerBusy, Service
 from framebank.jobs.server.store_routes import store_routes
-from framebank.jobs.spread.cluster import joined_cluster
-from framebank.jobs.spread.placement import PartsUnavailable
-from framebank.pipeline.formats.conditions import Where, parse_where
+from framebank.pipeline.filters.conditions import Where, parse_where
+from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids, read_ids
-from framebank.pipeline.store.paths import StrPath
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 

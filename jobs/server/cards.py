@@ -21,9 +21,9 @@ from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Like, Query, Space, kind_of
 from framebank.jobs.server.media import version_of
 from framebank.jobs.server.service import RankingChoice, Service
+from framebank.pipeline.filters.conditions import equality
+from framebank.pipeline.filters.where_syntax import quoted
 from framebank.pipeline.formats.cells import values_in
-from framebank.pipeline.formats.conditions import equality
-from framebank.pipeline.formats.where_syntax import quoted
 from framebank.pipeline.sources.stored import newest_place
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.videos import digests_of

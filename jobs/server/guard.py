@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from framebank.jobs.server.responses import is_from_a_person, refusal
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.format.entries import digest
 
 _POLICY = (
     "default-src 'self'; img-src 'self' data: blob:; media-src 'self' blob:; frame-ancestors 'none'; base-uri 'none'"

@@ -13,17 +13,17 @@ from typing import NamedTuple
 from PIL import Image
 
 from framebank.errors import FramebankError, UsageError, VideoError
-from framebank.jobs.server.offer import Offer
+from framebank.jobs.server.served import Offer
 from framebank.jobs.server.service import ServerBusy
-from framebank.pipeline.decode.clips import write_clip
-from framebank.pipeline.decode.encoding import shown_size
-from framebank.pipeline.decode.stills import pictures_at
-from framebank.pipeline.decode.streaming import Playback, pieces_from
 from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.playback.clips import write_clip
+from framebank.pipeline.playback.encoding import shown_size
+from framebank.pipeline.playback.stills import pictures_at
+from framebank.pipeline.playback.streaming import Playback, pieces_from
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.sources.stored import StoredSource, newest_place
-from framebank.pipeline.store.entries import FileState, digest
+from framebank.pipeline.store.format.entries import FileState, digest
 
 MAX_CLIPS_AT_ONCE = 2
 _THUMBNAIL_SIDE_PIXELS = 384

@@ -11,7 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 from starlette.background import BackgroundTask
 
-from framebank.index.moments.cutting import clip_name
+from framebank.jobs.hits.clips import clip_name
 from framebank.jobs.server.media import CheckedFile, Media
 from framebank.jobs.server.parameters import Id, Seconds, require_visitor
 from framebank.pipeline.sources.kinds import source_at

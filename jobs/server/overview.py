@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from framebank.index.ann.manifest import Manifest, Unusable
+from framebank.index.ann.description import Manifest, Unusable
 from framebank.index.search.library import Library
-from framebank.jobs.server.offer import Offer
-from framebank.pipeline.encoders import has_text_side
-from framebank.pipeline.store.entries import digest
-from framebank.pipeline.store.inspection import described
+from framebank.jobs.server.served import Offer
+from framebank.jobs.stores.inspection import described
+from framebank.pipeline.queries.encoders import has_text_side
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import DERIVED, RUNS, Store
 
 _LISTED_FAILURES = 1000

@@ -16,8 +16,8 @@ from framebank.errors import UsageError
 from framebank.index.search import spaces
 from framebank.jobs.server.cards import PageQuery
 from framebank.jobs.server.service import RankingChoice
-from framebank.pipeline.decode.stills import read_image
-from framebank.pipeline.encoders import check_texts
+from framebank.pipeline.playback.stills import read_image
+from framebank.pipeline.queries.encoders import check_texts
 
 MAX_QUERY_CHARACTERS = 1000
 MAX_TOP = 1000

@@ -11,12 +11,12 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from framebank.index.moments.plots import scores_over_time
 from framebank.index.moments.query import MomentQuery
 from framebank.index.scoring import hits as scoring_hits
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search import spaces
-from framebank.index.search.hit_formats import formatted
+from framebank.jobs.hits.hit_formats import formatted
+from framebank.jobs.hits.plots import scores_over_time
 from framebank.jobs.server import cards
 from framebank.jobs.server.parameters import (
     IMAGE_BODY,

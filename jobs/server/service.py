@@ -22,9 +22,9 @@ from framebank.index.search.cluster import Cluster
 from framebank.index.search.library import Library
 from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Embedded, FeatureSpace, Like, Query, Space, Vector
-from framebank.jobs.server.offer import Offer
-from framebank.pipeline.encoders import Encoder, has_text_side
-from framebank.pipeline.store.paths import StrPath
+from framebank.jobs.server.served import Offer
+from framebank.pipeline.queries.encoders import Encoder, has_text_side
+from framebank.pipeline.store.backends.paths import StrPath
 
 log = logging.getLogger("framebank")
 

@@ -14,7 +14,7 @@ from framebank.heads.retrieval.pairs import WHOLE, CaptionSet, Pairs, captioned_
 from framebank.index.scoring.bank import Bank, bank_embeddings
 from framebank.index.scoring.rule import Rule, row_scores, unit_scores
 from framebank.index.search.head_rows import head_bank, head_blocks, is_long
-from framebank.pipeline.encoders import Encoder
+from framebank.pipeline.queries.encoders import Encoder
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.feature import Feature
 

@@ -20,12 +20,12 @@ from framebank.heads.moments.spans import best_fixed_span, moment_metrics
 from framebank.heads.moments.task import AnnotatedVideo, MomentTask, by_video, measured
 from framebank.heads.training.data import Arrays, held_out
 from framebank.heads.training.trainer import Trainer
-from framebank.index.moments.zero_shot import NMS, zero_shot_candidates
+from framebank.index.evaluation.zero_shot import NMS, zero_shot_candidates
 from framebank.index.search.spaces import FeatureSpace, Host
 from framebank.jobs.training.request import TrainingRequest
-from framebank.pipeline.encoders import has_text_side, text_side_of, vector_dim
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.queries.encoders import has_text_side, text_side_of, vector_dim
 from framebank.pipeline.store.feature import some_of
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")

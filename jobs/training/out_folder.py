@@ -7,8 +7,8 @@ from pathlib import Path
 from framebank.errors import FramebankError
 from framebank.heads.folder import CARD, PREVIOUS_WEIGHTS, read_card
 from framebank.heads.training.trainer import STATE
-from framebank.pipeline.atomic import is_temporary
-from framebank.pipeline.store.outputs import OutputKind, write_output
+from framebank.pipeline.outputs import OutputKind, write_output
+from framebank.system.atomic import is_temporary
 
 _WORK = Path(STATE).parent
 # It is written before anything else and deleted last, and says which training the unfinished work belongs to.

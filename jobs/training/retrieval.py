@@ -8,7 +8,7 @@ import torch
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
-from framebank.extractors.state import read_state
+from framebank.extractors.weights.state import read_state
 from framebank.heads.datasets.captions import read_captions, stored_captions
 from framebank.heads.folder import FORMAT_VERSION, Card, RequiredFeature, TextSide
 from framebank.heads.retrieval.laff import Laff, LaffSettings, twins_of
@@ -21,10 +21,10 @@ from framebank.heads.training.trainer import Trainer
 from framebank.jobs.training.captioned_videos import Validation, with_parts
 from framebank.jobs.training.out_folder import TEACHER
 from framebank.jobs.training.request import TrainingRequest
-from framebank.pipeline.encoders import Encoder, has_text_side, text_side_of, vector_dim
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.queries.encoders import Encoder, has_text_side, text_side_of, vector_dim
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import some_of
-from framebank.pipeline.store.paths import StorePath
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")

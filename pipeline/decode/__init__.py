@@ -1,1 +1,1 @@
-"""From a file to upright RGB pictures, found by time."""
+"""From a video's file to its pictures and sound."""

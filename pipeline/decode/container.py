@@ -13,13 +13,13 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from framebank.errors import VideoError
-from framebank.pipeline.decode.crop import Crop, container_crop
-from framebank.pipeline.decode.file import VideoFile
+from framebank.pipeline.decode.packets.file import VideoFile
+from framebank.pipeline.decode.pictures.crop import Crop, container_crop
 from framebank.pipeline.decode.webp import animated_webp_size, lossless_copy
 from framebank.pipeline.limits import MAX_PIXELS, MAX_SIDE
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.store.paths import StrPath
+from framebank.pipeline.store.backends.paths import StrPath
 
 # Their keyframes need nothing from earlier packets. Others may keep a palette, a codebook or a canvas.
 _CODECS_WITH_TRUE_KEYFRAMES = (

@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator
 import numpy as np
 
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.device_picture import DevicePicture
 from framebank.pipeline.decode.frames import decode_frames
-from framebank.pipeline.decode.picture import Picture, PictureMaker
+from framebank.pipeline.decode.pictures.device_picture import DevicePicture
+from framebank.pipeline.decode.pictures.picture import Picture, PictureMaker
 from framebank.pipeline.decode.timeline import Timeline
 
 Pictures = Generator[Picture, None, None]

@@ -14,12 +14,12 @@ from PIL.ExifTags import Base as Tag
 
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.container import check_picture_size
-from framebank.pipeline.decode.picture import Orientation, Picture
+from framebank.pipeline.decode.pictures.picture import Orientation, Picture
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.limits import MAX_HOURS, MAX_IMAGE_BYTES
+from framebank.pipeline.sources.finding.video_names import is_animation
 from framebank.pipeline.sources.frame_folders import FrameFolder, for_each_frame, frame_error
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.sources.video_names import is_animation
 
 NOT_AN_IMAGE = "is not a JPEG, PNG, WebP, GIF, BMP or TIFF image"
 # Others, such as PostScript, would start programs.

@@ -8,16 +8,16 @@ import numpy as np
 
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.excerpts import Spans
 from framebank.pipeline.decode.images import IMAGE_START, NOT_AN_IMAGE, ImageVideo, image_bytes
-from framebank.pipeline.decode.picture import Picture
+from framebank.pipeline.decode.packets.excerpts import Spans
+from framebank.pipeline.decode.pictures.picture import Picture
 from framebank.pipeline.decode.single_pictures import still_or_video
 from framebank.pipeline.decode.timeline import Timeline, read_timeline
+from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, has_suffix, is_animation
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.sources.unwanted_still import IMAGE_OPTIONS, UnwantedStill
-from framebank.pipeline.sources.video_names import IMAGE_SUFFIXES, has_suffix, is_animation
 
 AnyVideo = Video | ImageVideo
 Decoded = TypeVar("Decoded")

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.excerpts import Excerpt, NeedsEveryPacket, Spans, is_worth_excerpting
-from framebank.pipeline.decode.scanning import MISSING_TIMESTAMP, scan_packets
+from framebank.pipeline.decode.packets.excerpts import Excerpt, NeedsEveryPacket, Spans, is_worth_excerpting
+from framebank.pipeline.decode.packets.table import MISSING_TIMESTAMP, scan_packets
 from framebank.pipeline.limits import MAX_HOURS
 
 # A time that is a frame's start but for rounding belongs to that frame.

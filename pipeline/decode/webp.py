@@ -8,7 +8,7 @@ import av
 from PIL import Image, ImageSequence
 
 from framebank.errors import VideoError
-from framebank.pipeline.decode.file import VideoFile
+from framebank.pipeline.decode.packets.file import VideoFile
 
 _MILLISECOND = Fraction(1, 1000)
 # Browsers show a frame for the default time if it asks for no more than the shortest.

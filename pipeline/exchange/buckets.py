@@ -26,15 +26,15 @@ from framebank.pipeline.exchange.description import (
     description_text,
     file_checksum,
 )
-from framebank.pipeline.exchange.id_tables import TABLE_SUFFIXES
-from framebank.pipeline.exchange.npz import ARRAY_SUFFIXES
-from framebank.pipeline.exchange.ownership import BlocksOf, replaceable_files
-from framebank.pipeline.exchange.writers import FILE_FORMATS
+from framebank.pipeline.exchange.reading.id_tables import TABLE_SUFFIXES
+from framebank.pipeline.exchange.reading.npz import ARRAY_SUFFIXES
+from framebank.pipeline.exchange.writing.ownership import BlocksOf, replaceable_files
+from framebank.pipeline.exchange.writing.writers import FILE_FORMATS
+from framebank.pipeline.outputs import check_bucket_output
 from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.objects import ObjectInfo
-from framebank.pipeline.store.bucket import BucketPath, in_parallel, reporting_faults
-from framebank.pipeline.store.outputs import check_bucket_output
-from framebank.pipeline.store.paths import require_writable
+from framebank.pipeline.store.backends.bucket import BucketPath, in_parallel, reporting_faults
+from framebank.pipeline.store.backends.paths import require_writable
 
 _SHARED_FILES = (DESCRIPTION, UNFINISHED, TIMES, "feature.bin", "id.txt", "shape.txt")
 # A conditional write is one request, with all of the content in memory.

@@ -9,17 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from framebank.pipeline.exchange.description import Description
-from framebank.pipeline.exchange.items import Items, items_among
+from framebank.pipeline.exchange.reading.items import Items, items_among
 from framebank.pipeline.exchange.senders import SentVideos, described_videos
+from framebank.pipeline.filters.conditions import Row, Where, parse_where
 from framebank.pipeline.formats.cells import cell_text
-from framebank.pipeline.formats.conditions import Row, Where, parse_where
 from framebank.pipeline.sequences import run_bounds, taken
-from framebank.pipeline.store.corrections import ExportedLines
+from framebank.pipeline.store.decisions.corrections import ExportedLines
+from framebank.pipeline.store.decisions.labelling import exported_column_updates
+from framebank.pipeline.store.decisions.metadata import VIDEOS_AT_ONCE, Metadata, headings_beside
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.labelling import exported_column_updates
-from framebank.pipeline.store.metadata import VIDEOS_AT_ONCE, Metadata, headings_beside
+from framebank.pipeline.store.format.shard_writing import in_shards, write_shard
 from framebank.pipeline.store.remarks import Remarks
-from framebank.pipeline.store.shard_writing import in_shards, write_shard
 from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Label, Store
 from framebank.pipeline.store.videos import digests_of

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from framebank.pipeline.exchange.description import Description
-from framebank.pipeline.sources.shots import AUTO
+from framebank.pipeline.shots.tables import AUTO
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.entries import ENTRY
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import ENTRY
 from framebank.pipeline.store.store import read_label
 from framebank.pipeline.store.videos import digests_of
 

@@ -12,16 +12,16 @@ from framebank.errors import FramebankError, VideoError
 from framebank.extractors import registry
 from framebank.pipeline.exchange.fingerprints import Fingerprints
 from framebank.pipeline.exchange.item_rows import Rate, item_rows
-from framebank.pipeline.exchange.items import Items
 from framebank.pipeline.exchange.matching import Matcher, Outcome
+from framebank.pipeline.exchange.reading.items import Items
 from framebank.pipeline.exchange.senders import SentVideo, SentVideos, sent_video
 from framebank.pipeline.sequences import bounds_of, run_bounds, taken
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.compaction import SHARD_BYTES
-from framebank.pipeline.store.entries import ENTRY, WHOLE, Entry, FileState, Identity, Kind, Rows
 from framebank.pipeline.store.feature import replacement_summary
+from framebank.pipeline.store.format.entries import ENTRY, WHOLE, Entry, FileState, Identity, Kind, Rows
+from framebank.pipeline.store.format.shard_writing import EntryTable, entry_table, estimated_bytes, in_shards
 from framebank.pipeline.store.remarks import Remarks
-from framebank.pipeline.store.shard_writing import EntryTable, entry_table, estimated_bytes, in_shards
+from framebank.pipeline.store.upkeep.compaction import SHARD_BYTES
 from framebank.pipeline.store.videos import digests_of
 
 # Items that fail together are read again in this many parts, until the one at fault is alone.

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.pipeline.exchange.items import ItemArrays, Items
-from framebank.pipeline.exchange.row_times import OUT_OF_ORDER
+from framebank.pipeline.exchange.reading.items import ItemArrays, Items
+from framebank.pipeline.exchange.reading.row_times import OUT_OF_ORDER
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.entries import Rows, are_finite
+from framebank.pipeline.store.format.entries import Rows, are_finite
 from framebank.pipeline.store.id_lists import first_id_problem
 
 

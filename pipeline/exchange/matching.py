@@ -9,18 +9,18 @@ import numpy as np
 
 from framebank.errors import VideoError
 from framebank.pipeline.exchange.senders import SentVideo
+from framebank.pipeline.planning.identities import StoredVideos
 from framebank.pipeline.sequences import taken
-from framebank.pipeline.steps.identities import StoredVideos
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.entries import Entry, Identity, digest
+from framebank.pipeline.store.decisions.removals import Removals, from_whole_store, scope_of
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.namesakes import Evidence, are_different
-from framebank.pipeline.store.receipts import restore_from_receipts
+from framebank.pipeline.store.format.entries import Entry, Identity, digest
+from framebank.pipeline.store.format.receipts import restore_from_receipts
+from framebank.pipeline.store.format.shard_writing import EntryTable
 from framebank.pipeline.store.remarks import Remarks
-from framebank.pipeline.store.removals import Removals, from_whole_store, scope_of
-from framebank.pipeline.store.shard_writing import EntryTable
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.upkeep.namesakes import Evidence, are_different
 from framebank.pipeline.store.videos import digests_of
 
 _IDENTITY = ["origin", "claimed"]

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from framebank.errors import FramebankError
 from framebank.pipeline.formats.cell_values import seconds_in, text_in
-from framebank.pipeline.formats.headings import Columns as Columns
-from framebank.pipeline.formats.headings import column_positions
+from framebank.pipeline.formats.headings import Columns, column_positions
 from framebank.pipeline.formats.time_headings import time_heading
 from framebank.pipeline.limits import MAX_JSON_BYTES, MAX_LINE_CHARACTERS
 

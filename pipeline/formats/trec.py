@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeVar
 from xml.etree import ElementTree
 
 from framebank.errors import FramebankError
-from framebank.pipeline.atomic import write_atomically
 from framebank.pipeline.formats.escaping import escaped, unescaped
 from framebank.pipeline.formats.tables import NoHeader, line_error, read_lines, read_table
+from framebank.system.atomic import write_atomically
 
 T = TypeVar("T")
 Run = dict[str, dict[str, float]]

@@ -19,9 +19,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from framebank.pipeline.remote.clients import AccessDenied, BucketError, client_for, follow_to_region, split
-from framebank.pipeline.remote.network import ObjectChanged as ObjectChanged
-from framebank.pipeline.remote.network import Result, Transient, changed, is_transient, missing, with_retries
-from framebank.pipeline.remote.urls import is_bucket_url as is_bucket_url
+from framebank.pipeline.remote.network import (
+    Result,
+    Transient,
+    changed,
+    is_transient,
+    missing,
+    with_retries,
+)
 
 KEYS_PER_PAGE = 1000
 _PART_BYTES = 8 << 20

@@ -14,10 +14,10 @@ from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.clients import split
 from framebank.pipeline.remote.objects import AccessDenied, BucketError, ObjectInfo
 from framebank.pipeline.remote.web import Found
-from framebank.pipeline.sources.passed_over import PassedOver
+from framebank.pipeline.sources.finding.passed_over import PassedOver
+from framebank.pipeline.sources.finding.video_names import is_hidden
 from framebank.pipeline.sources.remote_file import RemoteFile
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.sources.video_names import is_hidden
 
 _WILDCARD = re.compile(r"[*?\[]")
 _MD5_ETAG = re.compile(r'"[0-9a-f]{32}(-\d+)?"')

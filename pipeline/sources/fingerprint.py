@@ -8,7 +8,7 @@ from typing import IO
 import xxhash
 
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.store.entries import DIGEST_MASK, FileState, digest
+from framebank.pipeline.store.format.entries import DIGEST_MASK, FileState, digest
 
 _READ_BYTES = 1 << 20
 _FORMAT_1_SAMPLES = 16

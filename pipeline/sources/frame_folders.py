@@ -12,12 +12,12 @@ import xxhash
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.remote.network import result_of
 from framebank.pipeline.sources.byte_range import SizedReader
+from framebank.pipeline.sources.finding.series import in_order
+from framebank.pipeline.sources.finding.video_names import MEMBER_PATH
 from framebank.pipeline.sources.named import NamedSource
 from framebank.pipeline.sources.remote_file import RemoteFile
-from framebank.pipeline.sources.series import in_order
 from framebank.pipeline.sources.source import FileInfo, Source
-from framebank.pipeline.sources.video_names import MEMBER_PATH
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.format.entries import digest
 
 Result = TypeVar("Result")
 

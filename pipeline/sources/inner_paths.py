@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from framebank.pipeline.sources.archives.contents import plain_name
 from framebank.pipeline.sources.archives.member import ArchiveMember
+from framebank.pipeline.sources.finding.video_names import MEMBER_PATH
 from framebank.pipeline.sources.frame_folders import FRAME_FOLDER_PATH, FrameFolder
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.sources.video_names import MEMBER_PATH
 
 
 def inner_source_at(location: str, source_at: Callable[[str], Source]) -> Source | None:

@@ -12,7 +12,7 @@ from framebank.pipeline.sources.inner_paths import inner_source_at
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.sources.remote_file import WebFile
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.store.entries import WHOLE
+from framebank.pipeline.store.format.entries import WHOLE
 
 ENTRY_POINT_GROUP = "framebank.sources"
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from framebank.errors import VideoError
-from framebank.pipeline.sources.passed_over import PassedOver
+from framebank.pipeline.sources.finding.passed_over import PassedOver
+from framebank.pipeline.sources.finding.video_names import beginning_like, in_claim_order, is_hidden, is_video
 from framebank.pipeline.sources.source import FileInfo, Source
-from framebank.pipeline.sources.video_names import beginning_like, in_claim_order, is_hidden, is_video
 
 Judge = Callable[[str, bool], bool | None]
 """Says whether to take a path, given whether the user named its extension. None means: only if it is a video."""

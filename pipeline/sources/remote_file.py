@@ -16,10 +16,10 @@ from framebank.pipeline.remote import web
 from framebank.pipeline.remote.network import in_background, result_of
 from framebank.pipeline.remote.urls import names_a_file, without_query, without_secrets
 from framebank.pipeline.remote.web import Found
-from framebank.pipeline.sources.passed_over import PassedOver
+from framebank.pipeline.sources.finding.passed_over import PassedOver
 from framebank.pipeline.sources.range_reader import RangeReader
 from framebank.pipeline.sources.source import FileInfo, Source
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.format.entries import digest
 
 _KEPT_COPIES = 2
 # The members of one archive are fetched side by side, and must not each download it.

@@ -13,8 +13,8 @@ from xxhash import xxh3_64_intdigest
 
 from framebank.errors import VideoError
 from framebank.pipeline.sources.byte_range import ByteRange
-from framebank.pipeline.sources.passed_over import PassedOver
-from framebank.pipeline.store.entries import DIGEST_MASK, WHOLE
+from framebank.pipeline.sources.finding.passed_over import PassedOver
+from framebank.pipeline.store.format.entries import DIGEST_MASK, WHOLE
 
 _COPY_BYTES = 16 << 20
 # A larger remote file is not copied to the worker, for a whole video and for a clip.

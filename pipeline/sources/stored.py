@@ -8,8 +8,8 @@ from framebank.errors import FramebankError, VideoError, cause_of
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import FileInfo, Source
-from framebank.pipeline.store.entries import Entry, FileState
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import Entry, FileState
 from framebank.pipeline.store.store import Store
 
 

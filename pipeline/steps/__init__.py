@@ -1,1 +1,1 @@
-"""What is computed from a video, and the planner and the worker that all steps share."""
+"""What is computed from a video."""

@@ -17,7 +17,7 @@ from framebank.errors import UsageError
 from framebank.extractors.cards import CAPTIONERS
 from framebank.extractors.registry import ModelChoice, loading
 from framebank.pipeline.steps.step import Computation, Step
-from framebank.pipeline.store.entries import digest
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 
 if TYPE_CHECKING:

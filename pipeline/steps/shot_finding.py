@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from framebank.errors import VideoError
-from framebank.pipeline.sources.shots import Shot, qualified_shot_id
+from framebank.pipeline.shots.tables import Shot, qualified_shot_id
 from framebank.pipeline.steps.step import Scan, Step
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
 

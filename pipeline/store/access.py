@@ -7,9 +7,9 @@ import numpy as np
 
 from framebank.arguments import checked
 from framebank.errors import FramebankError, UsageError
-from framebank.pipeline.formats.conditions import Where
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store

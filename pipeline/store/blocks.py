@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from framebank.pipeline.sequences import run_bounds, taken
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.format.entries import Rows
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from framebank.pipeline.store.entries import Kind
+from framebank.pipeline.store.format.entries import Kind
 
 _ROW_NUMBER_BITS = 32
 

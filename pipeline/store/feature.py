@@ -10,13 +10,13 @@ import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.sequences import bounds_of, run_bounds
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.catalogue import Catalogue, positions_in
-from framebank.pipeline.store.catalogue_files import load_shards
-from framebank.pipeline.store.entries import ENTRY, Entry, Rows, all_to_bytes, digest, digests_of_bytes
-from framebank.pipeline.store.listing import listed_shard_names, shard_names
-from framebank.pipeline.store.paths import StorePath
-from framebank.pipeline.store.shard import Shard
+from framebank.pipeline.store.format.catalogue_files import load_shards
+from framebank.pipeline.store.format.entries import ENTRY, Entry, Rows, all_to_bytes, digest, digests_of_bytes
+from framebank.pipeline.store.format.listing import listed_shard_names, shard_names
+from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.spec import FeatureSpec
 
 T = TypeVar("T")

@@ -18,8 +18,8 @@ from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.formats.headings import ID, SHOT, VIDEO
 from framebank.pipeline.formats.tables import NoHeader, header_line_of, read_lines, read_table
 from framebank.pipeline.limits import MAX_ID_BYTES
-from framebank.pipeline.store.entries import digest
-from framebank.pipeline.store.paths import StrPath
+from framebank.pipeline.store.backends.paths import StrPath
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")

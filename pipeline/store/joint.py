@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from framebank.pipeline.store.catalogue import Catalogue
-from framebank.pipeline.store.entries import ENTRY, digest
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import ENTRY, digest
 
 # A kind of entry that the catalogue passes over.
 _HIDDEN = 255

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from framebank.pipeline.store.backends.mapping import Stamp, may_be_mapped, stamp_of
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.mapping import Stamp, may_be_mapped, stamp_of
-from framebank.pipeline.store.shard import DamagedShard, Shard
+from framebank.pipeline.store.format.shard import DamagedShard, Shard
 
 _PIECE_BYTES = 8 << 20
 # A disk can spoil a file without changing its stamp, so rows that were found sound are checked again after this time.

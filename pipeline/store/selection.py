@@ -8,10 +8,10 @@ from typing import cast
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.conditions import BoundFilter, Table, Where, parse_where
+from framebank.pipeline.filters.conditions import BoundFilter, Table, Where, parse_where
+from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids, read_ids
-from framebank.pipeline.store.metadata import Metadata
 from framebank.pipeline.store.store import Store
 
 _REMEMBERED_FILTERS = 4

@@ -9,12 +9,12 @@ from typing import Any
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.registry import ModelChoice, resolve
-from framebank.pipeline.store.entries import digest, next_generation
+from framebank.pipeline.store.backends.paths import StorePath, StrPath, store_path
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import digest, next_generation
+from framebank.pipeline.store.format.listing import DERIVED, list_store, listed_shard_names, shard_names
+from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.joint import JointFeature, joint_name, member_names
-from framebank.pipeline.store.listing import DERIVED, list_store, listed_shard_names, shard_names
-from framebank.pipeline.store.paths import StorePath, StrPath, store_path
-from framebank.pipeline.store.shard import Shard
 from framebank.pipeline.store.spec import COLUMNS, EMBEDDING, REMOVALS, FeatureSpec
 
 _LABEL = "feature.json"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.entries import all_to_bytes, digests_of_bytes
+from framebank.pipeline.store.format.entries import all_to_bytes, digests_of_bytes
 from framebank.pipeline.store.store import Store
 
 

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 from torchvision.models.resnet import Bottleneck, ResNet
 
-from framebank.extractors.ircsn import Network
+from framebank.extractors.backbones.ircsn import Network
 
 _EVA = {"hidden_size": 1408, "intermediate_size": 6144, "num_hidden_layers": 39, "num_attention_heads": 16}
 

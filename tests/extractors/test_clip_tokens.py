@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from framebank.extractors.clip_tokens import ClipTokens
-from framebank.extractors.state import read_state, renamed
+from framebank.extractors.backbones.clip_tokens import ClipTokens
+from framebank.extractors.weights.state import read_state, renamed
 from tests.extractors.parity import TEXTS, assert_close, loaded
 
 RENAMINGS = [

@@ -17,7 +17,7 @@ import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.extractors.registry import ModelChoice
-from framebank.pipeline.encoders import Encoder, has_text_side
+from framebank.pipeline.queries.encoders import Encoder, has_text_side
 from framebank.pipeline.store.store import Store
 from tests.extractors.hf_checkpoints import KINDS, PICTURE, edit, save
 from tests.extractors.parity import TEXTS, assert_close, images, loaded, pixels_of, rows_of
@@ -178,7 +178,7 @@ def test_a_store_keeps_its_commit_when_the_publisher_moves_on(here, monkeypatch)
 @pytest.fixture
 def no_bank(monkeypatch):
     """The bank's sentences would take longer to encode than all the rest, and `pool="mean"` needs none."""
-    monkeypatch.setattr("framebank.jobs.extraction._prepare_text_search", lambda *_, **__: None)
+    monkeypatch.setattr("framebank.jobs.extracting.extract._prepare_text_search", lambda *_, **__: None)
 
 
 def from_transformers(model):

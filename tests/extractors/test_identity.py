@@ -10,9 +10,10 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.extractors import cards, digests, hub, registry
+from framebank.extractors import cards, registry
 from framebank.extractors.base import ModelCard
-from framebank.pipeline.encoders import Encoder
+from framebank.extractors.weights import digests, hub
+from framebank.pipeline.queries.encoders import Encoder
 from framebank.pipeline.store.store import Store
 from tests.videos import write_video
 

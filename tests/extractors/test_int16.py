@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framebank.extractors import int8, int16
-from framebank.extractors.layers import ACTIVATIONS, Affine, activate
+from framebank.extractors.linear import int8, int16
+from framebank.extractors.linear.layers import ACTIVATIONS, Affine, activate
 
 if int16.instruction_set() is None:
     pytest.skip(int16.missing_reason(), allow_module_level=True)

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import framebank
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors import int16, layers, registry
+from framebank.extractors import registry
+from framebank.extractors.linear import int16, layers
 from tests.extractors.parity import TEXTS, assert_close, assert_reads_words, images, loaded, rows_of
 from tests.videos import write_video
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from framebank.errors import UsageError
-from framebank.extractors import int8, layers
-from framebank.extractors.cpu import cpu_has_bf16
+from framebank.extractors.linear import int8, layers
+from framebank.system.cpu import cpu_has_bf16
 from tests.extractors.parity import assert_close, images, loaded, rows_of
 from tests.extractors.test_models import TINY_VIT, open_clip_folder
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from framebank.extractors import registry, state
+from framebank.extractors import registry
 from framebank.extractors.base import Checkpoint
+from framebank.extractors.weights import state
 from tests.extractors import checkpoints
 from tests.extractors.full_size import STATES
 

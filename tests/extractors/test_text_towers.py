@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from framebank.errors import FramebankError
-from framebank.extractors import clip_tokenizer, int16, registry
-from framebank.extractors.large_bpe import LargeBpe
-from framebank.extractors.siglip_text import Siglip2Tokenizer, SiglipTokenizer
-from framebank.pipeline.encoders import Encoder
+from framebank.extractors import registry
+from framebank.extractors.linear import int16
+from framebank.extractors.text import clip_tokenizer
+from framebank.extractors.text.large_bpe import LargeBpe
+from framebank.extractors.text.siglip_text import Siglip2Tokenizer, SiglipTokenizer
+from framebank.pipeline.queries.encoders import Encoder
 from tests.extractors import checkpoints, hf_checkpoints
 from tests.extractors.parity import TEXTS, assert_close, loaded
 
@@ -142,8 +144,8 @@ def test_published_models_give_a_text_the_same_bits_in_any_batch_and_stay_close_
 @pytest.mark.parametrize("has_kernel", [pytest.param(True, marks=needs_kernel), False])
 @pytest.mark.parametrize("name", ["clip-vit-b32", "hf", "blip", "blip2", "videoclip"])
 def test_an_encoder_gives_a_text_the_same_bits_in_any_batch(tmp_path, monkeypatch, name, has_kernel):
-    monkeypatch.setattr("framebank.pipeline.encoders._loaded", {})
-    monkeypatch.setattr("framebank.pipeline.encoders.default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("framebank.pipeline.queries.encoders._loaded", {})
+    monkeypatch.setattr("framebank.pipeline.queries.encoders.default_device", lambda: torch.device("cpu"))
     if not has_kernel:
         monkeypatch.setattr(int16, "instruction_set", lambda: None)
     if name == "hf":
@@ -181,7 +183,7 @@ def test_gradients_reach_the_prompts_of_a_batch_and_leave_its_vectors_close(smal
 
 def test_weights_that_are_overwritten_while_mapped_are_refused(tmp_path, monkeypatch):
     # Another test may have loaded the same weights from a file of its own.
-    monkeypatch.setattr("framebank.pipeline.encoders._loaded", {})
+    monkeypatch.setattr("framebank.pipeline.queries.encoders._loaded", {})
     checkpoints.clip(tmp_path)
     encoder = Encoder("clip-vit-b32", "", f"clip-vit-b32={tmp_path}")
     before, original = encoder.encode_texts(["a dog"]), encoder.checkpoint.path.read_bytes()

@@ -77,7 +77,7 @@ def test_every_public_name_exists_and_is_documented():
 
 
 def test_the_worker_needs_neither_ray_nor_faiss():
-    code = "import sys, framebank.jobs.extraction, framebank.pipeline.steps.worker; print(*sys.modules)"
+    code = "import sys, framebank.jobs.extracting.extract, framebank.pipeline.worker.worker; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "torch" in modules
     assert not {"ray", "faiss"} & set(modules)

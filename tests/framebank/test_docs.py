@@ -17,7 +17,7 @@ import framebank
 from framebank.cli import app
 from framebank.extractors import registry
 from framebank.extractors.base import ModelCard
-from framebank.jobs import hand_over
+from framebank.jobs.exchange import moment_detr
 from tests.videos import write_colours
 
 ROOT = Path(__file__).parents[2]
@@ -146,7 +146,9 @@ def test_the_python_page(follow):
 
 
 def test_the_sharing_guide(follow, monkeypatch):
-    monkeypatch.setattr(hand_over, "_token_features", lambda _, __, texts: [(np.ones((4, 3)), np.ones(3))] * len(texts))
+    monkeypatch.setattr(
+        moment_detr, "_token_features", lambda _, __, texts: [(np.ones((4, 3)), np.ones(3))] * len(texts)
+    )
     Path("train.csv").write_text("video,start,end,sentence\nflower,1,3,a red flower\n")
     Path("val.csv").write_text("video,start,end,sentence\nsea,0,1,the blue sea\n")
     follow("docs/guides/sharing.md")

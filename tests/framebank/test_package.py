@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from framebank.extractors import int16
+from framebank.extractors.linear import int16
 from tests.videos import write_colours
 
 ROOT = Path(__file__).parents[2]
@@ -27,13 +27,13 @@ def build_wheel(folder, *left_out, **environment):
 def test_a_wheel_builds_without_a_compiler_and_with_an_npm_that_fails(tmp_path):
     (tmp_path / "npm").symlink_to(shutil.which("false"))
     names = build_wheel(tmp_path, "hls.js", CC=str(tmp_path / "absent"), PATH=f"{tmp_path}:{os.environ['PATH']}")
-    assert "framebank/extractors/int16.py" in names
+    assert "framebank/extractors/linear/int16.py" in names
     assert not [name for name in names if name.endswith((".so", "hls.js"))]
 
 
 def test_a_built_wheel_has_one_import_name_and_runs_outside_the_checkout(tmp_path):
     names = build_wheel(tmp_path)
-    assert ("framebank/extractors/_kernel.abi3.so" in names) == (int16.kernel is not None)
+    assert ("framebank/extractors/linear/_kernel.abi3.so" in names) == (int16.kernel is not None)
     assert {name.split("/")[0].split("-")[0] for name in names} == {"framebank"}
     assert {f"framebank/jobs/server/static/{name}" for name in ("page.js", "hls.js")} <= set(names)
     for folder in ("extractors", "pipeline", "heads", "index", "jobs"):

@@ -9,13 +9,13 @@ import torch
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.extractors import clip_tokenizer
+from framebank.extractors.text import clip_tokenizer
 from framebank.heads.datasets.moments import cleaned, read_moments
 from framebank.heads.moments import mmn
 from framebank.heads.moments.queries import FrozenTextTower, Mgqp, refined
 from framebank.heads.moments.settings import MomentSettings
 from framebank.heads.moments.spans import best_fixed_span, moment_metrics, suppressed
-from framebank.pipeline.encoders import Encoder
+from framebank.pipeline.queries.encoders import Encoder
 from tests.extractors import checkpoints
 from tests.videos import SHARED, needs_shared
 

@@ -14,7 +14,7 @@ from framebank.heads.retrieval.inputs import FeatureInput
 from framebank.heads.training.optimisers import rate_factor
 from framebank.heads.training.settings import Settings
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.entries import Rows
+from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from tests.extractors import checkpoints
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from framebank.jobs.runners import hardware, nvidia
+from framebank.jobs.runners import hardware
+from framebank.system import nvidia
 
 
 def install_driver(monkeypatch, version=13000, status=0, capabilities=(90,), torch_cuda="13.0"):

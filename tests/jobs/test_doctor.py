@@ -17,8 +17,9 @@ from stand_in_models import Colour
 import framebank
 from framebank.cli import app
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors import int16, registry
+from framebank.extractors import registry
 from framebank.extractors.base import ModelCard
+from framebank.extractors.linear import int16
 from framebank.jobs.doctor import checkup, probes, samples
 from framebank.jobs.runners import hardware
 from framebank.jobs.runners.report import Report

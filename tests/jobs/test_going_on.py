@@ -103,7 +103,7 @@ def test_a_training_goes_on_to_the_same_head(train, monkeypatch, interrupted, be
         assert train("head", seed=1) != expected
     elif before == "an unfinished training":
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("framebank.jobs.training.job.write_head", lambda *_: 1 / 0)
+            patch.setattr("framebank.jobs.training.train.write_head", lambda *_: 1 / 0)
             train("head", seed=1)
 
     def call():

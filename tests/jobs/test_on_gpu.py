@@ -16,7 +16,7 @@ from PIL import Image
 import framebank
 from framebank.extractors import registry
 from framebank.heads.training.data import held_out
-from framebank.pipeline import encoders
+from framebank.pipeline.queries import encoders
 from tests.extractors import checkpoints
 from tests.extractors.parity import assert_close
 from tests.fake_cuda import fake_cuda  # noqa: F401

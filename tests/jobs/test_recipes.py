@@ -9,7 +9,7 @@ import typer
 import framebank
 from framebank.cli import app
 from framebank.jobs import job_file
-from framebank.pipeline.decode.clips import write_clip
+from framebank.pipeline.playback.clips import write_clip
 from tests.extractors import checkpoints
 from tests.videos import SHARED, needs_shared
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from framebank.errors import VideoError
 from framebank.pipeline.limits import MAX_ID_BYTES, MAX_MEMBERS, MAX_SIDECAR_BYTES, MAX_SIDECAR_BYTES_IN_ALL
-from framebank.pipeline.sources.video_names import is_hidden
+from framebank.pipeline.sources.finding.video_names import is_hidden
 
 IS_A_LINK = "it is a link, and links in an archive are not followed"
 _SIDECAR_SUFFIXES = (".json", ".txt", ".cls")

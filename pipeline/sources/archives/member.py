@@ -10,9 +10,9 @@ from framebank.errors import VideoError
 from framebank.pipeline.sources.archives.contents import Member
 from framebank.pipeline.sources.archives.scanning import contents_of
 from framebank.pipeline.sources.archives.zip import open_zip_member
+from framebank.pipeline.sources.finding.video_names import ARCHIVE_SUFFIXES, beginning_like
 from framebank.pipeline.sources.named import NamedSource
 from framebank.pipeline.sources.source import FileInfo, Source
-from framebank.pipeline.sources.video_names import ARCHIVE_SUFFIXES, beginning_like
 
 LOST_MEMBERS = "*"
 """The name under which an archive's own damage fails. It is gone once the archive is sound."""

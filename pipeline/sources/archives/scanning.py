@@ -14,15 +14,15 @@ from dataclasses import fields
 from pathlib import Path
 
 from framebank.errors import FramebankError, VideoError
-from framebank.extractors.digests import cache_home
-from framebank.pipeline.atomic import write_atomically
+from framebank.extractors.weights.digests import cache_home
 from framebank.pipeline.remote.network import in_background, result_of
 from framebank.pipeline.sources.archives.contents import Contents, Member
 from framebank.pipeline.sources.archives.streams import ScanReader
 from framebank.pipeline.sources.archives.tar import scan_tar
 from framebank.pipeline.sources.archives.zip import scan_zip
+from framebank.pipeline.sources.finding.video_names import has_suffix
 from framebank.pipeline.sources.source import FileInfo, Source
-from framebank.pipeline.sources.video_names import has_suffix
+from framebank.system.atomic import write_atomically
 
 # Part of each cached file's name. It changes when a scan would give anything else.
 _CACHE_FORMAT = 2

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from framebank.errors import FramebankError
-from framebank.jobs.runners import allowance, hardware
+from framebank.jobs.runners import hardware
+from framebank.system import cgroups
 from tests.jobs.nvidia_driver import install_driver
 
 GIB = 1 << 30
@@ -17,7 +18,7 @@ NO_LIMIT_V1 = 9223372036854771712
 @pytest.fixture
 def limits(tmp_path, monkeypatch):
     """Return a function that lays out cgroups on a machine of 64 cores and 500 GiB, and gives what may be used."""
-    monkeypatch.setattr(allowance, "_PROCESS", tmp_path)
+    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
     for name in [name for name in os.environ if name.startswith("SLURM_")]:

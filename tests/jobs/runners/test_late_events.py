@@ -9,12 +9,12 @@ import pytest
 from framebank.jobs.runners.backlog import Backlog
 from framebank.jobs.runners.report import Report
 from framebank.jobs.runners.scheduler import Scheduler
+from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.local import LocalFile
-from framebank.pipeline.steps import lane, worker
-from framebank.pipeline.steps.messages import Committed, Decoded, Died, Failed, Order, Ready, Split, Started
-from framebank.pipeline.steps.task import Task
-from framebank.pipeline.store.entries import Identity
+from framebank.pipeline.store.format.entries import Identity
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.worker import lane, worker
+from framebank.pipeline.worker.messages import Committed, Decoded, Died, Failed, Order, Ready, Split, Started
 from tests.archives import extract
 from tests.videos import write_video
 

@@ -10,7 +10,7 @@ import pytest
 import uvicorn
 
 import framebank
-from framebank.jobs.server import offer
+from framebank.jobs.server import served
 
 QUIET_CHROMIUM = [
     "--disable-background-networking",
@@ -25,7 +25,7 @@ AUTOPLAY = {"media.autoplay.default": 0, "media.autoplay.block-webaudio": False}
 
 @pytest.fixture(autouse=True)
 def refreshing_at_once(monkeypatch):
-    monkeypatch.setattr(offer, "_REFRESH_SECONDS", 0)
+    monkeypatch.setattr(served, "_REFRESH_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ import framebank
 from framebank.errors import UsageError
 from framebank.index.search.ranking import Ranker
 from framebank.jobs.runners import job
-from framebank.jobs.server import cards, media, offer, service, store_routes
+from framebank.jobs.server import cards, media, served, service, store_routes
 from framebank.jobs.server.responses import for_visitors
-from framebank.pipeline.encoders import Encoder
+from framebank.pipeline.queries.encoders import Encoder
 from tests.heads.world import captioned, with_moments
 from tests.stores import fill, scenes
 from tests.videos import write_colours
@@ -301,7 +301,7 @@ def test_every_route_forgets_a_removed_video_without_a_search_between():
 
 
 def test_a_moved_file_is_found_at_once_and_keeps_its_version(client, here, monkeypatch):
-    monkeypatch.setattr(offer, "_REFRESH_SECONDS", 1000)
+    monkeypatch.setattr(served, "_REFRESH_SECONDS", 1000)
     version = client.get("/api/playback?video=a/mixed").json()["version"]
     (here / "videos").rename("moved")
     detail = client.get("/api/video?video=a/mixed").json()["detail"]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from framebank.pipeline.decode import nvdec
 from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.nvdec import decoder as nvdec
 
 
 class FakeNvdec:

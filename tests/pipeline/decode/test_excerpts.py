@@ -6,11 +6,12 @@ import pytest
 
 import framebank
 from framebank.jobs.server.media import thumbnails
-from framebank.pipeline.decode import excerpts, streaming
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.decode.streaming import Playback
+from framebank.pipeline.decode.packets import excerpts
 from framebank.pipeline.decode.timeline import read_timeline
+from framebank.pipeline.playback import streaming
+from framebank.pipeline.playback.streaming import Playback
 from framebank.pipeline.sources import source as source_module
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.store.store import Store

@@ -12,9 +12,9 @@ from PIL import Image
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.timeline import read_timeline
-from framebank.pipeline.steps.sampling import plan_rows
-from framebank.pipeline.store.entries import WHOLE
+from framebank.pipeline.store.format.entries import WHOLE
 from framebank.pipeline.store.spec import Sampling
+from framebank.pipeline.worker.sampling import plan_rows
 from tests.videos import SHARED, decoder_named, ffmpeg, needs_ffmpeg, needs_shared
 
 pytestmark = [needs_ffmpeg, needs_shared]

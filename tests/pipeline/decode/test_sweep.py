@@ -17,11 +17,11 @@ import pytest
 
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.decode.stills import pictures_at
 from framebank.pipeline.decode.timeline import read_timeline
-from framebank.pipeline.steps.sampling import plan_rows
-from framebank.pipeline.store.entries import WHOLE
+from framebank.pipeline.playback.stills import pictures_at
+from framebank.pipeline.store.format.entries import WHOLE
 from framebank.pipeline.store.spec import Sampling
+from framebank.pipeline.worker.sampling import plan_rows
 from tests.videos import ffmpeg
 
 if not shutil.which("ffmpeg"):

@@ -12,12 +12,13 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.exchange import intake, items, parquet_items
+from framebank.pipeline.exchange import intake
 from framebank.pipeline.exchange.matching import Matcher, Outcome
-from framebank.pipeline.store.corrections import ExportedLines, apply
-from framebank.pipeline.store.entries import Entry
-from framebank.pipeline.store.metadata import Metadata
-from framebank.pipeline.store.shard_writing import EntryTable
+from framebank.pipeline.exchange.reading import items, parquet_items
+from framebank.pipeline.store.decisions.corrections import ExportedLines, apply
+from framebank.pipeline.store.decisions.metadata import Metadata
+from framebank.pipeline.store.format.entries import Entry
+from framebank.pipeline.store.format.shard_writing import EntryTable
 from framebank.pipeline.store.store import Store
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -17,7 +17,8 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.exchange import exporting, readers, replacing
+from framebank.pipeline.exchange.reading import readers
+from framebank.pipeline.exchange.writing import exporting, replacing
 from tests.stores import fill
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -12,8 +12,8 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.exchange.bundles import bundles
-from framebank.pipeline.sources.listing import Sources
+from framebank.pipeline.exchange.reading.bundles import bundles
+from framebank.pipeline.sources.finding.listing import Sources
 
 pytestmark = pytest.mark.usefixtures("here")
 

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from framebank.pipeline.remote import objects
-from framebank.pipeline.remote.objects import BucketError, ObjectChanged
+from framebank.pipeline.remote.network import ObjectChanged
+from framebank.pipeline.remote.objects import BucketError
 from tests.buckets import SECRET_KEY
 
 

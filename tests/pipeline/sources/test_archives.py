@@ -15,9 +15,9 @@ import pytest
 import framebank
 from framebank.errors import FramebankError, VideoError
 from framebank.pipeline.sources.archives import scanning
-from framebank.pipeline.sources.braces import expand_braces
+from framebank.pipeline.sources.finding.braces import expand_braces
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.kinds import source_at
-from framebank.pipeline.sources.listing import Sources
 from framebank.pipeline.store.id_lists import id_problem
 from framebank.pipeline.store.store import Store
 from tests.archives import counts, errors, extract, numbers, own_cache, pack  # noqa: F401

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from framebank.pipeline.sources import series
+from framebank.pipeline.sources.finding import series
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.kinds import source_at
-from framebank.pipeline.sources.listing import Sources
 from tests.archives import counts, extract, numbers, own_cache, pack  # noqa: F401
 from tests.buckets import upload
 from tests.pipeline.sources.test_pictures import files_in, picture

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from framebank.errors import FramebankError
-from framebank.pipeline.sources.manifests import read_manifest
+from framebank.pipeline.sources.finding.manifests import read_manifest
 
 
 def lines_of(path):

@@ -7,7 +7,7 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.sources.listing import Sources
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.store.store import Store
 from tests.videos import numbers_in, write_video
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.kinds import source_at
-from framebank.pipeline.sources.listing import Sources
 from tests.archives import own_cache, pack  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("here", "own_cache")

@@ -9,7 +9,7 @@ import pytest
 
 import framebank
 from framebank.errors import UsageError
-from framebank.index.search.hit_formats import formatted
+from framebank.jobs.hits.hit_formats import formatted
 from tests.videos import write_colours, write_video
 
 pytestmark = pytest.mark.usefixtures("here", "in_process")

@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 from framebank.errors import VideoError
 from framebank.pipeline.decode.images import StillTimeline
 from framebank.pipeline.decode.opening import open_video, timeline_of
-from framebank.pipeline.decode.stills import pictures_at
+from framebank.pipeline.playback.stills import pictures_at
 from tests.archives import extract, numbers
 from tests.videos import needs_ffmpeg, numbered
 

@@ -16,8 +16,8 @@ import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.pipeline.decode import images
-from framebank.pipeline.decode.stills import read_image
-from framebank.pipeline.sources.listing import Sources
+from framebank.pipeline.playback.stills import read_image
+from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.store.store import Store
 from tests.archives import counts, errors, extract, numbers, own_cache, pack  # noqa: F401
 from tests.buckets import upload

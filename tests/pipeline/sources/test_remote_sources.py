@@ -13,13 +13,13 @@ from PIL import Image
 
 import framebank
 from framebank.errors import FramebankError
+from framebank.pipeline.planning.task import Task
 from framebank.pipeline.remote import objects
+from framebank.pipeline.sources.finding.listing import Sources
+from framebank.pipeline.sources.finding.looking_up import looked_up
 from framebank.pipeline.sources.kinds import source_at
-from framebank.pipeline.sources.listing import Sources
-from framebank.pipeline.sources.looking_up import looked_up
-from framebank.pipeline.steps.prefetch import Prefetcher
-from framebank.pipeline.steps.task import Task
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.worker.prefetch import Prefetcher
 from tests.buckets import SECRET_KEY, upload
 from tests.extractors import checkpoints
 from tests.fake_cuda import fake_cuda  # noqa: F401

@@ -7,7 +7,7 @@ from PIL import Image
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.sources.listing import Sources
+from framebank.pipeline.sources.finding.listing import Sources
 from tests.videos import ffmpeg, needs_ffmpeg, write_video
 
 

@@ -15,7 +15,8 @@ import time
 import simulation
 
 from framebank.pipeline.remote import network, objects
-from framebank.pipeline.store import bucket, bucket_shard, cache
+from framebank.pipeline.store.backends import bucket, cache
+from framebank.pipeline.store.format import bucket_shard
 
 
 def pause():

@@ -32,17 +32,17 @@ import numpy as np
 
 import framebank
 from framebank import FramebankError
-from framebank.pipeline.store import compaction
-from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows, digest
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
+from framebank.pipeline.store.upkeep import compaction
 
 VIDEOS = "abcd"
 ROWS, WIDTH = 3, 4
 SPEC = FeatureSpec("simulated", "", Sampling("fps", 1.0), imported=True)
 FILE_EVENTS = {"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"}
 # The first release has none.
-CATALOGUES = sys.modules.get("framebank.pipeline.store.catalogue_files")
+CATALOGUES = sys.modules.get("framebank.pipeline.store.format.catalogue_files")
 # Earlier releases have it in another module.
 write_shard = compaction.write_shard
 _thread = threading.local()

@@ -14,10 +14,10 @@ from fastapi.testclient import TestClient
 import framebank
 from framebank.cli import app
 from framebank.errors import FramebankError, UsageError
-from framebank.jobs.server import offer
+from framebank.jobs.server import served
 from framebank.pipeline.remote import objects
-from framebank.pipeline.store import bucket_listing
-from framebank.pipeline.store.cache import cache_folder
+from framebank.pipeline.store.backends import bucket_listing
+from framebank.pipeline.store.backends.cache import cache_folder
 from framebank.pipeline.store.store import Store
 from tests.buckets import upload
 from tests.stores import fill, scenes
@@ -64,7 +64,7 @@ def test_videos_are_extracted_searched_served_and_removed(store, in_process, mon
     assert framebank.extract("videos", store, models="colour").extracted == 3
     assert framebank.extract("videos", store).unchanged == 3
     assert framebank.search("red", store)[0].video == framebank.locate("red", store)[0].video == "red"
-    monkeypatch.setattr(offer, "_REFRESH_SECONDS", 0)
+    monkeypatch.setattr(served, "_REFRESH_SECONDS", 0)
     with TestClient(framebank.create_app(store), base_url="http://localhost") as client:
         assert client.get("/api/search?q=green").json()[0]["video"] == "green"
         hit = client.get("/api/results?q=red").json()["hits"][0]

@@ -10,9 +10,9 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.store import catalogue_files
-from framebank.pipeline.store.paths import LocalPath
-from framebank.pipeline.store.shard import Shard
+from framebank.pipeline.store.backends.paths import LocalPath
+from framebank.pipeline.store.format import catalogue_files
+from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.store import Store
 from tests.stores import fill
 

@@ -14,7 +14,7 @@ from framebank.index.search.library import Library
 from framebank.index.search.spaces import Vector
 from framebank.pipeline.store.store import Store
 from tests import released
-from tests.pipeline.steps.test_content import mark_of, write_raw
+from tests.pipeline.planning.test_content import mark_of, write_raw
 from tests.videos import write_video
 
 pytestmark = pytest.mark.usefixtures("in_process")

@@ -10,9 +10,9 @@ import pytest
 import framebank
 from framebank.index.search.library import Library
 from framebank.pipeline.remote import objects
-from framebank.pipeline.store.leftovers import head_hints
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
+from framebank.pipeline.store.upkeep.leftovers import head_hints
 from tests.buckets import upload
 from tests.stores import fill, scenes
 

@@ -12,8 +12,8 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.store import shard
-from framebank.pipeline.store.paths import LocalPath
+from framebank.pipeline.store.backends.paths import LocalPath
+from framebank.pipeline.store.format import shard
 from framebank.pipeline.store.store import Store
 from tests.videos import numbers_in, write_video
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import framebank
 from framebank.errors import FramebankError
 from framebank.pipeline.store.catalogue import Catalogue
-from framebank.pipeline.store.entries import ENTRY, Kind
+from framebank.pipeline.store.format.entries import ENTRY, Kind
 from framebank.pipeline.store.store import Store
 from tests.videos import numbers_in, write_video
 

@@ -8,8 +8,8 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.store.entries import Entry, FileState, Identity, Kind, Rows
-from framebank.pipeline.store.shard_writing import write_shard
+from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Kind, Rows
+from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 

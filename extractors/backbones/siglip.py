@@ -1,0 +1,136 @@
+"""SigLIP and SigLIP 2, from a checkpoint in transformers' layout."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from framebank.extractors.base import Checkpoint, Extractor
+from framebank.extractors.linear.layers import Affine
+from framebank.extractors.loading import loading
+from framebank.extractors.text.siglip_text import SiglipText
+from framebank.extractors.transformer.vit import BlockWeights, TensorReader, TransformerShape, VisionTransformer
+from framebank.extractors.weights.hf_models import check_setting, config_of, preprocess_for
+from framebank.extractors.weights.state import read_state, take
+
+# What transformers assumes for either side where a checkpoint's config is silent.
+_DEFAULTS = {
+    "num_attention_heads": 12,
+    "num_hidden_layers": 12,
+    "layer_norm_eps": 1e-6,
+    "hidden_size": 768,
+    "hidden_act": "gelu_pytorch_tanh",
+}
+
+
+class _AttentionPool:
+    """SigLIP's pooling head, in which one learned query attends to all tokens and an MLP follows."""
+
+    def __init__(
+        self, tensors: TensorReader, shape: TransformerShape, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        def placed(layer: Affine) -> tuple[torch.Tensor, torch.Tensor]:
+            return layer.weight.to(device, dtype, copy=True), layer.bias.to(device, dtype, copy=True)
+
+        weight, bias = placed(Affine(tensors["head.attention.in_proj_weight"], tensors["head.attention.in_proj_bias"]))
+        query_weight, key_weight, self._value_weight = weight.view(3, shape.heads, -1, weight.shape[1])
+        query_bias, _, self._value_bias = bias.view(3, shape.heads, -1)
+        query = query_weight @ tensors["head.probe"].flatten().to(device, dtype) + query_bias
+        # The query is constant, so it folds into the keys; their bias cancels in the softmax.
+        self._scorer = torch.einsum("hd,hdw->hw", query, key_weight) / query.shape[1] ** 0.5
+        self._token_norm = placed(tensors.affine("post_layernorm"))
+        self._out = placed(tensors.affine("head.attention.out_proj"))
+        self._norm = placed(tensors.affine("head.layernorm"))
+        self._up = placed(tensors.affine("head.mlp.fc1"))
+        self._down = placed(tensors.affine("head.mlp.fc2"))
+        self._eps = shape.eps
+        self.dim = weight.shape[1]
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        tokens = F.layer_norm(tokens.to(self._scorer.dtype), (self.dim,), *self._token_norm, self._eps)
+        means = (tokens @ self._scorer.T).softmax(1).transpose(1, 2) @ tokens
+        values = torch.einsum("bhw,hdw->bhd", means, self._value_weight) + self._value_bias
+        pooled = F.linear(values.flatten(1), *self._out)
+        hidden = F.linear(F.layer_norm(pooled, (self.dim,), *self._norm, self._eps), *self._up)
+        return pooled + F.linear(F.gelu(hidden, approximate="tanh"), *self._down)
+
+
+class Siglip(Extractor):
+    """SigLIP. Each side is loaded when it is first used."""
+
+    half_is_safe = True
+    has_int16 = has_int8 = True
+    keeps_texts_apart = True
+    first_word = 0
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
+        # Measured on these weights only.
+        self.bf16_is_safe = checkpoint.card.name == "siglip-b16"
+        super().__init__(checkpoint, device, precision)
+        config = config_of(checkpoint)
+        self._vision_config = _DEFAULTS | config.get("vision_config", {})
+        self._text_config = _DEFAULTS | config.get("text_config", {})
+        for side in (self._vision_config, self._text_config):
+            check_setting(side, "hidden_act", "gelu_pytorch_tanh")
+        self.preprocess = preprocess_for(checkpoint)
+        self.dim = self._vision_config["hidden_size"]
+
+    @functools.cached_property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self._image_side[0].batch_size
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        transformer, pool = self._image_side
+        return pool(transformer(pixels))
+
+    def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
+        return self.text_tower.encode(texts)
+
+    def token_ids(self, text: str) -> list[int]:
+        return self.text_tower.tokenizer.token_ids(text)
+
+    def word_table(self) -> torch.nn.Embedding:
+        return self.text_tower.words
+
+    @functools.cached_property
+    def text_tower(self) -> SiglipText:
+        """Load the text encoder on first use."""
+        with loading(self.checkpoint.card.name, self.checkpoint.path):
+            state = take(read_state(self.checkpoint.weights), "text_model.")
+            return SiglipText(self.checkpoint, state, self._text_config, self.device, self.texts_in_int16)
+
+    @functools.cached_property
+    def _image_side(self) -> tuple[VisionTransformer, _AttentionPool]:
+        config = self._vision_config
+        shape = TransformerShape(
+            config["num_attention_heads"], config["num_hidden_layers"], config["layer_norm_eps"], "gelu_tanh"
+        )
+        with loading(self.checkpoint.card.name, self.checkpoint.path):
+            state = take(read_state(self.checkpoint.weights), "vision_model.")
+            state.pop("embeddings.position_ids", None)
+            tensors = TensorReader(state)
+            transformer = VisionTransformer(
+                self,
+                shape,
+                patches=tensors.affine("embeddings.patch_embedding"),
+                positions=tensors["embeddings.position_embedding.weight"],
+                blocks=(_block_weights(tensors, f"encoder.layers.{number}") for number in range(shape.depth)),
+            )
+            exact_dtype = torch.float64 if self.precision == "int8" else torch.float32
+            pool = _AttentionPool(tensors, shape, self.device, exact_dtype)
+            tensors.check_all_read()
+        return transformer, pool
+
+
+def _block_weights(tensors: TensorReader, prefix: str) -> BlockWeights:
+    """Read the weights of one block, joining its query, key and value layers into one."""
+    parts = [tensors.affine(f"{prefix}.self_attn.{letter}_proj") for letter in "qkv"]
+    return BlockWeights(
+        attention_norm=tensors.affine(f"{prefix}.layer_norm1"),
+        qkv=Affine(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])),
+        out=tensors.affine(f"{prefix}.self_attn.out_proj"),
+        mlp_norm=tensors.affine(f"{prefix}.layer_norm2"),
+        up=tensors.affine(f"{prefix}.mlp.fc1"),
+        down=tensors.affine(f"{prefix}.mlp.fc2"),
+    )

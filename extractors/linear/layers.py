@@ -1,0 +1,182 @@
+"""Linear layers for inference in floating point.
+
+The fast kernels are private to torch, and any release may drop or change them. Each is therefore tried once on a
+small layer, and one that fails is replaced by torch's public `linear`, which costs only speed.
+"""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+import torch.nn.functional as F
+
+from framebank.system.cpu import cpu_has, cpu_has_bf16
+
+log = logging.getLogger("framebank")
+
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+Library = Literal["torch", "mkl", "onednn"]
+# The name and the algorithm by which oneDNN knows each activation. `Linear` is given QuickGELU folded into SiLU.
+ONEDNN_ACTIVATIONS: dict[Activation, tuple[str, str]] = {
+    "none": ("none", ""),
+    "silu": ("swish", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+}
+# The tokens in a batch on a CPU. With this many, the activations stay in cache.
+CPU_TOKENS = 400
+QUICK_GELU_SLOPE = 1.702
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The weight and bias of a linear layer, a convolution or a norm."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor
+
+    def after_norm(self, norm: "Affine") -> "Affine":
+        """Return this layer with the scale and shift of the LayerNorm before it folded in."""
+        return Affine(self.weight * norm.weight, self.bias + self.weight @ norm.bias)
+
+    def outputs(self, channels: slice) -> "Affine":
+        """Return the part of this layer that computes the given output channels."""
+        return Affine(self.weight[channels], self.bias[channels])
+
+
+class Linear:
+    """A linear layer and an activation. On x86 the weights are packed once, for the fastest kernel.
+
+    In fp32 that is MKL's, except on AMD's processors with AVX-512, where it has 40% of the speed of oneDNN's.
+    """
+
+    def __init__(
+        self,
+        layer: Affine,
+        device: torch.device,
+        dtype: torch.dtype,
+        activation: Activation = "none",
+        library: Library | None = None,
+    ) -> None:
+        self._weight = layer.weight.to(device, dtype).contiguous()
+        self._bias = layer.bias.to(device, dtype, copy=True)
+        self._activation = activation
+        self._library = library or _library(device, dtype)
+        self._packed: torch.Tensor | None = None
+        self._packed_rows = 0
+        self._packing = threading.Lock()
+        if self._library == "onednn":
+            self._pack(CPU_TOKENS)
+
+    def __call__(self, values: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the outputs, or add them to `add_to` in place and return that."""
+        outputs = self._outputs(values)
+        return outputs if add_to is None else add_to.add_(outputs)
+
+    def _outputs(self, values: torch.Tensor) -> torch.Tensor:
+        values = values.to(self._bias.dtype)
+        if self._library == "torch":
+            return activate(F.linear(values, self._weight, self._bias), self._activation)
+        rows = values.numel() // values.shape[-1]
+        self._pack(rows)
+        values = values.contiguous()
+        if self._library == "onednn":
+            name, algorithm = ONEDNN_ACTIVATIONS[self._activation]
+            return torch.ops.mkldnn._linear_pointwise(values, self._packed, self._bias, name, [], algorithm)
+        assert rows == self._packed_rows, "MKL packs for one number of rows"
+        values = torch.ops.mkl._mkl_linear(values, self._packed, self._weight, self._bias, rows)
+        return activate(values, self._activation)
+
+    def _pack(self, rows: int) -> None:
+        """Put the weights in the kernel's layout for inputs of this many rows, unless that is done."""
+        with self._packing:
+            if self._packed is not None:
+                return
+            if self._library == "mkl":
+                self._packed = torch.ops.mkl._mkl_reorder_linear_weight(self._weight, rows)
+            else:
+                self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, rows)
+            self._packed_rows = rows
+            # From here on a kernel reads only the original's shape, so its memory can go.
+            self._weight = torch.full((1, 1), torch.nan).expand_as(self._weight)
+
+
+class NormLinear:
+    """LayerNorm without scale or shift, a linear layer, and an activation."""
+
+    def __init__(
+        self, layer: Affine, eps: float, activation: Activation, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._linear = Linear(layer, device, dtype, activation)
+        self._eps = eps
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self._linear(F.layer_norm(tokens, tokens.shape[-1:], eps=self._eps))
+
+
+def activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """Apply an activation, in place where torch can."""
+    if activation == "none":
+        return values
+    if activation == "silu":
+        return F.silu(values, inplace=True)
+    if activation == "quick_gelu":
+        return values * torch.sigmoid(QUICK_GELU_SLOPE * values)
+    # torch's public GELU has no in-place form.
+    gelu = getattr(torch.ops.aten, "gelu_", F.gelu)
+    return gelu(values, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def gains_by_packing(device: torch.device) -> bool:
+    """Tell whether `Linear` is much faster in fp32 than torch's layer, for any number of tokens."""
+    return _library(device, torch.float32) == "onednn"
+
+
+def _library(device: torch.device, dtype: torch.dtype) -> Library:
+    """Return the fastest library whose kernel works in this release of torch."""
+    library = _fastest_library(device, dtype)
+    return library if library == "torch" or _kernel_works(library, dtype) else "torch"
+
+
+def _fastest_library(device: torch.device, dtype: torch.dtype) -> Library:
+    if device.type != "cpu" or not torch.backends.mkl.is_available():
+        return "torch"
+    if dtype != torch.float32:
+        return "onednn" if dtype == torch.bfloat16 and cpu_has_bf16() else "torch"
+    # Only AMD has SSE4a.
+    return "onednn" if cpu_has("sse4a") and cpu_has("avx512_f") else "mkl"
+
+
+@functools.cache
+def _kernel_works(library: Library, dtype: torch.dtype) -> bool:
+    """Try a library's kernel with every activation, and warn if it fails."""
+
+    def run(layer: Affine, activation: Activation, tokens: torch.Tensor) -> torch.Tensor:
+        return Linear(layer, tokens.device, dtype, activation, library)(tokens)
+
+    fault = kernel_fault(run)
+    if fault:
+        log.warning("models run more slowly: the %s kernel of torch %s fails (%s)", library, torch.__version__, fault)
+    return fault is None
+
+
+def kernel_fault(run: Callable[[Affine, Activation, torch.Tensor], torch.Tensor]) -> str | None:
+    """Return why `run` does not compute a small linear layer and each activation, or None if it does."""
+    # A private generator leaves the caller's random draws as they were.
+    generator = torch.Generator().manual_seed(0)
+    weight, bias, tokens = (torch.randn(shape, generator=generator) for shape in ((16, 32), (16,), (1, 4, 32)))
+    layer = Affine(weight / 8, bias)
+    for activation in ONEDNN_ACTIVATIONS:
+        expected = activate(F.linear(tokens, layer.weight, layer.bias), activation)
+        try:
+            # The bound admits the rounding of bf16 and int8. A misread argument is off by far more.
+            if not torch.allclose(run(layer, activation, tokens).float(), expected.float(), atol=0.1):
+                return "its results are wrong"
+        except Exception as error:  # a private call promises no class of error
+            return f"{type(error).__name__}: " + str(error).partition("\n")[0]
+    return None

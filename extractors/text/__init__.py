@@ -1,0 +1,1 @@
+"""The tokenizers and text towers of CLIP and SigLIP."""

@@ -1,0 +1,1 @@
+"""The fast transformer that CLIP, SigLIP, ViT and DINOv2 share."""

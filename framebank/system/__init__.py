@@ -1,0 +1,1 @@
+"""The bottom layer: files, caches, processes and resources. It imports nothing from the six folders."""

@@ -1,0 +1,1 @@
+"""Measuring searches, and fusing runs."""

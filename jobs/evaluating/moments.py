@@ -1,0 +1,72 @@
+"""Measuring how well annotated moments are found."""
+
+from pathlib import Path
+from typing import cast
+
+from framebank.errors import FramebankError, UsageError
+from framebank.heads.datasets.moments import cleaned, read_moments, spellings, stored
+from framebank.heads.datasets.predictions import read_predictions
+from framebank.heads.moments.spans import moment_metrics
+from framebank.heads.moments.task import by_video, measured
+from framebank.index.evaluation.zero_shot import NMS, zero_shot_candidates
+from framebank.index.moments.locating import Locator
+from framebank.index.search.library import Library
+from framebank.pipeline.filters.conditions import Where
+from framebank.pipeline.store.backends.paths import StrPath
+from framebank.pipeline.store.feature import some_of
+from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.store import Store
+from framebank.results import MomentMeasures
+
+_VIDEOS_AT_ONCE = 256
+
+
+def evaluate_moments(
+    store: StrPath | None,
+    annotations: StrPath,
+    *,
+    model: str | None = None,
+    head: StrPath | None = None,
+    predictions: StrPath | None = None,
+    ids: Ids | None = None,
+    where: Where = None,
+    strict: bool = False,
+) -> MomentMeasures:
+    """Return Rank@n at IoU=m in percent for a head, for zero-shot similarity, or for a file of `predictions`.
+
+    Every annotated video must be stored, unless `ids` leaves it out.
+    """
+    path = Path(annotations)
+    moments = read_moments(path, "validation")
+    wanted_ids = read_ids(ids, store, lambda: (name for moment in moments for name in spellings(moment.video)))
+    if where:
+        if store is None:
+            raise UsageError("--where needs --store, which holds the columns")
+        wanted_ids = selected_ids(Store(store), wanted_ids, where)
+    if predictions:
+        # A query without a key goes by its place in the file, so number them before any is left out.
+        numbered = [moment._replace(key=moment.key or str(number)) for number, moment in enumerate(moments)]
+        wanted = [moment for moment in numbered if not wanted_ids or wanted_ids.intersection(spellings(moment.video))]
+        moments, repairs = cleaned(path, wanted)
+        predicted = read_predictions(Path(predictions), [moment.key for moment in moments])
+        metrics = moment_metrics(predicted, [moment.spans for moment in moments], strict)
+    elif store is None:
+        raise UsageError("give --store or --predictions")
+    else:
+        locator = Locator(Library(store), model, head)
+        moments, missing = stored(moments, locator.space.feature, wanted_ids)
+        if missing or not moments:
+            cause = f"lacks {some_of(missing)}. --ids can leave them out" if missing else f"has no video of {path}"
+            raise FramebankError(f"{locator.space.feature.folder}: {cause}")
+        moments, repairs = cleaned(path, moments)
+        videos, candidates = by_video(locator.space.feature, moments), []
+        if not locator.head:
+            candidates = zero_shot_candidates(locator.space, videos)
+        else:
+            for first in range(0, len(videos), _VIDEOS_AT_ONCE):
+                batch = videos[first : first + _VIDEOS_AT_ONCE]
+                candidates += locator.head.candidates([(video.footage(), video.texts) for video in batch])
+        metrics = measured(videos, candidates, locator.head.settings.nms if locator.head else NMS, strict)
+    counts = {"queries": len(moments), "videos": len({moment.video for moment in moments})}
+    return cast(MomentMeasures, counts | metrics | {"repairs": repairs})

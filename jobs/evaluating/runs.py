@@ -1,0 +1,233 @@
+"""Working on runs: late fusion and reranking."""
+
+import logging
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from framebank.errors import FramebankError, UsageError
+from framebank.index.fusion.fusing import fused
+from framebank.index.fusion.fusion_file import FUSION, Member, write_fusion
+from framebank.index.fusion.run_scorer import RunScorer, min_max_scaled
+from framebank.index.fusion.weights import Scored, learned_weights
+from framebank.index.scoring.checks import check_top
+from framebank.index.search.library import Library
+from framebank.index.search.names import Names, listed
+from framebank.index.search.ranking import (
+    QUERIES_TO_FUSE_AT_ONCE,
+    SpaceScorer,
+    report_lacking,
+    require_in_any,
+    table_with_gaps,
+)
+from framebank.index.search.reranking import RERANK_DEPTH, rescored
+from framebank.index.search.spaces import Space
+from framebank.index.search.stages import Candidates, candidates_of
+from framebank.jobs.hits.hit_files import HIT_FILES
+from framebank.pipeline.filters.conditions import Where
+from framebank.pipeline.formats.suffixes import chosen_format
+from framebank.pipeline.formats.trec import (
+    Run,
+    aligned,
+    ranked,
+    read_elapsed_seconds,
+    read_qrels,
+    read_run,
+    read_topics,
+    write_run,
+)
+from framebank.pipeline.outputs import check_output
+from framebank.pipeline.store.backends.paths import StrPath
+from framebank.pipeline.store.feature import some_of
+from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.selection import selected_ids, selected_with_shots
+from framebank.pipeline.store.store import Store
+from framebank.results import FusionReport
+
+log = logging.getLogger("framebank")
+
+_RUN_FORMATS = ("trec", "xml")
+
+
+def rerank(
+    run: StrPath,
+    store: StrPath,
+    out: StrPath,
+    *,
+    topics: StrPath,
+    model: str | None = None,
+    depth: int = RERANK_DEPTH,
+    top: int | None = None,
+    ids: Ids | None = None,
+    where: Where = None,
+    tag: str = "framebank",
+) -> Run:
+    """Rescore each topic's first `depth` items by their best frame, and write the run to `out`.
+
+    Scores that are not cosines, being outside -1 to 1, are first scaled to 0 to 1 per topic.
+    """
+    began, format = time.monotonic(), chosen_format(out, None, _RUN_FORMATS, "trec")
+    check_output(out, HIT_FILES[format], inputs=[run, topics, ids])
+    check_top(min(depth, top or depth))
+    input_run, library = read_run(Path(run)), Library(store)
+    space = library.feature_space(model)
+    if (wanted_ids := selected_ids(library.store, ids, where)) is not None:
+        blocks = space.feature.blocks(space.feature.videos_of(wanted_ids))
+        kept_ids = wanted_ids | {unit for block in blocks for unit in block.ids}
+        input_run = {
+            topic: {item: item_scores[item] for item in item_scores.keys() & kept_ids}
+            for topic, item_scores in input_run.items()
+        }
+    texts = aligned(read_topics(Path(topics)), input_run)
+    if missing := input_run.keys() - texts.keys():
+        raise FramebankError(f"{topics}: lacks {some_of(missing)}")
+    shortlist = sorted({item for scores in input_run.values() for item in ranked(scores)[:depth]})
+    if not space.feature.videos_of(shortlist):  # the run is of another collection
+        space.feature.require(shortlist)
+    best_frame_table = table_with_gaps(space, space.encode(list(texts.values())), shortlist, "peak")
+    reranked = {}
+    for topic, best_frames in zip(texts, best_frame_table, strict=True):
+        items, best_frame_score = sorted(input_run[topic]), dict(zip(shortlist, best_frames.tolist(), strict=True))
+        first_scores = np.array([input_run[topic][item] for item in items])
+        first_scores = min_max_scaled(first_scores) if np.abs(first_scores).max(initial=0) > 1.001 else first_scores
+        scores = rescored(first_scores[None], np.array([[best_frame_score.get(item, 0) for item in items]]), depth)[0]
+        reranked[topic] = _top_items(dict(zip(items, scores.tolist(), strict=True)), top)
+    write_run(Path(out), reranked, tag, time.monotonic() - began, _search_times([run], format))
+    return reranked
+
+
+def fuse(
+    out: StrPath,
+    *,
+    store: StrPath | None = None,
+    model: Names = None,
+    head: Names = None,
+    run: Names = None,
+    weights: Sequence[float] | None = None,
+    topics: StrPath | None = None,
+    qrels: StrPath | None = None,
+    top: int = RERANK_DEPTH,
+    ids: Ids | None = None,
+    where: Where = None,
+    tag: str = "framebank",
+) -> FusionReport:
+    """Merge features, heads and run files, in that order, with equal, given or learned weights.
+
+    `out` is a fusion for `search` if it ends in .json, and otherwise the fused run. Returns the weights.
+    """
+    names, path = [*listed(model), *listed(head), *listed(run)], Path(out)
+    began, format = time.monotonic(), chosen_format(out, None, ("json", *_RUN_FORMATS), "trec")
+    writes_run = format in _RUN_FORMATS
+    check_output(out, HIT_FILES[format] if writes_run else FUSION, inputs=[*listed(run), topics, qrels, ids])
+    check_top(top)
+    if len(names) < 2:
+        raise UsageError("name at least two of --model, --head and --run")
+    if weights is not None and (qrels or not _are_valid_weights(weights, len(names))):
+        raise UsageError(f"--weights takes {len(names)} numbers of 0 or more, not all 0, and no --qrels beside it")
+    if where and not store:
+        raise UsageError("--where needs --store, which holds the columns")
+    if run and not writes_run:
+        raise UsageError(f"{out}: a run file cannot answer new queries, so name a run to write, not .json")
+    if (model or head) and (not store or ((qrels or writes_run) and not topics)):
+        raise UsageError("features and heads need --store, and --topics to learn weights or to write a run")
+
+    spaces = Library(store).spaces(model, head) if store and (model or head) else []
+    member_weights = np.ones(len(names)) if weights is None else np.array(weights, float)
+    report: dict[str, Any] = {}
+    if qrels or writes_run:
+        runs = [read_run(Path(name)) for name in listed(run)]
+        wanted_ids = read_ids(ids, store, lambda: (item for run in runs for items in run.values() for item in items))
+        if store and where:
+            opened = Store(store)
+            features = [space.feature for space in spaces] or opened.features
+            wanted_ids = selected_with_shots(opened, wanted_ids, where, features)
+        candidates_by_topic = _score_candidates(spaces, runs, read_topics(Path(topics)) if topics else None, wanted_ids)
+    if qrels:
+        judgments = aligned(read_qrels(Path(qrels)), candidates_by_topic)
+        if not judgments:
+            raise FramebankError(f"{qrels}: judges none of the topics, such as {min(candidates_by_topic)}")
+        judged_topics = [(candidates_by_topic[topic], judgments[topic]) for topic in judgments]
+        member_weights, report["infap"] = learned_weights(judged_topics)
+    member_weights /= member_weights.sum()
+    if writes_run:
+        fused_run = {}
+        for topic, candidates in candidates_by_topic.items():
+            scores = zip(candidates.ids, fused(candidates.scores, member_weights).tolist(), strict=True)
+            fused_run[topic] = _top_items({item: score for item, score in scores if score > -math.inf}, top)
+        write_run(path, fused_run, tag, time.monotonic() - began, _search_times(listed(run), format))
+    else:
+        kinds = ["model"] * len(listed(model)) + ["head"] * len(listed(head))
+        members = zip(kinds, names, member_weights.tolist(), strict=True)
+        write_fusion(path, [Member.model_validate({kind: name, "weight": weight}) for kind, name, weight in members])
+    return cast(FusionReport, {"members": names, "weights": member_weights.tolist()} | report)
+
+
+def _search_times(runs: Sequence[StrPath], format: str) -> list[dict[str, float]]:
+    """Return each topic's search time in each run file, for a run in a format that records times."""
+    times = {run: read_elapsed_seconds(Path(run)) for run in runs if format == "xml"}
+    for run in (run for run in times if not times[run]):
+        log.info("%s: records no search times, so the new run's elapsedTime leaves that search out", run)
+    return list(times.values())
+
+
+def _are_valid_weights(weights: Sequence[float], count: int) -> bool:
+    return len(weights) == count and any(weights) and all(0 <= weight < math.inf for weight in weights)
+
+
+def _score_candidates(
+    spaces: list[Space], runs: list[Run], texts: Mapping[str, str] | None, ids: set[str] | None
+) -> dict[str, Scored]:
+    """Collect each topic's candidates from all spaces and runs, and return every member's score for each.
+
+    A space scores every candidate that it has exactly, and gives -inf to the rest. A run is cut off at some
+    depth, so it gives 0 to the candidates that it lacks.
+    """
+    topics = dict(texts or {})
+    if texts is None:
+        # Without a topics file the runs name the topics, and no text is needed.
+        for run in runs:
+            new_topics = run.keys() - aligned(topics, run).keys()
+            topics |= dict.fromkeys(new_topics, "")
+    runs = [aligned(run, topics) for run in runs]
+    if not all(runs):
+        raise FramebankError(f"run {runs.index({}) + 1} has none of the topics, such as {min(topics)}")
+
+    # An id that only a run has is no business of the spaces.
+    items = {item for run in runs for scores in run.values() for item in scores if not ids or item in ids}
+    video_of = {name: video for space in spaces for name, video in space.feature.videos_of(items).items()}
+    ids_by_space: Sequence[set[str] | None] = [None] * len(spaces)
+    if spaces and ids is not None:
+        ids_by_space = require_in_any([space.feature for space in spaces], ids - (items - video_of.keys()))
+    names, scored_by_topic, lacked = list(topics), {}, {space: set[str]() for space in spaces}
+    for first in range(0, len(names), QUERIES_TO_FUSE_AT_ONCE):
+        group = names[first : first + QUERIES_TO_FUSE_AT_ONCE]
+        queries = [topics[topic] for topic in group]
+        scorers = [
+            SpaceScorer(space, space.encode(queries), ids=own) for space, own in zip(spaces, ids_by_space, strict=True)
+        ]
+        run_scorers = [RunScorer([run.get(topic, {}) for topic in group], items, video_of) for run in runs]
+        for topic, candidates in zip(group, candidates_of([*scorers, *run_scorers], RERANK_DEPTH), strict=True):
+            scored_by_topic[topic] = _by_id(candidates)
+        for scorer in scorers:
+            lacked[scorer.space].update(name for name, _ in scorer.lacked)
+    for space, own in lacked.items():
+        report_lacking(space, own)
+    return dict(sorted(scored_by_topic.items()))
+
+
+def _by_id(candidates: Candidates) -> Scored:
+    """Sort candidates by id. A run knows nothing else, so shots that share one count as the best of them."""
+    names = candidates.items.ids.tolist()
+    order = sorted(range(len(names)), key=names.__getitem__)
+    firsts = [n for n in range(len(order)) if not n or names[order[n]] != names[order[n - 1]]]
+    scores = candidates.scores[:, order]
+    return Scored([names[order[n]] for n in firsts], np.maximum.reduceat(scores, firsts, 1) if firsts else scores)
+
+
+def _top_items(scores: dict[str, float], top: int | None) -> dict[str, float]:
+    """Return the `top` best items with their scores, best first, or all of them if `top` is None."""
+    return {item: scores[item] for item in ranked(scores)[:top]}

@@ -1,0 +1,197 @@
+"""Taking in features that were made elsewhere."""
+
+import itertools
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from framebank.errors import FramebankError, UsageError
+from framebank.extractors import registry
+from framebank.pipeline.exchange.buckets import downloaded
+from framebank.pipeline.exchange.columns import import_columns, passing_items
+from framebank.pipeline.exchange.description import Description
+from framebank.pipeline.exchange.fingerprints import Fingerprints, imported_hints
+from framebank.pipeline.exchange.intake import Imported, Intake, Origin
+from framebank.pipeline.exchange.item_rows import Rate
+from framebank.pipeline.exchange.matching import Matcher
+from framebank.pipeline.exchange.reading.items import items_among
+from framebank.pipeline.exchange.reading.readers import read_export
+from framebank.pipeline.exchange.senders import SentVideos
+from framebank.pipeline.exchange.writing.ownership import has_rows_as_exported
+from framebank.pipeline.filters.conditions import Where
+from framebank.pipeline.store.backends.bucket import BucketPath
+from framebank.pipeline.store.backends.paths import StrPath, bucket_path, require_writable
+from framebank.pipeline.store.feature import some_of
+from framebank.pipeline.store.format.listing import new_run_name
+from framebank.pipeline.store.format.shard_writing import EncodedShard, encode_shard, publish_shard
+from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.spec import FeatureSpec, Sampling
+from framebank.pipeline.store.store import Label, Store
+from framebank.pipeline.store.upkeep.compaction import as_of_now, tidy
+from framebank.pipeline.store.upkeep.settling import settle
+
+log = logging.getLogger("framebank")
+
+
+def import_features(
+    path: StrPath,
+    store: StrPath,
+    model: str,
+    *,
+    fps: float | None = None,
+    offset: float | None = None,
+    ids: Ids | None = None,
+    where: Where = None,
+    restore: bool = False,
+) -> Imported:
+    """Store the rows of an export, or of a published feature set, under a model's name.
+
+    An unchanged export of whole videos becomes the feature that it was, and other rows an imported feature.
+    Where the file gives no times, row i spans `offset` + i / `fps` to the next; without `fps` they are unknown.
+    A video that cannot be used is reported, and the rest are stored. If the whole cannot be read, nothing is.
+    A removed video is passed over, unless `restore` is set.
+    """
+    Sampling.from_options(fps, None, False)
+    if offset is not None and (fps is None or not math.isfinite(offset)):
+        raise UsageError("--offset takes a number of seconds, and needs --fps")
+    place, target_store = bucket_path(path), Store(store, create=True)
+    if isinstance(target_store.path, BucketPath):
+        require_writable(target_store.path)
+    with downloaded(place) if place else nullcontext(Path(os.path.abspath(path))) as source:
+        return _import(Origin(source, str(place or source)), target_store, model, fps, offset, ids, where, restore)
+
+
+def _import(
+    origin: Origin,
+    target_store: Store,
+    model: str,
+    fps: float | None,
+    offset: float | None,
+    ids: Ids | None,
+    where: Where,
+    restore: bool,
+) -> Imported:
+    source, path = origin
+    sampling, result, run = Sampling.from_options(fps, None, False), Imported(), new_run_name()
+
+    def ids_in_export() -> Iterator[str]:
+        for batch in read_export(source, has_rate=fps is not None)[1]:
+            yield from batch.ids + batch.videos
+
+    try:
+        named = wanted = read_ids(ids, ids_in_export)
+        description, items = read_export(source, has_rate=fps is not None)
+        if named is not None:
+            items = items_among(items, lambda item_id, video: item_id in named or video in named)
+        fingerprints = _fingerprints_of(origin, description, model, wanted)
+        if where:
+            items, wanted = passing_items(items, where, source, description, target_store), None
+        first = next(items, None)
+        if first is None:
+            raise FramebankError(f"{path}: holds no features" + (" for the given ids" if wanted or where else ""))
+        label = _label(model, description, sampling, first.ids[0] != first.videos[0], is_as_exported=bool(fingerprints))
+        label = _with_stored_hints(label, target_store)
+        staging_folder = _staging_folder(target_store)
+        settle(target_store)
+        matcher = Matcher(target_store, label.spec, run, restore, result.remarks)
+        generation, rate = target_store.new_generation(), Rate(fps, offset or 0.0)
+        sent = SentVideos(description)
+        intake = Intake(matcher, generation, rate, result, origin, fingerprints, sent, named)
+        # A file with no name holds the shards until all is read, so a killed import leaves nothing behind.
+        with tempfile.TemporaryFile(dir=staging_folder) as staging:
+            shard_image_sizes = []
+            for table in intake.shards(itertools.chain([first], items)):
+                shard_image_sizes.append([staging.write(image) for image in encode_shard(label.spec, table)])
+            if missing := wanted and intake.unseen_ids:
+                raise FramebankError(f"{path}: lacks {some_of(missing)}")
+            if not result.videos + result.unchanged + result.remarks.removed.count:
+                raise FramebankError(result.failures[0])
+            feature = as_of_now(target_store.claim(label))
+            if len(feature) and result.videos and feature.dim != intake.dim:
+                raise FramebankError(f"{path}: its rows have {intake.dim} values, and {feature.name}'s {feature.dim}")
+            # The columns go first, so that no filter meets a video without them.
+            import_columns(
+                source,
+                description,
+                target_store,
+                intake.origins_of,
+                sent,
+                table=path,
+                run=run,
+                remarks=result.remarks,
+                overrules=restore and named is not None,
+            )
+            staging.seek(0)
+            for image_sizes in shard_image_sizes:
+                publish_shard(feature.folder, EncodedShard(*map(staging.read, image_sizes)), run)
+    except FramebankError:
+        raise
+    except Exception as error:  # a damaged file fails in any layer of its reader
+        raise FramebankError(f"{path}: cannot be imported: {error}") from error
+    target_store.refresh()
+    tidy(target_store[feature.name], run, others_too=True)
+    target_store.refresh()
+    settle(target_store)
+    result.feature = feature.name
+    return result
+
+
+def _staging_folder(store: Store) -> Path | None:
+    """Prefer the store's own disk, which must have room for the rows anyway, to the temporary folder."""
+    if not isinstance(store.path, Path):
+        return None
+    store.path.mkdir(parents=True, exist_ok=True)
+    return store.path
+
+
+def _fingerprints_of(
+    origin: Origin, description: Description, model: str, wanted: set[str] | None
+) -> Fingerprints | None:
+    """Return an export's fingerprints, if the rows to import are whole videos just as this model extracted them."""
+    if "fingerprints" not in description or description["spec"]["model"] != registry.ModelChoice.parse(model).name:
+        return None
+    if not has_rows_as_exported(origin.local, description):
+        log.warning("%s: was changed after the export, so its rows become an imported feature", origin.name)
+        return None
+    fingerprints = Fingerprints(description)
+    return fingerprints if fingerprints.has_all(wanted or ()) else None
+
+
+def _label(
+    model: str, description: Description, sampling: Sampling | None, has_shots: bool, is_as_exported: bool
+) -> Label:
+    """Return the label of the feature that receives the rows, keeping what an export says of how they were made."""
+    choice = registry.ModelChoice.parse(model)
+    name, hints = choice.name, {}
+    if not name.strip() or "@" in name:
+        raise UsageError(f"--model takes a name for the rows, without '@', not {model!r}")
+    spec = FeatureSpec(name, "", sampling or Sampling("rows"), shots=has_shots, imported=True)
+    if description:
+        exported_spec = FeatureSpec.from_dict(description["spec"])
+        exported_sampling = Sampling(description["pool"]) if description["pool"] else exported_spec.sampling
+        is_same_model = exported_spec.model == name
+        spec = replace(
+            exported_spec,
+            model=name,
+            weights=exported_spec.weights if is_same_model else "",
+            sampling=spec.sampling if exported_sampling.kind == "rows" else exported_sampling,
+        )
+        spec = replace(spec, imported=not is_as_exported)
+        hints = imported_hints(description) if is_same_model else {}
+    if choice.path is None:
+        return Label(spec, hints)
+    reference = str(registry.canonical(choice))
+    spec = replace(spec, weights=spec.weights or registry.resolve(reference).digest)
+    return Label(spec, hints | {"weights": reference})
+
+
+def _with_stored_hints(label: Label, store: Store) -> Label:
+    """Keep what the store knows of where this feature's weights and shots are, unless the user has named a path."""
+    stored = next((known.hints for known in store.labels.values() if known.spec == label.spec), {})
+    named = {"weights": label.hints["weights"]} if "weights" in label.hints else {}
+    return Label(label.spec, label.hints | stored | named)

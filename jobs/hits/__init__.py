@@ -1,0 +1,1 @@
+"""Writing hits: tables, runs, clips, plots and edit lists."""

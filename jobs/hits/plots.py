@@ -1,0 +1,48 @@
+"""Plots of how well a video matches a query over time."""
+
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from framebank.index.scoring.hits import Hit
+from framebank.index.search.spaces import Embedded, Space
+from framebank.jobs.hits.moment_files import PLOT_MARK
+from framebank.pipeline.outputs import published_output
+
+
+def scores_over_time(space: Space, embedded: Embedded, video: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the start and end in seconds of each of a video's rows, and its score for one query."""
+    timelines = space.timelines(embedded, [video])
+    rows = timelines.rows_of(timelines.number_of(video))
+    return rows.start, rows.end, timelines.scores[0]
+
+
+def plot_moments(path: Path, texts: Sequence[str], space: Space, hits: list[Hit]) -> None:
+    """Draw one video's scores for each text above its ranked moments. All `hits` must be of that video."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 4), layout="constrained")
+    row_axes, moment_axes = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    for number, text in enumerate(texts, start=1):
+        start, end, scores = scores_over_time(space, space.encode([text]), hits[0].video)
+        row_axes.plot((start + end) / 2, scores, marker="." * (len(start) < 100), label=f"part {number}")
+    if len(texts) > 1:
+        row_axes.legend()
+    row_axes.axvspan(hits[0].start, hits[0].end, color="tab:orange", alpha=0.25)
+    row_axes.set_title(textwrap.shorten(f"{hits[0].video}: {', then '.join(texts)}", 100), parse_math=False)
+    row_axes.set_ylabel("score of each row")
+    labels = [f"{rank}: {hit.score:.2f}" for rank, hit in enumerate(hits[:10], start=1)]
+    spans = np.array([(hit.start, hit.end) for hit in hits[:10]])
+    moment_axes.barh(labels, spans[:, 1] - spans[:, 0], left=spans[:, 0], color="tab:orange")
+    moment_axes.set(xlabel="seconds", ylabel="moment", xlim=(start[0], end[-1]))
+    moment_axes.invert_yaxis()
+    file_format = path.suffix.lower()[1:]
+    with published_output(path) as temporary, warnings.catch_warnings():
+        # The font may lack some of the query's characters, which spoils only the title.
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(
+            temporary, format=file_format, metadata={"Software" if file_format == "png" else "Creator": PLOT_MARK}
+        )

@@ -1,0 +1,1 @@
+"""An index whose sub-indexes are built and held by Ray's nodes."""

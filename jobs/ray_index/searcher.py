@@ -1,0 +1,49 @@
+"""The driver's end of an index on Ray. It knows which videos are indexed, and nothing of their rows."""
+
+from typing import Self
+
+import numpy as np
+
+from framebank.index.ann.description import Manifest
+from framebank.index.ann.parameters import Effort
+from framebank.index.ann.searcher import BaseSearcher
+from framebank.index.scoring.hits import Matches, merged
+from framebank.index.scoring.rule import Rule
+from framebank.index.scoring.selection import Selection
+from framebank.jobs.ray_index.placement import PartsUnavailable
+from framebank.jobs.ray_index.shares import Shares
+from framebank.pipeline.store.backends.paths import StorePath
+from framebank.pipeline.store.feature import Feature
+
+
+class SpreadSearcher(BaseSearcher):
+    """Asks the actors that hold the parts, and merges their matches."""
+
+    def __init__(
+        self, shares: Shares, folder: StorePath, manifest: Manifest, feature: Feature, versions: np.ndarray
+    ) -> None:
+        super().__init__(manifest, feature, versions)
+        self._shares, self._folder, self._versions = shares, folder, versions
+
+    @classmethod
+    def loaded(cls, shares: Shares, folder: StorePath, manifest: Manifest, feature: Feature) -> "SpreadSearcher":
+        """Have the parts loaded, and learn which videos they hold."""
+        versions = np.concatenate([np.zeros(0, int), *shares.ask(folder, manifest, feature, "versions")])
+        return cls(shares, folder, manifest, feature, versions)
+
+    def following(self, feature: Feature) -> Self:
+        """The actors learn of the snapshot with the next query, so that this cannot fail."""
+        return type(self)(self._shares, self._folder, self.manifest, feature, self._versions)
+
+    def best(
+        self, queries: np.ndarray, rule: Rule, top: int, effort: Effort | None, selection: Selection | None = None
+    ) -> list[Matches]:
+        request = queries, self._shares.shared(rule), top, effort, selection and self._shares.shared(selection)
+        answers = self._shares.ask(self._folder, self.manifest, self.feature, "best", *request)
+        # A node falls back on the shards that it finds if the driver's have been compacted away.
+        if (seen := sum(count for _, count in answers)) != len(self.indexed):
+            raise PartsUnavailable(
+                f"{self.feature.folder}: the nodes see {seen:,} of its {len(self.indexed):,} indexed "
+                "videos. If it has just been compacted, try again"
+            )
+        return merged([[Matches.joined([])] * len(queries), *(found for found, _ in answers)], top)

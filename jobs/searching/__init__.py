@@ -1,0 +1,1 @@
+"""Indexing a store, and answering queries from it."""

@@ -1,0 +1,183 @@
+"""Searching a store from Python. torch is imported only once the call is known to be right."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
+
+import framebank
+from framebank.errors import UsageError
+from framebank.index.scoring.checks import check_pool, check_top
+from framebank.index.search.inputs import (
+    Input,
+    Inputs,
+    Item,
+    PilImage,
+    check_items,
+    check_kind,
+    is_vector,
+    items_of,
+    pixels_of,
+)
+from framebank.index.search.names import Names, listed
+from framebank.index.search.negation import warn_of_negations
+from framebank.pipeline.filters.conditions import Where
+from framebank.pipeline.formats.trec import read_topics
+from framebank.pipeline.store.backends.paths import StrPath
+from framebank.pipeline.store.id_lists import Ids
+
+if TYPE_CHECKING:
+    from framebank.index.search.spaces import Query, Space
+
+log = logging.getLogger("framebank")
+
+# Decoded photos are large, so a long list of them is searched in parts.
+_IMAGES_AT_ONCE = 32
+
+
+class _Options(TypedDict, total=False):
+    """The keywords of `search` that do not decide the shape of its result."""
+
+    like: str | None
+    kind: str | None
+    top: int
+    model: Names
+    head: Names
+    fusion: StrPath | None
+    rerank: str | None
+    match: str | None
+    pool: str
+    exact: bool
+    ids: Ids | None
+    where: Where
+    ray: str | None
+
+
+@overload
+def search(  # type: ignore[overload-overlap]  # a string is a sequence of strings too
+    text: str | os.PathLike[str] | PilImage | None = None,
+    store: StrPath = ...,
+    *,
+    image: StrPath | PilImage | None = None,
+    **options: Unpack[_Options],
+) -> list["framebank.Hit"]: ...
+@overload
+def search(text: Sequence[Input], store: StrPath, **options: Unpack[_Options]) -> list[list["framebank.Hit"]]: ...
+@overload
+def search(
+    text: Inputs | None = None, store: StrPath = ..., *, image: Inputs | None = None, **options: Unpack[_Options]
+) -> list[Any]: ...
+def search(  # type: ignore[misc]  # mypy does not match `_Options` with named keywords
+    text: Inputs | None = None,
+    store: StrPath | None = None,
+    *,
+    image: Inputs | None = None,
+    like: str | None = None,
+    kind: str | None = None,
+    top: int = 10,
+    model: Names = None,
+    head: Names = None,
+    fusion: StrPath | None = None,
+    rerank: str | None = None,
+    match: str | None = None,
+    pool: str = "blend",
+    exact: bool = False,
+    ids: Ids | None = None,
+    where: Where = None,
+    ray: str | None = None,
+) -> list["framebank.Hit"] | list[list["framebank.Hit"]]:
+    """Return the videos or shots that best match a text, a vector, an image or a stored video, best first.
+
+    A list of queries, or a matrix of vectors, gives a list of hits for each. A string is always a text, and in `image`
+    always a path. A vector ranks as the text or image that `embed` made it from; `kind` says which of the two it is,
+    and otherwise the vector shows it. docs/search.md explains the other options.
+    """
+    if sum(given is not None for given in (text, image, like)) != 1:
+        raise UsageError("search: give one of text, image= and like=")
+    if store is None:
+        raise UsageError("search: missing a required argument: 'store'")
+    check_top(top)
+    check_pool(pool)
+    check_kind(kind)
+    if ray and exact:
+        raise UsageError("--ray holds an index, and --exact uses none; leave out one of them")
+    items, is_list = items_of(next(given for given in (text, image, like) if given is not None))
+    if image is not None:
+        items, kind = [Path(item) if isinstance(item, str) else item for item in items], "image"
+    elif kind == "image" and any(isinstance(item, str) for item in items):
+        raise UsageError("search: kind= says what a vector was made from; give the path of an image as image=")
+    check_items(items)
+    if any(map(is_vector, items)) and (len(listed(model)) > 1 or head or fusion or rerank or match):
+        raise UsageError("search: a vector fits one feature, so give one model= and no head, fusion, rerank or match")
+    warn_of_negations(item for item in items if isinstance(item, str) and like is None)
+
+    from framebank.index.search.spaces import Like
+    from framebank.jobs.searching.library import opened_library
+
+    with opened_library(store, ray) as library:
+        ranker = library.ranker(
+            model=model, head=head, fusion=fusion, rerank=rerank, match=match, pool=pool, exact=exact
+        )
+        wanted = library.selected(ids, where, ranker.features)
+        for space, _ in ranker.members if ray else ():
+            if not (space.index_folder.as_listed() / "index.json").exists():
+                log.warning("%s: has no index for Ray to hold, so this process reads all of its rows", space.name)
+        space = ranker.members[0][0]
+        kinds = [_kind_of(item, kind, space) for item in items]
+        results: list[list[framebank.Hit]] = [[] for _ in items]
+        for positions in _groups(items, kinds) if wanted != set() else ():
+            queries = [Like(like) if like else _query(items[position], kinds[position]) for position in positions]
+            for position, hits in zip(positions, ranker.search(queries, top, wanted), strict=True):
+                results[position] = hits
+        results = library.with_metadata(results)
+    return results if is_list else results[0]
+
+
+def search_topics(
+    topics: StrPath,
+    store: StrPath,
+    *,
+    top: int = 1000,
+    model: Names = None,
+    head: Names = None,
+    fusion: StrPath | None = None,
+    rerank: str | None = None,
+    match: str | None = None,
+    pool: str = "blend",
+    exact: bool = False,
+    ids: Ids | None = None,
+    where: Where = None,
+    ray: str | None = None,
+) -> dict[str, list["framebank.Hit"]]:
+    """Search for each topic of a file, and return the hits by topic number."""
+    texts = read_topics(Path(topics))
+    ranking = _Options(model=model, head=head, fusion=fusion, rerank=rerank, match=match, pool=pool, exact=exact)
+    hits = search(list(texts.values()), store, **ranking | _Options(top=top, ids=ids, where=where, ray=ray))
+    return dict(zip(texts, hits, strict=True))
+
+
+def _kind_of(item: Item, stated_kind: str | None, space: "Space") -> Any:
+    """Return whether an item is scored as a `text` or as a `picture`."""
+    if not is_vector(item):
+        return "text" if isinstance(item, str) else "picture"
+    if len(item) != space.dim:
+        raise UsageError(f"the vector has {len(item):,} values, and those of {space.name} have {space.dim:,}")
+    return {"text": "text", "image": "picture"}[stated_kind] if stated_kind else space.kind_of_vector(item)
+
+
+def _groups(items: Sequence[Item], kinds: Sequence[str]) -> list[list[int]]:
+    """Split the items' positions into groups that are of one kind, and can be searched for at once."""
+    texts, vectors, images = list[int](), list[int](), list[int]()
+    for position, (item, kind) in enumerate(zip(items, kinds, strict=True)):
+        (texts if kind == "text" else vectors if is_vector(item) else images).append(position)
+    image_groups = (images[first : first + _IMAGES_AT_ONCE] for first in range(0, len(images), _IMAGES_AT_ONCE))
+    return [group for group in (texts, vectors, *image_groups) if group]
+
+
+def _query(item: Item, kind: Any) -> "Query":
+    from framebank.index.search.spaces import Vector
+
+    if is_vector(item):
+        return Vector(item, kind)
+    return item if isinstance(item, str) else pixels_of(item)

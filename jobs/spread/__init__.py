@@ -1,1 +1,0 @@
-"""Searching on Ray: an index whose parts are held by actors on several nodes."""

@@ -1,0 +1,1 @@
+"""Opening, describing, checking and tidying a store."""

@@ -1,0 +1,126 @@
+"""Describing and checking a store."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+
+from framebank.errors import FramebankError
+from framebank.pipeline.filters.conditions import Where
+from framebank.pipeline.store.backends.paths import StorePath, StrPath
+from framebank.pipeline.store.feature import Feature, some_of
+from framebank.pipeline.store.format.entries import Kind, are_finite
+from framebank.pipeline.store.format.listing import shard_names
+from framebank.pipeline.store.format.receipts import MissingShard, missing_shards
+from framebank.pipeline.store.format.shard import TEXT_DATASETS, DamagedShard, Shard, receipt_path
+from framebank.pipeline.store.id_lists import Ids
+from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.upkeep.reconciling import misnamed_videos
+from framebank.results import FailureInfo, FeatureInfo, StoreInfo
+
+
+def info(store: StrPath, *, ids: Ids | None = None, where: Where = None) -> StoreInfo:
+    """Describe the store's features, and the files that failed with their causes."""
+    opened = Store(store)
+    return cast(StoreInfo, described(opened, selected_ids(opened, ids, where, may_be_empty=True)))
+
+
+def described(store: Store, wanted: Collection[str] | None) -> dict[str, Any]:
+    """Return what `info` does, for a store that is already open."""
+    features = store.features
+    failed: dict[int, FailureInfo] = {}
+    for feature in features:
+        for entry in feature.failures():
+            if wanted is None or entry.identity.id in wanted:
+                record = FailureInfo(source=entry.source, error=entry.error, id=entry.identity.id, features=[])
+                failed.setdefault(entry.identity.origin, record)["features"].append(feature.name)
+    return {
+        "features": [_describe(feature, wanted) for feature in features],
+        "steps": [_describe(feature, wanted) for feature in store.video_features() if feature not in features],
+        "failed": sorted(failed.values(), key=lambda record: record["source"]),
+    }
+
+
+def _describe(feature: Feature, wanted: Iterable[str] | None) -> FeatureInfo:
+    heads = feature.heads if wanted is None else feature.heads[_numbers(feature, wanted)]
+    videos = feature.entries[["total_rows", "duration"]][heads]
+    return {
+        "name": feature.name,
+        "dim": feature.dim,
+        "videos": len(heads),
+        "rows": int(videos["total_rows"].sum()),
+        "hours": round(float(np.nansum(videos["duration"])) / 3600, 4),
+        "unfinished": len(np.unique(feature.entries["origin"][feature.catalogue.unfinished])),
+        "shards": len(feature.shards),
+        "spec": feature.spec.to_dict(),
+    }
+
+
+def _numbers(feature: Feature, ids: Iterable[str]) -> np.ndarray:
+    return np.array([number for name in ids if (number := feature.number_of(name)) is not None], int)
+
+
+@dataclass
+class Verdict:
+    """What `verify` found: the numbers of sound shards and rows, and the problems."""
+
+    shards: int = 0
+    rows: int = 0
+    problems: list[str] = field(default_factory=list)
+    """Each names a file or a feature, and the repair. The store is sound if there are none."""
+
+
+def verify(store: StrPath, *, ids: Ids | None = None, where: Where = None) -> Verdict:
+    """Check that no shard is damaged or lost, and that each id is one video. `ids` narrows it to those videos."""
+    opened, verdict = Store(store, catalogued=False), Verdict()
+    wanted = selected_ids(opened, ids, where)
+    for name in opened.all_labels:
+        folder, earlier_problems = opened.path / name, len(verdict.problems)
+        for shard_name in sorted(shard_names(folder)):
+            try:
+                verdict.rows += _check(folder / shard_name, wanted)
+                verdict.shards += 1
+            except FileNotFoundError:
+                pass  # merged by a compaction, which checked it
+            except FramebankError as error:
+                verdict.problems.append(str(error))
+        try:
+            if len(verdict.problems) == earlier_problems:
+                losses = (_describe_loss(shard, wanted) for shard in missing_shards(opened[name]))
+                verdict.problems += filter(None, losses)
+        except FramebankError as error:
+            verdict.problems.append(str(error))
+    for feature, identities in [] if verdict.problems else misnamed_videos(opened):
+        if clashing := [name for name in feature.ids_of(identities) if wanted is None or name in wanted]:
+            cause = f"two jobs chose ids at once, and they disagree on {some_of(clashing)}"
+            verdict.problems.append(f"{feature.folder}: {cause}. Run compact, which settles them")
+    return verdict
+
+
+def _describe_loss(shard: MissingShard, wanted: set[str] | None) -> str | None:
+    if shard.has_damaged_receipt:
+        repair = f"Put it back, or delete {receipt_path(shard.path)} and run extract again"
+        return f"{shard.path}: the shard is missing, and its receipt is damaged. {repair}"
+    losses = []
+    for kind, what in {Kind.ROWS: "the rows", Kind.REMOVED: "the removal", Kind.MOVED: "the new path"}.items():
+        ids = {entry.identity.id for entry in shard.lost if entry.kind == kind}
+        if ids := ids if wanted is None else ids & wanted:
+            losses.append(f"{what} of {some_of(ids, limit=20)}")
+    if not losses:
+        return None
+    repair = "Put it back, or run extract or import again, and remove the ids whose files are gone"
+    return f"{shard.path}: the shard is missing, and with it {'; '.join(losses)}. {repair}"
+
+
+def _check(path: StorePath, wanted: set[str] | None) -> int:
+    """Read a shard with all its checks, and return how many of its rows were wanted."""
+    shard = Shard(path)
+    names, *_ = (shard.texts(name) for name in TEXT_DATASETS)
+    chosen = shard.entries["count"] > 0
+    if wanted is not None:
+        chosen &= np.array([name in wanted for name in names], bool)
+    if chosen.any() and not are_finite(shard.rows(shard.entries[chosen]).features):
+        raise DamagedShard(path, "a row is not finite")
+    return int(shard.entries["count"][chosen].sum())

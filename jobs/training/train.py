@@ -1,0 +1,119 @@
+"""The training job: from stores and annotations to a head in a folder."""
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+import torch
+
+from framebank.errors import UsageError
+from framebank.heads.folder import Card, read_card, write_head
+from framebank.index.search.names import Names, listed
+from framebank.jobs.runners.hardware import check_device_name, local_devices
+from framebank.jobs.training.moments import MomentTraining
+from framebank.jobs.training.out_folder import HEAD, claim, release
+from framebank.jobs.training.request import TrainingRequest
+from framebank.jobs.training.retrieval import RetrievalTraining
+from framebank.pipeline.filters.conditions import Where
+from framebank.pipeline.outputs import check_output
+from framebank.pipeline.store.backends.paths import StrPath
+from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.store import Store
+from framebank.results import TrainingReport
+
+KINDS = ("laff", "teachclip", "mgqp")
+
+
+class Training(Protocol):
+    """One training of one kind of head, whose annotations have been read and split."""
+
+    card: Card
+
+    def data(self) -> object:
+        """Return digests of all that the result depends on, besides the card."""
+
+    def run(self) -> tuple[torch.nn.Module, dict[str, Any]]:
+        """Train the head, and return it with its report."""
+
+
+def train(
+    kind: str,
+    store: Names,
+    annotations: Names,
+    out: StrPath,
+    *,
+    model: Names = None,
+    text: Names = None,
+    captions: str | None = None,
+    validation: StrPath | None = None,
+    validation_store: StrPath | None = None,
+    init: StrPath | None = None,
+    preset: str | None = None,
+    variant: str | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    ids: Ids | None = None,
+    where: Where = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> TrainingReport:
+    """Train a head of a `kind` on pairs of stores and annotation files, and return its report.
+
+    One store may serve all the files. `captions` names a column of each store's metadata, in place of the files.
+    The same call resumes a training that was killed, and does nothing after one that finished.
+    `settings` are what the command takes with `--set`; docs/heads.md and docs/moments.md list them.
+    """
+    began, folder = time.monotonic(), Path(out)
+    if kind not in KINDS:
+        raise UsageError(f"unknown head {kind!r}; choose {', '.join(KINDS)}")
+    check_output(out, HEAD, inputs=[init])
+    check_device_name(device)
+    store_names, annotation_files = listed(store), listed(annotations)
+    if bool(annotation_files) == bool(captions) or (captions and kind == "mgqp"):
+        raise UsageError("give --annotations, or for laff and teachclip --captions COLUMN instead")
+    if not store_names or (annotation_files and len(store_names) not in (1, len(annotation_files))):
+        raise UsageError("give a --store for each --annotations, or one for all")
+    if init and (model or text):
+        raise UsageError("--init brings its own features and texts; leave out --model and --text")
+    if validation_store and not validation:
+        raise UsageError("--validation-store needs --validation")
+    stores = {name: Store(name) for name in {*store_names, *listed(validation_store)}}
+    annotation_files = annotation_files or store_names  # which hold the captions
+    if len(store_names) == 1:
+        store_names = store_names * len(annotation_files)
+    training_sets = [(stores[name], Path(file)) for name, file in zip(store_names, annotation_files, strict=True)]
+    validation_sets = [(stores[listed(validation_store or store_names)[0]], Path(validation))] if validation else []
+    named_settings = {"variant": variant, "epochs": epochs, "seed": seed}
+    request = TrainingRequest(
+        kind=kind,
+        training=training_sets,
+        validation=validation_sets,
+        out=folder,
+        init=read_card(Path(init), kind) if init else None,
+        init_folder=Path(init) if init else None,
+        models=listed(model),
+        texts=listed(text),
+        ids=read_ids(ids, *stores.values()),
+        where=where,
+        captions=captions,
+        preset=preset,
+        settings=dict(settings or {}) | {name: value for name, value in named_settings.items() if value is not None},
+        device=torch.device(local_devices(device)[0]),
+    )
+
+    training: Training = MomentTraining(request) if kind == "mgqp" else RetrievalTraining(request)
+    card = training.card
+    inputs = [card.model_dump(mode="json"), request.init and request.init.digest, training.data()]
+    card.training = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    if claim(folder, card.training, overwrite):
+        return cast(TrainingReport, read_card(folder).report)
+    torch.manual_seed(card.settings["seed"])
+    head, report = training.run()
+    card.report = report | {"seconds": round(time.monotonic() - began, 1)}
+    write_head(folder, card, head)
+    release(folder)
+    return cast(TrainingReport, card.report)

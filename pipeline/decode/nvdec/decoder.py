@@ -1,0 +1,212 @@
+"""Decoding on an NVIDIA GPU, with decoders that are kept from one video to the next."""
+
+import tempfile
+import threading
+from collections.abc import Generator, Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from av.codec.hwaccel import HWAccel
+from av.video.codeccontext import VideoCodecContext
+from av.video.frame import VideoFrame
+from av.video.reformatter import ColorRange
+
+from framebank.errors import VideoError
+from framebank.extractors.base import Preprocess
+from framebank.extractors.resize import resize
+from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.frames import decode_frames
+from framebank.pipeline.decode.nvdec.hardware_frames import NOT_SET_UP, HardwareReader, UnsuitedToDevice
+from framebank.pipeline.decode.pictures import colour
+from framebank.pipeline.decode.pictures.device_picture import Conversion, DevicePicture
+from framebank.pipeline.decode.pictures.picture import Orientation
+from framebank.pipeline.decode.timeline import Timeline, read_timeline
+
+# One stream keeps one of a GPU's engines (five on an A100, seven on an H100) busy about half of the time.
+STREAMS = 14
+# Their standards fix every decoded bit. The older codecs' inverse transforms vary between decoders.
+_EXACT_CODECS = ("h264", "hevc", "vp9")
+# Below this a core decodes a clip in less time than NVDEC takes to set up.
+_MIN_PIXELS = 640 * 360
+_PROGRESSIVE_OR_UNKNOWN = (0, 1)
+# In levels of 255, after the resize. x86 differs by 0.01, a wrong matrix or range by more than 2.
+_SELF_CHECK_TOLERANCE = 0.2
+
+
+class Nvdec:
+    """Decodes on one GPU, for any number of threads. Where it cannot, it raises `UnsuitedToDevice` at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # FFmpeg refuses a primary context that torch has already set up, so it takes the thread's own.
+        self._hardware = HWAccel(
+            "cuda",
+            str(device.index or 0),
+            allow_software_fallback=False,
+            options={"primary_ctx": "0", "current_ctx": "1"},
+            is_hw_owned=True,
+        )
+        self._idle: list[tuple[Hashable, VideoCodecContext]] = []
+        """Decoders that wait for another video, the oldest first, each with the settings that it was made for."""
+        self._busy_count = 0
+        self._lock = threading.Lock()
+
+    def __call__(self, video: Video, timeline: Timeline, wanted: np.ndarray) -> Generator[DevicePicture, None, None]:
+        """Yield the pictures of the frames numbered `wanted`."""
+        # A CUDA call makes torch's context this thread's current one.
+        torch.cuda.set_device(self._device)
+        torch.cuda.current_stream().query()
+        try:
+            yield from self._pictures(video, timeline, wanted)
+        except (VideoError, av.FFmpegError) as error:
+            # The verdict of a CPU's lane on the file is the one that counts.
+            raise UnsuitedToDevice("a file that seems damaged") from error
+        except RuntimeError as error:
+            raise UnsuitedToDevice(f"NVDEC failed: {str(error).splitlines()[0]}") from error
+
+    def _pictures(self, video: Video, timeline: Timeline, wanted: np.ndarray) -> Iterator[DevicePicture]:
+        if timeline.packets is None:
+            raise UnsuitedToDevice("frames without usable timestamps")
+        reader, header = HardwareReader(video, timeline, wanted), _header_settings(video.codec)
+        # Only a decoded frame shows the container's rotation, which a decoder keeps for life.
+        first_frame = next(decode_frames(video, timeline, np.array([0]))).frame
+        _check_frame(first_frame)
+        shape = first_frame.height, first_frame.width, video.pixel_aspect
+        settings = header, Orientation.of(first_frame)
+        with self._decoder_for(video, settings):
+            given_count = 0
+            try:
+                for frame in reader.frames():
+                    picture = _picture(video, frame, shape)
+                    given_count += 1
+                    yield picture
+            finally:
+                # A caller that has its last picture need not ask for more, so this cannot wait for the loop's end.
+                if given_count == len(wanted) and reader.leaves_decoder_reusable:
+                    with self._lock:
+                        self._idle.append((settings, video.codec))
+
+    @contextmanager
+    def _decoder_for(self, video: Video, settings: Hashable) -> Iterator[None]:
+        """Give the video an idle decoder with its settings, or else a new one, which may push out the oldest."""
+        with self._lock:
+            place = next((place for place, (other, _) in enumerate(self._idle) if other == settings), None)
+            kept = None if place is None else self._idle.pop(place)[1]
+            self._busy_count += 1
+            del self._idle[: max(0, len(self._idle) + self._busy_count - STREAMS)]
+        cpu_decoder = video.codec
+        try:
+            video.codec = self._new_decoder(video) if kept is None else kept
+            yield
+        finally:
+            video.codec = cpu_decoder
+            with self._lock:
+                self._busy_count -= 1
+
+    def _new_decoder(self, video: Video) -> VideoCodecContext:
+        try:
+            return video.new_decoder(self._hardware)
+        except (VideoError, av.FFmpegError) as error:  # the same file has just opened without the hardware
+            raise UnsuitedToDevice(NOT_SET_UP) from error
+
+    def self_check(self) -> str | None:
+        """Return why this GPU's pictures cannot be trusted, or None if they match the CPU's."""
+        preprocess = Preprocess((224, 224), 224, "bicubic", (0, 0, 0), (1, 1, 1))
+        try:
+            for path in _test_clips():
+                # The second turn has the first one's decoder.
+                for wanted in (np.array([1, 6, 11]), np.array([2, 9])):
+                    with Video(path) as video:
+                        timeline = read_timeline(video)
+                        on_cpu = [picture.pixels for picture in pyav_pictures(video, timeline, wanted)]
+                        on_gpu = DevicePicture.converted(list(self(video, timeline, wanted))).pixels
+                    expected = torch.stack([resize(pixels, preprocess) for pixels in on_cpu])
+                    difference = (resize(on_gpu, preprocess).cpu().float() - expected).abs().mean()
+                    if difference > _SELF_CHECK_TOLERANCE:
+                        return f"its pictures differ from the CPU's by {difference:.2f} levels"
+        except UnsuitedToDevice as error:
+            return str(error)
+        except Exception as error:  # an untried driver can fail in any way
+            return f"{type(error).__name__}: {error}"
+        finally:
+            self._idle.clear()
+        return None
+
+
+def check_header(video: Video) -> None:
+    """Raise `UnsuitedToDevice` unless NVDEC decodes this video exactly, and its pictures are large enough to gain."""
+    codec = video.codec
+    if codec.name not in _EXACT_CODECS:
+        raise UnsuitedToDevice(f"the codec {codec.codec.canonical_name}")
+    if codec.pix_fmt not in ("yuv420p", "yuvj420p"):
+        raise UnsuitedToDevice(f"the pixel format {codec.pix_fmt}")
+    if codec.field_order not in _PROGRESSIVE_OR_UNKNOWN:
+        raise UnsuitedToDevice("interlaced pictures")
+    if codec.width * codec.height < _MIN_PIXELS:
+        raise UnsuitedToDevice("small pictures")
+
+
+def _header_settings(codec: VideoCodecContext) -> Hashable:
+    """Return what a decoder takes from a file's header. Videos that agree in it can follow each other in one."""
+    colours = codec.colorspace, codec.color_range, codec.color_primaries, codec.color_trc
+    return codec.name, codec.extradata, codec.width, codec.height, codec.pix_fmt, codec.sample_aspect_ratio, colours
+
+
+def _check_frame(frame: VideoFrame) -> None:
+    """Raise `UnsuitedToDevice` if the frame needs a step of the picture recipe that only the CPU has."""
+    if frame.interlaced_frame:
+        raise UnsuitedToDevice("interlaced pictures")
+    if frame.width % 2 or frame.height % 2:
+        raise UnsuitedToDevice("an odd width or height")
+    if frame.color_trc in (colour.PQ, colour.HLG):
+        raise UnsuitedToDevice("HDR")
+    if frame.colorspace not in colour.LUMA_SHARES:
+        raise UnsuitedToDevice("a rare colour matrix")
+
+
+def _picture(video: Video, frame: VideoFrame, shape: tuple[int, int, float]) -> DevicePicture:
+    """Wrap a decoded frame, which must have the height, width and pixel aspect of the video's first."""
+    _check_frame(frame)
+    codec, (luma, chroma) = video.codec, _planes(frame)
+    # FFmpeg cuts only the right and bottom borders from a frame on the GPU. What is too large is at the top and left.
+    top, left = luma.shape[0] - codec.height, luma.shape[1] - codec.width
+    fits = 0 <= top <= codec.coded_height - codec.height and 0 <= left <= codec.coded_width - codec.width
+    if not fits or (codec.height, codec.width, video.pixel_aspect) != shape:
+        raise UnsuitedToDevice("pictures that change their shape")
+    if top or left:
+        luma, chroma = luma[top:, left:], chroma[top // 2 :, left // 2 :]
+    full_range = frame.color_range == ColorRange.JPEG
+    conversion = Conversion(frame.colorspace, full_range, video.crop, Orientation.of(frame), video.pixel_aspect)
+    return DevicePicture(luma, chroma, conversion)
+
+
+def _planes(frame: VideoFrame) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a frame's luma and chroma without a copy. FFmpeg has copied them out of the decoder's few surfaces."""
+    if frame.sw_format is None or frame.sw_format.name != "nv12":
+        raise UnsuitedToDevice(f"the pixel format {(frame.sw_format or frame.format).name}")
+    # FFmpeg fills the planes on CUDA's default stream, as torch reads them, so neither has to wait.
+    luma, chroma = (torch.from_dlpack(plane.__dlpack__()) for plane in frame.planes)
+    return luma, chroma
+
+
+def _test_clips() -> Iterator[str]:
+    """Yield the paths of clips of moving colour noise with B-frames and cropped edges, in each matrix and range."""
+    noise = np.random.default_rng(0).integers(0, 256, (90, 60, 3), np.uint8).repeat(6, 0).repeat(6, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        for matrix, colour_range, crop in ((2, 1, "0,0,0,0"), (1, 1, "6,4,2,0"), (1, 2, "0,0,0,0")):
+            path = str(Path(folder, f"{matrix}-{colour_range}.mp4"))
+            with av.open(path, "w") as container:
+                options = {"preset": "veryfast", "x264-params": f"keyint=8:scenecut=0:crop-rect={crop}"}
+                stream = container.add_stream("libx264", 25, options)
+                encoder = stream.codec_context
+                encoder.width, encoder.height, encoder.pix_fmt = 360, 264, "yuv420p"
+                encoder.colorspace, encoder.color_range = matrix, colour_range
+                for number in range(12):
+                    frame = av.VideoFrame.from_ndarray(noise[5 * number : 5 * number + 264], "rgb24")
+                    container.mux(stream.encode(frame))
+                container.mux(stream.encode())
+            yield path

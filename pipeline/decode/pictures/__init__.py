@@ -1,0 +1,1 @@
+"""From a decoded frame to the RGB picture that a model sees."""

@@ -1,0 +1,1 @@
+"""The filter language, and testing videos' columns with it."""

@@ -1,0 +1,324 @@
+"""Comparing the sources with the store, to find just what is missing."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from framebank.errors import VideoError, cause_of
+from framebank.pipeline.planning.gathering import MetadataGatherer
+from framebank.pipeline.planning.identifying import Defer, WasRemoved, identify
+from framebank.pipeline.planning.identities import AlreadyListed, Identities
+from framebank.pipeline.planning.journal import Journal
+from framebank.pipeline.planning.removed_videos import RemovedVideos
+from framebank.pipeline.planning.shot_choosing import ChosenShots, StoredRows, choose_shots
+from framebank.pipeline.planning.task import MissingRows, Task
+from framebank.pipeline.shots.tables import Shots, shots_digest
+from framebank.pipeline.sources.finding.looking_up import looked_up
+from framebank.pipeline.sources.fingerprint import Content
+from framebank.pipeline.sources.source import Source
+from framebank.pipeline.steps.shot_finding import FINDING
+from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.decisions.labelling import column_updates
+from framebank.pipeline.store.decisions.metadata import Metadata
+from framebank.pipeline.store.decisions.removals import Removals, scope_of
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Kind, digest
+from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.store import Store
+
+_CHUNK = 4096
+_MAX_DEFERRED = 100_000
+
+
+@dataclass
+class Tally:
+    """How many videos the planner has seen, and how many of them needed no worker."""
+
+    found: int = 0
+    unchanged: int = 0
+    moved: int = 0
+    remarks: Remarks = field(default_factory=Remarks)
+
+
+class Overrides(NamedTuple):
+    """What a job sets aside of what the store has."""
+
+    rows: bool = False
+    """No stored rows count as current."""
+    removals: bool = False
+    corrections: bool = False
+
+
+class Planner:
+    """Turns sources into tasks for the rows that `features` lack, and records moves and metadata on the way.
+
+    `shots` and `lost` are keyed by a feature's position, the step's number: its shots, and its entries whose rows
+    went missing.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        features: list[Feature],
+        shots: dict[int, Shots],
+        lost: dict[int, list[Entry]],
+        journal: Journal,
+        overrides: Overrides,
+    ) -> None:
+        self.tally = Tally()
+        self._store = store
+        self._features = features
+        self._shots = shots
+        self._journal = journal
+        self._overrides = overrides
+        self._generation = store.new_generation()
+        self._has_metadata, self._gatherer = bool(Metadata(store)), MetadataGatherer(self._generation)
+        self._lost = {
+            (step_number, entry.identity.origin) for step_number, entries in lost.items() for entry in entries
+        }
+        self._removals = Removals(store)
+        self._removed = RemovedVideos(self._removals)
+        self._identities = Identities(
+            store.extracted_features, self._generation, [*itertools.chain(*lost.values())], self._removals, features
+        )
+        self._failing = {f.name: np.sort(f.entries["origin"][f.catalogue.failures]) for f in store.all_features}
+        self._unfinished = [f.entries["origin"][f.catalogue.unfinished] for f in features]
+        self._hidden = [(f, f.entries[f.catalogue.removals]) for f in store.extracted_features if f.spec.shots]
+
+    def tasks(
+        self, sources: Iterable[Source], where: Callable[[Source], bool] | None = None, limit: int | None = None
+    ) -> Generator[Task, None, None]:
+        """Yield a task per video with work to do, up to `limit`. One that carries an error needs no worker."""
+        try:
+            yield from itertools.islice(self._all_tasks(self._passing(sources, where) if where else sources), limit)
+            for entry in column_updates(self._store, self._gatherer, self.tally.remarks, self._overrides.corrections):
+                self._journal.add_metadata(entry)
+            self._journal.commit()  # so that filters find the columns of the videos that are still to come
+        finally:
+            self._identities.close()
+            self._gatherer.close()
+
+    def _passing(self, sources: Iterable[Source], where: Callable[[Source], bool]) -> Iterator[Source]:
+        """Yield the sources that pass. The others still update their stored videos, which may have passed before."""
+        for source in sources:
+            if where(source):
+                yield source
+            elif self._may_change_metadata(source):
+                known = self._identities.stored.recognise(source)
+                video = known.identity[:2] if known else (None, self._identities.new_origin(source))
+                self._gatherer.add([video], [source])
+
+    def _all_tasks(self, sources: Iterable[Source]) -> Iterator[Task]:
+        stream = looked_up(sources)
+        deferred: list[Source] = []
+        while chunk := list(itertools.islice(stream, _CHUNK)):
+            for source in self._not_plainly_stored(chunk):
+                try:
+                    yield from self._plan(source, may_defer=True)
+                except Defer:
+                    deferred.append(source)
+            if len(deferred) > _MAX_DEFERRED:
+                yield from self._plan_deferred(deferred)
+        yield from self._plan_deferred(deferred)
+
+    def _not_plainly_stored(self, chunk: list[Source]) -> list[Source]:
+        """Drop the sources whose stamps are in every feature. This costs a stat and a digest each."""
+        if self._shots or self._overrides.rows or self._lost or not all(map(len, self._features)):
+            return chunk
+        stamps = np.array([_stamp_or_none(source) for source in chunk], np.int64)
+        stored = np.ones(len(chunk), bool)
+        for feature in self._features:
+            values, videos = feature.index("stamp")
+            matches = positions_in(values, stamps)
+            failing = positions_in(self._failing[feature.name], feature.catalogue.origins[videos[matches]]) >= 0
+            stored &= (matches >= 0) & ~failing
+        unchanged = self._identities.mark_unchanged(feature, videos[matches[stored]])
+        self.tally.found += unchanged
+        self.tally.unchanged += unchanged
+        described = [
+            position for position in np.flatnonzero(stored).tolist() if self._may_change_metadata(chunk[position])
+        ]
+        numbers = videos[matches[described]]
+        identities = zip(feature.ids_of(numbers), feature.origins[numbers].tolist(), strict=True)
+        self._gatherer.add(identities, [chunk[position] for position in described])
+        return [chunk[position] for position in np.flatnonzero(~stored)]
+
+    def _may_change_metadata(self, source: Source) -> bool:
+        """Tell whether the source has columns, or is from an archive that may have lost its last one."""
+        return bool(source.metadata or (source.listed_in and not source.line and self._has_metadata))
+
+    def _plan_deferred(self, deferred: list[Source]) -> Iterator[Task]:
+        for source in deferred:
+            yield from self._plan(source, may_defer=False)
+        deferred.clear()
+
+    def _plan(self, source: Source, may_defer: bool) -> list[Task]:
+        """Return the source's task, if it has one, and gather its metadata."""
+        video: tuple[str | None, int] | None
+        tasks: list[Task] = []
+        try:
+            identity, tasks = self._plan_once(source, may_defer)
+            self.tally.found += 1
+            video = identity[:2] if identity else None
+        except AlreadyListed as listed:
+            video = None, listed.origin
+        if video and self._may_change_metadata(source):
+            self._gatherer.add([video], [source])
+        return tasks
+
+    def _plan_once(self, source: Source, may_defer: bool) -> tuple[Identity | None, list[Task]]:
+        """Return the video that a source is, unless it stays removed, and its task."""
+        identity = original = None
+        try:
+            if (identity := self._identities.in_place(source)) is None:
+                found = identify(source, self._identities, self._removed, self._overrides.removals, may_defer)
+                identity, content, original, is_restored = found
+                if is_restored:
+                    self.tally.remarks.restored.add(identity.id)
+            else:
+                content = Content(source)
+                self._refuse_removed_bytes(identity, content)
+            return identity, list(self._compare(content, identity, original))
+        except WasRemoved as removed:
+            self._identities.meet(removed.record.identity.claimed)
+            self.tally.remarks.removed.add(removed.record.identity.id)
+            return None, []
+        except (VideoError, OSError) as error:
+            identity = identity or self._identities.unplaced(source)
+            missing = dict.fromkeys(range(len(self._features)), MissingRows(self._generation))
+            return identity, [Task(source, identity, missing, error=cause_of(error))]
+
+    def _refuse_removed_bytes(self, identity: Identity, content: Content) -> None:
+        """Keep a removed video out where it has been copied over a stored one's file."""
+        if self._removals and not self._overrides.removals:
+            holders = self._identities.stored.holders(identity.origin)
+            states = (FileState.of_record(f.entries[f.catalogue.locations[number]]) for f, number in holders)
+            if not any(map(content.is_unchanged_since, states)) and (record := self._removed.with_bytes(content)):
+                raise WasRemoved(record)
+
+    def _compare(self, content: Content, identity: Identity, original: Entry | None) -> Iterator[Task]:
+        """Yield the task for what the video lacks. A copy stands in for its `original`, but never takes its place."""
+        source, remarks = content.source, self.tally.remarks
+        holders = list(self._identities.stored.holders(identity.origin))
+        stored = [
+            _stored_rows(feature, feature.entries[feature.catalogue.locations[n]], content) for feature, n in holders
+        ]
+        wanted = {
+            number: feature for number, feature in enumerate(self._features) if self._wants(number, identity, stored)
+        }
+        shots = {
+            step_number: self._chosen_shots(step_number, identity, content, stored)
+            for step_number in wanted.keys() & self._shots.keys()
+        }
+        current, moved = set(), False
+        for (feature, number), (_, record, is_current, _) in zip(holders, stored, strict=True):
+            # Rows that are about to be replaced need no move, and one would outrank a failure to replace them.
+            if is_current and self._keeps_rows(feature, identity, int(record["shots_digest"]), shots):
+                current.add(feature)
+                is_failing = feature in self._features and identity.origin in self._failing[feature.name]
+                if is_failing or (original is None and record["stamp"] != content.stamp):
+                    moved |= original is None and record["source_digest"] != digest(source.path)
+                    self._record_place(feature, number, content if original is None else None)
+        missing = {
+            step_number: self._missing_rows(step_number, identity, content, shots.get(step_number, ChosenShots()))
+            for step_number, feature in wanted.items()
+            if feature not in current
+        }
+        if original:
+            remarks.copies.add(identity.id)
+        if any(rows.shots_made_for for rows in missing.values()):
+            remarks.old_shots.add(identity.id)
+        digests = {self._features[step_number]: chosen.digest for step_number, chosen in shots.items()}
+        if any(is_current and digests.get(f, r["shots_digest"]) != r["shots_digest"] for f, r, is_current, _ in stored):
+            remarks.other_shots.add(identity.id)
+        if missing:
+            state = content.state() if original or any(rows.already_stored for rows in missing.values()) else None
+            replaces = any(rows.is_outdated for rows in stored)
+            yield Task(source, identity, missing, state, original=original, replaces=replaces)
+        elif moved:
+            self.tally.moved += 1
+        else:
+            self.tally.unchanged += 1
+
+    def _wants(self, step_number: int, identity: Identity, stored: list[StoredRows]) -> bool:
+        """Tell whether a step is to be done for a video at all."""
+        feature, remarks = self._features[step_number], self.tally.remarks
+        if self._removals.has(identity.origin, scope_of(feature)):
+            named = remarks.restored if self._overrides.removals else remarks.removed
+            if named.ids[-1:] != [identity.id]:  # as it is if another of the job's features has lost it too
+                named.add(identity.id)
+            return self._overrides.removals
+        if feature.spec.step != FINDING or self._overrides.rows or (step_number, identity.origin) in self._lost:
+            return True
+        # Shots that are stored with rows stay, so there is no need to find them.
+        has_shots = any(rows.is_current and rows.has_shots for rows in stored)
+        return not has_shots or identity.origin in self._failing[feature.name]
+
+    def _chosen_shots(
+        self, step_number: int, identity: Identity, content: Content, stored: list[StoredRows]
+    ) -> ChosenShots:
+        # A job that replaced the video without this feature has hidden the rows which tell what its shots were for.
+        hidden = [
+            _stored_rows(feature, records[found], content)._replace(is_current=False)
+            for feature, records in self._hidden
+            if (found := positions_in(records["origin"], np.array([identity.origin]))[0]) >= 0
+        ]
+        lookup, feature = self._shots[step_number], self._features[step_number]
+        return choose_shots(lookup, feature, identity.id, content.source.path, stored + hidden, self._overrides.rows)
+
+    def _keeps_rows(
+        self, feature: Feature, identity: Identity, stored_shots: int, shots: dict[int, ChosenShots]
+    ) -> bool:
+        """Tell whether rows that were made from this very content can stay."""
+        if feature not in self._features:
+            return True
+        step_number = self._features.index(feature)
+        return (
+            not self._overrides.rows
+            and (step_number, identity.origin) not in self._lost
+            and stored_shots == shots.get(step_number, ChosenShots()).digest
+        )
+
+    def _record_place(self, feature: Feature, number: int, content: Content | None) -> None:
+        """Record that a video's file is that of `content` now or, with None, that it is still sound where it was."""
+        if (entry := feature.location(number)) is None:
+            return
+        move = replace(entry, kind=Kind.MOVED, generation=self._generation, first_row=0, total_rows=0)
+        if content is not None:
+            state = entry.state._replace(mtime_ns=content.info.mtime_ns, stamp=content.stamp)
+            move = replace(move, source=content.source.path, state=state)
+        self._journal.add(feature, move)
+
+    def _missing_rows(self, step_number: int, identity: Identity, content: Content, chosen: ChosenShots) -> MissingRows:
+        """Resume the parts that an interrupted job left, if they are of this very file."""
+        feature, origins, shots = self._features[step_number], self._unfinished[step_number], chosen.shots
+        all_rows = MissingRows(self._generation, shots, shots_made_for=chosen.made_for)
+        span = slice(origins.searchsorted(identity.origin), origins.searchsorted(identity.origin, "right"))
+        if span.start == span.stop or (step_number, identity.origin) in self._lost:
+            return all_rows
+        parts = feature.entries[feature.catalogue.unfinished[span]]
+        parts = parts[parts["generation"] == parts["generation"][-1]]
+        made_from = parts[["id_digest", "fingerprint", "shots_digest", "clip_start", "clip_end"]][0].tolist()
+        failures = feature.entries[feature.catalogue.failures]
+        failed_since = failures["generation"][failures["origin"] == identity.origin] > parts["generation"][0]
+        wanted = (digest(identity.id), content.state().fingerprint, shots_digest(shots), *content.source.clip)
+        if made_from != wanted or any(failed_since):
+            return all_rows
+        ranges = zip(parts["first_row"].tolist(), (parts["first_row"] + parts["count"]).tolist(), strict=True)
+        return MissingRows(int(parts["generation"][0]), shots, tuple(ranges))
+
+
+def _stored_rows(feature: Feature, record: np.void, content: Content) -> StoredRows:
+    state, is_same_clip = FileState.of_record(record), (record["clip_start"], record["clip_end"]) == content.source.clip
+    is_current = is_same_clip and content.is_same_as(state)
+    return StoredRows(feature, record, is_current, not (is_current or (is_same_clip and content.resembles(state))))
+
+
+def _stamp_or_none(source: Source) -> int:
+    try:
+        return source.stamp()
+    except (OSError, VideoError):
+        return -1

@@ -1,0 +1,55 @@
+"""A task: what one video still lacks. The planner makes it, a runner carries it, and a worker does it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from framebank.pipeline.shots.tables import Shot
+from framebank.pipeline.sources.source import Source
+from framebank.pipeline.store.format.entries import Entry, FileState, Identity
+
+if TYPE_CHECKING:
+    from framebank.pipeline.decode.timeline import Timeline
+
+
+class MissingRows(NamedTuple):
+    """The rows that one step has yet to make for a video."""
+
+    generation: int
+    shots: list[Shot] | None = None
+    already_stored: tuple[tuple[int, int], ...] = ()
+    """Ranges of row numbers that an interrupted job left under this generation."""
+    shots_made_for: tuple[str, float] | None = None
+    """If a table's shots may be those of the file's earlier content: the table, and that content's duration."""
+
+
+class Piece(NamedTuple):
+    """The rows of a long video that begin in a range of its frames."""
+
+    timeline: Timeline
+    first_frame: int
+    stop_frame: int
+
+
+class Task(NamedTuple):
+    source: Source
+    identity: Identity
+    missing: dict[int, MissingRows]
+    """By the step's position in the job."""
+    state: FileState | None = None
+    """Set where the file must still be the one that was planned, as when parts will be joined."""
+    piece: Piece | None = None
+    error: str | None = None
+    """Set if it has failed before reaching a worker."""
+    original: Entry | None = None
+    """Set if the source is a copy of a stored file. The rows are recorded under that file."""
+    replaces: bool = False
+    """Whether the store has rows of other content under this id."""
+    number: int = -1
+    """Set when it is sent to a worker, whose events refer to it by this."""
+    spare_lanes: int = 0
+    """Set then too: how many lanes would otherwise be idle, and could share this video."""
+    is_suspect: bool = False
+    """Set then too: whether it was open in a worker that died."""
+    copy: str | None = None
+    """Set within a worker that has downloaded a remote source: the path of the copy."""

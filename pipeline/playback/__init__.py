@@ -1,0 +1,1 @@
+"""A stored video's pictures and clips for people to look at."""

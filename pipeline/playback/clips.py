@@ -1,0 +1,84 @@
+"""Writing a part of a video as an MP4 that any player shows as the models saw it."""
+
+import itertools
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+
+from framebank.errors import VideoError, cause_of
+from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.opening import AnyVideo, open_video, pictures_of, timeline_of
+from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks
+from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.playback.encoding import (
+    TICKS_PER_SECOND,
+    aac_packets,
+    add_aac,
+    add_h264,
+    h264_packets,
+    yuv_frames,
+)
+from framebank.pipeline.sources.source import Source
+from framebank.system.atomic import published
+
+# A table of shots may round a frame's time to the millisecond, and so may the video's container.
+_ROUNDING_SECONDS = 0.001
+# The hit of a still has no length.
+_STILL_SECONDS = 1 / 30
+# An MP4 keeps durations in decoding order, so only without B-frames does each frame keep its own.
+_H264_OPTIONS = {"crf": "18", "preset": "veryfast", "threads": "auto", "bf": "0"}
+
+
+def write_clip(source: Source | str, start: float, end: float, out: Path) -> None:
+    """Write each frame that is on screen from `start` until `end`, in seconds, once, as H.264 with AAC."""
+    try:
+        with published(out) as temporary, open_video(source) as video:
+            timeline = timeline_of(video, [(start, end)])
+            if start >= timeline.duration:
+                raise VideoError(f"it ends at {timeline.duration:.2f} s")
+            with av.open(str(temporary.absolute()), "w", "mp4", {"movflags": "faststart"}) as target:
+                _write(video, timeline, start, min(end, timeline.duration), target)
+    except (VideoError, av.FFmpegError) as error:
+        raise VideoError(f"{source}: {cause_of(error)}") from error
+
+
+def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target: av.container.OutputContainer) -> None:
+    """Encode the pictures, and then the sound, between two times into `target`."""
+    start, end = (_without_rounding(timeline, seconds) for seconds in (start, end))
+    first = int(timeline.frames_at(start))
+    wanted = np.arange(first, max(first + 1, int(timeline.times.searchsorted(end))))
+    seconds = end - start if end > start else _STILL_SECONDS
+    # The first picture is on screen already, or fills the wait where the sound begins first.
+    ticks = np.round(np.r_[0, timeline.times[wanted[1:]] - start, seconds] * TICKS_PER_SECOND).astype(int)
+    # Frames of a damaged file can share a time, and those of an MP4 cannot.
+    ticks = np.maximum.accumulate(ticks - np.arange(len(ticks))) + np.arange(len(ticks))
+    durations = dict(zip(ticks[:-1].tolist(), np.diff(ticks).tolist(), strict=True))
+
+    frames = yuv_frames(pictures_of(video, timeline, wanted, pyav_pictures))
+    first_frame = next(frames)
+    rate = Fraction(len(wanted) * TICKS_PER_SECOND, int(ticks[-1])).limit_denominator(1001)
+    pictures = add_h264(target, first_frame, max(rate, Fraction(1)), _H264_OPTIONS)
+    sound = add_aac(target) if has_sound(video) else None
+
+    def mux_pictures(packets: list[av.Packet]) -> None:
+        for packet in packets:
+            assert packet.pts is not None
+            packet.duration = durations[packet.pts]
+            target.mux(packet)
+
+    for tick, frame in zip(durations, itertools.chain([first_frame], frames), strict=True):
+        mux_pictures(h264_packets(pictures, frame, tick))
+    mux_pictures(pictures.encode())
+    if sound:
+        samples_left = range(max(1, round(seconds * SAMPLE_RATE)), 0, -BLOCK_SAMPLES)
+        blocks = zip(samples_left, sound_blocks(video, timeline, start), strict=False)
+        for packet in aac_packets(sound, (block[:, :count] for count, block in blocks)):
+            target.mux(packet)
+
+
+def _without_rounding(timeline: Timeline, seconds: float) -> float:
+    """Return the time at which a frame appears if `seconds` is that time but for rounding, and else `seconds`."""
+    nearest = float(timeline.times[np.abs(timeline.times - seconds).argmin()])
+    return nearest if abs(nearest - seconds) < _ROUNDING_SECONDS else seconds

@@ -1,0 +1,45 @@
+"""Pictures outside an extraction: those of a stored video, and image files."""
+
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+import numpy as np
+import torch
+from PIL import Image
+
+from framebank.errors import FramebankError, VideoError
+from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.images import decode_image
+from framebank.pipeline.decode.opening import pictures_of, reading_video, timeline_of
+from framebank.pipeline.decode.pictures.picture import Picture
+from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.playback.previews import preview_timeline, previews
+from framebank.pipeline.sources.source import Source
+
+
+def pictures_at(
+    source: Source | str, times: Sequence[float], preview_side: int | None = None, timeline: Timeline | None = None
+) -> Iterator[tuple[list[int], Picture]]:
+    """Yield each picture that is on screen at some of `times`, after the positions of those times in the list.
+
+    With `preview_side` they are `previews`. A known `timeline` spares reading it again.
+    """
+    with reading_video(source) as video:
+        read_timeline = preview_timeline if preview_side else timeline_of
+        timeline = timeline or read_timeline(video, [(time, time) for time in times])
+        frames = timeline.frames_at(times)
+        wanted = np.unique(frames)
+        if preview_side:
+            pictures = previews(video, timeline, wanted, preview_side)
+        else:
+            pictures = pictures_of(video, timeline, wanted, pyav_pictures)
+        for frame, picture in zip(wanted, pictures, strict=True):
+            yield np.flatnonzero(frames == frame).tolist(), picture
+
+
+def read_image(file: str | IO[bytes] | Image.Image, name: str) -> torch.Tensor:
+    """Read an image as uint8 (3, height, width), upright, with anything transparent on white."""
+    try:
+        return decode_image(file)
+    except VideoError as error:
+        raise FramebankError(f"{name}: {str(error).removeprefix('it ')}") from error

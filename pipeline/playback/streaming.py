@@ -1,0 +1,157 @@
+"""Converting a video for a browser as it plays: HTTP Live Streaming (RFC 8216), with pieces made on demand.
+
+A piece has a fixed place in the video, and the same timestamps whichever piece the conversion began with.
+"""
+
+import io
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+
+import av
+import numpy as np
+
+from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.opening import AnyVideo, reading_video
+from framebank.pipeline.decode.packets.excerpts import is_worth_excerpting
+from framebank.pipeline.decode.pictures.colour import HLG, PQ
+from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks, sound_tracks
+from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.playback.encoding import (
+    TICKS_PER_SECOND,
+    aac_packets,
+    add_aac,
+    add_h264,
+    h264_packets,
+    yuv_frames,
+)
+from framebank.pipeline.playback.previews import preview_timeline, previews
+from framebank.pipeline.sources.source import Source
+
+PIECE_SECONDS = 4
+# A shorter rest goes to the piece before it.
+_SHORTEST_PIECE_SECONDS = 1
+_SIDE_PIXELS = 960
+# Tone mapping costs more than all else, and must keep up with playing.
+_HDR_SIDE_PIXELS = 640
+# Browsers take a long wait between two frames for a gap, so slower videos repeat theirs.
+_LOWEST_RATE, _HIGHEST_RATE = 10, 30
+_H264_OPTIONS = {"preset": "ultrafast", "crf": "26", "threads": "1"}
+# The timeline of a large remote file is read for this many pieces at a time.
+_PIECES_PER_EXCERPT = 8
+# An AAC packet overlaps its neighbours. A piece is encoded with this many of them on each side, or it would click.
+_MARGIN_BLOCKS = 2
+# Each container's media type, and the sound in it that browsers play. With other sound they play it silently.
+_BROWSER_CONTAINERS = {
+    "mov": ("video/mp4", ("aac", "mp3", "opus", "flac")),
+    "matroska": ("video/webm", ("aac", "opus", "vorbis")),
+}
+
+
+@dataclass(frozen=True)
+class Playback:
+    """How a browser can play a video."""
+
+    duration: float
+    media_type: str | None
+    """This is set only if a browser may be able to play the file itself, with its sound and on the store's clock."""
+    rate: int
+    """The pieces' frames a second."""
+    timeline: Timeline | None
+    """The `preview_timeline`, or None if reading all of it would mean downloading the file."""
+
+    @classmethod
+    def of(cls, source: Source) -> "Playback":
+        with reading_video(source) as video:
+            timeline = preview_timeline(video, [(math.inf, math.inf)])
+            is_excerpt = isinstance(video, Video) and is_worth_excerpting(video)
+            media_type = _browser_media_type(video, timeline) if isinstance(video, Video) else None
+        return cls(timeline.duration, media_type, _rate_for(timeline), None if is_excerpt else timeline)
+
+    @property
+    def piece_count(self) -> int:
+        return max(0, math.floor((self.duration - _SHORTEST_PIECE_SECONDS) / PIECE_SECONDS)) + 1
+
+    def first_frame_of(self, piece: int) -> int:
+        """Return the number of a piece's first converted frame. For one past the last, that is the count of all."""
+        return (
+            piece * PIECE_SECONDS * self.rate if piece < self.piece_count else max(1, round(self.duration * self.rate))
+        )
+
+    def first_block_of(self, piece: int) -> int:
+        """Do the same for the blocks of sound."""
+        return -(-self.first_frame_of(piece) * SAMPLE_RATE // (self.rate * BLOCK_SAMPLES))
+
+    def playlist(self, address_of: Callable[[int], str]) -> str:
+        """Return the playlist of all pieces, given the address for a piece's number."""
+        longest = PIECE_SECONDS + _SHORTEST_PIECE_SECONDS
+        lines = ["#EXTM3U", "#EXT-X-VERSION:3", "#EXT-X-PLAYLIST-TYPE:VOD", f"#EXT-X-TARGETDURATION:{longest}"]
+        for piece in range(self.piece_count):
+            seconds = (self.first_frame_of(piece + 1) - self.first_frame_of(piece)) / self.rate
+            lines += [f"#EXTINF:{seconds:.4f},", address_of(piece)]
+        return "\n".join([*lines, "#EXT-X-ENDLIST", ""])
+
+
+def _browser_media_type(video: Video, timeline: Timeline) -> str | None:
+    media_type, playable_sound = _BROWSER_CONTAINERS.get(video.format, (None, ()))
+    # Browsers differ in which track they take, in how they count a late start, and in whether they crop.
+    codecs = (track.codec_context.codec.canonical_name for track in sound_tracks(video.container))
+    has_playable_tracks = len(video.container.streams.video) == 1 and all(name in playable_sound for name in codecs)
+    starts_at_zero = max(abs(timeline.origin), timeline.start) < 0.1
+    is_as_stored = video.file.path is not None and not any(video.crop)
+    return media_type if has_playable_tracks and starts_at_zero and is_as_stored else None
+
+
+def _rate_for(timeline: Timeline) -> int:
+    """Return the video's usual rate, or a whole fraction or multiple of it, which keeps motion even."""
+    frame_seconds = float(np.median(np.diff(timeline.times, append=timeline.duration)))
+    rate = max(1, round(1 / max(frame_seconds, 1e-3)))
+    # Matroska's times are whole milliseconds, which makes 60 frames a second look like 59 or 63.
+    divisor = math.ceil(rate / (1.1 * _HIGHEST_RATE))
+    return min(_HIGHEST_RATE, round(rate / divisor) * math.ceil(_LOWEST_RATE / rate))
+
+
+def pieces_from(source: Source, playback: Playback, first: int) -> Generator[bytes, None, None]:
+    """Yield the pieces from number `first` on, as MPEG-TS. The decoder goes on from one to the next."""
+    at_once = playback.piece_count if playback.timeline else _PIECES_PER_EXCERPT
+    for start in range(first, playback.piece_count, at_once):
+        with reading_video(source) as video:
+            yield from _pieces(video, playback, start, min(start + at_once, playback.piece_count))
+
+
+def _pieces(video: AnyVideo, playback: Playback, first: int, stop: int) -> Iterator[bytes]:
+    """Yield the pieces with numbers from `first` up to `stop`."""
+    middles = (np.arange(playback.first_frame_of(first), playback.first_frame_of(stop)) + 0.5) / playback.rate
+    timeline = playback.timeline or preview_timeline(video, [(middles[0], middles[-1])])
+    wanted, repeats = np.unique(timeline.frames_at(middles), return_counts=True)
+    side = _HDR_SIDE_PIXELS if isinstance(video, Video) and video.codec.color_trc in (PQ, HLG) else _SIDE_PIXELS
+    converted = yuv_frames(previews(video, timeline, wanted, side), side)
+    frames = itertools.chain.from_iterable(map(itertools.repeat, converted, repeats))
+    sound_start = (playback.first_block_of(first) - _MARGIN_BLOCKS) * BLOCK_SAMPLES / SAMPLE_RATE
+    all_blocks, blocks = sound_blocks(video, timeline, sound_start), list[np.ndarray]()
+    is_audible = has_sound(video)
+    for piece in range(first, stop):
+        if is_audible:
+            count = playback.first_block_of(piece + 1) - playback.first_block_of(piece) + 2 * _MARGIN_BLOCKS
+            blocks = blocks[-2 * _MARGIN_BLOCKS :]
+            blocks += itertools.islice(all_blocks, count - len(blocks))
+        yield _encoded(playback, piece, frames, blocks)
+
+
+def _encoded(playback: Playback, piece: int, frames: Iterator[av.VideoFrame], blocks: list[np.ndarray]) -> bytes:
+    """Encode a piece from as many of `frames` as it takes, and from its blocks of sound with their margins, if any."""
+    first_frame, first_block = playback.first_frame_of(piece), playback.first_block_of(piece)
+    data = io.BytesIO()
+    with av.open(data, "w", "mpegts", {"mpegts_copyts": "1", "mpegts_flags": "initial_discontinuity"}) as target:
+        frame = next(frames)
+        pictures = add_h264(target, frame, playback.rate, _H264_OPTIONS)
+        if blocks:
+            own_samples = range(first_block * BLOCK_SAMPLES, playback.first_block_of(piece + 1) * BLOCK_SAMPLES)
+            packets = aac_packets(add_aac(target), blocks, first_block - _MARGIN_BLOCKS)
+            target.mux([packet for packet in packets if packet.pts in own_samples])
+        for number in range(first_frame, playback.first_frame_of(piece + 1)):
+            frame = frame if number == first_frame else next(frames)
+            target.mux(h264_packets(pictures, frame, round(number * TICKS_PER_SECOND / playback.rate)))
+        target.mux(pictures.encode())
+    return data.getvalue()

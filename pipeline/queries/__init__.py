@@ -1,0 +1,1 @@
+"""Encoding texts and images with the model behind a stored feature."""

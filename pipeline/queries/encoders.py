@@ -1,0 +1,176 @@
+"""The model behind a stored feature, for putting queries into its space."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from framebank.errors import FramebankError, UsageError
+from framebank.extractors import registry
+from framebank.extractors.base import Checkpoint, Extractor
+from framebank.extractors.weights.digests import stamp
+from framebank.pipeline.queries.text_cache import add_to_cache, read_cached
+from framebank.pipeline.store.backends.paths import StorePath
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import digest
+from framebank.pipeline.store.spec import FeatureSpec, folder_safe
+from framebank.pipeline.store.store import DERIVED, read_label
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("framebank")
+
+MAX_TEXT_CHARACTERS = 10_000
+TEXT_VERSION = 2
+"""Raised whenever texts come to get other bits, so that embeddings that were kept are made again."""
+_GPU_BATCH, _CPU_BATCH = 64, 256
+_TEXTS_PER_FILE = 4096
+# Fewer are encoded sooner than a cache is read.
+_WORTH_CACHING = 100
+
+
+def has_text_side(spec: FeatureSpec) -> bool:
+    """Tell whether the feature's model can also encode texts."""
+    return registry.has_text_side(spec.model, spec.weights)
+
+
+def vector_dim(feature: Feature) -> int:
+    """Return the length of a query's embedding. A row may hold several vectors of this length."""
+    card = registry.registered().get(feature.spec.model)
+    return feature.dim // (card.vectors if card else 1)
+
+
+def default_device() -> torch.device:
+    """Return the GPU if there is one, and otherwise the CPU."""
+    import torch
+
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Names the model that made a feature. The model is loaded on first use, once for the process."""
+
+    model: str
+    weights: str
+    """Their digest; empty for imported rows that did not say."""
+    reference: str
+    revision: str | None = None
+    """The commit on the hub that the weights came from."""
+
+    @classmethod
+    def of(cls, feature: Feature, named: str | None = None) -> Encoder:
+        """Return a feature's encoder. If the user `named` it as `NAME=PATH`, the weights are read from PATH."""
+        # Of features that are read as one, an extracted one knows best where the weights are.
+        feature = min(feature.members, key=lambda member: (not member.spec.weights, member.spec.imported))
+        spec, label = feature.spec, read_label(feature.folder, as_listed=True)
+        path = registry.ModelChoice.parse(named or "").path
+        hints = label.hints if label else {}
+        reference = f"{spec.model}={path}" if path else hints.get("weights", spec.model)
+        return cls(spec.model, spec.weights, reference, hints.get("revision"))
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        """Find the weights, and check that they are those that the rows were made with."""
+        return self._find(self.weights)
+
+    def _find(self, weights_digest: str) -> Checkpoint:
+        checkpoint = registry.resolve(self.reference, weights_digest, self.revision)
+        if weights_digest and checkpoint.digest != weights_digest:
+            raise FramebankError(
+                f"{checkpoint.path}: these are not the weights that the rows of {self.model} were made with; "
+                f"name those with --model {self.model}=PATH"
+            )
+        return checkpoint
+
+    @property
+    def loaded(self) -> Extractor:
+        """Return the model, loading it if this process has not yet done so.
+
+        Its weights are mapped, so a write to their file would change it. It is then checked and loaded anew.
+        """
+        key = self.model, self.checkpoint.digest
+        model, stamps = _loaded.get(key, (None, None))
+        if model is None or stamps != _stamps(model.checkpoint):
+            checkpoint = self._find(self.checkpoint.digest)
+            stamps = _stamps(checkpoint)
+            model = registry.load(checkpoint, default_device())
+            _loaded[key] = model, stamps
+        return model
+
+    def encode_texts(self, texts: Sequence[str], cache_in: StorePath | None = None) -> np.ndarray:
+        """Return the texts' float32 embeddings, which are not normalised.
+
+        On a CPU a text gets the same bits whatever other texts come with it.
+        If there are many texts, their embeddings are cached in the store `cache_in`.
+        """
+        check_texts(texts)
+        cache, seed = None, 0
+        if cache_in and len(texts) >= _WORTH_CACHING:
+            cache = cache_in / DERIVED / "texts" / f"{folder_safe(self.model)}-{self.checkpoint.digest[:16]}"
+            seed = digest(_arithmetic())
+        keys = {text: digest(text, seed) for text in texts}
+        embeddings = read_cached(cache.as_listed(), np.fromiter(keys.values(), np.int64)) if cache else {}
+        uncached = [text for text, key in keys.items() if key not in embeddings]
+        # CLIP computes once what neighbours have in common at their start.
+        uncached.sort()
+        for first in range(0, len(uncached), _TEXTS_PER_FILE):
+            part = uncached[first : first + _TEXTS_PER_FILE]
+            if len(uncached) > _TEXTS_PER_FILE:
+                log.info("%s: encoding texts, %s of %s done", self.model, f"{first:,}", f"{len(uncached):,}")
+            vectors = self._encode(part)
+            part_keys = [keys[text] for text in part]
+            embeddings.update(zip(part_keys, vectors, strict=True))
+            if cache:
+                add_to_cache(cache, np.array(part_keys, np.int64), vectors)
+        return np.stack([embeddings[keys[text]] for text in texts])
+
+    def _encode(self, texts: list[str]) -> np.ndarray:
+        import torch
+
+        model = self.loaded
+        size, order = _CPU_BATCH if model.keeps_texts_apart else 1, list(range(len(texts)))
+        if model.device.type != "cpu":
+            # Texts of a length go together, since a batch is padded to its longest.
+            size, order = _GPU_BATCH, sorted(order, key=lambda number: len(texts[number]))
+        batches = ([texts[number] for number in order[first : first + size]] for first in range(0, len(texts), size))
+        # Not inference mode: a text tower that loads in here may later carry gradients to a prompt.
+        with registry.loading(self.model, None), torch.no_grad():
+            return torch.cat([model.encode_text(batch).float().cpu() for batch in batches]).numpy()[np.argsort(order)]
+
+
+_loaded: dict[tuple[str, str], tuple[Extractor, object]] = {}
+
+
+def _arithmetic() -> str:
+    """Name the way in which this machine computes texts, so that the cache gives a text the bits that it gets alone."""
+    from framebank.extractors.linear import int16
+
+    device = default_device().type
+    return f"{TEXT_VERSION} {'int16' if device == 'cpu' and int16.instruction_set() else device}"
+
+
+def _stamps(checkpoint: Checkpoint) -> object:
+    return [stamp(path) for path in checkpoint.weights]
+
+
+def text_side_of(feature: Feature, named: str | None = None) -> Encoder:
+    """Return a feature's encoder, or refuse if its model cannot encode texts."""
+    if not has_text_side(feature.spec):
+        raise UsageError(f"{feature.name} has no text side, so it cannot be searched by text")
+    return Encoder.of(feature, named)
+
+
+def check_texts(texts: Sequence[str]) -> None:
+    """Refuse texts that are empty or too long."""
+    for text in texts:
+        if not text.strip():
+            raise UsageError("the query is empty")
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise UsageError(f"a query has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}")

@@ -1,0 +1,179 @@
+"""Turning a user's files, folders, globs, manifests, archives and URLs into one stream of sources."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from framebank.errors import FramebankError, UsageError
+from framebank.pipeline.limits import MAX_FPS
+from framebank.pipeline.remote.copies import local_copy
+from framebank.pipeline.remote.urls import is_url, without_secrets
+from framebank.pipeline.sources.archives.scanning import scanned_ahead
+from framebank.pipeline.sources.bucket_file import BucketFile, bucket_files, names_one_file
+from framebank.pipeline.sources.finding.braces import expand_braces
+from framebank.pipeline.sources.finding.manifests import read_manifest
+from framebank.pipeline.sources.finding.passed_over import PassedOver, passed_over_summary
+from framebank.pipeline.sources.finding.remote_videos import RemoteVideos
+from framebank.pipeline.sources.finding.unpacking import Unpacker
+from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, MANIFEST_SUFFIXES, has_suffix, mp4_first
+from framebank.pipeline.sources.inner_paths import inner_source_at
+from framebank.pipeline.sources.kinds import kind_of, source_at
+from framebank.pipeline.sources.local import LocalFile, LocalFinder
+from framebank.pipeline.sources.remote_file import WebFile
+from framebank.pipeline.sources.source import Source
+from framebank.pipeline.sources.unwanted_still import IMAGE_OPTIONS
+from framebank.pipeline.store.backends.paths import StrPath
+
+log = logging.getLogger("framebank")
+
+_ROWS_CHECKED_AHEAD = 1000
+_MAX_WARNINGS = 100
+
+
+class Sources:
+    """The videos that some arguments name. Each argument is checked at once; videos are found as they are asked for.
+
+    With `frame_folders`, a rate in frames a second, each series of numbered images is a video. With `images`, each
+    other image is an item too.
+    """
+
+    def __init__(
+        self, arguments: StrPath | Iterable[StrPath], frame_folders: float | None = None, images: bool = False
+    ) -> None:
+        if frame_folders is not None and not 0 < frame_folders <= MAX_FPS:
+            raise UsageError(f"--frame-folders takes frames a second, above 0 and up to {MAX_FPS}, not {frame_folders}")
+        arguments = [arguments] if isinstance(arguments, str | os.PathLike) else arguments
+        self.arguments = [os.path.expanduser(argument) for argument in arguments]
+        self.frame_folders, self.images = frame_folders, images
+        self.passed_over = PassedOver()
+        """The files that the latest iteration did not take for videos."""
+        self._warnings: set[str] = set()
+        for argument in self.arguments:
+            first, *others = expand_braces(argument)
+            # A request for each of a pattern's shards would be slow. One that is missing fails by name.
+            for location in [first] if is_url(first) else [first, *others]:
+                self._check(location)
+
+    def __iter__(self) -> Iterator[Source]:
+        self.passed_over = PassedOver()
+        return itertools.chain.from_iterable(self._groups(self._unpacker()))
+
+    def narrowed_to(self, argument: str) -> "Sources":
+        """Return the videos of one argument, with the same options."""
+        return Sources(argument, self.frame_folders, self.images)
+
+    def all_ids(self) -> Iterator[str]:
+        """Yield every id that one of the videos may get."""
+        return (name for source in self for name in source.ids())
+
+    def require_any(self) -> None:
+        if next(iter(self), None) is None:
+            counts = self.passed_over.by_extension
+            hint = "" if counts.keys().isdisjoint(IMAGE_SUFFIXES) else f". {IMAGE_OPTIONS}"
+            arguments = ", ".join(map(without_secrets, self.arguments))
+            raise FramebankError(f"{arguments}: no videos found{passed_over_summary(counts)}{hint}")
+
+    def check_manifests(self) -> None:
+        """Read the top of each manifest, so that a heading that is unclear stops the job before any work."""
+        for argument in filter(_names_manifests, self.arguments):
+            for manifest in self._manifests(argument):
+                list(itertools.islice(self._lines(manifest), _ROWS_CHECKED_AHEAD))
+
+    def _check(self, argument: str) -> None:
+        if inner := _inner_source(argument):
+            if inner.is_gone():
+                raise FramebankError(f"{inner.path}: no such file")
+        elif (kind := kind_of(argument)) is not LocalFile:
+            kind.check(argument)
+        elif not os.path.lexists(argument) and not any(self._local_finder(self._unpacker()).glob(argument)):
+            raise FramebankError(f"{argument}: no such file or folder")
+
+    def _groups(self, unpacker: Unpacker) -> Iterator[Iterable[Source]]:
+        for are_files, arguments in itertools.groupby(self.arguments, _names_one_file):
+            if are_files:
+                yield unpacker.named(map(source_at, sorted(arguments, key=mp4_first)))
+                continue
+            for argument in arguments:
+                yield from self._groups_of(argument, unpacker)
+
+    def _groups_of(self, argument: str, unpacker: Unpacker) -> Iterator[Iterable[Source]]:
+        kind, shards = kind_of(argument), expand_braces(argument)
+        if len(shards) > 1 and not any(wildcard in argument for wildcard in "*["):
+            yield unpacker.named(map(source_at, shards))
+        elif shards != [argument]:
+            yield from (group for shard in shards for group in self._groups_of(shard, unpacker))
+        elif _names_manifests(argument):
+            yield from (unpacker.lines(self._lines(manifest)) for manifest in self._manifests(argument))
+        elif kind is LocalFile:
+            yield unpacker.found(itertools.chain.from_iterable(self._local_finder(unpacker).find(argument)))
+        elif kind is BucketFile:
+            yield self._in_bucket(argument, unpacker)
+        else:
+            yield unpacker.named(kind.find(argument, self.passed_over))
+
+    def _in_bucket(self, argument: str, unpacker: Unpacker) -> Iterator[Source]:
+        batches = bucket_files(argument, self.passed_over)
+        first = next(batches, [])
+        if first and names_one_file(argument, first[0]):
+            return unpacker.named(first)
+        is_glob, videos = any(wildcard in argument for wildcard in "*?["), RemoteVideos(argument, self.passed_over)
+
+        def wanted() -> Iterator[Source]:
+            for batch in itertools.chain([first], batches):
+                verdicts = [(file, unpacker.judge(file.path, is_glob and argument[-1] != "*")) for file in batch]
+                yield from videos.among([file for file, verdict in verdicts if verdict is None])
+                for file, verdict in verdicts:
+                    if verdict:
+                        yield file
+                    elif verdict is not None:
+                        self.passed_over.add(file.path)
+
+        return unpacker.found(scanned_ahead(wanted()), are_whole_folders=not is_glob)
+
+    def _unpacker(self) -> Unpacker:
+        return Unpacker(self.passed_over, self.frame_folders, self.images, self._warn_once)
+
+    def _local_finder(self, unpacker: Unpacker) -> LocalFinder:
+        return LocalFinder(self.passed_over, unpacker.judge)
+
+    def _manifests(self, argument: str) -> list[str]:
+        """Return the manifests that an argument names, itself or as a glob."""
+        if (kind := kind_of(argument)) is BucketFile:
+            return [file.path for batch in bucket_files(argument, self.passed_over) for file in batch]
+        if kind is WebFile or os.path.lexists(argument):
+            return [argument]
+        return sorted(set(filter(os.path.isfile, self._local_finder(self._unpacker()).glob(argument))))
+
+    def _lines(self, manifest: str) -> Iterator[Source]:
+        listed_in = without_secrets(manifest) if is_url(manifest) else os.path.abspath(manifest)
+        with local_copy(manifest) if is_url(manifest) else nullcontext(Path(manifest)) as path:
+            for line, (location, given_id, clip, metadata) in enumerate(read_manifest(path, self._warn_once), start=1):
+                source = source_at(location, given_id, clip)
+                source.metadata, source.listed_in, source.line = (source.metadata or {}) | metadata, listed_in, line
+                yield source
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.add(message)
+            log.warning("%s", message)
+
+
+def _inner_source(argument: str) -> Source | None:
+    return inner_source_at(argument, source_at) if "::" in argument else None
+
+
+def _names_manifests(argument: str) -> bool:
+    is_own_kind = kind_of(argument) in (LocalFile, BucketFile, WebFile)
+    return is_own_kind and has_suffix(argument, MANIFEST_SUFFIXES) and not os.path.isdir(argument)
+
+
+def _names_one_file(argument: str) -> bool:
+    """Tell, without a request, whether an argument is a single file that is no manifest."""
+    if _inner_source(argument):
+        return True
+    is_local_file = os.path.lexists(argument) and not os.path.isdir(argument)
+    is_web_file = kind_of(argument) is WebFile and expand_braces(argument) == [argument]
+    return (is_local_file or is_web_file) and not _names_manifests(argument)

@@ -1,0 +1,1 @@
+"""Reaching a store's files, on a disk or in a bucket."""

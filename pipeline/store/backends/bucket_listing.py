@@ -1,0 +1,61 @@
+"""One recursive listing of a store in a bucket, which then answers for all that is below it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+
+from framebank.pipeline.remote import objects
+from framebank.pipeline.remote.objects import ObjectInfo
+from framebank.pipeline.store.backends.cache import Copy
+
+# Past this many objects that are not the store's, it is quicker to list each of its folders.
+_MAX_FOREIGN_OBJECTS = 2000
+
+
+class BucketListing:
+    """The objects below a prefix, and the folders that their keys imply."""
+
+    def __init__(self, prefix: str, found: list[ObjectInfo], earlier_etags: dict[str, str]) -> None:
+        self.prefix = prefix
+        self.objects = {info.url: info for info in found}
+        self.names: dict[str, set[str]] = defaultdict(set)
+        """What is in each folder, by the folder's URL."""
+        for url in self.objects:
+            while len(url) > len(prefix):
+                url, _, name = url.rpartition("/")
+                self.names[url].add(name)
+        # The empty objects that stand for folders have lost their closing slash, and with it their place.
+        urls = [info.url for info in found if info.size]
+        self._is_in_order = urls == sorted(urls)
+        self._earlier_etags = earlier_etags
+
+    @classmethod
+    def of(cls, prefix: str, is_own: Callable[[str], bool], mark: str) -> "BucketListing | None":
+        """List a prefix, or give up if much of it lies in folders whose names `is_own` does not accept.
+
+        The ETags of the objects named `mark` are noted in the cache, for the next listing to compare with.
+        """
+        note = Copy(prefix, "marks")
+        earlier_etags, found, foreign_count = json.loads(note.read() or "{}"), [], 0
+        for info in objects.listing(f"{prefix}/"):
+            found.append(info)
+            foreign_count += not is_own(info.url[len(prefix) + 1 :].partition("/")[0])
+            if foreign_count > _MAX_FOREIGN_OBJECTS:
+                return None
+        etags = {info.url: info.etag for info in found if info.etag and info.url.endswith(f"/{mark}")}
+        if etags != earlier_etags:
+            note.write(json.dumps(etags).encode())
+        return cls(prefix, found, earlier_etags)
+
+    def covers(self, url: str) -> bool:
+        return f"{url}/".startswith(f"{self.prefix}/")
+
+    def has_stood_still(self, mark_url: str) -> bool:
+        """Tell whether a mark is known to have kept one state while all names that sort before it were listed.
+
+        A listing goes through the keys in order, so it came to the mark after those. A mark is never deleted, and
+        never gets the same content twice. So it is enough that it is absent, or has the ETag that an earlier listing,
+        which had ended before this one began, saw too.
+        """
+        mark = self.objects.get(mark_url)
+        return self._is_in_order and (mark is None or mark.etag == self._earlier_etags.get(mark_url, object()))

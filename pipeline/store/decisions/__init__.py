@@ -1,0 +1,1 @@
+"""What people decided about videos: their columns and removals."""

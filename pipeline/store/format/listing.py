@@ -1,0 +1,87 @@
+"""Naming a feature's shards, and listing them so that a compaction cannot hide any rows."""
+
+import errno
+import re
+import secrets
+import time
+from collections.abc import Callable
+
+from framebank.pipeline.store.backends.bucket import BucketPath
+from framebank.pipeline.store.backends.paths import StorePath
+
+DERIVED = "derived"
+"""The store's folder for all that can be made again."""
+_SHARD_NAME = re.compile(r"[^.].*-[0-9a-f]{12}\.h5")
+_MERGED_NAME = re.compile(r"merged(\d+)-")
+# It sorts after the shards, so that a listing of a bucket comes to it last.
+_MERGE_MARK = "zz-last-merge"
+
+
+def new_run_name() -> str:
+    """Return a name for one run of a command. Such names sort by time."""
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(3)}"
+
+
+def new_shard_name(writer: str) -> str:
+    return f"{writer}-{secrets.token_hex(6)}.h5"
+
+
+def rank(shard_name: str) -> tuple[int, str]:
+    """Return a shard's place in a fixed total order: how many merges deep it is, and then its name."""
+    merged = _MERGED_NAME.match(shard_name)
+    return int(merged[1]) if merged else 0, shard_name
+
+
+def writer_outranking(shard_names: list[str]) -> str:
+    """Return the writer's name that makes a new shard rank above all of these."""
+    depth, _ = max(map(rank, shard_names))
+    return f"merged{depth + 1:06}"
+
+
+def announce_deletions(folder: StorePath) -> None:
+    """Tell readers that shards are about to be deleted. Whatever replaces those must already be on disk."""
+    (folder / _MERGE_MARK).publish(secrets.token_hex(16).encode())
+
+
+def shard_names(folder: StorePath) -> set[str]:
+    """List shards that together hold, or outrank, every entry that was committed before the call.
+
+    A listing is not atomic: it can miss both a shard that is deleted meanwhile and the new one that replaces it. But
+    if the mark is the same before and after, every deletion during the listing was announced before it, and so
+    relies only on shards that were there from its start. By the proof in compaction.py, the best copy of each entry
+    among those was not deleted, and a listing shows every file that exists throughout.
+    """
+    while True:
+        mark = _read_mark(folder)
+        names = folder.names()
+        if _read_mark(folder) == mark:
+            return set(filter(_SHARD_NAME.fullmatch, names))
+
+
+def list_store(store: StorePath, is_own: Callable[[str], bool]) -> None:
+    """If the store is in a bucket, list all of it at once. `is_own` knows its folders by their names."""
+    if isinstance(store, BucketPath):
+        store.list_all(is_own, _MERGE_MARK)
+
+
+def listed_shard_names(folder: StorePath) -> set[str]:
+    """Do as `shard_names` would have done at the last `list_store`, or later.
+
+    That listing serves if it shows by itself that the mark was the same before and after the shards were listed.
+    """
+    if isinstance(folder, BucketPath) and (names := folder.names_listed_before(_MERGE_MARK)) is not None:
+        shards = set(filter(_SHARD_NAME.fullmatch, names))
+        if all(name < _MERGE_MARK for name in shards):
+            return shards
+    return shard_names(folder)
+
+
+def _read_mark(folder: StorePath) -> bytes:
+    try:
+        return (folder / _MERGE_MARK).read_bytes()
+    except FileNotFoundError:
+        return b""
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        return secrets.token_bytes(16)  # NFS: another node has just replaced it

@@ -1,0 +1,1 @@
+"""Keeping a store compact and consistent."""

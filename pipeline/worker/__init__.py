@@ -1,0 +1,1 @@
+"""Doing tasks: decoding, running steps and writing shards."""

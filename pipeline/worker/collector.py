@@ -1,0 +1,135 @@
+"""Holding finished rows until they are written as shards."""
+
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from framebank.pipeline.store.format.entries import Entry, Rows
+from framebank.pipeline.store.format.shard_writing import write_shard
+from framebank.pipeline.worker.messages import Committed, Event, Failed, Setup
+from framebank.pipeline.worker.sampling import RowPlan
+
+_COMMIT_BYTES = 64 << 20
+
+
+@dataclass
+class RowBuffer:
+    """The rows of one task and step, from when they are planned until they are on disk."""
+
+    task_number: int
+    step_number: int
+    entry: Entry
+    """What the shard will say about them."""
+    plan: RowPlan
+    todo: np.ndarray
+    """The numbers of the rows that this task makes."""
+    unwritten: dict[int, np.ndarray] = field(default_factory=dict)
+    made: int = 0
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_full(self) -> bool:
+        return self.made == len(self.todo)
+
+    def take_parts(self) -> Iterator[Entry]:
+        """Empty the buffer into one entry per run of consecutive rows."""
+        unwritten, self.unwritten, plan = self.unwritten, {}, self.plan
+        for _, run in itertools.groupby(enumerate(sorted(unwritten)), lambda pair: pair[1] - pair[0]):
+            numbers = [number for _, number in run]
+            span = slice(numbers[0], numbers[-1] + 1)
+            features = np.stack([unwritten[number] for number in numbers])
+            rows = Rows(features, plan.start[span], plan.end[span], None if plan.shots is None else plan.shots[span])
+            yield replace(self.entry, rows=rows, first_row=numbers[0], total_rows=len(plan.start))
+
+
+class Collector:
+    """Takes rows from all lanes and batches of a worker, and commits them together."""
+
+    def __init__(self, setup: Setup, emit: Callable[[Event], None], when_full: Callable[[], None]) -> None:
+        self._setup = setup
+        self._emit = emit
+        self._when_full = when_full
+        self._buffers: dict[int, list[RowBuffer]] = {}
+        self._decoded: set[int] = set()
+        self._unwritten_bytes = 0
+        self._lock = threading.Lock()
+        self._writing = threading.Lock()
+
+    def begin(self, task_number: int) -> None:
+        with self._lock:
+            self._buffers[task_number] = []
+
+    def plan(self, task_number: int, buffers: list[RowBuffer]) -> None:
+        """Set the rows that an open task will make. A task that is tried again starts with new buffers."""
+        with self._lock:
+            if task_number in self._buffers:
+                self._buffers[task_number] = buffers
+
+    def mark_decoded(self, task_number: int) -> None:
+        """Note that the file was read to the end and did not change, so that the task's last rows may be written."""
+        with self._lock:
+            if task_number in self._buffers:
+                self._decoded.add(task_number)
+
+    def drop(self, task_number: int) -> bool:
+        """Forget a task's unwritten rows. Return False if it was not open."""
+        with self._lock:
+            self._decoded.discard(task_number)
+            return self._buffers.pop(task_number, None) is not None
+
+    def fail(self, task_number: int, error: str) -> None:
+        if self.drop(task_number):
+            self._emit(Failed(task_number, error))
+
+    def is_open(self, task_number: int) -> bool:
+        return task_number in self._buffers
+
+    def put(self, buffer: RowBuffer, row_numbers: list[int], row: np.ndarray) -> None:
+        """Take one computed row, which stands for several if they show the same frames."""
+        if not np.isfinite(row).all():
+            name, seconds = self._setup.steps[buffer.step_number].spec.model, buffer.plan.start[row_numbers[0]]
+            self.fail(buffer.task_number, f"{name} gives a row that is not finite in fp16, at {seconds:.1f} s")
+            return
+        # A view would keep its batch's tensor until the commit. That small aligned block lies among the freed frames,
+        # and keeps glibc from using their memory again, so the worker would grow by a megabyte or more for each batch.
+        row = row.copy()
+        with self._lock:
+            buffer.unwritten.update(dict.fromkeys(row_numbers, row))
+            buffer.made += len(row_numbers)
+            self._unwritten_bytes += len(row_numbers) * row.nbytes
+        if self._unwritten_bytes > _COMMIT_BYTES:
+            self._when_full()
+
+    def commit(self, parts_after_seconds: float) -> None:
+        """Write finished videos, and the finished rows of those that have been running for a while."""
+        with self._writing:
+            finished, entries = self._take(began_by=time.monotonic() - parts_after_seconds)
+            for step_number, parts in entries.items():
+                if parts:
+                    spec = self._setup.steps[step_number].spec
+                    write_shard(self._setup.folders[step_number], spec, parts, self._setup.run)
+            rows = sum(len(part.rows.start) for parts in entries.values() for part in parts if part.rows)
+            if finished or rows:
+                self._emit(Committed(finished, rows))
+
+    def _take(self, began_by: float) -> tuple[list[int], dict[int, list[Entry]]]:
+        """Return the finished tasks, and per step the entries to write."""
+        finished, entries = [], defaultdict[int, list[Entry]](list)
+        with self._lock:
+            for task_number, buffers in sorted(self._buffers.items()):
+                is_decoded = task_number in self._decoded
+                if is_finished := is_decoded and all(buffer.is_full for buffer in buffers):
+                    finished.append(task_number)
+                    del self._buffers[task_number]
+                    self._decoded.remove(task_number)
+                for buffer in buffers:
+                    # The last rows wait for the check that the file did not change under the decoder.
+                    if is_finished or (buffer.began <= began_by and (is_decoded or not buffer.is_full)):
+                        entries[buffer.step_number] += buffer.take_parts()
+            self._unwritten_bytes = 0
+        return finished, entries

@@ -1,0 +1,186 @@
+"""Keeping a CUDA device busy: one thread launches all kernels, while copies and other batches run beside them.
+
+Three streams are in use. NVDEC's frames and their conversion are on the default stream, uploads on a second, and the
+models on a third, which waits for the other two before each batch.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from framebank.errors import FramebankError
+from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.nvdec.decoder import Nvdec, check_header
+from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
+from framebank.pipeline.decode.opening import AnyVideo
+from framebank.pipeline.decode.pictures.device_picture import DevicePicture
+from framebank.pipeline.decode.pictures.picture import Picture
+from framebank.pipeline.steps.step import Computation
+from framebank.pipeline.worker.batcher import Batcher, ComputationError, Input
+from framebank.pipeline.worker.lane import Lane, Resizing, StepInputs
+
+Result = TypeVar("Result")
+Deliver = Callable[[np.ndarray], None]
+
+# One batch is in the model, one is on its way up, and the rows of one are on their way down.
+_BATCHES_UNDER_WAY = 3
+
+
+class Gpu:
+    """A CUDA device's streams and threads.
+
+    cuBLAS handles, their workspaces and cuDNN's graphs belong to the thread that first needs them. With one thread
+    for all kernels they are built once, by the warm-up.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.upload_stream = torch.cuda.Stream(device)
+        self.model_stream = torch.cuda.Stream(device)
+        self.room = threading.Semaphore(_BATCHES_UNDER_WAY)
+        self.launcher = ThreadPoolExecutor(1, "launcher", torch.cuda.set_device, (device,))
+        self.receiver = ThreadPoolExecutor(1, "receiver", torch.cuda.set_device, (device,))
+
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Run a function on the thread that launches kernels, and return its result."""
+        return self.launcher.submit(function, *arguments).result()
+
+
+class NvdecLane(Lane):
+    """A lane that decodes on the GPU. It raises `UnsuitedToDevice` for a video that it leaves to the CPU."""
+
+    def __init__(self, steps: list[StepInputs], decoder: Nvdec, gpu: Gpu) -> None:
+        super().__init__(steps, decoder, can_split=True)
+        self._gpu = gpu
+
+    def _admit(self, video: AnyVideo) -> None:
+        if not isinstance(video, Video):
+            raise UnsuitedToDevice("images")
+        check_header(video)
+
+    def _resize(
+        self, group: Picture | list[DevicePicture], resizings: set[Resizing]
+    ) -> dict[Resizing, Sequence[torch.Tensor]]:
+        # Only one group at a time is converted, which bounds the memory that this takes.
+        try:
+            return self._gpu.call(super()._resize, group, resizings)
+        except torch.OutOfMemoryError as error:
+            raise UnsuitedToDevice("the GPU's memory is full") from error
+
+
+@dataclass
+class _Batch:
+    """The inputs of one batch. It holds their memory until the rows are back, so that no stream reuses it early."""
+
+    on_device: list[Input] = field(default_factory=list)
+    staged: torch.Tensor | None = None
+    """Pinned memory, whose first places hold the inputs that came from the CPU."""
+    deliver_staged: list[Deliver] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.on_device) + len(self.deliver_staged)
+
+
+class GpuBatcher(Batcher):
+    """Hands a full batch to the device's threads, and goes on filling the next. A failure is raised by a later call."""
+
+    def __init__(self, name: str, computation: Computation, gpu: Gpu) -> None:
+        super().__init__(name, computation, gpu.device, nullcontext())
+        self._gpu = gpu
+        self._filling = _Batch()
+        self._error: FramebankError | None = None
+        self._warm_up()
+
+    def add(self, item: Input) -> None:
+        """Take an input. One on the CPU is copied, so its memory is free again on return."""
+        with self._lock:
+            batch = self._filling
+            if item.pixels.is_cpu:
+                if batch.staged is None:
+                    batch.staged = self._pinned_batch(item.pixels.shape)
+                batch.staged.numpy()[len(batch.deliver_staged)] = item.pixels.numpy()
+                batch.deliver_staged.append(item.deliver)
+            else:
+                batch.on_device.append(item)
+            if len(batch) >= self._batch_size:
+                self._submit()
+
+    def flush(self) -> None:
+        """Run what is waiting, and return when the rows of all batches have been delivered."""
+        with self._lock:
+            if len(self._filling):
+                self._submit()
+        self._gpu.receiver.submit(lambda: None).result()
+        self._raise_failure()
+
+    def _warm_up(self) -> None:
+        """Run a full batch, so that whatever is built or allocated for that size is there before the first video."""
+        segment, size = self.computation.segment, self.computation.preprocess.size
+        blank = torch.zeros((*([segment.frames] if segment else []), 3, *size), dtype=torch.uint8)
+        # torch keeps pinned memory for reuse, so this allocates all that the job will need.
+        for staged in [self._pinned_batch(blank.shape) for _ in range(_BATCHES_UNDER_WAY + 1)]:
+            staged.zero_()
+        del staged
+        for _ in range(self._batch_size):
+            self.add(Input(blank, lambda row: None))
+        self.flush()
+
+    def _pinned_batch(self, input_shape: torch.Size) -> torch.Tensor:
+        return torch.empty((self._batch_size, *input_shape), dtype=torch.uint8, pin_memory=True)
+
+    def _submit(self) -> None:
+        """Send off the batch that is being filled. Waiting for room here, with the lock, holds back all lanes."""
+        batch, self._filling = self._filling, _Batch()
+        self._raise_failure()
+        self._gpu.room.acquire()
+        self._gpu.receiver.submit(self._receive, batch, self._gpu.launcher.submit(self._launch, batch))
+
+    def _raise_failure(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _launch(self, batch: _Batch) -> tuple[list[torch.Tensor], torch.cuda.Event]:
+        """Queue a batch's upload, model and download, without waiting for any. The event marks their end."""
+        gpu, staged_count = self._gpu, len(batch.deliver_staged)
+
+        def rows_of(part: slice) -> torch.Tensor:
+            pixels = []
+            if batch.staged is not None and part.start < staged_count:
+                with torch.cuda.stream(gpu.upload_stream):
+                    pixels.append(batch.staged[:staged_count][part].to(gpu.device, non_blocking=True))
+                pixels[0].record_stream(gpu.model_stream)
+                gpu.model_stream.wait_stream(gpu.upload_stream)
+            if on_device := batch.on_device[max(0, part.start - staged_count) : max(0, part.stop - staged_count)]:
+                pixels.append(torch.stack([item.pixels for item in on_device]))
+            rows = self.computation.compute(pixels[0] if len(pixels) == 1 else torch.cat(pixels))
+            return rows.to(torch.float16).to("cpu", non_blocking=True)
+
+        gpu.model_stream.wait_stream(torch.cuda.default_stream(gpu.device))
+        with torch.cuda.stream(gpu.model_stream):
+            parts = [rows for _, rows in self._in_parts_that_fit(len(batch), rows_of)]
+        # A thread that waits for a blocking event sleeps, where it would otherwise spin on a core.
+        finished = torch.cuda.Event(blocking=True)
+        finished.record(gpu.model_stream)
+        return parts, finished
+
+    def _receive(self, batch: _Batch, launched: Future[tuple[list[torch.Tensor], torch.cuda.Event]]) -> None:
+        try:
+            parts, finished = launched.result()
+            finished.synchronize()
+            # This copies the rows out of pinned memory, which they would hold until they are on disk.
+            rows = np.concatenate([part.numpy() for part in parts])
+            deliveries = [*batch.deliver_staged, *(item.deliver for item in batch.on_device)]
+            for deliver, row in zip(deliveries, rows, strict=True):
+                deliver(row)
+        except FramebankError as error:
+            self._error = error
+        except Exception as error:  # CUDA reports a kernel's fault at the next call that waits
+            self._error = ComputationError(f"{self._name} failed: {type(error).__name__}: {error}")
+        finally:
+            self._gpu.room.release()

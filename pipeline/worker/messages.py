@@ -1,0 +1,115 @@
+"""What the driver and a worker tell each other, besides tasks. Rows are never among it."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from framebank.errors import FramebankError
+from framebank.pipeline.planning.task import Task
+from framebank.pipeline.steps.step import Step
+from framebank.pipeline.store.backends.paths import StorePath
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all workers of a job have in common."""
+
+    run: str
+    steps: tuple[Step, ...]
+    folders: tuple[StorePath, ...]
+    """Per step, where its shards go."""
+    decoder: str
+    commit_seconds: float
+    stall_seconds: float
+
+
+class Seat(NamedTuple):
+    """One worker's share of a machine."""
+
+    device: str
+    cores: int
+    spare_bytes: float = math.inf
+    """The memory that it may use beside its models, which limits the processes that decode for a GPU."""
+
+
+def tasks_ahead(lanes: int) -> int:
+    """Return how many remote videos a worker holds beyond those in its lanes, to download them in time."""
+    return min(8 * lanes, 32)
+
+
+class Order(Enum):
+    FLUSH = "nothing more is coming for now: finish the batches and commit"
+    STOP = "commit what is finished, and end"
+
+
+@dataclass
+class Ready:
+    """The worker has loaded its steps, and takes tasks."""
+
+    lanes: int
+    description: dict[str, str | int]
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Started:
+    task_number: int
+
+
+@dataclass
+class Decoded:
+    """The task's rows are made or in a batch, and not yet on disk."""
+
+    task_number: int
+    video_seconds: float
+
+
+@dataclass
+class Split:
+    """The worker hands a long video back as pieces, for several lanes to share."""
+
+    task_number: int
+    pieces: list[Task]
+
+
+@dataclass
+class Committed:
+    task_numbers: list[int]
+    rows: int
+
+
+@dataclass
+class Failed:
+    task_number: int
+    error: str
+    stuck: bool = False
+    """The decoder still holds a lane, so the worker has to be replaced."""
+
+
+@dataclass
+class Heartbeat:
+    """A sign of life, with totals since the worker started."""
+
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    pictures: dict[str, int] = field(default_factory=dict)
+    cpu_fallbacks: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Fatal:
+    """Something that no video is to blame for ends the job."""
+
+    error: FramebankError
+
+
+@dataclass
+class Died:
+    """A worker's last event, which its runner sends for it."""
+
+    cause: str
+    blameless: bool = False
+    """Its machine went away, which says nothing about its videos."""
+
+
+Event = Ready | Started | Decoded | Split | Committed | Failed | Heartbeat | Fatal | Died

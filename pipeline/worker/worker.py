@@ -1,0 +1,312 @@
+"""The worker: it takes tasks, runs their steps and writes shards. Both runners start it in a process of its own."""
+
+import functools
+import math
+import os
+import queue
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import closing
+from typing import NamedTuple
+
+import torch
+
+from framebank.errors import FramebankError
+from framebank.pipeline.decode.decoders import Decoder, pyav_pictures
+from framebank.pipeline.decode.nvdec import decoder as nvdec
+from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
+from framebank.pipeline.planning.task import Task
+from framebank.pipeline.steps.step import Scan
+from framebank.pipeline.worker.batcher import Batcher, Input
+from framebank.pipeline.worker.collector import Collector, RowBuffer
+from framebank.pipeline.worker.gpu import Gpu, GpuBatcher, NvdecLane
+from framebank.pipeline.worker.lane import Frames, Lane, Planned, Resizing, Scanned, StepInputs, Totals
+from framebank.pipeline.worker.messages import (
+    Decoded,
+    Event,
+    Failed,
+    Fatal,
+    Heartbeat,
+    Order,
+    Ready,
+    Seat,
+    Setup,
+    Split,
+    Started,
+)
+from framebank.pipeline.worker.prefetch import Prefetcher
+from framebank.pipeline.worker.process_lane import ProcessLane
+from framebank.pipeline.worker.task_queue import TaskQueue
+
+# Python, torch and a decoder for 1080p, without the libraries that all processes share.
+_LANE_PROCESS_BYTES = 400 << 20
+_HEARTBEAT_SECONDS = 0.5
+# A lane that reads a remote file in ranges waits for the network, and meanwhile others can have its core.
+_RANGE_LANES_PER_CORE = 3
+
+
+class Worker:
+    """Runs a thread per lane, one that commits, and a watchdog.
+
+    Each lane is a single-threaded pipeline, which on a CPU beats sharing one batch among the cores. Beside a GPU,
+    the lanes that decode on the CPU are processes, and their threads here only pass on what they make.
+    """
+
+    def __init__(self, setup: Setup, seat: Seat, emit: Callable[[Event], None]) -> None:
+        self.stopped = threading.Event()
+        self._setup = setup
+        self._emit = emit
+        self._tasks, self._range_tasks = TaskQueue(), TaskQueue()
+        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._collector = Collector(setup, emit, when_full=lambda: self._orders.put(None))
+        self._stage_seconds = {"model": 0.0, "store": 0.0}
+        self._cpu_fallbacks = Counter[str]()
+        self._counting = threading.Lock()
+
+        device = _usable_device(seat.device)
+        torch.set_num_threads(1)
+        # TF32 keeps ten bits, which is not what fp32 promises.
+        torch.backends.cudnn.allow_tf32 = False
+        gpu = Gpu(device) if device.type == "cuda" else None
+        self._step_inputs, self._batchers = _load(setup, device, gpu)
+        decoding = choose_decoders(setup.decoder, device, seat.cores, seat.spare_bytes)
+        lanes = [self._new_lane(decoder, gpu) for decoder in decoding.per_lane]
+        range_decoders = [] if gpu else decoding.per_lane * _RANGE_LANES_PER_CORE
+        self._range_lanes = [self._new_lane(decoder, gpu) for decoder in range_decoders]
+        self._lanes = [*lanes, *self._range_lanes]
+        self._prefetcher = Prefetcher(len(lanes), self._queue, emit)
+        for lane in self._lanes:
+            self._start_thread(self._run_lane, lane, self._tasks if lane in lanes else self._range_tasks)
+        self._start_thread(self._commit_regularly)
+        self._start_thread(self._watch_lanes)
+
+        host = socket.gethostname()
+        computations = [batcher.computation for batcher in self._batchers.values()]
+        description: dict[str, str | int] = {
+            "host": host,
+            "pid": os.getpid(),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "precision": "+".join(sorted({computation.precision for computation in computations})),
+            "decoder": decoding.description,
+        }
+        warnings = [notice for computation in computations for notice in computation.notices]
+        if decoding.fell_back:
+            warnings.append(f"{host} decodes with {decoding.description}")
+        emit(Ready(len(lanes), description, warnings))
+
+    def receive(self, message: Task | Order) -> None:
+        if isinstance(message, Order):
+            self._orders.put(message)
+        elif message.source.is_remote():
+            self._prefetcher.put(message)
+        else:
+            self._queue(message)
+
+    def _queue(self, task: Task) -> None:
+        if task.is_suspect and any(isinstance(lane, NvdecLane) for lane in self._lanes):
+            # It may crash only NVDEC, and if it crashes the CPU's decoder too, that costs only one lane's process.
+            self._pass_to_cpu(task, "open in a worker that died")
+        elif self._range_lanes and task.copy is None and task.source.is_remote():
+            self._range_tasks.put(task)
+        else:
+            self._tasks.put(task)
+
+    def _new_lane(self, decoder: Decoder, gpu: Gpu | None) -> Lane | ProcessLane:
+        steps, can_split = self._step_inputs, self._setup.decoder == "pyav"
+        if gpu is None:
+            return Lane(steps, decoder, can_split)
+        if isinstance(decoder, nvdec.Nvdec):
+            return NvdecLane(steps, decoder, gpu)
+        return ProcessLane(steps, decoder, can_split, self._setup.stall_seconds)
+
+    def _start_thread(self, loop: Callable[..., None], *arguments: object) -> None:
+        def guarded() -> None:
+            try:
+                loop(*arguments)
+            except Exception as error:
+                if self._tasks.is_closed:
+                    return  # a lane whose process was ended under it
+                fault = FramebankError(f"a worker failed: {error!r}")
+                self._emit(Fatal(error if isinstance(error, FramebankError) else fault))
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _run_lane(self, lane: Lane | ProcessLane, tasks: TaskQueue) -> None:
+        if isinstance(lane, ProcessLane):
+            lane.start()
+        is_nvdec = isinstance(lane, NvdecLane)
+        with torch.inference_mode():
+            idle_since = time.perf_counter()
+            while (task := tasks.take(for_nvdec=is_nvdec)) is not None:
+                idle_seconds = time.perf_counter() - idle_since
+                try:
+                    self._run_task(lane, task)
+                    if is_nvdec:
+                        self._tasks.note_nvdec(has_refused=False)
+                except UnsuitedToDevice as cause:
+                    self._tasks.note_nvdec(has_refused=True)
+                    # A task that is no longer open has failed meanwhile.
+                    if self._collector.drop(task.number):
+                        self._pass_to_cpu(task, str(cause))
+                        continue
+                finally:
+                    idle_since = time.perf_counter()
+                # A lane that stood idle during the download was waiting for storage.
+                lane.totals.stage_seconds["open"] += min(idle_seconds, self._prefetcher.release(task))
+
+    def _run_task(self, lane: Lane | ProcessLane, task: Task) -> None:
+        """Take what the lane makes of a task to the batchers, the collector and the driver."""
+        collector = self._collector
+        buffers: dict[int, RowBuffer] = {}
+        self._emit(Started(task.number))
+        collector.begin(task.number)
+        with closing(lane.run(task, functools.partial(collector.is_open, task.number))) as outputs:
+            for output in outputs:
+                match output:
+                    case Frames(step_number, row_numbers, pixels):
+                        began = time.perf_counter()
+                        deliver = functools.partial(collector.put, buffers[step_number], row_numbers)
+                        self._batchers[step_number].add(Input(pixels, deliver))
+                        lane.totals.stage_seconds["model"] += time.perf_counter() - began
+                    case Scanned(step_number, row_number, row):
+                        collector.put(buffers[step_number], [row_number], row)
+                    case Planned(planned):
+                        buffers = {buffer.step_number: buffer for buffer in planned}
+                        collector.plan(task.number, planned)
+                    case Decoded():
+                        collector.mark_decoded(task.number)
+                        self._emit(output)
+                    case Split():
+                        collector.drop(task.number)
+                        self._emit(output)
+                    case Failed(_, error):
+                        collector.fail(task.number, error)
+
+    def _pass_to_cpu(self, task: Task, cause: str) -> None:
+        """Have a lane that decodes on the CPU do the task from its start."""
+        with self._counting:
+            self._cpu_fallbacks[cause] += 1
+        self._tasks.put(task, needs_cpu=True)
+
+    def _commit_regularly(self) -> None:
+        """Commit at every interval, whenever the collector is full, and on each order."""
+        interval = self._setup.commit_seconds
+        due = time.monotonic() + interval
+        try:
+            while True:
+                try:
+                    order = self._orders.get(timeout=max(0, due - time.monotonic()))
+                except queue.Empty:
+                    order = None
+                began = time.perf_counter()
+                if order is Order.FLUSH:
+                    for batcher in dict.fromkeys(self._batchers.values()):
+                        batcher.flush()
+                flushed, due = time.perf_counter(), time.monotonic() + interval
+                self._collector.commit(parts_after_seconds=0 if order is Order.STOP else interval / 2)
+                self._stage_seconds["model"] += flushed - began
+                self._stage_seconds["store"] += time.perf_counter() - flushed
+                if order is Order.STOP:
+                    self._emit(self._heartbeat())
+                    return
+        except FramebankError as error:
+            self._emit(Fatal(error))
+        finally:
+            self._tasks.close()
+            self._range_tasks.close()
+            self._prefetcher.close()
+            for lane in self._lanes:
+                if isinstance(lane, ProcessLane):
+                    lane.close()
+            self.stopped.set()
+
+    def _watch_lanes(self) -> None:
+        """Fail a task whose decoder is stuck. It counts beats, so that a suspended job does not blame its videos."""
+        stall_seconds = self._setup.stall_seconds
+        beats_without_progress = dict.fromkeys(self._lanes, 0)
+        last_ticks = dict.fromkeys(self._lanes, 0)
+        while not self.stopped.wait(_HEARTBEAT_SECONDS):
+            for lane in self._lanes:
+                task_number, ticks = lane.reading_task, lane.progress_ticks
+                is_still = task_number is not None and ticks == last_ticks[lane]
+                beats_without_progress[lane] = beats_without_progress[lane] + 1 if is_still else 0
+                last_ticks[lane] = ticks
+                is_stuck = beats_without_progress[lane] == max(1, round(stall_seconds / _HEARTBEAT_SECONDS))
+                if task_number is not None and is_stuck:
+                    error = f"it hangs the decoder: no progress in {stall_seconds:g} s"
+                    if isinstance(lane, ProcessLane):
+                        lane.abandon(task_number, error)
+                    # Once the task is closed, a lane that wakes stores none of its rows.
+                    elif self._collector.drop(task_number) or lane.reading_task == task_number:
+                        self._emit(Failed(task_number, error, stuck=True))
+            self._emit(self._heartbeat())
+
+    def _heartbeat(self) -> Heartbeat:
+        totals = Totals()
+        for lane in self._lanes:
+            totals.add(lane.totals)
+        stage_seconds = totals.stage_seconds
+        for stage, seconds in self._stage_seconds.items():
+            stage_seconds[stage] = stage_seconds.get(stage, 0) + seconds
+        with self._counting:
+            return Heartbeat(stage_seconds, totals.pictures, dict(self._cpu_fallbacks))
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=torch.device(name)).device
+    except (RuntimeError, AssertionError) as error:
+        raise FramebankError(f"the device {name} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def _load(setup: Setup, device: torch.device, gpu: Gpu | None) -> tuple[list[StepInputs], dict[int, Batcher]]:
+    """Load the steps, and return what lanes must know of each, and the batchers by step number.
+
+    Steps with the same computation share a batcher, and a scan has none.
+    """
+    device_lock, shared = threading.Lock(), dict[Hashable, Batcher]()
+    inputs, batchers = [], {}
+    for number, step in enumerate(setup.steps):
+        spec = step.spec
+        if (key := step.computation_key()) not in shared:
+            loaded = gpu.call(step.load, device) if gpu else step.load(device)
+            if isinstance(loaded, Scan):
+                inputs.append(StepInputs(spec.sampling, None, loaded))
+                continue
+            shared[key] = (
+                GpuBatcher(spec.model, loaded, gpu) if gpu else Batcher(spec.model, loaded, device, device_lock)
+            )
+        batchers[number] = shared[key]
+        computation = shared[key].computation
+        resizing = Resizing(computation.preprocess, spec.pixels == "square")
+        inputs.append(StepInputs(spec.sampling, computation.segment, resizing))
+    return inputs, batchers
+
+
+class Decoding(NamedTuple):
+    per_lane: list[Decoder]
+    description: str
+    fell_back: bool = False
+    """Whether the GPU's decoder was wanted and cannot be used."""
+
+
+def choose_decoders(name: str, device: torch.device, cores: int, spare_bytes: float = math.inf) -> Decoding:
+    """Decide how many lanes a worker has, and which decoder each uses."""
+    cpu_lanes = cores
+    if device.type == "cuda":
+        # One core is for the process that owns the GPU.
+        cpu_lanes = max(1, int(min(cores - 1, spare_bytes / _LANE_PROCESS_BYTES)))
+    if name == "decord":
+        from framebank.pipeline.decode.decord_decoder import decord_pictures
+
+        return Decoding([decord_pictures] * cpu_lanes, name)
+    on_cpu: list[Decoder] = [pyav_pictures] * cpu_lanes
+    if device.type != "cuda":
+        return Decoding(on_cpu, name)
+    on_gpu = nvdec.Nvdec(device)
+    if problem := on_gpu.self_check():
+        return Decoding(on_cpu, f"{name} on the CPU, since NVDEC failed its self-check: {problem}", True)
+    return Decoding([*[on_gpu] * nvdec.STREAMS, *on_cpu], f"{name} with NVDEC")

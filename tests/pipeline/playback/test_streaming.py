@@ -1,0 +1,103 @@
+"""Pieces and clips, read back by the ffmpeg command."""
+
+import io
+import itertools
+import re
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from framebank.pipeline.playback.clips import write_clip
+from framebank.pipeline.playback.streaming import Playback, pieces_from
+from framebank.pipeline.sources.kinds import source_at
+from tests.videos import ffmpeg, needs_ffmpeg, number_in, second_in, write_clock, write_video
+
+pytestmark = [needs_ffmpeg, pytest.mark.usefixtures("here")]
+
+RATE = 25
+CODECS = {
+    "mp2.mpg": "-c:v mpeg2video -c:a mp2",
+    "ac3.vob": "-c:v mpeg2video -c:a ac3 -ac 6",
+    "aac.ts": "-c:v libx264 -c:a aac",
+    "eac3.mkv": "-c:v libx264 -c:a eac3",
+    "ac3.mp4": "-c:v libx264 -c:a ac3",
+    "pcm.avi": "-c:v mpeg4 -c:a pcm_s16le -ar 22050",
+    "b-frames.avi": "-c:v mpeg4 -bf 2 -c:a libmp3lame -ar 44100",
+    "wma.wmv": "-c:v wmv2 -c:a wmav2",
+}
+
+
+def pieces(path, first=0):
+    source = source_at(str(path))
+    return pieces_from(source, Playback.of(source), first)
+
+
+def played(here, data):
+    """Return the numbers of the frames in a file's bytes, and its left channel."""
+    (here / "played").write_bytes(data)
+    outputs = "-fps_mode passthrough -f rawvideo -pix_fmt rgb24 frames -af pan=mono|c0=c0 -f f32le sound"
+    ffmpeg("-i", "played", *outputs.split())
+    frames = torch.from_numpy(np.fromfile("frames", np.uint8).reshape(-1, 48, 64, 3)).permute(0, 3, 1, 2)
+    return list(map(number_in, frames)), np.fromfile("sound", "<f4")
+
+
+def seconds_heard(sound):
+    """Listen to the middle of each second."""
+    return [second_in(sound[first + 9600 : first + 38_400]) for first in range(0, len(sound) - 38_400, 48_000)]
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_pieces_and_clips_have_the_picture_and_sound_of_their_time(here, name):
+    path = write_clock(here / name, 12, *CODECS[name].split(), rate=RATE)
+    write_clip(str(path), 8, 12, here / "clip.mp4")
+    for data in (next(pieces(path, 2)), (here / "clip.mp4").read_bytes()):
+        numbers, sound = played(here, data)
+        assert numbers[::RATE][:4] == pytest.approx([200, 225, 250, 275], abs=2)
+        assert seconds_heard(sound) == [8, 9, 10, 11]
+
+
+def test_pieces_of_different_conversions_join_without_a_gap_or_a_click(here):
+    path = write_clock(here / "v.mov", 10, "-c:a", "pcm_s16le", rate=RATE)
+    data = b"".join(next(pieces(path, number)) for number in range(3))
+    numbers, sound = played(here, data)
+    assert numbers == list(range(10 * RATE))
+    original = np.frombuffer(ffmpeg("-i", path, "-ac", 2, "-f", "f32le", "-"), "<f4")[::2]
+    assert np.abs(sound[4800 : len(original) - 4800] - original[4800:-4800]).max() < 0.1
+    for kind, ticks in (("video", 90_000 // RATE), ("audio", 1920)):
+        with av.open(io.BytesIO(data)) as joined:
+            timestamps = [packet.pts for packet in joined.demux(**{kind: 0}) if packet.size]
+        assert timestamps == list(range(0, len(timestamps) * ticks, ticks))
+
+
+def test_sound_stays_in_step_where_recordings_are_joined_and_change_their_channels(here):
+    parts = [write_clock(f"{count}.ts", 5, "-c:a", "ac3", "-ac", count, rate=RATE).read_bytes() for count in (2, 6)]
+    (here / "joined.ts").write_bytes(b"".join(parts))
+    numbers, sound = played(here, b"".join(pieces(here / "joined.ts", 1)))
+    assert numbers[RATE // 2 :: RATE] == pytest.approx([112, 12, 37, 62, 87, 112], abs=1)
+    assert seconds_heard(sound) == [4, 0, 1, 2, 3, 4]
+
+
+def test_missing_sound_is_silence_and_moves_nothing(here):
+    path = write_clock(here / "v.mkv", 8, "-af", "aselect='between(t,1,2)+between(t,5,6)'", "-c:a", "ac3")
+    assert seconds_heard(played(here, b"".join(pieces(path)))[1]) == [None, 1, None, None, None, 5, None, None]
+
+
+@pytest.mark.parametrize(("rate", "frames", "seconds"), [(1, 1, [1]), (2, 17, [4, 4.5]), (60, 330, [4, 1.5])])
+def test_the_playlist_states_what_the_pieces_hold(here, rate, frames, seconds):
+    path = write_video(here / "v.mkv", frames, rate=rate)
+    playback = Playback.of(source_at(str(path)))
+    assert list(map(float, re.findall(r"#EXTINF:(.*),", playback.playlist(str)))) == pytest.approx(seconds)
+    for data, start, length in zip(pieces(path), itertools.accumulate([0, *seconds[:-1]]), seconds, strict=True):
+        with av.open(io.BytesIO(data)) as piece:
+            times = [frame.time for frame in piece.decode()]
+        assert times == pytest.approx(np.arange(start, start + length, 1 / (30 if rate == 60 else 10)))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "media_type"),
+    [("v.mp4", "aac", "video/mp4"), ("v.mp4", "ac3", None), ("v.mkv", "eac3", None), ("v.mov", "pcm_s16le", None)],
+)
+def test_a_file_is_played_as_it_is_only_if_browsers_know_its_sound(here, name, codec, media_type):
+    assert Playback.of(source_at(str(write_clock(here / name, 1, "-c:a", codec)))).media_type == media_type
