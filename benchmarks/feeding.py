@@ -23,7 +23,7 @@ import torch
 
 import framebank
 from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Preprocess
-from framebank.jobs.runners import hardware
+from framebank.jobs.runners import job
 from framebank.pipeline.decode.nvdec import decoder as nvdec
 from framebank.pipeline.steps.step import Computation, Step
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
@@ -97,7 +97,7 @@ def microseconds_per_row(videos: Path, rows_per_video: int, device: str | None) 
     """Return the worker's CPU time per row from the first batch of videos to the last, and the number of those rows."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         if device is None:
-            stack.enter_context(mock.patch.object(hardware, "local_devices", lambda _: ["cuda:0"]))
+            stack.enter_context(mock.patch.object(job, "local_devices", lambda _: ["cuda:0"]))
         spec = FeatureSpec("free", "", Sampling("frames", rows_per_video), step="benchmark")
         step = FreeModel(Path(scratch, "log"), has_gpu=device is not None, spec=spec)
         # Shards are written more often than by default, so that a short run has its share of them.

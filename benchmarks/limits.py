@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from framebank.extractors import registry
-from framebank.jobs.runners.hardware import usable_cores
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import Decoder
 from framebank.pipeline.decode.timeline import read_timeline
 from framebank.pipeline.worker.worker import choose_decoders
+from framebank.system.resources import usable_cores
 
 
 def decode_alone(videos: list[Path], device: str) -> float:

@@ -23,7 +23,7 @@ from benchmarks.workloads import DATA
 from framebank.heads.datasets.moments import cleaned, read_moments
 from framebank.heads.folder import read_card
 from framebank.heads.moments.spans import moment_metrics
-from framebank.jobs.runners.hardware import usable_cores
+from framebank.system.resources import usable_cores
 
 CHARADES = DATA / "moments/charades_sta"
 _KEYS = ("R@1,IoU=0.3", "R@1,IoU=0.5", "R@1,IoU=0.7", "R@5,IoU=0.5", "mIoU")

@@ -19,7 +19,8 @@ import torch
 from benchmarks import peer_model
 from benchmarks.processes import SPAWN, in_new_process, new_processes
 from benchmarks.usual_script import Extraction, frame_each_second
-from framebank.jobs.runners.hardware import WORKER_ENVIRONMENT, usable_cores
+from framebank.jobs.runners.hardware import WORKER_ENVIRONMENT
+from framebank.system.resources import usable_cores
 
 _INSTALL = "pip install -e '.[benchmarks]'"
 

@@ -7,7 +7,6 @@ import logging
 import os
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +16,7 @@ import yaml
 from framebank.errors import FramebankError
 from framebank.pipeline.store.backends.paths import StorePath, StrPath, bucket_path, store_path
 from framebank.pipeline.store.store import RUNS, Store
+from framebank.system.processes import start_python
 
 log = logging.getLogger("framebank")
 
@@ -84,17 +84,11 @@ class JobFile(pydantic.BaseModel, extra="forbid"):
 @functools.cache
 def _store_commands() -> list[list[str]]:
     """Ask the command line which commands work on a store. It lies above jobs, so it is run and not imported."""
-    with _python(["framebank.cli.store_commands"], stdout=subprocess.PIPE) as process:
+    with start_python("framebank.cli.store_commands", stdout=subprocess.PIPE) as process:
         lines = process.communicate()[0].decode().splitlines()
     if process.returncode:
         raise FramebankError(f"the command line cannot be started: exit status {process.returncode}")
     return [line.split() for line in lines]
-
-
-def _python(module_and_arguments: list[str], **options: Any) -> subprocess.Popen[bytes]:
-    """Start a module as a program that imports what this process does."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
-    return subprocess.Popen([sys.executable, "-P", "-m", *module_and_arguments], env=environment, **options)
 
 
 def run(job: StrPath) -> int:
@@ -178,7 +172,7 @@ def _framebank(words: list[str], folder: Path) -> int:
     """
     log.info("framebank %s", shlex.join(words))
     try:
-        process = _python(["framebank", *words], cwd=folder, process_group=0)
+        process = start_python("framebank", *words, cwd=folder, process_group=0)
     except (OSError, ValueError) as error:  # too long for the system, or with a NUL character
         raise FramebankError(f"framebank {shlex.join(words)[:100]}: cannot be started: {error}") from error
     with process:

@@ -21,7 +21,7 @@ part() {
 timeout 30 "$python" -c '
 import sys
 from framebank.errors import FramebankError
-from framebank.jobs.runners.hardware import local_devices
+from framebank.system.devices import local_devices
 try:
     local_devices("cuda")
 except FramebankError as error:

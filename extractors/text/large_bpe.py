@@ -7,16 +7,15 @@ A small tokenizer of just those gives the same ids. They are looked up in a tabl
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import xxhash
-from safetensors import SafetensorError
 from safetensors.numpy import load, save
 from tokenizers import Tokenizer
 
-from framebank.extractors.weights.digests import cache_home, keep_in_cache, sha256_of
+from framebank.extractors.weights.digests import sha256_of
+from framebank.system.cache import Cache
 
 Table = dict[str, np.ndarray]
 
@@ -61,14 +60,11 @@ def _hashes(pieces: Iterable[str]) -> np.ndarray:
 
 def _cached_table(path: Path) -> Table:
     """Return a tokenizer's table from the user's cache, or make it if it is absent or damaged."""
-    cached = cache_home() / "framebank/tokenizers" / sha256_of(path)
-    with suppress(OSError, SafetensorError):
-        data = cached.read_bytes()
-        if xxhash.xxh3_64_digest(content := data[8:]) == data[:8]:
-            return load(content)
+    cached = Cache("tokenizers").file(sha256_of(path))
+    if content := cached.read():
+        return load(content)
     table = _table_of(json.loads(path.read_bytes()))
-    content = save(table)
-    keep_in_cache(cached, xxhash.xxh3_64_digest(content) + content)
+    cached.write(save(table))
     return table
 
 

@@ -1,12 +1,11 @@
 """The SHA-256 of weight files. That of a large file is remembered for as long as the file stays as it is."""
 
 import hashlib
-import os
 import re
-import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
+
+from framebank.system.cache import Cache
 
 # A smaller file is hashed in a few milliseconds.
 _REMEMBERED_FROM_BYTES = 8 << 20
@@ -14,20 +13,6 @@ _REMEMBERED_FROM_BYTES = 8 << 20
 _SETTLED_SECONDS = 2
 _SAMPLE_BYTES = 1 << 16
 _SHA256 = re.compile("[0-9a-f]{64}")
-
-
-def cache_home() -> Path:
-    """Return the folder in which programs keep this user's caches."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-
-
-def keep_in_cache(path: Path, data: bytes) -> None:
-    """Write a file of the user's cache so that it appears whole, if it can be written."""
-    with suppress(OSError):  # a read-only home costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(data)
-        os.replace(partial.name, path)
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
@@ -48,16 +33,14 @@ def sha256_of(path: Path) -> str:
     status = path.stat()
     if status.st_size < _REMEMBERED_FROM_BYTES:
         return _hashed(path)
-    note = cache_home() / "framebank/digests" / hashlib.sha256(os.fsencode(path)).hexdigest()
     version = _version(path)
-    with suppress(OSError, ValueError):
-        noted_version, digest = note.read_text().split()
-        if noted_version == version and _SHA256.fullmatch(digest):
-            return digest
+    note = Cache("digests").file(str(path), version)
+    if noted := note.read():
+        return noted.decode()
     is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
     digest = _hashed(path)
     if is_settled and _version(path) == version:
-        keep_in_cache(note, f"{version} {digest}".encode())
+        note.write(digest.encode())
     return digest
 
 

@@ -11,7 +11,9 @@ from pathlib import Path
 from framebank.errors import FramebankError
 from framebank.extractors.base import Checkpoint, File, ModelCard
 from framebank.extractors.weights import hub
-from framebank.extractors.weights.digests import cache_home, sha256_of
+from framebank.extractors.weights.digests import sha256_of
+from framebank.system.atomic import renamed_when_whole, sync
+from framebank.system.cache import cache_home
 
 log = logging.getLogger("framebank")
 
@@ -149,14 +151,14 @@ def _download(url: str, path: Path) -> Path:
     import urllib.request
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    try:
-        with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as file:
-            shutil.copyfileobj(response, file)
-            if response.length:
-                raise OSError(f"the connection closed {response.length:,} bytes early")
-            file.flush()
-            os.fsync(file)
-        return partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        renamed_when_whole(path) as temporary,
+        urllib.request.urlopen(url, timeout=30) as response,
+        temporary.open("wb") as file,
+    ):
+        shutil.copyfileobj(response, file)
+        if response.length:
+            raise OSError(f"the connection closed {response.length:,} bytes early")
+        file.flush()
+        sync(temporary)
+    return path

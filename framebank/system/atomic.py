@@ -14,24 +14,35 @@ TEMPORARY_SUFFIX = ".partial"
 
 
 @contextmanager
-def published(path: Path) -> Iterator[Path]:
-    """Yield a temporary name beside `path` to write a file or folder under, and then sync and rename it."""
+def renamed_when_whole(path: Path) -> Iterator[Path]:
+    """Yield a temporary name beside `path` to write a file or folder under, and rename that unless writing fails.
+
+    Nothing is synced, which suits what has a checksum and can be made again.
+    """
     temporary = path.with_name(f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
     try:
         yield temporary
-        sync_tree(temporary)
         os.replace(temporary, path)
-        sync(path.parent)
-    except OSError as error:
-        raise FramebankError(f"{path}: cannot be written: {error.strerror or error}") from error
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
         with suppress(OSError):
             temporary.unlink()
 
 
+@contextmanager
+def published(path: Path) -> Iterator[Path]:
+    """Write as `renamed_when_whole` does, and sync, so that the file or folder also survives a loss of power."""
+    try:
+        with renamed_when_whole(path) as temporary:
+            yield temporary
+            sync_tree(temporary)
+        sync(path.parent)
+    except OSError as error:
+        raise FramebankError(f"{path}: cannot be written: {error.strerror or error}") from error
+
+
 def is_temporary(path: Path) -> bool:
-    """Tell whether `published` chose this name."""
+    """Tell whether `renamed_when_whole` chose this name."""
     return bool(re.fullmatch(rf"\.[0-9a-f]{{16}}{re.escape(TEMPORARY_SUFFIX)}", path.name))
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from framebank.errors import FramebankError
 from framebank.pipeline.store.format.entries import digest
+from framebank.system.resources import usable_memory
 
 _MAX_VALIDATION_VIDEOS = 1000
 MEMORY_SHARE = 0.25
@@ -33,7 +33,7 @@ class Arrays:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._bytes_left = MEMORY_SHARE * psutil.virtual_memory().available
+        self._bytes_left = MEMORY_SHARE * usable_memory()
 
     def zeros(self, shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
         size_bytes = math.prod(shape) * np.dtype(dtype).itemsize

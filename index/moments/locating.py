@@ -23,9 +23,10 @@ from framebank.index.scoring.hits import Hit
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.library import Library
 from framebank.index.search.spaces import Embedded
-from framebank.pipeline.queries.encoders import default_device, text_side_of
+from framebank.pipeline.queries.encoders import text_side_of
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import some_of
+from framebank.system.devices import default_device
 
 log = logging.getLogger("framebank")
 

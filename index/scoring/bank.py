@@ -15,14 +15,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from framebank.errors import FramebankError
-from framebank.extractors.weights.digests import cache_home
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.queries.encoders import TEXT_VERSION, Encoder
-from framebank.pipeline.store.backends.paths import StorePath, store_path
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import DERIVED
+from framebank.system.cache import Cache
 
 log = logging.getLogger("framebank")
 
@@ -56,31 +56,32 @@ class Bank:
 
 def bank_embeddings(encoder: Encoder, store: StorePath) -> np.ndarray:
     """Return the sentences' embeddings, not normalised, from the store or the user's cache, or else make them."""
-    in_store = _file_in(store / DERIVED, encoder)
+    in_store = _file_in(store, encoder)
     if (embeddings := _read(in_store)) is not None:
         return embeddings
     # Without weights, nothing tells that the model of another store is the same one.
-    in_cache = _file_in(store_path(cache_home() / "framebank"), encoder) if encoder.checkpoint.weights else None
-    if in_cache and (embeddings := _read(in_cache)) is not None:
-        return embeddings
+    in_cache = Cache("banks").file(in_store.name) if encoder.checkpoint.weights else None
+    if in_cache and (content := in_cache.read()):
+        return load(content)["embeddings"]
     log.info("%s: encoding %s generic sentences for text search, once", encoder.model, len(SENTENCES))
     embeddings = encoder.encode_texts(SENTENCES)
-    for path in filter(None, (in_store, in_cache)):
-        _write(path, embeddings)
+    _write(in_store, embeddings)
+    if in_cache:
+        in_cache.write(save({"embeddings": embeddings}))
     return embeddings
 
 
 def stored_bank(encoder: Encoder, store: StorePath) -> Bank:
     """Return the bank, after putting it into the store if that lacks it, so that nobody's search has to make it."""
-    in_store = _file_in(store / DERIVED, encoder)
+    in_store = _file_in(store, encoder)
     if (embeddings := _read(in_store)) is None:
         _write(in_store, embeddings := bank_embeddings(encoder, store))
     return Bank(embeddings)
 
 
-def _file_in(folder: StorePath, encoder: Encoder) -> StorePath:
+def _file_in(store: StorePath, encoder: Encoder) -> StorePath:
     weights = encoder.weights or encoder.checkpoint.digest
-    return folder / "banks" / f"{folder_safe(encoder.model)[-100:]}-{weights[:16]}-{VERSION}.safetensors"
+    return store / DERIVED / "banks" / f"{folder_safe(encoder.model)[-100:]}-{weights[:16]}-{VERSION}.safetensors"
 
 
 def _read(path: StorePath) -> np.ndarray | None:

@@ -20,7 +20,7 @@ from framebank.errors import FramebankError
 from framebank.index.scoring.bank import Bank
 from framebank.index.scoring.windowing import table_of
 from framebank.index.scoring.windows import WindowTable
-from framebank.pipeline.store.backends.cache import Copy
+from framebank.pipeline.store.backends.cache import cached_copy
 from framebank.pipeline.store.backends.mapping import Stamp, may_be_mapped, stamp_of
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
@@ -91,7 +91,7 @@ class WindowFiles:
         self._feature, self._dim, self._bank = feature, dim, bank
         self._key = bank.key if bank else _NO_BANK
         self._folder = feature.folder.parent / DERIVED / "windows" / feature.folder.name
-        self._in_cache = Copy(str(self._folder), f"{self._key:016x}")
+        self._in_cache = cached_copy(str(self._folder), f"{self._key:016x}")
 
     def covering(self, videos: np.ndarray, earlier: Loaded | None = None) -> Loaded:
         """Return a table that has at least these videos, which must be some. It may have others that are gone.

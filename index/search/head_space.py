@@ -15,7 +15,6 @@ from framebank.index.scoring.bank import Bank, bank_embeddings
 from framebank.index.scoring.hits import Matches
 from framebank.index.search.head_rows import RULE, head_bank, head_blocks, head_texts
 from framebank.index.search.spaces import Embedded, FeatureSpace, Host, Like, Query, Space
-from framebank.pipeline.queries.encoders import default_device
 from framebank.pipeline.sequences import run_bounds, taken
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.feature import Feature
@@ -26,6 +25,7 @@ from framebank.pipeline.store.store import DERIVED, Label, Store
 from framebank.pipeline.store.upkeep.compaction import SHARD_BYTES, merge_shards, tidy
 from framebank.pipeline.store.upkeep.leftovers import head_hints
 from framebank.pipeline.store.videos import digests_of
+from framebank.system.devices import default_device
 
 log = logging.getLogger("framebank")
 

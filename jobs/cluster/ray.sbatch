@@ -22,7 +22,7 @@ address_of() { getent ahostsv4 "$1" | awk 'NR == 1 { print $1 }'; }
 port=$((20000 + SLURM_JOB_ID % 10000))
 head=$(address_of "${nodes[0]}"):$port
 share=(--num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --min-worker-port=0 --max-worker-port=0)
-memory_bytes=$(python -c 'from framebank.jobs.runners.hardware import usable_memory; print(usable_memory())')
+memory_bytes=$(python -c 'from framebank.system.resources import usable_memory; print(usable_memory())')
 share+=(--memory="$memory_bytes" --object-store-memory=$((512 << 20)))
 
 start_node() {

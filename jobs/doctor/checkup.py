@@ -10,7 +10,6 @@ from framebank.extractors import registry
 from framebank.extractors.weights.finding import is_cached
 from framebank.jobs.doctor import probes, samples
 from framebank.jobs.doctor.findings import Checkup, Finding
-from framebank.jobs.runners import hardware
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import Report
@@ -18,6 +17,8 @@ from framebank.pipeline.planning.features import FeatureOptions, choose_embeddin
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.store.store import Store
 from framebank.system import nvidia
+from framebank.system.devices import check_device_name, local_devices
+from framebank.system.resources import usable_cores, usable_memory
 
 log = logging.getLogger("framebank")
 
@@ -40,8 +41,8 @@ def doctor(device: str = "auto") -> Checkup:
     It reads no file of the user's and contacts nothing. A check that fails is a finding, and raises nothing.
     `FramebankError` means that the device cannot be used at all. docs/doctor.md explains the checks.
     """
-    hardware.check_device_name(device)
-    devices = hardware.local_devices(device)
+    check_device_name(device)
+    devices = local_devices(device)
     findings = [_driver(device), _machine(devices)]
     with tempfile.TemporaryDirectory(prefix="framebank-") as scratch:
         log.info("making a test video")
@@ -85,7 +86,7 @@ def _driver(device: str) -> Finding:
 
 
 def _machine(devices: list[str]) -> Finding:
-    cores, free_bytes = hardware.usable_cores(), hardware.usable_memory()
+    cores, free_bytes = usable_cores(), usable_memory()
     wanted_bytes = _BYTES_PER_CORE * (cores if devices == ["cpu"] else len(devices))
     cure = None
     if free_bytes < wanted_bytes:
@@ -110,7 +111,7 @@ def _trial(video: Path, store: Path, model: str, device: str, devices: list[str]
     gpu_count = sum(name.startswith("cuda") for name in devices)
     folder = video.with_name("videos")
     folder.mkdir()
-    for number in range(_VIDEOS_PER_CORE * hardware.usable_cores() + _VIDEOS_PER_GPU * gpu_count):
+    for number in range(_VIDEOS_PER_CORE * usable_cores() + _VIDEOS_PER_GPU * gpu_count):
         (folder / f"{number}.mp4").hardlink_to(video)
     # Not `extract`, which goes on to prepare text search. The random weights have no text side.
     opened = Store(store, create=True)

@@ -4,16 +4,16 @@ import dataclasses
 import json
 import os
 import platform
-import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from subprocess import PIPE, TimeoutExpired
 
 import numpy as np
 
 from framebank.jobs.doctor import samples
 from framebank.jobs.doctor.findings import Finding
+from framebank.system.processes import cause_of_exit, start_python
 
 Probe = Callable[..., Iterator[Finding]]
 
@@ -24,16 +24,14 @@ _PATIENCE_SECONDS = 180
 
 def run_apart(probe: Probe, checks: list[str], cure: str, **arguments: str) -> list[Finding]:
     """Run a probe in a new process. If that ends early, the first of `checks` that it did not report has failed."""
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    command = [sys.executable, "-P", "-m", __name__, probe.__name__, json.dumps(arguments)]
-    try:
-        done = subprocess.run(
-            command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, timeout=_PATIENCE_SECONDS
-        )
-        output, last_words = done.stdout, done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        cause = f"it crashed: {signal.strsignal(-done.returncode)}" if done.returncode < 0 else last_words[:300]
-    except subprocess.TimeoutExpired as timeout:
-        output, cause = timeout.stdout or b"", f"it gave no answer in {_PATIENCE_SECONDS} s"
+    with start_python(__name__, probe.__name__, json.dumps(arguments), stdout=PIPE, stderr=PIPE) as process:
+        try:
+            output, errors = process.communicate(timeout=_PATIENCE_SECONDS)
+            last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
+            cause = f"it crashed: {cause_of_exit(process.returncode)}" if process.returncode < 0 else last_words[:300]
+        except TimeoutExpired as timeout:
+            process.kill()
+            output, cause = timeout.stdout or b"", f"it gave no answer in {_PATIENCE_SECONDS} s"
     findings = [Finding(**json.loads(line)) for line in output.splitlines()]
     if unreported := checks[len(findings) :]:
         findings.append(Finding(unreported[0], "failed", cause, cure))

@@ -8,10 +8,10 @@ from framebank.errors import FramebankError
 from framebank.index.ann.description import Manifest, Unusable
 from framebank.index.search.cluster import Item, Result
 from framebank.jobs.ray_index.snapshot import Snapshot
-from framebank.jobs.runners import hardware
 from framebank.jobs.runners.private_ray import connected
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
+from framebank.system.resources import usable_cores
 
 if TYPE_CHECKING:
     from framebank.index.ann.searcher import BaseSearcher
@@ -61,5 +61,5 @@ def _called(function: Callable[[Item, Feature], Result], item: Item, snapshot: S
 @contextmanager
 def joined_cluster(address: str) -> Iterator[RayCluster]:
     """Yield the Ray at an address, or a private one if that is `local`."""
-    with connected(address, hardware.usable_cores()) as ray, closing(RayCluster(ray)) as cluster:
+    with connected(address, usable_cores()) as ray, closing(RayCluster(ray)) as cluster:
         yield cluster

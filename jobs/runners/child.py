@@ -10,6 +10,7 @@ from contextlib import suppress
 from framebank.errors import FramebankError
 from framebank.jobs.runners import hardware
 from framebank.pipeline.worker.messages import Event, Fatal, Heartbeat, Order
+from framebank.spelling import set_spelling
 
 _ORPHAN_GRACE_SECONDS = 60
 
@@ -23,6 +24,7 @@ def main() -> None:
     inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     setup, seat = pickle.load(inbox)
+    set_spelling(setup.spelling)
     lock = threading.Lock()
 
     def emit(event: Event) -> None:
@@ -33,9 +35,7 @@ def main() -> None:
             pickle.dump(event, outbox)
             outbox.flush()
 
-    if seat.device.startswith("cuda"):
-        memory_share = hardware.usable_memory() * min(1, seat.cores / hardware.usable_cores())
-        seat = seat._replace(spare_bytes=memory_share - hardware.worker_bytes(setup.steps))
+    seat = hardware.with_spare_memory(seat, setup.steps)
 
     from framebank.pipeline.worker.worker import Worker
 

@@ -35,6 +35,8 @@ from framebank.pipeline.store.upkeep.compaction import tidy
 from framebank.pipeline.store.upkeep.reconciling import hide_outdated_rows, repeated_videos
 from framebank.pipeline.store.upkeep.settling import settle
 from framebank.pipeline.worker.messages import Setup
+from framebank.system.devices import local_devices
+from framebank.system.resources import usable_cores, usable_memory
 
 log = logging.getLogger("framebank")
 
@@ -148,7 +150,7 @@ class Job:
     def _steps_by_device(self) -> Iterator[tuple[list[Step], str]]:
         """Give steps that need the CPU a pass of their own, where the others may have a GPU."""
         device = self.options.device
-        has_only_cpu = not self.options.joins_cluster and hardware.local_devices(device) == ["cpu"]
+        has_only_cpu = not self.options.joins_cluster and local_devices(device) == ["cpu"]
         on_cpu = [step for step in self.steps if step.needs_cpu() and not has_only_cpu]
         if others := [step for step in self.steps if step not in on_cpu]:
             yield others, device
@@ -220,14 +222,14 @@ class Job:
 
     def _runner(self, setup: Setup, device: str) -> Runner:
         options = self.options
-        if options.ray is not None or len(devices := hardware.local_devices(device)) > 1:
+        if options.ray is not None or len(devices := local_devices(device)) > 1:
             from framebank.jobs.runners.ray_runner import RayRunner
 
             return RayRunner(setup, options.ray or "local", device, options.workers, self.sources)
-        free_bytes, worker_bytes = hardware.usable_memory(), hardware.worker_bytes(setup.steps)
+        free_bytes, worker_bytes = usable_memory(), hardware.worker_bytes(setup.steps)
         if devices == ["cpu"] and worker_bytes > free_bytes and len({step.spec.model for step in setup.steps}) > 1:
             raise DoesNotFit(
                 f"the models may need {worker_bytes / 2**30:.1f} GiB, and {free_bytes / 2**30:.1f} are free"
             )
-        seats = hardware.seats(devices[0], hardware.usable_cores(), free_bytes, worker_bytes, options.workers)
+        seats = hardware.seats(devices[0], usable_cores(), free_bytes, worker_bytes, options.workers)
         return LocalRunner(setup, seats)

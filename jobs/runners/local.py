@@ -1,11 +1,8 @@
 """The local runner: workers are child processes, so that one can be killed whatever its decoder does."""
 
-import os
 import pickle
 import queue
-import signal
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 
@@ -13,6 +10,7 @@ from framebank.jobs.runners.hardware import WORKER_ENVIRONMENT
 from framebank.jobs.runners.runner import Events, WorkerHandle
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.worker.messages import Died, Order, Seat, Setup
+from framebank.system.processes import cause_of_exit, start_python
 
 
 class LocalRunner:
@@ -42,13 +40,11 @@ class _Child:
     """A worker process, with a thread that writes its messages and one that reads its events."""
 
     def __init__(self, setup: Setup, seat: Seat, events: Events, free: list[Seat]) -> None:
-        # Not multiprocessing, which would run the caller's script again in each child.
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "framebank.jobs.runners.child"],
+        self._process = start_python(
+            "framebank.jobs.runners.child",
+            environment=WORKER_ENVIRONMENT,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": path},
         )
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._outbox.put((setup, seat))
@@ -76,5 +72,4 @@ class _Child:
         self._outbox.put(None)
         status = self._process.wait()
         free.append(seat)
-        cause = (signal.strsignal(-status) or "a signal") if status < 0 else f"exit status {status}"
-        events.put((self, Died(cause)))
+        events.put((self, Died(cause_of_exit(status))))

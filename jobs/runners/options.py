@@ -4,8 +4,8 @@ import importlib.util
 from dataclasses import dataclass
 
 from framebank.errors import FramebankError, UsageError
-from framebank.jobs.runners.hardware import check_device_name
 from framebank.pipeline.store.format.entries import digest
+from framebank.system.devices import check_device_name
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 from framebank import __version__
 from framebank.errors import FramebankError, VideoError
-from framebank.jobs.runners import hardware
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.store import RUNS
 from framebank.pipeline.worker.messages import Setup
+from framebank.system.devices import local_devices
 
 _SAMPLED_ARGUMENTS = 32
 _SAMPLED_PER_ARGUMENT = 8
@@ -45,7 +45,7 @@ class Preflight:
         try:
             if self.version != __version__:
                 raise FramebankError(f"it has framebank {__version__}, and the driver {self.version}")
-            hardware.local_devices(device)
+            local_devices(device)
             self._check_store()
             self._check_access()
             for source, size in self.source_sizes:

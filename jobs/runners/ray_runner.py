@@ -21,6 +21,8 @@ from framebank.jobs.runners.runner import Events, WorkerHandle
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.worker.messages import Died, Event, Fatal, Order, Seat, Setup
+from framebank.system.devices import local_devices
+from framebank.system.resources import usable_cores, usable_memory
 
 log = logging.getLogger("framebank")
 
@@ -41,14 +43,14 @@ class RayRunner:
         self._workers = workers
         self._is_private = address == "local"
         # Ray counts GPUs that torch cannot use, and memory beyond a batch job's share.
-        if self._is_private and hardware.local_devices(device) == ["cpu"]:
+        if self._is_private and local_devices(device) == ["cpu"]:
             device = "cpu"
-        self._most_memory = hardware.usable_memory() if self._is_private else math.inf
+        self._most_memory = usable_memory() if self._is_private else math.inf
         self._actors: set[_Actor] = set()
         self._preflight = Preflight.of(setup, sources)
         self._worker_bytes = hardware.worker_bytes(setup.steps)
         with ExitStack() as stack:
-            self._ray = stack.enter_context(connected(address, max(hardware.usable_cores(), workers or 1)))
+            self._ray = stack.enter_context(connected(address, max(usable_cores(), workers or 1)))
             self._on_gpus = device == "cuda" or (device == "auto" and "GPU" in self._ray.cluster_resources())
             self._check_nodes()
             self._stack = stack.pop_all()

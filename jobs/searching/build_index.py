@@ -13,13 +13,13 @@ from framebank.index.ann.subindex import PartRequest, build_part
 from framebank.index.scoring.checks import check_pool
 from framebank.index.search.library import Library
 from framebank.jobs.ray_index.cluster import joined_cluster
-from framebank.jobs.runners import hardware
 from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.formats.trec import read_topics
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.results import IndexReport
+from framebank.system.resources import usable_memory
 
 # Without --memory, an index may take a quarter of the usable memory.
 _MEMORY_SHARE = 4
@@ -49,7 +49,7 @@ def build_index(
         raise UsageError(f"unknown --over {over!r}; choose {', '.join(LEVELS)}")
     check_pool(pool or "blend")
     texts = _read_queries(Path(queries)) if isinstance(queries, str | os.PathLike) else queries
-    default_budget_bytes = hardware.usable_memory() // _MEMORY_SHARE
+    default_budget_bytes = usable_memory() // _MEMORY_SHARE
     budget_bytes, library = _size_bytes(memory), Library(store)
     space = library.head_space(head) if head else library.feature_space(model)
     wanted = selected_ids(library.store, ids, where, [space.feature])

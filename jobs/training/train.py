@@ -12,7 +12,6 @@ import torch
 from framebank.errors import UsageError
 from framebank.heads.folder import Card, read_card, write_head
 from framebank.index.search.names import Names, listed
-from framebank.jobs.runners.hardware import check_device_name, local_devices
 from framebank.jobs.training.moments import MomentTraining
 from framebank.jobs.training.out_folder import HEAD, claim, release
 from framebank.jobs.training.request import TrainingRequest
@@ -23,6 +22,7 @@ from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.store import Store
 from framebank.results import TrainingReport
+from framebank.system.devices import check_device_name, local_devices, on_device
 
 KINDS = ("laff", "teachclip", "mgqp")
 
@@ -65,7 +65,7 @@ def train(
 
     One store may serve all the files. `captions` names a column of each store's metadata, in place of the files.
     The same call resumes a training that was killed, and does nothing after one that finished.
-    `settings` are what the command takes with `--set`; docs/heads.md and docs/moments.md list them.
+    `settings` are named as in a preset; docs/heads.md and docs/moments.md list them.
     """
     began, folder = time.monotonic(), Path(out)
     if kind not in KINDS:
@@ -104,9 +104,14 @@ def train(
         settings=dict(settings or {}) | {name: value for name, value in named_settings.items() if value is not None},
         device=torch.device(local_devices(device)[0]),
     )
+    with on_device(device):
+        return _trained(request, overwrite, began)
 
-    training: Training = MomentTraining(request) if kind == "mgqp" else RetrievalTraining(request)
-    card = training.card
+
+def _trained(request: TrainingRequest, overwrite: bool, began: float) -> TrainingReport:
+    """Train the head or resume its training, unless the folder has it already."""
+    training: Training = MomentTraining(request) if request.kind == "mgqp" else RetrievalTraining(request)
+    card, folder = training.card, request.out
     inputs = [card.model_dump(mode="json"), request.init and request.init.digest, training.data()]
     card.training = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
     if claim(folder, card.training, overwrite):

@@ -20,6 +20,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.spec import FeatureSpec, folder_safe
 from framebank.pipeline.store.store import DERIVED, read_label
+from framebank.system.devices import default_device
 
 if TYPE_CHECKING:
     import torch
@@ -44,13 +45,6 @@ def vector_dim(feature: Feature) -> int:
     """Return the length of a query's embedding. A row may hold several vectors of this length."""
     card = registry.registered().get(feature.spec.model)
     return feature.dim // (card.vectors if card else 1)
-
-
-def default_device() -> torch.device:
-    """Return the GPU if there is one, and otherwise the CPU."""
-    import torch
-
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass(frozen=True)
@@ -95,12 +89,13 @@ class Encoder:
 
         Its weights are mapped, so a write to their file would change it. It is then checked and loaded anew.
         """
-        key = self.model, self.checkpoint.digest
+        device = default_device()
+        key = self.model, self.checkpoint.digest, device
         model, stamps = _loaded.get(key, (None, None))
         if model is None or stamps != _stamps(model.checkpoint):
             checkpoint = self._find(self.checkpoint.digest)
             stamps = _stamps(checkpoint)
-            model = registry.load(checkpoint, default_device())
+            model = registry.load(checkpoint, device)
             _loaded[key] = model, stamps
         return model
 
@@ -145,7 +140,7 @@ class Encoder:
             return torch.cat([model.encode_text(batch).float().cpu() for batch in batches]).numpy()[np.argsort(order)]
 
 
-_loaded: dict[tuple[str, str], tuple[Extractor, object]] = {}
+_loaded: dict[tuple[str, str, torch.device], tuple[Extractor, object]] = {}
 
 
 def _arithmetic() -> str:

@@ -1,8 +1,6 @@
 """What all requests share: a time limit, retries with back-off, and the errors that they end in."""
 
 import errno
-import math
-import os
 import random
 import threading
 import time
@@ -12,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-from framebank.errors import FramebankError
+from framebank.system.environment import setting
 
 Result = TypeVar("Result")
 
@@ -40,17 +38,6 @@ def missing(url: str) -> FileNotFoundError:
 def is_transient(status: int) -> bool:
     """Tell whether an HTTP status means throttling, or a fault of the server that may pass."""
     return status in (408, 429) or (status >= 500 and status != 501)
-
-
-def setting(name: str, default: float) -> float:
-    """Return the number in an environment variable."""
-    text = os.environ.get(name) or str(default)
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise FramebankError(f"{name} must be a number such as {default:g}, not {text!r}")
 
 
 def timeout_seconds() -> float:

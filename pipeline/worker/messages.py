@@ -9,6 +9,7 @@ from framebank.errors import FramebankError
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.steps.step import Step
 from framebank.pipeline.store.backends.paths import StorePath
+from framebank.spelling import Spelling, current_spelling
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Setup:
     decoder: str
     commit_seconds: float
     stall_seconds: float
+    spelling: Spelling = field(default_factory=current_spelling)
+    """The driver's, for the options that a worker's messages name."""
 
 
 class Seat(NamedTuple):

@@ -12,8 +12,8 @@ from typing import IO, NamedTuple
 
 from framebank.errors import cause_of
 from framebank.pipeline.planning.task import Task
-from framebank.pipeline.remote.network import setting
 from framebank.pipeline.worker.messages import Failed, tasks_ahead
+from framebank.system.environment import setting
 
 _MEBIBYTES_PER_LANE, _FEWEST_MEBIBYTES, _MOST_MEBIBYTES = 128, 512, 2048
 

@@ -31,6 +31,7 @@ from framebank.pipeline.planning.task import Task
 from framebank.pipeline.steps.step import Scan
 from framebank.pipeline.worker.lane import Frames, Lane, Output, StepInputs, Totals
 from framebank.pipeline.worker.messages import Failed
+from framebank.system.processes import cause_of_exit, start_python
 
 # This holds 55 pictures of 224 x 224.
 _SHARED_BYTES = 8 << 20
@@ -165,14 +166,13 @@ class ProcessLane:
             ours, theirs = socket.socketpair()
             with theirs, open(memory, "rb"):
                 self._connection, self._pixels = Connection(ours.detach()), _SharedPixels(memory, self._steps)
-                path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-                # Not multiprocessing, which would run the caller's script again, nor a fork, which CUDA forbids.
-                code = f"from {__name__} import serve; serve({theirs.fileno()}, {memory})"
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", code],
+                descriptors = theirs.fileno(), memory
+                self._process = start_python(
+                    __name__,
+                    *descriptors,
+                    environment={"CUDA_VISIBLE_DEVICES": ""},
                     stdin=subprocess.DEVNULL,
-                    pass_fds=(theirs.fileno(), memory),
-                    env=os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""},
+                    pass_fds=descriptors,
                 )
 
     def _kill(self) -> None:
@@ -192,7 +192,7 @@ class ProcessLane:
         self._kill()
         with self._lock:
             status, self._process = self._process.returncode, None
-        return (signal.strsignal(-status) or "a signal") if status < 0 else f"exit status {status}"
+        return cause_of_exit(status)
 
 
 class _SendingLane(Lane):
@@ -249,3 +249,9 @@ def serve(socket_descriptor: int, memory_descriptor: int) -> None:
         connection.send_bytes(b"ready")
         while True:
             lane.send_outputs_of(connection.recv())
+
+
+if __name__ == "__main__":
+    from framebank.pipeline.worker import process_lane
+
+    process_lane.serve(int(sys.argv[1]), int(sys.argv[2]))

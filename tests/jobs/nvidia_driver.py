@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from framebank.jobs.runners import hardware
-from framebank.system import nvidia
+from framebank.system import devices, nvidia
 
 
 def install_driver(monkeypatch, version=13000, status=0, capabilities=(90,), torch_cuda="13.0"):
@@ -32,4 +31,4 @@ def install_driver(monkeypatch, version=13000, status=0, capabilities=(90,), tor
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
     # New caches, so that nothing is remembered from the real machine or by later tests.
     monkeypatch.setattr(nvidia, "survey", functools.cache(nvidia.survey.__wrapped__))
-    monkeypatch.setattr(hardware, "_warn_once", functools.cache(hardware._warn_once.__wrapped__))
+    monkeypatch.setattr(devices, "_warn_once", functools.cache(devices._warn_once.__wrapped__))

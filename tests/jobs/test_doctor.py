@@ -21,7 +21,6 @@ from framebank.extractors import registry
 from framebank.extractors.base import ModelCard
 from framebank.extractors.linear import int16
 from framebank.jobs.doctor import checkup, probes, samples
-from framebank.jobs.runners import hardware
 from framebank.jobs.runners.report import Report
 from tests.jobs.nvidia_driver import install_driver
 
@@ -42,7 +41,7 @@ def video(tmp_path_factory):
 def small(monkeypatch, in_process, video):
     """The trial is of one small video."""
     monkeypatch.setattr(samples, "write_video", lambda path: path.write_bytes(video.read_bytes()))
-    monkeypatch.setattr(hardware, "usable_cores", lambda: 1)
+    monkeypatch.setattr(checkup, "usable_cores", lambda: 1)
     monkeypatch.setattr(checkup, "_VIDEOS_PER_CORE", 1)
 
 

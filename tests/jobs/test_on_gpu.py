@@ -17,6 +17,7 @@ import framebank
 from framebank.extractors import registry
 from framebank.heads.training.data import held_out
 from framebank.pipeline.queries import encoders
+from framebank.system import nvidia
 from tests.extractors import checkpoints
 from tests.extractors.parity import assert_close
 from tests.fake_cuda import fake_cuda  # noqa: F401
@@ -35,15 +36,15 @@ class Gpu:
 
     def __init__(self, request, monkeypatch):
         self._request, self._monkeypatch = request, monkeypatch
-        self._is_available = torch.cuda.is_available
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        self._survey = nvidia.survey
+        monkeypatch.setattr(nvidia, "survey", lambda: nvidia.Gpus({}, "the GPU is switched off"))
         monkeypatch.setattr(encoders, "_loaded", {})
         # Any request to the hub is then an error, such as transformers' for its GPU kernels.
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     def switch_on(self):
         encoders._loaded.clear()
-        self._monkeypatch.setattr(torch.cuda, "is_available", self._is_available)
+        self._monkeypatch.setattr(nvidia, "survey", self._survey)
         self._fake = self._request.getfixturevalue("fake_cuda") if self._request.param == "fake" else None
         self._work_before = self._work()
 

@@ -2,19 +2,14 @@
 
 import functools
 import hashlib
-import itertools
 import json
-import os
 import threading
 import zlib
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import fields
-from pathlib import Path
 
-from framebank.errors import FramebankError, VideoError
-from framebank.extractors.weights.digests import cache_home
+from framebank.errors import VideoError
 from framebank.pipeline.remote.network import in_background, result_of
 from framebank.pipeline.sources.archives.contents import Contents, Member
 from framebank.pipeline.sources.archives.streams import ScanReader
@@ -22,13 +17,11 @@ from framebank.pipeline.sources.archives.tar import scan_tar
 from framebank.pipeline.sources.archives.zip import scan_zip
 from framebank.pipeline.sources.finding.video_names import has_suffix
 from framebank.pipeline.sources.source import FileInfo, Source
-from framebank.system.atomic import write_atomically
+from framebank.system.cache import Cache
 
 # Part of each cached file's name. It changes when a scan would give anything else.
 _CACHE_FORMAT = 2
 _SCANS_AHEAD = 6
-_CACHE_BYTES = 2 << 30
-_SCANS_BETWEEN_EVICTIONS = 256
 _MEMORY_BYTES = 256 << 20
 _BYTES_PER_MEMBER, _BYTES_PER_ARCHIVE = 300, 100_000
 _ALWAYS_IN_MEMORY = 8
@@ -37,7 +30,6 @@ _remembered: OrderedDict[str, Contents] = OrderedDict()
 _remembered_lock = threading.Lock()
 # Threads that want the same archive share a lock, so that one of them scans it.
 _scan_locks = [threading.Lock() for _ in range(61)]
-_scan_numbers = itertools.count()
 
 
 def contents_of(archive: Source, info: FileInfo) -> Contents:
@@ -52,11 +44,10 @@ def contents_of(archive: Source, info: FileInfo) -> Contents:
 
 def _load_or_scan(archive: Source, key: str) -> Contents:
     with _scan_locks[int(key, 16) % len(_scan_locks)]:
-        cached = cache_home() / "framebank" / "archives" / key
-        if (contents := _recalled(key) or _load(cached)) is None:
+        cached = Cache("archives").file(key)
+        if (contents := _recalled(key) or _decoded(cached.read())) is None:
             contents = _scan(archive)
-            with suppress(OSError, FramebankError):  # without a cache, the next process scans it again
-                _save(cached, contents)
+            cached.write(_encoded(contents))
         _remember(key, contents)
         return contents
 
@@ -105,29 +96,13 @@ def _memory_bytes(contents: Contents) -> int:
     return _BYTES_PER_ARCHIVE + _BYTES_PER_MEMBER * len(contents.members) + contents.sidecar_bytes
 
 
-def _load(path: Path) -> Contents | None:
-    try:
-        values = json.loads(zlib.decompress(path.read_bytes()))
-    except (OSError, zlib.error):
+def _decoded(data: bytes | None) -> Contents | None:
+    if data is None:
         return None
-    with suppress(OSError):
-        path.touch()
+    values = json.loads(zlib.decompress(data))
     return Contents(**values | {"members": {name: Member(*member) for name, member in values["members"].items()}})
 
 
-def _save(path: Path, contents: Contents) -> None:
-    # It holds the archive's names and metadata, which are not for the machine's other users.
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+def _encoded(contents: Contents) -> bytes:
     values = {field.name: getattr(contents, field.name) for field in fields(contents)}
-    write_atomically(path, zlib.compress(json.dumps(values).encode(), 1))
-    if next(_scan_numbers) % _SCANS_BETWEEN_EVICTIONS == 0:
-        _evict(path.parent)
-
-
-def _evict(folder: Path) -> None:
-    """Delete the files that were used longest ago, until the rest fit the cache."""
-    total_bytes = 0
-    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime_ns):
-        total_bytes += entry.stat().st_size
-        if total_bytes > _CACHE_BYTES:
-            os.unlink(entry.path)
+    return zlib.compress(json.dumps(values).encode(), 1)

@@ -18,8 +18,9 @@ from framebank.pipeline.remote.network import ObjectChanged
 from framebank.pipeline.remote.objects import ObjectInfo
 from framebank.pipeline.remote.urls import is_bucket_url
 from framebank.pipeline.store.backends.bucket_listing import BucketListing
-from framebank.pipeline.store.backends.cache import Copy
+from framebank.pipeline.store.backends.cache import cached_copy
 from framebank.system.atomic import TEMPORARY_SUFFIX
+from framebank.system.cache import CachedFile
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -126,13 +127,13 @@ class BucketPath:
     def read_bytes(self) -> bytes:
         if self._is_as_listed and (etag := self._required_info().etag):
             with suppress(ObjectChanged):
-                return self._through_cache(Copy(self.url, etag), etag)
+                return self._through_cache(cached_copy(self.url, etag), etag)
         return objects.read(self.url)
 
     @reporting_faults()
     def read_immutable(self) -> bytes:
         """Read a file that never changes, from the cache if it is there."""
-        return self._through_cache(Copy(self.url), None)
+        return self._through_cache(cached_copy(self.url), None)
 
     @reporting_faults()
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
@@ -149,14 +150,14 @@ class BucketPath:
         return [pieces[n][start - starts[n] : stop - starts[n]] for n, start, stop in places]
 
     def open_raw(self) -> io.FileIO:
-        return Copy(self.url).open(self._download)
+        return cached_copy(self.url).open(self._download)
 
     def has_copy(self) -> bool:
         """Tell whether the cache has this file, which never changes."""
-        return Copy(self.url).exists()
+        return cached_copy(self.url).exists()
 
     def drop_copy(self) -> None:
-        Copy(self.url).drop()
+        cached_copy(self.url).drop()
 
     @reporting_faults()
     def publish(self, data: bytes | memoryview) -> None:
@@ -229,7 +230,7 @@ class BucketPath:
     def _download(self, file: Path) -> None:
         objects.download(self.url, file)
 
-    def _through_cache(self, copy: Copy, etag: str | None) -> bytes:
+    def _through_cache(self, copy: CachedFile, etag: str | None) -> bytes:
         if (data := copy.read()) is None:
             copy.write(data := objects.read(self.url, etag=etag))
         return data

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.objects import ObjectInfo
-from framebank.pipeline.store.backends.cache import Copy
+from framebank.pipeline.store.backends.cache import cached_copy
 
 # Past this many objects that are not the store's, it is quicker to list each of its folders.
 _MAX_FOREIGN_OBJECTS = 2000
@@ -35,7 +35,7 @@ class BucketListing:
 
         The ETags of the objects named `mark` are noted in the cache, for the next listing to compare with.
         """
-        note = Copy(prefix, "marks")
+        note = cached_copy(prefix, "marks")
         earlier_etags, found, foreign_count = json.loads(note.read() or "{}"), [], 0
         for info in objects.listing(f"{prefix}/"):
             found.append(info)

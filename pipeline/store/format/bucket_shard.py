@@ -107,7 +107,7 @@ class BucketShard(Shard):
 
 def choose_way_of_reading(shards: Sequence[Shard]) -> None:
     """Have a feature's shards read in ranges if they would push one another out of the cache."""
-    is_too_large = sum(shard.size_bytes for shard in shards) > cache.limit_bytes()
+    is_too_large = sum(shard.size_bytes for shard in shards) > cache.store_cache().limit_bytes
     for shard in shards:
         if isinstance(shard, BucketShard):
             shard.is_read_in_ranges = is_too_large

@@ -13,13 +13,14 @@ import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.store.backends.bucket import BucketPath
-from framebank.pipeline.store.backends.cache import Copy
+from framebank.pipeline.store.backends.cache import cached_copy
 from framebank.pipeline.store.backends.paths import LocalPath, StorePath
 from framebank.pipeline.store.format.bucket_shard import BucketShard, choose_way_of_reading
 from framebank.pipeline.store.format.entries import ENTRY, digest
 from framebank.pipeline.store.format.listing import DERIVED, new_run_name, rank, shard_names
 from framebank.pipeline.store.format.shard import FORMAT_VERSION, Header, Layout, Shard
 from framebank.pipeline.store.spec import FeatureSpec
+from framebank.system.cache import CachedFile
 
 # Fewer than these are opened as quickly without a catalogue.
 _FEWEST_SHARDS = 16
@@ -72,7 +73,7 @@ def _open_through_catalogue(folder: StorePath, spec: FeatureSpec, names: set[str
     paths = {name: folder / name for name in names}
     # Taken before any shard is read, so that one which is overwritten meanwhile does not match later.
     stamps = {name: _stamp(path) for name, path in paths.items()}
-    home, in_cache = _home(folder), Copy(str(folder), "catalogue")
+    home, in_cache = _home(folder), cached_copy(str(folder), "catalogue")
     files: list[str] = []
     with suppress(FramebankError):
         files = home.as_listed().names()
@@ -111,7 +112,7 @@ def _read_newest(home: StorePath, files: list[str]) -> bytes | None:
     return None
 
 
-def _save(data: bytes, home: StorePath, replaced: list[str], in_cache: Copy) -> None:
+def _save(data: bytes, home: StorePath, replaced: list[str], in_cache: CachedFile) -> None:
     """Write a catalogue into the store or, if that is read-only, into the user's cache. Failing costs only time."""
     with suppress(OSError, FramebankError):
         (home / f"{new_run_name()}{_SUFFIX}").publish(data)
@@ -119,8 +120,7 @@ def _save(data: bytes, home: StorePath, replaced: list[str], in_cache: Copy) -> 
             (home / name).delete()
         in_cache.drop()
         return
-    with suppress(OSError, FramebankError):
-        in_cache.write(data)
+    in_cache.write(data)
 
 
 def _checksum(body: bytes | memoryview, spec: FeatureSpec) -> bytes:

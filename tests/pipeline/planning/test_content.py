@@ -178,7 +178,7 @@ def test_an_int8_feature_keeps_only_itself_off_the_gpu(monkeypatch):
     extract("videos", "waiting")
     write_video("videos/b.mp4")
     seats, devices = hardware.seats, []
-    monkeypatch.setattr(hardware, "local_devices", lambda device: ["cpu" if device == "cpu" else "cuda:0"])
+    monkeypatch.setattr(job, "local_devices", lambda device: ["cpu" if device == "cpu" else "cuda:0"])
     monkeypatch.setattr(hardware, "seats", lambda device, *rest: devices.append(device) or seats("cpu", *rest))
     assert framebank.extract("videos", "store").features == ["waiting@1fps", "number@1fps-int8"]
     assert devices == ["cuda:0", "cpu"]

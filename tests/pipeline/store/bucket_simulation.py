@@ -15,8 +15,10 @@ import time
 import simulation
 
 from framebank.pipeline.remote import network, objects
-from framebank.pipeline.store.backends import bucket, cache
+from framebank.pipeline.store.backends import bucket
+from framebank.pipeline.store.backends.cache import LIMIT_VARIABLE
 from framebank.pipeline.store.format import bucket_shard
+from framebank.system import cache
 
 
 def pause():
@@ -86,14 +88,14 @@ class BucketWorld(simulation.World):
             if file.is_file():
                 objects.write(f"{store}/{file.relative_to(template)}", file.read_bytes())
 
-        def cache_folder():
+        def cache_home():
             actor = getattr(simulation._thread, "actor", None)
             if actor not in machines:
                 machines[actor] = self.random.choice(["oracle", "other"])
             return self.root / machines[actor]
 
-        cache.cache_folder = cache_folder
-        os.environ[cache.LIMIT_VARIABLE] = self.random.choice(["1", "1", "0.000001"])
+        cache.cache_home = cache_home
+        os.environ[LIMIT_VARIABLE] = self.random.choice(["1", "1", "0.000001"])
         return store
 
     def names_in_folder(self):

@@ -17,7 +17,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.jobs.server import served
 from framebank.pipeline.remote import objects
 from framebank.pipeline.store.backends import bucket_listing
-from framebank.pipeline.store.backends.cache import cache_folder
+from framebank.pipeline.store.backends.cache import store_cache
 from framebank.pipeline.store.store import Store
 from tests.buckets import upload
 from tests.stores import fill, scenes
@@ -145,7 +145,7 @@ def test_a_compaction_between_two_pages_of_the_listing_hides_nothing(store, monk
 
 def test_opening_reads_no_rows_and_verify_reads_the_bucket(store, proxy):
     fill_both(store)
-    shutil.rmtree(cache_folder())
+    shutil.rmtree(store_cache().folder)
     requests = requests_of(proxy, lambda: (framebank.info(store), Store(store).feature().ids))
     assert sum(".receipt" in request for request in requests) == 3
     assert not any(".h5" in request for request in requests)
@@ -164,7 +164,7 @@ def test_opening_reads_no_rows_and_verify_reads_the_bucket(store, proxy):
 def test_damaged_copies_are_fetched_again(store, damage):
     fill_both(store, shards=2, rows_per_shot=2)
     expected = framebank.search("a cat", store)
-    for file in cache_folder().iterdir():
+    for file in store_cache().folder.iterdir():
         file.write_bytes(damage(file.read_bytes()))
     assert framebank.search("a cat", store) == expected == framebank.search("a cat", "local")
 
@@ -174,7 +174,7 @@ def test_shards_are_read_without_sound_receipts(store):
     first, second = (info.url for info in objects.listing(store) if info.url.endswith(".receipt"))
     objects.delete(first)
     objects.write(second, objects.read(second)[:3000])
-    shutil.rmtree(cache_folder())
+    shutil.rmtree(store_cache().folder)
     assert rows_of(store) == rows_of("local")
 
 
@@ -197,9 +197,9 @@ def test_the_cache_is_private_and_drops_what_was_unused_for_longest(store, proxy
         fill(place, "words", {"v": np.ones((1000, 64))})
     for number in (0, 1, 0, 2):
         rows_of(stores[number])
-    files = list(cache_folder().iterdir())
+    files = list(store_cache().folder.iterdir())
     assert sum(file.stat().st_size for file in files) <= 350_000
-    assert not any(path.stat().st_mode & 0o077 for path in (cache_folder(), *files))
+    assert not any(path.stat().st_mode & 0o077 for path in (store_cache().folder, *files))
     assert len(requests_of(proxy, lambda: rows_of(stores[0]))) == 1
     assert any(".h5" in request for request in requests_of(proxy, lambda: rows_of(stores[1])))
 
@@ -207,7 +207,7 @@ def test_the_cache_is_private_and_drops_what_was_unused_for_longest(store, proxy
 def test_a_feature_too_large_for_the_cache_is_read_in_ranges(store, proxy, monkeypatch):
     fill_both(store, shards=2, videos=150, rows_per_shot=2)
     framebank.build_index(store)
-    shutil.rmtree(cache_folder())
+    shutil.rmtree(store_cache().folder)
     monkeypatch.setenv("FRAMEBANK_CACHE_GB", "0.0001")
     proxy.reset()
     assert rows_of(store) == rows_of("local")

@@ -1,4 +1,4 @@
-"""The cores and memory that a container or a batch scheduler allows this process.
+"""The cores and memory that this process may use, within the limits of its container or batch job.
 
 A limit may be set on the process's cgroup or on any above it, in cgroups of version 1 or 2: SLURM sets `--mem` on the
 job, and runs the process two or three levels below. Where SLURM enforces nothing, only its variables tell.
@@ -9,13 +9,26 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 _PROCESS = Path("/proc/self")
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 # What the kernel cannot reclaim, under the names of version 2 and of version 1. Cached files do not count.
 _HELD_MEMORY = (("anon", "shmem"), ("total_rss", "total_shmem"))
 
 
-def core_limits() -> Iterator[int]:
+def usable_cores() -> int:
+    """Count the cores that this process may use, within its affinity and its container's or job's share."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_core_limits()])
+
+
+def usable_memory() -> int:
+    """Return the bytes of memory that are free, within the container's or job's limit."""
+    return min([psutil.virtual_memory().available, *_memory_limits()])
+
+
+def _core_limits() -> Iterator[int]:
     """Yield each limit on the number of cores, rounded up."""
     for group in _cgroups("cpu"):
         quota_and_period = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -25,7 +38,7 @@ def core_limits() -> Iterator[int]:
         yield cores
 
 
-def memory_limits() -> Iterator[int]:
+def _memory_limits() -> Iterator[int]:
     """Yield the bytes that are left under each limit on memory."""
     for group in _cgroups("memory"):
         if limits := _numbers(group, *_MEMORY_LIMITS):

@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from framebank.errors import FramebankError
-from framebank.jobs.runners import hardware
-from framebank.system import cgroups
+from framebank.system import resources
+from framebank.system.devices import local_devices
+from framebank.system.resources import usable_cores, usable_memory
 from tests.jobs.nvidia_driver import install_driver
 
 GIB = 1 << 30
@@ -18,7 +19,7 @@ NO_LIMIT_V1 = 9223372036854771712
 @pytest.fixture
 def limits(tmp_path, monkeypatch):
     """Return a function that lays out cgroups on a machine of 64 cores and 500 GiB, and gives what may be used."""
-    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
+    monkeypatch.setattr(resources, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
@@ -30,7 +31,7 @@ def limits(tmp_path, monkeypatch):
         for name, content in {"cgroup": membership, "mountinfo": "\n".join(lines), **(files or {})}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n" if content else "")
-        return hardware.usable_cores(), hardware.usable_memory() / GIB
+        return usable_cores(), usable_memory() / GIB
 
     return limits
 
@@ -97,10 +98,10 @@ def test_a_slurm_that_enforces_nothing_is_still_obeyed(limits, monkeypatch, vari
 
 def test_a_driver_of_the_same_major_version_will_do(monkeypatch, caplog):
     install_driver(monkeypatch, version=12020, torch_cuda="12.8", capabilities=[80, 121])
-    assert hardware.local_devices("auto") == hardware.local_devices("cuda") == ["cuda:0", "cuda:1"]
-    assert hardware.local_devices("cuda:1") == ["cuda:1"]
+    assert local_devices("auto") == local_devices("cuda") == ["cuda:0", "cuda:1"]
+    assert local_devices("cuda:1") == ["cuda:1"]
     with pytest.raises(FramebankError, match="can use 2 CUDA devices"):
-        hardware.local_devices("cuda:2")
+        local_devices("cuda:2")
     assert not caplog.messages
 
 
@@ -116,26 +117,26 @@ def test_a_driver_of_the_same_major_version_will_do(monkeypatch, caplog):
 )
 def test_an_unusable_gpu_is_passed_over_or_refused_with_its_cure(monkeypatch, caplog, machine, words):
     install_driver(monkeypatch, **machine)
-    assert hardware.local_devices("auto") == hardware.local_devices("auto") == ["cpu"]
+    assert local_devices("auto") == local_devices("auto") == ["cpu"]
     with pytest.raises(FramebankError, match=words) as refusal:
-        hardware.local_devices("cuda")
+        local_devices("cuda")
     assert caplog.messages == [f"running on the CPU only: {str(refusal.value).partition('here: ')[2]}"]
 
 
 def test_an_old_gpu_does_not_hide_a_new_one(monkeypatch):
     install_driver(monkeypatch, capabilities=[61, 89])
-    assert hardware.local_devices("auto") == ["cuda:1"]
+    assert local_devices("auto") == ["cuda:1"]
 
 
 def test_a_driver_without_a_gpu_is_no_fault(monkeypatch, caplog):
     install_driver(monkeypatch, status=100)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert (hardware.local_devices("auto"), caplog.messages) == (["cpu"], [])
+    assert (local_devices("auto"), caplog.messages) == (["cpu"], [])
     with pytest.raises(FramebankError, match="CUDA_VISIBLE_DEVICES=''"):
-        hardware.local_devices("cuda")
+        local_devices("cuda")
 
 
 def test_a_macs_gpu_is_refused_elsewhere(monkeypatch):
     monkeypatch.setattr("sys.platform", "linux")
     with pytest.raises(FramebankError, match="that is the GPU of a Mac"):
-        hardware.local_devices("mps")
+        local_devices("mps")

@@ -1,0 +1,80 @@
+"""Choosing the device for extraction, queries and training. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from framebank.errors import FramebankError, UsageError
+from framebank.system import nvidia
+from framebank.system.resources import usable_cores
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("framebank")
+
+_chosen = ContextVar("device", default="auto")
+
+
+def check_device_name(device: str) -> None:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+        raise UsageError(f"unknown device {device!r}; choose auto, cpu, cuda, cuda:N or mps")
+
+
+def local_devices(device: str) -> list[str]:
+    """Return the devices on this machine that a user's `device` stands for.
+
+    `auto` passes over GPUs that torch cannot use, and says why. Naming such a GPU raises FramebankError.
+    """
+    if device == "mps" and sys.platform != "darwin":
+        raise FramebankError("--device mps: that is the GPU of a Mac; choose auto, cpu or cuda")
+    if device in ("cpu", "mps"):
+        return [device]
+    gpus = nvidia.survey()
+    chosen = [name for name in gpus.names if device in ("auto", "cuda", name)]
+    if not chosen and device != "auto":
+        count = len(gpus.names) or "no"
+        raise FramebankError(
+            f"--device {device}: torch can use {count} CUDA devices here: {gpus.problem or gpus.summary}"
+        )
+    if gpus.problem and device in ("auto", "cuda"):
+        _warn_once(f"running on {', '.join(chosen) or 'the CPU'} only: {gpus.problem}")
+    return chosen or ["cpu"]
+
+
+def default_device() -> torch.device:
+    """Return the device for queries and training: the first that extraction would use.
+
+    torch counts the host's cores, so its threads are also limited here to the container's or job's share.
+    """
+    import torch
+
+    if torch.get_num_threads() > (cores := _cores()):
+        torch.set_num_threads(cores)
+    return torch.device(local_devices(_chosen.get())[0])
+
+
+@contextmanager
+def on_device(device: str) -> Iterator[None]:
+    """Have `default_device` in this thread follow a user's `device`."""
+    token = _chosen.set(device)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+# Each query asks for the device, and reading the cgroups takes as long as a small search.
+_cores = functools.cache(usable_cores)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
