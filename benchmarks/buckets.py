@@ -46,7 +46,7 @@ def _compare(places: dict[str, Path | str], stores: Path, options: argparse.Name
     for model in options.models:
         rates = {}
         for name, place in places.items():
-            report = framebank.extract(place, f"{stores}-{model}-{name}", models=model, ray=options.ray)
+            report = framebank.extract(place, f"{stores}-{model}-{name}", model=model, ray=options.ray)
             assert not report.failures
             rates[name] = report.rows / report.working_seconds
             ratio = rates[name] / rates["local"]
@@ -56,7 +56,7 @@ def _compare(places: dict[str, Path | str], stores: Path, options: argparse.Name
 def rerun(scratch: Path, proxy: Proxy, _: argparse.Namespace) -> None:
     folder, store = scratch / "bucket/many", scratch / "store"
     write_video(folder / "first.mp4")
-    framebank.extract("s3://bucket/many", store, models="number")
+    framebank.extract("s3://bucket/many", store, model="number")
     for number in range(1, OBJECTS):
         (folder / f"video{number:05}.mp4").write_text(str(number))
     # Only the entries matter to a rerun, so they are written directly.

@@ -42,7 +42,7 @@ def scaling(scratch: Path) -> None:
         (folder := scratch / f"videos{workers}").mkdir()
         for number in range(100 * workers):
             (folder / f"{number}.mp4").hardlink_to(video)
-        report = framebank.extract(folder, scratch / f"store{workers}", models="waiting", ray="local", workers=workers)
+        report = framebank.extract(folder, scratch / f"store{workers}", model="waiting", ray="local", workers=workers)
         # A lone worker takes a lane per core, so the rates are per lane.
         lanes = sum(int(worker["lanes"]) for worker in report.workers)
         rates.append(_rate(report) / lanes)
@@ -52,7 +52,7 @@ def scaling(scratch: Path) -> None:
 
 def rerun(scratch: Path) -> None:
     videos, store = scratch / "videos", scratch / "store"
-    framebank.extract(write_video(videos / "first.mp4"), store, models="number")
+    framebank.extract(write_video(videos / "first.mp4"), store, model="number")
     for number in range(1, 100_000):
         path = videos / f"{number // 1000:03}" / f"video{number:06}.mp4"
         path.parent.mkdir(exist_ok=True)

@@ -103,7 +103,7 @@ class Comparison:
         with tempfile.TemporaryDirectory(dir=self.scratch) as store:
             # decord ignores the shape of pixels, so this does too; it costs the same either way.
             report = framebank.extract(
-                folder, store, models=self.model, device=self.device, precision=precision, pixels="stored"
+                folder, store, model=self.model, device=self.device, precision=precision, pixels="stored"
             )
             embeddings = stored_embeddings(Path(store))
         print(report.workers[0], report.pictures, report.stage_seconds, file=sys.stderr)

@@ -55,7 +55,7 @@ def split(fold: int) -> tuple[list[str], list[str]]:
 
 def _three_frames(scratch: Path) -> Path:
     store = scratch / "msrvtt-3frames"
-    framebank.extract(DATA / "msrvtt/videos", store, models=[CLIP, SIGLIP, RESNET], frames=3)
+    framebank.extract(DATA / "msrvtt/videos", store, model=[CLIP, SIGLIP, RESNET], frames=3)
     return store
 
 
@@ -83,7 +83,7 @@ def long(scratch: Path, captions_per_clip: int) -> None:
     In the mixed ones, every other clip stays a short video, so a fair ranker has half its first hits in the long ones.
     """
     every_second, three_frames = scratch / "msrvtt-1fps", _three_frames(scratch)
-    framebank.extract(DATA / "msrvtt/videos", every_second, models=[CLIP], fps=1)
+    framebank.extract(DATA / "msrvtt/videos", every_second, model=[CLIP], fps=1)
     heads = {"LAFF on CLIP": ("laff", {"model": CLIP})} | _HEADS
     (training, test), texts, captions_of = halves(), three_frames / DERIVED / "texts", defaultdict(list)
     for caption in read_captions(CAPTIONS):

@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["occurrences", "matching", "order", "absent", "scale"])
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     options = parser.parse_args()
-    framebank.extract(DATA / "msrvtt/videos", clip_store := options.scratch / "msrvtt-1fps", models=MODEL, fps=1)
+    framebank.extract(DATA / "msrvtt/videos", clip_store := options.scratch / "msrvtt-1fps", model=MODEL, fps=1)
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(clip_store, Path(folder))
         for part in options.parts:

@@ -82,7 +82,7 @@ def passes(scratch: Path, device: str) -> None:
     videos = workloads.reels(scratch / "videos", 2, 720, [path for path in workloads.FOOTAGE if path.exists()])
     models = [str(model) for model in registry.expand([registry.ModelChoice("rucmm", scratch / "weights")])]
     for title, groups in {"one pass": [models], "seven passes": [[model] for model in models]}.items():
-        reports = [framebank.extract(videos, scratch / title, models=own, fps=2, device=device) for own in groups]
+        reports = [framebank.extract(videos, scratch / title, model=own, fps=2, device=device) for own in groups]
         decoding = sum(report.stage_seconds[stage] for report in reports for stage in ("open", "decode"))
         working, pictures = sum(r.working_seconds for r in reports), sum(sum(r.pictures.values()) for r in reports)
         print(

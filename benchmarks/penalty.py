@@ -31,7 +31,7 @@ def report(name: str, spaces: list[Space], captions: list[tuple[str, str]]) -> N
 
 
 def msrvtt(scratch: Path) -> None:
-    framebank.extract(DATA / "msrvtt/videos", store := scratch / "msrvtt-3frames", models=MODELS, frames=3)
+    framebank.extract(DATA / "msrvtt/videos", store := scratch / "msrvtt-3frames", model=MODELS, frames=3)
     captions = [(caption["video_id"], caption["caption"]) for caption in json.loads(CAPTIONS.read_bytes())["sentences"]]
     library, (tuning, reported) = Library(store), map(set, halves())
     for models in (*([model] for model in MODELS), MODELS):

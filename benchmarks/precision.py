@@ -52,7 +52,7 @@ def print_cosines(stores: Path, model: str, precisions: list[str], clip_count: i
     def embeddings_in(precision: str) -> dict[str, np.ndarray]:
         store = stores / f"{Path(model.partition('=')[0]).name}-{precision}"
         options = {"frames": _FRAMES_PER_CLIP, "precision": precision, "device": device}
-        framebank.extract(clips, store, models=model, progress=True, **options)
+        framebank.extract(clips, store, model=model, progress=True, **options)
         stored = stored_embeddings(store)
         return {clip.stem: stored[clip.stem] for clip in clips}
 

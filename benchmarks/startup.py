@@ -75,7 +75,7 @@ def make_store(folder: Path, models: list[str]) -> None:
         from framebank.jobs import demo
         for number, paint in enumerate(demo.SCENES.values()):
             demo._write_clip(pathlib.Path(f"{number}.mp4"), paint)
-        framebank.extract(sorted(pathlib.Path().glob("*.mp4")), "extracted", models=sys.argv[1:], frames=1)
+        framebank.extract(sorted(pathlib.Path().glob("*.mp4")), "extracted", model=sys.argv[1:], frames=1)
     """
     subprocess.run([sys.executable, "-c", code, *models], cwd=folder, check=True)
 

@@ -58,7 +58,7 @@ def real_seeds(scratch: Path, msrvtt: Path | None = None) -> Seeds:
     """Read the rows of Charades and of MSR-VTT. Those are extracted, unless the store `msrvtt` has them at 1 fps."""
     if not msrvtt:
         msrvtt = scratch / "msrvtt-1fps"
-        framebank.extract(DATA / "msrvtt/videos", msrvtt, models="clip-vit-b32", fps=1)
+        framebank.extract(DATA / "msrvtt/videos", msrvtt, model="clip-vit-b32", fps=1)
     feature = Store(msrvtt).feature("clip-vit-b32")
     edited = [rows for block in feature.blocks() for rows in np.split(block.rows.features, block.bounds[1:-1])]
     indoors = [np.load(file) for file in sorted(CHARADES.glob("*.npy"))]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from framebank.errors import UsageError
+from framebank.spelling import option
 
 if TYPE_CHECKING:
     import torch
@@ -149,12 +150,12 @@ class Extractor(ABC):
         elif precision == "int16":
             obstacle = int16.missing_reason() if device.type == "cpu" else "int16 runs on CPUs only"
             if obstacle:
-                raise UsageError(f"--precision int16: {obstacle}")
+                raise UsageError(f"{option('precision', 'int16')}: {obstacle}")
             precision = "int16" if self.has_int16 else "fp32"
         elif precision == "auto":
             precision = "fp16" if device.type == "cuda" and self.half_is_safe else "fp32"
         if precision == "int8" and not self.has_int8:
-            raise UsageError(f"{checkpoint.card.name} has no int8 path; use --precision fp32")
+            raise UsageError(f"{checkpoint.card.name} has no int8 path; use {option('precision', 'fp32')}")
         self.checkpoint = checkpoint
         self.device = device
         self.precision = precision

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from framebank.errors import UsageError
+from framebank.spelling import option
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -43,6 +44,12 @@ def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
         return function(*values, **keywords)
 
     return checked_function
+
+
+def check_choice(keyword: str, value: str | None, choices: Sequence[str]) -> None:
+    """Refuse an option's value unless it is one of the choices, or left out."""
+    if value is not None and value not in choices:
+        raise UsageError(f"unknown {option(keyword)} {value!r}; choose {', '.join(choices)}")
 
 
 def _problem(

@@ -1,4 +1,4 @@
-"""The types of the dicts that public functions return. Each is what the command prints with `--json`.
+"""The types of the dicts that public functions return. Each is what its command prints as JSON.
 
 This module imports nothing of framebank, so every folder may import it.
 """

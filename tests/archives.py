@@ -39,7 +39,7 @@ def pack(path, members, compression=zipfile.ZIP_STORED, mode="w", **options):
 
 
 def extract(sources, store="store", **options):
-    return framebank.extract(sources, store, **{"models": "number", "device": "cpu"} | options)
+    return framebank.extract(sources, store, **{"model": "number", "device": "cpu"} | options)
 
 
 def counts(report):

@@ -71,9 +71,9 @@ class InProcessRunner:
 
     name = "in-process"
 
-    def __init__(self, setup, seats):
+    def __init__(self, setup, slots):
         self.events = queue.SimpleQueue()
-        self._setup, self._seat = setup, seats[0]._replace(cores=2)
+        self._setup, self._slot = setup, slots[0]._replace(cores=2)
         self._worker = None
 
     def room(self):
@@ -82,7 +82,7 @@ class InProcessRunner:
     def start(self):
         from framebank.pipeline.worker.worker import Worker
 
-        self._worker = Worker(self._setup, self._seat, lambda event: self.events.put((self, event)))
+        self._worker = Worker(self._setup, self._slot, lambda event: self.events.put((self, event)))
         return self
 
     def send(self, message):

@@ -17,6 +17,7 @@ from framebank.extractors.loading import loading
 from framebank.extractors.text.clip_text import ClipText, residual_block
 from framebank.extractors.transformer.vit import BlockWeights, TensorReader, TransformerShape, VisionTransformer
 from framebank.extractors.weights.state import State, check_nothing_left, count_of, read_state, renamed, take
+from framebank.spelling import option
 
 _PLAIN_VIT_SETTINGS = {"image_size", "layers", "width", "patch_size", "head_width", "mlp_ratio"}
 
@@ -229,7 +230,7 @@ def _creation_options(checkpoint: Checkpoint) -> tuple[str, dict[str, Any], dict
         raise FramebankError(
             f"{checkpoint.path}: its activation and preprocessing are unknown. Name a folder that holds "
             "open_clip_model.safetensors and open_clip_config.json, or name the published tag that it shares "
-            f"them with: --model open_clip:{architecture}/TAG={checkpoint.path}"
+            f"them with: {option('model')} open_clip:{architecture}/TAG={checkpoint.path}"
         )
     settings = open_clip.get_model_config(architecture)
     settings["quick_gelu"] = settings.get("quick_gelu", False) or published.get("quick_gelu", False)

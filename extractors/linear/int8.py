@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from framebank.errors import UsageError
 from framebank.extractors.linear import int16
 from framebank.extractors.linear.layers import ONEDNN_ACTIVATIONS, Activation, Affine, kernel_fault
+from framebank.spelling import option
 from framebank.system.cpu import cpu_has
 
 # Without VNNI, oneDNN sums pairs of products in 16 bits, which 8-bit weights can overflow.
@@ -35,7 +36,9 @@ def check_kernels() -> None:
 
     fault = kernel_fault(run)
     if fault:
-        raise UsageError(f"the int8 kernels of torch {torch.__version__} fail ({fault}); use --precision fp32")
+        raise UsageError(
+            f"the int8 kernels of torch {torch.__version__} fail ({fault}); use {option('precision', 'fp32')}"
+        )
 
 
 def spread(values: torch.Tensor, within: int | None = None) -> torch.Tensor:

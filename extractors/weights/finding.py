@@ -12,6 +12,7 @@ from framebank.errors import FramebankError
 from framebank.extractors.base import Checkpoint, File, ModelCard
 from framebank.extractors.weights import hub
 from framebank.extractors.weights.digests import sha256_of
+from framebank.spelling import option
 from framebank.system.atomic import renamed_when_whole, sync
 from framebank.system.cache import cache_home
 
@@ -119,7 +120,9 @@ def fetched(card: ModelCard, file: File, revision: str | None) -> Path:
     if path:
         return path
     if not file.repo and not file.url:
-        raise FramebankError(f"{card.name} has no published weights to fetch; pass --model {card.name}=PATH")
+        raise FramebankError(
+            f"{card.name} has no published weights to fetch; pass {option('model', card.name + '=PATH')}"
+        )
     with _fetching(card, file.url or f"huggingface.co/{file.repo}/{file.name}"):
         if file.url:
             return _download(file.url, torch_home() / "hub/checkpoints" / file.name)
@@ -142,7 +145,7 @@ def _fetching(card: ModelCard, address: str) -> Iterator[None]:
         raise FramebankError(
             f"the weights of {card.name} are not cached, and {address} could not be fetched ({cause}). Run "
             f"`framebank models pull` where there is a network, or put {names} into a folder and pass "
-            f"--model {card.name}=FOLDER"
+            f"{option('model', card.name + '=FOLDER')}"
         ) from error
 
 

@@ -11,6 +11,7 @@ import sys
 from framebank.cli import checking, curating, evaluating, extracting, searching, serving, stores, training
 from framebank.cli.common import app
 from framebank.errors import FramebankError, UsageError
+from framebank.spelling import Spelling, set_spelling
 
 __all__ = [
     "app",
@@ -25,6 +26,8 @@ __all__ = [
     "training",
 ]
 
+_FLAGS = Spelling("--{name}", "{alone} {value}", "-", {"settings": "--set"})
+
 
 def main() -> None:
     """Run the command line, turning errors into a message and an exit status."""
@@ -38,6 +41,7 @@ def main() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    set_spelling(_FLAGS)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # A scheduler's notice ends a job as Ctrl-C does: finished work is committed first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from framebank.errors import FramebankError, UsageError
+from framebank.spelling import option
 from framebank.system import nvidia
 from framebank.system.resources import usable_cores
 
@@ -34,7 +35,7 @@ def local_devices(device: str) -> list[str]:
     `auto` passes over GPUs that torch cannot use, and says why. Naming such a GPU raises FramebankError.
     """
     if device == "mps" and sys.platform != "darwin":
-        raise FramebankError("--device mps: that is the GPU of a Mac; choose auto, cpu or cuda")
+        raise FramebankError(f"{option('device', 'mps')}: that is the GPU of a Mac; choose auto, cpu or cuda")
     if device in ("cpu", "mps"):
         return [device]
     gpus = nvidia.survey()
@@ -42,7 +43,7 @@ def local_devices(device: str) -> list[str]:
     if not chosen and device != "auto":
         count = len(gpus.names) or "no"
         raise FramebankError(
-            f"--device {device}: torch can use {count} CUDA devices here: {gpus.problem or gpus.summary}"
+            f"{option('device', device)}: torch can use {count} CUDA devices here: {gpus.problem or gpus.summary}"
         )
     if gpus.problem and device in ("auto", "cuda"):
         _warn_once(f"running on {', '.join(chosen) or 'the CPU'} only: {gpus.problem}")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from framebank.errors import FramebankError
 from framebank.pipeline.formats.tables import Record, line_error, read_json, read_lines, read_table
 from framebank.pipeline.store.feature import Feature
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -167,7 +168,8 @@ def stored(moments: list[Moment], feature: Feature, only: set[str] | None) -> tu
     end_seconds = {video: float(rows.end[-1]) for block in feature.blocks(without_duration) for _, video, rows in block}
     if any(map(math.isnan, end_seconds.values())):
         raise FramebankError(
-            f"{feature.name}: its times are unknown, and the annotations give no durations; import it with --fps"
+            f"{feature.name}: its times are unknown, and the annotations give no durations; "
+            f"import it with {option('fps')}"
         )
     stored_moments = [
         moment._replace(duration=moment.duration or end_seconds[moment.video]) for moment in stored_moments

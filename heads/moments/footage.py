@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from framebank.errors import FramebankError
 from framebank.pipeline.store.format.entries import Rows
+from framebank.spelling import option
 
 
 class Footage(NamedTuple):
@@ -24,7 +25,7 @@ class Footage(NamedTuple):
         embeddings = torch.from_numpy(rows.features).float().view(len(rows.start), -1, dim).mean(1)
         if not rows.has_times:
             if duration is None:
-                raise FramebankError("the times of its rows are unknown; import them with --fps")
+                raise FramebankError(f"the times of its rows are unknown; import them with {option('fps')}")
             return cls.spread(embeddings, 0.0, duration)
         end = min(float(rows.end[-1]), duration if duration and duration > rows.start[0] else math.inf)
         count = max(1, int((rows.start < end).sum()))

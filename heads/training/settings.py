@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field
 
 from framebank.errors import UsageError
+from framebank.spelling import option
 
 
 class Settings(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
@@ -33,7 +34,7 @@ class Settings(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     def chosen(cls, base: Mapping[str, Any], preset: str | None, given: Mapping[str, Any]) -> Self:
         """Return checked settings, in which `given` overrides the preset, and the preset overrides `base`."""
         if preset not in (None, "default", *cls.PRESETS):
-            raise UsageError(f"unknown --preset {preset!r}; choose default or {', '.join(cls.PRESETS)}")
+            raise UsageError(f"unknown {option('preset')} {preset!r}; choose default or {', '.join(cls.PRESETS)}")
         values = dict(base) | cls.PRESETS.get(preset or "", {})
         for name, value in given.items():
             name = name.replace("-", "_")

@@ -19,6 +19,7 @@ from framebank.errors import FramebankError
 from framebank.heads.training.curves import draw_curves
 from framebank.heads.training.optimisers import optimiser_for, rate_factor
 from framebank.heads.training.settings import Settings
+from framebank.spelling import option
 from framebank.system.atomic import write_atomically
 
 log = logging.getLogger("framebank")
@@ -96,7 +97,9 @@ class Trainer:
         self._optimiser.zero_grad()
         loss = self._task.loss(batch, epoch)
         if not loss.isfinite():
-            raise FramebankError(f"{self._folder}: the loss is not finite in epoch {epoch}; try a lower --set lr")
+            raise FramebankError(
+                f"{self._folder}: the loss is not finite in epoch {epoch}; try a lower {option('settings', 'lr')}"
+            )
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
         self._optimiser.step()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from framebank.index.ann import costs
-from framebank.index.ann.description import MANIFEST, Manifest, Unusable
+from framebank.index.ann.description import MANIFEST, IndexDescription, Unusable
 from framebank.index.scoring.bank import VERSION
 from framebank.index.scoring.exact import Scanners
 from framebank.index.scoring.hits import Matches, merged
@@ -33,12 +33,12 @@ class IndexAccess:
         folder: StorePath,
         scanners: Scanners,
         is_long_lived: bool,
-        open_searcher: "Callable[[StorePath, Manifest, Feature], BaseSearcher] | None",
+        open_searcher: "Callable[[StorePath, IndexDescription, Feature], BaseSearcher] | None",
     ) -> None:
         self.folder, self._scanners, self._is_long_lived = folder, scanners, is_long_lived
         self._open_searcher = open_searcher
         self._modified_ns: int | None = None
-        self._manifest: Manifest | None = None
+        self._manifest: IndexDescription | None = None
         self._searcher: BaseSearcher | None = None
         self._has_warned_of_bank = False
 
@@ -89,14 +89,14 @@ class IndexAccess:
         work = costs.Work(len(queries), top, selection.share if selection else 1.0, feature.dim, self._is_long_lived)
         return bool(costs.chosen_effort(manifest, kind, work, is_loaded=bool(self._searcher)))
 
-    def _is_worth_asking(self, manifest: Manifest, kind: str, work: costs.Work, is_filtered: bool) -> bool:
+    def _is_worth_asking(self, manifest: IndexDescription, kind: str, work: costs.Work, is_filtered: bool) -> bool:
         """A cluster gets even the searches that are best done exactly, unless a filter leaves too little to share."""
         if not self._open_searcher:
             return bool(costs.chosen_effort(manifest, kind, work, is_loaded=bool(self._searcher)))
         delay = _ROUND_TRIP_SECONDS if self._searcher or self._is_long_lived else _STARTING_SECONDS
         return not is_filtered or costs.exact_seconds(manifest, work) > delay
 
-    def _current(self, feature: Feature) -> Manifest | None:
+    def _current(self, feature: Feature) -> IndexDescription | None:
         """Return the manifest of the latest build, unless that is unusable or of other rows."""
         try:
             modified_ns = (self.folder.as_listed() / MANIFEST).modified_ns()
@@ -105,13 +105,13 @@ class IndexAccess:
         if modified_ns != self._modified_ns:
             self._modified_ns, self._manifest, self._searcher = modified_ns, None, None
             try:
-                manifest = Manifest.read(self.folder.as_listed()) if modified_ns else None
+                manifest = IndexDescription.read(self.folder.as_listed()) if modified_ns else None
                 self._manifest = manifest if manifest and manifest.spec == feature.spec.to_json() else None
             except Unusable as error:
                 self._pass_over(error)
         return self._manifest
 
-    def _serves(self, manifest: Manifest, rule: Rule) -> bool:
+    def _serves(self, manifest: IndexDescription, rule: Rule) -> bool:
         """Tell whether the index was built for this rule."""
         is_outdated = manifest.pool == rule.pool and bool(rule.bank) and manifest.bank != VERSION
         if is_outdated and not self._has_warned_of_bank:
@@ -120,7 +120,7 @@ class IndexAccess:
             log.warning("%s: %s, so texts are searched without it until you run `framebank index`", self.folder, cause)
         return manifest.pool == rule.pool and not is_outdated
 
-    def _loaded(self, manifest: Manifest, feature: Feature) -> "BaseSearcher | None":
+    def _loaded(self, manifest: IndexDescription, feature: Feature) -> "BaseSearcher | None":
         if self._searcher:
             if self._searcher.feature is not feature:
                 self._searcher = self._searcher.following(feature)
@@ -134,7 +134,7 @@ class IndexAccess:
             log.info("%s videos are newer than the index, and are searched exactly", f"{count:,}")
         return self._searcher
 
-    def _open_here(self, folder: StorePath, manifest: Manifest, feature: Feature) -> "BaseSearcher":
+    def _open_here(self, folder: StorePath, manifest: IndexDescription, feature: Feature) -> "BaseSearcher":
         from framebank.index.ann.searcher import Index, Searcher
 
         return Searcher(Index(folder, manifest), feature, self._scanners)

@@ -13,9 +13,9 @@ import numpy as np
 
 from framebank.errors import UsageError
 from framebank.index.ann import recipe
-from framebank.index.ann.description import Manifest, Unusable
+from framebank.index.ann.description import IndexDescription, Unusable
 from framebank.index.ann.files import Contents, read_index, write_folder
-from framebank.index.ann.parameters import Effort
+from framebank.index.ann.parameters import SearchParameters
 from framebank.index.ann.recipe import Projection
 from framebank.index.ann.searcher import Index, Searcher
 from framebank.index.ann.subindex import PartRequest, read_projection
@@ -27,6 +27,7 @@ from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.store.backends.paths import StorePath, require_writable
 from framebank.pipeline.store.feature import Feature
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -90,11 +91,13 @@ def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dic
     started = time.monotonic()
     feature, folder = space.feature, space.index_folder
     if options.over in ("shots", "videos") and (options.over == "shots") != feature.spec.shots:
-        raise UsageError(f"--over {options.over}: {space.name} has {'shots' if feature.spec.shots else 'no shots'}")
+        raise UsageError(
+            f"{option('over', options.over)}: {space.name} has {'shots' if feature.spec.shots else 'no shots'}"
+        )
     require_writable(folder)
     previous, kept_videos = None, None
     with suppress(Unusable):
-        previous = Manifest.read(folder)
+        previous = IndexDescription.read(folder)
         is_outdated = previous.bank != space.bank_version(previous.pool)
         kept_videos = None if options.rebuild or is_outdated else _still_indexed(space, previous, options)
     pool = options.pool or (previous.pool if previous else "blend")
@@ -143,7 +146,7 @@ def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dic
     }
 
 
-def _count(space: Indexable, manifest: Manifest) -> None:
+def _count(space: Indexable, manifest: IndexDescription) -> None:
     """Record how much the parts hold. That also leaves the window table of all videos saved, for the first search."""
     scanner = space.scanner(space.rule("text", manifest.pool))
     manifest.rows = manifest.units = manifest.vectors = 0
@@ -155,7 +158,9 @@ def _count(space: Indexable, manifest: Manifest) -> None:
             manifest.units += int(scanner.table.video_units[scanner.positions[numbers[numbers >= 0]]].sum())
 
 
-def _measured_efforts(space: Indexable, manifest: Manifest, probes: dict[str, np.ndarray]) -> dict[str, Effort]:
+def _measured_efforts(
+    space: Indexable, manifest: IndexDescription, probes: dict[str, np.ndarray]
+) -> dict[str, SearchParameters]:
     """Find for each kind of query the effort that reaches the target recall."""
     log.info("measuring recall against exact search")
     searcher = Searcher(Index(space.index_folder, manifest), space.feature, space.scanners)
@@ -170,7 +175,7 @@ def _measured(probes: np.ndarray) -> int:
     return min(_MEASURED, math.ceil(len(probes) / 2))
 
 
-def _still_indexed(space: Indexable, previous: Manifest, options: IndexOptions) -> np.ndarray | None:
+def _still_indexed(space: Indexable, previous: IndexDescription, options: IndexOptions) -> np.ndarray | None:
     """Return the videos that the index holds as they are now, or None if it is better made anew."""
     feature, folder = space.feature, space.index_folder
     if (
@@ -202,7 +207,7 @@ def _text_probes(space: Indexable, texts: Sequence[str] | None) -> dict[str, np.
     """Make unit-length queries of the kind `text`, if there can be any: the given texts, and then the bank's."""
     if not space.has_text_side:
         if texts:
-            raise UsageError(f"{space.name} has no text side, so --queries cannot be used")
+            raise UsageError(f"{space.name} has no text side, so {option('queries')} cannot be used")
         return {}
     random, given = np.random.default_rng(0), list(dict.fromkeys(texts or ()))[:_MOST_GIVEN_TEXTS]
     # The bank's embeddings are stored, so they take no model.
@@ -249,7 +254,7 @@ def _recipe(vectors: int, width: int, budget_bytes: int) -> recipe.IndexRecipe:
 
 def _trained(
     space: Indexable, pool: str, over: str, budget_bytes: int, texts: np.ndarray | None
-) -> tuple[Manifest, np.ndarray]:
+) -> tuple[IndexDescription, np.ndarray]:
     """Choose the index's type, train and write it. Return a manifest that has no parts yet, and picture probes."""
     feature, version = space.feature, space.bank_version(pool)
     width = space.dim + bool(version)
@@ -273,11 +278,11 @@ def _trained(
     index = recipe.trained(chosen, projected, projection.for_lists)
     name = write_folder(space.index_folder, "trained", index, vars(projection))
     shape = per_row, chosen.factory, chosen.lists, index.code_size
-    manifest = Manifest(feature.spec.to_json(), pool, *shape, budget_bytes, name, feature.row_count, version)
+    manifest = IndexDescription(feature.spec.to_json(), pool, *shape, budget_bytes, name, feature.row_count, version)
     return manifest, sample.pictures
 
 
-def _part_requests(space: Indexable, manifest: Manifest, videos: np.ndarray) -> list[PartRequest]:
+def _part_requests(space: Indexable, manifest: IndexDescription, videos: np.ndarray) -> list[PartRequest]:
     """Divide videos among parts. The last part is filled up first, so that daily additions do not pile up parts."""
     if not len(videos):
         return []

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from framebank.index.ann.description import Manifest
-from framebank.index.ann.parameters import Effort
+from framebank.index.ann.description import IndexDescription
+from framebank.index.ann.parameters import SearchParameters
 
 # Exact search, per stored value: read for one query, converted for a batch, multiplied with each query of a batch,
 # and checked where a process reads it for the first time.
@@ -38,7 +38,7 @@ class Work(NamedTuple):
     """Whether the process will search again, so that what it does only once does not count."""
 
 
-def chosen_effort(manifest: Manifest, kind: str, work: Work, is_loaded: bool) -> Effort | None:
+def chosen_effort(manifest: IndexDescription, kind: str, work: Work, is_loaded: bool) -> SearchParameters | None:
     """Return the effort with which the index does the work, or None if exact search is about as fast or faster."""
     effort = scaled_effort(manifest, kind, work)
     if not effort or work.top > _DEEPEST_SHARE * work.share * manifest.units:
@@ -48,13 +48,13 @@ def chosen_effort(manifest: Manifest, kind: str, work: Work, is_loaded: bool) ->
     return effort if is_faster else None
 
 
-def scaled_effort(manifest: Manifest, kind: str, work: Work) -> Effort | None:
+def scaled_effort(manifest: IndexDescription, kind: str, work: Work) -> SearchParameters | None:
     """Return the effort that the work takes, or None if there is nothing to find."""
     tuned = manifest.efforts.get(kind) or manifest.efforts.get("picture")
     return tuned.scaled(work.top, min(1.0, work.share)) if tuned and work.share else None
 
 
-def exact_seconds(manifest: Manifest, work: Work) -> float:
+def exact_seconds(manifest: IndexDescription, work: Work) -> float:
     """Estimate the time of scoring all the rows."""
     threads, rows = torch.get_num_threads(), work.share * manifest.rows
     one_by_one = work.queries * _READ / min(threads, _THREADS_FOR_MEMORY)
@@ -62,7 +62,7 @@ def exact_seconds(manifest: Manifest, work: Work) -> float:
     return 1e-9 * rows * (per_value * work.width + work.queries * _REDUCE_ROW)
 
 
-def indexed_seconds(manifest: Manifest, effort: Effort, work: Work) -> float:
+def indexed_seconds(manifest: IndexDescription, effort: SearchParameters, work: Work) -> float:
     """Estimate the time of scanning the codes and rescoring the candidates."""
     lists = min(effort.lists, manifest.lists)
     scanning = _CODE_BYTE * manifest.code_bytes * manifest.vectors * lists / manifest.lists
@@ -70,7 +70,7 @@ def indexed_seconds(manifest: Manifest, effort: Effort, work: Work) -> float:
     return 1e-9 * work.queries * (_QUERY + scanning + parts + _RESCORE * effort.rows * work.width)
 
 
-def loading_seconds(manifest: Manifest) -> float:
+def loading_seconds(manifest: IndexDescription) -> float:
     """Estimate the time until a process can ask the index."""
     lists = _LOAD_LIST * manifest.lists * len(manifest.parts)
     return 1e-9 * (_IMPORT + lists + _LOAD_BYTE * manifest.code_bytes * manifest.vectors)

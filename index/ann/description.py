@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 
 from framebank.errors import FramebankError
-from framebank.index.ann.parameters import Effort
+from framebank.index.ann.parameters import SearchParameters
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.format.entries import digest
 
@@ -21,7 +21,7 @@ class Unusable(FramebankError):
 
 
 @dataclass
-class Manifest:
+class IndexDescription:
     """How an index was made, which folders hold it, and all that tells what a search of it costs.
 
     `per_row` is true if it has a vector for each row, and false if for each window. `budget` is the memory in bytes
@@ -46,7 +46,7 @@ class Manifest:
     """Of the videos that it held when it was built. `units` counts their videos or shots."""
     units: int = 0
     vectors: int = 0
-    efforts: dict[str, Effort] = field(default_factory=dict)
+    efforts: dict[str, SearchParameters] = field(default_factory=dict)
     """By the kind of query: `text` or `picture`."""
     over: str = "auto"
     """The level that the user asked for, which a new training keeps."""
@@ -55,7 +55,7 @@ class Manifest:
     version: int = _VERSION
 
     @classmethod
-    def read(cls, folder: StorePath) -> "Manifest":
+    def read(cls, folder: StorePath) -> "IndexDescription":
         """Read the manifest in an index's folder, or raise `Unusable`."""
         with reading(folder):
             values = json.loads((folder / MANIFEST).read_bytes())
@@ -63,10 +63,10 @@ class Manifest:
                 raise ValueError("another version of framebank built it")
             if values.pop("checksum") != digest(json.dumps(values)):
                 raise ValueError(f"{MANIFEST} does not match its checksum")
-            values["efforts"] = {kind: Effort(**effort) for kind, effort in values["efforts"].items()}
+            values["efforts"] = {kind: SearchParameters(**effort) for kind, effort in values["efforts"].items()}
             return cls(**values)
 
-    def publish(self, folder: StorePath, replacing: "Manifest | None") -> None:
+    def publish(self, folder: StorePath, replacing: "IndexDescription | None") -> None:
         """Make this the current index. Delete what the replaced one had retired, and what dead builds have left.
 
         The replaced index stays until the next build: on NFS, deleting a file kills a process that has it mapped.

@@ -11,7 +11,7 @@ _FEWER_CANDIDATES, _WIDER_MARGINS = 0.5, -0.1
 
 
 @dataclass(frozen=True)
-class Effort:
+class SearchParameters:
     """What a search spends for `top` hits: the lists that it visits, and the candidates that it asks each part for.
 
     A candidate is rescored if its approximate score is within `margin` of the last hit's, and within `unit_margin` of
@@ -29,7 +29,7 @@ class Effort:
     misplaced: float = 0.0
     """The share of the hits that lack their best window, so that their score and span are those of another."""
 
-    def scaled(self, top: int, share: float = 1.0) -> "Effort":
+    def scaled(self, top: int, share: float = 1.0) -> "SearchParameters":
         """Return the effort for another number of hits, among the `share` of the rows that a filter keeps."""
         depth, more_hits = top / self.top / share, top / self.top
         widening = min(depth, 1) ** _WIDER_MARGINS
@@ -43,7 +43,7 @@ class Effort:
             rows=self.rows * max(more_hits, more_hits**_FEWER_CANDIDATES),
         )
 
-    def deeper(self, factor: float) -> "Effort":
+    def deeper(self, factor: float) -> "SearchParameters":
         """Return the effort for the same hits, where they take `factor` times the candidates."""
         lists = math.ceil(self.lists * factor**_LISTS_BY_DEPTH)
         return replace(self, lists=lists, candidates=math.ceil(self.candidates * factor))

@@ -16,6 +16,7 @@ from faiss.contrib.ivf_tools import add_preassigned
 from framebank.errors import FramebankError
 from framebank.index.ann import devices
 from framebank.index.scoring.vectors import unit_length
+from framebank.spelling import option
 
 _FLAT_UP_TO = 20_000
 _MIN_CODE_BYTES = 16
@@ -64,7 +65,7 @@ def choose(vectors: int, dim: int, budget_bytes: int) -> IndexRecipe:
     if affordable_code_bytes < _MIN_CODE_BYTES:
         least_bytes = vectors * (_MIN_CODE_BYTES + OVERHEAD_BYTES)
         raise FramebankError(
-            f"{vectors:,} vectors need at least {math.ceil(least_bytes / 2**20):,} MiB; raise --memory"
+            f"{vectors:,} vectors need at least {math.ceil(least_bytes / 2**20):,} MiB; raise {option('memory')}"
         )
     # A byte codes two dimensions, and codes are a multiple of eight bytes long.
     kept_dim = min(dim, 2 * (min(affordable_code_bytes, _usual_code_bytes(dim)) // 8 * 8))

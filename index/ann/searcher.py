@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from framebank.index.ann.description import Manifest
-from framebank.index.ann.parameters import Effort
+from framebank.index.ann.description import IndexDescription
+from framebank.index.ann.parameters import SearchParameters
 from framebank.index.ann.probing import Candidates, Probe, ranked
 from framebank.index.ann.subindex import Part, read_projection
 from framebank.index.ann.vectors import with_kind
@@ -37,7 +37,7 @@ _ATTEMPTS, _DEEPER = 3, 4
 class Index:
     """The parts that a manifest names, ready to be searched."""
 
-    def __init__(self, folder: StorePath, manifest: Manifest) -> None:
+    def __init__(self, folder: StorePath, manifest: IndexDescription) -> None:
         self.manifest = manifest
         self.parts = [Part(folder / name, number) for number, name in enumerate(manifest.parts)]
         self.versions = np.concatenate([np.zeros(0, int), *(part.contents.versions for part in self.parts)])
@@ -65,7 +65,7 @@ class BaseSearcher(ABC):
     `indexed` numbers the videos that the index holds as they are now, and `unindexed` the others.
     """
 
-    def __init__(self, manifest: Manifest, feature: Feature, versions: np.ndarray) -> None:
+    def __init__(self, manifest: IndexDescription, feature: Feature, versions: np.ndarray) -> None:
         self.manifest, self.feature = manifest, feature
         self.numbers = feature.numbers_of_versions(versions)
         is_indexed = np.zeros(len(feature) + 1, bool)
@@ -89,7 +89,12 @@ class BaseSearcher(ABC):
 
     @abstractmethod
     def best(
-        self, queries: np.ndarray, rule: Rule, top: int, effort: Effort | None, selection: Selection | None = None
+        self,
+        queries: np.ndarray,
+        rule: Rule,
+        top: int,
+        effort: SearchParameters | None,
+        selection: Selection | None = None,
     ) -> list[Matches]:
         """Return each query's best matches in the indexed videos. Without an effort, all their rows are scored.
 
@@ -118,7 +123,12 @@ class Searcher(BaseSearcher):
         return type(self)(self.index, feature, self._scanners)
 
     def best(
-        self, queries: np.ndarray, rule: Rule, top: int, effort: Effort | None, selection: Selection | None = None
+        self,
+        queries: np.ndarray,
+        rule: Rule,
+        top: int,
+        effort: SearchParameters | None,
+        selection: Selection | None = None,
     ) -> list[Matches]:
         if not (scanner := self.scanner(queries.shape[1], rule, selection)):
             return [Matches.joined([])] * len(queries)
@@ -132,7 +142,7 @@ class Searcher(BaseSearcher):
             found.update(zip(others, scanner.best(queries[others], rule, top, selection, self.indexed), strict=True))
         return [found[number] for number in range(len(queries))]
 
-    def _takes_threads(self, queries: int, effort: Effort) -> bool:
+    def _takes_threads(self, queries: int, effort: SearchParameters) -> bool:
         """Tell whether FAISS will search on several threads."""
         return any(part.placed.takes_threads(queries, effort.lists) for part in self.index.parts)
 
@@ -142,7 +152,12 @@ class Searcher(BaseSearcher):
         return self._scanners.of(self.feature, dim, rule.bank, videos) if len(videos) else None
 
     def proposals(
-        self, scanner: Scanner, queries: np.ndarray, rule: Rule, effort: Effort, selection: Selection | None = None
+        self,
+        scanner: Scanner,
+        queries: np.ndarray,
+        rule: Rule,
+        effort: SearchParameters,
+        selection: Selection | None = None,
     ) -> dict[int, np.ndarray]:
         """Return the ascending windows that are worth scoring, by the number of each query that the index settles."""
         probes, table = self.probes(scanner, rule, selection), rule.windows(scanner.table)
@@ -161,7 +176,11 @@ class Searcher(BaseSearcher):
         return proposed
 
     def _contending(
-        self, table: WindowTable, probes: list[Probe], found: Sequence[tuple[Candidates, float]], effort: Effort
+        self,
+        table: WindowTable,
+        probes: list[Probe],
+        found: Sequence[tuple[Candidates, float]],
+        effort: SearchParameters,
     ) -> np.ndarray | None:
         """Return the windows of the candidates that are within the margin, or None if too many may be lacking."""
         candidates, below_unit, _, cutoff = ranked(table, [own for own, _ in found], effort.top)

@@ -7,7 +7,7 @@ import faiss
 import numpy as np
 
 from framebank.index.ann import mapped_lists, recipe
-from framebank.index.ann.description import Manifest, reading
+from framebank.index.ann.description import IndexDescription, reading
 from framebank.index.ann.devices import PlacedIndex
 from framebank.index.ann.files import Contents, read_arrays, read_index, write_folder
 from framebank.index.ann.recipe import Projection, Sorter
@@ -24,14 +24,14 @@ class PartRequest(NamedTuple):
     """All that another machine needs to index the videos with these `origins`, or add them to the part `extends`."""
 
     folder: StorePath
-    manifest: Manifest
+    manifest: IndexDescription
     rule: Rule
     dim: int
     origins: np.ndarray
     extends: str | None
 
 
-def read_projection(folder: StorePath, manifest: Manifest) -> Projection:
+def read_projection(folder: StorePath, manifest: IndexDescription) -> Projection:
     """Read what maps an index's vectors and queries, or raise `Unusable`."""
     with reading(folder):
         return Projection(**read_arrays(folder / manifest.trained))

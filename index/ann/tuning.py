@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.index.ann.parameters import Effort
+from framebank.index.ann.parameters import SearchParameters
 from framebank.index.ann.probing import Ranked, ranked
 from framebank.index.ann.searcher import Searcher
 from framebank.index.scoring.exact import Scanner
@@ -44,7 +44,7 @@ class _Needs(NamedTuple):
     list_ranks: np.ndarray
 
 
-def tuned(searcher: Searcher, queries: np.ndarray, rule: Rule, units: int) -> Effort:
+def tuned(searcher: Searcher, queries: np.ndarray, rule: Rule, units: int) -> SearchParameters:
     """Find the least effort that reaches the target recall in an index of so many units, and measure it."""
     scanner, top = searcher.scanner(queries.shape[1], rule), min(TUNED_TOP, max(1, units // 4))
     assert scanner
@@ -60,7 +60,7 @@ def tuned(searcher: Searcher, queries: np.ndarray, rule: Rule, units: int) -> Ef
 
 def _read_off(
     searcher: Searcher, scanner: Scanner, queries: np.ndarray, rule: Rule, best_windows: np.ndarray
-) -> Effort:
+) -> SearchParameters:
     """Return the effort at which the index proposes nearly all of these windows, which are queries x hits."""
     table, top, all_needs, depths = rule.windows(scanner.table), best_windows.shape[1], [], []
     for number, (found, list_ranks) in enumerate(_deep(searcher, scanner, queries, rule, top)):
@@ -78,12 +78,17 @@ def _read_off(
     weights = np.where(is_long, _WEIGHT_OF_LONG_UNITS, 1)
     lists = 1 + int(_least(needs.hits[kept], needs.list_ranks[kept], weights, _LOST_TO_LISTS))
     count = np.quantile([np.count_nonzero(depth <= margin) for depth in depths], _SETTLED_AT_ONCE)
-    return Effort(top, lists, max(2 * top, math.ceil(count)), margin, unit_margin)
+    return SearchParameters(top, lists, max(2 * top, math.ceil(count)), margin, unit_margin)
 
 
 def _measured(
-    searcher: Searcher, scanner: Scanner, queries: np.ndarray, rule: Rule, effort: Effort, truth: Sequence[Matches]
-) -> Effort:
+    searcher: Searcher,
+    scanner: Scanner,
+    queries: np.ndarray,
+    rule: Rule,
+    effort: SearchParameters,
+    truth: Sequence[Matches],
+) -> SearchParameters:
     """Search with an effort, and return it with what that took and found."""
     top, table = effort.top, rule.windows(scanner.table)
     proposals = searcher.proposals(scanner, queries, rule, effort)

@@ -1,4 +1,4 @@
-"""From the pairs that rows suggest to the ids that `--keep` leaves out."""
+"""From the pairs that rows suggest to the ids that `keep` leaves out."""
 
 import logging
 from collections import defaultdict
@@ -11,6 +11,7 @@ from framebank.index.duplicates.keeping import Match, StoredVideo, redundant_vid
 from framebank.index.duplicates.pairing import Pair, Side, Videos
 from framebank.index.duplicates.tracks import Tracks, from_tracks
 from framebank.pipeline.store.feature import Feature, some_of
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -41,7 +42,7 @@ def ids_left_out(pairs: Sequence[Pair], videos: Videos, others: Videos | None) -
     for reason, ids in sorted(ids_by_reason.items()):
         log.warning("kept in spite of a pair, because %s: %s", reason, some_of(ids))
     if others and ids_by_reason:
-        log.warning("--drop-shared would leave these out too, as a test set needs")
+        log.warning(f"{option('drop_shared')} would leave these out too, as a test set needs")
     return {video.id for video in redundant}
 
 

@@ -11,7 +11,7 @@ from framebank.pipeline.formats.tables import read_json
 from framebank.pipeline.outputs import OutputKind, write_output
 
 
-class Member(pydantic.BaseModel, extra="forbid"):
+class FusionTerm(pydantic.BaseModel, extra="forbid"):
     """One feature (`model`) or head of a fusion, with its weight."""
 
     model: str | None = None
@@ -19,10 +19,10 @@ class Member(pydantic.BaseModel, extra="forbid"):
     weight: float = pydantic.Field(ge=0, allow_inf_nan=False)
 
 
-def read_fusion(path: Path) -> list[Member]:
+def read_fusion(path: Path) -> list[FusionTerm]:
     """Read and check a fusion file, and resolve its heads' paths against the file's folder."""
     try:
-        members = pydantic.TypeAdapter(list[Member]).validate_python(read_json(path)["members"])
+        members = pydantic.TypeAdapter(list[FusionTerm]).validate_python(read_json(path)["members"])
     except (pydantic.ValidationError, KeyError, TypeError) as error:
         raise FramebankError(f"{path}: is not a fusion as `framebank fuse` writes it") from error
     each_is_model_or_head = all(bool(member.model) != bool(member.head) for member in members)
@@ -34,7 +34,7 @@ def read_fusion(path: Path) -> list[Member]:
     ]
 
 
-def write_fusion(path: Path, members: list[Member]) -> None:
+def write_fusion(path: Path, members: list[FusionTerm]) -> None:
     """Write a fusion file with relative paths, so that it can be moved together with its heads."""
     relative_members = [
         member.model_copy(update={"head": os.path.relpath(member.head, path.parent)}) if member.head else member

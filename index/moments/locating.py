@@ -26,6 +26,7 @@ from framebank.index.search.spaces import Embedded
 from framebank.pipeline.queries.encoders import text_side_of
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import some_of
+from framebank.spelling import option
 from framebank.system.devices import default_device
 
 log = logging.getLogger("framebank")
@@ -41,7 +42,7 @@ class Locator:
 
     def __init__(self, library: Library, model: str | None, head: StrPath | None) -> None:
         if model and head:
-            raise UsageError("a head names its own feature; leave out --model")
+            raise UsageError(f"a head names its own feature; leave out {option('model')}")
         self.head: MomentHead | None = None
         if head:
             card, self.head = _loaded_head(library, head)
@@ -78,7 +79,7 @@ class Locator:
         if best.untimed:
             problem = f"{self.space.name}: the times of its rows are unknown for {some_of(best.untimed)}"
             if not hits:
-                raise FramebankError(f"{problem}; import them with --fps")
+                raise FramebankError(f"{problem}; import them with {option('fps')}")
             log.warning("%s. They are left out", problem)
         return hits
 

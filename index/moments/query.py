@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from framebank.errors import UsageError
 from framebank.index.scoring.checks import MAX_TOP, check_top
 from framebank.pipeline.queries.encoders import check_texts
+from framebank.spelling import option
 
 MAX_PARTS = 10
 _DEFAULT_TOP = 5
@@ -31,11 +32,15 @@ class MomentQuery:
         if len(texts) > MAX_PARTS:
             raise UsageError(f"a sequence has at most {MAX_PARTS} parts, not {len(texts)}")
         if within is not None and len(texts) == 1:
-            raise UsageError("--within is the time between the parts of a sequence, and needs --then")
+            raise UsageError(
+                f"{option('within')} is the time between the parts of a sequence, and needs {option('then')}"
+            )
         if within is not None and not within >= 0:
-            raise UsageError(f"--within takes a number of seconds from 0 up, not {within}")
+            raise UsageError(f"{option('within')} takes a number of seconds from 0 up, not {within}")
         if min_score is not None and not min_score <= 1:
-            raise UsageError(f"--min-score must be a number up to 1, which is the highest score, not {min_score}")
+            raise UsageError(
+                f"{option('min_score')} must be a number up to 1, which is the highest score, not {min_score}"
+            )
         if top is None:
             top = _DEFAULT_TOP if min_score is None else MAX_TOP
         check_top(top)

@@ -34,7 +34,7 @@ VERSION = f"{digest(repr((SENTENCES, TEXT_VERSION, NEIGHBOURS, WEIGHT, DILUTION_
 """What is derived with the bank records this, and is made again when it changes."""
 
 
-class Bank:
+class QueryBank:
     """The sentences' embeddings in one space. A row's penalty is `weight` x the mean of its `neighbours` best.
 
     `is_pooled` says that the space is a head's which gives a short video one row; see `penalties`.
@@ -71,12 +71,12 @@ def bank_embeddings(encoder: Encoder, store: StorePath) -> np.ndarray:
     return embeddings
 
 
-def stored_bank(encoder: Encoder, store: StorePath) -> Bank:
+def stored_bank(encoder: Encoder, store: StorePath) -> QueryBank:
     """Return the bank, after putting it into the store if that lacks it, so that nobody's search has to make it."""
     in_store = _file_in(store, encoder)
     if (embeddings := _read(in_store)) is None:
         _write(in_store, embeddings := bank_embeddings(encoder, store))
-    return Bank(embeddings)
+    return QueryBank(embeddings)
 
 
 def _file_in(store: StorePath, encoder: Encoder) -> StorePath:

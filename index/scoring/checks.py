@@ -1,6 +1,7 @@
 """Checks of the options that searches share. This module imports no library, so a wrong call is refused at once."""
 
 from framebank.errors import UsageError
+from framebank.spelling import option
 
 POOLS = ("blend", "mean", "max")
 MAX_TOP = 100_000
@@ -9,10 +10,10 @@ MAX_TOP = 100_000
 def check_pool(pool: str) -> None:
     """Refuse a pooling rule that does not exist."""
     if pool not in POOLS:
-        raise UsageError(f"unknown --pool {pool!r}; choose {', '.join(POOLS)}")
+        raise UsageError(f"unknown {option('pool')} {pool!r}; choose {', '.join(POOLS)}")
 
 
 def check_top(top: int) -> None:
     """Refuse a number of hits that is out of range."""
     if not 1 <= top <= MAX_TOP:
-        raise UsageError(f"--top must be between 1 and {MAX_TOP:,}, not {top}")
+        raise UsageError(f"{option('top')} must be between 1 and {MAX_TOP:,}, not {top}")

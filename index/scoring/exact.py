@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.index.scoring.bank import Bank
+from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.products import checks
 from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
@@ -226,7 +226,7 @@ class Scanners:
         self._is_long_lived = is_long_lived
         self._latest: Scanner | None = None
 
-    def of(self, feature: Feature, dim: int, bank: Bank | None, videos: np.ndarray | None = None) -> Scanner:
+    def of(self, feature: Feature, dim: int, bank: QueryBank | None, videos: np.ndarray | None = None) -> Scanner:
         """Return a scanner with the bank's penalties that has all videos, or at least these, which must be some."""
         latest = self._latest
         if latest and latest.feature is feature and latest.has(videos) and latest.loaded.serves(bank):

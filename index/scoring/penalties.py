@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from framebank.index.scoring.bank import DILUTION_WEIGHT, LEAD_WEIGHT, Bank
+from framebank.index.scoring.bank import DILUTION_WEIGHT, LEAD_WEIGHT, QueryBank
 from framebank.index.scoring.runs import Runs
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.windows import WindowTable
@@ -14,7 +14,7 @@ _WINDOWS_AT_ONCE = 32
 _TILE = 64
 
 
-def penalties(bank: Bank, vectors: np.ndarray, table: WindowTable) -> tuple[np.ndarray, np.ndarray]:
+def penalties(bank: QueryBank, vectors: np.ndarray, table: WindowTable) -> tuple[np.ndarray, np.ndarray]:
     """Return the penalties of a table's rows and of its windows. `vectors` are rows x vectors x dim, of length 1.
 
     A window loses the mean of its rows' penalties. The penalty of the window as a whole would grow with the scenes in
@@ -32,7 +32,7 @@ def penalties(bank: Bank, vectors: np.ndarray, table: WindowTable) -> tuple[np.n
     return of_rows, of_windows
 
 
-def _of_rows(bank: Bank, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _of_rows(bank: QueryBank, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's penalty and the number of its best sentence. A row of several vectors scores by the best."""
     flat = vectors.reshape(-1, vectors.shape[2])
     tiled = np.pad(flat, ((0, -len(flat) % _TILE), (0, 0))) if len(flat) % _TILE else flat
@@ -44,7 +44,7 @@ def _of_rows(bank: Bank, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _allowances(
-    bank: Bank, vectors: np.ndarray, best_sentences: np.ndarray, table: WindowTable, windows: np.ndarray
+    bank: QueryBank, vectors: np.ndarray, best_sentences: np.ndarray, table: WindowTable, windows: np.ndarray
 ) -> np.ndarray:
     """Return what puts these windows of long units level with short videos. Each row's best sentence stands for a text.
 

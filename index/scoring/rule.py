@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.index.scoring.bank import Bank
+from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.products import products
 from framebank.index.scoring.runs import Runs
 from framebank.index.scoring.vectors import unit_length
@@ -38,7 +38,7 @@ class Rule(NamedTuple):
     """
 
     pool: str = "blend"
-    bank: Bank | None = None
+    bank: QueryBank | None = None
 
     @property
     def best_row_weight(self) -> float:
@@ -120,7 +120,7 @@ def unit_scores(block: Block, queries: np.ndarray, rule: Rule) -> np.ndarray:
     return _scores_in_memory(block, queries, rule, "of_groups")
 
 
-def row_scores(block: Block, queries: np.ndarray, bank: Bank | None = None) -> np.ndarray:
+def row_scores(block: Block, queries: np.ndarray, bank: QueryBank | None = None) -> np.ndarray:
     """Return the same as queries x rows: each cosine, less the row's penalty if there is a bank."""
     return _scores_in_memory(block, queries, Rule("row", bank), "of_windows")
 

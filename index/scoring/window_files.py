@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.index.scoring.bank import Bank
+from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.windowing import table_of
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.backends.cache import cached_copy
@@ -51,7 +51,7 @@ class Loaded(NamedTuple):
     stamp: Stamp | None = None
     """Only if the table is mapped."""
 
-    def serves(self, bank: Bank | None) -> bool:
+    def serves(self, bank: QueryBank | None) -> bool:
         """Tell whether the table has this bank's penalties, if any, and can still be read."""
         with suppress(OSError):  # a mapping outlives its file
             if self.path and self.stamp and stamp_of(self.path) != self.stamp:
@@ -87,7 +87,7 @@ class WindowFiles:
     Making a table raises FileNotFoundError if a compaction has replaced the shards of its videos.
     """
 
-    def __init__(self, feature: Feature, dim: int, bank: Bank | None) -> None:
+    def __init__(self, feature: Feature, dim: int, bank: QueryBank | None) -> None:
         self._feature, self._dim, self._bank = feature, dim, bank
         self._key = bank.key if bank else _NO_BANK
         self._folder = feature.folder.parent / DERIVED / "windows" / feature.folder.name

@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from framebank.index.scoring.bank import Bank
+from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.penalties import penalties
 from framebank.index.scoring.runs import Runs
 from framebank.index.scoring.vectors import inverse_lengths, unit_length
@@ -21,7 +21,7 @@ from framebank.pipeline.store.rows import row_checks
 from framebank.pipeline.store.videos import digests_of
 
 
-def table_of(block: Block, dim: int, bank: Bank | None, versions: np.ndarray | None = None) -> WindowTable:
+def table_of(block: Block, dim: int, bank: QueryBank | None, versions: np.ndarray | None = None) -> WindowTable:
     """Work out the table of a block, for queries of length `dim`. `versions` has one for each of its videos."""
     features, start, end, shots = block.rows
     vectors = features.reshape(len(start), -1, dim).astype(np.float32)

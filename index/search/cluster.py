@@ -15,7 +15,7 @@ from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
 
 if TYPE_CHECKING:
-    from framebank.index.ann.description import Manifest
+    from framebank.index.ann.description import IndexDescription
     from framebank.index.ann.searcher import BaseSearcher
 
 Item = TypeVar("Item")
@@ -32,7 +32,7 @@ class Cluster(Protocol):
     def cores(self) -> int:
         """How many calls of `map` can run at once."""
 
-    def open_searcher(self, folder: StorePath, manifest: "Manifest", feature: Feature) -> "BaseSearcher":
+    def open_searcher(self, folder: StorePath, manifest: "IndexDescription", feature: Feature) -> "BaseSearcher":
         """Load an index's parts on the machines, and return a searcher that asks all of them."""
 
     def map(self, function: Callable[[Item, Feature], Result], feature: Feature, items: Sequence[Item]) -> list[Result]:

@@ -12,7 +12,7 @@ import torch
 
 from framebank.errors import FramebankError
 from framebank.heads.retrieval.inputs import RetrievalHead
-from framebank.index.scoring.bank import Bank
+from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.windows import CELL_SECONDS
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.feature import Feature
@@ -36,12 +36,12 @@ def head_texts(head: RetrievalHead, embeddings: Sequence[np.ndarray]) -> np.ndar
     return head.embed_texts([torch.tensor(own, device=device) for own in embeddings]).cpu().numpy()
 
 
-def head_bank(head: RetrievalHead, embeddings: Sequence[np.ndarray]) -> Bank:
+def head_bank(head: RetrievalHead, embeddings: Sequence[np.ndarray]) -> QueryBank:
     """Return the head's bank, given each of its encoders' embeddings of the generic sentences."""
     # The head's arithmetic differs in its last bits between machines, so the key is that of what goes into it.
-    key, settings = digest(repr([Bank(own).key for own in embeddings])), head.settings
+    key, settings = digest(repr([QueryBank(own).key for own in embeddings])), head.settings
     sentences = head_texts(head, embeddings)
-    return Bank(sentences, settings.penalty_neighbours, settings.penalty_weight, key, head.pools_short_videos)
+    return QueryBank(sentences, settings.penalty_neighbours, settings.penalty_weight, key, head.pools_short_videos)
 
 
 def head_blocks(

@@ -11,7 +11,7 @@ import torch
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.retrieval.laff import twins_of
 from framebank.heads.retrieval.loading import load_head
-from framebank.index.scoring.bank import Bank, bank_embeddings
+from framebank.index.scoring.bank import QueryBank, bank_embeddings
 from framebank.index.scoring.hits import Matches
 from framebank.index.search.head_rows import RULE, head_bank, head_blocks, head_texts
 from framebank.index.search.spaces import Embedded, FeatureSpace, Host, Like, Query, Space
@@ -101,7 +101,7 @@ class HeadSpace(Space):
         are_stored = isinstance(queries[0], Like)
         return embedded._replace(in_frame_space=self.frame_space.encode(queries).vectors) if are_stored else embedded
 
-    def make_bank(self) -> Bank:
+    def make_bank(self) -> QueryBank:
         return head_bank(self._head, [bank_embeddings(encoder, self._store) for encoder in self._encoders])
 
     def encode_picture(self, pixels: torch.Tensor) -> np.ndarray:

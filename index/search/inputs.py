@@ -10,6 +10,7 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.queries.encoders import check_texts
+from framebank.spelling import option
 
 if TYPE_CHECKING:
     import torch
@@ -63,7 +64,7 @@ def is_vector(item: Item) -> TypeGuard[np.ndarray]:
 def check_kind(kind: str | None) -> None:
     """Refuse a kind of input that does not exist."""
     if kind not in (None, *KINDS):
-        raise UsageError(f"unknown --kind {kind!r}; choose {' or '.join(KINDS)}")
+        raise UsageError(f"unknown {option('kind')} {kind!r}; choose {' or '.join(KINDS)}")
 
 
 def check_items(items: Sequence[Item]) -> None:

@@ -23,6 +23,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids, videos_passing
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -112,7 +113,9 @@ class Library:
         """Build the ranker that the search options describe. Several models and heads get equal weights."""
         check_pool(pool)
         if fusion and (model or head):
-            raise UsageError("--fusion names its own features and heads; leave out --model and --head")
+            raise UsageError(
+                f"{option('fusion')} names its own features and heads; leave out {option('model')} and {option('head')}"
+            )
         if fusion:
             from framebank.index.fusion.fusion_file import read_fusion
 

@@ -14,6 +14,7 @@ from framebank.index.search.reranking import MATCH_DEPTH, RERANK_DEPTH, Matcher
 from framebank.index.search.spaces import Embedded, Like, Query, Space
 from framebank.index.search.stages import Candidates, candidates_of, final_scores
 from framebank.pipeline.store.feature import Feature, some_of
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -73,7 +74,7 @@ class Ranker:
         """Return each query's `top` hits, best first. Either all queries are texts, or none is."""
         check_top(top)
         if self.matcher and not all(isinstance(query, str) for query in queries):
-            raise UsageError("--match needs a text")
+            raise UsageError(f"{option('match')} needs a text")
         rankers = [self._able_to_encode(query) for query in queries]
         if any(ranker is not self for ranker in rankers):
             return [ranker.search([query], top, ids)[0] for ranker, query in zip(rankers, queries, strict=True)]

@@ -11,7 +11,7 @@ import torch
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.resize import resize
 from framebank.index.ann.access import IndexAccess
-from framebank.index.scoring.bank import VERSION, Bank, bank_embeddings
+from framebank.index.scoring.bank import VERSION, QueryBank, bank_embeddings
 from framebank.index.scoring.exact import Scanner, Scanners
 from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.named import rescored, table_of_scores
@@ -118,12 +118,12 @@ class Space(ABC):
         """Return as much of a text as `encode_texts` reads."""
         return text
 
-    def make_bank(self) -> Bank:
+    def make_bank(self) -> QueryBank:
         """Put the bank's sentences into this space."""
-        return Bank(self.encode_texts(SENTENCES))
+        return QueryBank(self.encode_texts(SENTENCES))
 
     @functools.cached_property
-    def _bank(self) -> Bank:
+    def _bank(self) -> QueryBank:
         return self.make_bank()
 
     def bank_version(self, pool: str) -> str:
@@ -294,8 +294,8 @@ class FeatureSpace(Space):
             text_side_of(self.feature)
         return self._checked_width(self.encoder.encode_texts(texts, cache_in=self._store))
 
-    def make_bank(self) -> Bank:
-        return Bank(self._checked_width(bank_embeddings(self.encoder, self._store)))
+    def make_bank(self) -> QueryBank:
+        return QueryBank(self._checked_width(bank_embeddings(self.encoder, self._store)))
 
     def encode_picture(self, pixels: torch.Tensor) -> np.ndarray:
         if self.feature.spec.imported and not self.has_text_side and not self.encoder.weights:

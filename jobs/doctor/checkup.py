@@ -16,6 +16,7 @@ from framebank.jobs.runners.report import Report
 from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 from framebank.system import nvidia
 from framebank.system.devices import check_device_name, local_devices
 from framebank.system.resources import usable_cores, usable_memory
@@ -27,12 +28,6 @@ _VIDEOS_PER_CORE = 3
 _VIDEOS_PER_GPU = 40
 # A worker with CLIP ViT-B/32 takes up to this much, and a CPU is fastest with a worker on each core.
 _BYTES_PER_CORE = 2 << 30
-_REINSTALL = "Install framebank into a new virtual environment. If only the GPU fails, pass `--device cpu`."
-_FASTER = {
-    "decode": "More cores, or `--keyframes`. More models in the same pass cost little.",
-    "model": "More cores or a GPU; on CPUs, `--precision int8`, whose rows are another feature.",
-    "storage": "Faster storage for the videos and the store. This trial used the temporary folder.",
-}
 
 
 def doctor(device: str = "auto") -> Checkup:
@@ -57,13 +52,13 @@ def doctor(device: str = "auto") -> Checkup:
             nvdec, speed = _nvdec(report, devices), _speed(report, devices)
         except FramebankError as error:
             nvdec = Finding("nvdec", "skipped", "the trial extraction did not finish")
-            speed = Finding("speed", "failed", f"the trial extraction ended: {error}", _REINSTALL)
+            speed = Finding("speed", "failed", f"the trial extraction ended: {error}", _reinstall_advice())
 
         log.info("checking the rows, and FAISS")
         cpu_kernel, precision, rows = probes.run_apart(
             probes.model_probe,
             ["cpu kernel", "precision", "rows"],
-            _REINSTALL,
+            _reinstall_advice(),
             model=model,
             device=devices[0],
             video=str(video),
@@ -143,6 +138,18 @@ def _nvdec(report: Report, devices: list[str]) -> Finding:
 
 def _speed(report: Report, devices: list[str]) -> Finding:
     rate, limit = report.rows / report.working_seconds, str(report.limit)
-    detail = f"{rate:,.1f} rows a second from {samples.HEIGHT}p H.264 at --fps 1, limited by {limit}"
-    faster = "More GPUs." if limit == "model" and devices != ["cpu"] else _FASTER[limit]
+    detail = f"{rate:,.1f} rows a second from {samples.HEIGHT}p H.264 at {option('fps')} 1, limited by {limit}"
+    faster = "More GPUs." if limit == "model" and devices != ["cpu"] else _speed_advice(limit)
     return Finding("speed", "ok", detail, faster, {"rows_per_second": rate, "limit": limit, "rows": report.rows})
+
+
+def _reinstall_advice() -> str:
+    return f"Install framebank into a new virtual environment. If only the GPU fails, pass {option('device', 'cpu')}."
+
+
+def _speed_advice(limiting_stage: str) -> str:
+    return {
+        "decode": f"More cores, or {option('keyframes')}. More models in the same pass cost little.",
+        "model": f"More cores or a GPU; on CPUs, {option('precision', 'int8')}, whose rows are another feature.",
+        "storage": "Faster storage for the videos and the store. This trial used the temporary folder.",
+    }[limiting_stage]

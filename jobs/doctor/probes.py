@@ -13,6 +13,7 @@ import numpy as np
 
 from framebank.jobs.doctor import samples
 from framebank.jobs.doctor.findings import Finding
+from framebank.spelling import Spelling, current_spelling, option, set_spelling
 from framebank.system.processes import cause_of_exit, start_python
 
 Probe = Callable[..., Iterator[Finding]]
@@ -24,7 +25,9 @@ _PATIENCE_SECONDS = 180
 
 def run_apart(probe: Probe, checks: list[str], cure: str, **arguments: str) -> list[Finding]:
     """Run a probe in a new process. If that ends early, the first of `checks` that it did not report has failed."""
-    with start_python(__name__, probe.__name__, json.dumps(arguments), stdout=PIPE, stderr=PIPE) as process:
+    with start_python(
+        __name__, probe.__name__, json.dumps(arguments), json.dumps(vars(current_spelling())), stdout=PIPE, stderr=PIPE
+    ) as process:
         try:
             output, errors = process.communicate(timeout=_PATIENCE_SECONDS)
             last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
@@ -76,7 +79,9 @@ def model_probe(model: str, device: str, video: str, store: str) -> Iterator[Fin
         "precision",
         "ok" if is_precise else "failed",
         f"{default.precision} on {device}; lowest cosine to fp32 on the CPU {cosine:.5f}",
-        None if is_precise else "Extract with `--precision fp32`, and with `--redo` for what this machine has stored.",
+        None
+        if is_precise
+        else f"Extract with {option('precision', 'fp32')}, and with {option('redo')} for what this machine has stored.",
         {"precision": default.precision, "lowest_cosine": cosine},
     )
 
@@ -88,7 +93,11 @@ def model_probe(model: str, device: str, video: str, store: str) -> Iterator[Fin
     cosine = lowest_cosine(rows.view(-1, *expected.shape))
     cure = None
     if cosine < _MIN_COSINE:
-        cure = "The pictures are wrong: extract with `--decoder decord`." if is_precise else "Mend the precision first."
+        cure = (
+            f"The pictures are wrong: extract with {option('decoder', 'decord')}."
+            if is_precise
+            else "Mend the precision first."
+        )
     detail = f"{len(rows):,} stored; lowest cosine to plain decoding and fp32 {cosine:.5f}"
     yield Finding("rows", "failed" if cure else "ok", detail, cure, {"lowest_cosine": cosine})
 
@@ -141,6 +150,7 @@ def faiss_probe(device: str) -> Iterator[Finding]:
 
 
 if __name__ == "__main__":
+    set_spelling(Spelling(**json.loads(sys.argv[3])))
     # Anything that a library prints must not get among the findings, so standard output becomes standard error.
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)

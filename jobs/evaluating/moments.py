@@ -8,9 +8,9 @@ from framebank.heads.datasets.moments import cleaned, read_moments, spellings, s
 from framebank.heads.datasets.predictions import read_predictions
 from framebank.heads.moments.spans import moment_metrics
 from framebank.heads.moments.task import by_video, measured
-from framebank.index.evaluation.zero_shot import NMS, zero_shot_candidates
 from framebank.index.moments.locating import Locator
 from framebank.index.search.library import Library
+from framebank.jobs.evaluating.zero_shot import NMS, zero_shot_candidates
 from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import some_of
@@ -18,6 +18,7 @@ from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.results import MomentMeasures
+from framebank.spelling import option
 
 _VIDEOS_AT_ONCE = 256
 
@@ -42,7 +43,7 @@ def evaluate_moments(
     wanted_ids = read_ids(ids, store, lambda: (name for moment in moments for name in spellings(moment.video)))
     if where:
         if store is None:
-            raise UsageError("--where needs --store, which holds the columns")
+            raise UsageError(f"{option('where')} needs {option('store')}, which holds the columns")
         wanted_ids = selected_ids(Store(store), wanted_ids, where)
     if predictions:
         # A query without a key goes by its place in the file, so number them before any is left out.
@@ -52,12 +53,16 @@ def evaluate_moments(
         predicted = read_predictions(Path(predictions), [moment.key for moment in moments])
         metrics = moment_metrics(predicted, [moment.spans for moment in moments], strict)
     elif store is None:
-        raise UsageError("give --store or --predictions")
+        raise UsageError(f"give {option('store')} or {option('predictions')}")
     else:
         locator = Locator(Library(store), model, head)
         moments, missing = stored(moments, locator.space.feature, wanted_ids)
         if missing or not moments:
-            cause = f"lacks {some_of(missing)}. --ids can leave them out" if missing else f"has no video of {path}"
+            cause = (
+                f"lacks {some_of(missing)}. {option('ids')} can leave them out"
+                if missing
+                else f"has no video of {path}"
+            )
             raise FramebankError(f"{locator.space.feature.folder}: {cause}")
         moments, repairs = cleaned(path, moments)
         videos, candidates = by_video(locator.space.feature, moments), []

@@ -13,6 +13,7 @@ from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_with_shots
 from framebank.results import RetrievalMeasures
+from framebank.spelling import option
 
 _SCORES_AT_ONCE = 1 << 25
 
@@ -37,7 +38,7 @@ def evaluate_retrieval(
     metadata, in place of a file of `annotations`. With `ray`, the videos are scored by tasks on that cluster.
     """
     if (annotations is None) == (captions is None):
-        raise UsageError("give either --annotations or --captions")
+        raise UsageError(f"give either {option('annotations')} or {option('captions')}")
     with opened_library(store, ray) as library:
         ranker = library.ranker(model=model, head=head, fusion=fusion, rerank=rerank, pool=pool)
         wanted = selected_with_shots(library.store, ids, where, ranker.features)

@@ -11,7 +11,7 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.index.fusion.fusing import fused
-from framebank.index.fusion.fusion_file import FUSION, Member, write_fusion
+from framebank.index.fusion.fusion_file import FUSION, FusionTerm, write_fusion
 from framebank.index.fusion.run_scorer import RunScorer, min_max_scaled
 from framebank.index.fusion.weights import Scored, learned_weights
 from framebank.index.scoring.checks import check_top
@@ -47,6 +47,7 @@ from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.selection import selected_ids, selected_with_shots
 from framebank.pipeline.store.store import Store
 from framebank.results import FusionReport
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -125,15 +126,20 @@ def fuse(
     check_output(out, HIT_FILES[format] if writes_run else FUSION, inputs=[*listed(run), topics, qrels, ids])
     check_top(top)
     if len(names) < 2:
-        raise UsageError("name at least two of --model, --head and --run")
+        raise UsageError(f"name at least two of {option('model')}, {option('head')} and {option('run')}")
     if weights is not None and (qrels or not _are_valid_weights(weights, len(names))):
-        raise UsageError(f"--weights takes {len(names)} numbers of 0 or more, not all 0, and no --qrels beside it")
+        raise UsageError(
+            f"{option('weights')} takes {len(names)} numbers of 0 or more, not all 0, "
+            f"and no {option('qrels')} beside it"
+        )
     if where and not store:
-        raise UsageError("--where needs --store, which holds the columns")
+        raise UsageError(f"{option('where')} needs {option('store')}, which holds the columns")
     if run and not writes_run:
         raise UsageError(f"{out}: a run file cannot answer new queries, so name a run to write, not .json")
     if (model or head) and (not store or ((qrels or writes_run) and not topics)):
-        raise UsageError("features and heads need --store, and --topics to learn weights or to write a run")
+        raise UsageError(
+            f"features and heads need {option('store')}, and {option('topics')} to learn weights or to write a run"
+        )
 
     spaces = Library(store).spaces(model, head) if store and (model or head) else []
     member_weights = np.ones(len(names)) if weights is None else np.array(weights, float)
@@ -162,7 +168,9 @@ def fuse(
     else:
         kinds = ["model"] * len(listed(model)) + ["head"] * len(listed(head))
         members = zip(kinds, names, member_weights.tolist(), strict=True)
-        write_fusion(path, [Member.model_validate({kind: name, "weight": weight}) for kind, name, weight in members])
+        write_fusion(
+            path, [FusionTerm.model_validate({kind: name, "weight": weight}) for kind, name, weight in members]
+        )
     return cast(FusionReport, {"members": names, "weights": member_weights.tolist()} | report)
 
 

@@ -12,6 +12,7 @@ from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.formats.suffixes import chosen_format
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -41,9 +42,13 @@ def export(
         log.warning("%s: is written as a folder, with an .%s file for each video or shot", out, format)
     if format != MOMENT_DETR:
         if annotations or clip_length is not None:
-            raise UsageError(f"--annotations and --clip-length are for --format {MOMENT_DETR}")
+            raise UsageError(
+                f"{option('annotations')} and {option('clip_length')} are for {option('format', MOMENT_DETR)}"
+            )
         return exporting.export(store, out, format=format, model=model, pool=pool, ids=ids, where=where)
     if pool or not annotations:
-        raise UsageError(f"--format {MOMENT_DETR} needs --annotations, and takes no --pool")
+        raise UsageError(
+            f"{option('format', MOMENT_DETR)} needs {option('annotations')}, and takes no {option('pool')}"
+        )
     files = [Path(name) for name in listed(annotations)]
     return hand_over(store, out, files, model, CLIP_SECONDS if clip_length is None else clip_length, ids, where)

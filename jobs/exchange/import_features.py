@@ -34,6 +34,7 @@ from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 from framebank.pipeline.store.upkeep.compaction import as_of_now, tidy
 from framebank.pipeline.store.upkeep.settling import settle
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -58,7 +59,7 @@ def import_features(
     """
     Sampling.from_options(fps, None, False)
     if offset is not None and (fps is None or not math.isfinite(offset)):
-        raise UsageError("--offset takes a number of seconds, and needs --fps")
+        raise UsageError(f"{option('offset')} takes a number of seconds, and needs {option('fps')}")
     place, target_store = bucket_path(path), Store(store, create=True)
     if isinstance(target_store.path, BucketPath):
         require_writable(target_store.path)
@@ -169,7 +170,7 @@ def _label(
     choice = registry.ModelChoice.parse(model)
     name, hints = choice.name, {}
     if not name.strip() or "@" in name:
-        raise UsageError(f"--model takes a name for the rows, without '@', not {model!r}")
+        raise UsageError(f"{option('model')} takes a name for the rows, without '@', not {model!r}")
     spec = FeatureSpec(name, "", sampling or Sampling("rows"), shots=has_shots, imported=True)
     if description:
         exported_spec = FeatureSpec.from_dict(description["spec"])

@@ -24,6 +24,7 @@ from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -55,9 +56,11 @@ def hand_over(
 ) -> int:
     """Write the annotated videos' rows, the queries' token features and the annotations. Returns how many videos."""
     if clip_seconds < 1:
-        raise UsageError(f"--clip-length must be at least 1 second, not {clip_seconds}")
+        raise UsageError(f"{option('clip_length')} must be at least 1 second, not {clip_seconds}")
     if len({path.stem.lower() for path in annotations}) < len(annotations):
-        raise UsageError("each of the --annotations is written under its own name, so their names must differ")
+        raise UsageError(
+            f"each of the {option('annotations')} is written under its own name, so their names must differ"
+        )
     opened = Store(store)
     feature = opened.searched(model, has_text_side)
     if feature.spec.sampling.kind in ("mean", "max"):
@@ -101,7 +104,9 @@ def _read_queries(
     for path, moments in moments_by_file.items():
         labels = _saliency_by_key(path)
         if labels and clip_seconds != CLIP_SECONDS:
-            raise UsageError(f"{path}: its saliency scores are for clips of {CLIP_SECONDS} s; leave out --clip-length")
+            raise UsageError(
+                f"{path}: its saliency scores are for clips of {CLIP_SECONDS} s; leave out {option('clip_length')}"
+            )
         renamed = [moment._replace(key=next(qids)) for moment in moments]
         saliency = {new.key: labels.get(old.key, {}) for old, new in zip(moments, renamed, strict=True)}
         kept, missing = stored(renamed, feature, wanted)
@@ -143,7 +148,9 @@ def _write_videos(folder: Path, feature: Feature, videos: set[str], clip_seconds
     for numbers in feature.in_disk_order(np.array([feature.number_of(video) for video in videos])):
         for video, rows in filter(None, feature.read(numbers)):
             if not rows.has_times:
-                raise FramebankError(f"{feature.name}: the times of {video} are unknown; import it with --fps")
+                raise FramebankError(
+                    f"{feature.name}: the times of {video} are unknown; import it with {option('fps')}"
+                )
             clips = _clips(rows, clip_seconds)
             _save(folder / f"{video}.npz", features=clips.features, start=clips.start, end=clips.end)
             clip_counts[video] = len(clips.start)

@@ -97,7 +97,7 @@ def _read_output(path: Path) -> tuple[bytes, set[str]]:
 def _add_to_output(path: Path, captions: Feature, wanted: set[str], model: str) -> tuple[int, list[str]]:
     """Add the wanted captions that the file lacks. Return how many, and the ids of those that are empty.
 
-    Jobs with `--part` share the file, and one can replace what another has just written. So each writes the captions
+    Jobs with a `part` share the file, and one can replace what another has just written. So each writes the captions
     of all parts, and writes again if more were committed meanwhile.
     """
     added: set[str] = set()

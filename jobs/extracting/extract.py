@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from framebank.errors import FramebankError, UsageError
+from framebank.arguments import check_choice
+from framebank.errors import FramebankError
 from framebank.extractors import registry
 from framebank.extractors.base import Extractor
 from framebank.extractors.registry import ModelChoice
@@ -15,7 +16,7 @@ from framebank.index.scoring.bank import stored_bank
 from framebank.index.scoring.window_files import WindowFiles
 from framebank.index.search.names import listed
 from framebank.jobs.runners.job import Job
-from framebank.jobs.runners.options import Part, RunOptions, check_choice
+from framebank.jobs.runners.options import Part, RunOptions
 from framebank.jobs.runners.report import Report
 from framebank.pipeline.filters.conditions import Where, parse_where
 from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
@@ -41,7 +42,6 @@ def extract(
     store: StrPath,
     *,
     model: str | Sequence[str] | None = None,
-    models: str | Sequence[str] | None = None,
     steps: Sequence[Step] = (),
     fps: float | None = None,
     frames: int | None = None,
@@ -68,7 +68,7 @@ def extract(
 ) -> Report:
     """Store the features of every video in `sources` that `store` lacks.
 
-    `model` is one name or several; `models` means the same.
+    `model` is one name or several.
     `shots` is "auto" to find them, or the path of a table or folder.
     `steps` are further things to compute in the same pass; with steps and no `model`, nothing is embedded.
     A removed video is passed over, unless `restore` is set.
@@ -76,8 +76,6 @@ def extract(
     `FramebankError` means that the job could not run, or not to its end; the same call resumes it.
     docs/extract.md explains the options.
     """
-    if model and models:
-        raise UsageError("extract: give either model= or models=")
     check_choice("pixels", pixels, ("square", "stored"))
     check_choice("precision", precision, PRECISIONS)
     sampling = Sampling.from_options(fps, frames, keyframes)
@@ -93,7 +91,7 @@ def extract(
 
     opened = Store(store, create=True)
     passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
-    choices = [ModelChoice.parse(text) for text in listed(model or models)]
+    choices = [ModelChoice.parse(text) for text in listed(model)]
     embeddings = choose_embeddings(opened, choices, feature_options) if choices or not steps else []
     if sampling and not embeddings:
         log.warning("fps=, frames= and keyframes= are for models; a step's spec says how it is sampled")

@@ -16,6 +16,7 @@ from framebank.pipeline.decode.opening import open_video
 from framebank.pipeline.sources.stored import source_of
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -47,7 +48,9 @@ def edit_list(hits: Sequence[Hit], store: StrPath, format: str = "otio") -> str:
     if format not in ("otio", "edl"):
         raise UsageError(f"an edit list's format is otio or edl, not {format!r}")
     if format == "edl" and len(hits) > _MAX_EDL_EVENTS:
-        raise FramebankError(f"an EDL holds at most {_MAX_EDL_EVENTS} hits, not {len(hits):,}; use --top, or .otio")
+        raise FramebankError(
+            f"an EDL holds at most {_MAX_EDL_EVENTS} hits, not {len(hits):,}; use {option('top')}, or .otio"
+        )
     opened = Store(store)
     media = {video: _media_of(opened, video) for video in dict.fromkeys(hit.video for hit in hits)}
     events = [(hit, media[hit.video]) for hit in hits]

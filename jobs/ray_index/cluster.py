@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from framebank.errors import FramebankError
-from framebank.index.ann.description import Manifest, Unusable
+from framebank.index.ann.description import IndexDescription, Unusable
 from framebank.index.search.cluster import Item, Result
 from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.jobs.runners.private_ray import connected
@@ -29,7 +29,7 @@ class RayCluster:
     def cores(self) -> int:
         return max(1, int(self._ray.cluster_resources().get("CPU", 0)))
 
-    def open_searcher(self, folder: StorePath, manifest: Manifest, feature: Feature) -> "BaseSearcher":
+    def open_searcher(self, folder: StorePath, manifest: IndexDescription, feature: Feature) -> "BaseSearcher":
         # These import FAISS, which a store without an index does not need.
         from framebank.jobs.ray_index.searcher import SpreadSearcher
         from framebank.jobs.ray_index.shares import Shares

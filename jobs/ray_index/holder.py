@@ -6,7 +6,7 @@ import faiss
 import numpy as np
 import torch
 
-from framebank.index.ann.description import Manifest
+from framebank.index.ann.description import IndexDescription
 from framebank.index.ann.searcher import Index, Searcher
 from framebank.index.scoring.exact import Scanners
 from framebank.index.scoring.hits import Matches
@@ -20,7 +20,7 @@ class PartHolder:
     Each call takes the snapshot to answer for, or None for that of the call before.
     """
 
-    def __init__(self, folder: StorePath, manifest: Manifest, cores: int) -> None:
+    def __init__(self, folder: StorePath, manifest: IndexDescription, cores: int) -> None:
         self._folder, self._manifest, self._scanners = folder, manifest, Scanners(is_long_lived=True)
         self._searcher: Searcher | None = None
         # Ray gives one thread to an actor that reserves no cores.

@@ -4,8 +4,8 @@ from typing import Self
 
 import numpy as np
 
-from framebank.index.ann.description import Manifest
-from framebank.index.ann.parameters import Effort
+from framebank.index.ann.description import IndexDescription
+from framebank.index.ann.parameters import SearchParameters
 from framebank.index.ann.searcher import BaseSearcher
 from framebank.index.scoring.hits import Matches, merged
 from framebank.index.scoring.rule import Rule
@@ -20,13 +20,15 @@ class SpreadSearcher(BaseSearcher):
     """Asks the actors that hold the parts, and merges their matches."""
 
     def __init__(
-        self, shares: Shares, folder: StorePath, manifest: Manifest, feature: Feature, versions: np.ndarray
+        self, shares: Shares, folder: StorePath, manifest: IndexDescription, feature: Feature, versions: np.ndarray
     ) -> None:
         super().__init__(manifest, feature, versions)
         self._shares, self._folder, self._versions = shares, folder, versions
 
     @classmethod
-    def loaded(cls, shares: Shares, folder: StorePath, manifest: Manifest, feature: Feature) -> "SpreadSearcher":
+    def loaded(
+        cls, shares: Shares, folder: StorePath, manifest: IndexDescription, feature: Feature
+    ) -> "SpreadSearcher":
         """Have the parts loaded, and learn which videos they hold."""
         versions = np.concatenate([np.zeros(0, int), *shares.ask(folder, manifest, feature, "versions")])
         return cls(shares, folder, manifest, feature, versions)
@@ -36,7 +38,12 @@ class SpreadSearcher(BaseSearcher):
         return type(self)(self._shares, self._folder, self.manifest, feature, self._versions)
 
     def best(
-        self, queries: np.ndarray, rule: Rule, top: int, effort: Effort | None, selection: Selection | None = None
+        self,
+        queries: np.ndarray,
+        rule: Rule,
+        top: int,
+        effort: SearchParameters | None,
+        selection: Selection | None = None,
     ) -> list[Matches]:
         request = queries, self._shares.shared(rule), top, effort, selection and self._shares.shared(selection)
         answers = self._shares.ask(self._folder, self.manifest, self.feature, "best", *request)

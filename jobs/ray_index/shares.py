@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from framebank.errors import FramebankError
-from framebank.index.ann.description import Manifest, part_bytes
+from framebank.index.ann.description import IndexDescription, part_bytes
 from framebank.jobs.ray_index.holder import PartHolder
 from framebank.jobs.ray_index.placement import Node, PartsUnavailable, placed
 from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -50,7 +51,9 @@ class Shares:
         self.shared = functools.lru_cache(_SHARED_VALUES)(ray.put)
         """Stands in for a large argument that many queries have, so that it is sent to each node only once."""
 
-    def ask(self, folder: StorePath, manifest: Manifest, feature: Feature, method: str, *arguments: Any) -> list[Any]:
+    def ask(
+        self, folder: StorePath, manifest: IndexDescription, feature: Feature, method: str, *arguments: Any
+    ) -> list[Any]:
         """Call a `PartHolder` method on actors that together hold each part once, and return all answers or raise."""
         for share in self._of(folder):
             if not set(share.parts) <= set(manifest.parts):
@@ -100,7 +103,7 @@ class Shares:
         self._drop(share)
         self._last_lost, self._wait_until = share.node, time.monotonic() + _PATIENCE_SECONDS
 
-    def _start_missing(self, folder: StorePath, manifest: Manifest, suspects: set[Node]) -> None:
+    def _start_missing(self, folder: StorePath, manifest: IndexDescription, suspects: set[Node]) -> None:
         """Start actors for the parts that none holds."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -136,7 +139,7 @@ class Shares:
         raise PartsUnavailable(
             f"{folder}: {loss}the cluster has no room for {len(sizes)} of the parts. They take "
             f"{sum(sizes.values()) / 2**20:,.1f} MiB, and its nodes have {free_bytes / 2**20:,.1f} MiB left; "
-            "add a node, or search without --ray"
+            f"add a node, or search without {option('ray')}"
         )
 
     def _nodes(self) -> list[Node]:

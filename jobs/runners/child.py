@@ -23,7 +23,7 @@ def main() -> None:
     # Anything that a library prints must not get among the messages, so standard output becomes standard error.
     inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    setup, seat = pickle.load(inbox)
+    setup, slot = pickle.load(inbox)
     set_spelling(setup.spelling)
     lock = threading.Lock()
 
@@ -35,12 +35,12 @@ def main() -> None:
             pickle.dump(event, outbox)
             outbox.flush()
 
-    seat = hardware.with_spare_memory(seat, setup.steps)
+    slot = hardware.with_spare_memory(slot, setup.steps)
 
     from framebank.pipeline.worker.worker import Worker
 
     try:
-        worker = Worker(setup, seat, emit)
+        worker = Worker(setup, slot, emit)
     except FramebankError as error:
         emit(Fatal(error))
         return

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from framebank.pipeline.steps.step import Step
-from framebank.pipeline.worker.messages import Seat
+from framebank.pipeline.worker.messages import Slot
 from framebank.system.resources import usable_cores, usable_memory
 
 # Python, torch and a decoder, before any weights.
@@ -24,17 +24,17 @@ def worker_bytes(steps: Sequence[Step]) -> int:
     return _PROCESS_BYTES + sum({step.computation_key(): step.memory_bytes() for step in steps}.values())
 
 
-def seats(device: str, cores: int, memory_bytes: float, bytes_per_worker: int, workers: int | None) -> list[Seat]:
+def slots(device: str, cores: int, memory_bytes: float, bytes_per_worker: int, workers: int | None) -> list[Slot]:
     """Divide a machine among workers.
 
     A CPU gets one per core if memory allows, and otherwise fewer, whose lanes share the weights.
     """
     count = workers or (max(1, min(cores, int(memory_bytes // bytes_per_worker))) if device == "cpu" else 1)
-    return [Seat(device, max(1, (cores + number) // count)) for number in range(count)]
+    return [Slot(device, max(1, (cores + number) // count)) for number in range(count)]
 
 
-def with_spare_memory(seat: Seat, steps: Sequence[Step]) -> Seat:
-    """On the worker's own machine, give a GPU's seat the memory that goes with its cores, less that of its models."""
-    if not seat.device.startswith("cuda"):
-        return seat
-    return seat._replace(spare_bytes=usable_memory() * min(1, seat.cores / usable_cores()) - worker_bytes(steps))
+def with_spare_memory(slot: Slot, steps: Sequence[Step]) -> Slot:
+    """On the worker's own machine, give a GPU's slot the memory that goes with its cores, less that of its models."""
+    if not slot.device.startswith("cuda"):
+        return slot
+    return slot._replace(spare_bytes=usable_memory() * min(1, slot.cores / usable_cores()) - worker_bytes(steps))

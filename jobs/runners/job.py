@@ -231,5 +231,5 @@ class Job:
             raise DoesNotFit(
                 f"the models may need {worker_bytes / 2**30:.1f} GiB, and {free_bytes / 2**30:.1f} are free"
             )
-        seats = hardware.seats(devices[0], usable_cores(), free_bytes, worker_bytes, options.workers)
-        return LocalRunner(setup, seats)
+        slots = hardware.slots(devices[0], usable_cores(), free_bytes, worker_bytes, options.workers)
+        return LocalRunner(setup, slots)

@@ -3,8 +3,10 @@
 import importlib.util
 from dataclasses import dataclass
 
+from framebank.arguments import check_choice
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.store.format.entries import digest
+from framebank.spelling import option
 from framebank.system.devices import check_device_name
 
 
@@ -21,7 +23,7 @@ class Part:
             return None
         number, _, count = text.partition("/")
         if not (number.isdecimal() and count.isdecimal() and 0 <= int(number) <= int(count) > 0):
-            raise UsageError(f"--part takes I/N, with I from 1 to N or from 0 to N-1, not {text!r}")
+            raise UsageError(f"{option('part')} takes I/N, with I from 1 to N or from 0 to N-1, not {text!r}")
         return cls(int(number) % int(count), int(count))
 
     def holds(self, video: str) -> bool:
@@ -49,19 +51,16 @@ class RunOptions:
         check_device_name(self.device)
         check_choice("decoder", self.decoder, ("pyav", "decord"))
         if self.decoder == "decord" and importlib.util.find_spec("decord") is None:
-            raise FramebankError("decord is not installed; it has wheels for x86-64 Linux only. Use --decoder pyav")
+            raise FramebankError(
+                f"decord is not installed; it has wheels for x86-64 Linux only. Use {option('decoder', 'pyav')}"
+            )
         if self.workers is not None and self.workers < 1:
-            raise UsageError(f"--workers must be at least 1, not {self.workers}")
+            raise UsageError(f"{option('workers')} must be at least 1, not {self.workers}")
         if self.limit is not None and self.limit < 1:
-            raise UsageError(f"--limit must be at least 1, not {self.limit}")
+            raise UsageError(f"{option('limit')} must be at least 1, not {self.limit}")
         if not min(self.commit_seconds, self.stall_seconds) > 0:
-            raise UsageError("--commit-seconds and --stall-seconds must be above 0")
+            raise UsageError(f"{option('commit_seconds')} and {option('stall_seconds')} must be above 0")
 
     @property
     def joins_cluster(self) -> bool:
         return self.ray not in (None, "local")
-
-
-def check_choice(option: str, value: str | None, choices: tuple[str, ...]) -> None:
-    if value is not None and value not in choices:
-        raise UsageError(f"unknown --{option} {value!r}; choose {', '.join(choices)}")

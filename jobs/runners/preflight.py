@@ -13,6 +13,7 @@ from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.store import RUNS
 from framebank.pipeline.worker.messages import Setup
+from framebank.spelling import spelled
 from framebank.system.devices import local_devices
 
 _SAMPLED_ARGUMENTS = 32
@@ -43,19 +44,21 @@ class Preflight:
     def check(self, device: str = "cpu") -> Setup:
         """Return the setup with this node's paths to the steps' files, or raise FramebankError."""
         try:
-            if self.version != __version__:
-                raise FramebankError(f"it has framebank {__version__}, and the driver {self.version}")
-            local_devices(device)
-            self._check_store()
-            self._check_access()
-            for source, size in self.source_sizes:
-                if not source.is_remote() and _size_or_none(source) != size:
-                    raise FramebankError(
-                        f"it does not see the source {source.path}; mount it at that path on every node"
-                    )
-            return replace(self.setup, steps=tuple(step.on_this_node() for step in self.setup.steps))
+            with spelled(self.setup.spelling):
+                return self._checked(device)
         except FramebankError as error:
             raise FramebankError(f"the node {socket.gethostname()} cannot take part: {error}") from error
+
+    def _checked(self, device: str) -> Setup:
+        if self.version != __version__:
+            raise FramebankError(f"it has framebank {__version__}, and the driver {self.version}")
+        local_devices(device)
+        self._check_store()
+        self._check_access()
+        for source, size in self.source_sizes:
+            if not source.is_remote() and _size_or_none(source) != size:
+                raise FramebankError(f"it does not see the source {source.path}; mount it at that path on every node")
+        return replace(self.setup, steps=tuple(step.on_this_node() for step in self.setup.steps))
 
     def _check_access(self) -> None:
         """Read a byte of a remote source, to learn whether this node has the credentials and the extra."""

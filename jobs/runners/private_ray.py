@@ -21,6 +21,7 @@ from typing import Any
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.weights.finding import torch_home
+from framebank.spelling import option
 
 _NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 # One per process, since Ray keeps the first that it reads.
@@ -79,8 +80,8 @@ def _listening(on_loopback_only: bool) -> Iterator[None]:
     except (ImportError, AttributeError) as error:
         if on_loopback_only:
             raise FramebankError(
-                "--ray local: this release of Ray lacks the switch that keeps it off the network. "
-                "Run without --ray, or install ray==2.61.*"
+                f"{option('ray', 'local')}: this release of Ray lacks the switch that keeps it off the network. "
+                f"Run without {option('ray')}, or install ray==2.61.*"
             ) from error
         constants = None
     if constants is None:
@@ -135,10 +136,11 @@ def _init(ray: Any, address: str, options: dict[str, Any]) -> None:
     except Exception as error:  # Ray has no one class for these
         if address == "auto" and isinstance(error, ConnectionError):  # Ray's advice names an option of its own
             raise FramebankError(
-                "--ray auto: no running Ray was found on this machine. Run the command on a node of the cluster, "
-                "or pass --ray local to start one"
+                f"{option('ray', 'auto')}: no running Ray was found on this machine. "
+                "Run the command on a node of the cluster, "
+                f"or pass {option('ray', 'local')} to start one"
             ) from error
-        raise FramebankError(f"--ray {address}: {str(error).strip().splitlines()[0]}") from error
+        raise FramebankError(f"{option('ray', address)}: {str(error).strip().splitlines()[0]}") from error
     finally:
         # Ray's own handler would end the driver before its workers have committed.
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
@@ -150,10 +152,10 @@ def _check_reachable(address: str) -> None:
     host, _, port = address.rpartition(":")
     if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
         raise UsageError(
-            f"--ray takes local, auto or the head's HOST:PORT, not {address!r}. Run the command on a node of "
+            f"{option('ray')} takes local, auto or the head's HOST:PORT, not {address!r}. Run the command on a node of "
             "the cluster, or through `ray job submit`"
         )
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except OSError as error:
-        raise FramebankError(f"--ray {address}: no Ray answers there ({error.strerror or error})") from error
+        raise FramebankError(f"{option('ray', address)}: no Ray answers there ({error.strerror or error})") from error

@@ -1,4 +1,4 @@
-"""The Ray runner. Each actor holds a seat and runs the local runner's worker process in it.
+"""The Ray runner. Each actor holds a slot and runs the local runner's worker process in it.
 
 So a decoder that crashes or freezes takes down a child, and the actor can still say how it ended.
 """
@@ -20,7 +20,8 @@ from framebank.jobs.runners.private_ray import connected
 from framebank.jobs.runners.runner import Events, WorkerHandle
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.worker.messages import Died, Event, Fatal, Order, Seat, Setup
+from framebank.pipeline.worker.messages import Died, Event, Fatal, Order, Setup, Slot
+from framebank.spelling import option
 from framebank.system.devices import local_devices
 from framebank.system.resources import usable_cores, usable_memory
 
@@ -38,7 +39,7 @@ class RayRunner:
 
     def __init__(self, setup: Setup, address: str, device: str, workers: int | None, sources: Iterable[Source]) -> None:
         if device not in ("auto", "cpu", "cuda"):
-            raise UsageError(f"with Ray, --device is auto, cpu or cuda, not {device}")
+            raise UsageError(f"with Ray, {option('device')} is auto, cpu or cuda, not {device}")
         self.events: Events = queue.SimpleQueue()
         self._workers = workers
         self._is_private = address == "local"
@@ -54,8 +55,8 @@ class RayRunner:
             self._on_gpus = device == "cuda" or (device == "auto" and "GPU" in self._ray.cluster_resources())
             self._check_nodes()
             self._stack = stack.pop_all()
-        self._actor_class = self._ray.remote(max_concurrency=2)(SeatHolder)
-        self._surveyed = self._last_seated = time.monotonic()
+        self._actor_class = self._ray.remote(max_concurrency=2)(SlotHolder)
+        self._surveyed = self._last_had_slot = time.monotonic()
         self._survey()
 
     def room(self) -> int:
@@ -65,15 +66,15 @@ class RayRunner:
             self._surveyed = now
             self._survey()
         if any(actor.node for actor in self._actors):
-            self._last_seated = now
-        elif now - self._last_seated > _PATIENCE_SECONDS:
+            self._last_had_slot = now
+        elif now - self._last_had_slot > _PATIENCE_SECONDS:
             raise FramebankError(f"the cluster has had no room for a worker in {_PATIENCE_SECONDS // 60} minutes")
         return max(0, self._capacity - len(self._actors))
 
     def start(self) -> WorkerHandle:
         actor = self._actor_class.options(num_cpus=self._cpus, num_gpus=self._gpus)
-        seat = Seat("cuda:0" if self._on_gpus else "cpu", max(1, self._cpus))
-        handle = _Actor(self._ray, actor.remote(), self._preflight, seat, self.events)
+        slot = Slot("cuda:0" if self._on_gpus else "cpu", max(1, self._cpus))
+        handle = _Actor(self._ray, actor.remote(), self._preflight, slot, self.events)
         self._actors.add(handle)
         return handle
 
@@ -91,7 +92,7 @@ class RayRunner:
     def _survey(self) -> None:
         """Work out how many workers the cluster holds, and what each asks of Ray.
 
-        All ask for the same, the smallest seat, so that Ray may put any of them anywhere.
+        All ask for the same, the smallest slot, so that Ray may put any of them anywhere.
         """
         nodes = [node["Resources"] for node in self._nodes()]
         asked = self._workers if self._is_private else None
@@ -103,7 +104,7 @@ class RayRunner:
             counts = [int(node["GPU"]) * per_gpu for node in nodes]
         else:
             shares = ((int(node["CPU"]), min(node.get("memory", 0), self._most_memory)) for node in nodes)
-            counts = [len(hardware.seats("cpu", cores, memory, self._worker_bytes, asked)) for cores, memory in shares]
+            counts = [len(hardware.slots("cpu", cores, memory, self._worker_bytes, asked)) for cores, memory in shares]
         self._cpus = min((int(n.get("CPU", 0) // count) for n, count in zip(nodes, counts, strict=True)), default=1)
         # One worker more than fits is what tells an autoscaler to grow.
         self._capacity = min(self._workers or 10**9, sum(counts) + (not self._is_private))
@@ -137,7 +138,7 @@ def _problem_of(preflight: Preflight) -> str | None:
     return None
 
 
-class SeatHolder:
+class SlotHolder:
     """The Ray actor that runs one worker process. One of its threads waits in `poll` while the other takes messages."""
 
     def node(self) -> str:
@@ -145,10 +146,10 @@ class SeatHolder:
 
         return str(ray.get_runtime_context().get_node_id())
 
-    def begin(self, preflight: Preflight, seat: Seat) -> str | None:
+    def begin(self, preflight: Preflight, slot: Slot) -> str | None:
         """Check the node, which may have joined late, and start the worker. Return the problem, if there is one."""
         try:
-            self._runner = LocalRunner(preflight.check(seat.device), [seat])
+            self._runner = LocalRunner(preflight.check(slot.device), [slot])
         except FramebankError as error:
             return str(error)
         self._child = self._runner.start()
@@ -163,16 +164,16 @@ class SeatHolder:
 
 
 class _Actor:
-    """The driver's end of a `SeatHolder`."""
+    """The driver's end of a `SlotHolder`."""
 
-    def __init__(self, ray: Any, actor: Any, preflight: Preflight, seat: Seat, events: Events) -> None:
+    def __init__(self, ray: Any, actor: Any, preflight: Preflight, slot: Slot, events: Events) -> None:
         self.node: str | None = None
         self.is_dead = False
         self._ray = ray
         self._actor = actor
         self._outbox: queue.SimpleQueue[Task | Order | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, daemon=True)
-        self._reader = threading.Thread(target=self._read, args=(preflight, seat, events), daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(preflight, slot, events), daemon=True)
         self._reader.start()
 
     def send(self, message: Task | Order) -> None:
@@ -192,11 +193,11 @@ class _Actor:
             while None not in (messages := _drain(self._outbox)):
                 self._ray.get(self._actor.send.remote(messages))
 
-    def _read(self, preflight: Preflight, seat: Seat, events: Events) -> None:
+    def _read(self, preflight: Preflight, slot: Slot, events: Events) -> None:
         ray, death = self._ray, None
         try:
             self.node = ray.get(self._actor.node.remote())
-            if problem := ray.get(self._actor.begin.remote(preflight, seat)):
+            if problem := ray.get(self._actor.begin.remote(preflight, slot)):
                 events.put((self, Fatal(FramebankError(problem))))
                 death = Died(problem, blameless=True)
             self._writer.start()

@@ -19,9 +19,10 @@ from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.results import IndexReport
+from framebank.spelling import option
 from framebank.system.resources import usable_memory
 
-# Without --memory, an index may take a quarter of the usable memory.
+# Without a `memory`, an index may take a quarter of the usable memory.
 _MEMORY_SHARE = 4
 
 
@@ -44,9 +45,9 @@ def build_index(
     `memory` is in bytes or like `4G`. `queries` are texts, or a file of topics or captions, to tune it with.
     """
     if model and head:
-        raise UsageError("give either --model or --head")
+        raise UsageError(f"give either {option('model')} or {option('head')}")
     if over not in (None, *LEVELS):
-        raise UsageError(f"unknown --over {over!r}; choose {', '.join(LEVELS)}")
+        raise UsageError(f"unknown {option('over')} {over!r}; choose {', '.join(LEVELS)}")
     check_pool(pool or "blend")
     texts = _read_queries(Path(queries)) if isinstance(queries, str | os.PathLike) else queries
     default_budget_bytes = usable_memory() // _MEMORY_SHARE
@@ -78,5 +79,5 @@ def _size_bytes(size: str | int | None) -> int | None:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([KMGT]?)(?:I?B)?", str(size).strip().upper())
     size_bytes = int(float(match[1]) * 1024 ** ["", "K", "M", "G", "T"].index(match[2])) if match else 0
     if not size_bytes:
-        raise UsageError(f"--memory takes a size such as 500M or 4G, not {size!r}")
+        raise UsageError(f"{option('memory')} takes a size such as 500M or 4G, not {size!r}")
     return size_bytes

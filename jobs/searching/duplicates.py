@@ -21,6 +21,7 @@ from framebank.pipeline.store.id_lists import Ids, unquoted
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.results import Duplicate
+from framebank.spelling import option
 
 if TYPE_CHECKING:
     from framebank.index.duplicates.pairing import Pair, Side, Videos
@@ -52,7 +53,7 @@ def duplicates(
     out every video that has a pair with `against` instead, as a test set needs.
     """
     if drop_shared and (keep is None or against is None):
-        raise UsageError("--drop-shared needs --against and --keep")
+        raise UsageError(f"{option('drop_shared')} needs {option('against')} and {option('keep')}")
     if keep is not None:
         id_list = OutputKind("a list of this store's ids", lambda path: _is_id_list(path, Store(store)))
         check_output(keep, id_list, inputs=[ids])
@@ -74,7 +75,10 @@ def duplicates(
             other_library = Library(against, library.cluster)
             if _is_same_store(library.store, other_library.store):
                 if len(numbers) == len(feature):
-                    raise UsageError(f"--against {against}: is the store itself; name a part with --ids or --where")
+                    raise UsageError(
+                        f"{option('against', against)}: is the store itself; "
+                        f"name a part with {option('ids')} or {option('where')}"
+                    )
                 others = Videos(feature, np.setdiff1d(np.arange(len(feature)), numbers))
             else:
                 others = _all_videos(
@@ -130,7 +134,7 @@ def _has_same_weights(one: Feature, other: Feature) -> bool:
 
 
 def _line_of(video: str) -> bytes:
-    """Return an id's line, in quotes where `--ids` would otherwise read another."""
+    """Return an id's line, in quotes where an id list would otherwise read another."""
     return to_bytes((video if unquoted(video) == video else '"' + video.replace('"', '""') + '"') + "\n")
 
 

@@ -13,6 +13,7 @@ from framebank.index.search.keeping import library_of
 from framebank.pipeline.outputs import OutputKind, check_output, write_output
 from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES
 from framebank.pipeline.store.backends.paths import StrPath
+from framebank.spelling import option
 
 
 def _is_matrix_of_unit_rows(path: Path) -> bool:
@@ -70,5 +71,7 @@ def _meant(item: Item, kind: str | None) -> Item:
     if kind == "image" or item.lower().endswith(IMAGE_SUFFIXES):
         return Path(item)
     if Path(item).suffix and os.path.isfile(item):
-        raise UsageError(f"{item}: is a file, but not named like an image; say --kind image or --kind text")
+        raise UsageError(
+            f"{item}: is a file, but not named like an image; say {option('kind', 'image')} or {option('kind', 'text')}"
+        )
     return item

@@ -26,6 +26,7 @@ from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.formats.trec import read_topics
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids
+from framebank.spelling import option
 
 if TYPE_CHECKING:
     from framebank.index.search.spaces import Query, Space
@@ -101,7 +102,7 @@ def search(  # type: ignore[misc]  # mypy does not match `_Options` with named k
     check_pool(pool)
     check_kind(kind)
     if ray and exact:
-        raise UsageError("--ray holds an index, and --exact uses none; leave out one of them")
+        raise UsageError(f"{option('ray')} holds an index, and {option('exact')} uses none; leave out one of them")
     items, is_list = items_of(next(given for given in (text, image, like) if given is not None))
     if image is not None:
         items, kind = [Path(item) if isinstance(item, str) else item for item in items], "image"

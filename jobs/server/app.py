@@ -29,7 +29,7 @@ from framebank.jobs.server.media_routes import media_routes
 from framebank.jobs.server.parameters import UPLOADS_AT_ONCE, refuse_repeats
 from framebank.jobs.server.responses import STATIC, for_visitors, refusal
 from framebank.jobs.server.search_routes import page_routes, search_routes
-from framebank.jobs.server.served import Offer, UnknownVideo
+from framebank.jobs.server.served import ServedVideos, UnknownVideo
 from framebank.jobs.server.service import ServerBusy, Service
 from framebank.jobs.server.store_routes import store_routes
 from framebank.pipeline.filters.conditions import Where, parse_where
@@ -37,6 +37,7 @@ from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -105,7 +106,7 @@ def create_app(
 
     app = FastAPIOffline(title="framebank", version=framebank.__version__, redoc_url=None, lifespan=lifespan)
     app.state.upload_slots = asyncio.Semaphore(UPLOADS_AT_ONCE)
-    media = Media(Offer(opened, listed_ids, tests, opened.refresh))
+    media = Media(ServedVideos(opened, listed_ids, tests, opened.refresh))
     for router in (search_routes(service), page_routes(service), store_routes(service, store), media_routes(media)):
         app.include_router(router, dependencies=[Depends(refuse_repeats)])
     app.mount("/static", StaticFiles(directory=STATIC))
@@ -171,7 +172,7 @@ def serve(
 ) -> None:
     """Serve the page and the API until interrupted. Any `host` but loopback needs a `token`; port 0 is any free one."""
     if token is None and not is_loopback(host):
-        raise UsageError(f"--host {host} lets other machines in, so it needs a token: set FRAMEBANK_TOKEN")
+        raise UsageError(f"{option('host', host)} lets other machines in, so it needs a token: set FRAMEBANK_TOKEN")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:

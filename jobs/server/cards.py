@@ -142,7 +142,7 @@ def _notes_on_reranker(service: Service, asked: PageQuery, ranker: Ranker) -> It
     if not (ranker.reranker and _can_encode(ranker.reranker, asked.query)):
         yield "The reranker was left out: it has no rows to go by for this search."
         return
-    ids = service.offer.ids_in(ranker.features, asked.choice.where)
+    ids = service.served.ids_in(ranker.features, asked.choice.where)
     lacked, searched = _count_lacked(ranker.features[0], ids, ranker.reranker.feature)
     if lacked:
         yield f"The reranker lacks {lacked:,} of the {searched:,} videos, which are ranked without it."
@@ -163,7 +163,7 @@ class MomentFinder:
         self._embedded_in = functools.cache(lambda space: service.embedded(space, asked.parts))
 
     def find(self, videos: Sequence[str]) -> list[dict[str, Any] | None]:
-        """Return the first few videos with their moments, and None for one that is not offered or has no rows."""
+        """Return the first few videos with their moments, and None for one that is not served or has no rows."""
         service, asked = self._service, self._asked
         spaces, has_head = _frame_spaces(service, asked.query, asked.choice), service.is_moment_head(asked.choice.head)
         digests, row_counts = digests_of(videos), np.zeros(len(videos), int)
@@ -172,7 +172,7 @@ class MomentFinder:
             row_counts[numbers >= 0] = space.feature.row_counts[numbers[numbers >= 0]]
         count = 1 if has_head else 1 + int(np.cumsum(row_counts).searchsorted(_ROWS_A_TURN))
         videos, hits = videos[:count], dict[str, list[Hit]]()
-        for space, held in _by_space(spaces, list(filter(service.offer.has, videos))):
+        for space, held in _by_space(spaces, list(filter(service.served.has, videos))):
             if has_head:
                 candidates = service.locator(asked.choice).find(asked.for_locating(_HEAD_CANDIDATES), held[0])
                 hits[held[0]] = matching_head_moments(candidates)
@@ -196,7 +196,7 @@ def _by_space(spaces: Sequence[Space], videos: Sequence[str]) -> Iterator[tuple[
 
 def timeline_space(service: Service, query: Query, choice: RankingChoice, video: str) -> Space:
     """Return the space in which a video's matching moments are found."""
-    service.offer.check(video)
+    service.served.check(video)
     for space in _frame_spaces(service, query, choice):
         if video in space.feature:
             return space

@@ -10,7 +10,9 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from framebank.jobs.server.responses import is_from_a_person, refusal
+from framebank.jobs.server.service import REQUEST_SPELLING
 from framebank.pipeline.store.format.entries import digest
+from framebank.spelling import spelled
 
 _POLICY = (
     "default-src 'self'; img-src 'self' data: blob:; media-src 'self' blob:; frame-ancestors 'none'; base-uri 'none'"
@@ -51,7 +53,8 @@ class Guard:
             await send(message)
 
         answer = await self._intercept(Request(scope, receive)) if scope["type"] == "http" else None
-        await (answer or self._app)(scope, receive, with_headers)
+        with spelled(REQUEST_SPELLING):
+            await (answer or self._app)(scope, receive, with_headers)
 
     async def _intercept(self, request: Request) -> Response | None:
         """Return a refusal, or the redirect that sets the token's cookie. None lets the request through."""

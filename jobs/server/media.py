@@ -13,7 +13,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from framebank.errors import FramebankError, UsageError, VideoError
-from framebank.jobs.server.served import Offer
+from framebank.jobs.server.served import ServedVideos
 from framebank.jobs.server.service import ServerBusy
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.playback.clips import write_clip
@@ -75,11 +75,11 @@ class CheckedFile(NamedTuple):
 class Media:
     """Finds videos' files, and makes thumbnails, pieces and clips of them. Any thread may call it.
 
-    Its `offer` is its own, so that a playing video never waits for a search.
+    It keeps `ServedVideos` apart from the service's, so that a playing video never waits for a search.
     """
 
-    def __init__(self, offer: Offer) -> None:
-        self._offer, self._offer_lock = offer, threading.Lock()
+    def __init__(self, served: ServedVideos) -> None:
+        self._served, self._served_lock = served, threading.Lock()
         self._clip_slots = threading.BoundedSemaphore(MAX_CLIPS_AT_ONCE)
         self._conversions = OrderedDict[tuple[CheckedFile, int], Generator[bytes, None, None]]()
         """By the number of the piece that each would give next."""
@@ -88,7 +88,7 @@ class Media:
         self.playback = functools.lru_cache(_KEPT_PLAYBACKS)(self._playback)
 
     def file_of(self, video: str, version: str | None) -> CheckedFile:
-        """Return an offered video's file, if it has the stored content, and that is of the `version`."""
+        """Return a served video's file, if it has the stored content, and that is of the `version`."""
         try:
             return self._file_of(video, version, at_once=False)
         except FramebankError:
@@ -96,9 +96,9 @@ class Media:
             return self._file_of(video, version, at_once=True)
 
     def _file_of(self, video: str, version: str | None, at_once: bool) -> CheckedFile:
-        with self._offer_lock:
-            self._offer.keep_current(at_once)
-            entry = newest_place(self._offer.store.features, self._offer.check(video))
+        with self._served_lock:
+            self._served.keep_current(at_once)
+            entry = newest_place(self._served.store.features, self._served.check(video))
         if entry is None:
             raise VideoError(f"the rows of {video!r} were imported, so its file is unknown; run extract on the file")
         file = CheckedFile(video, entry.source, version_of(entry.state))

@@ -82,7 +82,7 @@ def media_routes(media: Media) -> APIRouter:
         end = start + _DEFAULT_CLIP_SECONDS if end is None else end
         if not 0 <= end - start <= MAX_CLIP_SECONDS:
             limit = f"a clip lasts from 0 to {MAX_CLIP_SECONDS} s, not {end - start:.0f}"
-            raise HTTPException(422, f"{limit}; `framebank locate --clips` cuts longer ones")
+            raise HTTPException(422, f"{limit}; the `clips` option of `framebank locate` cuts longer ones")
         folder = tempfile.TemporaryDirectory(prefix="framebank-")
         path = Path(folder.name, "clip.mp4")
         media.write_clip(file, start, end, path)

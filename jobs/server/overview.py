@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from framebank.index.ann.description import Manifest, Unusable
+from framebank.index.ann.description import IndexDescription, Unusable
 from framebank.index.search.library import Library
-from framebank.jobs.server.served import Offer
+from framebank.jobs.server.served import ServedVideos
 from framebank.jobs.stores.inspection import described
 from framebank.pipeline.queries.encoders import has_text_side
 from framebank.pipeline.store.format.entries import digest
@@ -22,12 +22,12 @@ _RUN_KEYS = ("run", "status", "features", "to_extract", "extracted", "moved", "u
 _SILENT_SECONDS = 120
 
 
-def overview(offer: Offer, library: Library) -> dict[str, Any]:
+def overview(served: ServedVideos, library: Library) -> dict[str, Any]:
     """Describe a store's features with their coverage, its failed files and its recent jobs."""
-    store = offer.store
-    ids = offer.ids_in(store.features)
+    store = served.store
+    ids = served.ids_in(store.features)
     description = described(store, ids)
-    video_count = offer.count()
+    video_count = served.count()
     indexed = _indexed_features(library)
     for feature in description["features"]:
         feature["text"] = has_text_side(store.labels[feature["name"]].spec)
@@ -55,7 +55,7 @@ def _indexed_features(library: Library) -> set[str]:
     store, names = library.store, set()
     for name in store.labels:
         with suppress(Unusable):
-            Manifest.read(store.path.as_listed() / DERIVED / "indexes" / name)
+            IndexDescription.read(store.path.as_listed() / DERIVED / "indexes" / name)
             names.add(name)
     for joint in store.searchable:
         owner, *others = joint.members

@@ -28,13 +28,6 @@ _FOLDERS = re.compile(r"""(?<![^\s('"=])(?:\w+://|/)(?:[^/:"\n]+(?::\d+)?/)+""")
 # A library's own words for a file that it cannot decode mean nothing to a visitor.
 _DECODER_ERROR = re.compile(r"cannot be decoded: \w+: .*", re.DOTALL)
 _VERB = re.compile(r"(has|holds|is|cannot)\b")
-_NAMES_OF_OPTIONS = {
-    "--where": "the filter",
-    "--within": "`within`",
-    "--then": "`then`",
-    "--min-score": "`min_score`",
-    "--model": "`model`",
-}
 
 
 async def json_response(value: Any) -> Response:
@@ -53,12 +46,10 @@ def json_numbers(values: np.ndarray) -> list[float | None]:
 
 
 def for_visitors(message: str, store: str) -> str:
-    """Reword an error that was written for the command line: without the server's folders, and its options."""
+    """Reword an error for a visitor, who is not to learn the server's folders."""
     if message.startswith(f"{store}: "):
         message = message.removeprefix(f"{store}: ")
         message = f"the store {message}" if _VERB.match(message) else message
-    for option, name in _NAMES_OF_OPTIONS.items():
-        message = message.replace(option, name)
     if message.startswith("the image: "):
         message = _DECODER_ERROR.sub("is damaged or cut short. Save it again, or choose another", message)
     return _FOLDERS.sub("", message).encode(errors="replace").decode()

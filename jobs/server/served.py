@@ -1,4 +1,4 @@
-"""The videos that a server offers, as the store has them now."""
+"""The videos that a server serves, as the store has them now."""
 
 import functools
 import logging
@@ -20,10 +20,10 @@ _KEPT_SELECTIONS = 8
 
 
 class UnknownVideo(FramebankError):
-    """A request names a video that the server does not offer."""
+    """A request names a video that the server does not serve."""
 
 
-class Offer:
+class ServedVideos:
     """A store's videos, narrowed to `ids` and to those that pass the tests in `where`. One thread uses it at a time.
 
     `refresh` takes in the store's changes, for the store and whatever else is made from it.
@@ -50,7 +50,7 @@ class Offer:
             self._refreshed_at = time.monotonic()
 
     def check(self, video: str) -> str:
-        """Return the id unchanged, or raise `UnknownVideo` if that video is not offered."""
+        """Return the id unchanged, or raise `UnknownVideo` if that video is not served."""
         if not self.has(video):
             raise UnknownVideo(f"the store has no video {video!r}. If it has been removed, search again")
         return video
@@ -65,14 +65,14 @@ class Offer:
         return self._passing()(video)
 
     def ids_in(self, features: Sequence[Feature], where: tuple[str, ...] = ()) -> frozenset[str] | None:
-        """Return the offered videos that some of these features have, and that pass further tests. None is all."""
+        """Return the served videos that some of these features have, and that pass further tests. None is all."""
         if not (self.is_narrowed or where):
             return None
         self._forget_if_changed()
         return self._selected(tuple(features), where)
 
     def count(self, where: tuple[str, ...] = ()) -> int:
-        """Count the offered videos that pass further tests."""
+        """Count the served videos that pass further tests."""
         ids = self.ids_in(self.store.features, where)
         return Feature.count_distinct_videos(self.store.features) if ids is None else len(ids)
 
@@ -85,12 +85,12 @@ class Offer:
 
     def _select(self, features: tuple[Feature, ...], where: tuple[str, ...]) -> frozenset[str]:
         if where and self.is_narrowed:
-            # The offered videos are given as ids, since an error can quote the cell of any video that is asked about.
-            offered = self._selected(features, ())
+            # The served videos are given as ids, since an error can quote the cell of any video that is asked about.
+            served = self._selected(features, ())
             return (
-                frozenset(selected_ids(self.store, offered, where, features, may_be_empty=True) or ())
-                if offered
-                else offered
+                frozenset(selected_ids(self.store, served, where, features, may_be_empty=True) or ())
+                if served
+                else served
             )
         stored_ids = None
         if self._ids is not None:

@@ -22,9 +22,12 @@ from framebank.index.search.cluster import Cluster
 from framebank.index.search.library import Library
 from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Embedded, FeatureSpace, Like, Query, Space, Vector
-from framebank.jobs.server.served import Offer
+from framebank.jobs.server.served import ServedVideos
 from framebank.pipeline.queries.encoders import Encoder, has_text_side
 from framebank.pipeline.store.backends.paths import StrPath
+from framebank.spelling import Spelling, spelled
+
+REQUEST_SPELLING = Spelling(with_value="{alone} {value}", irregular={"where": "the filter"})
 
 log = logging.getLogger("framebank")
 
@@ -60,7 +63,7 @@ _Request = tuple[_Search | Callable[[], Any], Future[Any]]
 class Service:
     """Runs all work on a store's models and indexes in one thread, and gives the results as futures.
 
-    `ids` and `where` limit the videos that are offered. `on_batch` is called with the size of each batch of searches.
+    `ids` and `where` limit the videos that are served. `on_batch` is called with the size of each batch of searches.
     Of its methods, only `search`, `call` and `close` are for other threads.
     """
 
@@ -74,7 +77,7 @@ class Service:
         cluster: Cluster | None = None,
     ) -> None:
         self.library = Library(store, cluster, is_long_lived=True)
-        self.offer = Offer(self.library.store, ids, where, self.library.refresh)
+        self.served = ServedVideos(self.library.store, ids, where, self.library.refresh)
         for video in ids or ():
             if not self.library.store.has_video(video):
                 raise FramebankError(f"{store}: has no video {video!r}")
@@ -143,7 +146,7 @@ class Service:
             if not any(feature.videos_of([like.id]) for feature in ranker.features):
                 name = ranker.members[0][0].name
                 raise UsageError(f"{name} has no rows of {like.id!r}, so it cannot find more like it. Choose another")
-        ids = self.offer.ids_in(ranker.features, choice.where)
+        ids = self.served.ids_in(ranker.features, choice.where)
         if not (choice.head or choice.rerank) and isinstance(queries[0], str):
             queries = [Vector(values, "text") for values in self.embedded(ranker.members[0][0], queries).vectors]
         return self.library.with_metadata(ranker.search(queries, top, ids))
@@ -163,11 +166,11 @@ class Service:
         return Embedded(vectors, "text")
 
     def check_query(self, query: Query) -> None:
-        """Refuse a stored video as the query if it is not offered. A shot can be one where all videos are."""
-        if isinstance(query, Like) and not self.offer.has(query.id):
-            features = () if self.offer.is_narrowed else self.library.store.features
+        """Refuse a stored video as the query if it is not served. A shot can be one where all videos are."""
+        if isinstance(query, Like) and not self.served.has(query.id):
+            features = () if self.served.is_narrowed else self.library.store.features
             if not any(feature.videos_of([query.id]) for feature in features):
-                self.offer.check(query.id)
+                self.served.check(query.id)
 
     def locator(self, choice: RankingChoice) -> Locator:
         """Return the locator of moments for a choice, which is loaded on first use."""
@@ -180,9 +183,9 @@ class Service:
     def located(self, choice: RankingChoice, query: MomentQuery, video: str | None = None) -> list[Hit]:
         """Return the best moments of one video, or of all."""
         locator = self.locator(choice)
-        ids = self.offer.ids_in([locator.space.feature], choice.where)
+        ids = self.served.ids_in([locator.space.feature], choice.where)
         texts = None if locator.head else self.embedded(locator.space, query.texts)
-        return self.library.with_metadata([locator.find(query, video and self.offer.check(video), ids, texts)])[0]
+        return self.library.with_metadata([locator.find(query, video and self.served.check(video), ids, texts)])[0]
 
     def is_moment_head(self, name: str | None) -> bool:
         return name in self.heads and self.heads[name][1] == "mgqp"
@@ -222,10 +225,11 @@ class Service:
                 batch.append(following)
         return batch
 
+    @spelled(REQUEST_SPELLING)
     def _serve(self) -> None:
         """Answer requests until `close`. Searches with the same ranking and kind of query are ranked together."""
         while batch := self._next_batch():
-            self.offer.keep_current()
+            self.served.keep_current()
             groups = defaultdict(list)
             for work, future in batch:
                 if not future.set_running_or_notify_cancel():

@@ -47,14 +47,14 @@ def store_routes(service: Service, store_path: StrPath) -> APIRouter:
     async def store() -> Response:
         """Features and their coverage, heads, failed files, and recent jobs."""
         heads = [{"name": name, "kind": kind} for name, (_, kind) in service.heads.items()]
-        return await json_from_service(service, lambda: overview(service.offer, service.library) | {"heads": heads})
+        return await json_from_service(service, lambda: overview(service.served, service.library) | {"heads": heads})
 
     @router.get("/count")
     async def count(where: Where = ()) -> Response:
         """How many videos pass the tests. It tells whether a filter is valid, without a query."""
 
         def work() -> dict[str, int]:
-            return {"videos": service.offer.count(where)}
+            return {"videos": service.served.count(where)}
 
         return await json_from_service(service, work)
 
@@ -64,7 +64,7 @@ def store_routes(service: Service, store_path: StrPath) -> APIRouter:
 
         def work() -> dict[str, Any]:
             feature = service.library.store.searched(service.feature_name(model))
-            if service.offer.check(video) not in feature:
+            if service.served.check(video) not in feature:
                 raise HTTPException(404, f"{feature.name} has no video {video!r}")
             rows = feature[video]
             ends_before_span = (rows.end <= start) & (rows.end > rows.start)
@@ -85,7 +85,7 @@ def store_routes(service: Service, store_path: StrPath) -> APIRouter:
 
         def start() -> "Future[Any]":
             feature = service.library.store.searched(service.feature_name(model))
-            ids = service.offer.ids_in([feature], where)
+            ids = service.served.ids_in([feature], where)
             return duplicate_search.result_for(
                 (feature, ids), lambda: [] if ids == set() else duplicates(store_path, model=feature.name, ids=ids)
             )

@@ -32,6 +32,7 @@ from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.upkeep.settling import settle
 from framebank.pipeline.store.videos import digests_of
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -81,9 +82,9 @@ def remove(
     (where_filter := parse_where(where)).require_values()
     tests = where_filter.texts
     if ids is None and not tests:
-        raise UsageError("give video ids, --ids or --where")
+        raise UsageError(f"give video ids, {option('ids')} or {option('where')}")
     if model is not None and not model.strip():
-        raise UsageError("--model is empty; leave it out to remove from every feature")
+        raise UsageError(f"{option('model')} is empty; leave it out to remove from every feature")
     opened = Store(store)
     named = read_ids(ids, opened)
     # Clashes of ids are settled first, since a video that lost one of these ids must not inherit it.
@@ -107,8 +108,10 @@ def remove(
 def _refuse_everything(wanted: set[str], features: list[Feature], tests: Iterable[str]) -> None:
     """Refuse a filter with a negation that every video passes, as `rights!=okk` does."""
     if len(wanted) > 1 and all(wanted.issuperset(feature.ids) for feature in features):
-        advice = "If that is meant, test for the values that they have, or name them with --ids"
-        raise UsageError(f"--where {' and '.join(tests)}: every video passes, so a value may be mistyped. {advice}")
+        advice = f"If that is meant, test for the values that they have, or name them with {option('ids')}"
+        raise UsageError(
+            f"{option('where')} {' and '.join(tests)}: every video passes, so a value may be mistyped. {advice}"
+        )
 
 
 def _find(store: Store, wanted: set[str]) -> list[_Found]:
@@ -160,7 +163,7 @@ def _remove(store: Store, found: list[_Found], videos: set[str], only: Feature |
     with_file = {video for part in found if not part.feature.spec.imported for video in part.ids}
     entries, ids, sources = _one_per_origin(found, videos)
     entries["generation"] = generation = store.new_generation()
-    # The names let the same --where run again when no video has its column any more.
+    # The names let the same filter run again when no video has its column any more.
     columns = Metadata(store).names_among(videos)
     details = [json.dumps({"has_file": has_file, "columns": columns}) for has_file in (False, True)]
     scopes = [scope_of(only) if only and video in elsewhere else WHOLE_STORE for video in ids]

@@ -11,7 +11,7 @@ from framebank.heads.retrieval.inputs import RetrievalHead
 from framebank.heads.retrieval.laff import twins_of
 from framebank.heads.retrieval.metrics import ranks_at, retrieval_metrics
 from framebank.heads.retrieval.pairs import WHOLE, CaptionSet, Pairs, captioned_blocks, folder_order, positions_of
-from framebank.index.scoring.bank import Bank, bank_embeddings
+from framebank.index.scoring.bank import QueryBank, bank_embeddings
 from framebank.index.scoring.rule import Rule, row_scores, unit_scores
 from framebank.index.search.head_rows import head_bank, head_blocks, is_long
 from framebank.pipeline.queries.encoders import Encoder
@@ -79,14 +79,17 @@ class Validation:
             def blocks(features: list[Feature], ids: list[str], index: int = feature_index) -> Iterable[Block]:
                 return features[index].blocks(ids)
 
-            bank = Bank(self._bank_embeddings[text_index])
+            bank = QueryBank(self._bank_embeddings[text_index])
             tables[card.features[feature_index].spec.name] = self._table(blocks, texts[text_index].cpu(), bank)
         if len(tables) > 1:
             tables["equal-weight fusion"] = np.mean(list(tables.values()), axis=0)
         return {name: self._metrics(table) for name, table in tables.items()}
 
     def _table(
-        self, blocks: Callable[[list[Feature], list[str]], Iterable[Block]], queries: torch.Tensor, bank: Bank | None
+        self,
+        blocks: Callable[[list[Feature], list[str]], Iterable[Block]],
+        queries: torch.Tensor,
+        bank: QueryBank | None,
     ) -> np.ndarray:
         """Return the scores as captions x videos. `blocks` gives the rows of one store's ids."""
         tables = []

@@ -20,13 +20,14 @@ from framebank.heads.moments.spans import best_fixed_span, moment_metrics
 from framebank.heads.moments.task import AnnotatedVideo, MomentTask, by_video, measured
 from framebank.heads.training.data import Arrays, held_out
 from framebank.heads.training.trainer import Trainer
-from framebank.index.evaluation.zero_shot import NMS, zero_shot_candidates
 from framebank.index.search.spaces import FeatureSpace, Host
+from framebank.jobs.evaluating.zero_shot import NMS, zero_shot_candidates
 from framebank.jobs.training.request import TrainingRequest
 from framebank.pipeline.queries.encoders import has_text_side, text_side_of, vector_dim
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -88,7 +89,7 @@ class MomentTraining:
         """Describe a head that continues no other."""
         request, settings = self._request, self._settings
         if len(request.models) > 1 or request.texts:
-            raise UsageError("mgqp takes one --model, and that model's own text side")
+            raise UsageError(f"mgqp takes one {option('model')}, and that model's own text side")
         model_name = next(iter(request.models), None)
         feature = request.training[0][0].feature(model_name, has_text_side)
         texts = []

@@ -8,6 +8,7 @@ from framebank.errors import FramebankError
 from framebank.heads.folder import CARD, PREVIOUS_WEIGHTS, read_card
 from framebank.heads.training.trainer import STATE
 from framebank.pipeline.outputs import OutputKind, write_output
+from framebank.spelling import option
 from framebank.system.atomic import is_temporary
 
 _WORK = Path(STATE).parent
@@ -43,7 +44,9 @@ def claim(folder: Path, training_digest: str, overwrite: bool) -> bool:
     if unfinished_digest != training_digest:
         has_state = (folder / STATE).exists() or (folder / TEACHER / STATE).exists()
         if (finished_digest is not None or has_state) and not overwrite:
-            raise FramebankError(f"{folder}: holds a head from other data or settings; choose another, or --overwrite")
+            raise FramebankError(
+                f"{folder}: holds a head from other data or settings; choose another, or {option('overwrite')}"
+            )
         _remove_states(folder)
         write_output(folder / _DIGEST, training_digest.encode())
     return False

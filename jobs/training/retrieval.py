@@ -26,6 +26,7 @@ from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -146,7 +147,7 @@ class RetrievalTraining:
         model_names: list[str | None] = [*request.models]
         if request.kind == "teachclip":
             if len(model_names) > 1 or request.texts:
-                raise UsageError("teachclip takes one --model, and that model's own text side")
+                raise UsageError(f"teachclip takes one {option('model')}, and that model's own text side")
             features = [store.feature(next(iter(model_names), None), has_text_side)]
             text_side_of(features[0])
         else:
@@ -156,7 +157,7 @@ class RetrievalTraining:
         if not features:
             raise FramebankError(f"{store.path}: holds no videos yet")
         if len({feature.spec.shots for feature in features}) > 1:
-            raise UsageError(f"{store.path}: only some of its features have shots; choose with --model")
+            raise UsageError(f"{store.path}: only some of its features have shots; choose with {option('model')}")
         text_sides = {}
         for feature, name in zip(features, model_names or [None] * len(features), strict=True):
             if has_text_side(feature.spec):

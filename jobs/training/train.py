@@ -22,6 +22,7 @@ from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.id_lists import Ids, read_ids
 from framebank.pipeline.store.store import Store
 from framebank.results import TrainingReport
+from framebank.spelling import option
 from framebank.system.devices import check_device_name, local_devices, on_device
 
 KINDS = ("laff", "teachclip", "mgqp")
@@ -74,13 +75,15 @@ def train(
     check_device_name(device)
     store_names, annotation_files = listed(store), listed(annotations)
     if bool(annotation_files) == bool(captions) or (captions and kind == "mgqp"):
-        raise UsageError("give --annotations, or for laff and teachclip --captions COLUMN instead")
+        raise UsageError(f"give {option('annotations')}, or for laff and teachclip {option('captions')} COLUMN instead")
     if not store_names or (annotation_files and len(store_names) not in (1, len(annotation_files))):
-        raise UsageError("give a --store for each --annotations, or one for all")
+        raise UsageError(f"give a {option('store')} for each {option('annotations')}, or one for all")
     if init and (model or text):
-        raise UsageError("--init brings its own features and texts; leave out --model and --text")
+        raise UsageError(
+            f"{option('init')} brings its own features and texts; leave out {option('model')} and {option('text')}"
+        )
     if validation_store and not validation:
-        raise UsageError("--validation-store needs --validation")
+        raise UsageError(f"{option('validation_store')} needs {option('validation')}")
     stores = {name: Store(name) for name in {*store_names, *listed(validation_store)}}
     annotation_files = annotation_files or store_names  # which hold the captions
     if len(store_names) == 1:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch  # before decord, which otherwise breaks the first CUDA call
 
+from framebank.spelling import option
+
 # isort: split
 import decord
 
@@ -97,4 +99,4 @@ def _pixels_match(pixels: torch.Tensor, reference: torch.Tensor) -> bool:
 
 
 def _refusal(reason: str) -> VideoError:
-    return VideoError(f"decord cannot give the right frames: {reason}. Use --decoder pyav")
+    return VideoError(f"decord cannot give the right frames: {reason}. Use {option('decoder', 'pyav')}")

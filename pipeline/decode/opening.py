@@ -17,7 +17,7 @@ from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, has_s
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.sources.unwanted_still import IMAGE_OPTIONS, UnwantedStill
+from framebank.pipeline.sources.unwanted_still import UnwantedStill, image_options
 
 AnyVideo = Video | ImageVideo
 Decoded = TypeVar("Decoded")
@@ -39,7 +39,7 @@ def open_video(source: Source | str, tick: Callable[[], None] = lambda: None, co
         is_image = bool(IMAGE_START.match(read(12, 0)))
         if is_image and not is_animation(read):
             if isinstance(source, UnwantedStill):
-                raise VideoError(f"it is an image, not a video; {IMAGE_OPTIONS}")
+                raise VideoError(f"it is an image, not a video; {image_options()}")
             return ImageVideo.of_image(image_bytes(stream))
     try:
         video = Video(source, tick, copy)

@@ -35,6 +35,7 @@ from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.objects import ObjectInfo
 from framebank.pipeline.store.backends.bucket import BucketPath, in_parallel, reporting_faults
 from framebank.pipeline.store.backends.paths import require_writable
+from framebank.spelling import option
 
 _SHARED_FILES = (DESCRIPTION, UNFINISHED, TIMES, "feature.bin", "id.txt", "shape.txt")
 # A conditional write is one request, with all of the content in memory.
@@ -201,7 +202,7 @@ def _scratch_for(place: BucketPath) -> Iterator[Path]:
 
 
 def _in_the_way(out: BucketPath, cause: str) -> FramebankError:
-    return FramebankError(f"{out}: exists, and {cause}; move it away, or choose another --out")
+    return FramebankError(f"{out}: exists, and {cause}; move it away, or choose another {option('out')}")
 
 
 def _changed(out: BucketPath) -> FramebankError:

@@ -1,4 +1,4 @@
-"""The filters that `--where` takes, such as `year>=2020 and team in ads,news`, and testing a table's rows with them."""
+"""The filters that `where` takes, such as `year>=2020 and team in ads,news`, and testing a table's rows with them."""
 
 import functools
 import itertools
@@ -22,6 +22,7 @@ from framebank.pipeline.filters.where_syntax import (
     refusal,
     shortened,
 )
+from framebank.spelling import option
 
 Where = str | Iterable[str] | None
 """One filter's text, or several that must all hold."""
@@ -44,7 +45,7 @@ class Filter:
         """The tests as they were typed."""
         for text in self.texts:
             if not isinstance(text, str):
-                raise UsageError(f"--where takes texts such as 'year>=2020', not {text!r}")
+                raise UsageError(f"{option('where')} takes texts such as 'year>=2020', not {text!r}")
             check_syntax(text)
 
     def __bool__(self) -> bool:
@@ -80,7 +81,7 @@ class Filter:
 def parse_where(where: Where) -> Filter:
     """Read the tests, and raise `UsageError` if one is malformed whatever the columns are called."""
     if isinstance(where, Mapping):
-        raise UsageError("--where takes texts such as 'year>=2020', not a mapping")
+        raise UsageError(f"{option('where')} takes texts such as 'year>=2020', not a mapping")
     return Filter([where] if isinstance(where, str) else where or ())
 
 

@@ -1,4 +1,4 @@
-"""Reading the text of a `--where` into a tree of tests.
+"""Reading the text of a filter into a tree of tests.
 
 The reading depends on the names of the columns and never on their cells. A value without quotes ends only at an `and`
 or an `or` that a test of a known column follows, so `title=Tom and Jerry in Paris` is one test.
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from framebank.errors import UsageError
 from framebank.pipeline.filters.quantities import read_date, read_number
+from framebank.spelling import option
 
 MAX_CHARACTERS = 100_000
 MAX_TESTS = 100
@@ -61,7 +62,7 @@ class Condition:
     """One test of one column."""
 
     text: str
-    """The whole `--where` that the test is part of."""
+    """The whole filter that the test is part of."""
     column: Value
     is_negated: bool
 
@@ -106,7 +107,7 @@ def shortened(text: str) -> str:
 
 
 def refusal(text: str, reason: str) -> UsageError:
-    return UsageError(f"--where {shortened(text.strip()) or repr(text)}: {reason}")
+    return UsageError(f"{option('where')} {shortened(text.strip()) or repr(text)}: {reason}")
 
 
 def quoted(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Choosing an output's format: by `--format`, or else by the suffix of its name."""
+"""Choosing an output's format: as the user says, or else by the suffix of its name."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from framebank.errors import UsageError
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -37,7 +38,7 @@ def chosen_format(
 def check_format(format: str, formats: Sequence[str]) -> None:
     """Refuse a format that is not one of these."""
     if format not in formats:
-        raise UsageError(f"unknown --format {format!r}; choose {_in_words(formats)}")
+        raise UsageError(f"unknown {option('format')} {format!r}; choose {_in_words(formats)}")
 
 
 def _in_words(formats: Sequence[str]) -> str:

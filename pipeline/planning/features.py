@@ -14,6 +14,7 @@ from framebank.pipeline.shots.tables import AUTO
 from framebank.pipeline.steps.embedding import Embedding
 from framebank.pipeline.store.spec import PICTURE_RECIPE, FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
+from framebank.spelling import option
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _embedding(
     if follows_store and checkpoint.digest != template.spec.weights:
         raise FramebankError(
             f"{checkpoint.path}: these are not the weights that {template.spec.name} was made with. "
-            f"Name the right ones, or these for a new feature: --model {model.name}=PATH"
+            f"Name the right ones, or these for a new feature: {option('model', model.name + '=PATH')}"
         )
     spec = replace(template.spec, model=model.name, weights=checkpoint.digest, recipe=PICTURE_RECIPE, **fields)
     hints = {"weights": weights}
@@ -117,18 +118,19 @@ def _had_rows(store: Store, name: str) -> bool:
 def _like_the_rest(store: Store, model: str, stored: list[Label], fields: dict[str, Any]) -> Label:
     """Return a template for a new model, which follows the stored ones where they agree."""
     spec = FeatureSpec(model, "", Sampling("fps", 1.0))
-    for option in {"sampling", "pixels", "shots"} - fields.keys():
-        values = {getattr(label.spec, option) for label in stored} - {Sampling("segments")}
+    for name in {"sampling", "pixels", "shots"} - fields.keys():
+        values = {getattr(label.spec, name) for label in stored} - {Sampling("segments")}
         if len(values) == 1:
-            spec = replace(spec, **{option: values.pop()})
-        elif values and option != "shots":
-            flag = "--fps, --frames or --keyframes" if option == "sampling" else f"--{option}"
-            raise UsageError(f"{store.path}: its features differ in {option}, so give {flag} for {model}")
+            spec = replace(spec, **{name: values.pop()})
+        elif values and name != "shots":
+            samplings = f"{option('fps')}, {option('frames')} or {option('keyframes')}"
+            needed = samplings if name == "sampling" else option(name)
+            raise UsageError(f"{store.path}: its features differ in {name}, so give {needed} for {model}")
     return Label(spec, next((label.hints for label in stored if label.spec.shots), {}))
 
 
 def _stored_shots(store: Store, template: Label) -> str:
     path = template.hints.get("shots", "")
     if path != AUTO and not os.path.exists(path):
-        raise FramebankError(f"{store.path}: its shots are no longer at {path!r}; name them with --shots")
+        raise FramebankError(f"{store.path}: its shots are no longer at {path!r}; name them with {option('shots')}")
     return path

@@ -20,6 +20,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.spec import FeatureSpec, folder_safe
 from framebank.pipeline.store.store import DERIVED, read_label
+from framebank.spelling import option
 from framebank.system.devices import default_device
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Encoder:
         if weights_digest and checkpoint.digest != weights_digest:
             raise FramebankError(
                 f"{checkpoint.path}: these are not the weights that the rows of {self.model} were made with; "
-                f"name those with --model {self.model}=PATH"
+                f"name those with {option('model', self.model + '=PATH')}"
             )
         return checkpoint
 

@@ -18,6 +18,7 @@ from framebank.pipeline.formats.tables import escape_formula, read_table
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.id_lists import id_problem
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -104,7 +105,7 @@ class ShotList:
                 self._used.add(_key(name))
                 return sorted(shot._replace(id=self._unique_id(shot.id, name, video)) for shot in shots)
         self._lacks_some = True
-        raise NoShots(f"{self.path} has no shots for the video {video!r}; add them, or give --shots auto")
+        raise NoShots(f"{self.path} has no shots for the video {video!r}; add them, or give {option('shots', 'auto')}")
 
     def is_older_than(self, source: str) -> bool:
         """Tell whether this is one table, which was last written before a video's local file was."""

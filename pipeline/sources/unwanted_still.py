@@ -4,10 +4,15 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from framebank.pipeline.sources.source import FileInfo, Source
+from framebank.spelling import option
 
-IMAGE_OPTIONS = (
-    "--images takes each image as an item, and --frame-folders FPS each folder of numbered images as a video"
-)
+
+def image_options() -> str:
+    """Say which options take images."""
+    return (
+        f"{option('images')} takes each image as an item, "
+        f"and {option('frame_folders')} FPS each folder of numbered images as a video"
+    )
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 
 if TYPE_CHECKING:
     from framebank.pipeline.store.dataset import FeatureDataset
@@ -96,7 +97,7 @@ class Features(Mapping[str, Rows]):
         """Return a video's rows, and raise if their times are unknown."""
         rows = self[video]
         if not rows.has_times:
-            raise FramebankError(f"{self.name}: the times of {video} are unknown; import it with --fps")
+            raise FramebankError(f"{self.name}: the times of {video} are unknown; import it with {option('fps')}")
         return rows
 
 

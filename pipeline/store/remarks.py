@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from framebank.pipeline.store.feature import first_of
+from framebank.spelling import option
 
 MAX_LISTED = 1000
 
@@ -27,8 +28,8 @@ class Videos:
 
 _CLAUSES = {
     "relabelled": "changed {cells} of {videos} ({ids})",
-    "corrected": "kept the later corrections of {videos} ({ids}), which --restore with --ids undoes",
-    "removed": "passed over {count} removed earlier ({ids}), which --restore takes back",
+    "corrected": "kept the later corrections of {videos} ({ids}), which {restore} with {ids_option} undoes",
+    "removed": "passed over {count} removed earlier ({ids}), which {restore} takes back",
     "restored": "restored {count} ({ids})",
     "copies": "{count} found at a second path ({ids}), which is taken once the stored file is gone",
     "repeats": "{count} with the same bytes as a video already stored under another id ({ids})",
@@ -67,10 +68,11 @@ class Remarks:
         """Return the clauses for a summary line, each beginning with a semicolon."""
         names = first_of(self.changed_columns, len(self.changed_columns))
         cells, text = f"{counted(len(self.changed_columns), 'column')} ({names})", ""
+        options = {"restore": option("restore"), "ids_option": option("ids")}
         for name, clause in _CLAUSES.items():
             if count := (group := getattr(self, name)).count:
                 videos, ids = counted(count, "video"), first_of(group.ids, count)
-                text += "; " + clause.format(count=f"{count:,}", videos=videos, ids=ids, cells=cells)
+                text += "; " + clause.format(count=f"{count:,}", videos=videos, ids=ids, cells=cells, **options)
         return text
 
 

@@ -1,4 +1,4 @@
-"""Narrowing a command to part of a store, by `--ids` and `--where`."""
+"""Narrowing a command to part of a store, by `ids` and `where`."""
 
 import functools
 import weakref

@@ -9,6 +9,7 @@ import numpy as np
 
 from framebank.errors import UsageError
 from framebank.pipeline.limits import MAX_FPS, MAX_ROWS
+from framebank.spelling import option
 
 PICTURE_RECIPE = 1
 EMBEDDING = "embedding"
@@ -26,14 +27,14 @@ class Sampling:
     def from_options(cls, fps: float | None, frames: int | None, keyframes: bool) -> "Sampling | None":
         """Return the sampling that the options ask for, or None if none is given."""
         if (fps is not None) + (frames is not None) + keyframes > 1:
-            raise UsageError("give only one of --fps, --frames and --keyframes")
+            raise UsageError(f"give only one of {option('fps')}, {option('frames')} and {option('keyframes')}")
         if fps is not None:
             if not 1e-6 <= fps <= MAX_FPS:
-                raise UsageError(f"--fps must be between 0.000001 and {MAX_FPS}, not {fps:g}")
+                raise UsageError(f"{option('fps')} must be between 0.000001 and {MAX_FPS}, not {fps:g}")
             return cls("fps", float(fps))
         if frames is not None:
             if not 1 <= frames <= MAX_ROWS:
-                raise UsageError(f"--frames must be between 1 and {MAX_ROWS:,}, not {frames}")
+                raise UsageError(f"{option('frames')} must be between 1 and {MAX_ROWS:,}, not {frames}")
             return cls("frames", frames)
         return cls("keyframes") if keyframes else None
 

@@ -16,6 +16,7 @@ from framebank.pipeline.store.format.listing import DERIVED, list_store, listed_
 from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.joint import JointFeature, joint_name, member_names
 from framebank.pipeline.store.spec import COLUMNS, EMBEDDING, REMOVALS, FeatureSpec
+from framebank.spelling import option
 
 _LABEL = "feature.json"
 RUNS = "runs"
@@ -191,7 +192,7 @@ class Store:
             return fitting[0]
         if fitting:
             names = ", ".join(feature.name for feature in fitting)
-            raise UsageError(f"{self.path}: several features fit; choose one with --model: {names}")
+            raise UsageError(f"{self.path}: several features fit; choose one with {option('model')}: {names}")
         if name and not named and self.labels:
             raise UsageError(f"{self.path}: has no feature {name!r}; it has {', '.join(self.labels)}")
         raise FramebankError(f"{self.path}: holds no videos yet")

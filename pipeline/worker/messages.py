@@ -27,7 +27,7 @@ class Setup:
     """The driver's, for the options that a worker's messages name."""
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     """One worker's share of a machine."""
 
     device: str

@@ -13,6 +13,7 @@ from framebank.pipeline.limits import MAX_ROWS
 from framebank.pipeline.shots.tables import Shot
 from framebank.pipeline.store.format.entries import WHOLE
 from framebank.pipeline.store.spec import Sampling
+from framebank.spelling import option
 
 # Matroska keeps times in whole milliseconds, which must not add a row.
 _SLIVER_SECONDS = 0.002
@@ -63,7 +64,8 @@ def check_shots_fit(table: str, earlier_duration: float, duration: float) -> Non
     if abs(duration - earlier_duration) > SAME_LENGTH_SECONDS:
         raise VideoError(
             f"it now lasts {duration:.2f} s, and the shots in {table} are from before its file changed, and for "
-            f"{earlier_duration:.2f} s; correct them, or give --shots auto, or --redo if they fit"
+            f"{earlier_duration:.2f} s; correct them, or give {option('shots', 'auto')}, "
+            f"or {option('redo')} if they fit"
         )
 
 

@@ -32,8 +32,8 @@ from framebank.pipeline.worker.messages import (
     Heartbeat,
     Order,
     Ready,
-    Seat,
     Setup,
+    Slot,
     Split,
     Started,
 )
@@ -55,7 +55,7 @@ class Worker:
     the lanes that decode on the CPU are processes, and their threads here only pass on what they make.
     """
 
-    def __init__(self, setup: Setup, seat: Seat, emit: Callable[[Event], None]) -> None:
+    def __init__(self, setup: Setup, slot: Slot, emit: Callable[[Event], None]) -> None:
         self.stopped = threading.Event()
         self._setup = setup
         self._emit = emit
@@ -66,13 +66,13 @@ class Worker:
         self._cpu_fallbacks = Counter[str]()
         self._counting = threading.Lock()
 
-        device = _usable_device(seat.device)
+        device = _usable_device(slot.device)
         torch.set_num_threads(1)
         # TF32 keeps ten bits, which is not what fp32 promises.
         torch.backends.cudnn.allow_tf32 = False
         gpu = Gpu(device) if device.type == "cuda" else None
         self._step_inputs, self._batchers = _load(setup, device, gpu)
-        decoding = choose_decoders(setup.decoder, device, seat.cores, seat.spare_bytes)
+        decoding = choose_decoders(setup.decoder, device, slot.cores, slot.spare_bytes)
         lanes = [self._new_lane(decoder, gpu) for decoder in decoding.per_lane]
         range_decoders = [] if gpu else decoding.per_lane * _RANGE_LANES_PER_CORE
         self._range_lanes = [self._new_lane(decoder, gpu) for decoder in range_decoders]

@@ -46,7 +46,7 @@ def shown_at(clip, times):
 
 
 def extracted(clip, name, folder):
-    framebank.extract(clip[0], folder / "store", models=f"{name}={folder}", frames=2)
+    framebank.extract(clip[0], folder / "store", model=f"{name}={folder}", frames=2)
     rows = Store(folder / "store").feature()[clip[0].stem]
     return torch.from_numpy(rows.features), rows.start, rows.end
 
@@ -220,7 +220,7 @@ def test_the_text_sides_of_clip4clip_and_videoclip(tmp_path):
     assert_close(loaded(f"videoclip={tmp_path}").encode_text(TEXTS[:2]), torch.stack(expected), 0.99999)
     assert_reads_words(loaded(f"videoclip={tmp_path}"), 61)
     with pytest.raises(UsageError, match="only a text side"):
-        framebank.extract(write_video(tmp_path / "v.mp4"), tmp_path / "store", models=f"videoclip={tmp_path}")
+        framebank.extract(write_video(tmp_path / "v.mp4"), tmp_path / "store", model=f"videoclip={tmp_path}")
 
 
 @pytest.mark.parametrize("name", ["blip", "blip2", "wsl", "ircsn", "video-llama"])

@@ -138,7 +138,7 @@ def test_names():
 @pytest.mark.parametrize(("kind", "name"), [("clip", "hf-mine@1fps"), ("videomae", "hf-mine@segments")])
 def test_a_store_remembers_a_folder_and_knows_its_text_side_without_it(here, kind, name):
     save(kind, here / "weights/mine")
-    framebank.extract(write_video("a.mp4"), "store", models="hf:weights/mine")
+    framebank.extract(write_video("a.mp4"), "store", model="hf:weights/mine")
     assert framebank.extract(write_video("b.mp4"), "store").features == [name]
     feature = framebank.open("store").feature("hf:weights/mine")
     assert len(feature) == 2
@@ -166,10 +166,10 @@ def test_a_store_keeps_its_commit_when_the_publisher_moves_on(here, monkeypatch)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(here / "cache"))
-    names = framebank.extract(write_video("a.mp4"), "store", models="hf:some/clip").features
+    names = framebank.extract(write_video("a.mp4"), "store", model="hf:some/clip").features
     main = second
     shutil.rmtree("cache")
-    assert framebank.extract(write_video("b.mp4"), "store", models="hf:some/clip").features == names
+    assert framebank.extract(write_video("b.mp4"), "store", model="hf:some/clip").features == names
     shutil.rmtree("cache")
     assert Encoder.of(Store("store").feature()).checkpoint.path.parent.name == first
     assert registry.resolve("hf:some/clip").path.parent.name == second
@@ -197,7 +197,7 @@ def test_dinov2_is_that_of_transformers():
 @pytest.mark.usefixtures("in_process", "no_bank")
 def test_siglip2_is_that_of_transformers_and_understands_german(here):
     clips = [DEMO / f"{name}.mp4" for name in ("cars", "cartoon_rabbit", "flower", "bottles")]
-    framebank.extract(clips, "store", models="hf:google/siglip2-base-patch16-224", frames=1)
+    framebank.extract(clips, "store", model="hf:google/siglip2-base-patch16-224", frames=1)
     queries = {
         "Autos auf einem Parkplatz": "cars",
         "Ein Hase im Zeichentrickfilm": "cartoon_rabbit",
@@ -222,7 +222,7 @@ def test_xclip_from_a_video_to_its_segments_and_a_search(here):
     (here / "clips.csv").write_text(
         f"id,path,start,end\ncars,{DEMO}/cars.mp4,1.01,13.01\nflower,{DEMO}/flower.mp4,0,4\n"
     )
-    framebank.extract("clips.csv", "store", models="hf:microsoft/xclip-base-patch32", pixels="stored")
+    framebank.extract("clips.csv", "store", model="hf:microsoft/xclip-base-patch32", pixels="stored")
     rows = framebank.open("store").feature()["cars"]
     np.testing.assert_allclose([rows.start, rows.end], [[1.01, 3.01], [11.01, 13.01]], atol=1e-3)
 

@@ -110,7 +110,7 @@ def publisher(here, monkeypatch):
 @pytest.mark.parametrize("where", ["same machine", "new machine"])
 def test_a_publishers_new_commit_does_not_split_a_store(publisher, where):
     publisher.commit(b"first")
-    framebank.extract(write_video("a.mp4"), "store", models="mine")
+    framebank.extract(write_video("a.mp4"), "store", model="mine")
     publisher.commit(b"second")
     if where == "new machine":
         shutil.rmtree(publisher.cache)
@@ -118,7 +118,7 @@ def test_a_publishers_new_commit_does_not_split_a_store(publisher, where):
         os.remove("store/mine@1fps/feature.json")  # so that only the digest is known
     publisher.download("maker/mine", "weights")
     assert registry.resolve("mine").digest == sha256(b"second")
-    framebank.extract(write_video("b.mp4", 1), "store", models="mine")
+    framebank.extract(write_video("b.mp4", 1), "store", model="mine")
     (feature,) = Store("store").features
     assert len(feature) == 2
     assert Encoder.of(feature).checkpoint.path.read_bytes() == b"first"

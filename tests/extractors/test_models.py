@@ -66,16 +66,16 @@ def test_without_the_kernel_models_run_in_fp32_as_the_same_feature_and_say_so_on
     write_video("a.mp4")
     write_video("b.mp4")
     model = f"open_clip:{open_clip_folder(here / 'mine', TINY_VIT)}"
-    first = framebank.extract("a.mp4", "store", models=model)
+    first = framebank.extract("a.mp4", "store", model=model)
     monkeypatch.setattr(int16, "instruction_set", lambda: None)
     monkeypatch.setattr(int16, "missing_reason", lambda: int16.NOT_BUILT)
-    second = framebank.extract("b.mp4", "store", models=model)
+    second = framebank.extract("b.mp4", "store", model=model)
     assert (second.features, second.workers[0]["precision"]) == (first.features, "fp32")
     assert caplog.text.count("install a C compiler") == 1
     rows = [torch.from_numpy(framebank.open("store").feature()[name].features) for name in "ab"]
     assert_close(*rows, 0.9999)
-    with pytest.raises(FramebankError, match="--precision int16: the int16 kernel was not built"):
-        framebank.extract("b.mp4", "store", models=model, precision="int16", redo=True)
+    with pytest.raises(FramebankError, match="precision='int16': the int16 kernel was not built"):
+        framebank.extract("b.mp4", "store", model=model, precision="int16", redo=True)
 
 
 @pytest.mark.weights
@@ -146,7 +146,7 @@ def test_a_local_open_clip_folder_brings_its_preprocessing(tmp_path, monkeypatch
 def test_other_weights_are_another_feature(here):
     write_video("v.mp4")
     names = [
-        framebank.extract("v.mp4", "store", models=f"open_clip:{open_clip_folder(here / 'mine', TINY_VIT)}").features[0]
+        framebank.extract("v.mp4", "store", model=f"open_clip:{open_clip_folder(here / 'mine', TINY_VIT)}").features[0]
         for _ in range(2)
     ]
     assert names[0] == "open_clip-mine@1fps" != names[1]
@@ -165,7 +165,7 @@ def test_wide_pixels_are_corrected_inside_the_resize(here, pixels, width):
 
     path = write_video("v.mp4", 1, size=(128, 96), paint=paint, sample_aspect_ratio=2)
     folder = open_clip_folder(here / "mine", TINY_VIT)
-    framebank.extract(path, "store", models=f"open_clip:{folder}", pixels=pixels)
+    framebank.extract(path, "store", model=f"open_clip:{folder}", pixels=pixels)
     upstream, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}")
     with pytest.importorskip("av").open(path) as container:
         picture = next(container.decode(video=0)).to_image().resize((width * 64 // 96, 64), Image.BICUBIC)

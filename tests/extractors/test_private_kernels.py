@@ -97,7 +97,7 @@ def test_rows_stay_right_without_capabilities_or_gelu_in_place(tiny_clip, monkey
 @pytest.mark.parametrize("call", ["qlinear_prepack", "qlinear_pointwise"])
 def test_int8_is_refused_without_its_kernel(tiny_clip, monkeypatch, call):
     remove(monkeypatch, "onednn", call)
-    with pytest.raises(UsageError, match=f"int8 kernels of torch .*{call}.*--precision fp32"):
+    with pytest.raises(UsageError, match=f"int8 kernels of torch .*{call}.*precision='fp32'"):
         loaded(tiny_clip[0], "int8")
 
 

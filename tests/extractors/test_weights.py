@@ -43,11 +43,11 @@ def test_pulled_weights_need_no_network_again(publisher):
 
 @pytest.mark.usefixtures("publisher")
 def test_weights_that_cannot_be_had_end_the_job_before_it_begins(here):
-    with pytest.raises(FramebankError, match=r"mine\.pth could not be fetched .*404.*--model mine=FOLDER"):
-        framebank.extract(write_video("v.mp4"), "store", models="mine")
+    with pytest.raises(FramebankError, match=r"mine\.pth could not be fetched .*404.*model='mine=FOLDER'"):
+        framebank.extract(write_video("v.mp4"), "store", model="mine")
     assert not list(here.glob("store/*")) + list(here.glob("torch/hub/checkpoints/*"))
     with pytest.raises(FramebankError, match="actionclip has no published weights"):
-        framebank.extract("v.mp4", "store", models="actionclip")
+        framebank.extract("v.mp4", "store", model="actionclip")
 
 
 def test_the_list_of_models(command):

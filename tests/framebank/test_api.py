@@ -32,7 +32,7 @@ ONLY_OPTIONS = {
     "locate": {"format", "out"},
     "train": {"set"},
 }
-ONLY_KEYWORDS = {"extract": {"models", "steps"}, "search": {"kind"}, "train": {"settings"}}
+ONLY_KEYWORDS = {"extract": {"steps"}, "search": {"kind"}, "train": {"settings"}}
 
 
 def commands(group, prefix=""):
@@ -88,7 +88,6 @@ def test_every_wrong_argument_is_named_before_any_work(name, here):
         (lambda: framebank.search("x"), "missing a required argument: 'store'"),
         (lambda: framebank.search(store="s"), "give one of"),
         (lambda: framebank.fuse("f.json", weights="1,2"), "weights must be a list"),
-        (lambda: framebank.extract("v", "s", model="a", models="b"), "either model= or models="),
     ],
 )
 def test_messages(here, call, message):

@@ -2,18 +2,22 @@
 
 import ast
 import graphlib
+import inspect
+import re
 from pathlib import Path
 
 import pytest
 
+import framebank
+
 ROOT = Path(__file__).parents[2]
-FROM_THE_BOTTOM = ["extractors", "pipeline", "heads", "index", "jobs", "cli"]
+FROM_THE_BOTTOM = ["system", "extractors", "pipeline", "heads", "index", "jobs", "cli"]
 
 
 def module_files():
-    files = [path for folder in FROM_THE_BOTTOM[:-1] for path in (ROOT / folder).rglob("*.py")]
-    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in files}
-    return modules | {f"cli.{path.stem}": path for path in (ROOT / "framebank/cli").glob("*.py")}
+    package = ROOT / "framebank"
+    files = [path for folder in FROM_THE_BOTTOM for path in (package / folder).rglob("*.py")]
+    return {".".join(path.relative_to(package).with_suffix("").parts): path for path in files}
 
 
 def imports():
@@ -44,3 +48,16 @@ def test_there_is_no_import_circle(depth):
     for user, all_used in imports().items():
         sorter.add(unit(user), *({unit(used) for used in all_used} - {unit(user)}))
     assert len(list(sorter.static_order())) > len(FROM_THE_BOTTOM)
+
+
+def test_every_public_function_is_defined_in_jobs():
+    functions = [getattr(framebank, name) for name in [*framebank.__all__, "open"]]
+    homes = {inspect.unwrap(function).__module__ for function in functions if not isinstance(function, type)}
+    assert {home.split(".")[1] for home in homes} == {"jobs"}
+
+
+def test_nothing_below_the_command_line_names_a_flag():
+    other_programs = r"sparse|index-url|force-reinstall|no-deps|gpus|mem\b"
+    flag = re.compile(rf"(?<![\w-])--(?!{other_programs})[a-z{{]")
+    below = [path for module, path in module_files().items() if not module.startswith("cli.")]
+    assert [f"{path}: {line}" for path in below for line in path.read_text().splitlines() if flag.search(line)] == []

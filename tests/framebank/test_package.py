@@ -41,7 +41,7 @@ def test_a_built_wheel_has_one_import_name_and_runs_outside_the_checkout(tmp_pat
 
     write_colours(tmp_path / "v.mp4", "red")
     code = (
-        "import framebank as f; f.extract('v.mp4', 's', models='colour'); print(f.__file__, f.search('red', 's')[0].id)"
+        "import framebank as f; f.extract('v.mp4', 's', model='colour'); print(f.__file__, f.search('red', 's')[0].id)"
     )
     environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT / 'tests/plugin'}"}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)

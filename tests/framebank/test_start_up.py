@@ -63,5 +63,5 @@ def test_extract_says_once_that_it_loads_a_model(here, capsys):
     # With a real worker: one in this process is ready before the first progress line, so there is no wait to explain.
     write_colours(here / "v.mp4", "red")
     for expected in (1, 0):  # the second run has nothing to do, and loads nothing
-        framebank.extract("v.mp4", "store", models="colour", progress=True)
+        framebank.extract("v.mp4", "store", model="colour", progress=True)
         assert capsys.readouterr().err.count("loading the model for colour@1fps") == expected

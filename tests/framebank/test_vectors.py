@@ -69,7 +69,7 @@ def test_a_strings_spelling_says_what_it_is():
         Path(name).write_bytes(Path("red.PNG").read_bytes())
         assert framebank.embed(name, "store", kind="image").tolist() == [[0, 1, 0]]
     assert framebank.embed("blue", "store").tolist() == [[0, 0, 1]]
-    with pytest.raises(UsageError, match=r"blue\.dat: is a file.*--kind"):
+    with pytest.raises(UsageError, match=r"blue\.dat: is a file.*kind='image'"):
         framebank.embed("blue.dat", "store")
     with pytest.raises(FramebankError, match=r"absent\.jpg: no such file"):
         framebank.embed(["red", "absent.jpg"], "store")

@@ -16,7 +16,7 @@ from tests.videos import write_colours, write_video
 JOB = """
 import sys, framebank, brightness_step
 for ray in (sys.argv[2] or None, None):
-    report = framebank.extract(sys.argv[1], "store", models="colour", steps=[brightness_step.Brightness()], ray=ray)
+    report = framebank.extract(sys.argv[1], "store", model="colour", steps=[brightness_step.Brightness()], ray=ray)
     print(report.runner, report.extracted, report.unchanged, report.failed)
 """
 
@@ -39,7 +39,7 @@ def test_they_get_planning_faults_and_both_runners(here, runner):
     np.testing.assert_allclose(brightness["a"].features[:, 0], [85, 170], atol=2)
     assert framebank.search("blue", "store")[0].video == "b"
     framebank.locate("blue", "store", clip="hit.mp4")
-    framebank.extract("hit.mp4", "again", models="colour")
+    framebank.extract("hit.mp4", "again", model="colour")
     np.testing.assert_allclose(framebank.open("again")["colour"]["hit"].features[0], [0, 0, 1], atol=0.03)
     framebank.remove("store", ["a"])
     assert list(framebank.open("store")["brightness-mean@1fps"]) == ["b"]

@@ -21,6 +21,7 @@ from framebank.pipeline.formats.time_headings import (
 )
 from framebank.pipeline.limits import MAX_HOURS
 from framebank.pipeline.sequences import bounds_of
+from framebank.spelling import option
 
 Times = tuple[np.ndarray | None, np.ndarray | None]
 
@@ -154,7 +155,9 @@ class RowTimes:
                 continue
             is_unclear = heading in self._layout.unclear and _holds_times(array, math.inf)
             if is_unclear and (has_start or not self._has_rate):
-                raise ValueError(unclear_time(self._names[heading]) + ("" if has_start else ", or give --fps"))
+                raise ValueError(
+                    unclear_time(self._names[heading]) + ("" if has_start else f", or give {option('fps')}")
+                )
             is_number = heading in self._frames and array.dtype.kind in "iu" and len(array.shape) == 1
             if is_number and not has_start and (np.diff(np.asarray(array, np.int64)) < 0).any():
                 raise ValueError(f"its rows are not in the order of their {self._names[heading]!r}")

@@ -25,6 +25,7 @@ from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 from framebank.system.atomic import sync, sync_tree
 
 _FLUSHES_AT_ONCE = 16
@@ -53,7 +54,7 @@ def export(
     or the whole new export; but a prefix in a bucket may be left marked as unfinished.
     """
     if pool not in (None, "mean", "max"):
-        raise UsageError(f"unknown --pool {pool!r}; choose mean or max")
+        raise UsageError(f"unknown {option('pool')} {pool!r}; choose mean or max")
     opened = Store(store)
     feature, metadata = opened.feature(model), Metadata(opened)
     item_count = 0

@@ -28,6 +28,7 @@ from framebank.pipeline.exchange.writing.writers import FILE_FORMATS, rows_check
 from framebank.pipeline.outputs import is_empty
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.format.entries import Rows
+from framebank.spelling import option
 
 _FIRST_RELEASE_KEYS = {"made_by", "feature", "dim", "format", "pool", "spec"}
 _SHARED_FILES = {"npz": [], "npy": [TIMES], "bigfile": [TIMES, "id.txt", "shape.txt", "feature.bin"]}
@@ -56,7 +57,7 @@ def replaceable_files(path: Path, new: Description, blocks_of: BlocksOf) -> List
         _check_folder(path, old, set(listing), blocks_of)
     except Exception as error:  # a damaged file fails in any layer of its reader
         cause = error if isinstance(error, _NotReplaceable) else f"cannot be read as an export ({error})"
-        raise FramebankError(f"{path}: exists, and {cause}; move it away, or choose another --out") from error
+        raise FramebankError(f"{path}: exists, and {cause}; move it away, or choose another {option('out')}") from error
     return listing
 
 

@@ -23,6 +23,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from framebank.errors import FramebankError
+from framebank.spelling import option
 from framebank.system.atomic import TEMPORARY_SUFFIX, sync, write_atomically
 
 # Linux's constants for renameat2.
@@ -104,7 +105,7 @@ def _switch_by_links(new: Path, target: Path, old_files: Listing) -> None:
         os.symlink("old", work_folder / "current")
     except OSError as error:
         cause = f"cannot be replaced in one step here ({error.strerror})"
-        raise FramebankError(f"{target}: {cause}; remove it first, or choose another --out") from error
+        raise FramebankError(f"{target}: {cause}; remove it first, or choose another {option('out')}") from error
     _sync_folders(work_folder)
     for name in sorted({*old_files, *listing_of(new)}):
         path = target / name

@@ -24,8 +24,9 @@ from framebank.pipeline.sources.kinds import kind_of, source_at
 from framebank.pipeline.sources.local import LocalFile, LocalFinder
 from framebank.pipeline.sources.remote_file import WebFile
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.sources.unwanted_still import IMAGE_OPTIONS
+from framebank.pipeline.sources.unwanted_still import image_options
 from framebank.pipeline.store.backends.paths import StrPath
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -44,7 +45,9 @@ class Sources:
         self, arguments: StrPath | Iterable[StrPath], frame_folders: float | None = None, images: bool = False
     ) -> None:
         if frame_folders is not None and not 0 < frame_folders <= MAX_FPS:
-            raise UsageError(f"--frame-folders takes frames a second, above 0 and up to {MAX_FPS}, not {frame_folders}")
+            raise UsageError(
+                f"{option('frame_folders')} takes frames a second, above 0 and up to {MAX_FPS}, not {frame_folders}"
+            )
         arguments = [arguments] if isinstance(arguments, str | os.PathLike) else arguments
         self.arguments = [os.path.expanduser(argument) for argument in arguments]
         self.frame_folders, self.images = frame_folders, images
@@ -72,7 +75,7 @@ class Sources:
     def require_any(self) -> None:
         if next(iter(self), None) is None:
             counts = self.passed_over.by_extension
-            hint = "" if counts.keys().isdisjoint(IMAGE_SUFFIXES) else f". {IMAGE_OPTIONS}"
+            hint = "" if counts.keys().isdisjoint(IMAGE_SUFFIXES) else f". {image_options()}"
             arguments = ", ".join(map(without_secrets, self.arguments))
             raise FramebankError(f"{arguments}: no videos found{passed_over_summary(counts)}{hint}")
 

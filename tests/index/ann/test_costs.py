@@ -9,17 +9,17 @@ import torch
 
 import framebank
 from framebank.index.ann.costs import Work, chosen_effort
-from framebank.index.ann.description import Manifest
-from framebank.index.ann.parameters import Effort
+from framebank.index.ann.description import IndexDescription
+from framebank.index.ann.parameters import SearchParameters
 from tests.stores import fill, scenes
 
 ONE_QUERY = Work(queries=1, top=100, share=1.0, width=512, is_long_lived=True)
 
 
 def index_of(rows, units, visited, rescored):
-    effort = Effort(100, visited, candidates=1000, margin=0.1, unit_margin=0.1, rows=rescored)
+    effort = SearchParameters(100, visited, candidates=1000, margin=0.1, unit_margin=0.1, rows=rescored)
     sizes = {"parts": ["part"], "rows": rows, "units": units, "vectors": rows, "efforts": {"text": effort}}
-    return Manifest("", "blend", True, "", 2048, 192, 0, "", rows, "", **sizes)
+    return IndexDescription("", "blend", True, "", 2048, 192, 0, "", rows, "", **sizes)
 
 
 SHOTS = index_of(2_000_000, 2_000_000, 100, 600)

@@ -200,7 +200,7 @@ def test_the_memory_budget_chooses_the_type(command):
     built = json.loads(command("index", "--store", "store", "--memory", "100K", "--json").stdout)
     assert (built["over"], built["vectors"]) == ("videos", 1000)
     assert built["bytes"] < 100 << 10
-    with pytest.raises(FramebankError, match="raise --memory"):
+    with pytest.raises(FramebankError, match="raise `memory`"):
         framebank.build_index("store", memory="10K")
 
 

@@ -173,7 +173,7 @@ def test_against_finds_leaks_and_keeps_the_rest():
     assert spans(against="training") == {("a", "b"): (0, 17, 3, 20), ("a", "b-trimmed"): (4, 12, 0, 8)}
     assert kept(against="training") == {"a", "clean", "clean-too"}
     assert kept(against="training", drop_shared=True) == {"clean", "clean-too"}
-    with pytest.raises(UsageError, match="needs --against"):
+    with pytest.raises(UsageError, match="needs `against`"):
         kept(drop_shared=True)
     assert spans("training", against="./training", ids=["b-trimmed", "a", "a-edited"]) == {
         ("b-trimmed", "b"): (0, 8, 7, 15)

@@ -202,7 +202,7 @@ def test_a_wrong_call_is_refused(options):
 def test_every_hit_is_cut_out_and_listed(here, capsys):
     name = "=a b/é: x"
     video = write_colours(f"videos/{name}.mp4", *["blue"] * 3, *["red"] * 2, *["green"] * 4, *["red"] * 3)
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     call = ["locate", "red", "--store=store", "--min-score=0.9"]
     app([*call, "--clips=clips", "--json"], standalone_mode=False)
     hits = json.loads(capsys.readouterr().out)
@@ -245,7 +245,7 @@ def test_an_edit_list_counts_from_the_files_timecode(timecode):
         for _ in range(60):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8), "rgb24")))
         file.mux(stream.encode())
-    framebank.extract("camera.mov", "store", models="colour")
+    framebank.extract("camera.mov", "store", model="colour")
     expected = otio.opentime.from_timecode(timecode, float(rate)).value + 30
     for format, adapter, options in (("otio", "otio_json", {}), ("edl", "cmx_3600", {"rate": float(rate)})):
         text = framebank.edit_list([Hit(1, "camera", "camera", 1, 2)], "store", format)
@@ -256,7 +256,7 @@ def test_an_edit_list_counts_from_the_files_timecode(timecode):
 @needs_shared
 @pytest.mark.usefixtures("in_process")
 def test_an_edit_list_has_sound_and_names_a_video_whose_file_is_unknown():
-    framebank.extract(SHARED / "data/formats/mpeg4.avi", "store", models="colour")
+    framebank.extract(SHARED / "data/formats/mpeg4.avi", "store", model="colour")
     import_rows([RED], [0], [1])
     hits = [Hit(1, video, video, 0, 1) for video in ("mpeg4", "v")]
     pictures, sounds = otio.adapters.read_from_string(framebank.edit_list(hits, "store")).tracks
@@ -276,7 +276,7 @@ def test_a_hit_does_not_cross_a_short_shot_that_is_left_out():
 def test_a_hit_over_several_shots_names_them_all(here, capsys):
     write_colours("v.mp4", *["blue"] * 3, *["red"] * 6, *["green"] * 3)
     (here / "shots.csv").write_text("video,shot,start,end\nv,a,0,3\nv,b,3,5\nv,c,5,7\nv,d,7,9\nv,e,9,12\n")
-    framebank.extract("v.mp4", "store", models="colour", shots="shots.csv")
+    framebank.extract("v.mp4", "store", model="colour", shots="shots.csv")
     red, green = (framebank.locate(text, "store")[0].to_json() for text in ("red", "green"))
     assert (red["start"], red["end"], red["shot"], red["shots"]) == (3, 9, "c", ["b", "c", "d"])
     assert (green["shot"], "shots" in green) == ("e", False)

@@ -13,7 +13,6 @@ import framebank
 from framebank.errors import FramebankError
 from framebank.heads.datasets.moments import Moment
 from framebank.heads.moments.task import by_video
-from framebank.index.evaluation.zero_shot import zero_shot_candidates
 from framebank.index.moments import choosing, locating, loops
 from framebank.index.moments.appearances import appearances, once_each
 from framebank.index.moments.segments import Segmenter
@@ -21,6 +20,7 @@ from framebank.index.scoring import timelines
 from framebank.index.scoring.exact import Scanner
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.library import Library
+from framebank.jobs.evaluating.zero_shot import zero_shot_candidates
 from framebank.pipeline.store.format.entries import Rows
 from tests.heads.world import with_moments
 from tests.index.moments.test_appearances import edited

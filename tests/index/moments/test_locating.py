@@ -109,7 +109,7 @@ def test_missing_videos_and_unknown_times_are_named(here):
 def test_without_a_video_it_searches_the_store_and_can_draw_and_cut(command):
     write_colours("videos/a.mp4", *["blue"] * 9, *["red"] * 5, *["green"] * 6)
     write_colours("videos/b.mp4", *["green"] * 8)
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     hits = json.loads(command("locate", r"red $\x$", "--store=store", "--plot=a.png", "--clip=a.mp4", "--json").stdout)
     assert (hits[0]["video"], hits[0]["start"], hits[0]["end"]) == ("a", 9, 14)
     assert Image.open("a.png").size == (900, 400)

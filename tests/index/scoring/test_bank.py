@@ -10,7 +10,7 @@ from stand_in_models import Words, word_vector
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.ann import building
-from framebank.index.scoring.bank import Bank, bank_embeddings, stored_bank
+from framebank.index.scoring.bank import QueryBank, bank_embeddings, stored_bank
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.windowing import table_of
 from framebank.index.search.library import Library
@@ -53,7 +53,7 @@ def test_a_window_is_not_penalised_for_holding_several_scenes():
     scenes, seconds = np.eye(4, dtype=np.float16), np.arange(4.0)
     videos = {"one": scenes[[0, 0, 0, 0]], "four": scenes}
     block = Block.of([(name, name, Rows(rows, seconds, seconds + 1)) for name, rows in videos.items()])
-    assert table_of(block, 4, Bank(scenes.repeat(16, 0))).window_penalties == pytest.approx([1 / 3, 1 / 3])
+    assert table_of(block, 4, QueryBank(scenes.repeat(16, 0))).window_penalties == pytest.approx([1 / 3, 1 / 3])
 
 
 @pytest.mark.parametrize("has_index", [False, True])
@@ -102,7 +102,7 @@ def test_an_index_of_another_rule_serves_no_text_until_it_is_made_anew(monkeypat
 @pytest.mark.usefixtures("in_process")
 def test_extract_encodes_the_bank_and_a_search_only_its_text(here, encoded):
     write_colours("v.mp4", "red")
-    framebank.extract("v.mp4", "store", models="colour")
+    framebank.extract("v.mp4", "store", model="colour")
     assert len(list(here.glob("store/derived/banks/colour-*"))) == 1
     fill("words", "words", scenes(5, 3))
     first = framebank.search("bird", "words")

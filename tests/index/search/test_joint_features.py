@@ -40,7 +40,7 @@ def colours(here, in_process):
 @pytest.mark.usefixtures("colours")
 @pytest.mark.parametrize("model", [None, "colour"])
 def test_search_locate_and_eval_see_each_video_once(here, model):
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     assert framebank.open("store").names == ["colour@1fps", "colour@1fps-imported"]
     assert [hit.id for hit in framebank.search("red", "store", model=model, pool="max")] == [
         "extracted",
@@ -63,7 +63,7 @@ def test_a_server_takes_in_a_feature_that_is_extracted_beside_an_imported_one(mo
     monkeypatch.setattr(served, "_REFRESH_SECONDS", 0)
     with TestClient(framebank.create_app("store"), "http://localhost:8000") as client:
         assert client.get("/api/locate?q=red&model=colour&video=imported").status_code == 200
-        framebank.extract("videos", "store", models="colour")
+        framebank.extract("videos", "store", model="colour")
         (offered,) = client.get("/api/store").json()["searchable"]
         for choice in ({}, {"model": "colour"}, {"model": offered["name"]}):
             assert len(client.get("/api/search", params={"q": "red"} | choice).json()) == 3

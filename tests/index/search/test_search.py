@@ -13,7 +13,7 @@ def colours(here, in_process):
     write_colours("videos/flash.mp4", "blue", "blue", "red", "blue")
     write_colours("videos/yellow.mp4", "yellow")
     write_colours("videos/yellow too.mp4", "yellow")
-    framebank.extract("videos", "store", models=["colour", "number"])
+    framebank.extract("videos", "store", model=["colour", "number"])
 
 
 @pytest.mark.usefixtures("colours")
@@ -41,7 +41,7 @@ def test_wrong_searches_say_why():
 def test_shots_are_the_unit_of_search(here):
     write_colours("v.mp4", "blue", "red", "red", "green")
     (here / "shots.csv").write_text("video,shot,start,end\nv,s1,0,1\nv,s2,1,3\nv,s3,3,4\n")
-    framebank.extract("v.mp4", "store", models="colour", shots="shots.csv")
+    framebank.extract("v.mp4", "store", model="colour", shots="shots.csv")
     hits = framebank.search("red", "store")
     assert len(hits) == 3
     assert hits[0].to_json() == {"video": "v", "shot": "s2", "start": 1, "end": 3, "score": pytest.approx(1, abs=1e-3)}

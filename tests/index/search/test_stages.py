@@ -84,7 +84,7 @@ def test_fusion_is_the_weighted_sum_in_search_and_evaluation(here):
     assert framebank.evaluate_retrieval("store", "captions.csv", model=members, pool="max")["R@1"] == 75
     assert framebank.evaluate_retrieval("store", "captions.csv", fusion="out/fusion.json")["R@1"] == 25
     assert framebank.evaluate_retrieval("store", "captions.csv", rerank="other-words")["R@1"] == 75
-    with pytest.raises(UsageError, match="--weights takes 2 numbers"):
+    with pytest.raises(UsageError, match="`weights` takes 2 numbers"):
         framebank.fuse("f.json", store="store", model=members, weights=[1])
 
 
@@ -122,7 +122,7 @@ def test_learned_weights_favour_the_members_that_know(here, command):
 def colours(here, in_process):
     for name, video_colours in {"=red": ["blue", "red"], "yellow": ["yellow"], "green": ["green"]}.items():
         write_colours(f"videos/{name}.mp4", *video_colours)
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
 
 
 @pytest.mark.usefixtures("colours")

@@ -18,7 +18,7 @@ def store(here, in_process):
     for number in range(2):
         # Without loss: x264's losses vary from run to run, and with some pictures two beams nearly tie.
         write_video(f"videos/{number}.mp4", 21, first=50 * number, paint=textured, options={"qp": "0"})
-    framebank.extract("videos", "store", models="number")
+    framebank.extract("videos", "store", model="number")
 
 
 def middle(path):

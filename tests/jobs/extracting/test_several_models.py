@@ -17,11 +17,11 @@ def test_seven_models_in_one_pass_decode_once_and_give_the_rows_of_seven_passes(
     write_video("videos/v.mp4", 20, paint=textured)
     opened, video = [], lane.open_video
     monkeypatch.setattr(lane, "open_video", lambda path, *rest: opened.append(path) or video(path, *rest))
-    report = framebank.extract("videos", "together", models="rucmm=weights")
+    report = framebank.extract("videos", "together", model="rucmm=weights")
     assert (len(opened), report.pictures["cpu"]) == (1, 20)
     assert report.features[:2] == ["clip-vit-l14-336@2fps", "blip@2fps"]
     for name in RUCMM:
-        framebank.extract("videos", "apart", models=f"{name}=weights/{name}", fps=2)
+        framebank.extract("videos", "apart", model=f"{name}=weights/{name}", fps=2)
         together, apart = (Store(store).feature(name)["v"] for store in ("together", "apart"))
         np.testing.assert_array_equal(together.start, apart.start)
         np.testing.assert_allclose(together.features, apart.features, rtol=2e-3, atol=1e-4)
@@ -36,6 +36,6 @@ def test_models_that_do_not_fit_together_take_turns(here, monkeypatch):
         return load(setup, *devices)
 
     monkeypatch.setattr(worker, "_load", at_most_two)
-    report = framebank.extract(write_video("v.mp4"), "store", models=["number", "colour", "number-segments"])
+    report = framebank.extract(write_video("v.mp4"), "store", model=["number", "colour", "number-segments"])
     assert (report.extracted, len(report.features), len(report.workers)) == (1, 3, 2)
     assert [len(feature) for feature in Store("store").features] == [1, 1, 1]

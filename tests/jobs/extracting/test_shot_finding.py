@@ -30,7 +30,7 @@ def spans(table):
 
 
 def extract(sources="videos", **options):
-    return framebank.extract(sources, "store", **{"models": "number", "shots": "auto"} | options)
+    return framebank.extract(sources, "store", **{"model": "number", "shots": "auto"} | options)
 
 
 def test_shots_are_found_once_and_again_only_for_a_changed_video():
@@ -40,7 +40,7 @@ def test_shots_are_found_once_and_again_only_for_a_changed_video():
     assert (report.features, report.extracted, report.shots_found, report.rows) == (["number@1fps-shots"], 2, 2, 8)
     assert stored_shots() == {"shota_1": (0, 1.5), "shota_2": (1.5, 4), "shota_3": (4, 5), "shotb_1": (0, 2)}
 
-    second = framebank.extract("videos", "store", models="colour")
+    second = framebank.extract("videos", "store", model="colour")
     assert (second.extracted, second.shots_found) == (2, 0)
     assert stored_shots("colour@1fps-shots") == stored_shots()
 
@@ -147,7 +147,7 @@ def test_a_long_video_is_shared_out_and_resumed_without_seams(here, monkeypatch)
 def test_a_hit_says_where_in_a_long_shot_it_is_and_is_never_a_sliver(here):
     write_colours("long.mp4", *["blue"] * 50, "red", *["blue"] * 9, "green", "green")
     (here / "shots.csv").write_text("video,start,end\nlong,0,60\nlong,60,62\n")
-    framebank.extract("long.mp4", "store", models="colour", shots="shots.csv")
+    framebank.extract("long.mp4", "store", model="colour", shots="shots.csv")
     (red, _), (green, _) = (framebank.search(text, "store") for text in ("red", "green"))
     assert (red.id, red.start, red.end, green.start, green.end) == ("shotlong_1", 50, 51, 60, 62)
 
@@ -155,6 +155,6 @@ def test_a_hit_says_where_in_a_long_shot_it_is_and_is_never_a_sliver(here):
         return np.full((size[1], size[0], 3), (255, 0, 0) if number == 50 else (0, 0, 255), np.uint8)
 
     write_video("v.mp4", 51, rate=25, paint=last_frame_red)
-    framebank.extract("v.mp4", "whole", models="colour")
+    framebank.extract("v.mp4", "whole", model="colour")
     (hit,) = framebank.search("red", "whole")
     assert (hit.start, hit.end) == (1, pytest.approx(2.04))

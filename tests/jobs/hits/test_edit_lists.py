@@ -35,7 +35,7 @@ def record(name, rate, timecode=None, in_container=False):
 
 
 def listed(files, format, start=1.0, end=2.0):
-    framebank.extract(files, "store", models="colour")
+    framebank.extract(files, "store", model="colour")
     return framebank.edit_list([Hit(1, Path(f).stem, Path(f).stem, start, end) for f in files], "store", format)
 
 

@@ -214,5 +214,5 @@ def test_a_damaged_or_absent_index_leaves_exact_search(index_bytes, caplog):
     shutil.rmtree("store/derived/indexes")
     assert on_ray() == in_one_process(exact=True)
     assert "has no index for Ray to hold" in caplog.text
-    with pytest.raises(UsageError, match="--exact uses none"):
+    with pytest.raises(UsageError, match="`exact` uses none"):
         on_ray(exact=True)

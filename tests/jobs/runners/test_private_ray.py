@@ -28,7 +28,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("constants", [None, SimpleNamespace()], ids=["no module", "no switch"])
 def test_without_the_switch_a_private_ray_is_refused_and_a_cluster_is_joined(calls, monkeypatch, constants):
     monkeypatch.setitem(sys.modules, CONSTANTS, constants)
-    with pytest.raises(FramebankError, match="Run without --ray"), connected("local"):
+    with pytest.raises(FramebankError, match="Run without `ray`"), connected("local"):
         pass
     assert calls == []
     with connected("auto"):
@@ -53,5 +53,5 @@ def test_auto_without_a_running_ray_says_what_to_do(calls):
         raise ConnectionError("Could not find any running Ray instance. Please set the `--address` flag")
 
     sys.modules["ray"].init = init
-    with pytest.raises(FramebankError, match=r"no running Ray was found .* or pass --ray local"), connected("auto"):
+    with pytest.raises(FramebankError, match=r"no running Ray was found .* or pass ray='local'"), connected("auto"):
         pass

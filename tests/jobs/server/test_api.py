@@ -30,7 +30,7 @@ def store(here, in_process):
     write_colours("videos/a/mixed.mp4", "blue", "blue", "red", "green")
     write_colours(f"videos/{TRICKY}.avi", "yellow")
     (here / "videos/broken.mp4").write_text("no video")
-    framebank.extract("videos", "store", models=["colour", "number"])
+    framebank.extract("videos", "store", model=["colour", "number"])
 
 
 @pytest.fixture
@@ -315,7 +315,7 @@ def test_rows_of_old_content_never_get_the_new_content(client, monkeypatch):
     """A job that is killed has not yet dropped the other features' rows."""
     monkeypatch.setattr(job, "hide_outdated_rows", lambda store: None)
     write_colours("videos/a/mixed.mp4", "green")
-    framebank.extract("videos", "store", models="number")
+    framebank.extract("videos", "store", model="number")
     (hit,) = client.get("/api/results?q=red&top=1").json()["hits"]
     for route in MEDIA_ROUTES:
         answer = client.get(f"/api/{route}", params={"video": "a/mixed", "version": hit["version"], "number": 0})
@@ -422,7 +422,7 @@ def test_duplicates_are_those_of_the_command_and_follow_the_store(monkeypatch):
         ("/home/my name/heads/fused: a head takes a text", "fused: a head takes a text"),
         ("it cannot be read from https://host:8443/secret/v.mp4: 403", "it cannot be read from v.mp4: 403"),
         ("[Errno 2] No such file: '/a/b/c.bin'", "[Errno 2] No such file: 'c.bin'"),
-        ("--where date=2024/3/5: write a number", "the filter date=2024/3/5: write a number"),
+        ("the filter date=2024/3/5: write a number", "the filter date=2024/3/5: write a number"),
         ("/data/my store: several features fit", "several features fit"),
         ("/home/o'brien/clips/a.mp4: is gone", "a.mp4: is gone"),
     ],

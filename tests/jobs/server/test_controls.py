@@ -65,7 +65,7 @@ def page(visit, here):
     write_colours("videos/b.mp4", "yellow")
     columns = ",".join(f"c{number}" for number in range(6))
     (here / "list.csv").write_text(f"path,year,{columns}\nvideos/a.mp4,2019,{columns}\nvideos/b.mp4,2024,{columns}\n")
-    framebank.extract("list.csv", "store", models="colour")
+    framebank.extract("list.csv", "store", model="colour")
     captioned("store", here / "captions.csv", count=30)
     rows = (
         next(iter(scenes(1, 1).values())) + framebank.embed([f"w{n}" for n in range(20)], "store", model="words") * 50

@@ -20,7 +20,7 @@ def stored(rows):
         writer = csv.DictWriter(file, ["path", *rows[0]])
         writer.writeheader()
         writer.writerows({"path": write_colours(f"videos/{row['id']}.mp4", "red")} | row for row in rows)
-    framebank.extract("list.csv", "store", models="colour")
+    framebank.extract("list.csv", "store", model="colour")
 
 
 @pytest.fixture

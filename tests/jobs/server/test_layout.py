@@ -48,7 +48,7 @@ def test_metadata_is_cut_between_lines_and_lets_the_wheel_through(visit, here, v
     write_colours("v.mp4", "red")
     header, long_text = ",".join(f"c{number}" for number in range(6)), "many words " * 9
     (here / "list.csv").write_text(f"path,{header},story\nv.mp4,1,{long_text},3,4,5,6,{long_text * 3}\n")
-    framebank.extract("list.csv", "store", models="colour")
+    framebank.extract("list.csv", "store", model="colour")
     fill("store", "colour", {f"v{number}": [[1, 1, 0]] for number in range(20)})
     page = visit(viewport=viewport)
     page.goto("/?q=red")
@@ -77,7 +77,7 @@ def test_long_names_leave_the_duplicates_columns_in_view(visit, viewport):
 @on_both
 def test_the_playhead_stays_on_the_strip_where_the_sound_outlasts_the_picture(visit, viewport):
     ffmpeg("-i", write_colours("mute.mp4", "red", "blue"), "-f", "lavfi", "-i", "sine=d=12", "-c:v", "copy", "v.mp4")
-    framebank.extract("v.mp4", "store", models="colour")
+    framebank.extract("v.mp4", "store", model="colour")
     page = visit(viewport=viewport)
     page.add_init_script(PAUSE_AT_ONCE)
     page.goto("/?q=red&play=v")
@@ -90,7 +90,7 @@ def test_the_playhead_stays_on_the_strip_where_the_sound_outlasts_the_picture(vi
 
 
 def test_the_players_moments_fit_on_a_laptop(visit):
-    framebank.extract(write_colours("v.mp4", *(["red"] * 4 + ["blue"] * 8) * 6), "store", models="colour")
+    framebank.extract(write_colours("v.mp4", *(["red"] * 4 + ["blue"] * 8) * 6), "store", model="colour")
     page = visit(viewport=LAPTOP)
     page.goto("/?q=red&play=v")
     expect(page.locator("#moments .card")).to_have_count(6)

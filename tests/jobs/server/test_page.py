@@ -87,7 +87,7 @@ def test_downloads_hold_the_hits_on_screen_and_a_run_is_read_back(visit, downloa
 def test_names_are_whole_and_stay_text_on_a_phone(visit):
     write_colours(f"videos/{LONG}.mp4", "red")
     write_colours(f"videos/{TRICKY}.mp4", "yellow")
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     page = visit(viewport={"width": 375, "height": 700})
     page.goto("/?q=red")
     expect(names(page)).to_have_text([LONG, TRICKY])
@@ -138,7 +138,7 @@ def test_back_after_a_wrong_token_and_the_right_one_shows_the_page(visit, addres
 
 
 def test_messages_say_what_happened_and_what_to_do(visit, here):
-    framebank.extract(write_colours("videos/v.mp4", "red"), "store", models="colour")
+    framebank.extract(write_colours("videos/v.mp4", "red"), "store", model="colour")
     (here / "videos").rename("moved")
     page = visit()
     page.goto("/absent")
@@ -163,7 +163,7 @@ def test_messages_say_what_happened_and_what_to_do(visit, here):
 def test_the_store_view_tells_of_jobs_failures_and_duplicates_and_keeps_a_selection(visit, here):
     write_colours("videos/v.mp4", "red")
     (here / "videos/<b>broken.mp4").write_text("no video")
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     (here / "videos/v.mp4").rename("v.mp4")
     framebank.extract("v.mp4", "store")
     rows = np.random.default_rng(0).normal(size=(20, 64))
@@ -191,7 +191,7 @@ def test_the_store_view_tells_of_jobs_failures_and_duplicates_and_keeps_a_select
 
 
 def test_the_mailable_page_stands_alone(here, command, browser):
-    framebank.extract(write_colours(f"{TRICKY}.mp4", "blue", "red"), "store", models="colour")
+    framebank.extract(write_colours(f"{TRICKY}.mp4", "blue", "red"), "store", model="colour")
     command("search", f"red {TRICKY}", "--store", "store", "--html", "hits.html")
     with browser.new_context(offline=True) as context:
         page = context.new_page()

@@ -65,7 +65,7 @@ def click_strip(page, seconds, duration=70):
 
 @needs_ffmpeg
 def test_a_converted_video_behaves_as_one_video(visit, clock):
-    framebank.extract(clock, "store", models="colour")
+    framebank.extract(clock, "store", model="colour")
     page = paused_page(visit)
     page.goto("/?q=red&play=clock&at=19")
     video = settled_video(page, 19)
@@ -96,7 +96,7 @@ def test_a_converted_video_behaves_as_one_video(visit, clock):
 @needs_ffmpeg
 @pytest.mark.parametrize("slow_piece", [0, 15], ids=["before the first piece", "while playing"])
 def test_the_last_seek_wins_over_one_that_is_still_converting(visit, clock, monkeypatch, slow_piece):
-    framebank.extract(clock, "store", models="colour")
+    framebank.extract(clock, "store", model="colour")
     is_asked, may_go, piece = threading.Event(), threading.Event(), media.Media.piece
 
     def held(self, file, number):
@@ -124,7 +124,7 @@ def test_sound_that_browsers_lack_or_that_follows_a_seek_is_heard(visit):
     codecs = {"mpg.mpg": "mp2", "vob.vob": "ac3", "mkv.mkv": "eac3", "mp4.mp4": "ac3", "plain.mp4": "aac"}
     for name, codec in codecs.items():
         write_clock(f"videos/{name}", 7, "-c:a", codec, rate=25)
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     page = paused_page(visit)
     for name in codecs:
         page.goto(f"/?play={name[:-4]}&at=5")
@@ -135,7 +135,7 @@ def test_sound_that_browsers_lack_or_that_follows_a_seek_is_heard(visit):
 
 @needs_ffmpeg
 def test_a_stream_says_why_it_failed_and_goes_on_afterwards(visit, clock, here):
-    framebank.extract(shutil.copy2(clock, "clock.avi"), "store", models="colour")
+    framebank.extract(shutil.copy2(clock, "clock.avi"), "store", model="colour")
     page = paused_page(visit)
     page.goto("/?q=red&play=clock&at=1")
     settled_video(page, 1)
@@ -148,14 +148,14 @@ def test_a_stream_says_why_it_failed_and_goes_on_afterwards(visit, clock, here):
 
 
 def test_a_video_whose_codec_the_browser_lacks_is_converted(visit):
-    framebank.extract(write_video("v.mp4", 100, codec="mpeg4"), "store", models="colour")
+    framebank.extract(write_video("v.mp4", 100, codec="mpeg4"), "store", model="colour")
     page = paused_page(visit)
     page.goto("/?play=v&at=6")
     assert frame_number(settled_video(page, 6)) == pytest.approx(60, abs=3)
 
 
 def test_without_hls_js_the_browser_plays_the_stream_itself_or_says_that_it_cannot(visit):
-    framebank.extract(write_video("v.avi", 100, codec="mpeg4"), "store", models="colour")
+    framebank.extract(write_video("v.avi", 100, codec="mpeg4"), "store", model="colour")
     page = paused_page(visit)
     page.route("**/hls.js", lambda route: route.fulfill(status=404, content_type="text/javascript"))
     page.goto("/?play=v&at=6")
@@ -168,7 +168,7 @@ def test_without_hls_js_the_browser_plays_the_stream_itself_or_says_that_it_cann
 def test_a_replaced_video_never_shows_its_old_content(visit):
     def stored(colour):
         os.utime(write_colours("v.mp4", colour), (1e9 + len(colour), 1e9 + len(colour)))
-        framebank.extract("v.mp4", "store", models="colour")
+        framebank.extract("v.mp4", "store", model="colour")
 
     stored("red")
     page = visit()
@@ -193,7 +193,7 @@ def test_a_replaced_video_never_shows_its_old_content(visit):
 def test_a_card_on_screen_follows_a_move_and_a_removal(visit, here):
     write_colours("videos/moved.mp4", "red")
     write_colours("videos/removed.mp4", "blue")
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     page = paused_page(visit)
     page.goto("/?q=red")
     expect(page.locator("#results .card")).to_have_count(2)
@@ -211,7 +211,7 @@ def test_a_card_on_screen_follows_a_move_and_a_removal(visit, here):
 
 
 def test_a_sparsely_sampled_hit_opens_on_its_thumbnail_and_only_the_backdrop_closes_it(visit):
-    framebank.extract(write_colours("v.mp4", *["blue"] * 5, "red", *["blue"] * 16), "store", models="colour", frames=2)
+    framebank.extract(write_colours("v.mp4", *["blue"] * 5, "red", *["blue"] * 16), "store", model="colour", frames=2)
     page = paused_page(visit)
     page.goto("/?q=red")
     assert colour_of(page.locator("#results img")) == RED
@@ -228,7 +228,7 @@ def test_a_sparsely_sampled_hit_opens_on_its_thumbnail_and_only_the_backdrop_clo
 
 @pytest.mark.parametrize("press", ["click", "tap"])
 def test_close_closes_the_player(visit, press):
-    framebank.extract(write_colours("v.mp4", *["red"] * 30), "store", models="colour")
+    framebank.extract(write_colours("v.mp4", *["red"] * 30), "store", model="colour")
     page = visit(has_touch=press == "tap")
     page.goto("/?q=red")
     page.locator("#results .picture").click()
@@ -243,7 +243,7 @@ def test_every_moment_is_on_the_strips_and_has_a_card_and_a_clip(visit, download
     colours = ["blue"] * 36
     colours[4:8] = colours[16:20] = colours[28:32] = ["red"] * 4
     colours[20:24] = ["green"] * 4
-    framebank.extract(write_colours("v.mp4", *colours), "store", models="colour")
+    framebank.extract(write_colours("v.mp4", *colours), "store", model="colour")
     page = paused_page(visit)
     page.goto("/?q=red")
     marks = page.locator("#results .mark")

@@ -92,7 +92,7 @@ def test_marks_are_faint_where_nothing_matches_and_their_failure_is_told(visit):
     def strength(where):
         return float(page.locator(f"{where} .mark").first.evaluate("mark => getComputedStyle(mark).opacity"))
 
-    framebank.extract(write_colours("v.mp4", *["red"] * 4, *["blue"] * 4), "store", models="colour")
+    framebank.extract(write_colours("v.mp4", *["red"] * 4, *["blue"] * 4), "store", model="colour")
     page = visit()
     page.goto("/?q=red&then=blue")
     assert strength("#results") == 1
@@ -118,7 +118,7 @@ def seconds_of_clip(downloads, button):
 @pytest.mark.parametrize("sampling", [{"fps": 0.25}, {"frames": 1}], ids=["a long moment", "a long row"])
 def test_a_moment_past_the_limit_gives_a_clip_around_the_hit(visit, downloads, sampling):
     write_video("v.mp4", 640, rate=1, paint=lambda _, size: np.full((size[1], size[0], 3), (255, 0, 0), np.uint8))
-    framebank.extract("v.mp4", "store", models="colour", **sampling)
+    framebank.extract("v.mp4", "store", model="colour", **sampling)
     page = visit()
     page.goto("/?q=red")
     expect(page.locator("#results .count")).to_have_text("1 moment")
@@ -134,7 +134,7 @@ def test_a_moment_past_the_limit_gives_a_clip_around_the_hit(visit, downloads, s
 
 
 def test_a_clip_that_is_not_the_cards_span_names_its_own(visit, downloads):
-    framebank.extract(write_colours("v.mp4", *["blue"] * 4, *["red"] * 6, *["blue"] * 4), "store", models="colour")
+    framebank.extract(write_colours("v.mp4", *["blue"] * 4, *["red"] * 6, *["blue"] * 4), "store", model="colour")
     page = visit()
     page.goto("/?q=red")
     expect(page.locator("#results .clip")).to_have_text("Clip 0:04.0 to 0:10.0")
@@ -143,7 +143,7 @@ def test_a_clip_that_is_not_the_cards_span_names_its_own(visit, downloads):
 
 
 def test_a_clips_error_goes_when_extract_has_mended_the_file(visit, here):
-    framebank.extract(write_colours("videos/v.mp4", "red"), "store", models="colour")
+    framebank.extract(write_colours("videos/v.mp4", "red"), "store", model="colour")
     (here / "videos").rename("moved")
     page = visit()
     page.add_init_script(WITHOUT_WAITS)

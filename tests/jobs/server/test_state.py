@@ -18,7 +18,7 @@ def page(visit):
     for colour in ("red", "blue", "yellow"):
         write_colours(f"videos/{colour}.mp4", colour)
         Image.new("RGB", (20, 20), colour).save(f"{colour}.png")
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     return visit()
 
 

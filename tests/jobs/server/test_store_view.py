@@ -69,7 +69,7 @@ def test_a_failed_file_is_named_with_its_archive_and_not_by_its_id(visit, here):
     with tarfile.open("videos/pack.tar", "w") as archive:
         archive.add("bad.mp4")
     (here / "list.csv").write_text("path,id\nlisted.mp4,v7\n")
-    framebank.extract(["videos", "list.csv"], "store", models="colour")
+    framebank.extract(["videos", "list.csv"], "store", model="colour")
     page = visit()
     page.goto("/?view=store")
     expect(page.locator("#failed td:first-child")).to_have_text(["listed.mp4", "pack.tar::bad.mp4", "sub/worse.mp4"])

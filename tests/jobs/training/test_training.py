@@ -169,7 +169,7 @@ def test_a_head_is_not_overwritten_unasked(here):
     first = train(settings={"epochs": 1})
     first_weights = (here / "head/head.safetensors").read_bytes()
     assert train(settings={"epochs": 1}) == first
-    with pytest.raises(FramebankError, match="--overwrite"):
+    with pytest.raises(FramebankError, match="`overwrite`"):
         train(settings={"epochs": 2})
     assert (here / "head/head.safetensors").read_bytes() == first_weights
     # With another seed the weights differ even if neither training improves on its start.

@@ -33,7 +33,7 @@ def long_video(request, tmp_path_factory):
 
 
 def extract(source, store, **options):
-    report = framebank.extract(source, store, models="number", device="cpu", **options)
+    report = framebank.extract(source, store, model="number", device="cpu", **options)
     return report, Store(store).feature()
 
 
@@ -83,7 +83,7 @@ def test_a_stall_in_a_lane_is_blamed_on_the_network(here, web, long_video, quick
     shutil.copy(long_video, web.folder)
     (here / "clips.csv").write_text(f"path,start,end\n{web.url}/{long_video.name},150,153\n")
     web.fail("stall", after=3)
-    (failure,) = framebank.extract("clips.csv", "store", models="number", device="cpu", stall_seconds=2).failures
+    (failure,) = framebank.extract("clips.csv", "store", model="number", device="cpu", stall_seconds=2).failures
     assert failure["error"] == "it cannot be read: the server does not answer in time, after 2 retries"
 
 

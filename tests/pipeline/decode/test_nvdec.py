@@ -93,8 +93,8 @@ def test_a_gpu_run_stores_what_a_cpu_run_does(tmp_path):
     for number in range(6):
         write_video(tmp_path / f"videos/small-{number}.mp4", 30, first=7 * number, size=(320, 240), paint=textured)
     model = f"clip-vit-b32={random_clip_weights(tmp_path)}"
-    report = framebank.extract(tmp_path / "videos", tmp_path / "gpu", models=model, device="cuda:0")
-    framebank.extract(tmp_path / "videos", tmp_path / "cpu", models=model, device="cpu", workers=1)
+    report = framebank.extract(tmp_path / "videos", tmp_path / "gpu", model=model, device="cuda:0")
+    framebank.extract(tmp_path / "videos", tmp_path / "cpu", model=model, device="cpu", workers=1)
     assert report.pictures["gpu"] > 0 and report.pictures["cpu"] > 0
     assert set(report.cpu_fallbacks) <= {"small pictures"}
     on_gpu, on_cpu = (Store(tmp_path / name).feature() for name in ("gpu", "cpu"))

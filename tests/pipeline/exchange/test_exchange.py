@@ -130,7 +130,7 @@ def test_published_layouts(here):
 def test_imported_and_extracted_rows_share_their_ids():
     np.save("red.npy", np.ones((2, 64)))
     framebank.import_features("red.npy", "store", "words")
-    framebank.extract(write_colours("red.mp4", "red"), "store", models="colour")
+    framebank.extract(write_colours("red.mp4", "red"), "store", model="colour")
     assert [hit.id for hit in framebank.search("red", "store", model=["words", "colour"])] == ["red"]
     assert framebank.extract("red.mp4", "store").unchanged == 1
 

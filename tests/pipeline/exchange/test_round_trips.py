@@ -34,7 +34,7 @@ def contents(store):
 def extracted(here, in_process):
     write_colours(f"videos/{NEWS}.mp4", "red", "green")
     write_colours("videos/sub/a%20b.mp4", "blue")
-    framebank.extract("videos", "store", models="colour")
+    framebank.extract("videos", "store", model="colour")
     return contents("store")
 
 
@@ -67,7 +67,7 @@ def test_a_later_extract_knows_the_files_by_their_content(extracted):
 def test_rows_join_the_videos_that_other_features_know(here, extracted):
     framebank.export("store", "out", format="h5")
     write_colours("videos/sub/a%20b.mp4", "yellow", "yellow")
-    framebank.extract("videos", "other", models="number")
+    framebank.extract("videos", "other", model="number")
     result = framebank.import_features("out", "other", "colour")
     assert result.videos == 1 and "sub/a%20b is stored from" in result.failures[0]
     assert source_of(Store("other"), NEWS).path == str(here / f"videos/{NEWS}.mp4")

@@ -125,7 +125,7 @@ def test_what_is_not_understood_is_refused(where):
     "where", ["", " ", [""], "x", "=1", "x=>1", "x>", "x<b", "(x>1", "{{ filter }}", [5], {"x": 1}]
 )
 def test_a_malformed_filter_is_refused_without_a_table(where):
-    with pytest.raises(UsageError, match="--where"):
+    with pytest.raises(UsageError, match="`where`"):
         parse_where(where)
 
 

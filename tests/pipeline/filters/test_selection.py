@@ -25,7 +25,7 @@ def collection(here, in_process):
     for name in ("red", "green", "blue"):
         write_colours(f"{name}.mp4", name)
     (here / "list.csv").write_text(MANIFEST)
-    framebank.extract("list.csv", "store", models="colour")
+    framebank.extract("list.csv", "store", model="colour")
 
 
 def found(where=None, ids=None):
@@ -35,7 +35,7 @@ def found(where=None, ids=None):
 def test_commands_take_what_the_filter_says():
     assert found("day>2023 and code in 007,07") == ["green"]
     assert found("size>2024", ids=["red"]) == ["red"]
-    framebank.extract("list.csv", "other", models="colour", where="tags=sea")
+    framebank.extract("list.csv", "other", model="colour", where="tags=sea")
     assert list(framebank.open("other").feature()) == ["green", "red"]
     framebank.remove("store", where="views>10 and views<100")
     assert found() == ["blue", "red"]
@@ -62,7 +62,7 @@ def test_a_filter_that_is_remembered_follows_the_store(here):
     assert selected_ids(store, None, "views>10") == {"green", "blue"}
     assert selected_ids(store, None, "day<2024") == {"red"}
     (here / "list.csv").write_text(MANIFEST.replace("red.mp4,5,", "red.mp4,11,"))
-    framebank.extract("list.csv", "store", models="colour")
+    framebank.extract("list.csv", "store", model="colour")
     framebank.remove("store", ["blue"])
     store.refresh()
     assert selected_ids(store, None, "views>10") == {"green", "red"}

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("in_process", "here")
 
 
 def extract(source, model="number", **options):
-    report = framebank.extract(source, "store", models=model, **options)
+    report = framebank.extract(source, "store", model=model, **options)
     return {
         name: n for name in ("extracted", "replaced", "unchanged", "moved", "failed") if (n := getattr(report, name))
     }
@@ -98,7 +98,7 @@ def test_a_replacement_is_named_and_leaves_no_old_rows_in_another_feature():
     write_video("card/DSC_0002.MOV", first=300)
     extract("card", ["number", "waiting"])
     write_video("card/DSC_0001.MOV", first=200)
-    report = framebank.extract("card", "store", models="number")
+    report = framebank.extract("card", "store", model="number")
     assert report.replacements == [{"id": "DSC_0001", "source": os.path.abspath("card/DSC_0001.MOV")}]
     assert "1 replaced the rows of other content (DSC_0001)" in report.summary()
     assert stored("waiting") == {"DSC_0002": 300}
@@ -177,9 +177,9 @@ def test_an_int8_feature_keeps_only_itself_off_the_gpu(monkeypatch):
     extract("videos", precision="int8")
     extract("videos", "waiting")
     write_video("videos/b.mp4")
-    seats, devices = hardware.seats, []
+    slots, devices = hardware.slots, []
     monkeypatch.setattr(job, "local_devices", lambda device: ["cpu" if device == "cpu" else "cuda:0"])
-    monkeypatch.setattr(hardware, "seats", lambda device, *rest: devices.append(device) or seats("cpu", *rest))
+    monkeypatch.setattr(hardware, "slots", lambda device, *rest: devices.append(device) or slots("cpu", *rest))
     assert framebank.extract("videos", "store").features == ["waiting@1fps", "number@1fps-int8"]
     assert devices == ["cuda:0", "cpu"]
     assert np.array_equal(*(framebank.open("store")[name]["b"].features for name in ("number", "waiting")))

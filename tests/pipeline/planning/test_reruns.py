@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("in_process", "here")
 
 
 def extract(source="videos", **options):
-    report = framebank.extract(source, "store", **{"models": "number"} | options)
+    report = framebank.extract(source, "store", **{"model": "number"} | options)
     return {name: n for name in ("extracted", "unchanged", "moved", "failed") if (n := getattr(report, name))}
 
 
@@ -114,15 +114,15 @@ def test_options_left_out_follow_the_store():
         return framebank.extract("videos", "store", **options).features
 
     write_video("videos/a.mp4")
-    assert features(models="number", frames=2, pixels="stored") == ["number@2frames-stored"]
+    assert features(model="number", frames=2, pixels="stored") == ["number@2frames-stored"]
     assert features() == ["number@2frames-stored"]
-    assert features(models="colour") == ["colour@2frames-stored"]
-    assert features(models="number", precision="fp32") == ["number@2frames-stored"]
-    assert features(models="number", fps=0.5, precision="int8") == ["number@0.5fps-stored-int8"]
-    assert features(models="number@2frames-stored") == ["number@2frames-stored"]
+    assert features(model="colour") == ["colour@2frames-stored"]
+    assert features(model="number", precision="fp32") == ["number@2frames-stored"]
+    assert features(model="number", fps=0.5, precision="int8") == ["number@0.5fps-stored-int8"]
+    assert features(model="number@2frames-stored") == ["number@2frames-stored"]
     assert len(features()) == 3
     with pytest.raises(UsageError, match="differ in sampling"):
-        features(models="waiting")
+        features(model="waiting")
     with pytest.raises(UsageError, match="several features fit"):
         Store("store").feature("number")
 

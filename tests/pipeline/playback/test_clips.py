@@ -64,6 +64,6 @@ def test_the_clip_of_a_located_shot_holds_that_shot(here, fps):
 
     write_video("v.mp4", 220, rate=30, paint=paint)
     (here / "shots.csv").write_text("video,start,end\nv,0,2.133333\nv,2.133333,5.266667\nv,5.266667,7.333333\n")
-    framebank.extract("v.mp4", "store", models="colour", shots="shots.csv", fps=fps)
+    framebank.extract("v.mp4", "store", model="colour", shots="shots.csv", fps=fps)
     framebank.locate("red", "store", clip="clip.mp4")
     assert contents("clip.mp4")[0] == list(range(64, 158))

@@ -79,7 +79,7 @@ def stored_with_one_id(here, in_process, monkeypatch):
         add_video(name, colour)
     with monkeypatch.context() as patch:
         patch.setattr(ShotList, "_unique_id", lambda self, shot, listed_as, video: shot)
-        framebank.extract("videos", "store", models="colour", shots="lists")
+        framebank.extract("videos", "store", model="colour", shots="lists")
 
 
 @pytest.mark.usefixtures("stored_with_one_id")
@@ -87,14 +87,14 @@ def test_stored_shots_keep_their_ids_and_rows():
     add_video("d", "green")
     report = framebank.extract("videos", "store")
     assert (report.unchanged, report.extracted) == (3, 1)
-    framebank.extract("videos", "store", models="number")
+    framebank.extract("videos", "store", model="number")
     assert shot_ids("colour") == shot_ids("number") == ["s1", "s1", "s1", "shotd_s1"]
 
 
 def test_an_id_that_an_earlier_job_stored_is_not_given_again():
     for name, colour in {"a": "red", "b": "blue"}.items():
         add_video(name, colour)
-        framebank.extract(f"videos/{name}.mp4", "store", models="colour", shots=f"lists/{name}.csv")
+        framebank.extract(f"videos/{name}.mp4", "store", model="colour", shots=f"lists/{name}.csv")
     assert shot_ids("colour") == ["s1", "shotb_s1"]
     assert framebank.extract("videos", "store", shots="lists").unchanged == 2
 

@@ -61,7 +61,7 @@ def test_real_clips_give_the_rows_of_plain_files_wherever_they_are_packed(here, 
     upload("served", s3)
 
     def rows(number, source):
-        extract(source, f"store{number}", models="colour", frames=3)
+        extract(source, f"store{number}", model="colour", frames=3)
         feature = Store(f"store{number}").feature()
         return {video: [values.tolist() for values in feature[video][:3]] for video in feature.ids}
 

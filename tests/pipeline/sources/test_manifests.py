@@ -150,7 +150,7 @@ def test_a_kinetics_file_that_is_already_cut_is_not_cut_again(here):
 def test_an_unclear_time_column_stops_the_job_before_any_work(here, headings, cells, named):
     (here / "list.csv").write_text(f"path,{headings}\nvideos/B.MOV\nvideos/a.mp4,{cells}\n")
     with pytest.raises(FramebankError) as error:
-        framebank.extract(["videos", "list.csv"], "store", models="number")
+        framebank.extract(["videos", "list.csv"], "store", model="number")
     assert f"list.csv, line 3: the column {named!r} may be a time" in str(error.value)
     assert not (here / "store").exists()
 
@@ -167,7 +167,7 @@ def test_other_columns_that_may_be_times_are_named_once(here, caplog):
 def test_only_the_clips_are_extracted(here):
     write_video("six.mp4", 60)
     (here / "list.csv").write_text("path,start_timestamp,stop_timestamp\nsix.mp4,0:01,0:02\nsix.mp4,0:04,0:06\n")
-    framebank.extract("list.csv", "store", models="number")
+    framebank.extract("list.csv", "store", model="number")
     feature = Store("store").feature()
     assert {video: numbers_in(feature[video].features) for video in feature.ids} == {
         "six_1_2": [15],

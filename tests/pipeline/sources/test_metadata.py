@@ -28,7 +28,7 @@ def collection(here):
         write_colours(f"{name}.mp4", name)
     (here / "broken.mp4").write_text("no video")
     (here / "list.csv").write_text(MANIFEST)
-    framebank.extract("list.csv", "store", models="colour")
+    framebank.extract("list.csv", "store", model="colour")
 
 
 def found(where):
@@ -109,12 +109,12 @@ def test_a_cell_stays_text_in_a_spreadsheet():
 
 
 def test_extract_takes_the_videos_that_pass(collection):
-    assert framebank.extract("list.csv", "other", models="colour", where="year<1000").extracted == 1
+    assert framebank.extract("list.csv", "other", model="colour", where="year<1000").extracted == 1
     # These have no columns of their own, so the store's count.
-    framebank.extract(["red.mp4", "green.mp4", "blue.mp4"], "store", models="number", where="split=train")
+    framebank.extract(["red.mp4", "green.mp4", "blue.mp4"], "store", model="number", where="split=train")
     assert list(framebank.open("store")["number"]) == ["green", "red"]
     with pytest.raises(UsageError, match="the columns are Split, year, caption"):
-        framebank.extract("list.csv", "third", models="colour", where="nope=1")
+        framebank.extract("list.csv", "third", model="colour", where="nope=1")
     assert not os.path.exists("third")
 
 
@@ -122,7 +122,7 @@ def test_a_limit_counts_the_videos_that_need_work():
     for number in range(5):
         write_video(f"videos/{number}.mp4", first=number)
     for stored in (2, 4, 5):
-        framebank.extract("videos", "store", models="number", limit=2)
+        framebank.extract("videos", "store", model="number", limit=2)
         assert len(framebank.open("store").feature()) == stored
 
 
@@ -130,9 +130,9 @@ def test_a_limit_counts_the_videos_that_need_work():
 def test_a_dry_run_writes_nothing_and_is_near_the_truth(here, sampling):
     for number in range(20):
         write_video(f"videos/{number}.mp4", 100 + 20 * number, first=number)
-    forecast = framebank.extract("videos", "store", models="number", dry_run=True, **sampling).forecast
+    forecast = framebank.extract("videos", "store", model="number", dry_run=True, **sampling).forecast
     assert not (here / "store").exists()
-    report = framebank.extract("videos", "store", models="number", **sampling)
+    report = framebank.extract("videos", "store", model="number", **sampling)
     assert (forecast.new, forecast.changed, forecast.unchanged) == (20, 0, 0)
     assert (forecast.rows, forecast.hours * 3600) == pytest.approx((report.rows, report.video_seconds), rel=0.15)
     assert 0.4 < forecast.bytes / sum(path.stat().st_size for path in here.glob("store/*@*/**/*.*")) < 1.5

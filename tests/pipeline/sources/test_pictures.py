@@ -48,7 +48,7 @@ def ids(*arguments, **options):
     return sorted(source.ids()[0] for source in Sources(arguments, **{"frame_folders": 10} | options))
 
 
-@pytest.mark.parametrize("options", [{}, {"frames": 4}, {"models": "number-segments"}])
+@pytest.mark.parametrize("options", [{}, {"frames": 4}, {"model": "number-segments"}])
 def test_a_frame_folder_gives_the_rows_of_the_same_video(options):
     write_video("video/v.mp4", 25, rate=10)
     frames("frames/v/img_{}.jpg", 25)
@@ -124,13 +124,13 @@ def test_a_damaged_frame_or_a_cut_archive_fails_only_its_folder(here):
 
 
 @pytest.mark.parametrize(
-    "options", [{"fps": 5}, {"frames": 8}, {"keyframes": True}, {"models": "number-segments"}, {"decoder": "decord"}]
+    "options", [{"fps": 5}, {"frames": 8}, {"keyframes": True}, {"model": "number-segments"}, {"decoder": "decord"}]
 )
 def test_a_still_is_one_row_whatever_the_sampling(options):
     for number, suffix in enumerate(("JPG", "png", "webp", "bmp", "tiff")):
         picture(f"set/{suffix}.{suffix}", number)
     extract("set", images=True, **options)
-    copies = 4 if "models" in options else 1
+    copies = 4 if "model" in options else 1
     assert numbers() == {name: [n] * copies for n, name in enumerate(("JPG", "png", "webp", "bmp", "tiff"))}
 
 
@@ -147,7 +147,7 @@ def test_stills_in_shards_and_buckets_beside_videos_and_animations(s3):
 def test_a_jpeg_without_the_options_is_told_of_them_and_keeps_its_row(here):
     picture("set/a.jpg", 1)
     for source in ("set", "set/*.jpg", pack("a.tar", files_in("set"))):
-        with pytest.raises(FramebankError, match=r"no videos found.*\(1 \.jpg\).*--images.*--frame-folders"):
+        with pytest.raises(FramebankError, match=r"no videos found.*\(1 \.jpg\).*`images`.*`frame_folders`"):
             extract(source)
     error = errors(extract("set/a.jpg"))["a.jpg"]
     assert "--images" in error and "--frame-folders" in error
@@ -206,7 +206,7 @@ def test_odd_images_are_read_as_they_are_shown():
 @pytest.mark.weights
 def test_a_stills_row_is_the_models_own_and_the_same_image_finds_it():
     shown = {name: image for name, image in odd_images("set").items() if name[0] in "ac" or name == "deep.png"}
-    extract([f"set/{name}" for name in shown], images=True, models="clip-vit-b32")
+    extract([f"set/{name}" for name in shown], images=True, model="clip-vit-b32")
     path = registry.resolve("clip-vit-b32").path
     model, _, transform = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", str(path))
     with torch.no_grad():
@@ -228,7 +228,7 @@ def test_thumbnails_playback_matching_clips_and_captions_from_the_stored_path(he
     checkpoints.blip_captioner(here / "blip"), checkpoints.tokenizer(here / "blip")
     durations = {"frames": 3, "packed-frames": 3, "still": 1, "packed-still": 1, "member": 3}
     for store, source in {"local": "set", "remote": upload("set", s3)}.items():
-        extract(source, store, models="colour", frame_folders=1, images=True)
+        extract(source, store, model="colour", frame_folders=1, images=True)
         with TestClient(framebank.create_app(store), "http://localhost") as client:
             for video, duration in durations.items():
                 thumbnail = Image.open(io.BytesIO(client.get(f"/api/thumbnail?video={video}&time=1.5").content))

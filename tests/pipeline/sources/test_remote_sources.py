@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("here", "in_process", "quick_retries")
 
 
 def extract(sources, store="store", **options):
-    return framebank.extract(sources, store, **{"models": "number", "device": "cpu"} | options)
+    return framebank.extract(sources, store, **{"model": "number", "device": "cpu"} | options)
 
 
 def numbers(store="store"):
@@ -232,7 +232,7 @@ def test_a_stream_gives_the_files_bytes_however_it_is_read(web):
 
 def test_thumbnails_playback_matching_and_clips(here, s3):
     objects.write(f"{s3}/a.mp4", write_colours("a.mp4", "red", "blue", "green"))
-    extract(s3, models="colour")
+    extract(s3, model="colour")
     with TestClient(framebank.create_app("store"), "http://localhost") as client:
         thumbnail = Image.open(io.BytesIO(client.get("/api/thumbnail?video=a&time=1.5").content))
         assert np.argmax(thumbnail.getpixel((5, 5))) == 2
@@ -272,7 +272,7 @@ def test_real_clips_give_the_rows_of_a_local_run(here, s3, web):
     (web.folder / "all.txt").write_text("\n".join(path.name for path in paths))
     places = [web.folder, upload(web.folder, f"{s3}/videos"), f"{web.url}/all.txt", f"{s3}/all.tar"]
     for number, place in enumerate(places):
-        assert not extract(place, f"store{number}", models="colour", frames=1).failures
+        assert not extract(place, f"store{number}", model="colour", frames=1).failures
     local, *others = (Store(f"store{number}").feature() for number in range(len(places)))
     assert len(local) == 100
     for feature in others:

@@ -109,11 +109,11 @@ def test_the_report_names_the_files_that_were_passed_over(here):
     write_video("few/a.mp4", 5)
     for name in ("a.jpg", "b.JPG", "README", "._a.mp4"):
         (here / "few" / name).touch()
-    report = framebank.extract("few", "store", models="number")
+    report = framebank.extract("few", "store", model="number")
     assert (report.extracted, report.failed) == (1, 0)
     assert "passed over 4 files (2 .jpg, 1 hidden, 1 without extension)" in report.summary()
     saved = json.loads((here / f"store/runs/{report.run}.json").read_text())
     assert sorted(map(os.path.basename, saved["passed_over_files"])) == ["._a.mp4", "README", "a.jpg", "b.JPG"]
     (here / "few/a.mp4").unlink()
     with pytest.raises(FramebankError, match=r"no videos found; passed over 4 files \(2 \.jpg"):
-        framebank.extract("few", "store", models="number")
+        framebank.extract("few", "store", model="number")

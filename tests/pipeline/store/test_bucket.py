@@ -61,7 +61,7 @@ def requests_of(proxy, action):
 def test_videos_are_extracted_searched_served_and_removed(store, in_process, monkeypatch):
     for colour in ("red", "green", "blue"):
         write_colours(f"videos/{colour}.mp4", colour, colour)
-    assert framebank.extract("videos", store, models="colour").extracted == 3
+    assert framebank.extract("videos", store, model="colour").extracted == 3
     assert framebank.extract("videos", store).unchanged == 3
     assert framebank.search("red", store)[0].video == framebank.locate("red", store)[0].video == "red"
     monkeypatch.setattr(served, "_REFRESH_SECONDS", 0)
@@ -87,7 +87,7 @@ def test_captions_are_kept_in_the_bucket(store, here, in_process):
     from tests.extractors import checkpoints
 
     checkpoints.blip_captioner(here / "blip"), checkpoints.tokenizer(here / "blip")
-    framebank.extract(write_video("v.mp4"), store, models="number")
+    framebank.extract(write_video("v.mp4"), store, model="number")
     assert framebank.caption(store, "captions.jsonl", model="blip=blip") == (1, [])
     assert [step["videos"] for step in framebank.info(store)["steps"]] == [1]
 
@@ -253,7 +253,7 @@ def test_a_read_only_bucket_is_searched_and_refuses_writers_before_any_work(stor
     proxy.reset()
     proxy.fail(403, "^(PUT|DELETE|POST)")
     for write in (
-        lambda: framebank.extract("v.mp4", store, models="colour"),
+        lambda: framebank.extract("v.mp4", store, model="colour"),
         lambda: framebank.build_index(store),
         lambda: framebank.import_features("absent", store, "words"),
         lambda: framebank.export(store, f"{store}-export"),

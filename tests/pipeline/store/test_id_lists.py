@@ -50,7 +50,7 @@ def test_no_command_loses_a_video_that_is_called_video(here):
     for number, name in enumerate(["a", "video", "b", "c"]):
         write_video(f"videos/{name}.mp4", 2, first=number)
     (here / "ids.txt").write_text("a\nvideo\nb\n")
-    assert framebank.extract("videos", "store", models="colour", ids="ids.txt").extracted == 3
+    assert framebank.extract("videos", "store", model="colour", ids="ids.txt").extracted == 3
     assert len(framebank.search("red", "store", ids="ids.txt")) == 3
     framebank.export("store", "out", ids="ids.txt")
     framebank.import_features("out", "other", "colour", ids="ids.txt")

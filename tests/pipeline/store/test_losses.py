@@ -25,7 +25,7 @@ def shards():
 
 
 def extract(source="videos", **options):
-    return framebank.extract(source, "store", models="number", **options)
+    return framebank.extract(source, "store", model="number", **options)
 
 
 def stored():

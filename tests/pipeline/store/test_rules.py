@@ -93,7 +93,7 @@ class Collection(RuleBasedStateMachine):
 
         try:
             with mock.patch.object(os, "replace", crashing_rename):
-                report = framebank.extract(self.folder, self.store, models="number", commit_seconds=0.004)
+                report = framebank.extract(self.folder, self.store, model="number", commit_seconds=0.004)
         except FramebankError as error:
             assert "crash" in str(error)
             report = None

@@ -67,8 +67,8 @@ def test_both_kinds_of_lane_store_the_rows_of_a_cpu_run(fake_cuda, fake_nvdec):
     write_video("videos/old.avi", 50, size=LARGE, codec="mpeg4")
     Path("videos/text.mp4").write_text("not a video")
     models = ["number", "number-segments"]
-    report = framebank.extract("videos", "gpu", models=models, device="cuda:0")
-    on_cpu = framebank.extract("videos", "cpu", models=models, device="cpu")
+    report = framebank.extract("videos", "gpu", model=models, device="cuda:0")
+    on_cpu = framebank.extract("videos", "cpu", model=models, device="cpu")
     for name in models:
         feature, expected = Store("gpu").feature(name), Store("cpu").feature(name)
         assert feature.ids == expected.ids
@@ -85,7 +85,7 @@ def test_both_kinds_of_lane_store_the_rows_of_a_cpu_run(fake_cuda, fake_nvdec):
 def test_the_cpu_takes_over_in_the_middle_of_a_video(fake_nvdec, threads_for_processes):
     write_video("v.mp4", 100, rate=1, size=LARGE, options={"g": "250"})
     fake_nvdec.fails_after = 80
-    report = framebank.extract("v.mp4", "store", models="number", device="cuda:0", commit_seconds=0.05)
+    report = framebank.extract("v.mp4", "store", model="number", device="cuda:0", commit_seconds=0.05)
     assert stored("store") == {"v": list(range(100))}
     assert report.pictures == {"gpu": 64, "cpu": 100}
     assert report.cpu_fallbacks == {"NVDEC failed: Invalid data found when processing input": 1}
@@ -100,7 +100,7 @@ def test_kernels_are_per_batch_and_all_on_one_thread(fake_cuda, threads_for_proc
     for rows in (8, 8, 64, 128):
         fake_cuda.kernels.clear(), fake_cuda.threads.clear(), fake_cuda.copies.clear()
         write_video(f"{rows}.mp4", rows, rate=1, size=LARGE, options={"g": "250"})
-        assert framebank.extract(f"{rows}.mp4", f"{rows}", models="number", device="cuda:0", redo=True).rows == rows
+        assert framebank.extract(f"{rows}.mp4", f"{rows}", model="number", device="cuda:0", redo=True).rows == rows
         kernels[rows] = fake_cuda.kernels.total()
         # The driver's thread only tries the device.
         assert len(fake_cuda.threads - {threading.current_thread()}) == 1
@@ -112,7 +112,7 @@ def test_kernels_are_per_batch_and_all_on_one_thread(fake_cuda, threads_for_proc
 def test_a_video_that_was_open_in_a_dead_worker_is_kept_from_nvdec(fake_nvdec, threads_for_processes, monkeypatch):
     monkeypatch.setattr(scheduler, "_TaskState", functools.partial(scheduler._TaskState, is_suspect=True))
     write_video("v.mp4", 20, size=LARGE)
-    report = framebank.extract("v.mp4", "store", models="number", device="cuda:0")
+    report = framebank.extract("v.mp4", "store", model="number", device="cuda:0")
     assert (report.cpu_fallbacks, fake_nvdec.packets) == ({"open in a worker that died": 1}, 0)
     assert stored("store") == {"v": [5, 15]}
 
@@ -182,15 +182,15 @@ def test_a_model_that_fails_on_its_thread_ends_the_job(fake_cuda):
 
 def test_nvdec_is_offered_few_videos_while_none_suits_it(threads_for_processes):
     expected = write_collection(Path("videos"), 60, seconds=1)
-    report = framebank.extract("videos", "store", models="number", device="cuda:0")
+    report = framebank.extract("videos", "store", model="number", device="cuda:0")
     assert 5 <= report.cpu_fallbacks["small pictures"] <= 20
     assert stored("store") == expected
 
 
 def test_processes_are_limited_by_cores_and_by_memory(fake_cuda, monkeypatch):
     monkeypatch.setattr(nvdec.Nvdec, "self_check", lambda _: "there is none")
-    seats = [(16, 1 << 40), (16, 2 << 30), (16, -1), (1, 1 << 40)]
-    assert [len(choose_decoders("pyav", CUDA, *seat).per_lane) for seat in seats] == [15, 5, 1, 1]
+    slots = [(16, 1 << 40), (16, 2 << 30), (16, -1), (1, 1 << 40)]
+    assert [len(choose_decoders("pyav", CUDA, *slot).per_lane) for slot in slots] == [15, 5, 1, 1]
 
 
 def test_a_process_that_crashes_or_hangs_costs_only_its_file(fake_cuda, here, monkeypatch):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("in_process", "here")
 
 
 def rows_of(source="v.mp4", video="v", model="number", **options):
-    report = framebank.extract(source, "store", models=model, **options)
+    report = framebank.extract(source, "store", model=model, **options)
     assert report.failures == []
     rows = Store("store")[report.features[0]][video]
     return numbers_in(rows.features), np.round([rows.start, rows.end], 6).T.tolist(), rows.shots
@@ -70,7 +70,7 @@ def test_a_clip_keeps_the_times_of_its_video(here):
 def test_a_clip_that_begins_at_or_past_the_end_fails(here, start, shots):
     write_video("v.mp4", 60)
     (here / "clips.csv").write_text(f"path,id,start,end\nv.mp4,a,{start},9\n")
-    (failure,) = framebank.extract("clips.csv", "store", models="number", shots=shots).failures
+    (failure,) = framebank.extract("clips.csv", "store", model="number", shots=shots).failures
     assert failure["error"] == f"the clip starts at {start} s, but the video ends at 6.00 s"
 
 
@@ -96,7 +96,7 @@ def test_times_are_on_the_files_clock_where_the_picture_starts_late(here, name):
     assert rows_of("clips.csv", "a", frames=1)[:2] == ([15], [[4, 5]])
     assert rows_of("clips.csv", "b", frames=1)[:2] == ([5], [[3, 4]])
     (here / "early.csv").write_text(f"path,id,start,end\n{name},c,0,1\n")
-    (failure,) = framebank.extract("early.csv", "store", models="number", frames=1).failures
+    (failure,) = framebank.extract("early.csv", "store", model="number", frames=1).failures
     assert failure["error"] == "the clip ends at 1 s, but the picture begins at 3.00 s"
 
 
@@ -127,7 +127,7 @@ def test_changed_shots_are_extracted_again_and_others_are_not(here):
     for name in "ab":
         write_video(f"videos/{name}.mp4")
     (here / "shots.csv").write_text("video,shot,start,end\na,a1,0,3\nb,b1,0,3\n")
-    framebank.extract("videos", "store", models="number", shots="shots.csv")
+    framebank.extract("videos", "store", model="number", shots="shots.csv")
     (here / "shots.csv").write_text("video,shot,start,end\na,a1,0,3\nb,b1,0,2\nb,b2,1,3\n")
     report = framebank.extract("videos", "store")
     assert (report.extracted, report.unchanged) == (1, 1)
@@ -139,7 +139,7 @@ def test_shots_that_do_not_fit_fail_their_video(here):
     for name in "abc":
         write_video(f"videos/{name}.mp4")
     (here / "shots.csv").write_text("video,start,end\na,0,3\nb,50,60\n")
-    report = framebank.extract("videos", "store", models="number", shots="shots.csv")
+    report = framebank.extract("videos", "store", model="number", shots="shots.csv")
     errors = sorted(failure["error"] for failure in report.failures)
     assert "has no shots for the video 'c'" in errors[0]
     assert errors[1] == "the shot shotb_1 starts at 50 s, but the video ends at 3.00 s"
@@ -148,7 +148,7 @@ def test_shots_that_do_not_fit_fail_their_video(here):
 
 def test_a_long_video_is_cut_into_pieces_that_join_up():
     write_video("v.mp4", 3000, rate=3, options={"g": "50", "preset": "ultrafast", "bf": "2"})
-    report = framebank.extract("v.mp4", "store", models=["number", "number-segments"])
+    report = framebank.extract("v.mp4", "store", model=["number", "number-segments"])
     frames, segments = (Store("store")[name]["v"] for name in report.features)
     assert numbers_in(frames.features) == list(range(1, 3000, 3))
     assert numbers_in(segments.features[:, :16]) == list(range(0, 2997, 3))
@@ -157,5 +157,5 @@ def test_a_long_video_is_cut_into_pieces_that_join_up():
 
 def test_too_many_rows_are_refused():
     write_video("v.mp4", times=[0, 2_000_000], options={"bf": "0"})
-    (failure,) = framebank.extract("v.mp4", "store", models="number", fps=1000).failures
+    (failure,) = framebank.extract("v.mp4", "store", model="number", fps=1000).failures
     assert "more than 1,000,000 rows" in failure["error"]

@@ -57,14 +57,14 @@ def test_batches_are_filled_across_videos(monkeypatch):
     monkeypatch.setattr(Number, "encode", lambda self, pixels: sizes.append(len(pixels)) or encode(self, pixels))
     for number in range(8):
         write_video(f"videos/{number}.mp4", 30)
-    framebank.extract("videos", "store", models="number")
+    framebank.extract("videos", "store", model="number")
     assert sizes == [1] + [4] * 6
 
 
 def test_a_row_that_is_not_finite_fails_its_video_only():
     write_video("videos/fine.mp4")
     write_video("videos/overflows.mp4", first=1010)
-    (failure,) = framebank.extract("videos", "store", models="overflowing").failures
+    (failure,) = framebank.extract("videos", "store", model="overflowing").failures
     assert failure["error"] == "overflowing gives a row that is not finite in fp16, at 1.0 s"
     assert Store("store").feature().ids == ["fine"]
 
@@ -81,6 +81,6 @@ def test_a_file_that_grows_while_it_is_read_is_not_stored(monkeypatch):
         return encode(self, pixels)
 
     monkeypatch.setattr(Number, "encode", encode_and_append)
-    (failure,) = framebank.extract("videos", "store", models="number", frames=8, commit_seconds=0.01).failures
+    (failure,) = framebank.extract("videos", "store", model="number", frames=8, commit_seconds=0.01).failures
     assert "changed while it was being read" in failure["error"]
     assert framebank.info("store")["features"][0]["videos"] == 0
