@@ -8,7 +8,9 @@ from xml.etree import ElementTree
 
 import av
 import numpy as np
+import open_clip
 import pytest
+import torch
 import typer
 from fastapi.testclient import TestClient
 from PIL import Image
@@ -17,7 +19,7 @@ import framebank
 from framebank.cli import app
 from framebank.extractors import registry
 from framebank.extractors.base import ModelCard
-from framebank.jobs.exchange import moment_detr
+from tests.extractors import checkpoints
 from tests.videos import write_colours
 
 ROOT = Path(__file__).parents[2]
@@ -67,9 +69,7 @@ def served():
 @pytest.fixture
 def follow(here, in_process, monkeypatch, served):
     """Return a function that does what a page says, with mean colours in place of CLIP's and SigLIP's embeddings."""
-    cards = registry.registered() | {
-        name: ModelCard(name, "stand_in_models:Colour", dim=3, text=True) for name in ("clip-vit-b32", "siglip-b16")
-    }
+    cards = dict(registry.registered())
     monkeypatch.setattr(registry, "registered", lambda: cards)
 
     def serve_one_query(store, **_):
@@ -81,8 +81,10 @@ def follow(here, in_process, monkeypatch, served):
     write_colours("videos/sea.mp4", "blue")
     write_colours("videos/forest.mp4", "green")
 
-    def follow(page):
-        """Return the variables that the page's Python leaves behind."""
+    def follow(page, clip_weights=None):
+        """Return the variables that the page's Python leaves behind. With `clip_weights`, CLIP's real code runs."""
+        for name in ["siglip-b16"] if clip_weights else ["siglip-b16", "clip-vit-b32"]:
+            cards[name] = ModelCard(name, "stand_in_models:Colour", dim=3, text=True)
         variables = {}
         for language, file_name, text in CODE_BLOCK.findall((ROOT / page).read_text()):
             if file_name:
@@ -90,7 +92,8 @@ def follow(here, in_process, monkeypatch, served):
             elif language == "python":
                 exec(text, variables)
             elif language == "sh":
-                for words in commands_in(text):
+                script = text.replace("clip-vit-b32", f"clip-vit-b32={clip_weights}") if clip_weights else text
+                for words in commands_in(script):
                     if "--ray" not in words:
                         assert not app(words, standalone_mode=False), words
         return variables
@@ -145,14 +148,16 @@ def test_the_python_page(follow):
     assert f"# {cells['message']}\n" in (ROOT / "docs/python.md").read_text()
 
 
-def test_the_sharing_guide(follow, monkeypatch):
-    monkeypatch.setattr(
-        moment_detr, "_token_features", lambda _, __, texts: [(np.ones((4, 3)), np.ones(3))] * len(texts)
-    )
+def test_the_sharing_guide(follow):
+    small_clip = checkpoints.clip(Path("small-clip"))
     Path("train.csv").write_text("video,start,end,sentence\nflower,1,3,a red flower\n")
     Path("val.csv").write_text("video,start,end,sentence\nsea,0,1,the blue sea\n")
-    follow("docs/guides/sharing.md")
-    assert json.loads(Path("hand-over/val.jsonl").read_text())["qid"] == 1
+    follow("docs/guides/sharing.md", clip_weights="small-clip")
+    assert json.loads(Path("moment-data/val.jsonl").read_text())["qid"] == 1
+    with np.load("moment-data/clip_text/qid1.npz") as query, torch.no_grad():
+        assert query["last_hidden_state"].shape == (5, 64)
+        expected = small_clip.encode_text(open_clip.tokenize(["the blue sea"]))[0]
+        np.testing.assert_allclose(query["pooler_output"], expected, atol=2e-3)
     received = framebank.open("received").feature()["flower"]
     np.testing.assert_allclose(received.features, [[0, 0, 1]] * 2 + [[1, 0, 0]] * 4, atol=0.02)
     assert received.start.tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
