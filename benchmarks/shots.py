@@ -32,7 +32,10 @@ from framebank.pipeline.planning.task import MissingRows, Task
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.steps.shot_finding import ShotFinding, shots_in
 from framebank.pipeline.store.format.entries import Identity
-from framebank.pipeline.worker.lane import Lane, Planned, Scanned, StepInputs
+from framebank.pipeline.store.format.records import encoded_records
+from framebank.pipeline.worker.feeds import feed_of
+from framebank.pipeline.worker.lane import Computed, Planned
+from framebank.pipeline.worker.thread_lane import ThreadLane
 
 _DATA = Path(__file__).parents[2] / "shared/data"
 _RATES = (10, 15, 24, 30, 50, 60)
@@ -54,13 +57,14 @@ def plain_decode(path: Path) -> list[float]:
 def with_framebank(path: Path) -> list[float]:
     """Do all that a worker's lane does for the video, its fingerprint and its timeline included."""
     step = ShotFinding()
-    lane = Lane([StepInputs(step.spec.sampling, None, step.load(torch.device("cpu")))], pyav_pictures, False)
+    lane = ThreadLane([feed_of(step.spec, step.load(torch.device("cpu")))], pyav_pictures, False)
     task = Task(source_at(str(path.absolute())), Identity(path.stem, 0, 0), {0: MissingRows(0)})
     planned, *outputs = lane.run(task, lambda: True)
     assert isinstance(planned, Planned), planned
     (buffer,) = planned.buffers
-    buffer.unwritten = {output.row_number: output.row for output in outputs if isinstance(output, Scanned)}
-    (entry,) = buffer.take_parts()
+    rows = [output.row for output in outputs if isinstance(output, Computed)]
+    buffer.unwritten = dict(enumerate(map(encoded_records, rows, buffer.plan.start, buffer.plan.end)))
+    (entry,) = buffer.take_chunks(has_records=True)
     assert entry.rows
     return [shot.start for shot in shots_in(entry.rows, path.stem)[1:]]
 

@@ -10,6 +10,7 @@ __version__ = "0.3.0"
 _HOMES = {
     "FramebankError": "errors",
     "Hit": "index.scoring.hits",
+    "Record": "pipeline.store.format.entries",
     "Report": "jobs.runners.report",
     "UsageError": "errors",
     "build_index": "jobs.searching.build_index",
@@ -80,6 +81,7 @@ if TYPE_CHECKING:
     from framebank.jobs.stores.open import open as open
     from framebank.jobs.stores.remove import remove as remove
     from framebank.jobs.training.train import train as train
+    from framebank.pipeline.store.format.entries import Record as Record
 else:
     # Hidden from type checkers, which then report a name that is misspelt.
     def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.outputs import OutputKind, check_output, write_output
 from framebank.pipeline.shots.tables import StoredShots
 from framebank.pipeline.sources.stored import StoredSources
-from framebank.pipeline.steps.captioning import Captioning, caption_in
+from framebank.pipeline.steps.captioning import Captioning
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids
@@ -105,7 +105,7 @@ def _add_to_output(path: Path, captions: Feature, wanted: set[str], model: str) 
         captions = captions.reopened()
         earlier, listed = _read_output(path)
         units = (unit for block in captions.blocks() for unit in block)
-        texts = {unit: caption_in(rows.features[0]) for unit, _, rows in units if unit in wanted and unit not in listed}
+        texts = {unit: rows.records[0].text for unit, _, rows in units if unit in wanted and unit not in listed}
         new = {unit: text for unit, text in sorted(texts.items()) if text.strip()}
         lines = (json.dumps({"id": unit, "caption": text, "written_by": model}) + "\n" for unit, text in new.items())
         write_output(path, earlier + "".join(lines).encode())

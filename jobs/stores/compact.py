@@ -16,6 +16,6 @@ def compact(store: StrPath | StorePath, *, model: str | None = None) -> tuple[in
     if model is None:
         settle(opened)
         free_leftovers(opened.path)
-    features = [opened.feature(model)] if model else opened.all_features
+    features = [opened.records_named(model) or opened.feature(model)] if model else opened.all_features
     compacted = merge_shards(features)
     return sum(len(feature.shards) for feature in features), sum(len(feature.shards) for feature in compacted)

@@ -121,6 +121,7 @@ def _check(path: StorePath, wanted: set[str] | None) -> int:
     chosen = shard.entries["count"] > 0
     if wanted is not None:
         chosen &= np.array([name in wanted for name in names], bool)
-    if chosen.any() and not are_finite(shard.rows(shard.entries[chosen]).features):
+    rows = shard.rows(shard.entries[chosen]) if chosen.any() else None
+    if rows and not shard.spec.has_records and not are_finite(rows.features):
         raise DamagedShard(path, "a row is not finite")
     return int(shard.entries["count"][chosen].sum())

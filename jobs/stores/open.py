@@ -61,7 +61,7 @@ class Handle(Keeper):
         """Return a feature by its name, or all rows of a model as one. The only feature of a store needs no name."""
         with self._lock:
             store = self._snapshot()
-            return Features(store, store.searched(model))
+            return Features(store, store.records_named(model) or store.searched(model))
 
     @checked
     def metadata(self, video: str) -> dict[str, str]:

@@ -92,7 +92,7 @@ def remove(
     if finished and not dry_run:
         # Said now, since the filter may not suit what is left, and then be refused.
         log.info("finished the removal of %s, which was cut short", counted(len(finished), "video"))
-    only = opened.feature(model, may_be_empty=True) if model else None
+    only = (opened.records_named(model) or opened.feature(model, may_be_empty=True)) if model else None
     wanted = selected_ids(opened, named, tests, [only] if only else None, may_be_empty=True) or set()
     if named is None and where_filter.has_negation:
         _refuse_everything(wanted, [only] if only else opened.features, tests)

@@ -1,7 +1,9 @@
-"""A video's sound, as unbroken stereo on the clock of its pictures."""
+"""A video's sound, unbroken and on the clock of its pictures."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -20,7 +22,21 @@ BLOCK_SAMPLES = 1024
 _JITTER_SECONDS = 0.1
 # A seek can land late. It is then repeated from further ahead.
 _NEAR_LEAD_SECONDS, _FAR_LEAD_SECONDS = 1, 15
-_SILENCE = np.zeros((2, BLOCK_SAMPLES), np.float32)
+
+
+class _Format(NamedTuple):
+    """What sound is resampled to. Samples are then divided by `full_scale`."""
+
+    sample_format: str
+    layout: str
+    sample_rate: int
+    full_scale: int = 1
+
+    def silence(self) -> np.ndarray:
+        return np.zeros((av.AudioLayout(self.layout).nb_channels, BLOCK_SAMPLES), np.float32)
+
+
+_STEREO = _Format("fltp", "stereo", SAMPLE_RATE)
 
 
 def sound_tracks(container: InputContainer) -> list[AudioStream]:
@@ -38,34 +54,61 @@ def sound_blocks(video: AnyVideo, timeline: Timeline, start: float) -> Iterator[
 
     It does not disturb the reading of the video's pictures.
     """
-    waiting = _SILENCE[:, :0]
-    for samples in _with_gaps_filled(video, timeline, start) if isinstance(video, Video) else ():
+    return _blocks(video, timeline, start, _STEREO)
+
+
+def mono_spans(
+    video: AnyVideo, timeline: Timeline, start: np.ndarray, end: np.ndarray, sample_rate: int
+) -> Generator[np.ndarray, None, None]:
+    """Yield the float32 mono samples of each span, in one pass for as long as each span begins after the last."""
+    # FFmpeg keeps a mix of channels within full scale only for integers, which is also how speech models read sound.
+    mono = _Format("s16p", "mono", sample_rate, 1 << 15)
+    blocks: Iterator[np.ndarray] = iter(())
+    origin, position, waiting = math.inf, 0, np.zeros(0, np.float32)
+    for span_start, span_end in zip(start.tolist(), end.tolist(), strict=True):
+        if span_start < origin or round((span_start - origin) * sample_rate) < position:
+            blocks, origin, position, waiting = _blocks(video, timeline, span_start, mono), span_start, 0, waiting[:0]
+        first, stop = (round((seconds - origin) * sample_rate) for seconds in (span_start, span_end))
+        while position + len(waiting) < first:
+            position, waiting = position + len(waiting), next(blocks)[0]
+        more = itertools.islice(blocks, max(0, math.ceil((stop - position - len(waiting)) / BLOCK_SAMPLES)))
+        samples = np.concatenate([waiting, *(block[0] for block in more)])
+        yield samples[first - position : stop - position]
+        position, waiting = stop, samples[stop - position :]
+
+
+def _blocks(video: AnyVideo, timeline: Timeline, start: float, wanted: _Format) -> Iterator[np.ndarray]:
+    silence = wanted.silence()
+    waiting = silence[:, :0]
+    for samples in (
+        _with_gaps_filled(video, timeline, start, wanted) if isinstance(video, Video) and has_sound(video) else ()
+    ):
         waiting = np.concatenate([waiting, samples], axis=1)
         while waiting.shape[1] >= BLOCK_SAMPLES:
             yield waiting[:, :BLOCK_SAMPLES]
             waiting = waiting[:, BLOCK_SAMPLES:]
-    yield np.concatenate([waiting, _SILENCE], axis=1)[:, :BLOCK_SAMPLES]
-    yield from itertools.repeat(_SILENCE)
+    yield np.concatenate([waiting, silence], axis=1)[:, :BLOCK_SAMPLES]
+    yield from itertools.repeat(silence)
 
 
-def _with_gaps_filled(video: Video, timeline: Timeline, start: float) -> Iterator[np.ndarray]:
-    """Yield stereo samples from `start` on, with silence for what is missing and without what overlaps."""
-    given_count, resampler, resampled_kind = 0, None, None
+def _with_gaps_filled(video: Video, timeline: Timeline, start: float, wanted: _Format) -> Iterator[np.ndarray]:
+    """Yield samples from `start` on, with silence for what is missing and without what overlaps."""
+    silence, given_count, resampler, resampled_kind = wanted.silence(), 0, None, None
     for seconds, frame in _timed_frames(video, timeline, start):
         if seconds + frame.samples / frame.sample_rate <= start:
             continue
-        gap = round((seconds - start) * SAMPLE_RATE) - given_count
-        if given_count and abs(gap) <= _JITTER_SECONDS * SAMPLE_RATE:
+        gap = round((seconds - start) * wanted.sample_rate) - given_count
+        if given_count and abs(gap) <= _JITTER_SECONDS * wanted.sample_rate:
             gap = 0
         for filled in range(0, gap, BLOCK_SAMPLES):
-            yield _SILENCE[:, : gap - filled]
+            yield silence[:, : gap - filled]
         given_count += max(gap, 0)
         # A broadcast changes between stereo and surround, and a resampler takes only what it began with.
         kind = frame.format.name, frame.layout.name, frame.sample_rate
         if resampler is None or kind != resampled_kind:
-            resampler, resampled_kind = av.AudioResampler("fltp", "stereo", SAMPLE_RATE), kind
-        parts = [part.to_ndarray() for part in resampler.resample(frame)]
-        samples = np.concatenate([_SILENCE[:, :0], *parts], axis=1)[:, max(-gap, 0) :]
+            resampler, resampled_kind = av.AudioResampler(*wanted[:3]), kind
+        resampled = [output.to_ndarray() for output in resampler.resample(frame)]
+        samples = np.concatenate([silence[:, :0], *resampled], axis=1)[:, max(-gap, 0) :] / wanted.full_scale
         given_count += samples.shape[1]
         # Damaged sound can decode to infinities, which an encoder refuses.
         yield np.nan_to_num(samples).clip(-1, 1)
@@ -117,6 +160,7 @@ def _decoded(video: Video, container: InputContainer) -> Iterator[av.AudioFrame]
     for other in container.streams:
         other.discard = Discard.default if other is track else Discard.all
     for packet in demuxed(container, track):
+        video.tick()
         video.file.check_reads()
         try:
             frames = track.codec_context.decode(packet)

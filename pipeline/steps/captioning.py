@@ -1,7 +1,4 @@
-"""The step that writes a caption for the middle frame of each video or shot.
-
-A store holds rows of numbers, so a caption is kept as its UTF-8 bytes, padded with zeros. fp16 holds each exactly.
-"""
+"""The step that writes a caption for the middle frame of each video or shot, as a record that spans it."""
 
 from __future__ import annotations
 
@@ -11,20 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from framebank.errors import UsageError
 from framebank.extractors.cards import CAPTIONERS
 from framebank.extractors.registry import ModelChoice, loading
 from framebank.pipeline.steps.step import Computation, Step
-from framebank.pipeline.store.format.entries import digest
+from framebank.pipeline.store.format.entries import Record, digest
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 
 if TYPE_CHECKING:
     import torch
-
-# Captioners write at most 30 tokens.
-_CAPTION_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -40,32 +32,21 @@ class Captioning(Step):
     @classmethod
     def of(cls, model: ModelChoice, per_shot: bool) -> Captioning:
         weights = "" if model.path is None else _identity_of(model.path)
-        return cls(FeatureSpec(model.name, weights, Sampling("frames", 1), shots=per_shot, step="caption"), model.path)
+        spec = FeatureSpec(
+            model.name, weights, Sampling("frames", 1), shots=per_shot, step="caption", row_type="records"
+        )
+        return cls(spec, model.path)
 
     def load(self, device: torch.device) -> Computation:
-        import torch
-
         card = CAPTIONERS[self.spec.model]
         with loading(card.name, self.local_weights):
             captioner = pkgutil.resolve_name(card.loader)(card, self.local_weights, device)
 
-        def compute(pixels: torch.Tensor) -> torch.Tensor:
-            return torch.from_numpy(np.stack([_as_row(text) for text in captioner(pixels)]))
-
-        return Computation(compute, _CAPTION_BYTES, captioner.preprocess)
+        return Computation(lambda pixels: [[Record(text=text)] for text in captioner(pixels)], 0, captioner.preprocess)
 
     def memory_bytes(self) -> int:
         parameters = (CAPTIONERS[self.spec.model].size or 0) * 1_000_000
         return 2 * sum(path.stat().st_size for path in _files_of(self.local_weights)) or 4 * parameters
-
-
-def caption_in(row: np.ndarray) -> str:
-    """Return the caption that a stored row holds."""
-    return row.astype(np.uint8).tobytes().rstrip(b"\0").decode(errors="ignore")
-
-
-def _as_row(caption: str) -> np.ndarray:
-    return np.frombuffer(caption.encode()[:_CAPTION_BYTES].ljust(_CAPTION_BYTES, b"\0"), np.uint8).astype(np.float16)
 
 
 def _files_of(weights: Path | None) -> list[Path]:

@@ -1,13 +1,13 @@
 """The step that finds a video's shots, and reading them back from the store.
 
 Its rows are planned like any others, one for every two seconds, so that a long video is shared among workers and
-resumed. A row lists the boundaries in its span. Each is its microseconds from the row's start, as a quotient and a
-remainder of 2048, which fp16 holds exactly. The rest of the row is -1.
+resumed. Each boundary in a row's span is a record of no length.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ import numpy as np
 from framebank.errors import VideoError
 from framebank.pipeline.shots.tables import Shot, qualified_shot_id
 from framebank.pipeline.steps.step import Scan, Step
-from framebank.pipeline.store.format.entries import Rows
+from framebank.pipeline.store.format.entries import Record, Rows
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
 
@@ -27,13 +27,13 @@ FINDING = "shots"
 # It stands where a model's digest would. A detector that finds other boundaries needs a new one.
 _DETECTOR_VERSION = "2"
 _SHORTEST_SHOT_SECONDS = 0.06
-_BOUNDARIES_PER_ROW = 16
-_BASE = 2048
+_MOST_BOUNDARIES_PER_ROW = 16
+_SPEC = FeatureSpec("auto", _DETECTOR_VERSION, Sampling("fps", 0.5), step=FINDING, row_type="records")
 
 
 @dataclass(frozen=True)
 class ShotFinding(Step):
-    spec: FeatureSpec = FeatureSpec("auto", _DETECTOR_VERSION, Sampling("fps", 0.5), step=FINDING)  # noqa: RUF009
+    spec: FeatureSpec = _SPEC
 
     def load(self, device: torch.device) -> Scan:
         from framebank.pipeline.shots.detector import CONTEXT_SECONDS
@@ -73,21 +73,20 @@ class FoundShots:
         raise VideoError(error or "it appeared after the shots were found; run the command again")
 
 
-def _rows_of_boundaries(thumbnails: np.ndarray, times: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+def _rows_of_boundaries(
+    thumbnails: np.ndarray, times: np.ndarray, start: np.ndarray, end: np.ndarray
+) -> Iterator[list[Record]]:
     from framebank.pipeline.shots.detector import boundaries
 
     found = boundaries(thumbnails, times)
-    rows = np.full((len(start), _BOUNDARIES_PER_ROW, 2), -1, np.float16)
-    for row, first, stop in zip(rows, start, end, strict=True):
-        microseconds = np.round((found[(found >= first) & (found < stop)][: len(row)] - first) * 1e6)
-        row[: len(microseconds)] = np.transpose(np.divmod(microseconds, _BASE))
-    return rows.reshape(len(rows), -1)
+    for first, stop in zip(start, end, strict=True):
+        in_row = found[(found >= first) & (found < stop)][:_MOST_BOUNDARIES_PER_ROW]
+        yield [Record(seconds, seconds) for seconds in (np.round((in_row - first) * 1e6) / 1e6).tolist()]
 
 
 def shots_in(rows: Rows, video: str) -> list[Shot]:
     """Return shots that cover the rows' time. A boundary that would leave a mere flicker of a shot is dropped."""
-    microseconds = rows.features.astype(np.int64).reshape(len(rows.start), -1, 2) @ [_BASE, 1]
-    found = (rows.start[:, None] + microseconds / 1e6)[microseconds >= 0]
+    found = np.array([record.start for record in rows.records])
     start, end = rows.start[0], rows.end[-1]
     is_kept = np.minimum(np.diff(found, prepend=start), end - found) >= _SHORTEST_SHOT_SECONDS
     spans = itertools.pairwise(np.round([start, *found[is_kept], end], 6).tolist())

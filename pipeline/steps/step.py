@@ -1,37 +1,53 @@
 """A step: something that is computed from a video. Importing this does not import torch.
 
-A step says only what it computes. Planning, resuming, decoding, batching, faults, progress and the runners are the
-same for all steps.
+A step says only what it needs and what it computes. Planning, resuming, decoding, batching, faults, progress and
+the runners are the same for all steps.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from framebank.extractors.base import Preprocess, Segment
+from framebank.pipeline.store.format.entries import Record
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Label
 
 if TYPE_CHECKING:
-    import numpy as np
     import torch
+
+
+Row = np.ndarray | Sequence[Record]
+"""What a step makes of one planned span: a vector, or any number of records. Its spec's `row_type` says which."""
+
+
+@dataclass(frozen=True)
+class Sound:
+    """Asks for each row's sound, as float32 mono samples from -1 to 1, cut or padded with silence to `seconds`."""
+
+    seconds: float
+    sample_rate: int = 16_000
 
 
 @dataclass(frozen=True)
 class Computation:
-    """A step once it is loaded in a worker: a function from a batch of frames to a row of numbers for each."""
+    """A step once it is loaded in a worker: a function from a batch of frames or sound to a row for each input."""
 
-    compute: Callable[[torch.Tensor], torch.Tensor]
-    """From uint8 (batch, 3, height, width), or (batch, frames, 3, height, width) with a `segment`, to (batch, dim).
+    compute: Callable[[torch.Tensor], torch.Tensor | Sequence[Sequence[Record]]]
+    """Takes uint8 (batch, 3, height, width), or (batch, frames, 3, height, width) with a `segment`, or sound as
+    (batch, samples). Returns (batch, dim), which is stored in fp16, or a list of records for each input.
 
-    Several threads may call it at once. Its rows are stored in fp16.
+    Several threads may call it at once.
     """
     dim: int
-    preprocess: Preprocess
-    """How each frame is resized first."""
+    """The length of a vector, or 0 for records."""
+    preprocess: Preprocess | Sound
+    """What the step asks for: frames that are resized in this way, or sound."""
     segment: Segment | None = None
     batch_size: int = 16
     precision: str = "fp32"
@@ -39,13 +55,22 @@ class Computation:
     notices: Sequence[str] = ()
     """Warnings that the job shows once, however many workers load the step."""
 
+    def blank_input(self) -> torch.Tensor:
+        """Return one input of black or silence."""
+        import torch
+
+        if isinstance(wanted := self.preprocess, Sound):
+            return torch.zeros(round(wanted.seconds * wanted.sample_rate), dtype=torch.float32)
+        shape = (*([self.segment.frames] if self.segment else []), 3, *wanted.size)
+        return torch.zeros(shape, dtype=torch.uint8)
+
 
 @dataclass(frozen=True)
 class Scan:
-    """A loaded step that looks at a thumbnail of every frame. It runs beside the decoder, and not in batches."""
+    """A loaded step that asks for a thumbnail of every frame. It runs beside the decoder, and not in batches."""
 
-    compute: Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-    """From consecutive thumbnails, their times, and some rows' starts and ends, to those rows in fp16."""
+    compute: Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], Iterable[Row]]
+    """From consecutive thumbnails, their times, and some rows' starts and ends, to those rows. Vectors are fp16."""
     context_seconds: float
     """How far the thumbnails reach beyond the rows, on both sides."""
 

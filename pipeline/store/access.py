@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from framebank.arguments import checked
-from framebank.errors import FramebankError, UsageError
+from framebank.arguments import check_choice, checked
+from framebank.errors import FramebankError
 from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Rows
@@ -33,7 +33,8 @@ class Features(Mapping[str, Rows]):
         return iter(self._feature.ids)
 
     def __repr__(self) -> str:
-        return f"<feature {self.name}: {len(self):,} videos, {self._feature.row_count:,} rows of {self.dim} values>"
+        content = "records" if self.spec.has_records else f"{self.dim} values"
+        return f"<feature {self.name}: {len(self):,} videos, {self._feature.row_count:,} rows of {content}>"
 
     def _ipython_key_completions_(self) -> list[str]:
         return self._feature.ids
@@ -60,6 +61,7 @@ class Features(Mapping[str, Rows]):
     @checked
     def at(self, video: str, time: float) -> np.ndarray:
         """Return the row whose span holds this time in seconds; of several, the one whose middle is nearest."""
+        self.spec.require_vectors()
         rows = self._timed(video)
         # A span excludes its end, unless the video ends there too.
         ends_with_video = (time == rows.end[-1]) & (time == rows.end)
@@ -76,7 +78,7 @@ class Features(Mapping[str, Rows]):
 
         With `pool` there is one row per video or shot: the `mean` or `max` of its rows as they are stored.
         """
-        _check_pool(pool)
+        self._check_pool(pool)
         blocks = self._feature.blocks(selected_ids(self._store, ids, where, [self._feature], may_be_empty=True))
         units = [unit for block in blocks for unit in (block.pooled(pool) if pool else block)]
         units.sort(key=lambda unit: unit[:2])
@@ -88,7 +90,7 @@ class Features(Mapping[str, Rows]):
     @checked
     def dataset(self, ids: Ids | None = None, pool: str | None = None, where: Where = None) -> "FeatureDataset":
         """Return a torch Dataset of videos or shots, which is safe with any number of loader workers."""
-        _check_pool(pool)
+        self._check_pool(pool)
         from framebank.pipeline.store.dataset import FeatureDataset
 
         return FeatureDataset(self._feature, selected_ids(self._store, ids, where, [self._feature]), pool)
@@ -100,7 +102,6 @@ class Features(Mapping[str, Rows]):
             raise FramebankError(f"{self.name}: the times of {video} are unknown; import it with {option('fps')}")
         return rows
 
-
-def _check_pool(pool: str | None) -> None:
-    if pool not in (None, "mean", "max"):
-        raise UsageError(f"unknown pool {pool!r}; choose mean or max")
+    def _check_pool(self, pool: str | None) -> None:
+        self.spec.require_vectors()
+        check_choice("pool", pool, ("mean", "max"))

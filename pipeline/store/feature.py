@@ -57,7 +57,7 @@ class Feature:
         for shard, (first, stop) in zip(self.shards, itertools.pairwise(self.shard_bounds), strict=True):
             shard.entries = self.entries[first:stop]
         self.catalogue = Catalogue(self.entries)
-        self.dim = self._width_of_rows()
+        self.dim = 0 if spec.has_records else self._width_of_rows()
         self._successor: Feature | None = None
         self._indexes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
@@ -344,8 +344,11 @@ class Feature:
     def in_disk_order(self, numbers: np.ndarray) -> list[np.ndarray]:
         """Sort videos by their place on disk, and split them into groups of a size to read at once."""
         numbers = self.sorted_by_disk_position(numbers)
-        sizes_bytes = self.row_counts[numbers] * 2 * self.dim
+        sizes_bytes = self.row_counts[numbers] * (2 * self.dim or self._mean_row_bytes())
         return np.split(numbers, np.flatnonzero(np.diff(np.cumsum(sizes_bytes) // _BLOCK_BYTES)) + 1)
+
+    def _mean_row_bytes(self) -> int:
+        return sum(shard.size_bytes for shard in self.shards) // max(self.row_count, 1)
 
     def in_one_pass(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """Yield the groups of `in_disk_order`, and free the ids of the shards that have been passed.

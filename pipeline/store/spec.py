@@ -7,12 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from framebank.arguments import check_choice
 from framebank.errors import UsageError
 from framebank.pipeline.limits import MAX_FPS, MAX_ROWS
 from framebank.spelling import option
 
 PICTURE_RECIPE = 1
 EMBEDDING = "embedding"
+_LEFT_OUT = (("step", EMBEDDING), ("row_type", "vectors"))
+# By step and model, the records that format 2 kept as fp16 numbers, under a spec with no `row_type`.
+_ONCE_FP16 = (("caption", "blip"), ("caption", "blip2"), ("shots", "auto"))
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,21 @@ class FeatureSpec:
     recipe: int = PICTURE_RECIPE
     step: str = EMBEDDING
     """What the rows are. Only embeddings are searched, trained on and brought up to date by `extract`."""
+    row_type: Literal["vectors", "records"] = "vectors"
+    """Whether a row holds one vector, or any number of records with their own times."""
+
+    def __post_init__(self) -> None:
+        check_choice("row_type", self.row_type, ("vectors", "records"))
+        if self.has_records and self.step == EMBEDDING:
+            raise UsageError(f"{self.model}: embeddings are vectors, so a spec of records needs a `step` of its own")
+
+    @property
+    def has_records(self) -> bool:
+        return self.row_type == "records"
+
+    def require_vectors(self) -> None:
+        if self.has_records:
+            raise UsageError(f"{self.name} holds records, and this needs vectors")
 
     @property
     def name(self) -> str:
@@ -67,15 +86,16 @@ class FeatureSpec:
         return "-".join([f"{folder_safe(stem)}@{self.sampling}", *marks])
 
     def to_dict(self) -> dict[str, Any]:
-        """Leave out an embedding's `step`, since indexes and heads recognise their feature by this very form."""
-        return {key: value for key, value in asdict(self).items() if (key, value) != ("step", EMBEDDING)}
+        """Leave out the defaults of later fields, since indexes and heads recognise their feature by this very form."""
+        return {key: value for key, value in asdict(self).items() if (key, value) not in _LEFT_OUT}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), sort_keys=True)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "FeatureSpec":
-        return replace(cls(**values), sampling=Sampling(**values["sampling"]))
+        spec = replace(cls(**values), sampling=Sampling(**values["sampling"]))
+        return replace(spec, row_type="records") if (spec.step, spec.model) in _ONCE_FP16 else spec
 
 
 # The two folders whose entries hold no rows, but what people have decided about videos.

@@ -145,6 +145,10 @@ class Store:
             return self[names[0]]
         return self._chosen(model, fits, list)
 
+    def records_named(self, name: str | None) -> Feature | None:
+        """Return the folder of records with exactly this name, which `feature` and `searched` would refuse."""
+        return self[name] if name in self.all_labels and self.all_labels[name].spec.has_records else None
+
     def searched(self, model: str | None = None, fits: Callable[[FeatureSpec], bool] | None = None) -> Feature:
         """Choose as `feature` does, where features that are `joined` count as one."""
         return self._chosen(model, fits, self.joined)
@@ -184,6 +188,7 @@ class Store:
     ) -> Feature:
         name = ModelChoice.parse(model).name if model else None
         if name in self.all_labels:
+            self.all_labels[name].spec.require_vectors()
             return self[name]
         named = self.names_for(model)
         filled = [self[n] for n in named if len(self[n])]

@@ -1,15 +1,14 @@
 """Filling one computation's batches from any number of videos and threads."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from framebank.errors import DoesNotFit, FramebankError
-from framebank.pipeline.steps.step import Computation
+from framebank.pipeline.steps.step import Computation, Row
 
 
 class ComputationError(FramebankError):
@@ -17,10 +16,10 @@ class ComputationError(FramebankError):
 
 
 class Input(NamedTuple):
-    """The frame or frames of one row, and the function that takes that row."""
+    """The frames or sound of one row, and the function that takes that row."""
 
-    pixels: torch.Tensor
-    deliver: Callable[[np.ndarray], None]
+    values: torch.Tensor
+    deliver: Callable[[Row], None]
 
 
 class Batcher:
@@ -55,25 +54,30 @@ class Batcher:
         self._run(inputs)
 
     def _run(self, inputs: list[Input]) -> None:
-        def rows_of(part: slice) -> torch.Tensor:
+        def rows_of(share: slice) -> Any:
             with self._device_lock:
-                pixels = torch.stack([item.pixels for item in inputs[part]]).to(self._device)
-                return self.computation.compute(pixels).to(torch.float16).cpu()
+                return self._computed(torch.stack([item.values for item in inputs[share]]).to(self._device))
 
-        for part, rows in self._in_parts_that_fit(len(inputs), rows_of):
-            for item, row in zip(inputs[part], rows.numpy(), strict=True):
+        for share, rows in self._in_shares_that_fit(len(inputs), rows_of):
+            for item, row in zip(inputs[share], self._as_rows(rows), strict=True):
                 item.deliver(row)
 
-    def _in_parts_that_fit(
-        self, count: int, rows_of: Callable[[slice], torch.Tensor]
-    ) -> Iterator[tuple[slice, torch.Tensor]]:
+    def _computed(self, batch: torch.Tensor, non_blocking: bool = False) -> Any:
+        """Return the batch's records, or its vectors as an fp16 tensor on the CPU."""
+        rows: Any = self.computation.compute(batch)
+        return rows.to(torch.float16).to("cpu", non_blocking=non_blocking) if self.computation.dim else list(rows)
+
+    def _as_rows(self, computed: Any) -> Sequence[Row]:
+        return computed.numpy() if self.computation.dim else computed
+
+    def _in_shares_that_fit(self, count: int, rows_of: Callable[[slice], Any]) -> Iterator[tuple[slice, Any]]:
         """Compute `count` inputs, halving the batch size for good whenever the device runs out of memory."""
-        first = 0
+        first, dim = 0, self.computation.dim
         while size := min(self._batch_size, count - first):
-            part = slice(first, first + size)
+            share = slice(first, first + size)
             try:
                 with torch.inference_mode():
-                    rows = rows_of(part)
+                    rows = rows_of(share)
             except torch.OutOfMemoryError as error:
                 if size == 1:
                     raise DoesNotFit(f"{self._name} does not fit in the memory of {self._device}") from error
@@ -81,7 +85,9 @@ class Batcher:
                 continue
             except Exception as error:
                 raise ComputationError(f"{self._name} failed: {type(error).__name__}: {error}") from error
-            if rows.shape != (size, self.computation.dim):
+            if dim and rows.shape != (size, dim):
                 raise ComputationError(f"{self._name} gave rows of shape {tuple(rows.shape)} for {size} inputs")
-            yield part, rows
+            if len(rows) != size:
+                raise ComputationError(f"{self._name} gave {len(rows)} lists of records for {size} inputs")
+            yield share, rows
             first += size

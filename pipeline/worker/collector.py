@@ -6,10 +6,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from framebank.pipeline.steps.step import Row
 from framebank.pipeline.store.format.entries import Entry, Rows
+from framebank.pipeline.store.format.records import RecordRows, encoded_records
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.worker.messages import Committed, Event, Failed, Setup
 from framebank.pipeline.worker.sampling import RowPlan
@@ -28,7 +31,8 @@ class RowBuffer:
     plan: RowPlan
     todo: np.ndarray
     """The numbers of the rows that this task makes."""
-    unwritten: dict[int, np.ndarray] = field(default_factory=dict)
+    unwritten: dict[int, Any] = field(default_factory=dict)
+    """By row number, a vector or a line of records."""
     made: int = 0
     began: float = field(default_factory=time.monotonic)
 
@@ -36,14 +40,15 @@ class RowBuffer:
     def is_full(self) -> bool:
         return self.made == len(self.todo)
 
-    def take_parts(self) -> Iterator[Entry]:
+    def take_chunks(self, has_records: bool = False) -> Iterator[Entry]:
         """Empty the buffer into one entry per run of consecutive rows."""
         unwritten, self.unwritten, plan = self.unwritten, {}, self.plan
         for _, run in itertools.groupby(enumerate(sorted(unwritten)), lambda pair: pair[1] - pair[0]):
             numbers = [number for _, number in run]
             span = slice(numbers[0], numbers[-1] + 1)
-            features = np.stack([unwritten[number] for number in numbers])
-            rows = Rows(features, plan.start[span], plan.end[span], None if plan.shots is None else plan.shots[span])
+            values = [unwritten[number] for number in numbers]
+            spans = plan.start[span], plan.end[span], None if plan.shots is None else plan.shots[span]
+            rows = RecordRows.of(values, *spans) if has_records else Rows(np.stack(values), *spans)
             yield replace(self.entry, rows=rows, first_row=numbers[0], total_rows=len(plan.start))
 
 
@@ -89,31 +94,36 @@ class Collector:
     def is_open(self, task_number: int) -> bool:
         return task_number in self._buffers
 
-    def put(self, buffer: RowBuffer, row_numbers: list[int], row: np.ndarray) -> None:
+    def put(self, buffer: RowBuffer, row_numbers: list[int], row: Row) -> None:
         """Take one computed row, which stands for several if they show the same frames."""
-        if not np.isfinite(row).all():
-            name, seconds = self._setup.steps[buffer.step_number].spec.model, buffer.plan.start[row_numbers[0]]
-            self.fail(buffer.task_number, f"{name} gives a row that is not finite in fp16, at {seconds:.1f} s")
+        spec, plan = self._setup.steps[buffer.step_number].spec, buffer.plan
+        try:
+            if spec.has_records:
+                lines = [encoded_records(row, plan.start[number], plan.end[number]) for number in row_numbers]
+                values: dict[int, Any] = dict(zip(row_numbers, lines, strict=True))
+                size_bytes = sum(map(len, lines))
+            else:
+                vector = _checked_copy(row)
+                values, size_bytes = dict.fromkeys(row_numbers, vector), len(row_numbers) * vector.nbytes
+        except ValueError as fault:
+            self.fail(buffer.task_number, f"{spec.model} gives {fault}, at {plan.start[row_numbers[0]]:.1f} s")
             return
-        # A view would keep its batch's tensor until the commit. That small aligned block lies among the freed frames,
-        # and keeps glibc from using their memory again, so the worker would grow by a megabyte or more for each batch.
-        row = row.copy()
         with self._lock:
-            buffer.unwritten.update(dict.fromkeys(row_numbers, row))
+            buffer.unwritten.update(values)
             buffer.made += len(row_numbers)
-            self._unwritten_bytes += len(row_numbers) * row.nbytes
+            self._unwritten_bytes += size_bytes
         if self._unwritten_bytes > _COMMIT_BYTES:
             self._when_full()
 
-    def commit(self, parts_after_seconds: float) -> None:
+    def commit(self, chunks_after_seconds: float) -> None:
         """Write finished videos, and the finished rows of those that have been running for a while."""
         with self._writing:
-            finished, entries = self._take(began_by=time.monotonic() - parts_after_seconds)
-            for step_number, parts in entries.items():
-                if parts:
+            finished, entries = self._take(began_by=time.monotonic() - chunks_after_seconds)
+            for step_number, chunks in entries.items():
+                if chunks:
                     spec = self._setup.steps[step_number].spec
-                    write_shard(self._setup.folders[step_number], spec, parts, self._setup.run)
-            rows = sum(len(part.rows.start) for parts in entries.values() for part in parts if part.rows)
+                    write_shard(self._setup.folders[step_number], spec, chunks, self._setup.run)
+            rows = sum(len(chunk.rows.start) for chunks in entries.values() for chunk in chunks if chunk.rows)
             if finished or rows:
                 self._emit(Committed(finished, rows))
 
@@ -130,6 +140,17 @@ class Collector:
                 for buffer in buffers:
                     # The last rows wait for the check that the file did not change under the decoder.
                     if is_finished or (buffer.began <= began_by and (is_decoded or not buffer.is_full)):
-                        entries[buffer.step_number] += buffer.take_parts()
+                        entries[buffer.step_number] += buffer.take_chunks(
+                            self._setup.steps[buffer.step_number].spec.has_records
+                        )
             self._unwritten_bytes = 0
         return finished, entries
+
+
+def _checked_copy(row: Row) -> np.ndarray:
+    # A view would keep its batch's tensor until the commit. That small aligned block lies among the freed frames,
+    # and keeps glibc from using their memory again, so the worker would grow by a megabyte or more for each batch.
+    vector = np.array(row, np.float16)
+    if not np.isfinite(vector).all():
+        raise ValueError("a row that is not finite in fp16")
+    return vector

@@ -1,40 +1,199 @@
-"""Feeding a `Scan` the thumbnails of every frame, a block of rows at a time, in memory that does not grow."""
+"""Feeds: the ways from an open video to what steps ask for, which is frames, thumbnails or sound.
+
+A new kind of input needs a `Feed`, and a case in `feed_of`. No feed's memory grows with a video's length.
+"""
 
 import itertools
-from collections.abc import Generator
-from contextlib import closing
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 
-from framebank.pipeline.decode.opening import AnyVideo
+from framebank.errors import FramebankError
+from framebank.extractors.base import Preprocess, Segment
+from framebank.extractors.resize import resize
+from framebank.pipeline.decode.decoders import Decoder
+from framebank.pipeline.decode.opening import AnyVideo, pictures_of
+from framebank.pipeline.decode.pictures.device_picture import DevicePicture, in_groups
+from framebank.pipeline.decode.pictures.picture import Picture
+from framebank.pipeline.decode.sound import has_sound, mono_spans
 from framebank.pipeline.decode.thumbnails import thumbnails_of
 from framebank.pipeline.decode.timeline import EPSILON, Timeline
-from framebank.pipeline.steps.step import Scan
+from framebank.pipeline.steps.step import Computation, Row, Scan, Sound
+from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.worker.collector import RowBuffer
+from framebank.pipeline.worker.lane import Computed, Output, ToCompute
 
-_BLOCK_FRAMES = 2048
+BLOCK_FRAMES = 2048
+"""A scan gets the thumbnails of about this many frames at once."""
 
 
-def scanned(
-    scan: Scan, buffer: RowBuffer, video: AnyVideo, timeline: Timeline
-) -> Generator[tuple[int, np.ndarray], None, None]:
-    """Yield the number and the values of each row that the buffer is to make."""
-    plan, todo = buffer.plan, buffer.todo
-    if not len(todo):
-        return
-    # The context stays within the clip, since a remote file's timeline may be right only there.
-    first_frames = timeline.frames_at(np.maximum(plan.start - scan.context_seconds, plan.start[0]))
-    last_frames = timeline.frames_at(np.minimum(plan.end + scan.context_seconds, plan.end[-1] - 2 * EPSILON))
-    begins_block = (np.diff(todo) > 1) | (np.diff((first_frames[todo] - first_frames[todo[0]]) // _BLOCK_FRAMES) > 0)
-    blocks = np.split(todo, np.flatnonzero(begins_block) + 1)
-    ranges = [(int(first_frames[rows[0]]), int(last_frames[rows[-1]]) + 1) for rows in blocks]
+class Resizing(NamedTuple):
+    """How a step wants its frames. Steps that agree share the resized frame."""
 
-    wanted = np.unique(np.concatenate([np.arange(*frames) for frames in ranges]))
-    held: list[np.ndarray] = []
-    held_from = 0
-    with closing(thumbnails_of(video, timeline, wanted)) as thumbnails:
-        for rows, (first, stop) in zip(blocks, ranges, strict=True):
-            held, held_from = held[first - held_from :], first
-            held += itertools.islice(thumbnails, stop - first - len(held))
-            values = scan.compute(np.stack(held), timeline.times[first:stop], plan.start[rows], plan.end[rows])
-            yield from zip(rows.tolist(), values, strict=True)
+    preprocess: Preprocess
+    corrects_pixel_shape: bool
+
+    def apply(self, picture: Picture) -> torch.Tensor:
+        return resize(picture.pixels, self.preprocess, picture.pixel_aspect if self.corrects_pixel_shape else 1.0)
+
+
+PictureGroup = Picture | list[DevicePicture]
+Resized = dict[Resizing, Sequence[torch.Tensor]]
+
+
+def resize_group(group: PictureGroup, resizings: set[Resizing]) -> Resized:
+    """Resize each picture of the group in each of the ways."""
+    if isinstance(group, Picture):
+        return {resizing: [resizing.apply(group)] for resizing in resizings}
+    pictures = DevicePicture.converted(group)
+    return {resizing: resizing.apply(pictures).unbind() for resizing in resizings}
+
+
+class OpenVideo(NamedTuple):
+    """A task's video, with what its lane lends to the feeds."""
+
+    video: AnyVideo
+    timeline: Timeline
+    decoder: Decoder
+    decoding: Callable[[], AbstractContextManager[None]]
+    """Times what is done inside it, and has the watchdog blame a stall there on the file."""
+    resize: Callable[[PictureGroup, set[Resizing]], Resized]
+
+
+@dataclass(frozen=True)
+class Feed(ABC):
+    """What a lane has to know of one step. It is pickled for a lane in another process, so it holds no model."""
+
+    spec: FeatureSpec
+    segment: Segment | None
+    blank: torch.Tensor
+    """An example of the step's inputs, for their shape and type."""
+
+    @classmethod
+    @abstractmethod
+    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: OpenVideo) -> Generator[Output, None, None]:
+        """Yield what the rows to do need, for all of a task's steps that have this kind of feed."""
+
+
+def feed_of(spec: FeatureSpec, loaded: Computation | Scan) -> Feed:
+    """Return the feed that gives a loaded step what it asks for."""
+    match loaded:
+        case Scan():
+            return ThumbnailFeed(spec, None, torch.empty(0, dtype=torch.uint8), loaded)
+        case Computation(preprocess=Sound() as sound):
+            return SoundFeed(spec, None, loaded.blank_input(), sound)
+        case Computation(preprocess=Preprocess() as preprocess):
+            resizing = Resizing(preprocess, spec.pixels == "square")
+            return FrameFeed(spec, loaded.segment, loaded.blank_input(), resizing)
+    raise FramebankError(f"{spec.name}: its step must load a Computation with a Preprocess or a Sound, or a Scan")
+
+
+@dataclass(frozen=True)
+class FrameFeed(Feed):
+    """Resized frames, for batches."""
+
+    resizing: Resizing
+
+    @classmethod
+    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: OpenVideo) -> Generator[Output, None, None]:
+        """Decode each wanted frame once, and hold its resized copies only until the last input that needs them."""
+        inputs_ending_at: dict[int, list[tuple[int, Self, list[int], list[int]]]] = defaultdict(list)
+        needed_until: dict[int, dict[Resizing, int]] = defaultdict(dict)
+        for feed, buffer in steps:
+            for frames, row_numbers in _distinct_inputs(buffer):
+                inputs_ending_at[frames[-1]].append((buffer.step_number, feed, frames, row_numbers))
+                for frame in frames:
+                    needed_until[frame][feed.resizing] = max(needed_until[frame].get(feed.resizing, 0), frames[-1])
+
+        wanted, done_count = sorted(needed_until), 0
+        held: dict[tuple[int, Resizing], torch.Tensor] = {}
+        with closing(pictures_of(opened.video, opened.timeline, np.array(wanted), opened.decoder)) as pictures:
+            groups = in_groups(pictures)
+            while done_count < len(wanted):
+                with opened.decoding():
+                    group = next(groups)
+                count = 1 if isinstance(group, Picture) else len(group)
+                decoded, done_count = wanted[done_count : done_count + count], done_count + count
+                resized = opened.resize(group, {resizing for frame in decoded for resizing in needed_until[frame]})
+                for position, frame in enumerate(decoded):
+                    held.update(((frame, resizing), resized[resizing][position]) for resizing in needed_until[frame])
+                    for step_number, feed, frames, row_numbers in inputs_ending_at.pop(frame, ()):
+                        pixels = [held[number, feed.resizing] for number in frames]
+                        yield ToCompute(step_number, row_numbers, torch.stack(pixels) if feed.segment else pixels[0])
+                held = {key: pixels for key, pixels in held.items() if needed_until[key[0]][key[1]] > decoded[-1]}
+
+
+def _distinct_inputs(buffer: RowBuffer) -> Iterator[tuple[list[int], list[int]]]:
+    """Yield the frames of each distinct input, with the numbers of the rows that are made from it."""
+    rows_by_frames: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for row_number, frames in zip(buffer.todo.tolist(), buffer.plan.frames[buffer.todo].tolist(), strict=True):
+        rows_by_frames[tuple(frames)].append(row_number)
+    return ((list(frames), row_numbers) for frames, row_numbers in rows_by_frames.items())
+
+
+@dataclass(frozen=True)
+class ThumbnailFeed(Feed):
+    """A thumbnail of every frame. They are too many to send to a batch, so the lane itself runs the scan."""
+
+    scan: Scan
+
+    @classmethod
+    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: OpenVideo) -> Generator[Output, None, None]:
+        for feed, buffer in steps:
+            with closing(feed._rows(buffer, opened.video, opened.timeline)) as rows:
+                for row_number in buffer.todo.tolist():
+                    with opened.decoding():
+                        row = next(rows)
+                    yield Computed(buffer.step_number, row_number, row)
+
+    def _rows(self, buffer: RowBuffer, video: AnyVideo, timeline: Timeline) -> Generator[Row, None, None]:
+        """Yield the rows to do, scanning a block of them at a time."""
+        plan, todo, context = buffer.plan, buffer.todo, self.scan.context_seconds
+        # The context stays within the clip, since a remote file's timeline may be right only there.
+        first_frames = timeline.frames_at(np.maximum(plan.start - context, plan.start[0]))
+        last_frames = timeline.frames_at(np.minimum(plan.end + context, plan.end[-1] - 2 * EPSILON))
+        begins_block = (np.diff(todo) > 1) | (np.diff((first_frames[todo] - first_frames[todo[0]]) // BLOCK_FRAMES) > 0)
+        blocks = np.split(todo, np.flatnonzero(begins_block) + 1)
+        ranges = [(int(first_frames[rows[0]]), int(last_frames[rows[-1]]) + 1) for rows in blocks]
+
+        wanted = np.unique(np.concatenate([np.arange(*frames) for frames in ranges]))
+        held: list[np.ndarray] = []
+        held_from = 0
+        with closing(thumbnails_of(video, timeline, wanted)) as thumbnails:
+            for rows, (first, stop) in zip(blocks, ranges, strict=True):
+                held, held_from = held[first - held_from :], first
+                held += itertools.islice(thumbnails, stop - first - len(held))
+                scanned = self.scan.compute(
+                    np.stack(held), timeline.times[first:stop], plan.start[rows], plan.end[rows]
+                )
+                yield from (row for _, row in zip(rows, scanned, strict=True))
+
+
+@dataclass(frozen=True)
+class SoundFeed(Feed):
+    """Each row's sound, for batches. A video with no sound is no failure: it has no records, or vectors of silence."""
+
+    sound: Sound
+
+    @classmethod
+    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: OpenVideo) -> Generator[Output, None, None]:
+        for feed, buffer in steps:
+            todo, sound = buffer.todo.tolist(), feed.sound
+            if feed.spec.has_records and not has_sound(opened.video):
+                yield from (Computed(buffer.step_number, row_number, []) for row_number in todo)
+                continue
+            start = buffer.plan.start[todo]
+            end = np.minimum(buffer.plan.end[todo], start + sound.seconds)
+            with closing(mono_spans(opened.video, opened.timeline, start, end, sound.sample_rate)) as spans:
+                for row_number in todo:
+                    with opened.decoding():
+                        samples = torch.from_numpy(next(spans))
+                    # A negative padding cuts off the sample that rounding may have added.
+                    padded = torch.nn.functional.pad(samples, (0, len(feed.blank) - len(samples)))
+                    yield ToCompute(buffer.step_number, [row_number], padded)

@@ -5,13 +5,12 @@ models on a third, which waits for the other two before each batch.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from framebank.errors import FramebankError
@@ -19,14 +18,13 @@ from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.nvdec.decoder import Nvdec, check_header
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.decode.opening import AnyVideo
-from framebank.pipeline.decode.pictures.device_picture import DevicePicture
-from framebank.pipeline.decode.pictures.picture import Picture
-from framebank.pipeline.steps.step import Computation
+from framebank.pipeline.steps.step import Computation, Row
 from framebank.pipeline.worker.batcher import Batcher, ComputationError, Input
-from framebank.pipeline.worker.lane import Lane, Resizing, StepInputs
+from framebank.pipeline.worker.feeds import Feed, PictureGroup, Resized, Resizing, resize_group
+from framebank.pipeline.worker.thread_lane import ThreadLane
 
 Result = TypeVar("Result")
-Deliver = Callable[[np.ndarray], None]
+Deliver = Callable[[Row], None]
 
 # One batch is in the model, one is on its way up, and the rows of one are on their way down.
 _BATCHES_UNDER_WAY = 3
@@ -52,11 +50,13 @@ class Gpu:
         return self.launcher.submit(function, *arguments).result()
 
 
-class NvdecLane(Lane):
+class NvdecLane(ThreadLane):
     """A lane that decodes on the GPU. It raises `UnsuitedToDevice` for a video that it leaves to the CPU."""
 
-    def __init__(self, steps: list[StepInputs], decoder: Nvdec, gpu: Gpu) -> None:
-        super().__init__(steps, decoder, can_split=True)
+    uses_nvdec = True
+
+    def __init__(self, feeds: list[Feed], decoder: Nvdec, gpu: Gpu) -> None:
+        super().__init__(feeds, decoder, can_split=True)
         self._gpu = gpu
 
     def _admit(self, video: AnyVideo) -> None:
@@ -64,12 +64,10 @@ class NvdecLane(Lane):
             raise UnsuitedToDevice("images")
         check_header(video)
 
-    def _resize(
-        self, group: Picture | list[DevicePicture], resizings: set[Resizing]
-    ) -> dict[Resizing, Sequence[torch.Tensor]]:
+    def _resize(self, group: PictureGroup, resizings: set[Resizing]) -> Resized:
         # Only one group at a time is converted, which bounds the memory that this takes.
         try:
-            return self._gpu.call(super()._resize, group, resizings)
+            return self._gpu.call(resize_group, group, resizings)
         except torch.OutOfMemoryError as error:
             raise UnsuitedToDevice("the GPU's memory is full") from error
 
@@ -101,10 +99,10 @@ class GpuBatcher(Batcher):
         """Take an input. One on the CPU is copied, so its memory is free again on return."""
         with self._lock:
             batch = self._filling
-            if item.pixels.is_cpu:
+            if item.values.is_cpu:
                 if batch.staged is None:
-                    batch.staged = self._pinned_batch(item.pixels.shape)
-                batch.staged.numpy()[len(batch.deliver_staged)] = item.pixels.numpy()
+                    batch.staged = self._pinned_batch(item.values)
+                batch.staged.numpy()[len(batch.deliver_staged)] = item.values.numpy()
                 batch.deliver_staged.append(item.deliver)
             else:
                 batch.on_device.append(item)
@@ -121,18 +119,17 @@ class GpuBatcher(Batcher):
 
     def _warm_up(self) -> None:
         """Run a full batch, so that whatever is built or allocated for that size is there before the first video."""
-        segment, size = self.computation.segment, self.computation.preprocess.size
-        blank = torch.zeros((*([segment.frames] if segment else []), 3, *size), dtype=torch.uint8)
+        blank = self.computation.blank_input()
         # torch keeps pinned memory for reuse, so this allocates all that the job will need.
-        for staged in [self._pinned_batch(blank.shape) for _ in range(_BATCHES_UNDER_WAY + 1)]:
+        for staged in [self._pinned_batch(blank) for _ in range(_BATCHES_UNDER_WAY + 1)]:
             staged.zero_()
         del staged
         for _ in range(self._batch_size):
             self.add(Input(blank, lambda row: None))
         self.flush()
 
-    def _pinned_batch(self, input_shape: torch.Size) -> torch.Tensor:
-        return torch.empty((self._batch_size, *input_shape), dtype=torch.uint8, pin_memory=True)
+    def _pinned_batch(self, example: torch.Tensor) -> torch.Tensor:
+        return torch.empty((self._batch_size, *example.shape), dtype=example.dtype, pin_memory=True)
 
     def _submit(self) -> None:
         """Send off the batch that is being filled. Waiting for room here, with the lock, holds back all lanes."""
@@ -145,36 +142,35 @@ class GpuBatcher(Batcher):
         if self._error is not None:
             raise self._error
 
-    def _launch(self, batch: _Batch) -> tuple[list[torch.Tensor], torch.cuda.Event]:
+    def _launch(self, batch: _Batch) -> tuple[list[Any], torch.cuda.Event]:
         """Queue a batch's upload, model and download, without waiting for any. The event marks their end."""
         gpu, staged_count = self._gpu, len(batch.deliver_staged)
 
-        def rows_of(part: slice) -> torch.Tensor:
-            pixels = []
-            if batch.staged is not None and part.start < staged_count:
+        def rows_of(share: slice) -> Any:
+            inputs = []
+            if batch.staged is not None and share.start < staged_count:
                 with torch.cuda.stream(gpu.upload_stream):
-                    pixels.append(batch.staged[:staged_count][part].to(gpu.device, non_blocking=True))
-                pixels[0].record_stream(gpu.model_stream)
+                    inputs.append(batch.staged[:staged_count][share].to(gpu.device, non_blocking=True))
+                inputs[0].record_stream(gpu.model_stream)
                 gpu.model_stream.wait_stream(gpu.upload_stream)
-            if on_device := batch.on_device[max(0, part.start - staged_count) : max(0, part.stop - staged_count)]:
-                pixels.append(torch.stack([item.pixels for item in on_device]))
-            rows = self.computation.compute(pixels[0] if len(pixels) == 1 else torch.cat(pixels))
-            return rows.to(torch.float16).to("cpu", non_blocking=True)
+            if on_device := batch.on_device[max(0, share.start - staged_count) : max(0, share.stop - staged_count)]:
+                inputs.append(torch.stack([item.values for item in on_device]))
+            return self._computed(inputs[0] if len(inputs) == 1 else torch.cat(inputs), non_blocking=True)
 
         gpu.model_stream.wait_stream(torch.cuda.default_stream(gpu.device))
         with torch.cuda.stream(gpu.model_stream):
-            parts = [rows for _, rows in self._in_parts_that_fit(len(batch), rows_of)]
+            shares = [rows for _, rows in self._in_shares_that_fit(len(batch), rows_of)]
         # A thread that waits for a blocking event sleeps, where it would otherwise spin on a core.
         finished = torch.cuda.Event(blocking=True)
         finished.record(gpu.model_stream)
-        return parts, finished
+        return shares, finished
 
-    def _receive(self, batch: _Batch, launched: Future[tuple[list[torch.Tensor], torch.cuda.Event]]) -> None:
+    def _receive(self, batch: _Batch, launched: Future[tuple[list[Any], torch.cuda.Event]]) -> None:
         try:
-            parts, finished = launched.result()
+            shares, finished = launched.result()
             finished.synchronize()
-            # This copies the rows out of pinned memory, which they would hold until they are on disk.
-            rows = np.concatenate([part.numpy() for part in parts])
+            # The collector copies each vector out of pinned memory, which it would hold until it is on disk.
+            rows = [row for share in shares for row in self._as_rows(share)]
             deliveries = [*batch.deliver_staged, *(item.deliver for item in batch.on_device)]
             for deliver, row in zip(deliveries, rows, strict=True):
                 deliver(row)

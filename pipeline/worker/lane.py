@@ -1,68 +1,20 @@
 """A lane takes one video at a time from its source to the inputs of batches, decoding it once for all steps.
 
-It knows nothing of models or of the store, and only yields what it has made. So it runs the same on a thread of the
-worker and in a process of its own.
+A lane knows nothing of models or of the store, and only yields what it has made. So the worker can treat all kinds
+alike: a thread that decodes on the CPU, one that decodes with NVDEC, and a process.
 """
 
-import itertools
-import math
-import time
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from framebank.errors import VideoError, cause_of
-from framebank.extractors.base import Preprocess, Segment
-from framebank.extractors.resize import resize
-from framebank.pipeline.decode.decoders import Decoder
-from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
-from framebank.pipeline.decode.opening import AnyVideo, open_video, pictures_of, timeline_of
-from framebank.pipeline.decode.pictures.device_picture import DevicePicture, in_groups
-from framebank.pipeline.decode.pictures.picture import Picture
-from framebank.pipeline.decode.timeline import Timeline
-from framebank.pipeline.planning.task import Piece, Task
-from framebank.pipeline.remote.network import showing_life
-from framebank.pipeline.shots.tables import shots_digest
-from framebank.pipeline.sources.fingerprint import Content
-from framebank.pipeline.steps.step import Scan
-from framebank.pipeline.store.format.entries import WHOLE, Entry, FileState, Kind
-from framebank.pipeline.store.spec import Sampling
+from framebank.pipeline.planning.task import Task
+from framebank.pipeline.steps.step import Row
 from framebank.pipeline.worker.collector import RowBuffer
-from framebank.pipeline.worker.feeds import scanned
 from framebank.pipeline.worker.messages import Decoded, Failed, Split
-from framebank.pipeline.worker.sampling import check_shots_fit, plan_rows
-
-# A longer video is cut into pieces, so that it leaves no tail at the end of a job.
-_PIECE_SECONDS = 240
-_MAX_PIECES = 256
-# A piece with fewer rows is not worth opening the file again.
-_MIN_PIECE_ROWS = 16
-# The pieces of a video that has been downloaded fetch their bytes again, so they are this many times as long.
-_LONGER_IF_COPIED = 4
-
-
-class Resizing(NamedTuple):
-    """How a step wants its frames. Steps that agree share the resized frame."""
-
-    preprocess: Preprocess
-    corrects_pixel_shape: bool
-
-    def apply(self, picture: Picture) -> torch.Tensor:
-        return resize(picture.pixels, self.preprocess, picture.pixel_aspect if self.corrects_pixel_shape else 1.0)
-
-
-class StepInputs(NamedTuple):
-    """What a lane has to know of a step."""
-
-    sampling: Sampling
-    segment: Segment | None
-    feed: Resizing | Scan
-    """How its frames are resized for its batches, or else the scan that the lane itself runs."""
 
 
 class Planned(NamedTuple):
@@ -71,24 +23,24 @@ class Planned(NamedTuple):
     buffers: list[RowBuffer]
 
 
-class Frames(NamedTuple):
-    """One input of a step, and the rows that are made from it. `pixels` hold only until the lane goes on."""
+class ToCompute(NamedTuple):
+    """One input for a step's batch, and the rows that are made from it. `values` hold only until the lane goes on."""
 
     step_number: int
     row_numbers: list[int]
-    pixels: torch.Tensor
+    values: torch.Tensor
 
 
-class Scanned(NamedTuple):
-    """A finished row of a step that is a `Scan`."""
+class Computed(NamedTuple):
+    """A row that was finished in the lane, and needs no batch."""
 
     step_number: int
     row_number: int
-    row: np.ndarray
+    row: Row
 
 
-Output = Planned | Frames | Scanned | Split | Decoded | Failed
-"""A task gives `Planned`, its `Frames` or `Scanned` and `Decoded`, or else `Split`. `Failed` can end it early."""
+Output = Planned | ToCompute | Computed | Split | Decoded | Failed
+"""A task gives `Planned`, its `ToCompute` or `Computed` and `Decoded`, or else `Split`. `Failed` can end it early."""
 
 
 @dataclass
@@ -107,179 +59,29 @@ class Totals:
             self.pictures[place] += count
 
 
-class Lane:
-    """Does tasks one after another. `can_split` says whether the decoder can take a piece of a video."""
+class Lane(ABC):
+    """Does tasks one after another. One thread of the worker calls `start` and `run`, and others call the rest."""
 
-    def __init__(self, steps: list[StepInputs], decoder: Decoder, can_split: bool) -> None:
+    uses_nvdec = False
+    """Whether it may raise `UnsuitedToDevice`, and so leave a task to a lane that decodes on the CPU."""
+
+    def __init__(self) -> None:
         self.totals = Totals()
         self.reading_task: int | None = None
         """The number of the task whose file this lane is waiting on."""
         self.progress_ticks = 0
         """It grows for as long as the lane is not stuck."""
-        self._steps = steps
-        self._decoder = decoder
-        self._can_split = can_split
 
+    def start(self) -> None:  # noqa: B027
+        """Get ready for the first task."""
+
+    @abstractmethod
     def run(self, task: Task, is_wanted: Callable[[], bool]) -> Generator[Output, None, None]:
-        """Yield what the task gives, for as long as `is_wanted()`. Only a GPU's lane raises: `UnsuitedToDevice`."""
-        try:
-            yield from self._run(task, is_wanted)
-        except UnsuitedToDevice:
-            raise
-        except Exception as error:  # whatever a file does to a decoder costs only that file
-            yield Failed(task.number, cause_of(error))
+        """Yield what the task gives, for as long as `is_wanted()`. A file's faults come as `Failed`."""
 
-    def _run(self, task: Task, is_wanted: Callable[[], bool]) -> Iterator[Output]:
-        with self._stage("open", task):
-            state = task.state or Content(task.source, self._tick, task.copy).state()
-            video = open_video(task.source, self._tick, task.copy)
-        with video:
-            self._admit(video)
-            with self._stage("open", task):
-                _check_unchanged(task, state)
-                spans = None if task.source.clip == WHOLE else [task.source.clip]
-                timeline = task.piece.timeline if task.piece else timeline_of(video, spans)
-            buffers = [self._plan(task, step_number, timeline, state) for step_number in task.missing]
-            if task.piece is None and (pieces := self._pieces(buffers, timeline, task)):
-                yield Split(task.number, [task._replace(state=state, piece=piece, copy=None) for piece in pieces])
-                return
-            yield Planned(buffers)
-            for part in (self._scans, self._inputs):
-                with closing(part(task, buffers, video, timeline)) as outputs:
-                    yield from itertools.takewhile(lambda _: is_wanted(), outputs)
-        with self._stage("open", task):
-            _check_unchanged(task, state)
-        yield Decoded(task.number, _video_seconds(task, timeline))
+    def abandon(self, task_number: int, error: str) -> bool:
+        """Have a stuck task fail with this error. Return False if the lane cannot be freed, as a thread cannot."""
+        return False
 
-    def _admit(self, video: AnyVideo) -> None:
-        """Raise `UnsuitedToDevice` if the header shows that the video is for another kind of lane."""
-
-    def _plan(self, task: Task, step_number: int, timeline: Timeline, state: FileState) -> RowBuffer:
-        """Work out a step's rows for this video, and which of them this task has to make."""
-        source, (generation, shots, already_stored, shots_made_for) = task.source, task.missing[step_number]
-        sampling, segment, _ = self._steps[step_number]
-        duration = timeline.shown_seconds(*source.clip)
-        if shots_made_for:
-            check_shots_fit(*shots_made_for, duration)
-        plan = plan_rows(timeline, sampling, segment, source.clip, shots)
-        is_todo = np.ones(len(plan.start), bool)
-        if task.piece:
-            is_todo = (plan.frames[:, 0] >= task.piece.first_frame) & (plan.frames[:, 0] < task.piece.stop_frame)
-        for first, stop in already_stored:
-            is_todo[first:stop] = False
-        entry = Entry(
-            Kind.ROWS, generation, task.identity, source.path, source.clip, state, shots_digest(shots), duration
-        )
-        if original := task.original:
-            state = state._replace(mtime_ns=original.state.mtime_ns, stamp=original.state.stamp)
-            entry = replace(entry, source=original.source, state=state)
-        return RowBuffer(task.number, step_number, entry, plan, np.flatnonzero(is_todo))
-
-    def _pieces(self, buffers: list[RowBuffer], timeline: Timeline, task: Task) -> list[Piece]:
-        """Cut a long video at keyframes, so that no frame is decoded twice. Return nothing if it stays whole."""
-        first_frames = np.sort(np.concatenate([buffer.plan.frames[buffer.todo, 0] for buffer in buffers]))
-        can_seek = timeline.packets is not None and len(timeline.packets.entries) and self._can_split
-        if not can_seek or not len(first_frames):
-            return []
-        seconds = timeline.times[first_frames[-1]] - timeline.times[first_frames[0]]
-        longer = _LONGER_IF_COPIED if task.copy else 1
-        wanted = max(math.ceil(seconds / (longer * _PIECE_SECONDS)), 2 * task.spare_lanes)
-        count = min(wanted, len(first_frames) // (longer * _MIN_PIECE_ROWS), _MAX_PIECES)
-        even_cuts = first_frames[np.arange(1, count) * len(first_frames) // max(count, 1)]
-        keyframes = np.append(0, timeline.keyframes)
-        cuts = np.unique(keyframes[keyframes.searchsorted(even_cuts, "right") - 1])
-        cuts = cuts[cuts > first_frames[0]].tolist()
-        return [Piece(timeline, *span) for span in zip([0, *cuts], [*cuts, len(timeline.times)], strict=True) if cuts]
-
-    def _scans(
-        self, task: Task, buffers: list[RowBuffer], video: AnyVideo, timeline: Timeline
-    ) -> Generator[Output, None, None]:
-        """Make the rows of the steps that look at every frame."""
-        for buffer in buffers:
-            if isinstance(scan := self._steps[buffer.step_number].feed, Scan):
-                with closing(scanned(scan, buffer, video, timeline)) as rows:
-                    for _ in buffer.todo:
-                        with self._stage("decode", task):
-                            row_number, row = next(rows)
-                        yield Scanned(buffer.step_number, row_number, row)
-
-    def _inputs(
-        self, task: Task, buffers: list[RowBuffer], video: AnyVideo, timeline: Timeline
-    ) -> Generator[Output, None, None]:
-        """Decode each wanted frame once, and hold its resized copies only until the last input that needs them."""
-        inputs_ending_at: dict[int, list[tuple[int, Resizing, list[int], list[int]]]] = defaultdict(list)
-        needed_until: dict[int, dict[Resizing, int]] = defaultdict(dict)
-        for buffer in buffers:
-            if isinstance(resizing := self._steps[buffer.step_number].feed, Scan):
-                continue
-            for frames, row_numbers in _distinct_inputs(buffer):
-                inputs_ending_at[frames[-1]].append((buffer.step_number, resizing, frames, row_numbers))
-                for frame in frames:
-                    needed_until[frame][resizing] = max(needed_until[frame].get(resizing, 0), frames[-1])
-        if not needed_until:
-            return
-
-        wanted, done_count = sorted(needed_until), 0
-        held: dict[tuple[int, Resizing], torch.Tensor] = {}
-        with closing(pictures_of(video, timeline, np.array(wanted), self._decoder)) as pictures:
-            groups = in_groups(pictures)
-            while done_count < len(wanted):
-                with self._stage("decode", task):
-                    group = next(groups)
-                count, place = (1, "cpu") if isinstance(group, Picture) else (len(group), "gpu")
-                decoded, done_count = wanted[done_count : done_count + count], done_count + count
-                self.totals.pictures[place] += count
-                with self._stage("resize"):
-                    resized = self._resize(group, {resizing for frame in decoded for resizing in needed_until[frame]})
-                for position, frame in enumerate(decoded):
-                    held.update(((frame, resizing), resized[resizing][position]) for resizing in needed_until[frame])
-                    for step_number, resizing, frames, row_numbers in inputs_ending_at.pop(frame, ()):
-                        segment = self._steps[step_number].segment
-                        pixels = [held[number, resizing] for number in frames]
-                        yield Frames(step_number, row_numbers, torch.stack(pixels) if segment else pixels[0])
-                held = {key: pixels for key, pixels in held.items() if needed_until[key[0]][key[1]] > decoded[-1]}
-
-    def _resize(
-        self, group: Picture | list[DevicePicture], resizings: set[Resizing]
-    ) -> dict[Resizing, Sequence[torch.Tensor]]:
-        """Resize each picture of the group in each of the ways."""
-        if isinstance(group, Picture):
-            return {resizing: [resizing.apply(group)] for resizing in resizings}
-        pictures = DevicePicture.converted(group)
-        return {resizing: resizing.apply(pictures).unbind() for resizing in resizings}
-
-    def _tick(self) -> None:
-        self.progress_ticks += 1
-
-    @contextmanager
-    def _stage(self, name: str, reading: Task | None = None) -> Iterator[None]:
-        """Time a stage. While it is `reading` a task's file, the worker's watchdog blames a stall on that file."""
-        began = time.perf_counter()
-        self._tick()
-        self.reading_task = reading.number if reading else None
-        try:
-            with showing_life(self._tick):
-                yield
-        finally:
-            self.reading_task = None
-            self.totals.stage_seconds[name] += time.perf_counter() - began
-
-
-def _distinct_inputs(buffer: RowBuffer) -> Iterator[tuple[list[int], list[int]]]:
-    """Yield the frames of each distinct input, with the numbers of the rows that are made from it."""
-    rows_by_frames: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for row_number, frames in zip(buffer.todo.tolist(), buffer.plan.frames[buffer.todo].tolist(), strict=True):
-        rows_by_frames[tuple(frames)].append(row_number)
-    return ((list(frames), row_numbers) for frames, row_numbers in rows_by_frames.items())
-
-
-def _check_unchanged(task: Task, state: FileState) -> None:
-    if task.source.stamp() != state.stamp:
-        raise VideoError("the file changed while it was being read")
-
-
-def _video_seconds(task: Task, timeline: Timeline) -> float:
-    start, end = timeline.start, timeline.duration
-    if task.piece:
-        start, end = np.append(timeline.times, end)[[task.piece.first_frame, task.piece.stop_frame]]
-    return max(0.0, float(min(end, task.source.clip[1]) - max(start, task.source.clip[0])))
+    def close(self) -> None:  # noqa: B027
+        """Free for good whatever would outlive the worker."""

@@ -1,14 +1,13 @@
 """A lane in a process of its own, so that the cores that decode for a GPU do not share one interpreter's lock.
 
-The process writes resized pixels into memory that it shares with the worker, and sends a parcel that says what is
-there. It decodes on while the worker copies them out, and waits for the worker's answer before it writes again.
+The process writes resized frames and sound into memory that it shares with the worker, and sends a parcel that says
+what is there. It decodes on while the worker copies them out, and waits for an answer before it writes again.
 
 The memory is an anonymous file: it is not limited by /dev/shm, and goes with the last process that has it. The kernel
 kills the process when the worker dies, however that happens. Both need Linux, as NVDEC does here.
 """
 
 import ctypes
-import math
 import mmap
 import os
 import pickle
@@ -28,16 +27,18 @@ import torch
 from framebank.errors import FramebankError
 from framebank.pipeline.decode.decoders import Decoder
 from framebank.pipeline.planning.task import Task
-from framebank.pipeline.steps.step import Scan
-from framebank.pipeline.worker.lane import Frames, Lane, Output, StepInputs, Totals
+from framebank.pipeline.worker.feeds import Feed
+from framebank.pipeline.worker.lane import Lane, Output, ToCompute, Totals
 from framebank.pipeline.worker.messages import Failed
+from framebank.pipeline.worker.thread_lane import ThreadLane
+from framebank.spelling import current_spelling, set_spelling
 from framebank.system.processes import cause_of_exit, start_python
 
 # This holds 55 pictures of 224 x 224.
 _SHARED_BYTES = 8 << 20
 _PARCEL_SECONDS = 1.0
-# A process can be killed for the machine's lack of memory, so one death does not condemn a file.
-_ATTEMPTS = 3
+ATTEMPTS = 3
+"""A process can be killed for the machine's lack of memory, so one death does not condemn a file."""
 # The worker feeds the GPU, so it goes first where cores are short.
 _NICENESS = 5
 _PR_SET_PDEATHSIG = 1
@@ -45,7 +46,7 @@ _GONE = (EOFError, OSError)
 
 
 class _Shared(NamedTuple):
-    """Stands for `Frames` whose pixels are in the shared memory."""
+    """Stands for `ToCompute` whose values are in the shared memory."""
 
     step_number: int
     row_numbers: list[int]
@@ -60,36 +61,34 @@ class _Parcel(NamedTuple):
     is_last: bool
 
 
-class _SharedPixels:
-    """The shared memory, as places for the steps' inputs."""
+class _SharedInputs:
+    """The shared memory, as places for the steps' inputs. Offsets are in bytes."""
 
-    def __init__(self, descriptor: int, steps: list[StepInputs]) -> None:
-        self._shapes = [_input_shape(step) for step in steps]
-        self._strides = [torch.empty(shape, device="meta").stride() for shape in self._shapes]
-        self.size = max(_SHARED_BYTES, *map(math.prod, self._shapes))
+    def __init__(self, descriptor: int, feeds: list[Feed]) -> None:
+        self._blanks = [feed.blank for feed in feeds]
+        self.size = max(_SHARED_BYTES, *map(_aligned_bytes, self._blanks))
         os.ftruncate(descriptor, self.size)
-        self._bytes = torch.frombuffer(mmap.mmap(descriptor, self.size), dtype=torch.uint8)
+        memory = mmap.mmap(descriptor, self.size)
+        self._typed = [torch.frombuffer(memory, dtype=blank.dtype) for blank in self._blanks]
 
     def at(self, offset: int, step_number: int) -> torch.Tensor:
-        return self._bytes.as_strided(self._shapes[step_number], self._strides[step_number], offset)
+        blank = self._blanks[step_number]
+        return self._typed[step_number].as_strided(blank.shape, blank.stride(), offset // blank.itemsize)
 
 
-def _input_shape(step: StepInputs) -> tuple[int, ...]:
-    if isinstance(step.feed, Scan):
-        return (0,)
-    return (*([step.segment.frames] if step.segment else []), 3, *step.feed.preprocess.size)
+def _aligned_bytes(values: torch.Tensor) -> int:
+    """Round a tensor's size up, so that float32 samples can follow pixels."""
+    return values.nbytes + -values.nbytes % 4
 
 
-class ProcessLane:
-    """The worker's end, which is used like a `Lane`. It replaces a process that crashes or is abandoned."""
+class ProcessLane(Lane):
+    """The worker's end. It replaces a process that crashes or is abandoned."""
 
-    def __init__(self, steps: list[StepInputs], decoder: Decoder, can_split: bool, stall_seconds: float) -> None:
-        self.totals = Totals()
-        self.reading_task: int | None = None
-        self.progress_ticks = 0
-        self._steps = steps
+    def __init__(self, feeds: list[Feed], decoder: Decoder, can_split: bool, stall_seconds: float) -> None:
+        super().__init__()
+        self._feeds = feeds
         # Parcels are also the sign of life, so several must come in the time that counts as a stall.
-        self._arguments = steps, decoder, can_split, min(_PARCEL_SECONDS, stall_seconds / 4)
+        self._arguments = feeds, decoder, can_split, min(_PARCEL_SECONDS, stall_seconds / 4), current_spelling()
         self._process: subprocess.Popen[bytes] | None = None
         self._abandoned: Failed | None = None
         self._is_closed = False
@@ -97,7 +96,7 @@ class ProcessLane:
 
     def start(self) -> None:
         """Start a process, and wait until it is ready. It lives no longer than the calling thread."""
-        for _ in range(_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             self._spawn()
             with suppress(*_GONE):
                 self._send(self._arguments)
@@ -108,7 +107,7 @@ class ProcessLane:
 
     def run(self, task: Task, is_wanted: Callable[[], bool]) -> Generator[Output, None, None]:
         """Yield what the task gives. After a crash it begins again, with a new `Planned`."""
-        for _ in range(_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             if self._process is None or self._process.poll() is not None:
                 self._reap()
                 self.start()
@@ -120,15 +119,14 @@ class ProcessLane:
             if self._abandoned is not None and self._abandoned.task_number == task.number:
                 yield self._abandoned
                 return
-        yield Failed(task.number, f"it crashes the decoder: {cause}, in each of {_ATTEMPTS} attempts")
+        yield Failed(task.number, f"it crashes the decoder: {cause}, in each of {ATTEMPTS} attempts")
 
-    def abandon(self, task_number: int, error: str) -> None:
-        """From another thread, kill a process that is stuck, and have its task fail with this error."""
+    def abandon(self, task_number: int, error: str) -> bool:
         self._abandoned = Failed(task_number, error)
         self._kill()
+        return True
 
     def close(self) -> None:
-        """From another thread, end the process for good."""
         self._is_closed = True
         self._kill()
 
@@ -145,7 +143,7 @@ class ProcessLane:
             for output in parcel.outputs:
                 if isinstance(output, _Shared):
                     step_number, row_numbers, offset = output
-                    yield Frames(step_number, row_numbers, self._pixels.at(offset, step_number))
+                    yield ToCompute(step_number, row_numbers, self._inputs.at(offset, step_number))
                 else:
                     yield output
             if parcel.is_last:
@@ -165,7 +163,7 @@ class ProcessLane:
                 raise FramebankError(f"no memory can be shared with a decoder: {os.strerror(ctypes.get_errno())}")
             ours, theirs = socket.socketpair()
             with theirs, open(memory, "rb"):
-                self._connection, self._pixels = Connection(ours.detach()), _SharedPixels(memory, self._steps)
+                self._connection, self._inputs = Connection(ours.detach()), _SharedInputs(memory, self._feeds)
                 descriptors = theirs.fileno(), memory
                 self._process = start_python(
                     __name__,
@@ -195,14 +193,15 @@ class ProcessLane:
         return cause_of_exit(status)
 
 
-class _SendingLane(Lane):
+class _SendingLane(ThreadLane):
     """The lane inside the process. It gathers its outputs into parcels, since each one wakes a thread of the worker."""
 
     def __init__(self, connection: Connection, memory: int) -> None:
-        steps, decoder, can_split, self._parcel_seconds = connection.recv()
-        super().__init__(steps, decoder, can_split)
+        feeds, decoder, can_split, self._parcel_seconds, spelling = connection.recv()
+        set_spelling(spelling)
+        super().__init__(feeds, decoder, can_split)
         self._connection = connection
-        self._pixels = _SharedPixels(memory, steps)
+        self._inputs = _SharedInputs(memory, feeds)
         self._outputs: list[Output | _Shared] = []
         self._used_bytes = 0
         self._awaits_answer = False
@@ -210,17 +209,18 @@ class _SendingLane(Lane):
     def send_outputs_of(self, task: Task) -> None:
         self._is_wanted, self._due = True, time.monotonic() + self._parcel_seconds
         for output in self.run(task, lambda: self._is_wanted):
-            item = self._share(output) if isinstance(output, Frames) else output
+            # Sharing may send a parcel, and so begin a new list.
+            item = self._share(output) if isinstance(output, ToCompute) else output
             self._outputs.append(item)
         self._send(is_last=True)
 
-    def _share(self, frames: Frames) -> _Shared:
-        if self._used_bytes + frames.pixels.numel() > self._pixels.size:
+    def _share(self, item: ToCompute) -> _Shared:
+        if self._used_bytes + _aligned_bytes(item.values) > self._inputs.size:
             self._send(is_last=False)
         self._await_answer()
-        offset, self._used_bytes = self._used_bytes, self._used_bytes + frames.pixels.numel()
-        self._pixels.at(offset, frames.step_number).copy_(frames.pixels)
-        return _Shared(frames.step_number, frames.row_numbers, offset)
+        offset, self._used_bytes = self._used_bytes, self._used_bytes + _aligned_bytes(item.values)
+        self._inputs.at(offset, item.step_number).copy_(item.values)
+        return _Shared(item.step_number, item.row_numbers, offset)
 
     def _tick(self) -> None:
         if time.monotonic() > self._due:
@@ -252,6 +252,7 @@ def serve(socket_descriptor: int, memory_descriptor: int) -> None:
 
 
 if __name__ == "__main__":
+    # Under its real name, by which the worker unpickles the parcels.
     from framebank.pipeline.worker import process_lane
 
     process_lane.serve(int(sys.argv[1]), int(sys.argv[2]))

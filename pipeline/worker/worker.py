@@ -16,14 +16,15 @@ import torch
 
 from framebank.errors import FramebankError
 from framebank.pipeline.decode.decoders import Decoder, pyav_pictures
-from framebank.pipeline.decode.nvdec import decoder as nvdec
+from framebank.pipeline.decode.nvdec.decoder import STREAMS, Nvdec
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.planning.task import Task
-from framebank.pipeline.steps.step import Scan
+from framebank.pipeline.steps.step import Computation, Scan
 from framebank.pipeline.worker.batcher import Batcher, Input
 from framebank.pipeline.worker.collector import Collector, RowBuffer
+from framebank.pipeline.worker.feeds import Feed, feed_of
 from framebank.pipeline.worker.gpu import Gpu, GpuBatcher, NvdecLane
-from framebank.pipeline.worker.lane import Frames, Lane, Planned, Resizing, Scanned, StepInputs, Totals
+from framebank.pipeline.worker.lane import Computed, Lane, Planned, ToCompute, Totals
 from framebank.pipeline.worker.messages import (
     Decoded,
     Event,
@@ -40,6 +41,7 @@ from framebank.pipeline.worker.messages import (
 from framebank.pipeline.worker.prefetch import Prefetcher
 from framebank.pipeline.worker.process_lane import ProcessLane
 from framebank.pipeline.worker.task_queue import TaskQueue
+from framebank.pipeline.worker.thread_lane import ThreadLane
 
 # Python, torch and a decoder for 1080p, without the libraries that all processes share.
 _LANE_PROCESS_BYTES = 400 << 20
@@ -71,7 +73,7 @@ class Worker:
         # TF32 keeps ten bits, which is not what fp32 promises.
         torch.backends.cudnn.allow_tf32 = False
         gpu = Gpu(device) if device.type == "cuda" else None
-        self._step_inputs, self._batchers = _load(setup, device, gpu)
+        self._feeds, self._batchers = _load(setup, device, gpu)
         decoding = choose_decoders(setup.decoder, device, slot.cores, slot.spare_bytes)
         lanes = [self._new_lane(decoder, gpu) for decoder in decoding.per_lane]
         range_decoders = [] if gpu else decoding.per_lane * _RANGE_LANES_PER_CORE
@@ -106,7 +108,7 @@ class Worker:
             self._queue(message)
 
     def _queue(self, task: Task) -> None:
-        if task.is_suspect and any(isinstance(lane, NvdecLane) for lane in self._lanes):
+        if task.is_suspect and any(lane.uses_nvdec for lane in self._lanes):
             # It may crash only NVDEC, and if it crashes the CPU's decoder too, that costs only one lane's process.
             self._pass_to_cpu(task, "open in a worker that died")
         elif self._range_lanes and task.copy is None and task.source.is_remote():
@@ -114,13 +116,13 @@ class Worker:
         else:
             self._tasks.put(task)
 
-    def _new_lane(self, decoder: Decoder, gpu: Gpu | None) -> Lane | ProcessLane:
-        steps, can_split = self._step_inputs, self._setup.decoder == "pyav"
+    def _new_lane(self, decoder: Decoder, gpu: Gpu | None) -> Lane:
+        feeds, can_split = self._feeds, self._setup.decoder == "pyav"
         if gpu is None:
-            return Lane(steps, decoder, can_split)
-        if isinstance(decoder, nvdec.Nvdec):
-            return NvdecLane(steps, decoder, gpu)
-        return ProcessLane(steps, decoder, can_split, self._setup.stall_seconds)
+            return ThreadLane(feeds, decoder, can_split)
+        if isinstance(decoder, Nvdec):
+            return NvdecLane(feeds, decoder, gpu)
+        return ProcessLane(feeds, decoder, can_split, self._setup.stall_seconds)
 
     def _start_thread(self, loop: Callable[..., None], *arguments: object) -> None:
         def guarded() -> None:
@@ -134,17 +136,15 @@ class Worker:
 
         threading.Thread(target=guarded, daemon=True).start()
 
-    def _run_lane(self, lane: Lane | ProcessLane, tasks: TaskQueue) -> None:
-        if isinstance(lane, ProcessLane):
-            lane.start()
-        is_nvdec = isinstance(lane, NvdecLane)
+    def _run_lane(self, lane: Lane, tasks: TaskQueue) -> None:
+        lane.start()
         with torch.inference_mode():
             idle_since = time.perf_counter()
-            while (task := tasks.take(for_nvdec=is_nvdec)) is not None:
+            while (task := tasks.take(for_nvdec=lane.uses_nvdec)) is not None:
                 idle_seconds = time.perf_counter() - idle_since
                 try:
                     self._run_task(lane, task)
-                    if is_nvdec:
+                    if lane.uses_nvdec:
                         self._tasks.note_nvdec(has_refused=False)
                 except UnsuitedToDevice as cause:
                     self._tasks.note_nvdec(has_refused=True)
@@ -157,7 +157,7 @@ class Worker:
                 # A lane that stood idle during the download was waiting for storage.
                 lane.totals.stage_seconds["open"] += min(idle_seconds, self._prefetcher.release(task))
 
-    def _run_task(self, lane: Lane | ProcessLane, task: Task) -> None:
+    def _run_task(self, lane: Lane, task: Task) -> None:
         """Take what the lane makes of a task to the batchers, the collector and the driver."""
         collector = self._collector
         buffers: dict[int, RowBuffer] = {}
@@ -166,12 +166,12 @@ class Worker:
         with closing(lane.run(task, functools.partial(collector.is_open, task.number))) as outputs:
             for output in outputs:
                 match output:
-                    case Frames(step_number, row_numbers, pixels):
+                    case ToCompute(step_number, row_numbers, values):
                         began = time.perf_counter()
                         deliver = functools.partial(collector.put, buffers[step_number], row_numbers)
-                        self._batchers[step_number].add(Input(pixels, deliver))
+                        self._batchers[step_number].add(Input(values, deliver))
                         lane.totals.stage_seconds["model"] += time.perf_counter() - began
-                    case Scanned(step_number, row_number, row):
+                    case Computed(step_number, row_number, row):
                         collector.put(buffers[step_number], [row_number], row)
                     case Planned(planned):
                         buffers = {buffer.step_number: buffer for buffer in planned}
@@ -206,7 +206,7 @@ class Worker:
                     for batcher in dict.fromkeys(self._batchers.values()):
                         batcher.flush()
                 flushed, due = time.perf_counter(), time.monotonic() + interval
-                self._collector.commit(parts_after_seconds=0 if order is Order.STOP else interval / 2)
+                self._collector.commit(chunks_after_seconds=0 if order is Order.STOP else interval / 2)
                 self._stage_seconds["model"] += flushed - began
                 self._stage_seconds["store"] += time.perf_counter() - flushed
                 if order is Order.STOP:
@@ -219,8 +219,7 @@ class Worker:
             self._range_tasks.close()
             self._prefetcher.close()
             for lane in self._lanes:
-                if isinstance(lane, ProcessLane):
-                    lane.close()
+                lane.close()
             self.stopped.set()
 
     def _watch_lanes(self) -> None:
@@ -237,10 +236,10 @@ class Worker:
                 is_stuck = beats_without_progress[lane] == max(1, round(stall_seconds / _HEARTBEAT_SECONDS))
                 if task_number is not None and is_stuck:
                     error = f"it hangs the decoder: no progress in {stall_seconds:g} s"
-                    if isinstance(lane, ProcessLane):
-                        lane.abandon(task_number, error)
+                    if lane.abandon(task_number, error):
+                        continue
                     # Once the task is closed, a lane that wakes stores none of its rows.
-                    elif self._collector.drop(task_number) or lane.reading_task == task_number:
+                    if self._collector.drop(task_number) or lane.reading_task == task_number:
                         self._emit(Failed(task_number, error, stuck=True))
             self._emit(self._heartbeat())
 
@@ -262,28 +261,33 @@ def _usable_device(name: str) -> torch.device:
         raise FramebankError(f"the device {name} cannot be used: {str(error).splitlines()[0]}") from error
 
 
-def _load(setup: Setup, device: torch.device, gpu: Gpu | None) -> tuple[list[StepInputs], dict[int, Batcher]]:
-    """Load the steps, and return what lanes must know of each, and the batchers by step number.
+def _load(setup: Setup, device: torch.device, gpu: Gpu | None) -> tuple[list[Feed], dict[int, Batcher]]:
+    """Load the steps, and return the feed of each, and the batchers by step number.
 
     Steps with the same computation share a batcher, and a scan has none.
     """
-    device_lock, shared = threading.Lock(), dict[Hashable, Batcher]()
-    inputs, batchers = [], {}
+    device_lock, loaded_steps, shared = (
+        threading.Lock(),
+        dict[Hashable, Computation | Scan](),
+        dict[Hashable, Batcher](),
+    )
+    feeds, batchers = [], {}
     for number, step in enumerate(setup.steps):
-        spec = step.spec
-        if (key := step.computation_key()) not in shared:
-            loaded = gpu.call(step.load, device) if gpu else step.load(device)
-            if isinstance(loaded, Scan):
-                inputs.append(StepInputs(spec.sampling, None, loaded))
-                continue
-            shared[key] = (
-                GpuBatcher(spec.model, loaded, gpu) if gpu else Batcher(spec.model, loaded, device, device_lock)
-            )
-        batchers[number] = shared[key]
-        computation = shared[key].computation
-        resizing = Resizing(computation.preprocess, spec.pixels == "square")
-        inputs.append(StepInputs(spec.sampling, computation.segment, resizing))
-    return inputs, batchers
+        spec, key = step.spec, step.computation_key()
+        if key not in loaded_steps:
+            loaded_steps[key] = gpu.call(step.load, device) if gpu else step.load(device)
+        feeds.append(feed_of(spec, loaded := loaded_steps[key]))
+        if isinstance(loaded, Computation):
+            if bool(loaded.dim) == spec.has_records:
+                raise FramebankError(
+                    f"{spec.name}: its row_type is {spec.row_type}, and its dim is {loaded.dim}; records have 0"
+                )
+            if key not in shared:
+                shared[key] = (
+                    GpuBatcher(spec.model, loaded, gpu) if gpu else Batcher(spec.model, loaded, device, device_lock)
+                )
+            batchers[number] = shared[key]
+    return feeds, batchers
 
 
 class Decoding(NamedTuple):
@@ -306,7 +310,7 @@ def choose_decoders(name: str, device: torch.device, cores: int, spare_bytes: fl
     on_cpu: list[Decoder] = [pyav_pictures] * cpu_lanes
     if device.type != "cuda":
         return Decoding(on_cpu, name)
-    on_gpu = nvdec.Nvdec(device)
+    on_gpu = Nvdec(device)
     if problem := on_gpu.self_check():
         return Decoding(on_cpu, f"{name} on the CPU, since NVDEC failed its self-check: {problem}", True)
-    return Decoding([*[on_gpu] * nvdec.STREAMS, *on_cpu], f"{name} with NVDEC")
+    return Decoding([*[on_gpu] * STREAMS, *on_cpu], f"{name} with NVDEC")

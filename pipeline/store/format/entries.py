@@ -1,4 +1,4 @@
-"""The records in a shard: each entry says one thing about one video."""
+"""The entries of a shard, each of which says one thing about one video, and their rows."""
 
 import itertools
 import json
@@ -61,6 +61,19 @@ class FileState(NamedTuple):
         return cls(*(record[name].item() for name in cls._fields))
 
 
+class Record(NamedTuple):
+    """Something that a step found in a video: a caption, a spoken phrase, a boundary between shots.
+
+    A step gives the times in seconds from the start of its row, and a record with no times spans the row.
+    A stored record has them on the video's clock.
+    """
+
+    start: float = 0.0
+    end: float = math.inf
+    text: str = ""
+    score: float | None = None
+
+
 class Rows(NamedTuple):
     """Feature vectors, each with the span of the video that it stands for."""
 
@@ -77,9 +90,14 @@ class Rows(NamedTuple):
         """Whether every row's span is known."""
         return not np.isnan(self.start + self.end).any()
 
+    @property
+    def records(self) -> list[Record]:
+        """What a step of records has found. Vectors have none."""
+        return []
+
     def take(self, which: slice | np.ndarray) -> "Rows":
         shots = None if self.shots is None else self.shots[which]
-        return Rows(self.features[which], self.start[which], self.end[which], shots)
+        return type(self)(self.features[which], self.start[which], self.end[which], shots)
 
     @staticmethod
     def joined(parts: "list[Rows]") -> "Rows":
@@ -87,7 +105,7 @@ class Rows(NamedTuple):
             return parts[0]
         features, start, end, shots = zip(*parts, strict=True)
         all_shots = None if shots[0] is None else np.concatenate(shots)
-        return Rows(np.concatenate(features), np.concatenate(start), np.concatenate(end), all_shots)
+        return type(parts[0])(np.concatenate(features), np.concatenate(start), np.concatenate(end), all_shots)
 
     def checksum(self) -> int:
         state = xxhash.xxh3_64()

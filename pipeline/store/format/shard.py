@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import h5py
@@ -27,6 +27,7 @@ from framebank.pipeline.store.format.entries import (
     Rows,
     digest,
 )
+from framebank.pipeline.store.format.records import RecordRows, from_fp16
 from framebank.pipeline.store.spec import FeatureSpec
 
 FORMAT_VERSION = 3
@@ -36,6 +37,9 @@ TEXT_DATASETS = ("ids", "sources", "errors", "metadata", "details")
 # Format 1 lacks both, and a later shard leaves out `details` if no entry has any.
 _OPTIONAL_TEXTS = ("metadata", "details")
 ROW_DATASETS = {"features": "<f2", "start": "<f8", "end": "<f8"}
+# A shard of records has a line of JSON for each row in `records`, and says in `record_lines` where each line is.
+RECORD_DATASETS = {"records": np.dtype("u1"), "record_lines": np.dtype([("offset", "<i8"), ("length", "<i8")])}
+_DATASETS: dict[str, Any] = ROW_DATASETS | RECORD_DATASETS
 _RETRY_AFTER_SECONDS = (0.05, 0.5, 2.0)
 _BYTES_PER_ENTRY = 400
 HDF5_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
@@ -59,11 +63,17 @@ class Layout(NamedTuple):
     row_count: int
     dim: int
     offsets: dict[str, int]
+    record_bytes: int = 0
 
     @classmethod
     def of(cls, file: h5py.File) -> "Layout":
         row_count, dim = file["features"].shape
-        return cls(row_count, dim, {name: file[name].id.get_offset() for name in ROW_DATASETS})
+        if dim or not row_count:
+            return cls(row_count, dim, {name: file[name].id.get_offset() for name in ROW_DATASETS})
+        return cls(row_count, 0, {name: file[name].id.get_offset() for name in _DATASETS}, len(file["records"]))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if (key, value) != ("record_bytes", 0)}
 
 
 class Header(NamedTuple):
@@ -119,12 +129,12 @@ class Shard:
 
     def _take(self, header: Header) -> None:
         self.version, self.spec, self.entries, self.layout = header
-        self.row_count, self.dim, _ = self.layout
+        self.row_count, self.dim = self.layout[:2]
 
     @property
     def size_bytes(self) -> int:
         """An estimate of the file's size."""
-        return self.row_count * (2 * self.dim + 16) + len(self.entries) * _BYTES_PER_ENTRY
+        return self.row_count * (2 * self.dim + 16) + self.layout.record_bytes + len(self.entries) * _BYTES_PER_ENTRY
 
     def fetch(self) -> None:
         """Bring the shard into the cache, if it is in a bucket and its rows are read from there."""
@@ -161,12 +171,27 @@ class Shard:
         else:
             spans = np.array([low]), np.array([high - low])
             wanted = None if (firsts[1:] == (firsts + counts)[:-1]).all() else runs(firsts - low, counts)
-        features, start, end = self.unchecked(list(ROW_DATASETS), *spans)
-        rows = Rows(features, start, end, self._shots_at(runs(*spans)) if self.spec.shots else None)
+        shots = self._shots_at(runs(*spans)) if self.spec.shots else None
+        if self.layout.record_bytes:
+            places, start, end = self.unchecked(["record_lines", "start", "end"], *spans)
+            rows: Rows = RecordRows.of(self._lines_at(places), start, end, shots)
+        else:
+            features, start, end = self.unchecked(list(ROW_DATASETS), *spans)
+            rows = Rows(features, start, end, shots)
         rows = rows if wanted is None else rows.take(wanted)
         if (rows.checksums(bounds_of(counts)) != entries["checksum"]).any():
             raise DamagedShard(self.path, "rows do not match their checksum")
-        return rows
+        return from_fp16(self.spec.step, rows) if self.dim and self.spec.has_records else rows
+
+    def _lines_at(self, places: np.ndarray) -> Iterator[bytes]:
+        """Read the lines of records that some of `record_lines` point to. Those that adjoin are read at once."""
+        offsets, lengths, limit = places["offset"], places["length"], self.layout.record_bytes
+        is_inside = (offsets >= 0) & (lengths > 0) & (lengths <= limit - offsets)
+        if not is_inside.all() or lengths.sum() > limit:
+            raise DamagedShard(self.path, "a row's records lie outside it")
+        firsts = np.flatnonzero(np.append(True, offsets[1:] != (offsets + lengths)[:-1]))
+        data = self.unchecked(["records"], offsets[firsts], np.add.reduceat(lengths, firsts))[0].tobytes()
+        return (data[first:stop] for first, stop in itertools.pairwise(bounds_of(lengths).tolist()))
 
     def entry(self, number: int, rows: Rows | None = None) -> Entry:
         record = self.entries[number]
@@ -195,10 +220,10 @@ class Shard:
         return holding[self.entries["offset"][holding].searchsorted(rows, "right") - 1], self._shots_at(rows)
 
     def unchecked(self, datasets: Sequence[str], firsts: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
-        """Return the values that each of these `ROW_DATASETS` has in some runs of rows. The caller must check them."""
+        """Return the values that each of these datasets has in some runs of rows. The caller must check them."""
         found, ranges = [], []
         for name in datasets:
-            found.append(np.empty((counts.sum(), self.dim) if name == "features" else counts.sum(), ROW_DATASETS[name]))
+            found.append(np.empty((counts.sum(), self.dim) if name == "features" else counts.sum(), _DATASETS[name]))
             row_bytes, buffer = found[-1][:1].nbytes, found[-1].reshape(-1).view(np.uint8).data
             offsets = (self.layout.offsets[name] + firsts * row_bytes).tolist()
             bounds = itertools.pairwise([0, *(np.cumsum(counts) * row_bytes).tolist()])

@@ -14,8 +14,10 @@ from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.format.entries import ENTRY, Entry, Rows, all_to_bytes, are_finite, digest
 from framebank.pipeline.store.format.listing import new_shard_name
+from framebank.pipeline.store.format.records import RecordRows
 from framebank.pipeline.store.format.shard import (
     FORMAT_VERSION,
+    RECORD_DATASETS,
     ROW_DATASETS,
     TEXT_DATASETS,
     Layout,
@@ -120,8 +122,9 @@ def write_receipt(shard: Shard) -> None:
 
 def encode_shard(spec: FeatureSpec, table: EntryTable) -> EncodedShard:
     rows, records = table.rows or _NO_ROWS, table.records.view(np.uint8).copy().view(ENTRY)
-    if rows.features.dtype != np.float16 or not are_finite(rows.features):
-        raise ValueError("rows must be finite fp16")
+    fits_spec = isinstance(rows, RecordRows) if spec.has_records else rows.features.dtype == np.float16
+    if table.rows and not (fits_spec and (spec.has_records or are_finite(rows.features))):
+        raise ValueError("rows must be records or finite fp16, as their spec says")
     records["offset"] = table.bounds[:-1]
     tables: dict[str, Any] = {name: [b""] * len(records) for name in TEXT_DATASETS if name != "details"}
     tables |= {name: list(all_to_bytes(texts)) for name, texts in table.texts.items() if any(texts)}
@@ -171,11 +174,22 @@ def _with_rows(tables_image: bytes, rows: Rows, shard_layout: Layout | None = No
     image = io.BytesIO(tables_image)
     with h5py.File(image, "r+") as file:
         if shard_layout:
-            file.attrs["shard_layout"] = json.dumps(shard_layout._asdict())
+            file.attrs["shard_layout"] = json.dumps(shard_layout.to_dict())
+        if isinstance(rows, RecordRows):
+            _add_records(file, rows.features)
+            rows = Rows(np.zeros((len(rows.start), 0)), rows.start, rows.end)
         for (name, dtype), values in zip(ROW_DATASETS.items(), rows, strict=False):
             file.create_dataset(name, data=values, dtype=dtype)
         layout = Layout.of(file)
     return image.getvalue(), layout
+
+
+def _add_records(file: h5py.File, lines: np.ndarray) -> None:
+    places = np.empty(len(lines), RECORD_DATASETS["record_lines"])
+    places["length"] = list(map(len, lines))
+    places["offset"] = bounds_of(places["length"])[:-1]
+    file.create_dataset("records", data=np.frombuffer(b"".join(lines), np.uint8))
+    file.create_dataset("record_lines", data=places)
 
 
 def entry_table(entries: Sequence[Entry]) -> np.ndarray:

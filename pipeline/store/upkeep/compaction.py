@@ -25,7 +25,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from framebank.pipeline.sequences import taken
+from framebank.pipeline.sequences import bounds_of, taken
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.catalogue_files import prune_catalogues
@@ -138,7 +138,11 @@ def _load(feature: Feature, positions: np.ndarray) -> EntryTable:
         {name: feature.texts_at(name, positions) for name in TEXT_DATASETS},
     )
     with_rows = positions[records["count"] > 0]
-    return EntryTable(records, texts, feature.rows_at(with_rows) if len(with_rows) else None)
+    rows = feature.rows_at(with_rows) if len(with_rows) else None
+    if rows and feature.spec.has_records:
+        # Records that were stored as fp16 have been converted.
+        records["checksum"] = np.where(records["count"], rows.checksums(bounds_of(records["count"])), 0)
+    return EntryTable(records, texts, rows)
 
 
 def _with_parts_joined(table: EntryTable) -> EntryTable:

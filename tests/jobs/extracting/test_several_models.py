@@ -5,7 +5,7 @@ import framebank
 from framebank.errors import DoesNotFit
 from framebank.extractors.cards import RUCMM
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.worker import lane, worker
+from framebank.pipeline.worker import thread_lane, worker
 from tests.extractors import checkpoints
 from tests.videos import textured, write_video
 
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("in_process")
 def test_seven_models_in_one_pass_decode_once_and_give_the_rows_of_seven_passes(here, monkeypatch):
     checkpoints.rucmm(here / "weights")
     write_video("videos/v.mp4", 20, paint=textured)
-    opened, video = [], lane.open_video
-    monkeypatch.setattr(lane, "open_video", lambda path, *rest: opened.append(path) or video(path, *rest))
+    opened, video = [], thread_lane.open_video
+    monkeypatch.setattr(thread_lane, "open_video", lambda path, *rest: opened.append(path) or video(path, *rest))
     report = framebank.extract("videos", "together", model="rucmm=weights")
     assert (len(opened), report.pictures["cpu"]) == (1, 20)
     assert report.features[:2] == ["clip-vit-l14-336@2fps", "blip@2fps"]

@@ -129,7 +129,7 @@ def test_clips_and_frame_folders(here):
 
 
 def test_a_long_video_is_shared_out_and_resumed_without_seams(here, monkeypatch):
-    monkeypatch.setattr(feeds, "_BLOCK_FRAMES", 100)
+    monkeypatch.setattr(feeds, "BLOCK_FRAMES", 100)
     cuts = np.arange(2, 300, 2.0).tolist()
     write_cuts("v.mp4", cuts, 300, rate=5)
     assert [shot.start for shot in framebank.shots("v.mp4", store="store").videos["v"]] == [0, *cuts]

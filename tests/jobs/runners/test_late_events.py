@@ -13,7 +13,7 @@ from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.store.format.entries import Identity
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.worker import lane, worker
+from framebank.pipeline.worker import thread_lane, worker
 from framebank.pipeline.worker.messages import Committed, Decoded, Died, Failed, Order, Ready, Split, Started
 from tests.archives import extract
 from tests.videos import write_video
@@ -90,7 +90,7 @@ def test_a_commit_that_overtakes_the_lane_loses_no_count():
 def test_a_lane_that_wakes_after_it_was_reported_stuck_stores_nothing(monkeypatch, seconds):
     write_video("v.mp4", seconds, rate=1)
     told_to_stop, has_ended = threading.Event(), threading.Event()
-    timeline_of, receive, run_task = lane.timeline_of, worker.Worker.receive, worker.Worker._run_task
+    timeline_of, receive, run_task = thread_lane.timeline_of, worker.Worker.receive, worker.Worker._run_task
 
     def stop_once_the_lane_has_ended(self, message):
         if message is Order.STOP:
@@ -99,7 +99,7 @@ def test_a_lane_that_wakes_after_it_was_reported_stuck_stores_nothing(monkeypatc
             receive(self, Order.FLUSH)
         receive(self, message)
 
-    monkeypatch.setattr(lane, "timeline_of", lambda *given: told_to_stop.wait(30) and timeline_of(*given))
+    monkeypatch.setattr(thread_lane, "timeline_of", lambda *given: told_to_stop.wait(30) and timeline_of(*given))
     monkeypatch.setattr(worker.Worker, "_run_task", lambda *given: (run_task(*given), has_ended.set()))
     monkeypatch.setattr(worker.Worker, "receive", stop_once_the_lane_has_ended)
     report = extract("v.mp4", stall_seconds=1, workers=1)

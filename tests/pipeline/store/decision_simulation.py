@@ -76,7 +76,12 @@ class InlineScheduler:
 
 def rows_of(path, shots):
     if shots is None:  # the detector, which finds no cut
-        return Rows(np.full((1, 32), -1, np.float16), np.zeros(1), np.full(1, 2.0))
+        span = np.zeros(1), np.full(1, 2.0)
+        if not hasattr(framebank, "Record"):  # the second release
+            return Rows(np.full((1, 32), -1, np.float16), *span)
+        from framebank.pipeline.store.format.records import RecordRows
+
+        return RecordRows.of([b"[]\n"], *span, None)
     start, end, names = zip(*shots, strict=True)
     features = np.full((len(shots), 4), int(Path(path).read_text()), np.float16)
     return Rows(features, np.array(start, float), np.array(end, float), np.array(names, object))

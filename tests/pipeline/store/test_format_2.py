@@ -8,10 +8,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from stand_in_models import Number
 
 import framebank
+from framebank import Record
 from framebank.index.search.library import Library
-from framebank.pipeline.steps.captioning import caption_in
+from framebank.pipeline.steps.captioning import Captioning
+from framebank.pipeline.steps.step import Computation
 from framebank.pipeline.store.store import Store
 from tests import released
 from tests.pipeline.store.decisions import columns, extract_table
@@ -93,13 +96,36 @@ def test_it_opens_whole_before_and_after_its_migration(before):
         assert videos() == videos("received") == before["videos"]
         assert framebank.info("store", where="rights=revoked")["features"][0]["videos"] == 1
         captions = Store("store")["caption-blip@1frames-shots"]["corrected"]
-        assert (list(map(caption_in, captions.features)), captions.shots.tolist()) == (
+        assert ([record.text for record in captions.records], captions.shots.tolist()) == (
             ["a café"] * 2,
             ["intro", "main"],
         )
+        found = Store("store")["shots-auto@0.5fps"]
+        assert {video: found[video].records for video in found.ids} == {
+            "kept": [Record(1, 1)],
+            "corrected": [Record(2, 2)],
+        }
         assert framebank.verify("store").problems == []
         framebank.compact("store")
         framebank.compact("received")
+
+
+def test_its_captions_are_not_made_again_and_merge_with_new_ones(made, before, monkeypatch):
+    def load_captioner(step, device):
+        return Computation(lambda pixels: [[Record(text="new")]] * len(pixels), 0, Number.preprocess)
+
+    monkeypatch.setattr(Captioning, "load", load_captioner)
+    framebank.extract(write_cuts("more/added.mp4", [], 2), "store", shots="auto")
+    for _ in range(2):
+        assert framebank.caption("store", "captions.jsonl") == (5, [])
+        lines = map(json.loads, Path("captions.jsonl").read_text().splitlines())
+        assert sorted(line["caption"] for line in lines) == [*["a café"] * 4, "new"]
+        os.remove("captions.jsonl")
+        framebank.compact("store")
+    (shard,) = Path("store/caption-blip@1frames-shots").glob("*.h5")
+    with h5py.File(shard) as file:
+        assert file["features"].shape == (5, 0)
+    assert framebank.verify("store").problems == []
 
 
 def test_a_replay_keeps_its_corrections_and_removals(made, before):

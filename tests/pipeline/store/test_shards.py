@@ -38,7 +38,7 @@ def test_the_reader_in_the_docs_needs_only_h5py():
     put("a", [9], generation=3, total=2)
     put("b", [5])
     framebank.remove("store", ["b"])
-    page = (Path(__file__).parents[3] / "docs/store.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/internals.md").read_text()
     (code,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "h5py.File" in block)
     assert "framebank" not in code
     exec(code, namespace := {})

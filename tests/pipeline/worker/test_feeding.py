@@ -25,9 +25,10 @@ from framebank.pipeline.decode.nvdec import decoder as nvdec
 from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
 from framebank.pipeline.steps.step import Computation
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.worker import lane, process_lane, worker
+from framebank.pipeline.worker import process_lane, thread_lane, worker
 from framebank.pipeline.worker.batcher import Input
 from framebank.pipeline.worker.gpu import Gpu, GpuBatcher
+from framebank.pipeline.worker.thread_lane import ThreadLane
 from framebank.pipeline.worker.worker import choose_decoders
 from tests.fake_cuda import CUDA, fake_cuda  # noqa: F401
 from tests.jobs.watching import stored, wait_until, write_collection
@@ -50,14 +51,11 @@ def decoding_processes():
 @pytest.fixture
 def threads_for_processes(fake_nvdec, monkeypatch):
     """Spares a test the seconds that a process takes to start, the self-check, and videos cut into pieces."""
-    new_lane = worker.Worker._new_lane
-
-    def new_lane_on_thread(self, decoder, gpu):
-        return new_lane(self, decoder, gpu if isinstance(decoder, nvdec.Nvdec) else None)
-
-    monkeypatch.setattr(worker.Worker, "_new_lane", new_lane_on_thread)
+    monkeypatch.setattr(
+        worker, "ProcessLane", lambda feeds, decoder, can_split, _: ThreadLane(feeds, decoder, can_split)
+    )
     monkeypatch.setattr(nvdec.Nvdec, "self_check", lambda _: None)
-    monkeypatch.setattr(lane, "_MAX_PIECES", 1)
+    monkeypatch.setattr(thread_lane, "MAX_PIECES", 1)
 
 
 def test_both_kinds_of_lane_store_the_rows_of_a_cpu_run(fake_cuda, fake_nvdec):
@@ -180,7 +178,7 @@ def test_a_model_that_fails_on_its_thread_ends_the_job(fake_cuda):
         batcher_with(lambda pixels: pixels.flatten(1) * torch.ones(3))
 
 
-def test_nvdec_is_offered_few_videos_while_none_suits_it(threads_for_processes):
+def test_nvdec_is_given_few_videos_while_none_suits_it(threads_for_processes):
     expected = write_collection(Path("videos"), 60, seconds=1)
     report = framebank.extract("videos", "store", model="number", device="cuda:0")
     assert 5 <= report.cpu_fallbacks["small pictures"] <= 20
@@ -195,7 +193,7 @@ def test_processes_are_limited_by_cores_and_by_memory(fake_cuda, monkeypatch):
 
 def test_a_process_that_crashes_or_hangs_costs_only_its_file(fake_cuda, here, monkeypatch):
     monkeypatch.setenv("READ_LOG", str(here / "log"))
-    monkeypatch.setattr(process_lane, "_ATTEMPTS", 2)
+    monkeypatch.setattr(process_lane, "ATTEMPTS", 2)
     monkeypatch.setattr(nvdec.Nvdec, "self_check", lambda _: "there is none")
     expected = write_collection(here / "videos", 2)
     for name in ("crashes-always", "never-opens", "crashes-once"):
@@ -217,14 +215,13 @@ def test_a_process_that_crashes_or_hangs_costs_only_its_file(fake_cuda, here, mo
 KILLED_WORKER = """
 import sys
 from moody_source import Moody
-from framebank.extractors.base import Preprocess
+from brightness_step import Brightness
 from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.worker.lane import Resizing, StepInputs
+from framebank.pipeline.worker.feeds import feed_of
 from framebank.pipeline.worker.process_lane import ProcessLane
 from framebank.pipeline.planning.task import Task
 
-resizing = Resizing(Preprocess((8, 8), 8, "bilinear", (0, 0, 0), (1, 1, 1)), True)
-lane = ProcessLane([StepInputs(None, None, resizing)], pyav_pictures, True, 60)
+lane = ProcessLane([feed_of(Brightness.spec, Brightness().load("cpu"))], pyav_pictures, True, 60)
 list(lane.run(Task(Moody(sys.argv[1]), None, {}), lambda: True))
 """
 
