@@ -1,1 +1,1 @@
-"""Speed, as ratios within one run. docs/speed.md has the figures."""
+"""Speed, as ratios within one run. docs/results.md has the figures."""

@@ -1,6 +1,6 @@
 """What models cost: python -m benchmarks.models [cost] [speed] [passes] [--device D]
 
-`cost` times the models that docs/models.md compares, with their published weights. `speed` times each of `rucmm`'s
+`cost` times the models that docs/results.md compares, with their published weights. `speed` times each of `rucmm`'s
 seven alone at its full size, with random weights. `passes` extracts 720p video with small instances of the seven, in
 one pass and in seven, which shows what decoding once saves.
 """

@@ -1,4 +1,4 @@
-"""The scoring rule of docs/search.md in plain NumPy, a window at a time, independently of the product's code."""
+"""The scoring rule of docs/internals.md in plain NumPy, a window at a time, independently of the product's code."""
 
 import math
 

@@ -1,6 +1,6 @@
 """What LAFF can learn in closed form, which a few hundred videos teach better than gradient steps do.
 
-docs/heads.md says which data chose the constants.
+docs/results.md says which data chose the constants.
 """
 
 import torch

@@ -2,7 +2,7 @@
 
 Looking alike is not enough, since two clips of one studio do. Copies also change alike: the step from one row to the
 next points the same way in both. An edit such as a watermark moves all rows in about the same way, and so leaves the
-steps alone. Black frames have no steps. docs/duplicates.md says what data chose the constants.
+steps alone. Black frames have no steps. docs/results.md says what data chose the constants.
 """
 
 import itertools

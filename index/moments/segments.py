@@ -1,7 +1,7 @@
 """Cutting videos into segments in which neither the picture nor its match with a text changes much.
 
 The cuts are those with the least total cost, found by dynamic programming (optimal partitioning). A segment costs the
-squared deviation of its rows from their mean, plus a price for its length. docs/locate.md says which data chose the
+squared deviation of its rows from their mean, plus a price for its length. docs/results.md says which data chose the
 weights.
 """
 

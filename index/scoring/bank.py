@@ -1,7 +1,7 @@
 """The bank of generic sentences, which tells how well a video matches any text at all.
 
 Some videos score high for every text, and crowd out the right ones. So a text's score loses a penalty: a share of the
-mean of each row's best scores for the bank (nearest-neighbour normalisation, arXiv 2410.24114). docs/search.md says
+mean of each row's best scores for the bank (nearest-neighbour normalisation, arXiv 2410.24114). docs/results.md says
 which data chose the constants. Importing this module does not import torch.
 """
 

@@ -34,7 +34,7 @@ def doctor(device: str = "auto") -> Checkup:
     """Check in about a minute that this machine extracts right rows, and measure how fast.
 
     It reads no file of the user's and contacts nothing. A check that fails is a finding, and raises nothing.
-    `FramebankError` means that the device cannot be used at all. docs/doctor.md explains the checks.
+    `FramebankError` means that the device cannot be used at all. docs/cluster.md explains the checks.
     """
     check_device_name(device)
     devices = local_devices(device)

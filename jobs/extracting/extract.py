@@ -74,7 +74,7 @@ def extract(
     A removed video is passed over, unless `restore` is set.
     A video that cannot be used is recorded in the store and in the report, and raises nothing.
     `FramebankError` means that the job could not run, or not to its end; the same call resumes it.
-    docs/extract.md explains the options.
+    docs/extracting.md explains the options.
     """
     check_choice("pixels", pixels, ("square", "stored"))
     check_choice("precision", precision, PRECISIONS)

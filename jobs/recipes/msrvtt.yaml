@@ -1,4 +1,4 @@
-# MSR-VTT's 1k-A split: framebank run msrvtt.yaml. docs/heads.md has the published figures, which used a fine-tuned CLIP.
+# MSR-VTT's 1k-A split: framebank run msrvtt.yaml. docs/results.md has the published figures, which used a fine-tuned CLIP.
 store: stores/msrvtt
 sources: [data/msrvtt/videos]
 models: [clip-vit-b32, siglip-b16, ircsn]

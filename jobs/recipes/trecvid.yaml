@@ -1,4 +1,4 @@
-# RUCMM's TRECVID 2023 ad-hoc search: framebank run trecvid.yaml. docs/heads.md says what to put into data/.
+# RUCMM's TRECVID 2023 ad-hoc search: framebank run trecvid.yaml. docs/training.md says what to put into data/.
 store: stores/v3c2
 sources: [data/v3c2/videos]
 shots: data/v3c2/msb

@@ -33,7 +33,7 @@ class Part:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """docs/extract.md explains each option."""
+    """docs/extracting.md explains each option."""
 
     device: str = "auto"
     decoder: str = "pyav"

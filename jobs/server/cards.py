@@ -37,7 +37,7 @@ _KEPT_VERSIONS = 10_000
 _QUOTED_CHARACTERS = 40
 # A longer value is a description, which no other video shares.
 _MAX_FILTER_CHARACTERS = 200
-# A sequence scores near its weakest part, and most parts that are there reach this; see docs/locate.md.
+# A sequence scores near its weakest part, and most parts that are there reach this; see docs/results.md.
 _WEAK_SEQUENCE_SCORE = 0.1
 
 

@@ -66,7 +66,7 @@ def train(
 
     One store may serve all the files. `captions` names a column of each store's metadata, in place of the files.
     The same call resumes a training that was killed, and does nothing after one that finished.
-    `settings` are named as in a preset; docs/heads.md and docs/moments.md list them.
+    `settings` are named as in a preset; docs/training.md lists them.
     """
     began, folder = time.monotonic(), Path(out)
     if kind not in KINDS:

@@ -1,4 +1,4 @@
-"""The rules that find cuts, fades and other gradual transitions. docs/shots.md says which data chose the numbers.
+"""The rules that find cuts, fades and other gradual transitions. docs/results.md says which data chose the numbers.
 
 Distances are in levels of 255, and spans in seconds.
 """

@@ -4,7 +4,7 @@ Two slides share their background and the places of their lines, so as whole pic
 in their edges, the differences between neighbours along a line: these stand still, are replaced, and stand still again.
 A speaker or a cursor does not stand still, and a subtitle or a clock is too small a part.
 
-Levels are of 255, and sizes in pixels of a thumbnail. docs/shots.md says which data chose the numbers.
+Levels are of 255, and sizes in pixels of a thumbnail. docs/results.md says which data chose the numbers.
 """
 
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Deciding which of a feature's entries count. docs/store.md states these rules under "Which entry counts"."""
+"""Deciding which of a feature's entries count. docs/internals.md states these rules under "Which entry counts"."""
 
 import numpy as np
 

@@ -43,7 +43,7 @@ _CLAUSES = {
 
 @dataclass
 class Remarks:
-    """The videos that a job's last line names, by the reason. docs/extract.md explains each."""
+    """The videos that a job's last line names, by the reason. docs/extracting.md explains each."""
 
     changed_columns: dict[str, int] = field(default_factory=dict)
     """For each column, in how many stored videos it changed."""

@@ -5,7 +5,7 @@ import { filterBy, searchLike } from "./form.js";
 // The server's limit. Of a longer span, a short clip around the card's picture is saved.
 const MAX_CLIP_SECONDS = 600;
 const SHORT_CLIP_SECONDS = 20;
-// Most moments that show what a text says reach this; see docs/locate.md.
+// Most moments that show what a text says reach this; see docs/results.md.
 const FAIR_SCORE = 0.1;
 const FAINTEST_MARK = 0.15;
 

@@ -1,4 +1,4 @@
-"""A store's files as objects in a bucket. docs/bucket-store.md says what the bucket must provide."""
+"""A store's files as objects in a bucket. docs/internals.md says what the bucket must provide."""
 
 import bisect
 import errno

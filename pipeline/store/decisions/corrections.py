@@ -1,4 +1,4 @@
-"""What a table's line changes among a video's columns. docs/metadata.md states the rule under "Corrections".
+"""What a table's line changes among a video's columns. docs/internals.md has the rule, "Columns and corrections".
 
 A video has an entry for each set of headings that has described it. The entry holds the cells that such lines have set,
 the generation at which each was set, and a memory of the lines. A column's value is its newest cell in any entry, so

@@ -138,7 +138,7 @@ def are_finite(features: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class Entry:
-    """Rows of a video, or its removal, move or failure. docs/store.md describes the fields."""
+    """Rows of a video, or its removal, move or failure. docs/internals.md describes the fields."""
 
     kind: Kind
     generation: int

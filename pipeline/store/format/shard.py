@@ -1,4 +1,4 @@
-"""Reading one HDF5 shard with every byte checked. docs/store.md has the format."""
+"""Reading one HDF5 shard with every byte checked. docs/internals.md has the format."""
 
 import errno
 import functools

@@ -1,4 +1,4 @@
-"""Writing one HDF5 shard and its receipt. docs/store.md has the format."""
+"""Writing one HDF5 shard and its receipt. docs/internals.md has the format."""
 
 import io
 import itertools

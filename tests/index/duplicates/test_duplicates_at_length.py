@@ -93,7 +93,7 @@ def test_a_long_video_has_the_rows_that_its_parts_have(fps):
 
 
 def plain_evidence(one, other):
-    """The rule of docs/duplicates.md for rows that meet, with every step written out."""
+    """The rule of docs/internals.md for rows that meet, with every step written out."""
 
     def steps(rows, row):
         moves = [rows[min(row + reach, len(rows) - 1)] - rows[row] for reach in (1, 2, 3)]

@@ -137,7 +137,7 @@ def check(world, store):
 
 
 def check_moments(world, store, model, text):
-    """The store's best moments are the best of its videos', and each scores by its rows as docs/locate.md says."""
+    """The store's best moments are the best of its videos', and each scores by its rows as docs/internals.md says."""
     hits = framebank.locate(text, store, model=model, top=3)
     each = [hit for name in world.videos for hit in framebank.locate(text, store, model=model, top=3, video=name)]
     assert [hit[1:] for hit in hits] == [hit[1:] for hit in sorted(each, reverse=True)[:3]]
