@@ -2,6 +2,9 @@
 
 import numpy as np
 
+RANGE_RANK = 100
+"""The range of the models' scores, which a user's scorer is scaled to, reaches at least down to this rank."""
+
 
 def fused(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return the weighted sum of one query's scores, which are members x items.
@@ -34,6 +37,23 @@ def fused(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
             sums[items] = placed(sum_over(shared, items), sum_over(shared, fullest), sums[fullest])
         else:
             sums[items] = _spread_like(sum_over(members, items), sums[fullest])
+    return sums
+
+
+def with_bonuses(of_models: np.ndarray, of_scorers: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Add users' scorers' scores, which are scorers x items from 0 to 1, to the models' fused scores for one query.
+
+    Cosines differ by hundredths, which a score of 1 would swamp. So a scorer's 1 is worth the range of the models'
+    scores: from their best down to the lowest of their `RANGE_RANK` best and of the scorer's hits. With a weight of 1,
+    the scorer's best hit thus at least ties with the models' best if that is no hit, however large the store is. The
+    range does not depend on which other items are candidates, so neither `top` nor an index changes a score.
+    """
+    is_stored, sums = np.isfinite(of_models), of_models.copy()
+    leading = np.sort(of_models[is_stored])[-RANGE_RANK:]
+    for scores, weight in zip(of_scorers, weights, strict=True):
+        if len(of_hits := of_models[is_stored & (scores > 0)]):
+            # Where the models tell nothing apart, the scorer alone decides.
+            sums += weight * (leading[-1] - min(leading[0], of_hits.min()) or 1) * scores
     return sums
 
 

@@ -1,14 +1,41 @@
-"""A run file as a member of a fusion."""
+"""Scorers of a fusion whose scores were made elsewhere, in any unit: by a run file, or by a user's scorer."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from framebank.index.scoring.hits import Matches
 
 
-class RunScorer:
-    """A `Scorer` of some topics, given a run's scores for each. They are scaled to 0 to 1 per topic.
+class ListScorer:
+    """A `GroupScorer` that has a list of scores for each query. They are scaled to 0 to 1 per query.
+
+    It proposes all of a query's `proposals` at any depth. `names_of` gives the keys of some matches in `scores`.
+    """
+
+    def __init__(
+        self,
+        proposals: Sequence[Matches],
+        scores: Sequence[Mapping[Any, float]],
+        names_of: Callable[[Matches], np.ndarray],
+    ) -> None:
+        self._proposals, self._names_of = proposals, names_of
+        self._scores = [dict(zip(raw, min_max_scaled(np.fromiter(raw.values(), float)), strict=True)) for raw in scores]
+
+    def best(self, depth: int) -> list[Matches]:
+        return self.rescored(self._proposals)
+
+    def rescored(self, candidates: Sequence[Matches]) -> list[Matches]:
+        """An item that is not listed gets 0, since it did not match. -inf would say that it is not extracted yet."""
+        return [
+            matches._replace(scores=np.array([scores.get(name, 0.0) for name in self._names_of(matches)], float))
+            for scores, matches in zip(self._scores, candidates, strict=True)
+        ]
+
+
+class RunScorer(ListScorer):
+    """A run's scores for some topics, by the ids of videos or shots.
 
     It proposes all of its items that are `wanted`, as shots of the videos that `video_of` gives, or else as videos.
     """
@@ -16,24 +43,13 @@ class RunScorer:
     def __init__(
         self, topics: Sequence[Mapping[str, float]], wanted: Container[str], video_of: Mapping[str, str]
     ) -> None:
-        self._topics = [dict(zip(own, min_max_scaled(np.fromiter(own.values(), float)), strict=True)) for own in topics]
-        self._wanted, self._video_of = wanted, video_of
-
-    def best(self, depth: int) -> list[Matches]:
         proposals = []
-        for scores in self._topics:
-            items = [item for item in scores if item in self._wanted]
-            videos = [self._video_of.get(item, item) for item in items]
+        for scores in topics:
+            items = [item for item in scores if item in wanted]
+            videos = [video_of.get(item, item) for item in items]
             shots = [None if item == video else item for item, video in zip(items, videos, strict=True)]
             proposals.append(Matches.named(videos, shots))
-        return self.rescored(proposals)
-
-    def rescored(self, candidates: Sequence[Matches]) -> list[Matches]:
-        """A run is cut off at some depth, so it gives 0 to what it lacks."""
-        return [
-            own._replace(scores=np.array([scores.get(item, 0.0) for item in own.ids], float))
-            for scores, own in zip(self._topics, candidates, strict=True)
-        ]
+        super().__init__(proposals, topics, lambda matches: matches.ids)
 
 
 def min_max_scaled(scores: np.ndarray) -> np.ndarray:

@@ -103,6 +103,13 @@ class Scanner:
             found += self._matches(_best_of(own, group, rule, top), len(group))
         return found
 
+    def whole_units(self, selection: Selection | None, videos: np.ndarray) -> Matches:
+        """Return the `units` as matches that have no scores yet, each spanning all of its rows."""
+        units, bounds = self.units(selection, videos), self.table.unit_row_bounds
+        firsts, lasts, zeros = bounds[units], bounds[units + 1] - 1, np.zeros(len(units), int)
+        (matches,) = self._matches(Found(zeros, np.full(len(units), -np.inf), units, zeros, firsts), 1)
+        return matches._replace(start=self.table.start[firsts], end=self.table.end[lasts])
+
     def best_windows(
         self, queries: np.ndarray, rule: Rule, top: int, videos: np.ndarray
     ) -> list[tuple[Matches, np.ndarray]]:

@@ -31,6 +31,13 @@ class Hit(NamedTuple):
     shots: tuple[str, ...] | None = None
     """All the shots that a moment spans, if they are several. `id` is then the one at its middle."""
 
+    @classmethod
+    def of(
+        cls, video: str, score: float, start: float = math.nan, end: float = math.nan, shot: str | None = None
+    ) -> "Hit":
+        """Return a hit in a video, or in one of its shots, as a user's `Scorer` gives them."""
+        return cls(score, video if shot is None else shot, video, start, end, shot is not None)
+
     def __hash__(self) -> int:
         return hash((self.score, *self.key, self.start, self.end))
 

@@ -14,6 +14,7 @@ from framebank.index.search.cluster import Cluster
 from framebank.index.search.names import Names, listed
 from framebank.index.search.ranking import Ranker
 from framebank.index.search.reranking import Matcher
+from framebank.index.search.scorer import Scorer, check_scorers
 from framebank.index.search.spaces import FeatureSpace, Host, Space
 from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.queries.encoders import has_text_side
@@ -109,9 +110,11 @@ class Library:
         match: str | None = None,
         pool: str = "blend",
         exact: bool = False,
+        scorers: Sequence[Scorer] = (),
     ) -> Ranker:
         """Build the ranker that the search options describe. Several models and heads get equal weights."""
         check_pool(pool)
+        check_scorers(scorers)
         if fusion and (model or head):
             raise UsageError(
                 f"{option('fusion')} names its own features and heads; leave out {option('model')} and {option('head')}"
@@ -119,21 +122,20 @@ class Library:
         if fusion:
             from framebank.index.fusion.fusion_file import read_fusion
 
-            named = [
-                (member.model, member.head, member.weight) for member in read_fusion(Path(fusion)) if member.weight
-            ]
+            named = [(term.model, term.head, term.weight) for term in read_fusion(Path(fusion)) if term.weight]
         else:
             named = [(name, None, 1.0) for name in listed(model)] + [(None, name, 1.0) for name in listed(head)]
         if len(named) > 1:
-            named = [member for member in named if not self._is_yet_to_be_filled(member[0])] or named
+            named = [term for term in named if not self._is_yet_to_be_filled(term[0])] or named
         rerank = None if self._is_yet_to_be_filled(rerank) else rerank
-        members = [(self.spaces(model, head)[0], weight) for model, head, weight in named]
-        members = members or [(self._first_stage(rerank), 1.0)]
-        total_weight = sum(weight for _, weight in members)
+        weighted = [(self.spaces(model, head)[0], weight) for model, head, weight in named]
+        weighted = weighted or [(self._first_stage(rerank), 1.0)]
+        total_weight = sum(weight for _, weight in weighted)
         reranker = self.feature_space(rerank) if rerank else None
         matcher = Matcher(self.store, match) if match else None
-        members = [(space, weight / total_weight) for space, weight in members]
-        return Ranker(members, reranker, matcher, pool, exact)
+        weighted = [(space, weight / total_weight) for space, weight in weighted]
+        scorers = [scorer for scorer in scorers if scorer.weight]
+        return Ranker(weighted, reranker, matcher, pool, exact, scorers, str(self.store.path))
 
     def _first_stage(self, rerank: str | None) -> Space:
         """Choose the feature to search when none is named.

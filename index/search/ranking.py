@@ -1,18 +1,24 @@
 """From queries to ranked hits: candidates, late fusion, reranking, matching."""
 
+import functools
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from typing import cast
 
 import numpy as np
 
 from framebank.errors import FramebankError, UsageError
+from framebank.index.fusion.fusing import RANGE_RANK
+from framebank.index.fusion.run_scorer import ListScorer
 from framebank.index.scoring.checks import check_top
 from framebank.index.scoring.hits import Hit, Matches, collector_paused, contenders
 from framebank.index.search.reranking import MATCH_DEPTH, RERANK_DEPTH, Matcher
+from framebank.index.search.scorer import Scorer
+from framebank.index.search.scorer_hits import listed_by
 from framebank.index.search.spaces import Embedded, Like, Query, Space
-from framebank.index.search.stages import Candidates, candidates_of, final_scores
+from framebank.index.search.stages import Candidates, GroupScorer, candidates_of, final_scores
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.spelling import option
 
@@ -24,7 +30,7 @@ _FIRST_DEPTH_PER_HIT = 6
 
 
 class SpaceScorer:
-    """A space as a `Scorer` of some queries, among `ids` or all. `lacked` gathers the candidates that it lacks."""
+    """A space as the `GroupScorer` of some queries, among `ids` or all."""
 
     def __init__(
         self,
@@ -36,7 +42,7 @@ class SpaceScorer:
     ) -> None:
         self.space, self.queries, self._pool, self._ids, self._exact = space, queries, pool, ids, exact
         self.lacked: set[tuple[str, str]] = set()
-        """Pairs of an id and its video's id."""
+        """The candidates that the space lacks, each as its id and its video's id."""
 
     def best(self, depth: int) -> list[Matches]:
         return self.space.best(self.queries, depth, self._pool, self._ids, self._exact)
@@ -44,18 +50,21 @@ class SpaceScorer:
     def uses_index(self, depth: int) -> bool:
         return not self._exact and self.space.uses_index(self.queries, depth, self._pool, self._ids)
 
+    def whole_units(self, videos: Iterable[str]) -> Matches:
+        return self.space.whole_units(videos, self.space.rule(self.queries.kind, self._pool), self._ids)
+
     def rescored(self, candidates: Sequence[Matches]) -> list[Matches]:
         found = self.space.rescored(self.queries, self._pool, candidates)
-        for lacked in (own.take(np.isneginf(own.scores)) for own in found):
+        for lacked in (matches.take(np.isneginf(matches.scores)) for matches in found):
             self.lacked.update(zip(lacked.ids.tolist(), lacked.videos.tolist(), strict=True))
         return found
 
 
 @dataclass
 class Ranker:
-    """Ranks videos or shots by the fused scores of its members, and then by the optional later stages.
+    """Ranks videos or shots by the fused scores of spaces and users' scorers, and then by the optional later stages.
 
-    A video that a member or the reranker lacks is ranked by the others.
+    A video that a space or the reranker lacks is ranked by the others.
     """
 
     members: list[tuple[Space, float]]
@@ -64,17 +73,21 @@ class Ranker:
     matcher: Matcher | None = None
     pool: str = "blend"
     exact: bool = False
+    scorers: Sequence[Scorer] = ()
+    """Users' scorers, whose scores are added to the fused ones."""
+    store: str = ""
+    """The path or URL that those scorers are given."""
 
     @property
     def features(self) -> list[Feature]:
-        """The members' features."""
+        """The features of the spaces that are fused."""
         return [space.feature for space, _ in self.members]
 
     def search(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None = None) -> list[list[Hit]]:
         """Return each query's `top` hits, best first. Either all queries are texts, or none is."""
         check_top(top)
-        if self.matcher and not all(isinstance(query, str) for query in queries):
-            raise UsageError(f"{option('match')} needs a text")
+        if (self.matcher or self.scorers) and not all(isinstance(query, str) for query in queries):
+            raise UsageError(f"{option('match' if self.matcher else 'scorers')} needs a text")
         rankers = [self._able_to_encode(query) for query in queries]
         if any(ranker is not self for ranker in rankers):
             return [ranker.search([query], top, ids)[0] for ranker, query in zip(rankers, queries, strict=True)]
@@ -86,31 +99,38 @@ class Ranker:
         else:
             matches = self._fused_matches(queries, depth, ids)
         with collector_paused():
-            hits = [own.hits(depth) for own in matches]
+            hits = [query_matches.hits(depth) for query_matches in matches]
         if self.matcher:
             hits = [self.matcher(str(query), query_hits)[:top] for query, query_hits in zip(queries, hits, strict=True)]
         return hits
 
     def table(self, queries: Sequence[Query], ids: list[str]) -> np.ndarray:
         """Return the fused and reranked scores as queries x ids. `ids` must be sorted."""
+        if self.scorers:
+            raise UsageError(f"{option('scorers')} can be searched with, but not evaluated")
         embedded = {space: space.encode(queries) for space in self._spaces}
         require_in_any(self.features, ids)
         tables = [table_with_gaps(space, embedded[space], ids, pool) for space, pool in self._stages]
         if self._is_single_stage:
             return tables[0]
-        return np.array([final_scores(np.array(scores, float), self._weights) for scores in zip(*tables, strict=True)])
+        weights = self._weights, self._bonus_weights
+        return np.array([final_scores(np.array(scores, float), *weights) for scores in zip(*tables, strict=True)])
 
     @property
     def _is_single_stage(self) -> bool:
-        return len(self.members) == 1 and not self.reranker
+        return len(self.members) == 1 and not self.reranker and not self.scorers
 
     @property
     def _weights(self) -> np.ndarray:
         return np.array([weight for _, weight in self.members])
 
     @property
+    def _bonus_weights(self) -> np.ndarray:
+        return np.array([scorer.weight for scorer in self.scorers], float)
+
+    @property
     def _stages(self) -> list[tuple[Space, str]]:
-        """The members and then the reranker, each with its pooling rule.
+        """The fused spaces and then the reranker, each with its pooling rule.
 
         The reranker goes by the best row, less its penalty unless the user has asked for plain cosines.
         """
@@ -119,25 +139,25 @@ class Ranker:
 
     @property
     def _spaces(self) -> list[Space]:
-        """The reranker, and then the members from the heaviest on, each once."""
-        members = [space for space, _ in sorted(self.members, key=lambda member: -member[1])]
-        return list(dict.fromkeys([self.reranker, *members] if self.reranker else members))
+        """The reranker, and then the fused spaces from the heaviest on, each once."""
+        spaces = [space for space, _ in sorted(self.members, key=lambda weighted: -weighted[1])]
+        return list(dict.fromkeys([self.reranker, *spaces] if self.reranker else spaces))
 
     def _able_to_encode(self, query: Query) -> "Ranker":
         """Return this ranker, without the spaces that lack the stored video which is the query."""
         if self._is_single_stage or not isinstance(query, Like):
             return self
         lacking = [space for space in self._spaces if not space.feature.videos_of([query.id])]
-        members = [(space, weight) for space, weight in self.members if space not in lacking]
-        if not (lacking and members):
+        kept = [(space, weight) for space, weight in self.members if space not in lacking]
+        if not (lacking and kept):
             return self
         log.warning("%s: lacks %r, and is left out", " and ".join(space.name for space in lacking), query.id)
-        total_weight = sum(weight for _, weight in members)
-        members = [(space, weight / total_weight) for space, weight in members]
-        return replace(self, members=members, reranker=None if self.reranker in lacking else self.reranker)
+        total_weight = sum(weight for _, weight in kept)
+        kept = [(space, weight / total_weight) for space, weight in kept]
+        return replace(self, members=kept, reranker=None if self.reranker in lacking else self.reranker)
 
-    def _ids_by_member(self, ids: Iterable[str] | None) -> Sequence[Iterable[str] | None]:
-        """Return for each member those of the ids that it has, or None for all."""
+    def _ids_by_space(self, ids: Iterable[str] | None) -> Sequence[Iterable[str] | None]:
+        """Return for each fused space those of the ids that it has, or None for all."""
         if ids is None or len(self.members) == 1:
             return [ids] * len(self.members)
         return require_in_any(self.features, set(ids))
@@ -145,59 +165,83 @@ class Ranker:
     def _fused_matches(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None) -> list[Matches]:
         """Find, fuse and rerank each query's candidates, and report the videos among them that a space lacks."""
         embedded, matches = {space: space.encode(queries) for space in self._spaces}, []
-        stages = list(zip(self._stages, [*self._ids_by_member(ids), None], strict=False))
+        stages = list(zip(self._stages, [*self._ids_by_space(ids), None], strict=False))
         lacked = {space: set[str]() for space in self._spaces}
         for first in range(0, len(queries), QUERIES_TO_FUSE_AT_ONCE):
             group = slice(first, first + QUERIES_TO_FUSE_AT_ONCE)
             scorers = [
-                SpaceScorer(space, embedded[space].take(group), pool, own, self.exact) for (space, pool), own in stages
+                SpaceScorer(space, embedded[space].take(group), pool, held_ids, self.exact)
+                for (space, pool), held_ids in stages
             ]
-            candidates = self._candidates(scorers, top)
+            models, reranker = scorers[: len(self.members)], scorers[len(self.members) :]
+            texts, units_of = cast(Sequence[str], queries[group]), functools.partial(_whole_units, models)
+            lists = [listed_by(scorer, self.store, texts, units_of) for scorer in self.scorers]
+            candidates = self._candidates(models, lists, reranker, top)
             for scorer in scorers:
                 # A space that has the video and lacks its shot has other shots, or none.
                 if missing := {name for name, video in scorer.lacked if video in scorer.space.feature}:
                     raise FramebankError(f"{scorer.space.feature.folder}: lacks {some_of(missing)}")
                 lacked[scorer.space].update(video for _, video in scorer.lacked)
-            matches += self._best_of(candidates, scorers, top)
+            matches += self._best_of(candidates, [*models, *lists, *reranker], top)
         for space, videos in lacked.items():
             report_lacking(space, videos)
         return matches
 
-    def _candidates(self, scorers: list[SpaceScorer], top: int) -> list[Candidates]:
-        """Gather the candidates of the members, which come first among the scorers.
+    def _candidates(
+        self, models: list[SpaceScorer], lists: list[ListScorer], reranker: list[SpaceScorer], top: int
+    ) -> list[Candidates]:
+        """Gather the models' best and all hits of users' scorers, and have every scorer score them, in that order.
 
         An index is quicker the fewer hits it is asked for, so it is first asked for few, which mostly prove enough.
+        A bonus only lifts the hits of `lists`, so no other item can overtake the models' `top` best.
         """
-        members, reranker = scorers[: len(self.members)], scorers[len(self.members) :]
-        depth = _FIRST_DEPTH_PER_HIT * top
-        while depth < RERANK_DEPTH / 2 and not reranker and all(member.uses_index(depth) for member in members):
-            # Where a member lacks videos, scores depend on which others are candidates.
+        proposers: list[GroupScorer] = [*models, *lists]
+        needed = max(top, RANGE_RANK) if lists else top
+        depth = _FIRST_DEPTH_PER_HIT * needed
+        while depth < RERANK_DEPTH / 2 and not reranker and all(model.uses_index(depth) for model in models):
+            # Where a model lacks videos, scores depend on which others are candidates.
             if len({int(feature.id_digests().sum()) for feature in self.features}) > 1:
                 break
-            candidates = candidates_of(members, depth)
-            if all(own.has_the_best(self._weights, top) for own in candidates):
-                return candidates
+            by_query = candidates_of(proposers, depth)
+            if all(candidates.has_the_best(self._weights, needed) for candidates in by_query):
+                return by_query
             depth *= _FIRST_DEPTH_PER_HIT
-        return candidates_of(members, max(top, RERANK_DEPTH), reranker)
+        return candidates_of(proposers, max(top, RERANK_DEPTH), reranker)
 
-    def _best_of(self, all_candidates: list[Candidates], scorers: list[SpaceScorer], top: int) -> list[Matches]:
-        """Return each query's best. The reranker, or else the heaviest member that has a video, gives its span."""
-        weights = self._weights
-        by_precedence = np.argsort(-np.append(weights, np.inf)[: len(scorers)], kind="stable")
+    def _best_of(self, by_query: list[Candidates], scorers: list[SpaceScorer | ListScorer], top: int) -> list[Matches]:
+        """Return each query's best, with their spans.
+
+        The heaviest user's scorer that has a span for an item gives it, or else the reranker, or else the heaviest
+        model that has the item.
+        """
+        weights, bonus_weights = self._weights, self._bonus_weights
+        users = len(weights) + np.argsort(-bonus_weights, kind="stable")
+        reranker = np.arange(len(weights) + len(users), len(scorers))
+        by_precedence = np.concatenate([users, reranker, np.argsort(-weights, kind="stable")])
         by_scorer: list[list[Matches]] = [[] for _ in scorers]
-        for items, scores, start, end, _ in all_candidates:
-            final = final_scores(scores, weights)
+        for items, scores, start, end, _ in by_query:
+            final = final_scores(scores, weights, bonus_weights)
             best = contenders(final, top)
-            timers = by_precedence[np.isfinite(scores[:, best])[by_precedence].argmax(0)]
+            has_span = np.isfinite(scores[:, best])
+            for number in users:
+                has_span[number] = (scores[number, best] > 0) & ~np.isnan(start[number, best])
+            span_givers = by_precedence[has_span[by_precedence].argmax(0)]
             for number, timed in enumerate(by_scorer):
-                own = best[timers == number]
+                given = best[span_givers == number]
                 timed.append(
-                    items.take(own)._replace(scores=final[own], start=start[number, own], end=end[number, own])
+                    items.take(given)._replace(scores=final[given], start=start[number, given], end=end[number, given])
                 )
         narrowed = (
-            scorer.space.narrowed(scorer.queries, timed) for scorer, timed in zip(scorers, by_scorer, strict=True)
+            scorer.space.narrowed(scorer.queries, timed) if isinstance(scorer, SpaceScorer) else timed
+            for scorer, timed in zip(scorers, by_scorer, strict=True)
         )
-        return [Matches.joined(parts) for parts in zip(*narrowed, strict=True)]
+        return [Matches.joined(of_query) for of_query in zip(*narrowed, strict=True)]
+
+
+def _whole_units(models: Sequence[SpaceScorer], videos: set[str]) -> Matches:
+    """Return those of the videos, or of their shots, that any of the models may return, each once."""
+    units = Matches.joined([model.whole_units(videos) for model in models])
+    return units.take(np.unique(units.keys, return_index=True)[1])
 
 
 def require_in_any(features: Sequence[Feature], ids: Collection[str]) -> list[set[str]]:

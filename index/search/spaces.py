@@ -198,6 +198,18 @@ class Space(ABC):
 
         return self.despite_compaction(rescore)
 
+    def whole_units(self, videos: Iterable[str], rule: Rule, ids: Iterable[str] | None) -> Matches:
+        """Return those of the videos, or of their shots, that are stored and among `ids`, with their whole spans."""
+        digests, selection = digests_of(videos), None if ids is None else self.selection(ids)
+
+        def look_up() -> Matches:
+            numbers = self.feature.numbers_of_ids(digests)
+            if (numbers >= 0).any() and (scanner := self.scanner(rule, lambda _: numbers)):
+                return scanner.whole_units(selection, numbers[numbers >= 0])
+            return Matches.joined([])
+
+        return self.despite_compaction(look_up)
+
     def table(self, queries: Embedded, ids: list[str], pool: str) -> np.ndarray:
         """Return the exact scores as queries x ids, all of which must be stored."""
         rule, selection = self.rule(queries.kind, pool), self.selection(ids)

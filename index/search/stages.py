@@ -1,16 +1,16 @@
-"""The one loop of fusion and reranking. It takes any scorers: features, heads and run files alike."""
+"""The one loop of fusion and reranking. It takes any scorers: features, heads, run files and users' alike."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from framebank.index.fusion.fusing import fused
+from framebank.index.fusion.fusing import fused, with_bonuses
 from framebank.index.scoring.hits import Matches
 from framebank.index.search.reranking import RERANK_DEPTH, rescored
 
 
-class Scorer(Protocol):
+class GroupScorer(Protocol):
     """Scores videos or shots for a group of queries. Each method returns the matches of each query."""
 
     def best(self, depth: int) -> list[Matches]:
@@ -28,42 +28,48 @@ class Candidates(NamedTuple):
     start: np.ndarray
     end: np.ndarray
     ceilings: np.ndarray
-    """Per member, a score that nothing else exceeds."""
+    """Per scorer that proposes, a score that no item outside the candidates exceeds."""
 
     def has_the_best(self, weights: np.ndarray, top: int) -> bool:
-        """Tell whether nothing else can be among the `top` best by fused score, if all members have the same items.
+        """Tell whether nothing else can be among the `top` best by the fused score of the first scorers.
 
-        This is the stopping rule of Fagin's threshold algorithm.
+        Those are the scorers that `weights` covers, and they must all have the same items. This is the stopping rule
+        of Fagin's threshold algorithm.
         """
-        return int((fused(self.scores, weights) > weights @ self.ceilings).sum()) >= top
+        scores, ceilings = self.scores[: len(weights)], self.ceilings[: len(weights)]
+        return int((fused(scores, weights) > weights @ ceilings).sum()) >= top
 
 
-def candidates_of(members: Sequence[Scorer], depth: int, later: Sequence[Scorer] = ()) -> list[Candidates]:
-    """Gather each member's `depth` best for each query, and have all members and the `later` scorers score them all."""
+def candidates_of(proposers: Sequence[GroupScorer], depth: int, later: Sequence[GroupScorer] = ()) -> list[Candidates]:
+    """Gather each proposer's `depth` best for each query, and have all proposers and `later` scorers score them all."""
     results = []
-    for proposals in zip(*(member.best(depth) for member in members), strict=True):
+    for proposals in zip(*(proposer.best(depth) for proposer in proposers), strict=True):
         proposed = Matches.joined(proposals)
         _, firsts, columns = np.unique(proposed.keys, return_index=True, return_inverse=True)
-        values = np.full((3, len(members) + len(later), len(firsts)), np.nan)
-        proposers = np.repeat(np.arange(len(members)), [len(own.scores) for own in proposals])
-        values[:, proposers, columns] = proposed.scores, proposed.start, proposed.end
+        values = np.full((3, len(proposers) + len(later), len(firsts)), np.nan)
+        proposed_by = np.repeat(np.arange(len(proposers)), [len(matches.scores) for matches in proposals])
+        values[:, proposed_by, columns] = proposed.scores, proposed.start, proposed.end
         scores, start, end = values
-        ceilings = np.array([own.scores.min(initial=np.inf) for own in proposals])
+        ceilings = np.array([matches.scores.min(initial=np.inf) for matches in proposals])
         results.append(Candidates(proposed.take(firsts), scores, start, end, ceilings))
-    for number, scorer in enumerate([*members, *later]):
-        unscored = [np.flatnonzero(np.isnan(own.scores[number])) for own in results]
+    for number, scorer in enumerate([*proposers, *later]):
+        unscored = [np.flatnonzero(np.isnan(candidates.scores[number])) for candidates in results]
         if any(map(len, unscored)):
-            answers = scorer.rescored([own.items.take(columns) for own, columns in zip(results, unscored, strict=True)])
+            asked = [candidates.items.take(columns) for candidates, columns in zip(results, unscored, strict=True)]
+            answers = scorer.rescored(asked)
             for (_, scores, start, end, _), columns, found in zip(results, unscored, answers, strict=True):
-                scores[number, columns], start[number, columns], end[number, columns] = (
-                    found.scores,
-                    found.start,
-                    found.end,
-                )
+                scores[number, columns] = found.scores
+                start[number, columns], end[number, columns] = found.start, found.end
     return results
 
 
-def final_scores(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Fuse one query's scores, which are scorers x items. A last scorer that has no weight is the reranker."""
-    first = fused(scores[: len(weights)], weights)
-    return rescored(first[None], scores[-1:], RERANK_DEPTH)[0] if len(scores) > len(weights) else first
+def final_scores(scores: np.ndarray, weights: np.ndarray, bonus_weights: np.ndarray) -> np.ndarray:
+    """Fuse and rerank one query's scores, which are scorers x items.
+
+    The models come first, one for each of `weights`, and then users' scorers, one for each of `bonus_weights`. A last
+    scorer that has no weight is the reranker.
+    """
+    first, weighted = fused(scores[: len(weights)], weights), len(weights) + len(bonus_weights)
+    if len(bonus_weights):
+        first = with_bonuses(first, scores[len(weights) : weighted], bonus_weights)
+    return rescored(first[None], scores[-1:], RERANK_DEPTH)[0] if len(scores) > weighted else first
