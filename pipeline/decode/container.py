@@ -13,15 +13,15 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from framebank.errors import VideoError
+from framebank.pipeline.decode.animated_webp import animated_webp_size, lossless_copy
 from framebank.pipeline.decode.packets.file import VideoFile
 from framebank.pipeline.decode.pictures.crop import Crop, container_crop
-from framebank.pipeline.decode.webp import animated_webp_size, lossless_copy
 from framebank.pipeline.limits import MAX_PIXELS, MAX_SIDE
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.backends.paths import StrPath
 
-# Their keyframes need nothing from earlier packets. Others may keep a palette, a codebook or a canvas.
+# In these codecs a keyframe needs nothing from earlier packets. Others may keep a palette, a codebook or a canvas.
 _CODECS_WITH_TRUE_KEYFRAMES = (
     *("h264", "hevc", "vvc", "av1", "vp8", "vp9", "theora", "mpeg1video", "mpeg2video", "mpeg4", "h263", "flv1"),
     *("msmpeg4v2", "msmpeg4v3", "wmv1", "wmv2", "wmv3", "vc1", "vp6", "vp6f", "rv30", "rv40", "ffv1", "png"),
@@ -72,7 +72,7 @@ class Video:
     def pixel_aspect(self) -> float:
         """Return the pixel aspect ratio of the frame last decoded.
 
-        The container overrides the stream, whose value can change.
+        A ratio in the container overrides the one in the stream, which can change from frame to frame.
         """
         return self._container_aspect or float(self.codec.sample_aspect_ratio or 1)
 
@@ -91,7 +91,7 @@ class Video:
             self.tick()
             self.file.check_reads()
             if self.format == "mpegts" and packet.pos is not None:
-                # When the video moves to a new PID, FFmpeg hands over the old one's last packet much too late.
+                # When the video moves to a new PID, FFmpeg delivers the old PID's last packet much too late.
                 if packet.pos < position:
                     continue
                 position = packet.pos
@@ -103,14 +103,14 @@ class Video:
         self.ended_on_error = True
 
     def reopen(self) -> None:
-        """Go back to the first packet, which seeking cannot promise. The decoder stays if a flush resets it."""
+        """Go back to the first packet, which seeking cannot promise. The decoder is kept if a flush resets it fully."""
         self.container.close()
         self.container, self.stream = _open(self.file)
         if not self.can_skip_packets:
             self.codec = self.stream.codec_context
 
     def new_decoder(self, hardware: HWAccel | None) -> VideoCodecContext:
-        """Make another decoder for this stream, on the given hardware or on the CPU. It outlives the file."""
+        """Make another decoder for this stream, on the given hardware or on the CPU. It outlives the open file."""
         container, stream = _open(self.file, hardware)
         with container:
             return stream.codec_context

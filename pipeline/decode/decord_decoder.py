@@ -1,4 +1,4 @@
-"""Decoding with decord, which refuses whatever decord would get wrong.
+"""Decoding with decord. A video that decord would get wrong is refused.
 
 decord knows frames only by number, and says nothing about interlacing, HDR or a change of size. So the
 times are PyAV's, and every keyframe that PyAV decodes is checked to learn what the stream is like.
@@ -77,7 +77,7 @@ def _read(reader: decord.VideoReader, video: Video, timeline: Timeline, frames: 
     table = timeline.packets
     assert table is not None
     closed_gops = np.array_equal(table.of_frame[timeline.keyframes], timeline.keyframes)
-    # Elsewhere decord's seeks land on the wrong frame, so it reads every one.
+    # In other files decord's seeks land on the wrong frame, so there every frame is read.
     can_seek = (
         video.format == "mov" and len(table.entries) >= len(timeline.keyframes) and closed_gops and table.pts[0] == 0
     )

@@ -3,7 +3,7 @@
 The quick way enters at the last keyframe before a wanted frame, has the decoder drop unwanted frames that
 nothing refers to, and stops at the last wanted one. It assumes one packet, one whole frame. When that
 fails (interlacing, hidden frames, damage, a false keyframe) the rest of the video is read the careful way:
-from a lead before each wanted frame to just after it, dropping nothing.
+from some seconds (the lead) before each wanted frame to just after it, dropping nothing.
 """
 
 import itertools
@@ -21,10 +21,13 @@ from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.seeking import PacketCursor
 from framebank.pipeline.decode.timeline import MAX_LOST_SECONDS, PacketTable, Timeline, all_frames, decode_packet
 
-# Two frames, also where each field is a packet.
+# The careful way decodes this many more frames on each side. That is two whole ones even where each field is a packet.
 _NEIGHBOURS = 4
-# The first packet names the encoder, whose bugs FFmpeg works around, or holds tables that later ones leave out.
+# With these codecs the first packet is always decoded. It names the encoder, whose bugs FFmpeg works around, or holds
+# tables that later packets leave out.
 _PRIMED_CODECS = ("h264", "mpeg4", "mjpeg")
+MAX_HELD_BACK = 16
+"""H.264 lets a decoder hold back this many frames to put them in order."""
 
 
 class Shown(NamedTuple):
@@ -37,8 +40,6 @@ class Shown(NamedTuple):
 
 class NeedsLead(Exception):
     """Signals that a frame did not come out right, so decoding must begin further before it."""
-
-    pass
 
 
 def decode_frames(video: Video, timeline: Timeline, wanted: np.ndarray) -> Iterator[Shown]:

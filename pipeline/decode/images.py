@@ -15,14 +15,14 @@ from PIL.ExifTags import Base as Tag
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.container import check_picture_size
 from framebank.pipeline.decode.pictures.picture import Orientation, Picture
-from framebank.pipeline.decode.timeline import Timeline
-from framebank.pipeline.limits import MAX_HOURS, MAX_IMAGE_BYTES
+from framebank.pipeline.decode.timeline import Timeline, check_duration
+from framebank.pipeline.limits import MAX_IMAGE_BYTES
 from framebank.pipeline.sources.finding.video_names import is_animation
 from framebank.pipeline.sources.frame_folders import FrameFolder, for_each_frame, frame_error
 from framebank.pipeline.sources.source import Source
 
 NOT_AN_IMAGE = "is not a JPEG, PNG, WebP, GIF, BMP or TIFF image"
-# Others, such as PostScript, would start programs.
+# Other formats, such as PostScript, would make Pillow start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|II[*+]\0|MM\0[*+]", re.DOTALL)
 """The first bytes of JPEG, PNG, WebP, BMP and TIFF."""
@@ -39,7 +39,8 @@ _EXIF_ORIENTATIONS = {
 _IS_REDUCED = 1  # a flag of TIFF's NewSubfileType
 _WHITE_IS_ZERO = 0
 
-# Pillow refuses a PNG with a text or profile above 1 MiB, which an editor's history passes. Its limit for all stays.
+# Pillow refuses a PNG with a text or profile above 1 MiB, which an editor's history can exceed. Pillow's limit on
+# all of a file's texts together still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
@@ -67,8 +68,8 @@ class ImageVideo:
     @classmethod
     def of_folder(cls, folder: FrameFolder, tick: Callable[[], None]) -> "ImageVideo":
         frames = folder.frames()
-        if (seconds := len(frames) / folder.fps) > MAX_HOURS * 3600:
-            raise VideoError(f"the video lasts {seconds / 3600:,.0f} hours; the limit is {MAX_HOURS}")
+        seconds = len(frames) / folder.fps
+        check_duration(seconds)
 
         def decode(numbers: list[int]) -> Iterable[Picture]:
             wanted = [frames[number] for number in numbers]
@@ -130,7 +131,7 @@ def decode_image(file: str | IO[bytes] | Image.Image) -> torch.Tensor:
 
 
 def _skip_previews(image: Image.Image) -> None:
-    """Go to a TIFF's first page that is no preview. A raw photo is a TIFF whose only page is one."""
+    """Go to a TIFF's first page that is no preview. A raw photo is a TIFF whose only page is a preview."""
     while isinstance(image, TiffImagePlugin.TiffImageFile) and image.tag_v2.get(Tag.NewSubfileType, 0) & _IS_REDUCED:
         try:
             image.seek(image.tell() + 1)
@@ -139,7 +140,7 @@ def _skip_previews(image: Image.Image) -> None:
 
 
 def _scale_transparent_colour(image: Image.Image) -> None:
-    """Pillow brings a PNG's samples to 8 bits, and leaves the colour that stands for transparency as it was."""
+    """Scale a PNG's transparent colour to 8 bits. Pillow scales only the samples, so none would match that colour."""
     if isinstance(image, PngImagePlugin.PngImageFile) and (colour := image.info.get("transparency")):
         stored_mode = image.tile[0][3]
         if stored_mode == "RGB;16B":
@@ -149,7 +150,7 @@ def _scale_transparent_colour(image: Image.Image) -> None:
 
 
 def _orientation(image: Image.Image) -> Orientation:
-    """Read only this tag. Pillow's `exif_transpose` writes all others again, and fails at any that is odd."""
+    """Read the EXIF orientation. Pillow's `exif_transpose` also rewrites all other tags, and fails at any odd one."""
     try:
         return _EXIF_ORIENTATIONS.get(image.getexif().get(Tag.Orientation, 1), Orientation())
     except Exception:  # viewers show a picture whose EXIF cannot be read as it is stored

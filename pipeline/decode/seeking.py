@@ -21,7 +21,7 @@ class PacketCursor:
         self._table = table
         self._packets: Iterator[av.Packet] = iter(())
         self._next_number = len(table.pts)
-        # A container hands over a palette only once, so only opening the file again brings it back.
+        # A container delivers a palette only once, so only opening the file again brings it back.
         self._can_seek = video.can_skip_packets
 
     def read(self, first: int, last: int) -> Iterator[tuple[int, av.Packet]]:
@@ -44,7 +44,7 @@ class PacketCursor:
             self._video.reopen()
             self._start_reading()
             self._next_number = 0
-            # An excerpt's numbers cannot be found by counting.
+            # An excerpt skips packets, so its packets cannot be found by counting from the start.
             matches = (packet for packet in self._packets if self._matches_table(packet, number))
             packet = next(matches, None) if self._table.gaps else self._read_on(number)
         if packet is None:

@@ -1,4 +1,4 @@
-"""Stills that FFmpeg has opened, since their names did not show them to be images. They are read as any other still."""
+"""Recognising a still image in a file that FFmpeg has opened as a video, such as an AVIF or a misnamed JPEG."""
 
 import itertools
 from contextlib import ExitStack
@@ -56,7 +56,7 @@ def _opacity(video: Video) -> torch.Tensor | None:
     """Return a still's alpha as uint8 (1, height, width), upright, if it has any."""
     video.reopen()
     stream, pixel_format = video.stream, video.codec.format
-    if pixel_format and (pixel_format.has_palette or any(part.is_alpha for part in pixel_format.components)):
+    if pixel_format and (pixel_format.has_palette or any(component.is_alpha for component in pixel_format.components)):
         return _channel(video, next(video.container.decode(stream)), "rgba", 3)
     if video.format != "mov" or not any(map(video.file.read(0, _HEAD_BYTES).__contains__, _HEIF_ALPHA_TYPES)):
         return None

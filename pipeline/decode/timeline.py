@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.packets.excerpts import Excerpt, NeedsEveryPacket, Spans, is_worth_excerpting
-from framebank.pipeline.decode.packets.table import MISSING_TIMESTAMP, scan_packets
+from framebank.pipeline.decode.packets.scan import MISSING_TIMESTAMP, scan_packets
 from framebank.pipeline.limits import MAX_HOURS
 
-# A time that is a frame's start but for rounding belongs to that frame.
+# In seconds. A time that is this little before a frame's start counts as its start, to allow for rounding.
 EPSILON = 1e-6
-# A player hides a shorter loss by holding the last frame, and so does this. A longer one fails the video.
+# A player hides a shorter loss by holding the last frame, and so does framebank. A longer loss fails the video.
 MAX_LOST_SECONDS = 1.0
 _DEFAULT_FRAME_SECONDS = 1 / 25
 # In a broadcast stream a longer jump is a splice, not a pause; the ffmpeg command draws the same line.
@@ -26,7 +26,7 @@ SPLICED_FORMATS = ("mpegts", "mpeg")
 _FORMATS_WITHOUT_DURATIONS = ("flv", "asf")
 # These keep only decoding times. The presentation times that PyAV makes up for them can be a frame off.
 _FORMATS_WITHOUT_PTS = ("avi", "asf")
-# FFmpeg works out their presentation times from the frames' types.
+# For these codecs FFmpeg works out the presentation times from the frames' types.
 _CODECS_WITH_KNOWN_ORDER = ("mpeg1video", "mpeg2video")
 
 
@@ -44,7 +44,7 @@ class PacketTable:
     of_frame: np.ndarray
     """The packet of each frame of the timeline."""
     gaps: tuple[int, ...] = ()
-    """In an excerpt, the packets before which some of the file's are left out."""
+    """In an excerpt, the packets that follow a stretch of the file that was skipped."""
 
     def entry_for(self, frames: np.ndarray) -> np.ndarray:
         """Return, for each frame, the packet at which decoding must begin.
@@ -145,7 +145,7 @@ def _decode_all(video: Video) -> Iterator[list[VideoFrame] | None]:
 
 
 def decode_packet(video: Video, packet: av.Packet | None) -> list[VideoFrame] | None:
-    """Return the frames that a packet releases, or None if it is damaged. No packet drains the decoder."""
+    """Return the frames that a packet releases, or None if it is damaged. Passing None drains the decoder."""
     try:
         return video.codec.decode(packet)
     except (av.error.InvalidDataError, av.error.PermissionError):  # older decoders return -1, "EPERM"
@@ -234,6 +234,11 @@ def _on_file_clock(timeline: Timeline, file_start_microseconds: int | None) -> T
         timeline = replace(
             timeline, times=timeline.times + delay, duration=timeline.duration + delay, origin=file_start
         )
-    if timeline.duration > MAX_HOURS * 3600:
-        raise VideoError(f"the video lasts {timeline.duration / 3600:,.0f} hours; the limit is {MAX_HOURS}")
+    check_duration(timeline.duration)
     return timeline
+
+
+def check_duration(seconds: float) -> None:
+    """Raise `VideoError` if a video of this length is past the limit."""
+    if seconds > MAX_HOURS * 3600:
+        raise VideoError(f"the video lasts {seconds / 3600:,.0f} hours; the limit is {MAX_HOURS}")

@@ -1,4 +1,4 @@
-"""Writing a part of a video as an MP4 that any player shows as the models saw it."""
+"""Writing a span of a video as an MP4 that any player shows as the models saw it."""
 
 import itertools
 from fractions import Fraction
@@ -25,9 +25,9 @@ from framebank.system.atomic import published
 
 # A table of shots may round a frame's time to the millisecond, and so may the video's container.
 _ROUNDING_SECONDS = 0.001
-# The hit of a still has no length.
+# A hit in a still image has no length, so its clip is given this one.
 _STILL_SECONDS = 1 / 30
-# An MP4 keeps durations in decoding order, so only without B-frames does each frame keep its own.
+# No B-frames: an MP4 stores durations in decoding order, so reordered frames would get each other's durations.
 _H264_OPTIONS = {"crf": "18", "preset": "veryfast", "threads": "auto", "bf": "0"}
 
 
@@ -50,7 +50,7 @@ def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target
     first = int(timeline.frames_at(start))
     wanted = np.arange(first, max(first + 1, int(timeline.times.searchsorted(end))))
     seconds = end - start if end > start else _STILL_SECONDS
-    # The first picture is on screen already, or fills the wait where the sound begins first.
+    # The first picture is shown from tick 0: it is on screen at `start`, or fills the time until the pictures begin.
     ticks = np.round(np.r_[0, timeline.times[wanted[1:]] - start, seconds] * TICKS_PER_SECOND).astype(int)
     # Frames of a damaged file can share a time, and those of an MP4 cannot.
     ticks = np.maximum.accumulate(ticks - np.arange(len(ticks))) + np.arange(len(ticks))

@@ -38,7 +38,7 @@ def yuv_frames(pictures: Iterable[Picture], longest_side: int | None = None) -> 
 def add_h264(
     target: OutputContainer, first: av.VideoFrame, rate: int | Fraction, options: dict[str, str]
 ) -> VideoStream:
-    """Add a stream for `yuv_frames`. It has the size of the first, and others are stretched to that."""
+    """Add a stream for `yuv_frames`. It has the size of the `first` frame, to which others are stretched."""
     stream = target.add_stream("libx264", rate, options, width=first.width, height=first.height, pix_fmt="yuv420p")
     stream.codec_context.time_base, stream.codec_context.colorspace = Fraction(1, TICKS_PER_SECOND), _BT709
     return stream

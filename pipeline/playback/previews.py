@@ -15,15 +15,13 @@ from av.video.frame import VideoFrame
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.frames import Shown, decode_frames, is_true_keyframe
+from framebank.pipeline.decode.frames import MAX_HELD_BACK, Shown, decode_frames, is_true_keyframe
 from framebank.pipeline.decode.opening import AnyVideo, timeline_of
 from framebank.pipeline.decode.packets.excerpts import Spans
-from framebank.pipeline.decode.packets.table import scan_packets
+from framebank.pipeline.decode.packets.scan import scan_packets
 from framebank.pipeline.decode.pictures.picture import Picture, PictureMaker
 from framebank.pipeline.decode.timeline import EPSILON, Timeline, decode_packet, is_avi_with_b_frames
 
-# A keyframe is released at most this many packets after its own.
-_MOST_HELD_BACK = 16
 _DECODER_THREADS = 4
 
 
@@ -45,7 +43,7 @@ def previews(video: AnyVideo, timeline: Timeline, wanted: np.ndarray, side: int)
     if not isinstance(video, Video):
         return video.pictures(wanted)
     decode = _by_decoding_time if is_avi_with_b_frames(video) else decode_frames
-    # A decoder with threads holds frames back, which only one that goes by presentation times can allow.
+    # A decoder with threads releases frames later, which does no harm only if they are found by presentation time.
     if len(wanted) > 1 and timeline.packets is not None and not video.codec.is_open:
         video.codec.thread_count, video.codec.thread_type = _DECODER_THREADS, "AUTO"
     make_picture = PictureMaker(video.crop, side)
@@ -54,7 +52,7 @@ def previews(video: AnyVideo, timeline: Timeline, wanted: np.ndarray, side: int)
 
 def _by_decoding_time(video: Video, timeline: Timeline, wanted: np.ndarray) -> Iterator[Shown]:
     """Yield for each wanted time of the timeline the latest frame that has been released by then."""
-    entry = int(timeline.keyframes[timeline.keyframes <= wanted[0] - _MOST_HELD_BACK].max(initial=0))
+    entry = int(timeline.keyframes[timeline.keyframes <= wanted[0] - MAX_HELD_BACK].max(initial=0))
     released = _released_frames(video, timeline, entry)
     if entry:
         released = itertools.dropwhile(lambda timed: not is_true_keyframe(timed[1]), released)
@@ -72,7 +70,7 @@ def _by_decoding_time(video: Video, timeline: Timeline, wanted: np.ndarray) -> I
 
 
 def _released_frames(video: Video, timeline: Timeline, entry: int) -> Iterator[tuple[float, VideoFrame]]:
-    """Decode from the packet numbered `entry` on, and yield each frame after the time at which it is released."""
+    """Decode from the packet numbered `entry` on, and yield pairs of a frame's release time and the frame."""
     video.reopen()
     video.codec.flush_buffers()
     if entry:

@@ -20,7 +20,7 @@ from framebank.pipeline.sources.source import Source
 def pictures_at(
     source: Source | str, times: Sequence[float], preview_side: int | None = None, timeline: Timeline | None = None
 ) -> Iterator[tuple[list[int], Picture]]:
-    """Yield each picture that is on screen at some of `times`, after the positions of those times in the list.
+    """Yield, for each picture that is on screen at some of `times`, the positions of those times and the picture.
 
     With `preview_side` they are `previews`. A known `timeline` spares reading it again.
     """

@@ -1,6 +1,6 @@
-"""Converting a video for a browser as it plays: HTTP Live Streaming (RFC 8216), with pieces made on demand.
+"""Converting a video for a browser as it plays: HTTP Live Streaming (RFC 8216), with segments made on demand.
 
-A piece has a fixed place in the video, and the same timestamps whichever piece the conversion began with.
+A segment has a fixed place in the video, and the same timestamps whichever segment the conversion began with.
 """
 
 import io
@@ -29,18 +29,18 @@ from framebank.pipeline.playback.encoding import (
 from framebank.pipeline.playback.previews import preview_timeline, previews
 from framebank.pipeline.sources.source import Source
 
-PIECE_SECONDS = 4
-# A shorter rest goes to the piece before it.
-_SHORTEST_PIECE_SECONDS = 1
+SEGMENT_SECONDS = 4
+# A shorter remainder at the end is added to the segment before it.
+_SHORTEST_SEGMENT_SECONDS = 1
 _SIDE_PIXELS = 960
 # Tone mapping costs more than all else, and must keep up with playing.
 _HDR_SIDE_PIXELS = 640
-# Browsers take a long wait between two frames for a gap, so slower videos repeat theirs.
+# Browsers take a long wait between two frames for a gap, so slower videos have their frames repeated.
 _LOWEST_RATE, _HIGHEST_RATE = 10, 30
 _H264_OPTIONS = {"preset": "ultrafast", "crf": "26", "threads": "1"}
-# The timeline of a large remote file is read for this many pieces at a time.
-_PIECES_PER_EXCERPT = 8
-# An AAC packet overlaps its neighbours. A piece is encoded with this many of them on each side, or it would click.
+SEGMENTS_PER_EXCERPT = 8
+"""The timeline of a large remote file is read for this many segments at a time."""
+# An AAC packet overlaps its neighbours. A segment is encoded with this many of them on each side, or it would click.
 _MARGIN_BLOCKS = 2
 # Each container's media type, and the sound in it that browsers play. With other sound they play it silently.
 _BROWSER_CONTAINERS = {
@@ -57,7 +57,7 @@ class Playback:
     media_type: str | None
     """This is set only if a browser may be able to play the file itself, with its sound and on the store's clock."""
     rate: int
-    """The pieces' frames a second."""
+    """The frame rate of the segments."""
     timeline: Timeline | None
     """The `preview_timeline`, or None if reading all of it would mean downloading the file."""
 
@@ -71,25 +71,27 @@ class Playback:
 
     @property
     def piece_count(self) -> int:
-        return max(0, math.floor((self.duration - _SHORTEST_PIECE_SECONDS) / PIECE_SECONDS)) + 1
+        return max(0, math.floor((self.duration - _SHORTEST_SEGMENT_SECONDS) / SEGMENT_SECONDS)) + 1
 
-    def first_frame_of(self, piece: int) -> int:
-        """Return the number of a piece's first converted frame. For one past the last, that is the count of all."""
+    def first_frame_of(self, segment: int) -> int:
+        """Return the number of a segment's first converted frame. For one past the last, that is the count of all."""
         return (
-            piece * PIECE_SECONDS * self.rate if piece < self.piece_count else max(1, round(self.duration * self.rate))
+            segment * SEGMENT_SECONDS * self.rate
+            if segment < self.piece_count
+            else max(1, round(self.duration * self.rate))
         )
 
-    def first_block_of(self, piece: int) -> int:
-        """Do the same for the blocks of sound."""
-        return -(-self.first_frame_of(piece) * SAMPLE_RATE // (self.rate * BLOCK_SAMPLES))
+    def first_block_of(self, segment: int) -> int:
+        """Return the number of a segment's first block of sound. For one past the last, that is the count of all."""
+        return -(-self.first_frame_of(segment) * SAMPLE_RATE // (self.rate * BLOCK_SAMPLES))
 
     def playlist(self, address_of: Callable[[int], str]) -> str:
-        """Return the playlist of all pieces, given the address for a piece's number."""
-        longest = PIECE_SECONDS + _SHORTEST_PIECE_SECONDS
+        """Return the playlist of all segments, given the address for a segment's number."""
+        longest = SEGMENT_SECONDS + _SHORTEST_SEGMENT_SECONDS
         lines = ["#EXTM3U", "#EXT-X-VERSION:3", "#EXT-X-PLAYLIST-TYPE:VOD", f"#EXT-X-TARGETDURATION:{longest}"]
-        for piece in range(self.piece_count):
-            seconds = (self.first_frame_of(piece + 1) - self.first_frame_of(piece)) / self.rate
-            lines += [f"#EXTINF:{seconds:.4f},", address_of(piece)]
+        for segment in range(self.piece_count):
+            seconds = (self.first_frame_of(segment + 1) - self.first_frame_of(segment)) / self.rate
+            lines += [f"#EXTINF:{seconds:.4f},", address_of(segment)]
         return "\n".join([*lines, "#EXT-X-ENDLIST", ""])
 
 
@@ -113,15 +115,15 @@ def _rate_for(timeline: Timeline) -> int:
 
 
 def pieces_from(source: Source, playback: Playback, first: int) -> Generator[bytes, None, None]:
-    """Yield the pieces from number `first` on, as MPEG-TS. The decoder goes on from one to the next."""
-    at_once = playback.piece_count if playback.timeline else _PIECES_PER_EXCERPT
+    """Yield the segments from number `first` on, as MPEG-TS. The decoder goes on from one to the next."""
+    at_once = playback.piece_count if playback.timeline else SEGMENTS_PER_EXCERPT
     for start in range(first, playback.piece_count, at_once):
         with reading_video(source) as video:
-            yield from _pieces(video, playback, start, min(start + at_once, playback.piece_count))
+            yield from _segments(video, playback, start, min(start + at_once, playback.piece_count))
 
 
-def _pieces(video: AnyVideo, playback: Playback, first: int, stop: int) -> Iterator[bytes]:
-    """Yield the pieces with numbers from `first` up to `stop`."""
+def _segments(video: AnyVideo, playback: Playback, first: int, stop: int) -> Iterator[bytes]:
+    """Yield the segments with numbers from `first` up to `stop`."""
     middles = (np.arange(playback.first_frame_of(first), playback.first_frame_of(stop)) + 0.5) / playback.rate
     timeline = playback.timeline or preview_timeline(video, [(middles[0], middles[-1])])
     wanted, repeats = np.unique(timeline.frames_at(middles), return_counts=True)
@@ -131,26 +133,26 @@ def _pieces(video: AnyVideo, playback: Playback, first: int, stop: int) -> Itera
     sound_start = (playback.first_block_of(first) - _MARGIN_BLOCKS) * BLOCK_SAMPLES / SAMPLE_RATE
     all_blocks, blocks = sound_blocks(video, timeline, sound_start), list[np.ndarray]()
     is_audible = has_sound(video)
-    for piece in range(first, stop):
+    for segment in range(first, stop):
         if is_audible:
-            count = playback.first_block_of(piece + 1) - playback.first_block_of(piece) + 2 * _MARGIN_BLOCKS
+            count = playback.first_block_of(segment + 1) - playback.first_block_of(segment) + 2 * _MARGIN_BLOCKS
             blocks = blocks[-2 * _MARGIN_BLOCKS :]
             blocks += itertools.islice(all_blocks, count - len(blocks))
-        yield _encoded(playback, piece, frames, blocks)
+        yield _encoded(playback, segment, frames, blocks)
 
 
-def _encoded(playback: Playback, piece: int, frames: Iterator[av.VideoFrame], blocks: list[np.ndarray]) -> bytes:
-    """Encode a piece from as many of `frames` as it takes, and from its blocks of sound with their margins, if any."""
-    first_frame, first_block = playback.first_frame_of(piece), playback.first_block_of(piece)
+def _encoded(playback: Playback, segment: int, frames: Iterator[av.VideoFrame], blocks: list[np.ndarray]) -> bytes:
+    """Encode a segment from the next of `frames`, and from its `blocks` of sound with their margins, if any."""
+    first_frame, first_block = playback.first_frame_of(segment), playback.first_block_of(segment)
     data = io.BytesIO()
     with av.open(data, "w", "mpegts", {"mpegts_copyts": "1", "mpegts_flags": "initial_discontinuity"}) as target:
         frame = next(frames)
         pictures = add_h264(target, frame, playback.rate, _H264_OPTIONS)
         if blocks:
-            own_samples = range(first_block * BLOCK_SAMPLES, playback.first_block_of(piece + 1) * BLOCK_SAMPLES)
+            segment_samples = range(first_block * BLOCK_SAMPLES, playback.first_block_of(segment + 1) * BLOCK_SAMPLES)
             packets = aac_packets(add_aac(target), blocks, first_block - _MARGIN_BLOCKS)
-            target.mux([packet for packet in packets if packet.pts in own_samples])
-        for number in range(first_frame, playback.first_frame_of(piece + 1)):
+            target.mux([packet for packet in packets if packet.pts in segment_samples])
+        for number in range(first_frame, playback.first_frame_of(segment + 1)):
             frame = frame if number == first_frame else next(frames)
             target.mux(h264_packets(pictures, frame, round(number * TICKS_PER_SECOND / playback.rate)))
         target.mux(pictures.encode())

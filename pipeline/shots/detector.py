@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.pipeline.shots.slides import slide_changes
-from framebank.pipeline.shots.strip import FLASH_SECONDS, Strip
+from framebank.pipeline.shots.thumbnail_strip import FLASH_SECONDS, Strip
 
 CONTEXT_SECONDS = 5.0
 """Whether a frame begins a shot is decided from the frames within this time of it."""
@@ -20,7 +20,7 @@ _CUT_DISTANCE = 3.0
 # The more a change stands out from its neighbours, the more alike its two sides may be.
 _CUT_PROMINENCES, _CUT_LIKENESSES = (2.0, 8.0), (0.5, 0.75)
 
-# A change of which less is left, once motion is followed, is no transition.
+# A change is a transition only if at least this share of it remains after motion compensation.
 _LEAST_SHARE_NOT_MOTION = 0.5
 
 _BLACK, _WHITE = 40, 220
@@ -58,7 +58,7 @@ def _is_new_scene(strip: Strip, before: int, after: int, likeness: float) -> boo
 def _cuts(strip: Strip) -> list[int]:
     """Find the frames that differ from the one before far more than their neighbours do, and show another scene."""
     distances = strip.distance(slice(1, None), slice(None, -1))
-    # Repeated frames are no neighbours, or every move in a video whose rate was raised would stand out.
+    # Repeated frames are left out. Otherwise every move would stand out in a video whose frame rate was raised.
     frames = np.flatnonzero(distances > _REPEATED_FRAME_DISTANCE) + 1
     if not len(frames):
         return []
@@ -78,7 +78,7 @@ def _cuts(strip: Strip) -> list[int]:
 
 
 def _fades(strip: Strip) -> tuple[list[int], np.ndarray]:
-    """Find the boundaries at black or white frames, and tell for each frame whether it is one or in a ramp to one."""
+    """Find the boundaries at black or white frames, and tell for each frame whether it is blank or in a fade."""
     times, luma = strip.times, np.sort(strip.coarse_luma)
     # Percentiles, so that a station's logo does not count.
     low, high = luma[:, luma.shape[1] // 20], luma[:, -luma.shape[1] // 20]
@@ -131,6 +131,8 @@ class _Ramp(NamedTuple):
 
 
 class _Blend(NamedTuple):
+    """A possible dissolve or wipe: its middle frame, and the frames of the two scenes that it mixes."""
+
     strength: float
     middle: int
     before: int

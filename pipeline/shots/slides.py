@@ -1,8 +1,9 @@
 """The rule that finds changes of only a part of the picture, as from one slide to the next.
 
 Two slides share their background and the places of their lines, so as whole pictures they are one scene. They differ
-in their edges, the differences between neighbours along a line: these stand still, are replaced, and stand still again.
-A speaker or a cursor does not stand still, and a subtitle or a clock is too small a part.
+in their edges, which are the differences in luma between horizontal neighbours. At a change of slide the edges stand
+still, are replaced, and stand still again. A speaker or a cursor does not stand still, and a subtitle or a clock
+is too small.
 
 Levels are of 255, and sizes in pixels of a thumbnail. docs/results.md says which data chose the numbers.
 """
@@ -13,16 +14,16 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from framebank.pipeline.decode.thumbnails import HEIGHT, WIDTH
-from framebank.pipeline.shots.strip import Strip, most_in_a_band
+from framebank.pipeline.shots.thumbnail_strip import Strip, most_in_a_band
 
-# Subtitles and tickers are below this line, and their changes say nothing. The tallest reach up to the second.
+# Subtitles and tickers lie below the first of these lines, so changes there are ignored. Tall ones reach the second.
 _SUBTITLE_LINE, _TALL_SUBTITLE_LINE = 20, 16
 _EDGE_LEVEL = 4
 # An edge's unrest is how much it varies while a picture is held. Its change must be this many times as much.
 _CHANGE_OVER_UNREST = 3
 _UNREST_AROUND = 2
 _STILL_SHARE = 0.6
-# The long hold is longer than a clock's tick, and the short one than a flash.
+# A hold is how long a picture must stand still. The long one outlasts a clock's tick, and the short one a flash.
 _LONG_HOLD_SECONDS, _SHORT_HOLD_SECONDS = 1.2, 0.4
 _HALF_DISSOLVE_SECONDS, _DISSOLVE_STEP_SECONDS = 0.6, 0.2
 _MIX_ERROR = 0.25
@@ -32,7 +33,7 @@ _LEAST_EDGES_OUTSIDE_BAND = 8
 _MOST_OF_EDGES = 0.5
 _PLAIN_SHARE = 0.5
 _SOLID_LEVEL = 6
-# Edges are the same from this correlation, plus what chance gives: the second number over the root of their count.
+# Two sets of n edges are the same if they correlate by at least the first number plus the second over the root of n.
 _SAME_EDGES_CORRELATION, _CHANCE_CORRELATION = 0.35, 2.0
 
 

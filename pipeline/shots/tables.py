@@ -33,12 +33,15 @@ _NUMBERING = re.compile(r"(?i)(scene|shot)[ _]?(number|no\.?)")
 
 
 class Shot(NamedTuple):
+    """A shot's start and end in seconds, and its id."""
+
     start: float
     end: float
     id: str
 
 
 def shots_digest(shots: list[Shot] | None) -> int:
+    """Return a digest of a video's shots. It is stored with the rows, so the text that is hashed must not change."""
     return digest(repr([tuple(shot) for shot in shots])) if shots else 0
 
 
@@ -52,6 +55,8 @@ class NoShots(VideoError):
 
 
 class Shots(Protocol):
+    """Anything that knows the shots of videos: a user's tables, or a stored feature."""
+
     def of(self, video: str, source: str) -> list[Shot]:
         """Return the shots of the video with this id and path in the order of time, or raise VideoError."""
 
@@ -112,7 +117,7 @@ class ShotList:
         return self.path.is_file() and os.path.isfile(source) and os.path.getmtime(source) > self.path.stat().st_mtime
 
     def warn_of_unknown_videos(self) -> None:
-        """Name the table's videos that are neither a job's nor stored, if it lacked some: they may be mistyped."""
+        """If some video had no shots, name the table's videos that are in neither job nor store: likely typos."""
         unused = self._shots.keys() - self._used if self._lacks_some else ()
         if unknown := [name for name in unused if not any(name in feature for feature in self._features)]:
             log.warning("%s: no video of the job or the store has %s", self.path, some_of(unknown))
@@ -127,6 +132,7 @@ class ShotList:
             log.warning("%s: shots have no columns, so these are not kept: %s", path, ", ".join(map(repr, unused)))
 
     def _unique_id(self, shot: str, listed_as: str, video: str) -> str:
+        """Return a shot's id as it is stored, or else with its video's id added if another video uses the same."""
         if shot.startswith(qualified_shot_id(listed_as, "")):
             return shot
         qualified = qualified_shot_id(video, shot)
@@ -137,7 +143,7 @@ class ShotList:
 
     @functools.cached_property
     def _uses(self) -> Counter[str]:
-        """How many videos have a shot with each id. Only tables that name their shots make this be counted."""
+        """How many videos have a shot with each id. It is computed only for tables that name their shots."""
         uses = Counter(shot.id for shots in self._shots.values() for shot in shots)
         for name in {file: name for name, file in self._files.items()}.values():
             with suppress(FramebankError):  # a bad table fails its video alone
@@ -160,11 +166,15 @@ def shots_by_video(path: Path) -> dict[str, list[Shot]]:
 
 
 def listed_name(video: str) -> str:
+    """Return the key under which `shots_by_video` has a video's shots."""
     return _key(escape_formula(video))
 
 
 def _key(video: str) -> str:
-    """Windows writes backslashes, macOS decomposes accents, and a table's cells lose the spaces around them."""
+    """Normalise a video's id for matching it with a table's.
+
+    Windows writes backslashes, macOS decomposes accents, and a table's cells lose the spaces around them.
+    """
     return unicodedata.normalize("NFC", video.replace("\\", "/").strip())
 
 
@@ -182,9 +192,9 @@ def _table_files(folder: Path) -> Iterator[Path]:
 def _read_shots(
     path: Path, columns: Columns, only_video: str, on_other_columns: Callable[[Path, Iterable[str]], None]
 ) -> dict[str, list[Shot]]:
-    """A table with no video column is about `only_video`."""
+    """Read a table's shots by video. Those of a table with no video column belong to `only_video`."""
     shots: dict[str, dict[str, Shot]] = defaultdict(dict)
-    # A shot needs both its ends, so a column that is not used is never one of them.
+    # A shot that lacks a start or an end is refused below, so a time column that goes unused needs no warning.
     spans = SpanReader(log.debug)
     for record in read_table(path, columns, [], with_times=True, with_others=True):
         if not shots:

@@ -28,21 +28,21 @@ from framebank.pipeline.decode.timeline import Timeline, read_timeline
 
 # One stream keeps one of a GPU's engines (five on an A100, seven on an H100) busy about half of the time.
 STREAMS = 14
-# Their standards fix every decoded bit. The older codecs' inverse transforms vary between decoders.
+# The standards of these codecs fix every decoded bit. The older codecs' inverse transforms vary between decoders.
 _EXACT_CODECS = ("h264", "hevc", "vp9")
-# Below this a core decodes a clip in less time than NVDEC takes to set up.
 _MIN_PIXELS = 640 * 360
+"""With smaller pictures, a core decodes a clip in less time than NVDEC takes to set up."""
 _PROGRESSIVE_OR_UNKNOWN = (0, 1)
 # In levels of 255, after the resize. x86 differs by 0.01, a wrong matrix or range by more than 2.
 _SELF_CHECK_TOLERANCE = 0.2
 
 
 class Nvdec:
-    """Decodes on one GPU, for any number of threads. Where it cannot, it raises `UnsuitedToDevice` at once."""
+    """Decodes on one GPU, for any number of threads. An unsuitable video raises `UnsuitedToDevice` at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # FFmpeg refuses a primary context that torch has already set up, so it takes the thread's own.
+        # FFmpeg refuses a primary context that torch has already set up, so it is given the thread's current one.
         self._hardware = HWAccel(
             "cuda",
             str(device.index or 0),
@@ -63,7 +63,7 @@ class Nvdec:
         try:
             yield from self._pictures(video, timeline, wanted)
         except (VideoError, av.FFmpegError) as error:
-            # The verdict of a CPU's lane on the file is the one that counts.
+            # Only the CPU's decoder may declare a file damaged, so the video is sent there.
             raise UnsuitedToDevice("a file that seems damaged") from error
         except RuntimeError as error:
             raise UnsuitedToDevice(f"NVDEC failed: {str(error).splitlines()[0]}") from error
@@ -72,7 +72,7 @@ class Nvdec:
         if timeline.packets is None:
             raise UnsuitedToDevice("frames without usable timestamps")
         reader, header = HardwareReader(video, timeline, wanted), _header_settings(video.codec)
-        # Only a decoded frame shows the container's rotation, which a decoder keeps for life.
+        # Only a decoded frame shows the container's rotation, which a decoder keeps for all later videos.
         first_frame = next(decode_frames(video, timeline, np.array([0]))).frame
         _check_frame(first_frame)
         shape = first_frame.height, first_frame.width, video.pixel_aspect
@@ -118,7 +118,7 @@ class Nvdec:
         preprocess = Preprocess((224, 224), 224, "bicubic", (0, 0, 0), (1, 1, 1))
         try:
             for path in _test_clips():
-                # The second turn has the first one's decoder.
+                # The second pass reuses the decoder of the first, so that reuse is checked too.
                 for wanted in (np.array([1, 6, 11]), np.array([2, 9])):
                     with Video(path) as video:
                         timeline = read_timeline(video)
@@ -171,8 +171,8 @@ def _check_frame(frame: VideoFrame) -> None:
 def _picture(video: Video, frame: VideoFrame, shape: tuple[int, int, float]) -> DevicePicture:
     """Wrap a decoded frame, which must have the height, width and pixel aspect of the video's first."""
     _check_frame(frame)
-    codec, (luma, chroma) = video.codec, _planes(frame)
-    # FFmpeg cuts only the right and bottom borders from a frame on the GPU. What is too large is at the top and left.
+    codec, (luma, chroma) = video.codec, nv12_planes(frame)
+    # FFmpeg cuts only the right and bottom borders from a frame on the GPU. Any excess is at the top and left.
     top, left = luma.shape[0] - codec.height, luma.shape[1] - codec.width
     fits = 0 <= top <= codec.coded_height - codec.height and 0 <= left <= codec.coded_width - codec.width
     if not fits or (codec.height, codec.width, video.pixel_aspect) != shape:
@@ -184,8 +184,11 @@ def _picture(video: Video, frame: VideoFrame, shape: tuple[int, int, float]) -> 
     return DevicePicture(luma, chroma, conversion)
 
 
-def _planes(frame: VideoFrame) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return a frame's luma and chroma without a copy. FFmpeg has copied them out of the decoder's few surfaces."""
+def nv12_planes(frame: VideoFrame) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the luma and chroma of a frame on the GPU, as tensors that share its memory.
+
+    They can be kept, since FFmpeg has already copied them out of the decoder's few surfaces.
+    """
     if frame.sw_format is None or frame.sw_format.name != "nv12":
         raise UnsuitedToDevice(f"the pixel format {(frame.sw_format or frame.format).name}")
     # FFmpeg fills the planes on CUDA's default stream, as torch reads them, so neither has to wait.

@@ -1,4 +1,4 @@
-"""Decoding wanted frames on a hardware decoder, which is dear to set up and must not be retried.
+"""Decoding wanted frames on a hardware decoder, which is slow to set up and must not be retried.
 
 FFmpeg builds the hardware decoder anew after every flush of an H.264 stream, and a drained decoder needs a flush. So
 H.264 is fed as one unbroken stream that jumps only to IDR frames, where the stream itself resets the decoder. The next
@@ -14,13 +14,11 @@ import numpy as np
 from av.video.frame import VideoFrame
 
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.frames import FrameReader, NeedsLead, is_true_keyframe, runs_of_packets
+from framebank.pipeline.decode.frames import MAX_HELD_BACK, FrameReader, NeedsLead, is_true_keyframe, runs_of_packets
 from framebank.pipeline.decode.packets.parameter_sets import ParameterSets
 from framebank.pipeline.decode.seeking import PacketCursor
 from framebank.pipeline.decode.timeline import PacketTable, Timeline
 
-# H.264 lets a decoder hold back this many frames to put them in order.
-_MAX_HELD_BACK = 16
 # Without IDR frames to jump to, the hardware may read this many times the packets that the CPU would need.
 _MAX_DETOUR = 4
 _MISSING_FRAME = "a frame did not come out of NVDEC"
@@ -56,7 +54,7 @@ class HardwareReader:
         try:
             yield from self._h264_frames() if self._is_h264 else self._frames_with_flushes()
         except (NeedsLead, av.FFmpegError) as error:
-            # FFmpeg reports a failed set-up as a damaged packet. Only its place tells the two apart.
+            # FFmpeg reports a failed set-up as a damaged packet. A set-up can fail only at the first packet.
             if self._packet_count <= 1:
                 raise UnsuitedToDevice(NOT_SET_UP) from error
             cause = _MISSING_FRAME if isinstance(error, NeedsLead) else f"NVDEC failed: {error.strerror}"
@@ -102,7 +100,10 @@ class HardwareReader:
         raise UnsuitedToDevice(_MISSING_FRAME)
 
     def _decode_stretches(self) -> Iterator[VideoFrame]:
-        """Yield what the decoder gives. Only wanted frames have a timestamp, so none passes for the next video's."""
+        """Yield the decoder's frames.
+
+        Only wanted frames keep their timestamps, so a frame left in the decoder is not taken for one of the next video.
+        """
         codec, cursor = self._video.codec, PacketCursor(self._video, self._table)
         needed_packets = set(self._table.of_frame[self._wanted].tolist())
         last_idr = None
@@ -122,11 +123,14 @@ class HardwareReader:
             return
         # Repeats of an IDR frame push out the frames that are held back, without draining the decoder.
         last_idr.pts = None
-        for _ in range(_MAX_HELD_BACK):
+        for _ in range(MAX_HELD_BACK):
             yield from self._decode(last_idr)
 
     def _decode(self, packet: av.Packet | None) -> list[VideoFrame]:
-        """Decode a packet. A frame is held back past a change of shape, so it could not be told from a cropped one."""
+        """Decode a packet, and refuse a change of picture size.
+
+        A frame that was held back would come out after the change, and be mistaken for a cropped frame of the new size.
+        """
         codec = self._video.codec
         shape_before = codec.width, codec.height
         frames = codec.decode(packet)

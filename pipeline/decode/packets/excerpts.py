@@ -1,4 +1,4 @@
-"""Reading only the packets around some times, where reading them all would mean downloading a long file."""
+"""Excerpts of remote videos: only the packets around some times, so that a long file need not be downloaded."""
 
 import itertools
 import math
@@ -13,8 +13,9 @@ Spans = Sequence[tuple[float, float]]
 """Starts and ends in seconds on the file's clock. An infinite time stands for the video's end."""
 
 _INDEXED_FORMATS = ("mov", "matroska")
-_SMALL_BYTES = 1 << 20
-# The careful way of decoding begins a second, and a few frames, before a wanted frame.
+READ_WHOLE_BYTES = 1 << 20
+"""A remote file of up to this size is read whole, since seeks would save nothing."""
+# The careful way of decoding (see frames.py) begins a second, and a few frames, before a wanted frame.
 _LEAD_SECONDS = 2
 # After this many later packets in a row, no frame from before a time can follow: H.264 reorders at most 16.
 _PAST_REORDERING = 20
@@ -27,7 +28,7 @@ class NeedsEveryPacket(Exception):
 
 def is_worth_excerpting(video: Video) -> bool:
     is_indexed = video.format in _INDEXED_FORMATS and video.can_skip_packets
-    return video.is_remote and is_indexed and video.file.size > _SMALL_BYTES
+    return video.is_remote and is_indexed and video.file.size > READ_WHOLE_BYTES
 
 
 class Excerpt:
@@ -45,7 +46,7 @@ class Excerpt:
 
     @property
     def is_whole(self) -> bool:
-        """Tell whether it has turned out to hold every packet."""
+        """Tell whether the excerpt has turned out to hold every packet."""
         return self._has_ended and not self.gaps
 
     def packets(self) -> Iterator[av.Packet]:

@@ -1,8 +1,8 @@
 """Telling a file that lacks frames from a whole one.
 
 FFmpeg ends both the same way, and headers misstate duration and frame count too often to go by. So each
-container is asked whether its own structure is complete. A trailer, padding or an overstated size looks like a
-cut at first, and there the frames decide.
+container format has a check of whether the file's structure is complete. A trailer, padding or an overstated size
+looks like a cut at first, and in those cases decoding the last frames decides.
 """
 
 import struct
@@ -12,16 +12,22 @@ from typing import NamedTuple
 import av
 
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.packets.elements import CLUSTER, CUES, matroska_elements, matroska_segment, mp4_boxes
 from framebank.pipeline.decode.packets.file import VideoFile
-from framebank.pipeline.decode.packets.transport import TransportStream
+from framebank.pipeline.decode.packets.mp4_and_matroska import (
+    CLUSTER,
+    CUES,
+    matroska_elements,
+    matroska_segment,
+    mp4_boxes,
+)
+from framebank.pipeline.decode.packets.transport_stream import TransportStream
 
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _MXF_HEADER_PARTITION = bytes.fromhex("060e2b34020501010d0102010102")
 _PACK_HEADER = b"\0\0\1\xba"
 _LONGEST_OGG_PAGE = 65307
 _ZERO_RUN_BYTES = 32
-# In these a black frame can be all zeros.
+# In these codecs a black frame can be all zeros.
 _UNCOMPRESSED_CODECS = ("rawvideo", "r210", "r10k", "avrp", "yuv4")
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8\xff", b"\xff\xda\0", b"\xff\xd9"
 _GXF_MEDIA, _GXF_END = b"\0\0\0\0\1\xbf", b"\0\0\0\0\1\xfb"
@@ -44,11 +50,11 @@ class Ending(NamedTuple):
 
     last: av.Packet
     last_position: int
-    """In the file, of the last packet for which FFmpeg knows it."""
+    """The byte position of the last packet whose position FFmpeg knows."""
     end_ticks: int
     """When the last frame leaves the screen."""
     last_keyframe: int
-    """The number of its packet."""
+    """The number of the last keyframe's packet."""
 
 
 def is_truncated(video: Video, ending: Ending) -> bool:
@@ -112,7 +118,7 @@ def _ends_before_stated_duration(video: Video, ending: Ending) -> bool:
 def _is_zero(file: VideoFile, end: int, count: int = _ZERO_RUN_BYTES) -> bool:
     """Tell whether the `count` bytes before `end` are all zeros.
 
-    So ends a download that was given its full size first, and then stopped.
+    A download that reserved its full size and then stopped ends in zeros.
     """
     return not any(file.read(end - count, count))
 
@@ -181,7 +187,7 @@ def _asf_is_cut(video: Video, _: Ending) -> bool:
         return False
     packet_count, flags, packet_bytes = struct.unpack_from("<Q24xII", header, position + 56)
     is_broadcast = flags & 1
-    # The packets follow the header, and the data object's own 50 bytes.
+    # The packets follow the header, and the 50 bytes that open the data object.
     end = file.size if is_broadcast else int.from_bytes(header[16:24], "little") + 50 + packet_count * packet_bytes
     return end > file.size or _is_zero(
         file, end if packet_count else file.size, min(packet_bytes + is_broadcast, 1 << 20)

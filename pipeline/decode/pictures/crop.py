@@ -8,8 +8,14 @@ from typing import NamedTuple
 
 from av.video.stream import VideoStream
 
-from framebank.pipeline.decode.packets.elements import CLUSTER, Element, matroska_elements, matroska_segment, mp4_boxes
 from framebank.pipeline.decode.packets.file import VideoFile
+from framebank.pipeline.decode.packets.mp4_and_matroska import (
+    CLUSTER,
+    Element,
+    matroska_elements,
+    matroska_segment,
+    mp4_boxes,
+)
 
 _TRACKS, _TRACK_ENTRY, _VIDEO = b"\x16\x54\xae\x6b", b"\xae", b"\xe0"
 _PIXEL_CROPS = (b"\x54\xcc", b"\x54\xbb", b"\x54\xdd", b"\x54\xaa")
@@ -80,7 +86,7 @@ def _track_id(file: VideoFile, track: Element) -> int | None:
 def _clean_aperture(box: bytes, width: int, height: int) -> Crop:
     """Turn a `clap` box into a crop.
 
-    The box gives a size, and its centre's offset from the picture's. One that does not fit is ignored.
+    The box gives the kept size, and its offset from the picture's centre. A box that does not fit is ignored.
     """
     values = struct.unpack(">8i", box.ljust(32, b"\0"))
     numerators, denominators = values[::2], values[1::2]

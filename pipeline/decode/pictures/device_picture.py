@@ -42,7 +42,7 @@ class DevicePicture:
 
 
 def in_groups(pictures: Iterable[Picture | DevicePicture]) -> Iterator[Picture | list[DevicePicture]]:
-    """Gather a GPU's pictures into groups that can be converted together. The CPU's pass through one by one."""
+    """Gather a GPU's pictures into groups that can be converted together. A CPU's pictures pass through singly."""
     group: list[DevicePicture] = []
     for picture in pictures:
         if isinstance(picture, Picture):

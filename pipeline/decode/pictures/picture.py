@@ -77,12 +77,12 @@ def cropped(pixels: torch.Tensor, crop: Crop) -> torch.Tensor:
 class PictureMaker:
     """Turns one video's decoded frames into pictures, reusing its converters.
 
-    With `preview_side`, a longer side may be shrunk to that on the way. It is much quicker, and not for models.
+    With `preview_side`, a longer side may be shrunk to that many pixels. That is much quicker, but not for models.
     """
 
     def __init__(self, crop: Crop, preview_side: int | None = None) -> None:
         self._crop = crop
-        # The crop counts the stored pixels.
+        # A crop is measured in stored pixels, so a cropped picture is not shrunk.
         self._preview_side = None if any(crop) else preview_side
         self._reformatter = VideoReformatter()
         self._converter: tuple[dict[str, str], av.filter.Graph] | None = None

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.nvdec import decoder as nvdec
+from framebank.pipeline.decode.nvdec import decoder
 
 
 class FakeNvdec:
     def __init__(self):
         self.set_ups = 0
         """The calls of `get_format`, each of which builds a hardware decoder anew; counted under `counting_set_ups`."""
+        self.decoders_made = 0
         self.packets = 0
         self.fails_after = None
         """From this many packets on, decoding fails as it does when FFmpeg cannot set the hardware up."""
@@ -40,6 +41,7 @@ class FakeNvdec:
 class _WatchedDecoder:
     def __init__(self, codec, fake):
         vars(self).update(_codec=codec, _fake=fake)
+        fake.decoders_made += 1
 
     def __getattr__(self, name):
         return getattr(self._codec, name)
@@ -63,8 +65,8 @@ def fake_nvdec(fake_cuda, monkeypatch):
     torch.set_num_threads(1)  # as in a worker; on tensors this small, more threads only wait for each other
     fake, new_decoder = FakeNvdec(), Video.new_decoder
     monkeypatch.setattr(Video, "new_decoder", lambda video, _: _WatchedDecoder(new_decoder(video, None), fake))
-    monkeypatch.setattr(nvdec, "_planes", fake.planes)
-    monkeypatch.setattr(nvdec, "_MIN_PIXELS", 128 * 96)
+    monkeypatch.setattr(decoder, "nv12_planes", fake.planes)
+    monkeypatch.setattr(decoder, "_MIN_PIXELS", 128 * 96)
     return fake
 
 

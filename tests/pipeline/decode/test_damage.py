@@ -8,7 +8,7 @@ from framebank.errors import VideoError
 from framebank.pipeline.decode import container
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.decode.packets import table
+from framebank.pipeline.decode.packets import scan
 from framebank.pipeline.decode.timeline import read_timeline
 from tests.videos import ffmpeg, needs_ffmpeg, number_in, textured, write_video
 
@@ -204,7 +204,7 @@ def test_a_playlist_opens_neither_a_file_nor_a_url(tmp_path):
 def test_limits_are_refused_by_name(tmp_path, monkeypatch):
     with pytest.raises(VideoError, match="the limit is 100"):
         decode_all(write_video(tmp_path / "long.mkv", times=[0, 101 * 3600 * 1000], options={"bf": "0"}))
-    monkeypatch.setattr(table, "MAX_FRAMES", 10)
+    monkeypatch.setattr(scan, "MAX_FRAMES", 10)
     with pytest.raises(VideoError, match="more than 10 frames"):
         decode_all(write_video(tmp_path / "v.mp4"))
     monkeypatch.setattr(container, "MAX_PIXELS", 1000)

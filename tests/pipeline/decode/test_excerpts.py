@@ -59,8 +59,8 @@ def test_a_thumbnail_and_the_duration_need_little_of_the_file(web, long_video):
     assert web.bytes_sent < long_video.stat().st_size / 5
 
 
-def test_streaming_needs_little_of_the_file_and_gives_the_same_pieces(web, long_video, monkeypatch):
-    monkeypatch.setattr(streaming, "_PIECES_PER_EXCERPT", 2)
+def test_streaming_needs_little_of_the_file_and_gives_the_same_segments(web, long_video, monkeypatch):
+    monkeypatch.setattr(streaming, "SEGMENTS_PER_EXCERPT", 2)
     shutil.copy(long_video, web.folder)
     remote, local = (
         list(itertools.islice(streaming.pieces_from(source, Playback.of(source), 50), 3))
@@ -98,7 +98,7 @@ def shown(source, times):
 
 @needs_ffmpeg
 def test_excerpts_of_awkward_files_show_the_same_pictures(web, monkeypatch):
-    monkeypatch.setattr(excerpts, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(excerpts, "READ_WHOLE_BYTES", 0)
     plain = write_video("plain.mp4", 400, options={"g": "25"})
     sound = ("-f", "lavfi", "-i", "anullsrc=r=8000:cl=mono:d=45")
     remuxed = {
@@ -126,7 +126,7 @@ def test_excerpts_of_awkward_files_show_the_same_pictures(web, monkeypatch):
 @needs_shared
 @pytest.mark.parametrize("name", ["av1_six_minutes.mp4", "screen_recording_vfr.mp4", "two_video_streams.mp4"])
 def test_excerpts_of_real_files_show_the_same_pictures(web, monkeypatch, name):
-    monkeypatch.setattr(excerpts, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(excerpts, "READ_WHOLE_BYTES", 0)
     web.folder = SHARED / "data/formats"
     with Video(web.folder / name) as video:
         times = [0.85 * read_timeline(video).duration]

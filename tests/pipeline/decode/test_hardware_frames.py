@@ -7,7 +7,7 @@ import torch
 
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.decode.nvdec import decoder as nvdec
+from framebank.pipeline.decode.nvdec.decoder import Nvdec
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.decode.pictures.device_picture import DevicePicture, in_groups
 from framebank.pipeline.decode.timeline import read_timeline
@@ -56,17 +56,17 @@ def check_pictures(decoder, path, wanted):
 @pytest.mark.usefixtures("counting_set_ups")
 @pytest.mark.parametrize("name", STREAMS)
 def test_videos_of_one_kind_share_one_set_up(tmp_path, fake_nvdec, name):
-    decoder = nvdec.Nvdec(CUDA)
+    decoder = Nvdec(CUDA)
     paths = [clip(tmp_path / f"{first}-{name}", first, **STREAMS[name]) for first in (0, 7)]
     for turn, wanted in enumerate(([5, 15, 25, 35, 45, 55], [0, 11, 12, 13, 58, 59], [3, 4], [1, 23, 35, 47])):
         check_pictures(decoder, paths[turn % 2], wanted)
-        assert fake_nvdec.set_ups == 1
+        assert fake_nvdec.set_ups == fake_nvdec.decoders_made == 1
 
 
 @pytest.mark.usefixtures("counting_set_ups")
 @pytest.mark.parametrize("name", ["b-frames.mp4", "open-gop.mp4"])
 def test_any_frames_cost_at_most_one_set_up(tmp_path, fake_nvdec, name):
-    decoder, path, random = nvdec.Nvdec(CUDA), clip(tmp_path / name, **STREAMS[name]), np.random.default_rng(0)
+    decoder, path, random = Nvdec(CUDA), clip(tmp_path / name, **STREAMS[name]), np.random.default_rng(0)
     for _ in range(25):
         before, first = fake_nvdec.set_ups, random.integers(50)
         check_pictures(decoder, path, np.unique(random.integers(first, min(first + 30, 60), 6)))
@@ -74,7 +74,7 @@ def test_any_frames_cost_at_most_one_set_up(tmp_path, fake_nvdec, name):
 
 
 def test_groups_of_pictures_that_are_not_wanted_are_passed_over(tmp_path, fake_nvdec):
-    check_pictures(nvdec.Nvdec(CUDA), clip(tmp_path / "v.mp4", **x264("keyint=12")), [0, 24, 48])
+    check_pictures(Nvdec(CUDA), clip(tmp_path / "v.mp4", **x264("keyint=12")), [0, 24, 48])
     assert fake_nvdec.packets <= 5
 
 
@@ -90,7 +90,7 @@ def test_a_kept_decoder_brings_nothing_from_the_video_before(tmp_path, fake_nvde
                 target.mux(packet)
     ffmpeg("-i", plain, "-c", "copy", "-aspect", "2:1", tmp_path / "wide.mp4")
     ffmpeg("-i", plain, "-c", "copy", "-colorspace", "bt709", "-color_range", "pc", tmp_path / "tagged.mkv")
-    decoder = nvdec.Nvdec(CUDA)
+    decoder = Nvdec(CUDA)
     for name in ("plain.mp4", "turned.mp4", "wide.mp4", "tagged.mkv") * 2:
         check_pictures(decoder, tmp_path / name, [2, 30])
 
@@ -101,21 +101,22 @@ def test_a_decoder_whose_stream_changed_its_parameter_sets_is_not_kept(tmp_path,
         clip(tmp_path / f"{name}.ts", **x264(f"keyint=30:bframes=0:{settings}"))
     (tmp_path / "list").write_text("file first.ts\nfile second.ts\n")
     ffmpeg("-f", "concat", "-i", tmp_path / "list", "-c", "copy", tmp_path / "joined.mp4")
-    decoder = nvdec.Nvdec(CUDA)
-    check_pictures(decoder, tmp_path / "joined.mp4", [5, 100])
-    assert not decoder._idle
+    decoder = Nvdec(CUDA)
+    for _ in range(2):
+        check_pictures(decoder, tmp_path / "joined.mp4", [5, 100])
+    assert fake_nvdec.decoders_made == 2
 
 
 def test_top_and_left_borders_are_cut(tmp_path, fake_nvdec):
     fake_nvdec.uncut = (4, 6)
-    check_pictures(nvdec.Nvdec(CUDA), clip(tmp_path / "v.mp4", **x264("crop-rect=6,4,2,0")), [0, 30])
+    check_pictures(Nvdec(CUDA), clip(tmp_path / "v.mp4", **x264("crop-rect=6,4,2,0")), [0, 30])
 
 
 @pytest.mark.parametrize("name", ["b-frames.mp4", "hevc.mp4", "vp9.webm"])
 def test_a_decoder_that_fails_is_tried_once(tmp_path, fake_nvdec, name):
     fake_nvdec.fails_after = 0
     with pytest.raises(UnsuitedToDevice, match="NVDEC could not be set up"):
-        check_pictures(nvdec.Nvdec(CUDA), clip(tmp_path / name, **STREAMS[name]), [5, 25, 45])
+        check_pictures(Nvdec(CUDA), clip(tmp_path / name, **STREAMS[name]), [5, 25, 45])
     assert fake_nvdec.packets == 1
 
 
@@ -129,18 +130,18 @@ def test_a_decoder_that_fails_is_tried_once(tmp_path, fake_nvdec, name):
 )
 def test_what_only_the_cpu_can_do_never_reaches_the_hardware(tmp_path, fake_nvdec, options, cause):
     with pytest.raises(UnsuitedToDevice, match=cause):
-        check_pictures(nvdec.Nvdec(CUDA), clip(tmp_path / "v.mp4", **options), [0, 48])
+        check_pictures(Nvdec(CUDA), clip(tmp_path / "v.mp4", **options), [0, 48])
     assert fake_nvdec.packets == 0
 
 
 def test_a_change_of_size_is_not_taken_for_a_crop(tmp_path, fake_nvdec):
-    parts = [
+    recordings = [
         write_video(tmp_path / f"{width}.ts", times=range(start, start + 1000, 100), size=(width, 96)).read_bytes()
         for start, width in ((1000, 128), (2000, 112))
     ]
-    (tmp_path / "both.ts").write_bytes(b"".join(parts))
+    (tmp_path / "both.ts").write_bytes(b"".join(recordings))
     with pytest.raises(UnsuitedToDevice, match="change their shape"):
-        check_pictures(nvdec.Nvdec(CUDA), tmp_path / "both.ts", [9, 15])
+        check_pictures(Nvdec(CUDA), tmp_path / "both.ts", [9, 15])
 
 
 @pytest.mark.parametrize(("offset", "verdict"), [(0, None), (1, "its pictures differ from the CPU's")])
@@ -149,8 +150,8 @@ def test_the_self_check_notices_one_level(fake_nvdec, monkeypatch, offset, verdi
         luma, chroma = fake_nvdec.planes(frame)
         return luma.clamp(max=254) + offset, chroma
 
-    monkeypatch.setattr(nvdec, "_planes", shifted)
-    problem = nvdec.Nvdec(CUDA).self_check()
+    monkeypatch.setattr("framebank.pipeline.decode.nvdec.decoder.nv12_planes", shifted)
+    problem = Nvdec(CUDA).self_check()
     assert problem.startswith(verdict) if verdict else problem is None
 
 

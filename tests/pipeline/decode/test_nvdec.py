@@ -1,5 +1,7 @@
 """The GPU's tensor code against the CPU's path, on the CPU everywhere and on a GPU where there is one."""
 
+from unittest import mock
+
 import av
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from framebank.extractors.base import Preprocess
 from framebank.extractors.resize import resize, resize_by_matrices
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.decode.nvdec import decoder as nvdec
+from framebank.pipeline.decode.nvdec.decoder import Nvdec
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.decode.pictures import colour
 from framebank.pipeline.decode.pictures.device_picture import DevicePicture
@@ -51,7 +53,7 @@ def test_resize_by_matrices_is_the_cpus(device, interpolation, size, aspect):
 
 @pytest.mark.gpu
 def test_this_gpu_passes_the_self_check():
-    assert nvdec.Nvdec(torch.device("cuda:0")).self_check() is None
+    assert Nvdec(torch.device("cuda:0")).self_check() is None
 
 
 @pytest.mark.gpu
@@ -66,8 +68,9 @@ def test_this_gpu_passes_the_self_check():
         ("vp9.webm", {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "8"}}),
     ],
 )
-def test_nvdec_gives_the_cpus_pictures_with_a_new_decoder_and_a_kept_one(tmp_path, name, options):
-    decoder, wanted = nvdec.Nvdec(torch.device("cuda:0")), np.array([0, 5, 11, 12, 37, 39])
+def test_nvdec_gives_the_cpus_pictures_with_a_new_decoder_and_a_kept_one(tmp_path, monkeypatch, name, options):
+    monkeypatch.setattr(Video, "new_decoder", mock.create_autospec(Video.new_decoder, side_effect=Video.new_decoder))
+    decoder, wanted = Nvdec(torch.device("cuda:0")), np.array([0, 5, 11, 12, 37, 39])
     for first in (0, 7):
         path = write_video(tmp_path / f"{first}-{name}", 40, first=first, size=LARGE, paint=textured, **options)
         with Video(path) as video:
@@ -76,14 +79,14 @@ def test_nvdec_gives_the_cpus_pictures_with_a_new_decoder_and_a_kept_one(tmp_pat
             pixels = DevicePicture.converted(list(decoder(video, timeline, wanted))).pixels
         assert pixels.is_cuda
         assert (pixels.cpu() - expected).abs().mean() < 0.01
-        assert len(decoder._idle) == 1
+        assert Video.new_decoder.call_count == 1
 
 
 @pytest.mark.gpu
 def test_a_stream_that_the_hardware_cannot_take_is_refused(tmp_path):
     """No NVDEC decodes H.264 this wide."""
     with Video(write_video(tmp_path / "v.mp4", 3, size=(8704, 64))) as video, pytest.raises(UnsuitedToDevice):
-        list(nvdec.Nvdec(torch.device("cuda:0"))(video, read_timeline(video), np.array([2])))
+        list(Nvdec(torch.device("cuda:0"))(video, read_timeline(video), np.array([2])))
 
 
 @pytest.mark.gpu

@@ -26,8 +26,8 @@ def make(path, source, *options):
 
 
 def seconds_of(*colours):
-    parts = "".join(f"color={colour}:s=64x48:r=5:d=1[{colour}];" for colour in colours)
-    return parts + "".join(f"[{colour}]" for colour in colours) + f"concat={len(colours)}"
+    sources = "".join(f"color={colour}:s=64x48:r=5:d=1[{colour}];" for colour in colours)
+    return sources + "".join(f"[{colour}]" for colour in colours) + f"concat={len(colours)}"
 
 
 def pictures_each_second(path):

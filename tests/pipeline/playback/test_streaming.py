@@ -1,4 +1,4 @@
-"""Pieces and clips, read back by the ffmpeg command."""
+"""Segments and clips, read back by the ffmpeg command."""
 
 import io
 import itertools
@@ -29,7 +29,7 @@ CODECS = {
 }
 
 
-def pieces(path, first=0):
+def segments(path, first=0):
     source = source_at(str(path))
     return pieces_from(source, Playback.of(source), first)
 
@@ -49,18 +49,18 @@ def seconds_heard(sound):
 
 
 @pytest.mark.parametrize("name", CODECS)
-def test_pieces_and_clips_have_the_picture_and_sound_of_their_time(here, name):
+def test_segments_and_clips_have_the_picture_and_sound_of_their_time(here, name):
     path = write_clock(here / name, 12, *CODECS[name].split(), rate=RATE)
     write_clip(str(path), 8, 12, here / "clip.mp4")
-    for data in (next(pieces(path, 2)), (here / "clip.mp4").read_bytes()):
+    for data in (next(segments(path, 2)), (here / "clip.mp4").read_bytes()):
         numbers, sound = played(here, data)
         assert numbers[::RATE][:4] == pytest.approx([200, 225, 250, 275], abs=2)
         assert seconds_heard(sound) == [8, 9, 10, 11]
 
 
-def test_pieces_of_different_conversions_join_without_a_gap_or_a_click(here):
+def test_segments_of_different_conversions_join_without_a_gap_or_a_click(here):
     path = write_clock(here / "v.mov", 10, "-c:a", "pcm_s16le", rate=RATE)
-    data = b"".join(next(pieces(path, number)) for number in range(3))
+    data = b"".join(next(segments(path, number)) for number in range(3))
     numbers, sound = played(here, data)
     assert numbers == list(range(10 * RATE))
     original = np.frombuffer(ffmpeg("-i", path, "-ac", 2, "-f", "f32le", "-"), "<f4")[::2]
@@ -72,26 +72,28 @@ def test_pieces_of_different_conversions_join_without_a_gap_or_a_click(here):
 
 
 def test_sound_stays_in_step_where_recordings_are_joined_and_change_their_channels(here):
-    parts = [write_clock(f"{count}.ts", 5, "-c:a", "ac3", "-ac", count, rate=RATE).read_bytes() for count in (2, 6)]
-    (here / "joined.ts").write_bytes(b"".join(parts))
-    numbers, sound = played(here, b"".join(pieces(here / "joined.ts", 1)))
+    recordings = [
+        write_clock(f"{count}.ts", 5, "-c:a", "ac3", "-ac", count, rate=RATE).read_bytes() for count in (2, 6)
+    ]
+    (here / "joined.ts").write_bytes(b"".join(recordings))
+    numbers, sound = played(here, b"".join(segments(here / "joined.ts", 1)))
     assert numbers[RATE // 2 :: RATE] == pytest.approx([112, 12, 37, 62, 87, 112], abs=1)
     assert seconds_heard(sound) == [4, 0, 1, 2, 3, 4]
 
 
 def test_missing_sound_is_silence_and_moves_nothing(here):
     path = write_clock(here / "v.mkv", 8, "-af", "aselect='between(t,1,2)+between(t,5,6)'", "-c:a", "ac3")
-    assert seconds_heard(played(here, b"".join(pieces(path)))[1]) == [None, 1, None, None, None, 5, None, None]
+    assert seconds_heard(played(here, b"".join(segments(path)))[1]) == [None, 1, None, None, None, 5, None, None]
 
 
 @pytest.mark.parametrize(("rate", "frames", "seconds"), [(1, 1, [1]), (2, 17, [4, 4.5]), (60, 330, [4, 1.5])])
-def test_the_playlist_states_what_the_pieces_hold(here, rate, frames, seconds):
+def test_the_playlist_states_what_the_segments_hold(here, rate, frames, seconds):
     path = write_video(here / "v.mkv", frames, rate=rate)
     playback = Playback.of(source_at(str(path)))
     assert list(map(float, re.findall(r"#EXTINF:(.*),", playback.playlist(str)))) == pytest.approx(seconds)
-    for data, start, length in zip(pieces(path), itertools.accumulate([0, *seconds[:-1]]), seconds, strict=True):
-        with av.open(io.BytesIO(data)) as piece:
-            times = [frame.time for frame in piece.decode()]
+    for data, start, length in zip(segments(path), itertools.accumulate([0, *seconds[:-1]]), seconds, strict=True):
+        with av.open(io.BytesIO(data)) as segment:
+            times = [frame.time for frame in segment.decode()]
         assert times == pytest.approx(np.arange(start, start + length, 1 / (30 if rate == 60 else 10)))
 
 

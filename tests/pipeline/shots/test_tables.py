@@ -5,7 +5,7 @@ import pytest
 import framebank
 from framebank.errors import VideoError
 from framebank.jobs.hits.hit_formats import formatted
-from framebank.pipeline.shots.tables import ShotList
+from framebank.pipeline.shots.tables import Shot, ShotList
 from framebank.pipeline.store.store import Store
 from tests.videos import write_colours
 
@@ -78,7 +78,7 @@ def stored_with_one_id(here, in_process, monkeypatch):
     for name, colour in {"a": "red", "b": "yellow", "c": "blue"}.items():
         add_video(name, colour)
     with monkeypatch.context() as patch:
-        patch.setattr(ShotList, "_unique_id", lambda self, shot, listed_as, video: shot)
+        patch.setattr(ShotList, "of", lambda self, video, source: [Shot(0.0, 1.0, "s1")])
         framebank.extract("videos", "store", model="colour", shots="lists")
 
 

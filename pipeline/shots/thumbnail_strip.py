@@ -31,7 +31,7 @@ class Strip:
         self.luma = thumbnails[:, :HEIGHT]
         lines = self.luma[:, ::2].astype(np.int16) + self.luma[:, 1::2]
         self.coarse_luma = ((lines[:, :, ::2] + lines[:, :, 1::2]) >> 2).reshape(len(times), -1)
-        """At half the size, where small motion matters less."""
+        """The luma at half the width and height, where small motion matters less."""
         self._coarse = np.hstack([self.coarse_luma, thumbnails[:, HEIGHT:].reshape(len(times), -1)])
 
     def __len__(self) -> int:
@@ -71,7 +71,7 @@ class Strip:
         return float(np.median(differences))
 
     def share_not_motion(self, before: int, after: int) -> float:
-        """Return the share of the change between two frames that is left when each block of the picture is followed.
+        """Return the share of the change between two frames that is left after block-wise motion compensation.
 
         Unlike `likeness`, this follows things that turn, bend or come closer, and does so by way of the middle frame.
         """

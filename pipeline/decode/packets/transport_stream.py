@@ -1,4 +1,4 @@
-"""What the packets of an MPEG transport stream say about its ends."""
+"""Checking both ends of an MPEG transport stream, for a cut and for a video that goes on in another programme."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class TransportEnding(NamedTuple):
 class TransportStream:
     """Reads the packets of a transport stream, whichever of the three packet sizes it has.
 
-    `position` is FFmpeg's for any packet, which lies up to 16 bytes before its sync byte.
+    `position` is where FFmpeg says that some packet lies, which is up to 16 bytes before that packet's sync byte.
     """
 
     def __init__(self, file: VideoFile, position: int) -> None:
@@ -102,7 +102,7 @@ class TransportStream:
         if size % _SECTOR_BYTES != 0:
             has_many_zeros = size - missing_sync > _LONG_PADDING_BYTES
             return ends_in_zeros or (has_stream_size and (is_unfinished or has_many_zeros))
-        # Every M2TS file has both sizes, so there the place where the packets end has to tell.
+        # An M2TS file's size is a multiple of both packet and sector, so the place where the packets end has to decide.
         has_units = self._stride == _M2TS_STRIDE and size % _ALIGNED_UNIT_BYTES == 0
         ends_within_unit = has_units and (missing_sync - self._offset) % _ALIGNED_UNIT_BYTES != 0
         ends_on_filler = has_units and self._pid_at(missing_sync - self._stride) == _NULL_PID

@@ -9,7 +9,7 @@ from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.packets.excerpts import Excerpt, NeedsEveryPacket
 from framebank.pipeline.decode.packets.parameter_sets import ParameterSets
-from framebank.pipeline.decode.packets.transport import TransportStream
+from framebank.pipeline.decode.packets.transport_stream import TransportStream
 from framebank.pipeline.decode.packets.truncation import Ending, is_truncated
 from framebank.pipeline.limits import MAX_FRAMES
 
@@ -27,7 +27,7 @@ class PacketScan(NamedTuple):
     is_key: np.ndarray
     is_hidden: np.ndarray
     held_until: int
-    """The end of the last empty packet, which repeats a frame."""
+    """The timestamp at which the last empty packet ends. Such a packet keeps the previous frame on screen."""
     entries: np.ndarray
     """The packets at which decoding can begin."""
     idr_entries: np.ndarray
