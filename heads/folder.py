@@ -21,7 +21,7 @@ from framebank.system.atomic import write_atomically
 CARD, WEIGHTS = "head.json", "head.safetensors"
 PREVIOUS_WEIGHTS = "head.previous.safetensors"
 FORMAT_VERSION = 2
-# Format 2 adds these settings, and these values are how the heads of format 1 work.
+# A card of format 1 lacks these settings. With these values such a head scores as it did when it was trained.
 _SETTINGS_OF_FORMAT_1: dict[str, dict[str, Any]] = {
     "laff": {"best_row": False, "penalty_weight": 0},
     "teachclip": {"penalty_weight": 0},
@@ -37,7 +37,7 @@ class RequiredFeature(pydantic.BaseModel):
 
     @pydantic.field_serializer("spec")
     def _stored_spec(self, spec: FeatureSpec) -> dict[str, Any]:
-        """Give the spec the keys of head format 1, on which the digest of a training depends too."""
+        """Write only the keys of `FeatureSpec.to_dict`. Any other would change `head.json` and the training digest."""
         stored = pydantic.TypeAdapter(FeatureSpec).dump_python(spec, mode="json")
         return {key: stored[key] for key in spec.to_dict()}
 
@@ -47,16 +47,16 @@ class RequiredFeature(pydantic.BaseModel):
 
     def differences(self, spec: FeatureSpec) -> list[str]:
         """Describe each way in which rows of another spec differ from those that the head was trained on."""
-        required, offered = vars(self.spec), vars(spec)
+        required, found = vars(self.spec), vars(spec)
         # Shots are not compared, since a shot is sampled in the same way as a video.
         names = ["sampling"]
         # Imported rows name no weights, and do not say how they were computed either.
         if self.spec.weights and spec.weights:
             names += ["weights", "pixels", "int8", "recipe"]
         return [
-            f"{name} {str(offered[name])[:12]}, not {str(required[name])[:12]}"
+            f"{name} {str(found[name])[:12]}, not {str(required[name])[:12]}"
             for name in names
-            if required[name] != offered[name]
+            if required[name] != found[name]
         ]
 
     def found_in(self, store: Store, who: object) -> Feature:
@@ -78,7 +78,7 @@ class RequiredFeature(pydantic.BaseModel):
         raise FramebankError(f"{who}: needs {self.spec.name}, but in {store.path}, {'. '.join(causes)}")
 
     def _preference(self, feature: Feature) -> tuple[bool, bool, int]:
-        return feature.spec.shots, any(member.spec == self.spec for member in feature.members), len(feature)
+        return feature.spec.shots, any(joined.spec == self.spec for joined in feature.members), len(feature)
 
 
 class TextSide(pydantic.BaseModel):
@@ -94,7 +94,7 @@ class TextSide(pydantic.BaseModel):
         return cls(**asdict(encoder) | {"weights": encoder.checkpoint.digest}, dim=dim)
 
     def encoder(self, store: Store) -> Encoder:
-        """Return the encoder, through the store if it has this model, since it knows where the weights are now."""
+        """Return the encoder. If the store has this model, the store's label says where the weights are now."""
         for name, label in store.labels.items():
             if (label.spec.model, label.spec.weights) == (self.model, self.weights):
                 return Encoder.of(store[name])
@@ -105,7 +105,7 @@ class Card(pydantic.BaseModel):
     """The content of `head.json`, from which the head's network can be built again."""
 
     format_version: int = 1
-    """The oldest format that can hold it."""
+    """The oldest format that can hold this head."""
     kind: Literal["laff", "teachclip", "mgqp"]
     settings: dict[str, Any]
     features: list[RequiredFeature]
@@ -113,14 +113,14 @@ class Card(pydantic.BaseModel):
     facts: dict[str, Any] = {}
     """Whatever else is needed to use the head, such as the length of its training videos."""
     training: str = ""
-    """A digest of the data and settings that made it."""
+    """A digest of the data and settings that made the head."""
     digest: str = ""
-    """The SHA-256 of its weights file."""
+    """The SHA-256 of the weights file."""
     report: dict[str, Any] = {}
 
 
 def write_head(folder: Path, card: Card, model: torch.nn.Module) -> None:
-    """Write a head. One that it replaces keeps a copy of its weights, and so works until the new card is there."""
+    """Write a head. An older head in the folder keeps a copy of its weights, so it works until its card is replaced."""
     data = save({name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()})
     card.digest = hashlib.sha256(data).hexdigest()
     previous = None

@@ -29,7 +29,7 @@ _DIDEMO_CHUNK_SECONDS = 5
 
 
 class Moment(NamedTuple):
-    """A sentence, with the part of a video that it describes."""
+    """A sentence, with the spans of a video that it describes."""
 
     video: str
     text: str

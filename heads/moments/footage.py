@@ -21,12 +21,12 @@ class Footage(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, dim: int, duration: float | None = None) -> "Footage":
-        """Take stored rows up to `duration` seconds, if that is given. Rows with unknown times are spread over it."""
+        """Take stored rows up to `duration` seconds, if that is given. Rows with unknown times share it equally."""
         embeddings = torch.from_numpy(rows.features).float().view(len(rows.start), -1, dim).mean(1)
         if not rows.has_times:
             if duration is None:
                 raise FramebankError(f"the times of its rows are unknown; import them with {option('fps')}")
-            return cls.spread(embeddings, 0.0, duration)
+            return cls.equally_spaced(embeddings, 0.0, duration)
         end = min(float(rows.end[-1]), duration if duration and duration > rows.start[0] else math.inf)
         count = max(1, int((rows.start < end).sum()))
         return cls(
@@ -34,7 +34,7 @@ class Footage(NamedTuple):
         )
 
     @classmethod
-    def spread(cls, rows: torch.Tensor, start: float, end: float) -> "Footage":
+    def equally_spaced(cls, rows: torch.Tensor, start: float, end: float) -> "Footage":
         """Give rows equal spans from `start` to `end`."""
         return cls.between(rows, np.linspace(start, end, len(rows) + 1))
 
@@ -57,7 +57,7 @@ class Footage(NamedTuple):
         meetings = (self.starts[1:] + np.maximum(self.ends[:-1], self.starts[1:])) / 2
         return np.maximum.accumulate(np.r_[self.start, meetings, self.end])
 
-    def part(self, first: int, stop: int) -> "Footage":
+    def take(self, first: int, stop: int) -> "Footage":
         return Footage(self.rows[first:stop], self.starts[first:stop], self.ends[first:stop])
 
     def evenly(self) -> "Footage":
@@ -67,7 +67,7 @@ class Footage(NamedTuple):
             # The rows are unevenly spaced, so each point of a finer, even grid takes the row that it falls in.
             timestamps = self.start + (np.arange(4 * len(rows)) + 0.5) * (self.end - self.start) / (4 * len(rows))
             rows = rows[self.starts.searchsorted(timestamps, "right") - 1]
-        return Footage.spread(rows, self.start, self.end)
+        return Footage.equally_spaced(rows, self.start, self.end)
 
     def pooled(self, count: int) -> torch.Tensor:
         """Average the normalised rows into `count` equal spans, each row by the time that it has in the span."""
@@ -87,8 +87,8 @@ class Footage(NamedTuple):
         return F.normalize(torch.from_numpy(overlaps.clip(0)).float(), p=1) @ F.normalize(self.rows)
 
     def windows(self, seconds: float) -> "list[Footage]":
-        """Cut it into windows of about `seconds` that overlap by half. The last one ends where the footage does."""
+        """Cut the rows into windows of about `seconds` that overlap by half. The last window ends with the last row."""
         row_count = len(self.rows)
         window_rows = min(row_count, max(2, round(seconds * row_count / (self.end - self.start))))
         firsts = sorted({*range(0, row_count - window_rows, max(1, window_rows // 2)), row_count - window_rows})
-        return [self.part(first, first + window_rows) for first in firsts]
+        return [self.take(first, first + window_rows) for first in firsts]

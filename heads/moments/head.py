@@ -1,4 +1,4 @@
-"""A moment head: both sides together, and ranking the spans of a video of any length."""
+"""A moment head, which joins a video side and a text side, and ranks the spans of a video of any length."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +11,12 @@ from torch import nn
 
 from framebank.errors import FramebankError
 from framebank.heads.folder import Card, load_weights, read_card
-from framebank.heads.moments.evidence import MAX_ROWS, Evidence, SpanScorer, span_scores
 from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.mmn import VideoSide, resampled
 from framebank.heads.moments.primitives import CHUNKER
-from framebank.heads.moments.queries import FrozenTextTower, query_side
 from framebank.heads.moments.settings import MomentSettings
-from framebank.heads.moments.zero_shot import standing
+from framebank.heads.moments.span_scorer import MAX_ROWS, SpanCues, SpanScorer, span_scores
+from framebank.heads.moments.text_sides import FrozenTextTower, query_side
 from framebank.pipeline.store.store import Store
 
 _CELLS_AT_ONCE = 1 << 14
@@ -25,21 +24,21 @@ _CELLS_AT_ONCE = 1 << 14
 _SPANS_PER_WINDOW = 256
 
 
-class _Window(NamedTuple):
-    """A video, or a part of a long one, with the texts to locate in it."""
+class _WindowWithTexts(NamedTuple):
+    """A video, or one window of a long one, with the texts to locate in it."""
 
     footage: Footage
     texts: Sequence[str]
     first_query: int
     """The position of its first text among the texts of all the videos."""
-    is_part: bool
+    is_of_long_video: bool
 
 
 class MomentHead(nn.Module):
     """Scores the spans of a video as the moment that a sentence describes.
 
-    The map scores cells, which are runs of a video's clips. The span scorer, if there is one, weighs that against
-    zero-shot evidence for every run of rows.
+    MMN's map cuts a video into a fixed number of equal clips, and scores cells, which are runs of those clips. The span
+    scorer, if there is one, weighs the cells' scores against zero-shot cues, for every run of rows.
     """
 
     def __init__(self, card: Card, store: Store) -> None:
@@ -78,9 +77,9 @@ class MomentHead(nn.Module):
             logits = logits + torch.einsum("sp,kcp,k->sc", centred, self.contrasts, self.contrast_weights)
         return logits, queries[:, 1], cells[:, :, 1]
 
-    def cell_scores(self, logits: torch.Tensor, queries: torch.Tensor, own_cells: torch.Tensor) -> torch.Tensor:
-        """Return MMN's score for each text and cell. `own_cells` has the cells of each text's own video."""
-        agreement = (torch.einsum("sj,scj->sc", queries, own_cells) + 1).clamp_min(0) / 2
+    def cell_scores(self, logits: torch.Tensor, queries: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
+        """Return MMN's score for each text and cell. `cells` has, for each text, the cells of that text's video."""
+        agreement = (torch.einsum("sj,scj->sc", queries, cells) + 1).clamp_min(0) / 2
         return logits.sigmoid() * agreement**self.settings.gamma
 
     def span_logits(
@@ -89,10 +88,8 @@ class MomentHead(nn.Module):
         """Return each coarsened video's spans in seconds, with the span scorer's logits for each of its texts."""
         assert self.tower
         assert self.scorer
-        evidence = [
-            Evidence.of(footage, self.tower.sentences(texts).to(cell_scores.device)) for footage, texts in videos
-        ]
-        return list(zip((video.spans for video in evidence), self.scorer(evidence, cell_scores), strict=True))
+        cues = [SpanCues.of(footage, self.tower.sentences(texts).to(cell_scores.device)) for footage, texts in videos]
+        return list(zip((video.spans for video in cues), self.scorer(cues, cell_scores), strict=True))
 
     @torch.no_grad()
     def candidates(self, videos: Sequence[tuple[Footage, Sequence[str]]]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -101,12 +98,12 @@ class MomentHead(nn.Module):
         A video more than twice as long as nearly all that the head was trained on is taken in windows.
         """
         queries: list[tuple[Footage, str]] = []
-        windows: list[_Window] = []
+        windows: list[_WindowWithTexts] = []
         for footage, texts in videos:
             timed = footage if self.settings.own_times else footage.evenly()
             is_long = timed.end - timed.start > 2 * self._facts["long_seconds"]
-            parts = timed.windows(self._facts["usual_seconds"]) if is_long else [timed]
-            windows += [_Window(part, texts, len(queries), is_long) for part in parts]
+            video_windows = timed.windows(self._facts["usual_seconds"]) if is_long else [timed]
+            windows += [_WindowWithTexts(window, texts, len(queries), is_long) for window in video_windows]
             queries += [(timed, text) for text in texts]
 
         scored_by_query: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in queries]
@@ -115,7 +112,7 @@ class MomentHead(nn.Module):
             batch = windows[first : first + batch_size]
             for window, (spans, scores_by_text) in zip(batch, self._score_windows(batch), strict=True):
                 for query_number, scores in enumerate(scores_by_text, window.first_query):
-                    is_thinned = window.is_part and self.scorer
+                    is_thinned = window.is_of_long_video and self.scorer
                     kept = np.argsort(-scores, kind="stable")[:_SPANS_PER_WINDOW] if is_thinned else slice(None)
                     scored_by_query[query_number].append((spans[kept], scores[kept]))
         return [
@@ -123,7 +120,7 @@ class MomentHead(nn.Module):
             for scored, (footage, text) in zip(scored_by_query, queries, strict=True)
         ]
 
-    def _score_windows(self, windows: list[_Window]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _score_windows(self, windows: list[_WindowWithTexts]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return each window's spans in seconds, and their scores for each of its texts."""
         device = self.video.mask.device
         rows = torch.stack([self.map_rows(window.footage) for window in windows]).to(device)
@@ -134,10 +131,10 @@ class MomentHead(nn.Module):
         scores = self.cell_scores(logits, queries, cells[video_of_text])
         if self.scorer:
             videos = [(window.footage.coarsened(MAX_ROWS), window.texts) for window in windows]
-            return [(spans, span_scores(spans, own)) for spans, own in self.span_logits(videos, scores)]
+            return [(spans, span_scores(spans, logits)) for spans, logits in self.span_logits(videos, scores)]
         return [
-            (footage.start + self.video.cells * (footage.end - footage.start), own.numpy())
-            for (footage, *_), own in zip(windows, scores.cpu().split(counts), strict=True)
+            (footage.start + self.video.cells * (footage.end - footage.start), window_scores.numpy())
+            for (footage, *_), window_scores in zip(windows, scores.cpu().split(counts), strict=True)
         ]
 
     def _merge_windows(
@@ -151,8 +148,8 @@ class MomentHead(nn.Module):
         if self.tower:
             cosines = (F.normalize(footage.rows) @ self.tower.sentences([text])[0]).numpy()
             rows = np.interp(spans, footage.edges, np.arange(len(cosines) + 1)).round().astype(int)
-            evidence = standing(cosines, rows[..., 0], rows[..., 1]).max(1, keepdims=True)
-            scores = scores * np.exp(evidence - evidence.max())
+            prominence = _prominence(cosines, rows[..., 0], rows[..., 1]).max(1, keepdims=True)
+            scores = scores * np.exp(prominence - prominence.max())
         return spans.reshape(-1, 2), scores.ravel()
 
 
@@ -181,3 +178,12 @@ def load_moment_head(folder: Path, store: Store) -> tuple[Card, MomentHead]:
     head = MomentHead(card, store)
     load_weights(folder, card, head)
     return card, head.eval()
+
+
+def _prominence(cosines: np.ndarray, first: np.ndarray, stop: np.ndarray) -> np.ndarray:
+    """Score how far ranges of rows stand out, in standard deviations. It peaks where a range covers a plateau.
+
+    The score is the range's sum above the video's median, divided by the root of its length.
+    """
+    sums = np.append(0, np.cumsum(cosines - np.median(cosines), dtype=float))
+    return (sums[stop] - sums[first]) / np.sqrt(np.maximum(stop - first, 1)) / (cosines.std() + 1e-6)

@@ -8,7 +8,7 @@ import functools
 import re
 from typing import NamedTuple
 
-# A head records this, since other chunks would be other prompts.
+# The parser's version. A head records it, since another parser would give other prompts than the head was trained on.
 CHUNKER = "framebank-1"
 
 _PEOPLE = "person people man men woman women boy girl child children kid baby lady guy chef cook player"
@@ -43,7 +43,7 @@ class Primitives(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 17)
 def parse(sentence: str) -> Primitives:
-    """Find a sentence's primitives. The protagonist is the first person that it names, or else a pronoun's."""
+    """Find a sentence's primitives. The protagonist is the first person named, or else whom a pronoun stands for."""
     words = re.findall(r"\w+(?:['-]\w+)*|,", sentence.lower())
     words[:1] = _STANDS_FOR.get(words[0], words[0]).split() if words else []
     letters = _word_kinds(words)

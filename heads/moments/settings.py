@@ -51,9 +51,9 @@ class MomentSettings(Settings):
     similarity: bool = True
     """Add to the IoU logit how each cell stands out by zero-shot similarity."""
     zero_shot: bool = True
-    """Score every run of rows, from the zero-shot score on, and learn from joined crops how far to trust the map."""
+    """Add the span scorer, which starts as the zero-shot score and learns how far to trust the map."""
     own_times: bool = True
-    """Pool rows by their times. MMN's code takes them to be of one length, and can drop the last."""
+    """Pool rows by their times. MMN's code takes all rows to be of one length, and can drop the last row."""
 
     centre_texts: bool = True
     contexts: int = Field(0, ge=0, le=16)

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from framebank.heads.datasets.moments import Moment, Span
-from framebank.heads.moments.evidence import MAX_ROWS, span_loss
+from framebank.heads.moments.augmentation import Example, highlighted, joined_examples
 from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.head import MomentHead
-from framebank.heads.moments.joining import Example, highlighted, joined_examples
 from framebank.heads.moments.mmn import contrastive_losses, iou_loss
-from framebank.heads.moments.queries import Mgqp
+from framebank.heads.moments.span_scorer import MAX_ROWS, span_loss
 from framebank.heads.moments.spans import RANKS, iou, moment_metrics, suppressed
+from framebank.heads.moments.text_sides import Mgqp
 from framebank.heads.training.data import Arrays
 from framebank.heads.training.trainer import TrainingTask
 from framebank.pipeline.queries.encoders import vector_dim
@@ -92,7 +92,7 @@ class MomentTask(TrainingTask):
             self._training.append(example._replace(footage=footage._replace(rows=rows)))
         self._validation = [video.example() for video in validation]
         if model.tower:
-            # Encoding all the texts at once fills the tower's cache, and the store's.
+            # Encoding all the texts at once fills the tower's cache and the store's text cache.
             texts = [text for video in (*training, *validation) for text in video.texts]
             model.tower.sentences([*texts, *(prompt for text in texts for prompt in model.query.fixed_prompts(text))])
         coarse = [example._replace(footage=example.footage.coarsened(MAX_ROWS)) for example in self._validation]
@@ -113,7 +113,9 @@ class MomentTask(TrainingTask):
         ]
         logits, queries, cells, video_of_text = self._map(torch.from_numpy(self._map_rows[batch]).float(), examples)
         truths = [
-            (spans - footage.start) / (footage.end - footage.start) for footage, _, own in examples for spans in own
+            (spans - footage.start) / (footage.end - footage.start)
+            for footage, _, by_text in examples
+            for spans in by_text
         ]
         first_spans = np.array([spans[0] for spans in truths])
         overlaps = _overlaps(model.video.cells, truths).to(logits.device)
@@ -137,9 +139,9 @@ class MomentTask(TrainingTask):
         """Return the span scorer's loss on a batch and on joined crops of it."""
         model, examples = self.model, examples[:_SCORER_VIDEOS]
         cell_scores = cell_scores[: sum(len(example.texts) for example in examples)]
-        # The trainer seeds torch at each step.
+        # The trainer seeds torch at each step, so a resumed training draws the same crops.
         if joined := self._joined(examples, seed=int(torch.randint(2**62, ()))):
-            # In eval mode the map's statistics stay those of real videos.
+            # Eval mode keeps the joined crops out of the map's batch-norm statistics.
             with torch.no_grad():
                 model.eval()
                 rows = torch.stack([model.map_rows(example.footage) for example in joined])
@@ -171,4 +173,4 @@ def _validated(model: MomentHead, examples: list[Example]) -> dict[str, float]:
 
 def _overlaps(spans: np.ndarray, truths: list[np.ndarray]) -> torch.Tensor:
     """Return texts x spans: each span's best IoU with a text's true spans."""
-    return torch.from_numpy(np.array([iou(spans, own[:, None]).max(0) for own in truths])).float()
+    return torch.from_numpy(np.array([iou(spans, true_spans[:, None]).max(0) for true_spans in truths])).float()

@@ -1,4 +1,4 @@
-"""What LAFF can learn in closed form, which a few hundred videos teach better than gradient steps do.
+"""LAFF's starting weights, fitted in closed form. On a few hundred videos that does better than gradient steps.
 
 docs/results.md says which data chose the constants.
 """
@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from framebank.heads.retrieval.laff import Laff, Transform
 
-# A direction in which a clip's captions vary this many times as much as on average counts half.
+# A direction in which a clip's captions vary this many times as much as on average is damped by half.
 _HALVED_AT = 10
 _RIDGE = 1
 _REGRESSION_SHARE = 0.3
-# An estimate from this many clips is trusted by half.
+# The mean of this many clips is shrunk by half towards zero; that of more clips, by less.
 _FEW_CLIPS = 5
 
 
@@ -49,14 +49,16 @@ def fit_start(head: Laff, videos: list[torch.Tensor], texts: list[torch.Tensor],
         if space := transform.zero_shot_space:
             unexplained[:, space] -= values
     weights = _REGRESSION_SHARE * _ridge_regression(torch.cat(inputs, 1), unexplained, _RIDGE * len(inputs))
-    for transform, own in zip(video_transforms, weights.split([values.shape[1] for values in inputs]), strict=True):
-        transform.linear.weight.copy_(own.T)
+    for transform, feature_weights in zip(
+        video_transforms, weights.split([values.shape[1] for values in inputs]), strict=True
+    ):
+        transform.linear.weight.copy_(feature_weights.T)
 
 
 def _damping(deviations: torch.Tensor, degrees_of_freedom: int) -> torch.Tensor:
     """Return the matrix whose product, added to a text, damps the directions in which one clip's captions differ.
 
-    Those say how a caption is worded and not what it describes (within-class covariance normalisation).
+    Such directions say how a caption is worded and not what it describes (within-class covariance normalisation).
     """
     dim, scatter = deviations.shape[1], deviations.T @ deviations
     identity = torch.eye(dim, device=scatter.device)

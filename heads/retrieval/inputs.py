@@ -24,7 +24,7 @@ class FeatureInput(NamedTuple):
     unit_rows: bool = False
     """Whether each row is scaled to length 1."""
     thinned: bool = False
-    """Whether a long unit gives frames from all over it, or its first."""
+    """Whether a unit with too many rows gives evenly spaced rows as its frames. Otherwise it gives its first rows."""
 
     def of(self, block: Block) -> torch.Tensor:
         """Turn a block of stored rows into the head's input."""
@@ -44,7 +44,7 @@ class FeatureInput(NamedTuple):
 
 
 class RetrievalSettings(Settings):
-    """Adds the penalty that a window loses for matching generic sentences. The defaults are plain search's."""
+    """Adds the penalty on a window that matches generic sentences. The defaults are those of search without a head."""
 
     penalty_weight: float = Field(2 / 3, ge=0, le=1)
     """With 0 there is no penalty."""

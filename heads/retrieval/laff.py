@@ -12,7 +12,7 @@ from framebank.errors import UsageError
 from framebank.heads.folder import Card
 from framebank.heads.retrieval.inputs import FeatureInput, RetrievalHead, RetrievalSettings
 
-# LAFF-ml, the variant with attention over frames, takes at most this many of a video.
+# LAFF-ml, the variant with attention over frames, takes at most this many frames of a video.
 _MAX_ATTENDED_FRAMES = 50
 
 
@@ -28,7 +28,7 @@ class LaffSettings(RetrievalSettings):
 
     start: Literal["fitted", "zero-shot", "random"] = "fitted"
     """`zero-shot` has a space per feature with a text side, and learns what to add to that feature there.
-    `fitted` also centres the feature, and begins with what can be worked out in closed form."""
+    `fitted` also centres the feature, and begins with weights that are fitted in closed form."""
     best_row: bool = True
     """Whether a short video has an embedding for each row, as a long one has. Frame attention rules it out."""
     penalty_weight: float = Field(0.5, ge=0, le=1)
@@ -101,7 +101,7 @@ class FusionTower(nn.Module):
         self.attention = nn.ModuleList(nn.Linear(width, 1) for width in widths)
         self._widths = widths
 
-    def parts(self, features: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def attended(self, features: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Return each space's attention (items x features x 1) and what it weighs (items x features x width)."""
         values = torch.stack(
             [transform(feature) for transform, feature in zip(self.transforms, features, strict=True)], 1
@@ -110,7 +110,7 @@ class FusionTower(nn.Module):
         return [(scorer(space).softmax(1), space) for scorer, space in zip(self.attention, spaces, strict=True)]
 
     def forward(self, features: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [F.normalize((weights * values).sum(1)) for weights, values in self.parts(features)]
+        return [F.normalize((weights * values).sum(1)) for weights, values in self.attended(features)]
 
 
 def _tower(
@@ -196,10 +196,10 @@ class Laff(RetrievalHead):
 
     def importance(self, tower: FusionTower, features: list[torch.Tensor]) -> dict[str, list[float]]:
         """Return each feature's mean attention, and its share of the length of what is summed. Each adds up to 1."""
-        parts, space_weights = tower.parts(features), self.space_logits.softmax(0)
-        attention = torch.stack([space_attention[..., 0].mean(0) for space_attention, _ in parts])
+        attended, space_weights = tower.attended(features), self.space_logits.softmax(0)
+        attention = torch.stack([space_attention[..., 0].mean(0) for space_attention, _ in attended])
         shares = torch.stack(
-            [F.normalize((space_attention * values).norm(dim=2), p=1).mean(0) for space_attention, values in parts]
+            [F.normalize((space_attention * values).norm(dim=2), p=1).mean(0) for space_attention, values in attended]
         )
         return {"attention": attention.mean(0).tolist(), "share": (space_weights @ shares).tolist()}
 

@@ -8,7 +8,7 @@ import numpy as np
 def ranks_of(table: np.ndarray, ids: list[str], answers: Sequence[str]) -> np.ndarray:
     """Return the rank, from 1, of each query's answer in a queries x `ids` table of scores. `ids` are sorted.
 
-    Ties go to the greater id, as everywhere. Counting only higher scores would flatter a constant model.
+    Ties go to the greater id, as in search. Counting only higher scores would flatter a constant model.
     """
     column = {name: number for number, name in enumerate(ids)}
     return ranks_at(table, np.array([column[answer] for answer in answers]))

@@ -19,9 +19,9 @@ from framebank.pipeline.store.format.entries import Rows
 _TEXTS_AT_ONCE = 1 << 17
 _CLIPS_AT_ONCE = 1024
 
-Part = tuple[float, float]
-"""Where a part of a video or shot starts and ends, as shares of its length."""
-WHOLE: Part = 0.0, 1.0
+Extent = tuple[float, float]
+"""Where a clip starts and ends within its video or shot, as shares of the whole length."""
+WHOLE: Extent = 0.0, 1.0
 
 
 class CaptionSet(NamedTuple):
@@ -29,9 +29,9 @@ class CaptionSet(NamedTuple):
 
     features: list[Feature]
     captions: list[Caption]
-    """Each names a video or a shot that all the features have."""
-    parts: list[Part] | None = None
-    """The part of its video or shot that each caption describes, if that is not always the whole."""
+    """Each caption names a video or a shot that all the features have."""
+    extents: list[Extent] | None = None
+    """The extent that each caption describes. None means that all describe their whole video or shot."""
 
     @property
     def ids(self) -> list[str]:
@@ -51,7 +51,7 @@ def folder_order(folder: StorePath) -> list[str]:
 class Pairs:
     """Numbered captions and clips, with the embeddings that a head takes of each.
 
-    A clip is what a caption describes: a video or a shot, or a part of a long one.
+    A clip is what a caption describes: a video or a shot, or an extent of a long one.
     """
 
     def __init__(
@@ -70,15 +70,17 @@ class Pairs:
         self.video_of = np.array([video_numbers[key] for key in caption_keys])
         """The number of each caption's video."""
         self.video_count = len(video_numbers)
-        parts = [part for caption_set in sets for part in caption_set.parts or [WHOLE] * len(caption_set.captions)]
-        caption_clips = list(zip(self.video_of.tolist(), parts, strict=True))
+        extents = [
+            extent for caption_set in sets for extent in caption_set.extents or [WHOLE] * len(caption_set.captions)
+        ]
+        caption_clips = list(zip(self.video_of.tolist(), extents, strict=True))
         clip_numbers = {clip: number for number, clip in enumerate(sorted(set(caption_clips)))}
         self.clip_of = np.array([clip_numbers[clip] for clip in caption_clips])
         """The number of each caption's clip."""
         self.clip_count = len(clip_numbers)
-        clips_by_video = defaultdict[tuple[StorePath, str], dict[int, Part]](dict)
-        for (video, part), number in clip_numbers.items():
-            clips_by_video[video_keys[video]][number] = part
+        clips_by_video = defaultdict[tuple[StorePath, str], dict[int, Extent]](dict)
+        for (video, extent), number in clip_numbers.items():
+            clips_by_video[video_keys[video]][number] = extent
         self._clips = [
             _clip_inputs(sets, feature_index, feature_input, clips_by_video, arrays)
             for feature_index, feature_input in enumerate(inputs)
@@ -110,7 +112,7 @@ def _clip_inputs(
     sets: Sequence[CaptionSet],
     feature_index: int,
     feature_input: FeatureInput,
-    clips_by_video: dict[tuple[StorePath, str], dict[int, Part]],
+    clips_by_video: dict[tuple[StorePath, str], dict[int, Extent]],
     arrays: Arrays,
 ) -> np.ndarray:
     """Read one feature of all the clips, as clips x frames x dim."""
@@ -121,9 +123,9 @@ def _clip_inputs(
     for caption_set in sets:
         for block in captioned_blocks(caption_set.features[feature_index], caption_set.ids):
             clips = [
-                (number, (name, video, _rows_in(rows, part)))
+                (number, (name, video, _rows_in(rows, extent)))
                 for name, video, rows in block
-                for number, part in clips_by_video[caption_set.folder, name].items()
+                for number, extent in clips_by_video[caption_set.folder, name].items()
             ]
             for first in range(0, len(clips), _CLIPS_AT_ONCE):
                 numbers, units = zip(*clips[first : first + _CLIPS_AT_ONCE], strict=True)
@@ -138,14 +140,14 @@ def positions_of(rows: Rows) -> np.ndarray:
     return ((rows.start + rows.end) / 2 - rows.start[0]) / seconds if seconds > 0 else (np.arange(count) + 0.5) / count
 
 
-def _rows_in(rows: Rows, part: Part) -> Rows:
-    """Return the rows of a unit that lie in a part of it, or the nearest if none does."""
-    if part == WHOLE:
+def _rows_in(rows: Rows, extent: Extent) -> Rows:
+    """Return the rows of a unit that lie in an extent, or the nearest row if none does."""
+    if extent == WHOLE:
         return rows
     positions = positions_of(rows)
-    first, stop = positions.searchsorted(part)
+    first, stop = positions.searchsorted(extent)
     if first == stop:
-        first = np.abs(positions - np.mean(part)).argmin()
+        first = np.abs(positions - np.mean(extent)).argmin()
         stop = first + 1
     return rows.take(slice(first, stop))
 

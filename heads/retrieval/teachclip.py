@@ -40,7 +40,7 @@ class TeachClipSettings(RetrievalSettings):
     blocks: int = Field(1, ge=0, le=12)
     teachers: list[Literal["frames", "xclip"]] = Field(["frames"], min_length=1)
     text_adapter: bool = True
-    """A linear residual on the text's vector, in place of the fine-tuning that cached features rule out."""
+    """A linear residual on the text's vector. The paper fine-tunes the text tower, which cached embeddings rule out."""
     nce_weight: float = Field(1, ge=0)
     target_temperature: float = Field(1, gt=0)
     lr: float = Field(2e-5, gt=0)
@@ -181,10 +181,10 @@ class Student(_Scaled, RetrievalHead):
 def video_level_loss(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
     """Return the Pearson distance between the two tables' softmax, over their rows plus over their columns."""
 
-    def distance(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-        ours = ours.softmax(1) - 1 / ours.shape[1]
-        theirs = theirs.softmax(1) - 1 / theirs.shape[1]
-        return 1 - ((ours * theirs).sum(1) / (ours.norm(dim=1) * theirs.norm(dim=1) + 1e-8)).mean()
+    def distance(predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        predicted = predicted.softmax(1) - 1 / predicted.shape[1]
+        target = target.softmax(1) - 1 / target.shape[1]
+        return 1 - ((predicted * target).sum(1) / (predicted.norm(dim=1) * target.norm(dim=1) + 1e-8)).mean()
 
     return distance(student, teacher) + distance(student.T, teacher.T)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from framebank.system.atomic import published
 
-# It tells these event files from any that a user keeps in the same folder.
+# This suffix tells framebank's event files from any that a user keeps in the same folder.
 _EVENTS_SUFFIX = ".framebank"
 
 

@@ -13,6 +13,7 @@ from framebank.system.resources import usable_memory
 
 _MAX_VALIDATION_VIDEOS = 1000
 MEMORY_SHARE = 0.25
+"""The share of the usable memory that one training's arrays may take. Further arrays are mapped from disk."""
 
 
 def held_out(videos: Iterable[str], share: float) -> set[str]:
@@ -29,7 +30,7 @@ def held_out(videos: Iterable[str], share: float) -> set[str]:
 
 
 class Arrays:
-    """Allocates arrays in memory up to a share of what is free, and after that in nameless files in `folder`."""
+    """Allocates arrays in memory up to `MEMORY_SHARE` of what is usable, and then in nameless files in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

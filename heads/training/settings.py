@@ -42,7 +42,7 @@ class Settings(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
             if field is None:
                 raise UsageError(f"unknown setting {name!r}; choose among {', '.join(cls.model_fields)}")
             is_comma_list = isinstance(field.default, list) and isinstance(value, str)
-            values[name] = [part for part in value.split(",") if part] if is_comma_list else value
+            values[name] = [item for item in value.split(",") if item] if is_comma_list else value
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:

@@ -26,6 +26,7 @@ log = logging.getLogger("framebank")
 
 STATE = "training/state.pt"
 SAVE_SECONDS = 30.0
+"""The state is saved at most this often."""
 
 
 class TrainingTask(ABC):
@@ -52,7 +53,7 @@ class _Progress:
     """How far a training has come. It is saved with the weights, so that a killed one resumes."""
 
     history: list[dict[str, float]] = field(default_factory=list)
-    """A record per epoch. That of epoch 0 is the head as it starts, which may stay the best."""
+    """A record per epoch. Epoch 0 is the untrained head, which may stay the best."""
     best: dict[str, torch.Tensor] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
     """The loss of each step so far in the unfinished epoch."""
@@ -67,7 +68,7 @@ class Trainer:
         self._validated_model = copy.deepcopy(task.model) if settings.average else task.model
         self._progress = _Progress()
         self._last_save_time = time.monotonic()
-        # A last batch of one has no negative.
+        # A last batch of a single example is left out, since a contrastive loss needs a negative.
         self._steps_per_epoch = max(1, math.ceil((task.examples - 1) / settings.batch_size))
 
     def fit(self) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class Trainer:
     def step(self, batch: np.ndarray, epoch: int, step_number: int) -> float:
         """Take one optimiser step on a batch, and return its loss."""
         settings, model = self._settings, self._task.model.train()
-        # Seeded by its place, a step is the same whether or not the run was resumed before it.
+        # Seeded by its epoch and number, a step is the same whether or not the run was resumed before it.
         torch.manual_seed(int(np.random.SeedSequence([settings.seed, epoch, step_number]).generate_state(1)[0]))
         results = [record[self._task.monitor] for record in self._progress.history[1:]]
         rate = settings.lr * rate_factor(settings, epoch - 1 + (step_number + 1) / self._steps_per_epoch, results)
@@ -157,16 +158,18 @@ class Trainer:
         results = [record[self._task.monitor] for record in self._progress.history[1:]]
         return len(results) - 1 - int(np.argmax(results)) if results else 0
 
-    def _stateful_parts(self) -> dict[str, Any]:
-        """Return, by name, all whose state dict is saved for resuming."""
-        parts = {"model": self._task.model, "optimiser": self._optimiser}
-        return parts | ({"average": self._validated_model} if self._settings.average else {})
+    def _stateful_objects(self) -> dict[str, Any]:
+        """Return the objects whose state dicts are saved for resuming, by their keys in the saved state."""
+        objects = {"model": self._task.model, "optimiser": self._optimiser}
+        return objects | ({"average": self._validated_model} if self._settings.average else {})
 
     def _save_if_due(self) -> None:
         if time.monotonic() - self._last_save_time >= SAVE_SECONDS:
-            state = {name: part.state_dict() for name, part in self._stateful_parts().items()} | vars(self._progress)
+            state = {name: stateful.state_dict() for name, stateful in self._stateful_objects().items()} | vars(
+                self._progress
+            )
             (self._folder / STATE).parent.mkdir(parents=True, exist_ok=True)
-            # torch would report a full disk as an error of its own, without the cause.
+            # torch would report a full disk as a RuntimeError that does not name the cause.
             torch.save(state, data := io.BytesIO())
             write_atomically(self._folder / STATE, data.getbuffer())
             if not self._progress.losses:
@@ -177,7 +180,7 @@ class Trainer:
         """Load the state of an interrupted training, if the folder has one."""
         if (self._folder / STATE).exists():
             state = torch.load(self._folder / STATE, "cpu", weights_only=True)
-            for name, part in self._stateful_parts().items():
-                part.load_state_dict(state.pop(name))
+            for name, stateful in self._stateful_objects().items():
+                stateful.load_state_dict(state.pop(name))
             self._progress = _Progress(**state)
             log.info("resuming in epoch %d", len(self._progress.history))

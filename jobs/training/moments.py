@@ -14,10 +14,10 @@ from framebank.heads.datasets.moments import cleaned, read_moments, stored
 from framebank.heads.folder import FORMAT_VERSION, Card, RequiredFeature, TextSide
 from framebank.heads.moments.head import MomentHead
 from framebank.heads.moments.primitives import CHUNKER
-from framebank.heads.moments.queries import FrozenTextTower
 from framebank.heads.moments.settings import MomentSettings
 from framebank.heads.moments.spans import best_fixed_span, moment_metrics
 from framebank.heads.moments.task import AnnotatedVideo, MomentTask, by_video, measured
+from framebank.heads.moments.text_sides import FrozenTextTower
 from framebank.heads.training.data import Arrays, held_out
 from framebank.heads.training.trainer import Trainer
 from framebank.index.search.spaces import FeatureSpace, Host
@@ -86,7 +86,7 @@ class MomentTraining:
         return training, validation
 
     def _new_card(self) -> Card:
-        """Describe a head that continues no other."""
+        """Describe a head that is not fine-tuned from another."""
         request, settings = self._request, self._settings
         if len(request.models) > 1 or request.texts:
             raise UsageError(f"mgqp takes one {option('model')}, and that model's own text side")
@@ -119,7 +119,7 @@ class MomentTraining:
         return by_video(feature, moments)
 
     def _baselines(self, head: MomentHead) -> dict[str, dict[str, float]]:
-        """Measure what needs no head on the validation videos, and note the best fixed span in the card."""
+        """Measure the untrained baselines on the validation videos, and note the best fixed span in the card."""
         training_moments = [moment for video in self._training for moment in video.moments]
         validation_moments = [moment for video in self._validation for moment in video.moments]
         start_share, end_share = best_fixed_span(

@@ -1,4 +1,4 @@
-"""The folder that a training writes: whose it is, and what is kept in it in order to resume."""
+"""The folder that a training writes: which training it belongs to, and the files that are kept for resuming."""
 
 import re
 from contextlib import suppress
@@ -12,10 +12,10 @@ from framebank.spelling import option
 from framebank.system.atomic import is_temporary
 
 _WORK = Path(STATE).parent
-# It is written before anything else and deleted last, and says which training the unfinished work belongs to.
+# This file is written first and deleted last, and says which training the unfinished work belongs to.
 _DIGEST = _WORK / "digest"
 TEACHER = _WORK / "teacher"
-"""Where a teacher is trained, with a state of its own."""
+"""The folder for the saved state and the curves of TeachCLIP's teacher."""
 
 
 def _is_head_folder(folder: Path) -> bool:
@@ -38,7 +38,7 @@ def claim(folder: Path, training_digest: str, overwrite: bool) -> bool:
     finished_digest = read_card(folder).training if (folder / CARD).exists() else None
     unfinished_digest = (folder / _DIGEST).read_text() if (folder / _DIGEST).exists() else None
     if finished_digest == training_digest and not overwrite:
-        if unfinished_digest in (None, training_digest):  # it may have been killed while it cleared up
+        if unfinished_digest in (None, training_digest):  # the training may have been killed while it cleared up
             release(folder)
         return True
     if unfinished_digest != training_digest:

@@ -38,7 +38,7 @@ class TrainingRequest:
     device: torch.device
 
     def chosen_settings(self, settings_class: type[Settings]) -> Any:
-        """Return the settings to train with. A fine-tuning starts from those of the head that it continues."""
+        """Return the settings to train with. A fine-tuning starts from the settings of its initial head."""
         inherited = self.init.settings if self.init else {}
         return settings_class.chosen(inherited, self.preset, self.settings)
 

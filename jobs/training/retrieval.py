@@ -1,9 +1,11 @@
 """Training LAFF or TeachCLIP."""
 
 import logging
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from framebank.errors import FramebankError, UsageError
@@ -13,22 +15,27 @@ from framebank.heads.datasets.captions import read_captions, stored_captions
 from framebank.heads.folder import FORMAT_VERSION, Card, RequiredFeature, TextSide
 from framebank.heads.retrieval.laff import Laff, LaffSettings, twins_of
 from framebank.heads.retrieval.loading import new_head
-from framebank.heads.retrieval.pairs import CaptionSet, Pairs
+from framebank.heads.retrieval.pairs import WHOLE, CaptionSet, Pairs, captioned_blocks, positions_of
 from framebank.heads.retrieval.tasks import LaffTask, StudentTask, TeacherTask
 from framebank.heads.retrieval.teachclip import TeachClipSettings, Temporal, XClipTeacher
 from framebank.heads.training.data import Arrays, held_out
 from framebank.heads.training.trainer import Trainer
-from framebank.jobs.training.captioned_videos import Validation, with_parts
+from framebank.index.scoring.rule import row_scores
+from framebank.index.search.head_rows import is_long
 from framebank.jobs.training.out_folder import TEACHER
 from framebank.jobs.training.request import TrainingRequest
+from framebank.jobs.training.retrieval_validation import Validation
 from framebank.pipeline.queries.encoders import Encoder, has_text_side, text_side_of, vector_dim
 from framebank.pipeline.store.backends.paths import StorePath
+from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
 
 log = logging.getLogger("framebank")
+
+_SECONDS_AROUND_A_HIT = 4
 
 
 class _CaptionFile(NamedTuple):
@@ -39,7 +46,7 @@ class _CaptionFile(NamedTuple):
     """The video of each captioned id, which may be a shot's."""
 
     def video_keys(self) -> set[tuple[StorePath, str]]:
-        """Return its videos, each with its feature's folder, since two stores may use the same id."""
+        """Return the videos, each with its feature's folder, since two stores may use the same id."""
         return {(self.caption_set.folder, video) for video in self.video_of.values()}
 
 
@@ -76,7 +83,7 @@ class RetrievalTraining:
         request, head = self._request, new_head(self.card)
         arrays = Arrays(request.out)
         training, validation = (
-            Pairs(self._with_parts(sets), head.inputs, self._encoders, arrays, request.device)
+            Pairs(self._with_extents(sets), head.inputs, self._encoders, arrays, request.device)
             for sets in (self._training, self._validation)
         )
         measures = Validation(self._validation, validation, [encoder for encoder, _ in self._encoders])
@@ -106,10 +113,12 @@ class RetrievalTraining:
             report["importance"] = self._importance(task, validation)
         return head, report
 
-    def _with_parts(self, sets: list[CaptionSet]) -> list[CaptionSet]:
-        """Place the captions of long videos by the first feature with a text side, if there is one."""
+    def _with_extents(self, sets: list[CaptionSet]) -> list[CaptionSet]:
+        """Give the captions of long videos their extents, by the first feature that has a text side, if one has."""
         for feature_index, text_index in twins_of(self.card):
-            return [with_parts(caption_set, feature_index, self._encoders[text_index][0]) for caption_set in sets]
+            return [
+                _extents_by_search(caption_set, feature_index, self._encoders[text_index][0]) for caption_set in sets
+            ]
         return sets
 
     def _read_and_split(self) -> tuple[list[CaptionSet], list[CaptionSet]]:
@@ -142,7 +151,7 @@ class RetrievalTraining:
         return importance
 
     def _choose_inputs(self) -> tuple[list[RequiredFeature], list[TextSide]]:
-        """Choose the video features and the text encoders of a head that continues no other."""
+        """Choose the video features and the text encoders of a head that is not fine-tuned from another."""
         request, store = self._request, self._request.training[0][0]
         model_names: list[str | None] = [*request.models]
         if request.kind == "teachclip":
@@ -203,7 +212,7 @@ class RetrievalTraining:
                 raise UsageError("start=clip needs a CLIP whose text tower is as wide as its rows") from error
 
     def _train_teacher(self, training: Pairs, validation: Pairs) -> XClipTeacher:
-        """Train the X-CLIP teacher, which resumes from a folder of its own."""
+        """Train the X-CLIP teacher, whose state for resuming is kept in the folder `TEACHER`."""
         teacher = XClipTeacher(self.card.features[0].dim, self._settings)
         self._start_from_clip(teacher.temporal)
         log.info("training the teacher")
@@ -230,3 +239,25 @@ def _captions_of(files: list[_CaptionFile], video_keys: set[tuple[StorePath, str
         if captions:
             caption_sets.append(caption_set._replace(captions=captions))
     return caption_sets
+
+
+def _extents_by_search(caption_set: CaptionSet, feature_index: int, encoder: Encoder) -> CaptionSet:
+    """Give each caption of a long video or shot an extent: the seconds around its best row by zero-shot search."""
+    captions, numbers_by_id = caption_set.captions, defaultdict(list)
+    for number, caption in enumerate(captions):
+        numbers_by_id[caption.video].append(number)
+    extents = [WHOLE] * len(captions)
+    for block in captioned_blocks(caption_set.features[feature_index], caption_set.ids):
+        long_block = block.take(np.flatnonzero(is_long(block)))
+        texts = [captions[number].text for name in long_block.ids for number in numbers_by_id[name]]
+        if not texts:
+            continue
+        vector_of = dict(zip(texts, encoder.encode_texts(texts, caption_set.folder.parent), strict=True))
+        for name, _, rows in long_block:
+            numbers, positions = numbers_by_id[name], positions_of(rows)
+            seconds = np.nan_to_num(rows.end[-1] - rows.start[0], nan=len(positions))
+            queries = np.stack([vector_of[captions[number].text] for number in numbers])
+            best_rows = row_scores(Block.of([(name, name, rows)]), queries).argmax(1)
+            for number, hit in zip(numbers, positions[best_rows].tolist(), strict=True):
+                extents[number] = hit - _SECONDS_AROUND_A_HIT / seconds, hit + _SECONDS_AROUND_A_HIT / seconds
+    return caption_set._replace(extents=extents)

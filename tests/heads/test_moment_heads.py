@@ -10,9 +10,9 @@ from stand_in_models import word_vector
 
 import framebank
 from framebank.heads.folder import read_card
+from framebank.heads.moments.augmentation import Example, joined_examples
 from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.head import load_moment_head
-from framebank.heads.moments.joining import Example, joined_examples
 from framebank.heads.moments.settings import MomentSettings
 from framebank.pipeline.store.store import Store
 from tests import released
@@ -33,7 +33,7 @@ with_moments("store", Path("train.csv"), count=12)
 fill("store", "words", {"long": np.random.default_rng(0).normal(size=(99, 64))})
 framebank.train("mgqp", "store", "train.csv", "head", settings=json.loads(sys.argv[2]))
 hits = {video: framebank.locate("w2", "store", video=video, head="head") for video in ("v0-0", "long")}
-hits = {video: [(hit.start, hit.end, hit.score) for hit in own] for video, own in hits.items()}
+hits = {video: [(hit.start, hit.end, hit.score) for hit in found] for video, found in hits.items()}
 print(json.dumps({"hits": hits, "metrics": framebank.evaluate_moments("store", "train.csv", head="head")}))
 """
 
@@ -100,7 +100,7 @@ def test_joined_crops_keep_each_text_on_its_own_rows():
         rows = torch.eye(21)[[20] * 12]
         rows[number % 5 : number % 5 + 4] = torch.eye(21)[number]
         truth = np.array([[7.0, 11.0]]) + number % 5
-        examples.append(Example(Footage.spread(rows, 7, 19), [str(number)], [truth]))
+        examples.append(Example(Footage.equally_spaced(rows, 7, 19), [str(number)], [truth]))
     joined = joined_examples(examples, np.random.default_rng(0))
     assert sum(len(example.texts) for example in joined) >= 19
     for footage, texts, truths in joined:

@@ -1,4 +1,4 @@
-"""MMN's and MGQP's parts, against values worked out by hand."""
+"""MMN's and MGQP's components, against values worked out by hand."""
 
 import json
 import math
@@ -12,9 +12,9 @@ from framebank.errors import FramebankError
 from framebank.extractors.text import clip_tokenizer
 from framebank.heads.datasets.moments import cleaned, read_moments
 from framebank.heads.moments import mmn
-from framebank.heads.moments.queries import FrozenTextTower, Mgqp, refined
 from framebank.heads.moments.settings import MomentSettings
 from framebank.heads.moments.spans import best_fixed_span, moment_metrics, suppressed
+from framebank.heads.moments.text_sides import FrozenTextTower, Mgqp, refined
 from framebank.pipeline.queries.encoders import Encoder
 from tests.extractors import checkpoints
 from tests.videos import SHARED, needs_shared

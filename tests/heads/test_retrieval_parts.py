@@ -1,4 +1,4 @@
-"""LAFF's and TeachCLIP's parts, against values worked out by hand."""
+"""LAFF's and TeachCLIP's components, against values worked out by hand."""
 
 import math
 
@@ -31,7 +31,7 @@ def test_attention_is_a_softmax_over_features_in_each_space():
     tower = laff.FusionTower([torch.nn.Identity()] * 2, [2, 2]).requires_grad_(False)
     tower.attention[0].weight[:], tower.attention[1].weight[:] = torch.tensor([LN3, 0]), 0
     features = [torch.tensor([[1.0, 0, 3, 0]]), torch.tensor([[0.0, 4, 0, 4]])]
-    assert [weights.flatten().tolist() for weights, _ in tower.parts(features)] == [
+    assert [weights.flatten().tolist() for weights, _ in tower.attended(features)] == [
         pytest.approx([0.75, 0.25]),
         [0.5, 0.5],
     ]
@@ -44,10 +44,10 @@ def test_the_published_similarity_is_the_mean_cosine_and_one_inner_product():
     head = laff.Laff(card("laff", {"a": 4, "b": 6}, ["a"], **settings)).eval()
     a, b, text = torch.randn(5, 4), torch.randn(5, 6), torch.randn(2, 4)
     linear = head.video.transforms[1].linear
-    parts = torch.stack([a.repeat(1, 3) / (1 + 1e-5) ** 0.5, torch.tanh(b @ linear.weight.T)], 1).view(5, 2, 3, 4)
+    values = torch.stack([a.repeat(1, 3) / (1 + 1e-5) ** 0.5, torch.tanh(b @ linear.weight.T)], 1).view(5, 2, 3, 4)
     expected = 0
     for space, scorer in enumerate(head.video.attention):
-        video = (scorer(parts[:, :, space]).softmax(1) * parts[:, :, space]).sum(1)
+        video = (scorer(values[:, :, space]).softmax(1) * values[:, :, space]).sum(1)
         expected = expected + F.normalize(text) @ F.normalize(video).T / 3
     videos = head.embed_videos([a[:, None], b[:, None]])
     torch.testing.assert_close(head.embed_texts([text]) @ videos.T, expected)

@@ -1,4 +1,4 @@
-"""A made-up world in which training has something to learn: the rows know the words by other vectors, in part."""
+"""Made-up stores in which training has something to learn: a word's vector in the rows differs from that in texts."""
 
 import numpy as np
 from stand_in_models import word_vector

@@ -22,9 +22,9 @@ from tests.stores import fill
 QUICK = {"lr": 5e-3, "epochs": 2, "batch_size": 32}
 
 
-def seen(*pieces):
+def seen(*scenes):
     """A row a second, given as (words, seconds)."""
-    rows = [sum(word_vector(word) for word in words.split()).numpy() for words, length in pieces for _ in range(length)]
+    rows = [sum(word_vector(word) for word in words.split()).numpy() for words, length in scenes for _ in range(length)]
     return rows + 0.05 * np.random.default_rng(0).normal(size=(len(rows), 64))
 
 

@@ -1,4 +1,7 @@
-"""Videos made of crops of other videos, in which a moment can lie anywhere and cuts are plain to see."""
+"""Made-up training examples for the span scorer: crops of annotated videos, joined end to end.
+
+In these a moment can lie anywhere and cuts are plain to see, so the scorer learns not to rely on a data set's habits.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,11 +10,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from framebank.heads.moments.evidence import MAX_ROWS
 from framebank.heads.moments.footage import Footage
+from framebank.heads.moments.span_scorer import MAX_ROWS
 
-_MAX_PIECES = 5
-# A crop keeps a moment if it holds this share of it.
+_MAX_JOINED_CROPS = 5
+# A moment stays annotated in a crop that holds at least this share of the moment.
 _KEPT_SHARE = 0.8
 # The longest step by which a row of unit length is moved towards its text.
 _MAX_HIGHLIGHT = 0.3
@@ -30,7 +33,7 @@ def joined_examples(examples: Sequence[Example], random: np.random.Generator) ->
     crops = [_cropped(examples[number], random) for number in random.permutation(len(examples))]
     joined = []
     while len(crops) > 1:
-        count = random.integers(2, _MAX_PIECES + 1)
+        count = random.integers(2, _MAX_JOINED_CROPS + 1)
         joined.append(_joined(crops[:count]))
         del crops[:count]
     return [example for example in joined if example.texts]
@@ -41,7 +44,7 @@ def highlighted(
 ) -> list[Example]:
     """In every other example, move each moment's rows towards what sets its text apart from the other texts.
 
-    Some sets have hardly a moment that zero-shot similarity sees clearly. A head would never learn to trust it there.
+    In some data sets zero-shot similarity sees hardly any moment clearly, so a head would never learn to trust it.
     """
     results = list(examples)
     if not results:
@@ -58,12 +61,13 @@ def highlighted(
 
 
 def _cropped(example: Example, random: np.random.Generator) -> Example:
+    """Crop an example around one of its moments, chosen at random."""
     start, end = example.truths[random.integers(len(example.truths))][0]
     # Each cut is at the moment's edge half of the time, and otherwise up to the moment's length away.
     before, after = random.uniform(-1, 1, 2).clip(0) * (end - start)
     edges = example.footage.edges
     first = int(np.abs(edges[:-1] - (start - before)).argmin())
-    footage = example.footage.part(first, max(first + 1, int(np.abs(edges - (end + after)).argmin())))
+    footage = example.footage.take(first, max(first + 1, int(np.abs(edges - (end + after)).argmin())))
     texts, truths = [], []
     for text, spans in zip(example.texts, example.truths, strict=True):
         clipped = spans.clip(footage.start, footage.end)
@@ -74,11 +78,12 @@ def _cropped(example: Example, random: np.random.Generator) -> Example:
 
 
 def _joined(crops: list[Example]) -> Example:
+    """Join crops end to end into one example, which begins at 0 seconds."""
     edges, texts, truths = [0.0], [], []
-    for footage, own_texts, own_truths in crops:
+    for footage, crop_texts, crop_truths in crops:
         shift = edges[-1] - footage.start
         edges += (footage.ends + shift).tolist()
-        texts += own_texts
-        truths += [spans + shift for spans in own_truths]
+        texts += crop_texts
+        truths += [spans + shift for spans in crop_truths]
     rows = torch.cat([crop.footage.rows for crop in crops])
     return Example(Footage.between(rows, np.array(edges)).coarsened(MAX_ROWS), texts, truths)

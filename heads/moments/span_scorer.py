@@ -1,4 +1,7 @@
-"""Scoring the spans between a video's rows: by zero-shot evidence, and by the map where that is unclear."""
+"""Scoring every span of whole rows in a video: by zero-shot cues, and by MMN's map where those are unclear.
+
+MMN's map is a learned score for each cell of a fixed grid of spans. The cues need no training.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -11,17 +14,17 @@ from torch import nn
 from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.spans import iou
 
-# A video of more rows is coarsened, since its spans grow with the square of their number.
+# A video of more rows is coarsened, since the number of spans grows with the square of the number of rows.
 MAX_ROWS = 64
 _CUES, _CLARITIES = 12, 3
 # A step at the edge of a span is measured over this share of the video on each side.
 _EDGE_SHARE = 0.1
-# A span counts as wrong up to this IoU, and as more and more right above it.
+# A span's credit is 0 up to this IoU with the true moment, and rises linearly to 1 above it.
 _WRONG_IOU = 0.4
 
 
-class Evidence(NamedTuple):
-    """What frozen vectors alone say about each span of a video, for each of its texts."""
+class SpanCues(NamedTuple):
+    """What the rows and the frozen sentence embeddings alone say about each span of a video, for each text."""
 
     spans: np.ndarray
     """Every run of rows, in seconds."""
@@ -33,7 +36,7 @@ class Evidence(NamedTuple):
     """For each text, the logs of how much its cosines vary, how much the rows vary, and the sharpest cut."""
 
     @classmethod
-    def of(cls, footage: Footage, sentences: torch.Tensor) -> "Evidence":
+    def of(cls, footage: Footage, sentences: torch.Tensor) -> "SpanCues":
         """Measure coarsened footage against sentence embeddings of unit length."""
         rows, edges = footage.rows.numpy(), footage.edges
         first, stop = _runs(len(rows))
@@ -72,12 +75,12 @@ class Evidence(NamedTuple):
             log_lengths,
             log_lengths**2,
         ]
-        spread = max(0, 1 - np.linalg.norm(weights @ rows) ** 2) + 0.01
+        row_variance = max(0, 1 - np.linalg.norm(weights @ rows) ** 2) + 0.01
         return cls(
             np.c_[edges[first], edges[stop]],
             torch.from_numpy(np.c_[times[first], times[stop]]).to(sentences.device),
             _stacked([*text_cues, *video_cues], sentences.device),
-            _stacked([deviation[:, 0], spread, sharpest], sentences.device).log(),
+            _stacked([deviation[:, 0], row_variance, sharpest], sentences.device).log(),
         )
 
 
@@ -93,8 +96,8 @@ def _stacked(columns: list, device: torch.device) -> torch.Tensor:
 class SpanScorer(nn.Module):
     """Gives each span a logit: a weighted sum of its cues and of the map's score there.
 
-    It starts as the zero-shot score. Two gates move the weights with how clear the evidence is, so that the map's
-    habits, such as where moments usually lie, count only where the rows say little.
+    Untrained, it gives the zero-shot score. Two gates shift the weights according to the cues' clarity, so that the
+    map's priors, such as where moments usually lie, count only where the rows say little.
     """
 
     def __init__(self, cells: np.ndarray, clips: int) -> None:
@@ -108,17 +111,17 @@ class SpanScorer(nn.Module):
         self.gates = nn.Parameter(torch.tensor([[2.0, 0, 0], [0, 1, 1]]))
         self.gate_biases = nn.Parameter(-torch.ones(2))
 
-    def forward(self, videos: Sequence[Evidence], cell_scores: torch.Tensor) -> list[torch.Tensor]:
+    def forward(self, videos: Sequence[SpanCues], cell_scores: torch.Tensor) -> list[torch.Tensor]:
         """Return texts x spans for each video. `cell_scores` has the map's scores for all their texts in turn."""
         clarity = self.normalise(torch.cat([video.clarity for video in videos]))
         weights = self.weights + (clarity @ self.gates.T + self.gate_biases).sigmoid() @ self.when_clear
         counts, logits = [len(video.cues) for video in videos], []
         cell_logs = cell_scores.clamp_min(1e-6).log()
-        for video, own_weights, own_logs in zip(videos, weights.split(counts), cell_logs.split(counts), strict=True):
+        for video, text_weights, text_logs in zip(videos, weights.split(counts), cell_logs.split(counts), strict=True):
             # A span takes the map's score from the cells that are nearest to it.
             nearness = (-2 * (self._clips * torch.cdist(video.shares, self.cells)) ** 2).clamp_min(-60).softmax(1)
-            from_map = own_weights[:, :1] * (own_logs @ nearness.T)
-            logits.append(from_map + (video.cues @ own_weights[:, 1:, None])[..., 0])
+            from_map = text_weights[:, :1] * (text_logs @ nearness.T)
+            logits.append(from_map + (video.cues @ text_weights[:, 1:, None])[..., 0])
         return logits
 
 
@@ -128,7 +131,7 @@ def span_loss(logits: torch.Tensor, overlaps: torch.Tensor) -> torch.Tensor:
 
 
 def span_scores(spans: np.ndarray, logits: torch.Tensor) -> np.ndarray:
-    """Return texts x spans: how right each span is, from 0 to 1, averaged over where the logits put the moment."""
+    """Return texts x spans: each span's expected credit, from 0 to 1, if the moment lies where the logits say."""
     chances, spans = logits.softmax(1).cpu().numpy(), spans - spans.min()
     is_likely = chances.max(0) > 0.01 / len(spans)
     overlaps = iou(spans[is_likely, None].astype(np.float32), spans.astype(np.float32))

@@ -1,6 +1,5 @@
-"""What the training of a retrieval head takes from search: each caption's place in its video, and validation."""
+"""Validating a retrieval head during its training, with the scores that search would give."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -10,38 +9,15 @@ from framebank.heads.folder import Card
 from framebank.heads.retrieval.inputs import RetrievalHead
 from framebank.heads.retrieval.laff import twins_of
 from framebank.heads.retrieval.metrics import ranks_at, retrieval_metrics
-from framebank.heads.retrieval.pairs import WHOLE, CaptionSet, Pairs, captioned_blocks, folder_order, positions_of
+from framebank.heads.retrieval.pairs import CaptionSet, Pairs, folder_order
 from framebank.index.scoring.bank import QueryBank, bank_embeddings
-from framebank.index.scoring.rule import Rule, row_scores, unit_scores
-from framebank.index.search.head_rows import head_bank, head_blocks, is_long
+from framebank.index.scoring.rule import Rule, unit_scores
+from framebank.index.search.head_rows import head_bank, head_blocks
 from framebank.pipeline.queries.encoders import Encoder
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.feature import Feature
 
 _TEXTS_AT_ONCE = 512
-_SECONDS_AROUND_A_HIT = 4
-
-
-def with_parts(caption_set: CaptionSet, feature_index: int, encoder: Encoder) -> CaptionSet:
-    """Give each caption of a long video or shot the part of it in which zero-shot search by this feature finds it."""
-    captions, numbers_by_id = caption_set.captions, defaultdict(list)
-    for number, caption in enumerate(captions):
-        numbers_by_id[caption.video].append(number)
-    parts = [WHOLE] * len(captions)
-    for block in captioned_blocks(caption_set.features[feature_index], caption_set.ids):
-        long_block = block.take(np.flatnonzero(is_long(block)))
-        texts = [captions[number].text for name in long_block.ids for number in numbers_by_id[name]]
-        if not texts:
-            continue
-        vector_of = dict(zip(texts, encoder.encode_texts(texts, caption_set.folder.parent), strict=True))
-        for name, _, rows in long_block:
-            numbers, positions = numbers_by_id[name], positions_of(rows)
-            seconds = np.nan_to_num(rows.end[-1] - rows.start[0], nan=len(positions))
-            queries = np.stack([vector_of[captions[number].text] for number in numbers])
-            best_rows = row_scores(Block.of([(name, name, rows)]), queries).argmax(1)
-            for number, hit in zip(numbers, positions[best_rows].tolist(), strict=True):
-                parts[number] = hit - _SECONDS_AROUND_A_HIT / seconds, hit + _SECONDS_AROUND_A_HIT / seconds
-    return caption_set._replace(parts=parts)
 
 
 class Validation:
@@ -53,8 +29,10 @@ class Validation:
         # The stores and their ids must be in the order in which `Pairs` numbers the videos.
         self._stores: list[tuple[list[Feature], list[str]]] = []
         for folder in sorted({caption_set.folder for caption_set in sets}, key=folder_order):
-            own = [caption_set for caption_set in sets if caption_set.folder == folder]
-            self._stores.append((own[0].features, sorted({name for caption_set in own for name in caption_set.ids})))
+            store_sets = [caption_set for caption_set in sets if caption_set.folder == folder]
+            self._stores.append(
+                (store_sets[0].features, sorted({name for caption_set in store_sets for name in caption_set.ids}))
+            )
 
     @torch.no_grad()
     def of_head(self, head: RetrievalHead) -> dict[str, float]:
@@ -97,7 +75,7 @@ class Validation:
             column_of, table = {name: n for n, name in enumerate(ids)}, np.full((len(ids), len(queries)), -np.inf, "f4")
             for block in blocks(features, ids):
                 scores = unit_scores(block, queries.numpy(), Rule("blend", bank)).T
-                # A shot counts both for its own column and for its video's.
+                # A shot's score counts both in the shot's column and in its video's column.
                 for names, unit in zip(zip(block.ids, block.videos, strict=True), scores, strict=True):
                     for column in {column_of[name] for name in names if name in column_of}:
                         np.maximum(table[column], unit, out=table[column])

@@ -24,7 +24,7 @@ _MAX_CACHED = 200_000
 
 
 class FrozenTextTower:
-    """The frozen text tower. It is no module, so it is neither trained, copied nor saved with a head."""
+    """The backbone's text encoder. It is not an `nn.Module`, so it is neither trained, copied nor saved with a head."""
 
     def __init__(self, encoder: Encoder, store: StorePath | None) -> None:
         self._encoder, self._store = encoder, store
@@ -49,7 +49,7 @@ class FrozenTextTower:
         return F.normalize(torch.from_numpy(np.stack([self._sentences[text] for text in texts])))
 
     def prompts(self, prompts: list[tuple[int, str]], contexts: torch.Tensor) -> torch.Tensor:
-        """Embed prompts, each a context's number and a text. Those of a fixed context are encoded only once."""
+        """Embed prompts, each given as a context's number and a text. While contexts are frozen, results are cached."""
         if not contexts.numel():
             return self.sentences([text for _, text in prompts]).to(contexts.device)
         # While the contexts are being learned, their embeddings need gradients and cannot be reused.
@@ -102,7 +102,7 @@ def _centred(settings: MomentSettings, *shape: int) -> nn.Module:
 
 
 class QuerySide(nn.Module):
-    """The base of the text sides. Used as it is, it is the MMN-Feature baseline."""
+    """The base of the text sides. Without a subclass it is the MMN-Feature baseline."""
 
     def __init__(self, width: int, settings: MomentSettings) -> None:
         super().__init__()
