@@ -22,6 +22,7 @@ from tests.extractors import checkpoints
 from tests.extractors.parity import assert_close
 from tests.fake_cuda import fake_cuda  # noqa: F401
 from tests.heads.world import captioned, with_moments
+from tests.jobs.nvidia_driver import install_driver
 from tests.stores import fill
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -177,3 +178,55 @@ def test_a_moment_head_locates_as_on_a_cpu(gpu, here):
     gpu.switch_on()
     assert_same_hits(framebank.locate("w2", "store", head="head"), expected)
     assert gpu.was_used()
+
+
+@pytest.fixture
+def install_gpu(request, monkeypatch):
+    """Gives a function that installs a GPU of some compute capability. The stand-in driver describes the fake one."""
+
+    def install(capability):
+        install_driver(monkeypatch, capabilities=(capability,))
+        survey = nvidia.survey
+        fake = request.getfixturevalue("fake_cuda")
+        monkeypatch.setattr(nvidia, "survey", survey)
+        return fake
+
+    return install
+
+
+def train_briefly(kind, out, **options):
+    """Train on `clip_store`, whose text encoder is a real one."""
+    Path("captions.csv").write_text("video,caption\n" + "".join(f"v{n},he opens door {n}.\n" for n in range(8)))
+    annotations, settings = ("moments.txt", SMALL_MGQP) if kind == "mgqp" else ("captions.csv", {})
+    return framebank.train(kind, "store", annotations, out, epochs=1, settings=settings, **options)
+
+
+@pytest.mark.parametrize(("capability", "is_usable"), [(61, False), (90, True)], ids=["too old", "usable"])
+def test_search_locate_and_train_use_a_gpu_only_if_torch_can(clip_store, install_gpu, caplog, capability, is_usable):
+    fake = install_gpu(capability)
+    calls = {
+        "search": lambda: framebank.search(QUERY, "store"),
+        "locate": lambda: framebank.locate(QUERY, "store"),
+        "train laff": lambda: train_briefly("laff", "laff"),
+        "train mgqp": lambda: train_briefly("mgqp", "mgqp"),
+        "search with a head": lambda: framebank.search(QUERY, "store", head="laff"),
+        "locate with a head": lambda: framebank.locate(QUERY, "store", head="mgqp"),
+    }
+    for name, call in calls.items():
+        fake.kernels.clear()
+        fake.copies.clear()
+        assert call(), name
+        assert (fake.kernels.total() > 0, fake.copies.total() > 0) == (is_usable, is_usable), name
+    assert caplog.text.count("running on the CPU only: cuda:0, Stand-in GPU, has compute capability 6.1") == (
+        0 if is_usable else 1
+    )
+
+
+@pytest.mark.parametrize("kind", ["laff", "teachclip", "mgqp"])
+def test_training_on_the_cpu_puts_nothing_on_a_usable_gpu(clip_store, install_gpu, kind):
+    fake = install_gpu(90)
+    assert train_briefly(kind, "head", device="cpu")["epochs"] == 1
+    assert fake.kernels.total() == fake.copies.total() == 0
+    # The choice ends with the training. A search now uses the GPU, for the same text encoder.
+    framebank.search(QUERY, "store")
+    assert fake.kernels.total() > 0
