@@ -107,7 +107,7 @@ def _embedding(
 
 
 def _has_rows(store: Store, name: str) -> bool:
-    """Count unfinished rows too, since a job that was killed in its first video has left no whole one."""
+    """Count unfinished rows too, since a job that was killed in its first video has left no whole video."""
     return bool(len(store[name]) or len(store[name].catalogue.unfinished))
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from framebank.pipeline.filters.conditions import Filter, Row
-from framebank.pipeline.planning.gathering import cells_of, line_of
 from framebank.pipeline.planning.identities import StoredVideos
+from framebank.pipeline.planning.source_metadata import cells_of, line_of
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.decisions.corrections import Columns, apply, newest_cells
 from framebank.pipeline.store.decisions.metadata import Metadata
@@ -16,7 +16,7 @@ from framebank.pipeline.store.videos import digests_of
 
 
 class MetadataFilter:
-    """Tests the columns that a source's video will have once the job has stored the source's own."""
+    """Tests a source by its video's stored columns, as the source's cells will change them."""
 
     def __init__(self, tests: Filter, store: Store, sources: Iterable[Source]) -> None:
         self._metadata, self._videos = Metadata(store), StoredVideos(store.extracted_features)
@@ -42,7 +42,7 @@ class MetadataFilter:
             video, origin = known.identity.id, known.identity.origin
             (numbers,) = self._metadata.entries_of(np.array([origin]), digests_of([video]))
         else:
-            # An imported video with the id may be this one. An extracted one is not, or it had been recognised.
+            # An imported video with the id may be this one. An extracted one would have been recognised.
             video, origin = source.ids()[0], 0
             numbers = [] if any(self._videos.with_id(video)) else self._metadata.entries_of_ids([video])[0]
         (histories,) = self._metadata.histories([numbers])

@@ -1,30 +1,18 @@
-"""Deciding which stored video a file is, or which id it gets if it is new."""
+"""Finding a source among the stored and the removed videos, by its place, id or content."""
 
 import functools
-import itertools
-import sqlite3
 from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 
 from framebank.errors import VideoError
-from framebank.pipeline.remote.objects import BucketError
-from framebank.pipeline.sources.finding.looking_up import looked_up
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.frame_folders import FrameFolder
-from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.store.decisions.removals import Removals
+from framebank.pipeline.store.decisions.removals import Removals, from_whole_store
 from framebank.pipeline.store.feature import Feature, distinguished
-from framebank.pipeline.store.format.entries import Entry, Identity, digest
-
-
-class AlreadyListed(Exception):
-    """The sources name the video with this origin twice."""
-
-    def __init__(self, origin: int) -> None:
-        self.origin = origin
+from framebank.pipeline.store.format.entries import Entry, digest
 
 
 class StoredVideos:
@@ -98,179 +86,6 @@ class StoredVideos:
                 yield entry
 
 
-class Identities:
-    """Hands out each stored video, and each new id, to at most one source of a job.
-
-    `lost` has the entries of videos whose rows went missing with a shard; they get their identities back. So
-    does a file that has failed in one of the `filled` features under an id that a manifest gave it.
-    """
-
-    def __init__(
-        self, features: list[Feature], generation: int, lost: list[Entry], removals: Removals, filled: list[Feature]
-    ) -> None:
-        self.stored = StoredVideos(features)
-        self._removals = removals
-        failures = (entry for feature in filled for entry in feature.failures())
-        self._failed_by_place = {(e.source, e.clip): e.identity for e in failures if has_given_id(e)}
-        self._generation = generation
-        self._lost_by_id = {entry.identity.id: entry.identity for entry in lost}
-        self._lost_by_place = {(entry.source, entry.clip): entry.identity for entry in lost}
-        self._unchanged = {feature.name: np.zeros(len(feature), bool) for feature in self.stored.features}
-        self._vanished = functools.lru_cache(1024)(self._find_vanished)
-        self._has_remote = functools.lru_cache(1024)(self._find_remote)
-        # A nameless database spills to a temporary file, so ten million claims need no memory.
-        self._claims = sqlite3.connect("", check_same_thread=False)
-        self._claims.execute("CREATE TABLE claims (origin INTEGER PRIMARY KEY, id INTEGER UNIQUE, source INTEGER)")
-
-    def close(self) -> None:
-        self._claims.close()
-
-    def mark_unchanged(self, feature: Feature, numbers: np.ndarray) -> int:
-        """Mark stored videos as unchanged, and count those that were not yet. A manifest may list one many times."""
-        if not len(numbers):
-            return 0
-        is_marked = self._unchanged[feature.name]
-        newly_marked = np.unique(numbers[~is_marked[numbers]])
-        is_marked[newly_marked] = True
-        return len(newly_marked)
-
-    def is_taken(self, origin: int) -> bool:
-        """Tell whether a source of this job is that video."""
-        is_claimed = self._claims.execute("SELECT 1 FROM claims WHERE origin = ?", (origin,)).fetchone()
-        return bool(is_claimed) or self._is_unchanged(origin)
-
-    def in_place(self, source: Source) -> Identity | None:
-        """Claim the video that was stored from this path, whether or not the file has changed."""
-        for known in self.stored.at_place_of(source):
-            if known.clip == source.clip and self.is_taken(known.identity.origin) and stored_file_exists(known):
-                raise AlreadyListed(known.identity.origin)
-            if self.claim(known.identity, source):
-                return known.identity
-        return None
-
-    def may_be_renamed(self, content: Content) -> bool:
-        """Tell, without reading the file, whether a stored video of its size has lost its file.
-
-        A remote one may have. Once all sources have been seen, it takes fewer requests to find out.
-        """
-        like = content.info.size, content.source.clip
-        return not content.source.given_id and (self._has_remote(*like) or bool(self._vanished(*like)))
-
-    def renamed(self, content: Content) -> Identity | None:
-        """Claim a stored video with this content whose file is gone."""
-        if content.source.given_id:
-            return None
-        vanished = self._vanished(content.info.size, content.source.clip)
-        for sampled in {sampled for sampled, _ in vanished}:
-            candidates = vanished.get((sampled, content.state(sampled).fingerprint), [])
-            while candidates:
-                if self.claim(identity := candidates.pop(), content.source):
-                    return identity
-        return None
-
-    def new(self, source: Source, removed: Identity | None = None) -> Identity:
-        """Claim the best id that no other video has. A video that was `removed` gets its origin and id back."""
-        origin, names = self.new_origin(source), source.ids()
-        if self.is_taken(origin):
-            raise AlreadyListed(origin)
-        failed = None if source.given_id else self._failed_by_place.get((source.path, source.clip))
-        earlier = removed or (failed if failed and not any(self.stored.holders(failed.origin)) else None)
-        if earlier and (self._is_claimed_by(earlier.origin, source) or not self.is_taken(earlier.origin)):
-            origin, names = earlier.origin, names if source.given_id else [earlier.id, *names]
-        elif (lost := self._lost_identity(source)) and self.claim(lost, source):
-            return lost
-        for name in names if source.given_id else [*names, distinguished(names[0], origin)]:
-            identity = Identity(name, origin, self._generation)
-            is_used = name in self._lost_by_id or any(name in feature for feature in self.stored.features)
-            if not is_used and self.claim(identity, source):
-                return identity
-        raise VideoError(f"its id {names[0]!r} already belongs to another video; give it its own, or remove that")
-
-    def unplaced(self, source: Source) -> Identity:
-        """Return an identity to record a failure under, without claiming an id."""
-        identity = Identity(source.ids()[0], self.new_origin(source), self._generation)
-        self.meet(identity.origin)
-        return identity
-
-    def meet(self, origin: int) -> None:
-        """Note a video that gets no id in this job, so that it is counted once."""
-        if not self._claims.execute("INSERT OR IGNORE INTO claims VALUES (?, NULL, NULL)", (origin,)).rowcount:
-            raise AlreadyListed(origin)
-
-    def new_origin(self, source: Source) -> int:
-        """Return an origin that is the same for every writer that sees this file, and that no other video has had."""
-        origins = origins_for(source.path, source.given_id, source.clip)
-        return next(
-            origin for origin in origins if not any(self.stored.holders(origin)) and not self._removals.has(origin)
-        )
-
-    def claim(self, identity: Identity, source: Source) -> bool:
-        """Give the identity to this source, and return False if another source has it."""
-        if self._is_unchanged(identity.origin):
-            return False
-        values = (identity.origin, digest(identity.id), _place_digest(source))
-        if self._claims.execute("INSERT OR IGNORE INTO claims VALUES (?, ?, ?)", values).rowcount:
-            return True
-        if self._is_claimed_by(identity.origin, source):
-            raise AlreadyListed(identity.origin)
-        return False
-
-    def _is_claimed_by(self, origin: int, source: Source) -> bool:
-        query = "SELECT 1 FROM claims WHERE origin = ? AND source = ?"
-        return bool(self._claims.execute(query, (origin, _place_digest(source))).fetchone())
-
-    def _is_unchanged(self, origin: int) -> bool:
-        return any(self._unchanged[feature.name][number] for feature, number in self.stored.holders(origin))
-
-    def _lost_identity(self, source: Source) -> Identity | None:
-        by_place = None if source.given_id else self._lost_by_place.get((source.path, source.clip))
-        identity = by_place or next((self._lost_by_id[name] for name in source.ids() if name in self._lost_by_id), None)
-        if identity is None or any(self.stored.holders(identity.origin)) or any(self.stored.with_id(identity.id)):
-            return None
-        return identity
-
-    def _find_remote(self, size: int, clip: tuple[float, float]) -> bool:
-        return any(source_at(known.source).is_remote() for known in self.stored.with_clip_and("size", size, clip))
-
-    def _find_vanished(self, size: int, clip: tuple[float, float]) -> dict[tuple[bool, int], list[Identity]]:
-        """Group the stored videos of this size whose files are gone by (sampled, fingerprint), the first last."""
-        vanished: dict[tuple[bool, int], list[Identity]] = {}
-        entries = [e for e in self.stored.with_clip_and("size", size, clip) if not self.is_taken(e.identity.origin)]
-        files = [source_at(known.source) for known in entries]
-        with suppress(BucketError):
-            list(looked_up(file for known, file in zip(entries, files, strict=True) if known.state.has_place))
-        for known, file in zip(reversed(entries), reversed(files), strict=True):
-            if not known.state.has_place or file.is_gone():
-                vanished.setdefault((known.state.sampled, known.state.fingerprint), []).append(known.identity)
-        return vanished
-
-
-def origins_for(path: str, given_id: str | None, clip: tuple[float, float]) -> Iterator[int]:
-    """Yield the origins that a source may get, the best first."""
-    return (digest(f"{path}\0{given_id}\0{clip}", attempt) for attempt in itertools.count())
-
-
-def has_given_id(entry: Entry) -> bool:
-    """Tell whether the id of a file that has failed is one that a manifest gave it."""
-    return entry.identity.origin == next(origins_for(entry.source, entry.identity.id, entry.clip))
-
-
-def stored_file_exists(known: Entry) -> bool:
-    """Tell whether the stored path still holds the stored content. If that cannot be checked, it may."""
-    if not known.state.has_place:
-        return False
-    try:
-        return Content(source_at(known.source)).is_unchanged_since(known.state)
-    except (FileNotFoundError, NotADirectoryError, VideoError):
-        return False
-    except OSError:
-        return True
-
-
-def _place_digest(source: Source) -> int:
-    return digest(f"{source.path}\0{source.clip}")
-
-
 def _generation(video: tuple[Feature, int]) -> int:
     feature, number = video
     return int(feature.entries["generation"][feature.catalogue.locations[number]])
@@ -282,3 +97,56 @@ def _clip_keys(values: np.ndarray, clip_starts: np.ndarray, clip_ends: np.ndarra
     mixed = (starts ^ (starts >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ ends ^ (ends >> np.uint64(32))) * np.uint64(0xC2B2AE3D27D4EB4F)
     return mixed + values.astype(np.uint64)
+
+
+class RemovedVideos:
+    """Finds the entry that says that a source's video was removed from the whole store."""
+
+    def __init__(self, removals: Removals) -> None:
+        self._removals = removals
+        self._listed = StoredVideos([removals.feature])
+        self._of_size = functools.lru_cache(1024)(self._find_of_size)
+
+    def at_place_of(self, source: Source) -> Entry | None:
+        """Return the video that was removed from this path, whether or not the file is there, or has changed."""
+        if not self._removals:
+            return None
+        at_path = from_whole_store(self._listed.with_clip_and("source_digest", digest(source.path), source.clip))
+        namesakes = self._named_like(source)
+        is_same_path = source.has_frames_of if isinstance(source, FrameFolder) else source.path.__eq__
+        in_place = [removal for removal in namesakes if is_same_path(removal.source)]
+        if found := in_place + at_path:
+            return found[0]
+        # A list from before the video was moved gives its id with a path where nothing is.
+        return namesakes[0] if namesakes and source.given_id and source.is_gone() else None
+
+    def _named_like(self, source: Source) -> list[Entry]:
+        """Return the removed videos that had an id which this source may get."""
+        return [removal for name in source.ids() for removal in self._removals.with_id(name)]
+
+    def with_content(self, content: Content) -> Entry | None:
+        """Return the removed video with this content, preferring one with the source's id.
+
+        The file is read only if a removed video had its size.
+        """
+        if not self._removals:
+            return None
+        for removal in self._named_like(content.source):
+            # Of an imported video the size may be all that is known, or not even that.
+            may_be_this_file = not removal.state.fingerprint and removal.state.size in (-1, content.info.size)
+            if may_be_this_file and not removal.detail("has_file"):
+                return removal
+            if removal.clip == content.source.clip and content.resembles(removal.state):
+                return removal
+        return self.with_bytes(content)
+
+    def with_bytes(self, content: Content) -> Entry | None:
+        """Return a removed video whose file had these very bytes."""
+        if not self._removals:
+            return None
+        removals = self._of_size(content.info.size, content.source.clip)
+        return next((removal for removal in removals if content.resembles(removal.state)), None)
+
+    def _find_of_size(self, size: int, clip: tuple[float, float]) -> list[Entry]:
+        removals = from_whole_store(self._listed.with_clip_and("size", size, clip))
+        return [removal for removal in removals if removal.state.fingerprint]

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.errors import VideoError, cause_of
-from framebank.pipeline.planning.gathering import MetadataGatherer
-from framebank.pipeline.planning.identifying import Defer, WasRemoved, identify
-from framebank.pipeline.planning.identities import AlreadyListed, Identities
+from framebank.pipeline.planning.identities import RemovedVideos
+from framebank.pipeline.planning.identity_claims import AlreadyListed, Defer, Identities, WasRemoved, identify
 from framebank.pipeline.planning.journal import Journal
-from framebank.pipeline.planning.removed_videos import RemovedVideos
 from framebank.pipeline.planning.shot_choosing import ChosenShots, StoredRows, choose_shots
+from framebank.pipeline.planning.source_metadata import MetadataGatherer
 from framebank.pipeline.planning.task import MissingRows, Task
 from framebank.pipeline.shots.tables import Shots, shots_digest
 from framebank.pipeline.sources.finding.looking_up import looked_up
@@ -29,7 +28,7 @@ from framebank.pipeline.store.format.entries import Entry, FileState, Identity, 
 from framebank.pipeline.store.remarks import Remarks
 from framebank.pipeline.store.store import Store
 
-_CHUNK = 4096
+_SOURCES_AT_ONCE = 4096
 _MAX_DEFERRED = 100_000
 
 
@@ -44,7 +43,7 @@ class Tally:
 
 
 class Overrides(NamedTuple):
-    """What a job sets aside of what the store has."""
+    """Which of the store's contents a job ignores, because the user asked to redo or restore."""
 
     rows: bool = False
     """No stored rows count as current."""
@@ -53,10 +52,10 @@ class Overrides(NamedTuple):
 
 
 class Planner:
-    """Turns sources into tasks for the rows that `features` lack, and records moves and metadata on the way.
+    """Turns sources into tasks for the rows that `features` lack, and stores moves and metadata on the way.
 
-    `shots` and `lost` are keyed by a feature's position, the step's number: its shots, and its entries whose rows
-    went missing.
+    Step n of the job fills `features[n]`. `shots[n]` is where the step's shots are looked up, and `lost[n]` has the
+    entries whose rows went missing with a shard.
     """
 
     def __init__(
@@ -91,7 +90,7 @@ class Planner:
     def tasks(
         self, sources: Iterable[Source], where: Callable[[Source], bool] | None = None, limit: int | None = None
     ) -> Generator[Task, None, None]:
-        """Yield a task per video with work to do, up to `limit`. One that carries an error needs no worker."""
+        """Yield a task per video with work to do, up to `limit`. A task with an error needs no worker."""
         try:
             yield from itertools.islice(self._all_tasks(self._passing(sources, where) if where else sources), limit)
             for entry in column_updates(self._store, self._gatherer, self.tally.remarks, self._overrides.corrections):
@@ -114,8 +113,8 @@ class Planner:
     def _all_tasks(self, sources: Iterable[Source]) -> Iterator[Task]:
         stream = looked_up(sources)
         deferred: list[Source] = []
-        while chunk := list(itertools.islice(stream, _CHUNK)):
-            for source in self._not_plainly_stored(chunk):
+        while batch := list(itertools.islice(stream, _SOURCES_AT_ONCE)):
+            for source in self._without_unchanged(batch):
                 try:
                     yield from self._plan(source, may_defer=True)
                 except Defer:
@@ -124,12 +123,15 @@ class Planner:
                 yield from self._plan_deferred(deferred)
         yield from self._plan_deferred(deferred)
 
-    def _not_plainly_stored(self, chunk: list[Source]) -> list[Source]:
-        """Drop the sources whose stamps are in every feature. This costs a stat and a digest each."""
+    def _without_unchanged(self, batch: list[Source]) -> list[Source]:
+        """Count and drop the sources that every feature has with the same path, size and time stamp.
+
+        This is a rerun's fast path: a source costs a stat and a digest, and no file is read.
+        """
         if self._shots or self._overrides.rows or self._lost or not all(map(len, self._features)):
-            return chunk
-        stamps = np.array([_stamp_or_none(source) for source in chunk], np.int64)
-        stored = np.ones(len(chunk), bool)
+            return batch
+        stamps = np.array([_stamp_or_none(source) for source in batch], np.int64)
+        stored = np.ones(len(batch), bool)
         for feature in self._features:
             values, videos = feature.index("stamp")
             matches = positions_in(values, stamps)
@@ -139,12 +141,12 @@ class Planner:
         self.tally.found += unchanged
         self.tally.unchanged += unchanged
         described = [
-            position for position in np.flatnonzero(stored).tolist() if self._may_change_metadata(chunk[position])
+            position for position in np.flatnonzero(stored).tolist() if self._may_change_metadata(batch[position])
         ]
         numbers = videos[matches[described]]
         identities = zip(feature.ids_of(numbers), feature.origins[numbers].tolist(), strict=True)
-        self._gatherer.add(identities, [chunk[position] for position in described])
-        return [chunk[position] for position in np.flatnonzero(~stored)]
+        self._gatherer.add(identities, [batch[position] for position in described])
+        return [batch[position] for position in np.flatnonzero(~stored)]
 
     def _may_change_metadata(self, source: Source) -> bool:
         """Tell whether the source has columns, or is from an archive that may have lost its last one."""
@@ -170,7 +172,7 @@ class Planner:
         return tasks
 
     def _plan_once(self, source: Source, may_defer: bool) -> tuple[Identity | None, list[Task]]:
-        """Return the video that a source is, unless it stays removed, and its task."""
+        """Return the source's identity, or None if it stays removed, and its task if it has one."""
         identity = original = None
         try:
             if (identity := self._identities.in_place(source)) is None:
@@ -183,8 +185,8 @@ class Planner:
                 self._refuse_removed_bytes(identity, content)
             return identity, list(self._compare(content, identity, original))
         except WasRemoved as removed:
-            self._identities.meet(removed.record.identity.claimed)
-            self.tally.remarks.removed.add(removed.record.identity.id)
+            self._identities.meet(removed.removal.identity.claimed)
+            self.tally.remarks.removed.add(removed.removal.identity.id)
             return None, []
         except (VideoError, OSError) as error:
             identity = identity or self._identities.unplaced(source)
@@ -192,12 +194,12 @@ class Planner:
             return identity, [Task(source, identity, missing, error=cause_of(error))]
 
     def _refuse_removed_bytes(self, identity: Identity, content: Content) -> None:
-        """Keep a removed video out where it has been copied over a stored one's file."""
+        """Raise WasRemoved if a removed video's file has been copied over the file of this stored video."""
         if self._removals and not self._overrides.removals:
             holders = self._identities.stored.holders(identity.origin)
             states = (FileState.of_record(f.entries[f.catalogue.locations[number]]) for f, number in holders)
-            if not any(map(content.is_unchanged_since, states)) and (record := self._removed.with_bytes(content)):
-                raise WasRemoved(record)
+            if not any(map(content.is_unchanged_since, states)) and (removal := self._removed.with_bytes(content)):
+                raise WasRemoved(removal)
 
     def _compare(self, content: Content, identity: Identity, original: Entry | None) -> Iterator[Task]:
         """Yield the task for what the video lacks. A copy stands in for its `original`, but never takes its place."""
@@ -214,13 +216,13 @@ class Planner:
             for step_number in wanted.keys() & self._shots.keys()
         }
         current, moved = set(), False
-        for (feature, number), (_, record, is_current, _) in zip(holders, stored, strict=True):
-            # Rows that are about to be replaced need no move, and one would outrank a failure to replace them.
-            if is_current and self._keeps_rows(feature, identity, int(record["shots_digest"]), shots):
+        for (feature, number), (_, fields, is_current, _) in zip(holders, stored, strict=True):
+            # Rows that are about to be replaced need no move, which would outrank a failure to replace them.
+            if is_current and self._keeps_rows(feature, identity, int(fields["shots_digest"]), shots):
                 current.add(feature)
                 is_failing = feature in self._features and identity.origin in self._failing[feature.name]
-                if is_failing or (original is None and record["stamp"] != content.stamp):
-                    moved |= original is None and record["source_digest"] != digest(source.path)
+                if is_failing or (original is None and fields["stamp"] != content.stamp):
+                    moved |= original is None and fields["source_digest"] != digest(source.path)
                     self._record_place(feature, number, content if original is None else None)
         missing = {
             step_number: self._missing_rows(step_number, identity, content, shots.get(step_number, ChosenShots()))
@@ -248,7 +250,7 @@ class Planner:
         feature, remarks = self._features[step_number], self.tally.remarks
         if self._removals.has(identity.origin, scope_of(feature)):
             named = remarks.restored if self._overrides.removals else remarks.removed
-            if named.ids[-1:] != [identity.id]:  # as it is if another of the job's features has lost it too
+            if named.ids[-1:] != [identity.id]:  # another of the job's features may just have named it
                 named.add(identity.id)
             return self._overrides.removals
         if feature.spec.step != FINDING or self._overrides.rows or (step_number, identity.origin) in self._lost:
@@ -260,11 +262,11 @@ class Planner:
     def _chosen_shots(
         self, step_number: int, identity: Identity, content: Content, stored: list[StoredRows]
     ) -> ChosenShots:
-        # A job that replaced the video without this feature has hidden the rows which tell what its shots were for.
+        # A job that replaced the video without this feature has hidden the old rows, which name the old shots.
         hidden = [
-            _stored_rows(feature, records[found], content)._replace(is_current=False)
-            for feature, records in self._hidden
-            if (found := positions_in(records["origin"], np.array([identity.origin]))[0]) >= 0
+            _stored_rows(feature, entries[found], content)._replace(is_current=False)
+            for feature, entries in self._hidden
+            if (found := positions_in(entries["origin"], np.array([identity.origin]))[0]) >= 0
         ]
         lookup, feature = self._shots[step_number], self._features[step_number]
         return choose_shots(lookup, feature, identity.id, content.source.path, stored + hidden, self._overrides.rows)
@@ -293,28 +295,28 @@ class Planner:
         self._journal.add(feature, move)
 
     def _missing_rows(self, step_number: int, identity: Identity, content: Content, chosen: ChosenShots) -> MissingRows:
-        """Resume the parts that an interrupted job left, if they are of this very file."""
+        """Resume the chunks that an interrupted job left, if they are of this very file."""
         feature, origins, shots = self._features[step_number], self._unfinished[step_number], chosen.shots
         all_rows = MissingRows(self._generation, shots, shots_made_for=chosen.made_for)
         span = slice(origins.searchsorted(identity.origin), origins.searchsorted(identity.origin, "right"))
         if span.start == span.stop or (step_number, identity.origin) in self._lost:
             return all_rows
-        parts = feature.entries[feature.catalogue.unfinished[span]]
-        parts = parts[parts["generation"] == parts["generation"][-1]]
-        made_from = parts[["id_digest", "fingerprint", "shots_digest", "clip_start", "clip_end"]][0].tolist()
+        chunks = feature.entries[feature.catalogue.unfinished[span]]
+        chunks = chunks[chunks["generation"] == chunks["generation"][-1]]
+        made_from = chunks[["id_digest", "fingerprint", "shots_digest", "clip_start", "clip_end"]][0].tolist()
         failures = feature.entries[feature.catalogue.failures]
-        failed_since = failures["generation"][failures["origin"] == identity.origin] > parts["generation"][0]
+        failed_since = failures["generation"][failures["origin"] == identity.origin] > chunks["generation"][0]
         wanted = (digest(identity.id), content.state().fingerprint, shots_digest(shots), *content.source.clip)
         if made_from != wanted or any(failed_since):
             return all_rows
-        ranges = zip(parts["first_row"].tolist(), (parts["first_row"] + parts["count"]).tolist(), strict=True)
-        return MissingRows(int(parts["generation"][0]), shots, tuple(ranges))
+        ranges = zip(chunks["first_row"].tolist(), (chunks["first_row"] + chunks["count"]).tolist(), strict=True)
+        return MissingRows(int(chunks["generation"][0]), shots, tuple(ranges))
 
 
-def _stored_rows(feature: Feature, record: np.void, content: Content) -> StoredRows:
-    state, is_same_clip = FileState.of_record(record), (record["clip_start"], record["clip_end"]) == content.source.clip
+def _stored_rows(feature: Feature, fields: np.void, content: Content) -> StoredRows:
+    state, is_same_clip = FileState.of_record(fields), (fields["clip_start"], fields["clip_end"]) == content.source.clip
     is_current = is_same_clip and content.is_same_as(state)
-    return StoredRows(feature, record, is_current, not (is_current or (is_same_clip and content.resembles(state))))
+    return StoredRows(feature, fields, is_current, not (is_current or (is_same_clip and content.resembles(state))))
 
 
 def _stamp_or_none(source: Source) -> int:

@@ -15,11 +15,12 @@ class StoredRows(NamedTuple):
     """Rows that a feature has, or had, of a video."""
 
     feature: Feature
-    record: np.void
+    fields: np.void
+    """The video's newest entry, as an element of the feature's entry table."""
     is_current: bool
-    """Whether they are there, and are of the content that the video's file has now."""
+    """Whether the rows are visible, and are of the content that the video's file has now."""
     is_outdated: bool
-    """Whether they are known to be of other content."""
+    """Whether the rows are known to be of other content."""
 
     @property
     def has_shots(self) -> bool:
@@ -39,11 +40,11 @@ def choose_shots(
 ) -> ChosenShots:
     """Return the shots for one feature's rows of a video, or raise VideoError."""
     current = [rows for rows in stored if rows.is_current and rows.has_shots]
-    current.sort(key=lambda rows: (rows.feature is feature, rows.record["generation"]), reverse=True)
+    current.sort(key=lambda rows: (rows.feature is feature, rows.fields["generation"]), reverse=True)
     if isinstance(lookup, FoundShots):
         found = {shots_digest(shots): shots for shots in lookup.by_any_version(video)} if current else {}
         for rows in current:
-            if (digest := int(rows.record["shots_digest"])) not in found:
+            if (digest := int(rows.fields["shots_digest"])) not in found:
                 return _stored_shots(rows, video)
             if not redo:
                 return ChosenShots(found[digest], digest)
@@ -53,13 +54,13 @@ def choose_shots(
         if not current:
             raise
         return _stored_shots(current[0], video)
-    alike = [rows for rows in stored if rows.has_shots and rows.record["shots_digest"] == shots_digest(shots)]
+    alike = [rows for rows in stored if rows.has_shots and rows.fields["shots_digest"] == shots_digest(shots)]
     if isinstance(lookup, ShotList) and not redo and alike and all(rows.is_outdated for rows in alike):
-        return ChosenShots(shots, shots_digest(shots), (str(lookup.path), float(alike[0].record["duration"])))
+        return ChosenShots(shots, shots_digest(shots), (str(lookup.path), float(alike[0].fields["duration"])))
     if isinstance(lookup, ShotList) and not redo and current and not alike and lookup.is_older_than(source):
         return ChosenShots(shots, shots_digest(shots), (str(lookup.path), shots[-1].end - shots[0].start))
     return ChosenShots(shots, shots_digest(shots))
 
 
 def _stored_shots(rows: StoredRows, video: str) -> ChosenShots:
-    return ChosenShots(StoredShots(rows.feature).of(video, ""), int(rows.record["shots_digest"]))
+    return ChosenShots(StoredShots(rows.feature).of(video, ""), int(rows.fields["shots_digest"]))

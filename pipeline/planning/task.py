@@ -32,24 +32,32 @@ class Piece(NamedTuple):
 
 
 class Task(NamedTuple):
+    """The work to do on one video. The planner makes a task, and the scheduler and the worker add to it."""
+
+    # From the planner.
     source: Source
     identity: Identity
     missing: dict[int, MissingRows]
     """By the step's position in the job."""
     state: FileState | None = None
-    """Set where the file must still be the one that was planned, as when parts will be joined."""
-    piece: Piece | None = None
+    """Set if the file must still be in this state, as when new chunks will be joined to stored ones."""
     error: str | None = None
-    """Set if it has failed before reaching a worker."""
+    """Set if the video has failed before reaching a worker."""
     original: Entry | None = None
-    """Set if the source is a copy of a stored file. The rows are recorded under that file."""
+    """Set if the source is a copy of a stored file. The rows are stored under that file."""
     replaces: bool = False
     """Whether the store has rows of other content under this id."""
+
+    # From the scheduler, when it sends the task.
     number: int = -1
-    """Set when it is sent to a worker, whose events refer to it by this."""
+    """The worker's events refer to the task by this."""
     spare_lanes: int = 0
-    """Set then too: how many lanes would otherwise be idle, and could share this video."""
+    """How many lanes would otherwise be idle, and could share this video."""
     is_suspect: bool = False
-    """Set then too: whether it was open in a worker that died."""
+    """Whether the video was open in a worker that died."""
+
+    # From a worker.
+    piece: Piece | None = None
+    """Set, with `state`, on each of the tasks into which a lane has split a long video."""
     copy: str | None = None
-    """Set within a worker that has downloaded a remote source: the path of the copy."""
+    """The path of the worker's download of a remote source."""

@@ -82,10 +82,9 @@ class Features(Mapping[str, Rows]):
         blocks = self._feature.blocks(selected_ids(self._store, ids, where, [self._feature], may_be_empty=True))
         units = [unit for block in blocks for unit in (block.pooled(pool) if pool else block)]
         units.sort(key=lambda unit: unit[:2])
-        parts = [np.zeros((0, self.dim)), *(rows.features for _, _, rows in units)]
-        return [name for name, _, rows in units for _ in range(len(rows.start))], np.concatenate(
-            parts, dtype=np.float32
-        )
+        matrices = [np.zeros((0, self.dim)), *(rows.features for _, _, rows in units)]
+        id_of_row = [name for name, _, rows in units for _ in range(len(rows.start))]
+        return id_of_row, np.concatenate(matrices, dtype=np.float32)
 
     @checked
     def dataset(self, ids: Ids | None = None, pool: str | None = None, where: Where = None) -> "FeatureDataset":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from framebank.pipeline.sequences import run_bounds, taken
+from framebank.pipeline.sequences import bounds_of, run_bounds, taken
 from framebank.pipeline.store.format.entries import Rows
 
 
@@ -24,7 +24,7 @@ class Block:
     def of(cls, units: Sequence[tuple[str, str, Rows]]) -> "Block":
         """Join units, each given as its id, its video's id and its rows."""
         ids, videos, rows = (list(column) for column in zip(*units, strict=True))
-        return cls(ids, videos, np.cumsum([0, *(len(part.start) for part in rows)]), Rows.joined(rows))
+        return cls(ids, videos, bounds_of(np.array([len(unit.start) for unit in rows])), Rows.joined(rows))
 
     @classmethod
     def of_videos(cls, videos: Sequence[tuple[str, Rows]]) -> "Block":
@@ -45,7 +45,7 @@ class Block:
         """Return a block of the units at these positions."""
         counts = np.diff(self.bounds)[units]
         ids, videos = (taken(names, units) for names in (self.ids, self.videos))
-        return Block(ids, videos, np.append(0, np.cumsum(counts)), self.rows.take(runs(self.bounds[units], counts)))
+        return Block(ids, videos, bounds_of(counts), self.rows.take(runs(self.bounds[units], counts)))
 
     def pooled(self, pool: str) -> "Block":
         """Return a block with one float32 row per unit, the `mean` or `max` of its rows, which spans the unit."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.format.entries import Kind
 
 _ROW_NUMBER_BITS = 32
@@ -12,25 +13,25 @@ class Catalogue:
 
     The result does not depend on the entries' order or on repeats, except that of two equal entries the later one is
     chosen. Unless its docstring says otherwise, an attribute holds positions in `entries`. Visible videos are
-    numbered in the order of `origins`.
+    numbered in the order of `origins`. A *chunk* is an entry with some of a video's rows; a short video has just one.
     """
 
     origins: np.ndarray
     """The origins of the visible videos, sorted."""
-    parts: np.ndarray
-    """The entries that hold the rows: those of video n are `parts[bounds[n] : bounds[n + 1]]`."""
+    chunks: np.ndarray
+    """The entries that hold the rows: those of video n are `chunks[bounds[n] : bounds[n + 1]]`."""
     bounds: np.ndarray
     locations: np.ndarray
     """Per video, the entry that says where its file is now."""
     unfinished: np.ndarray
-    """Parts that are newer than anything complete, ordered by origin, generation and first row."""
+    """Chunks that are newer than anything complete, ordered by origin, generation and first row."""
     removals: np.ndarray
     failures: np.ndarray
     """Failures that no later success has mended."""
     renamed: np.ndarray
-    """Per video, whether an earlier video has its id, so that it is read under its id and origin."""
+    """Per video, whether an earlier video has the same id, so that this one is read with its origin appended."""
     twins: np.ndarray
-    """Parts of hidden copies of a visible video, which two writers stored at once under one id."""
+    """Chunks of hidden copies of a visible video, which two writers stored at once under one id."""
 
     def __init__(self, entries: np.ndarray) -> None:
         self.entries = entries
@@ -40,13 +41,13 @@ class Catalogue:
         self._settle_id_clashes()
 
     @property
-    def heads(self) -> np.ndarray:
-        """Per video, its first part."""
-        return self.parts[self.bounds[:-1]]
+    def first_entries(self) -> np.ndarray:
+        """Per video, the chunk that has its first rows."""
+        return self.chunks[self.bounds[:-1]]
 
     def needed(self) -> np.ndarray:
         """Return the entries that nothing outranks, which a compaction must keep."""
-        kept = (self.parts, self.unfinished, self.twins, self._live_moves, self.removals, self.failures)
+        kept = (self.chunks, self.unfinished, self.twins, self._live_moves, self.removals, self.failures)
         return np.flatnonzero(np.bincount(np.concatenate(kept)))
 
     def _choose_generations(self) -> np.ndarray:
@@ -55,40 +56,40 @@ class Catalogue:
         A removal is a complete generation of no rows.
         """
         entries = self.entries
-        positions = self._parts_in_order()
+        positions = self._chunks_in_order()
         # Picking scattered values is quicker from a copy of the field, which fits the processor's cache.
         origin, generation, first_row, row_count = (
             entries[field].copy()[positions] for field in ("origin", "generation", "first_row", "count")
         )
-        # A version is all the parts of one origin and generation.
+        # A version is all the chunks of one origin and generation.
         begins_version = _differs_from_previous(origin) | _differs_from_previous(generation)
-        version_of_part, first_part_of_version = np.cumsum(begins_version) - 1, np.flatnonzero(begins_version)
+        version_of_chunk, first_chunk_of_version = np.cumsum(begins_version) - 1, np.flatnonzero(begins_version)
 
-        covered_rows = _running_maximum_per_group(first_row + row_count, version_of_part)
+        covered_rows = _running_maximum_per_group(first_row + row_count, version_of_chunk)
         covered_before = np.where(begins_version, 0, np.roll(covered_rows, 1))
         adds_rows = begins_version | (covered_rows > covered_before)
         ends_version = np.roll(begins_version, -1)
-        is_complete = covered_rows[ends_version] == entries["total_rows"][positions[first_part_of_version]]
+        is_complete = covered_rows[ends_version] == entries["total_rows"][positions[first_chunk_of_version]]
         leaves_gap = first_row > covered_before
-        is_complete[version_of_part[leaves_gap]] = False
+        is_complete[version_of_chunk[leaves_gap]] = False
 
         complete_versions = np.flatnonzero(is_complete)
-        winning_versions = complete_versions[_is_last_of_run(origin[first_part_of_version[complete_versions]])]
-        winners = positions[first_part_of_version[winning_versions]]
+        winning_versions = complete_versions[_is_last_of_run(origin[first_chunk_of_version[complete_versions]])]
+        winners = positions[first_chunk_of_version[winning_versions]]
         is_removal = entries["kind"][winners] == Kind.REMOVED
         self.removals = winners[is_removal]
         self.origins = entries["origin"][winners[~is_removal]]
 
-        is_visible = np.zeros(len(first_part_of_version), bool)
+        is_visible = np.zeros(len(first_chunk_of_version), bool)
         is_visible[winning_versions[~is_removal]] = True
-        is_chosen = is_visible[version_of_part] & adds_rows
-        self.parts = positions[is_chosen]
-        self.bounds = np.append(np.flatnonzero(begins_version[is_chosen]), len(self.parts))
-        incomplete = positions[~is_complete[version_of_part] & adds_rows]
+        is_chosen = is_visible[version_of_chunk] & adds_rows
+        self.chunks = positions[is_chosen]
+        self.bounds = np.append(np.flatnonzero(begins_version[is_chosen]), len(self.chunks))
+        incomplete = positions[~is_complete[version_of_chunk] & adds_rows]
         self.unfinished = incomplete[self._is_newer(incomplete, winners)]
         return winners
 
-    def _parts_in_order(self) -> np.ndarray:
+    def _chunks_in_order(self) -> np.ndarray:
         """Sort rows and removals by origin, generation and first row; then the longest first, then the latest."""
         entries = self.entries
         positions = np.flatnonzero(entries["kind"] <= Kind.REMOVED)
@@ -102,13 +103,13 @@ class Catalogue:
 
     def _follow_moves(self, winners: np.ndarray) -> None:
         """Point each video at its newest move, among those that are about the very content of its rows."""
-        entries, self.locations = self.entries, self.heads
+        entries, self.locations = self.entries, self.first_entries
         moves = np.flatnonzero(entries["kind"] == Kind.MOVED)
         moves = moves[self._is_newer(moves, winners)]
         videos = positions_in(self.origins, entries["origin"][moves])
-        of_visible, heads = moves[videos >= 0], self.locations[videos[videos >= 0]]
+        of_visible, first_entries = moves[videos >= 0], self.locations[videos[videos >= 0]]
         content = entries[["fingerprint", "shots_digest"]]
-        applied = self._newest(of_visible[content[of_visible] == content[heads]])
+        applied = self._newest(of_visible[content[of_visible] == content[first_entries]])
         self.locations[positions_in(self.origins, entries["origin"][applied])] = applied
         # A newer move that fits no rows is kept too, since its rows may be in a shard that is still to come.
         self._live_moves = np.concatenate([applied, self._newest(moves)])
@@ -118,26 +119,26 @@ class Catalogue:
         self.failures = failures[self._is_newer(failures, self._newest(successes))] if len(failures) else failures
 
     def _settle_id_clashes(self) -> None:
-        """Of videos with one id, the earliest claim keeps it. A later one is renamed, or hidden if it is a copy."""
-        entries, heads = self.entries, self.heads
-        self.renamed, self.twins = np.zeros(len(heads), bool), heads[:0]
-        # Entries without rows, such as those of columns, are about a video and are none, so they claim no id.
-        ids = np.where(entries["total_rows"][heads] > 0, entries["id_digest"][heads], self.origins)
+        """Let the earliest of the videos that claim one id keep it. Rename the others, but hide mere copies."""
+        entries, first_entries = self.entries, self.first_entries
+        self.renamed, self.twins = np.zeros(len(first_entries), bool), first_entries[:0]
+        # Entries without rows, such as those of columns, only describe a video, so they claim no id.
+        ids = np.where(entries["total_rows"][first_entries] > 0, entries["id_digest"][first_entries], self.origins)
         if _differs_from_previous(np.sort(ids)).all():
             return
-        order = np.lexsort((self.origins, entries["claimed"][heads], ids))
+        order = np.lexsort((self.origins, entries["claimed"][first_entries], ids))
         keeps_id = _differs_from_previous(ids[order])
         losers = order[~keeps_id]
         keeper_of_loser = order[keeps_id][np.cumsum(keeps_id) - 1][~keeps_id]
         self.renamed[losers] = True
 
         content = entries[["fingerprint", "clip_start", "clip_end"]]
-        stays = np.ones(len(heads), bool)
-        stays[losers] = content[heads[losers]] != content[heads[keeper_of_loser]]
-        part_counts = np.diff(self.bounds)
-        part_stays = np.repeat(stays, part_counts)
-        self.twins, self.parts = self.parts[~part_stays], self.parts[part_stays]
-        self.bounds = np.append(0, np.cumsum(part_counts[stays]))
+        stays = np.ones(len(first_entries), bool)
+        stays[losers] = content[first_entries[losers]] != content[first_entries[keeper_of_loser]]
+        chunk_counts = np.diff(self.bounds)
+        chunk_stays = np.repeat(stays, chunk_counts)
+        self.twins, self.chunks = self.chunks[~chunk_stays], self.chunks[chunk_stays]
+        self.bounds = bounds_of(chunk_counts[stays])
         self.origins, self.locations, self.renamed = self.origins[stays], self.locations[stays], self.renamed[stays]
 
     def _newest(self, positions: np.ndarray) -> np.ndarray:

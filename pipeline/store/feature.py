@@ -20,7 +20,8 @@ from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.spec import FeatureSpec
 
 T = TypeVar("T")
-_BLOCK_BYTES = 32 << 20
+BLOCK_BYTES = 32 << 20
+"""About this many bytes of rows are read at once, which bounds the memory of a pass over a feature."""
 # Any large odd number spreads a polynomial hash over 64 bits.
 _MIXER = 0x5851F42D4C957F2D
 
@@ -41,7 +42,7 @@ class Feature:
     ) -> None:
         """`known` are shards that need not be read again, and `names` those of a listing that has been made.
 
-        If none are known and `catalogued` is true, the derived catalogue spares opening the shards that it has.
+        If none are known and `catalogued` is true, the header cache spares opening the shards that are in it.
         """
         self.folder = folder
         self.name = folder.name
@@ -50,8 +51,8 @@ class Feature:
         for shard in self.shards:
             if shard.spec != spec:
                 raise FramebankError(f"{shard.path}: its rows were not made like the rest of {self.name}")
-        self.shard_bounds = np.cumsum([0, *(len(shard.entries) for shard in self.shards)])
-        # As bytes, since NumPy copies records field by field.
+        self.shard_bounds = bounds_of(np.array([len(shard.entries) for shard in self.shards], np.int64))
+        # As bytes, since NumPy copies a structured array field by field.
         tables = [np.zeros(0, np.uint8), *(shard.entries.view(np.uint8) for shard in self.shards)]
         self.entries = np.concatenate(tables).view(ENTRY)
         for shard, (first, stop) in zip(self.shards, itertools.pairwise(self.shard_bounds), strict=True):
@@ -95,12 +96,12 @@ class Feature:
 
     @functools.cached_property
     def heads(self) -> np.ndarray:
-        """Per video, the position in `entries` of its first part."""
-        return self.catalogue.heads
+        """Per video, the position in `entries` of the chunk that has its first rows."""
+        return self.catalogue.first_entries
 
     @functools.cached_property
     def generations(self) -> np.ndarray:
-        """Per video, the generation of its rows. With the origin it tells one version of them from another."""
+        """Per video, the generation of its rows. Origin and generation identify a version of the rows."""
         return self.entries["generation"][self.heads]
 
     @functools.cached_property
@@ -120,9 +121,9 @@ class Feature:
     @functools.cached_property
     def versions(self) -> np.ndarray:
         """Per video, a number that tells its present rows from all others, wherever a compaction puts them."""
-        heads, checksums = self.heads, self.entries["checksum"][self.catalogue.parts]
-        of_parts = np.add.reduceat(checksums, self.catalogue.bounds[:-1]) if len(heads) else checksums
-        return (self.origins * _MIXER + self.entries["generation"][heads]) * _MIXER + of_parts
+        first_entries, checksums = self.heads, self.entries["checksum"][self.catalogue.chunks]
+        of_chunks = np.add.reduceat(checksums, self.catalogue.bounds[:-1]) if len(first_entries) else checksums
+        return (self.origins * _MIXER + self.entries["generation"][first_entries]) * _MIXER + of_chunks
 
     def numbers_of_versions(self, versions: np.ndarray) -> np.ndarray:
         """Return the number of the video with each of these `versions`, or -1 where there is none."""
@@ -186,11 +187,11 @@ class Feature:
         return self._despite_compaction(Feature._ids_of, numbers)
 
     def texts_of(self, dataset: str, numbers: Iterable[int]) -> list[str | None]:
-        """Return the text that one of `TEXT_DATASETS` has for each video's first entry, or None as `ids_of` does."""
+        """Return the text that one of `TEXT_DATASETS` has for each video's first entry. None is as in `ids_of`."""
         return self._despite_compaction(lambda now, found: now.texts_at(dataset, now.heads[found]), numbers)
 
     def all_texts_of(self, datasets: Sequence[str], numbers: Iterable[int]) -> list[tuple[Any, ...] | None]:
-        """Return for each video its generation and its text in each dataset, all of one entry, or None likewise."""
+        """Return each video's generation and its text in each dataset, all from one entry. None is as in `ids_of`."""
 
         def read(now: Feature, found: np.ndarray) -> list[tuple[Any, ...]]:
             texts = (now.texts_at(dataset, now.heads[found]) for dataset in datasets)
@@ -205,7 +206,7 @@ class Feature:
 
     @functools.cached_property
     def _index_of_read_ids(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sorted digests, and the number for each, followed by the -1 that the position -1 picks."""
+        """The sorted digests of the ids, and each one's video number. A last number, -1, answers for absent ids."""
         digests = self.id_digests()
         order = np.argsort(digests)
         return digests[order], np.append(order, -1)
@@ -234,7 +235,7 @@ class Feature:
         return self._indexes[field]
 
     def location(self, number: int) -> Entry | None:
-        """Return the newest entry about a video, which says where its file is. It has no rows."""
+        """Return the newest entry about a video, which says where its file is, without any rows."""
         return self.locations([number])[0]
 
     def locations(self, numbers: Iterable[int]) -> list[Entry | None]:
@@ -296,7 +297,7 @@ class Feature:
         numbers, names = [np.zeros(0, int)], [np.zeros(0, object)]
         try:
             if len(video_of_entry):
-                video_of_entry[self.catalogue.parts] = np.repeat(np.arange(len(self)), np.diff(self.catalogue.bounds))
+                video_of_entry[self.catalogue.chunks] = np.repeat(np.arange(len(self)), np.diff(self.catalogue.bounds))
                 for shard, first in zip(self.shards, self.shard_bounds.tolist(), strict=False):
                     if shard.row_count:
                         entries, found = shard.entries_with(shots)
@@ -335,7 +336,7 @@ class Feature:
         """Return the width of the rows that count. Removed ones may have had another."""
         holders = [shard for shard in self.shards if shard.dim]
         if len({shard.dim for shard in holders}) > 1:
-            holders = [shard for shard, _ in self._by_shard(np.sort(self.catalogue.parts))]
+            holders = [shard for shard, _ in self._by_shard(np.sort(self.catalogue.chunks))]
         for shard in holders:
             if shard.dim != holders[0].dim:
                 raise FramebankError(f"{shard.path}: its rows were not made like the rest of {self.name}")
@@ -345,7 +346,7 @@ class Feature:
         """Sort videos by their place on disk, and split them into groups of a size to read at once."""
         numbers = self.sorted_by_disk_position(numbers)
         sizes_bytes = self.row_counts[numbers] * (2 * self.dim or self._mean_row_bytes())
-        return np.split(numbers, np.flatnonzero(np.diff(np.cumsum(sizes_bytes) // _BLOCK_BYTES)) + 1)
+        return np.split(numbers, np.flatnonzero(np.diff(np.cumsum(sizes_bytes) // BLOCK_BYTES)) + 1)
 
     def _mean_row_bytes(self) -> int:
         return sum(shard.size_bytes for shard in self.shards) // max(self.row_count, 1)
@@ -368,7 +369,7 @@ class Feature:
         if len(positions) > 1 and (positions[1:] < positions[:-1]).any():
             order, counts = positions.argsort(), self.entries["count"][positions]
             return self.rows_at(positions[order]).take(runs(bounds_of(counts[order])[order.argsort()], counts))
-        requests = [(shard, self.entries.take(own)) for shard, own in self._by_shard(positions)]
+        requests = [(shard, self.entries.take(in_shard)) for shard, in_shard in self._by_shard(positions)]
         return Rows.joined(self.from_shards(lambda shard, entries: shard.rows(entries), requests))
 
     def from_shards(self, read: Callable[[Shard, Any], T], requests: Sequence[tuple[Shard, Any]]) -> list[T]:
@@ -382,16 +383,18 @@ class Feature:
         return [(video, rows) for video, _, rows in self.videos_as_opened(numbers)] if len(numbers) else []
 
     def videos_as_opened(self, numbers: np.ndarray) -> Block:
-        """Do as `read_as_opened` for at least one video, and return a block whose units are the whole videos."""
+        """Return a block of one or more whole videos of this snapshot. A compacted shard raises FileNotFoundError."""
         firsts = self.catalogue.bounds[numbers]
-        part_counts = self.catalogue.bounds[numbers + 1] - firsts
-        positions = self.catalogue.parts[runs(firsts, part_counts) if len(self.catalogue.parts) > len(self) else firsts]
+        chunk_counts = self.catalogue.bounds[numbers + 1] - firsts
+        positions = self.catalogue.chunks[
+            runs(firsts, chunk_counts) if len(self.catalogue.chunks) > len(self) else firsts
+        ]
         rows, ids = self.rows_at(positions), self._ids_of(numbers)
         bounds = bounds_of(self.entries["total_rows"][self.heads[numbers]])
         if len(rows.start) > bounds[-1]:
-            # A video's parts overlap where work was done twice. Each then gives the rows that the one before it lacks.
+            # A video's chunks overlap where work was done twice. Each gives only the rows that earlier chunks lack.
             counts = self.entries["count"][positions]
-            ends = bounds[:-1].repeat(part_counts) + self.entries["first_row"][positions] + counts
+            ends = bounds[:-1].repeat(chunk_counts) + self.entries["first_row"][positions] + counts
             added = np.diff(ends, prepend=0)
             rows = rows.take(runs(np.cumsum(counts) - added, added))
         return Block(ids, ids, bounds, rows)
@@ -447,7 +450,7 @@ class Feature:
 
 
 def distinguished(video: str, origin: int) -> str:
-    """Return the id for a video whose plain id is taken: that id and the top 32 of its origin's 63 bits."""
+    """Return the id for a video whose plain id is taken: the plain id and the top 32 of its origin's 63 bits."""
     return f"{video}~{origin >> 31:08x}"
 
 

@@ -92,7 +92,7 @@ def _listed_in(path: Path, name: Path, collections: Sequence[Collection]) -> set
     except NoHeader:
         is_table = False
     if is_table:
-        rows = {(record.required("id"), record.text("shot")) for record in read_table(path, _COLUMNS, ["id"])}
+        rows = {(row.required("id"), row.text("shot")) for row in read_table(path, _COLUMNS, ["id"])}
         shots = _stored_shots({shot for _, shot in rows if shot}, collections)
         found = {shot if shot in shots else video for video, shot in rows}
         if titles := [line for line in top_lines[:-1] if line]:
@@ -157,4 +157,4 @@ def first_id_problem(names: list[str]) -> str | None:
 
 def _is_plain_path(name: str) -> bool:
     between_slashes = f"/{name}/"
-    return not (_CONTROL.search(name) or any(part in between_slashes for part in ("//", "/./", "/../")))
+    return not (_CONTROL.search(name) or any(flaw in between_slashes for flaw in ("//", "/./", "/../")))

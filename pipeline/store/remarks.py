@@ -1,4 +1,4 @@
-"""What a job tells its user besides its counts: changed columns, and videos that were not taken at face value."""
+"""What a job tells its user besides its counts: changed columns, and videos that were skipped, renamed or joined."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ MAX_LISTED = 1000
 
 
 @dataclass
-class Videos:
+class CountedVideos:
     """A count of videos, and the ids of the first thousand."""
 
     count: int = 0
@@ -20,10 +20,10 @@ class Videos:
         self.count += len(videos)
         self.ids += videos[: MAX_LISTED - len(self.ids)]
 
-    def merged(self, other: "Videos") -> "Videos":
+    def merged(self, other: "CountedVideos") -> "CountedVideos":
         """Combine what two passes over the same videos have counted."""
         ids = list(dict.fromkeys(self.ids + other.ids))
-        return Videos(max(self.count, other.count, len(ids)), ids[:MAX_LISTED])
+        return CountedVideos(max(self.count, other.count, len(ids)), ids[:MAX_LISTED])
 
 
 _CLAUSES = {
@@ -47,17 +47,17 @@ class Remarks:
 
     changed_columns: dict[str, int] = field(default_factory=dict)
     """For each column, in how many stored videos it changed."""
-    relabelled: Videos = field(default_factory=Videos)
-    corrected: Videos = field(default_factory=Videos)
-    removed: Videos = field(default_factory=Videos)
-    restored: Videos = field(default_factory=Videos)
-    copies: Videos = field(default_factory=Videos)
-    repeats: Videos = field(default_factory=Videos)
-    joined: Videos = field(default_factory=Videos)
-    renamed: Videos = field(default_factory=Videos)
-    newer_rows: Videos = field(default_factory=Videos)
-    other_shots: Videos = field(default_factory=Videos)
-    old_shots: Videos = field(default_factory=Videos)
+    relabelled: CountedVideos = field(default_factory=CountedVideos)
+    corrected: CountedVideos = field(default_factory=CountedVideos)
+    removed: CountedVideos = field(default_factory=CountedVideos)
+    restored: CountedVideos = field(default_factory=CountedVideos)
+    copies: CountedVideos = field(default_factory=CountedVideos)
+    repeats: CountedVideos = field(default_factory=CountedVideos)
+    joined: CountedVideos = field(default_factory=CountedVideos)
+    renamed: CountedVideos = field(default_factory=CountedVideos)
+    newer_rows: CountedVideos = field(default_factory=CountedVideos)
+    other_shots: CountedVideos = field(default_factory=CountedVideos)
+    old_shots: CountedVideos = field(default_factory=CountedVideos)
 
     def merged(self, other: "Remarks") -> "Remarks":
         """Combine the remarks of two passes over the same videos."""

@@ -1,7 +1,7 @@
 """Reading any rows of a feature without the rest of their videos, as search does.
 
-An entry's checksum covers all of its rows. So whoever wants single rows first reads each video whole, once, and keeps
-its `row_checks`. Every row that is read here is compared with those.
+An entry's checksum covers all of its rows. So a caller that wants single rows first reads each video whole, once, and
+keeps the video's `row_checks`. Every row that is read here is compared with those.
 """
 
 import itertools
@@ -16,8 +16,9 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.shard import DamagedShard, Shard
 
 _PIECE_BYTES = 8 << 20
-# A disk can spoil a file without changing its stamp, so rows that were found sound are checked again after this time.
+"""At most this many bytes of rows are read and checked at once."""
 _TRUSTED_SECONDS = 60
+"""Rows that were found sound are checked again after this time, since a disk can spoil a file and keep its stamp."""
 # Shards that cannot be mapped are held in memory up to this size together, if they will be read again.
 _HELD_BYTES = 1 << 30
 _HELD: Stamp = (0, 0, 0)
@@ -64,16 +65,16 @@ class RowReader:
         first_rows = np.full(len(feature) + 1, -1)
         first_rows[videos] = np.cumsum(row_counts) - row_counts
         first_rows = np.repeat(first_rows[:-1], np.diff(feature.catalogue.bounds))
-        parts, entries = feature.catalogue.parts[first_rows >= 0], feature.entries
+        chunks, entries = feature.catalogue.chunks[first_rows >= 0], feature.entries
         first_rows = first_rows[first_rows >= 0]
-        # Where two parts of a video overlap, `Feature.read` takes the rows of the earlier one.
-        begins = first_rows + entries["first_row"][parts]
-        ends = begins + entries["count"][parts]
+        # Where two chunks of a video overlap, `Feature.read` takes the rows of the earlier one.
+        begins = first_rows + entries["first_row"][chunks]
+        ends = begins + entries["count"][chunks]
         order = np.argsort(begins)
-        parts, begins, ends = parts[order], begins[order], ends[order]
-        shards, shifts = feature.shard_bounds.searchsorted(parts, "right") - 1, entries["offset"][parts] - begins
-        # Parts that follow one another in a shard make one extent.
-        is_last = np.append((np.diff(shards) != 0) | (np.diff(shifts) != 0), True)[: len(parts)]
+        chunks, begins, ends = chunks[order], begins[order], ends[order]
+        shards, shifts = feature.shard_bounds.searchsorted(chunks, "right") - 1, entries["offset"][chunks] - begins
+        # Chunks that follow one another in a shard make one extent.
+        is_last = np.append((np.diff(shards) != 0) | (np.diff(shifts) != 0), True)[: len(chunks)]
         self._extent_ends, self._extent_shards, self._extent_shifts = ends[is_last], shards[is_last], shifts[is_last]
         known = earlier._mapped if earlier and earlier._holds == self._holds else {}
         self._mapped: dict[Shard, tuple[Stamp, np.ndarray] | None] = {
@@ -129,7 +130,7 @@ def _map_rows(shard: Shard) -> np.ndarray | None:
 
 
 class RowSet:
-    """Some ascending rows of a reader, with their `row_checks` and a way to work those out. It can be read many times.
+    """Some ascending rows of a reader, which can be read many times. `checks_of` computes what `checks` expects.
 
     Reading raises `DamagedShard` for a row that has changed, and FileNotFoundError once a shard has been compacted.
     """
@@ -148,31 +149,31 @@ class RowSet:
         mappings = self._reader.all_mapped(shard for shard, _ in self._places)
         requests = [(shard, (place, mappings[shard])) for place, (shard, _) in enumerate(self._places)]
         if all(mappings.values()):
-            yield from itertools.starmap(self._piece, requests)
+            yield from itertools.starmap(self._checked_rows, requests)
             # A shard that has been written to meanwhile may have given other rows than the checked ones.
             for shard, mapping in mappings.items():
                 if (now := self._reader.mapped(shard)) is not mapping:
-                    for place in (place for own, (place, _) in requests if own is shard):
-                        self._piece(shard, (place, now))
+                    for place in (place for other, (place, _) in requests if other is shard):
+                        self._checked_rows(shard, (place, now))
             return
         # Shards in a bucket are asked several at a time.
         sizes = np.cumsum([len(checks) for checks in self._checks]) * 2 * self._reader.feature.dim // (8 * _PIECE_BYTES)
         for _, group in itertools.groupby(requests, lambda request: sizes[request[1][0]]):
-            yield from self._reader.feature.from_shards(self._piece, list(group))
+            yield from self._reader.feature.from_shards(self._checked_rows, list(group))
 
-    def _piece(self, shard: Shard, request: tuple[int, tuple[Stamp, np.ndarray] | None]) -> Piece:
+    def _checked_rows(self, shard: Shard, request: tuple[int, tuple[Stamp, np.ndarray] | None]) -> Piece:
         """Return the rows at one of the places, after checking them unless this very mapping was found sound."""
         place, mapping = request
         numbers = self._places[place][1]
         if mapping and (known := self._sound.get(place)) and known.matrix is mapping[1]:
             return known
         for _ in range(2):
-            piece = Piece(mapping[1], numbers) if mapping else _read(shard, numbers)
-            is_wrong = self._checks_of(piece) != self._checks[place]
+            picked = Piece(mapping[1], numbers) if mapping else _read(shard, numbers)
+            is_wrong = self._checks_of(picked) != self._checks[place]
             if not is_wrong.any():
                 if mapping:
-                    self._sound[place] = piece
-                return piece
+                    self._sound[place] = picked
+                return picked
             self._reader.forget(shard)
             # Reading the whole entry names the damage, or else replaces the bad copy of a bucket's shard.
             row, entries, mapping = numbers[is_wrong.argmax()], shard.entries, None

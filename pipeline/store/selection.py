@@ -18,7 +18,7 @@ _REMEMBERED_FILTERS = 4
 
 
 class _Filtering:
-    """What filters have worked out about one snapshot of a store, which a process that goes on searching uses again."""
+    """A cache of the columns and filters' results for one snapshot of a store, so that later searches read nothing."""
 
     def __init__(self, store: Store) -> None:
         self.features = store.all_features
@@ -37,7 +37,7 @@ class _Filtering:
         return filtering
 
     def bound(self, texts: tuple[str, ...], among: Container[str] | None) -> BoundFilter:
-        """Do as `Filter.bind`, reading the columns only if a test mentions one that none did before."""
+        """Bind these conditions to the store's columns, which are read again only if a new one is mentioned."""
         if not ((table := self._table) and table.serves(texts)):
             metadata, mentions = Metadata(self._store), self._texts + texts
             self._texts = mentions
@@ -61,7 +61,7 @@ _FILTERINGS = weakref.WeakKeyDictionary[Store, _Filtering]()
 def passing(store: Store, where: Where, among: Container[str] | None = None) -> Callable[[str], bool]:
     """Return the function that tells whether the video with an id passes `where`, by the store's metadata of now.
 
-    If it will be asked only about some videos, `among` has their ids, and no error quotes the cell of another.
+    `among` has the ids of the only videos that will be asked about, so that no error quotes another video's cell.
     """
     if not (tests := parse_where(where)):
         return lambda video: True

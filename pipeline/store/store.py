@@ -14,7 +14,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import digest, next_generation
 from framebank.pipeline.store.format.listing import DERIVED, list_store, listed_shard_names, shard_names
 from framebank.pipeline.store.format.shard import Shard
-from framebank.pipeline.store.joint import JointFeature, joint_name, member_names
+from framebank.pipeline.store.joint import JointFeature, constituent_names, joint_name
 from framebank.pipeline.store.spec import COLUMNS, EMBEDDING, REMOVALS, FeatureSpec
 from framebank.spelling import option
 
@@ -24,7 +24,7 @@ RUNS = "runs"
 
 @dataclass(frozen=True)
 class Label:
-    """What a feature's folder is for. It is derived: the shards carry the spec too."""
+    """The content of a feature's `feature.json`. It can be made again, since each shard carries the spec too."""
 
     spec: FeatureSpec
     hints: dict[str, str] = field(default_factory=dict)
@@ -45,14 +45,14 @@ class Store:
     def __init__(
         self, path: StrPath | StorePath, create: bool = False, *, as_listed: bool = False, catalogued: bool = True
     ) -> None:
-        """With `as_listed`, the store lies inside an open one, whose listing serves for it too.
+        """With `as_listed`, the store lies inside an open one, whose listing is used for both.
 
-        Unless `catalogued`, every shard is read itself, and no catalogue is used or written.
+        Unless `catalogued`, every shard's header is read from the shard, and no header cache is used or written.
         """
         self._catalogued = catalogued
         self.path = store_path(path)
         if not as_listed:
-            list_store(self.path, _is_own_folder)
+            list_store(self.path, _is_store_folder)
         if not self.path.as_listed().is_dir():
             if self.path.as_listed().exists():
                 raise FramebankError(f"{path}: is a file, and a store is a folder")
@@ -66,8 +66,8 @@ class Store:
             raise FramebankError(f"{path}: is not a store")
 
     def refresh(self) -> None:
-        """See what has been written since it was opened."""
-        list_store(self.path, _is_own_folder)
+        """Take in what has been written since the store was opened."""
+        list_store(self.path, _is_store_folder)
         self._take_in_listing()
 
     def _take_in_listing(self) -> None:
@@ -82,10 +82,10 @@ class Store:
 
     def __getitem__(self, name: str) -> Feature:
         """Return the feature with exactly this name, which may be one that `joined` has given."""
-        if name not in self.all_labels and len(names := member_names(name)) > 1:
-            members = [self[member] for member in names]
-            if name not in self._joints or self._joints[name].members != members:
-                self._joints[name] = JointFeature(members)
+        if name not in self.all_labels and len(names := constituent_names(name)) > 1:
+            constituents = [self[stored] for stored in names]
+            if name not in self._joints or self._joints[name].members != constituents:
+                self._joints[name] = JointFeature(constituents)
             return self._joints[name]
         if name not in self._features:
             folder, spec = self.path / name, self.all_labels[name].spec
@@ -104,7 +104,7 @@ class Store:
 
     @property
     def all_features(self) -> list[Feature]:
-        """The entries of every folder."""
+        """Every folder: the rows of all steps, the columns and the removals."""
         return [self[name] for name in self.all_labels]
 
     def video_features(self) -> Iterator[Feature]:
@@ -133,8 +133,8 @@ class Store:
         name = ModelChoice.parse(model).name if model else None
         if name in self.all_labels:
             return [name]
-        if name and set(member_names(name)) <= self.labels.keys():
-            return member_names(name)
+        if name and set(constituent_names(name)) <= self.labels.keys():
+            return constituent_names(name)
         return [n for n, label in self.labels.items() if name in (None, label.spec.model, n.partition("@")[0])]
 
     def feature(
@@ -150,7 +150,7 @@ class Store:
         return self[name] if name in self.all_labels and self.all_labels[name].spec.has_records else None
 
     def searched(self, model: str | None = None, fits: Callable[[FeatureSpec], bool] | None = None) -> Feature:
-        """Choose as `feature` does, where features that are `joined` count as one."""
+        """Return the feature to search, chosen like `feature`'s, but with features that are `joined` counted as one."""
         return self._chosen(model, fits, self.joined)
 
     def joined(self, features: Iterable[Feature]) -> list[Feature]:
@@ -161,7 +161,7 @@ class Store:
             features_by_model[feature.name.partition("@")[0], spec.model, feature.dim, spec.shots].append(feature)
         groups: list[list[str]] = []
         for same_model in features_by_model.values():
-            # Imported rows that name no weights get the text side of the published ones, and so count as theirs.
+            # Imported rows that name no weights get the text side of the published ones, and so join that group.
             is_mixed = len({bool(feature.spec.weights) for feature in same_model}) > 1
             unnamed = self._published_digest(same_model[0].spec.model) if is_mixed else ""
             names_by_weights = defaultdict(list)
@@ -203,7 +203,7 @@ class Store:
         raise FramebankError(f"{self.path}: holds no videos yet")
 
     def claim(self, label: Label) -> Feature:
-        """Return the feature with this spec, made if it is new. Other weights under a used name get a longer one."""
+        """Return the feature with this spec, made if it is new. If other weights have its name, append a digest."""
         spec = label.spec
         known_names = [name for name, known in self.all_labels.items() if known.spec == spec]
         for name in (*known_names, spec.name, f"{spec.name}-{digest(spec.to_json()) >> 31:08x}"):
@@ -232,7 +232,7 @@ class Store:
         return sorted(name for name in self.path.as_listed().names() if not name.startswith("."))
 
 
-def _is_own_folder(name: str) -> bool:
+def _is_store_folder(name: str) -> bool:
     return "@" in name[1:] or name in (RUNS, DERIVED)
 
 

@@ -1,4 +1,4 @@
-"""One recursive listing of a store in a bucket, which then answers for all that is below it."""
+"""One recursive listing of a store in a bucket, which spares a request for each folder and file."""
 
 import json
 from collections import defaultdict
@@ -8,8 +8,8 @@ from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.objects import ObjectInfo
 from framebank.pipeline.store.backends.cache import cached_copy
 
-# Past this many objects that are not the store's, it is quicker to list each of its folders.
-_MAX_FOREIGN_OBJECTS = 2000
+MAX_FOREIGN_OBJECTS = 2000
+"""Where a store's prefix has more objects that are not the store's, listing each of the store's folders is quicker."""
 
 
 class BucketListing:
@@ -24,14 +24,14 @@ class BucketListing:
             while len(url) > len(prefix):
                 url, _, name = url.rpartition("/")
                 self.names[url].add(name)
-        # The empty objects that stand for folders have lost their closing slash, and with it their place.
+        # The empty objects that stand for folders have lost their closing slash, so they may seem out of order.
         urls = [info.url for info in found if info.size]
         self._is_in_order = urls == sorted(urls)
         self._earlier_etags = earlier_etags
 
     @classmethod
-    def of(cls, prefix: str, is_own: Callable[[str], bool], mark: str) -> "BucketListing | None":
-        """List a prefix, or give up if much of it lies in folders whose names `is_own` does not accept.
+    def of(cls, prefix: str, is_store_folder: Callable[[str], bool], mark: str) -> "BucketListing | None":
+        """List a prefix, or return None if too many of its objects lie outside the store's folders.
 
         The ETags of the objects named `mark` are noted in the cache, for the next listing to compare with.
         """
@@ -39,8 +39,8 @@ class BucketListing:
         earlier_etags, found, foreign_count = json.loads(note.read() or "{}"), [], 0
         for info in objects.listing(f"{prefix}/"):
             found.append(info)
-            foreign_count += not is_own(info.url[len(prefix) + 1 :].partition("/")[0])
-            if foreign_count > _MAX_FOREIGN_OBJECTS:
+            foreign_count += not is_store_folder(info.url[len(prefix) + 1 :].partition("/")[0])
+            if foreign_count > MAX_FOREIGN_OBJECTS:
                 return None
         etags = {info.url: info.etag for info in found if info.etag and info.url.endswith(f"/{mark}")}
         if etags != earlier_etags:
@@ -51,11 +51,11 @@ class BucketListing:
         return f"{url}/".startswith(f"{self.prefix}/")
 
     def has_stood_still(self, mark_url: str) -> bool:
-        """Tell whether a mark is known to have kept one state while all names that sort before it were listed.
+        """Tell whether a feature's merge mark was unchanged, so no deletion began, while the shards were listed.
 
-        A listing goes through the keys in order, so it came to the mark after those. A mark is never deleted, and
-        never gets the same content twice. So it is enough that it is absent, or has the ETag that an earlier listing,
-        which had ended before this one began, saw too.
+        A listing goes through the keys in order, so it came to the mark after the shards. A mark is never deleted, and
+        never gets the same content twice. So the mark was unchanged if it is absent, or if it still has the ETag from
+        an earlier listing, which had ended before this one began.
         """
         mark = self.objects.get(mark_url)
         return self._is_in_order and (mark is None or mark.etag == self._earlier_etags.get(mark_url, object()))

@@ -1,7 +1,7 @@
 """Which files may be memory-mapped, and noticing that one has been written to.
 
-Touching a page that the system cannot read kills the process. On a network file system that happens once another
-machine deletes the file, as a compaction does, and on any once the file is cut short.
+Touching a page that the system cannot read kills the process. That happens on a network file system once another
+machine deletes the file, as a compaction does, and on any file system once the file is cut short.
 """
 
 import functools

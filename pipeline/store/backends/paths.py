@@ -67,6 +67,12 @@ class StorePath(Protocol):
         In a bucket that spares requests: the store's listing and the cache answer.
         """
 
+    def list_all(self, is_store_folder: Callable[[str], bool], mark: str, /) -> None:
+        """Make the listing of this whole store that `as_listed` answers from, where one spares requests."""
+
+    def names_listed_before(self, mark: str, /) -> set[str] | None:
+        """Return a folder's names in that listing, or None if its file `mark` may have changed as they were listed."""
+
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call a function that uses the store on each item, several at a time where the store is far away."""
 
@@ -127,6 +133,12 @@ class LocalPath(_ConcretePath):
     def as_listed(self) -> Self:
         return self
 
+    def list_all(self, is_store_folder: Callable[[str], bool], mark: str, /) -> None:
+        pass
+
+    def names_listed_before(self, mark: str, /) -> set[str] | None:
+        return None
+
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [function(item) for item in items]
 
@@ -183,12 +195,12 @@ def bucket_path(location: StrPath) -> BucketPath | None:
     if not is_bucket_url(f"{scheme}://bucket"):
         raise UsageError(f"a {scheme}:// URL cannot be used here; give a local path, or an s3://, gs:// or az:// URL")
     rest = os.fspath(location).partition(":")[2]
-    parts = [part for part in rest.split("/") if part]
-    if "?" in rest or (parts and re.search("[@:]", parts[0])):
+    names = [name for name in rest.split("/") if name]
+    if "?" in rest or (names and re.search("[@:]", names[0])):
         raise UsageError(f"a {scheme}:// URL takes no credentials and no query; they come from the environment")
-    if not parts or {".", ".."} & set(parts):
+    if not names or {".", ".."} & set(names):
         raise UsageError(f"{location}: is not of the form {scheme}://BUCKET/PREFIX, without '.' and '..'")
-    return BucketPath(f"{scheme}://{'/'.join(parts)}")
+    return BucketPath(f"{scheme}://{'/'.join(names)}")
 
 
 def store_path(location: StrPath | StorePath) -> StorePath:

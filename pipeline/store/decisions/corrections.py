@@ -48,15 +48,15 @@ class Line(NamedTuple):
     origin: int
     cells: Mapping[str, str]
     table: str
-    """Its path, or for an export a name for the store that it came from."""
+    """The table's path or, for an export, a name for the store that was exported."""
     as_of: int
     """The generation at which the cells count as set. A cell that was set later stays."""
     written_ns: int = 0
     """The table's time stamp, if it is known."""
     is_whole: bool = False
-    """Whether it clears the columns that its table had before and has no more, as an archive's does."""
+    """Whether the line clears the columns that its table no longer has, as a line from an archive does."""
     is_exported: bool = False
-    """Whether it is from an export, whose lines come in the order of `as_of`, and whose empty cells were cleared."""
+    """Whether the line is from an export: those come in the order of `as_of`, and an empty cell was cleared."""
 
     @property
     def fingerprint(self) -> int:
@@ -64,7 +64,7 @@ class Line(NamedTuple):
 
 
 class ExportedLines(NamedTuple):
-    """The lines of many videos in an export, with no object for each. The fields are those of `Line`."""
+    """The lines of many videos in an export, by column to spare an object for each. The fields are those of `Line`."""
 
     videos: list[str]
     origins: np.ndarray
@@ -79,12 +79,12 @@ class ExportedLines(NamedTuple):
 
     def as_json(self) -> tuple[list[str], np.ndarray]:
         """Return each line's cells as `json.dumps` writes them, and its `Line.fingerprint`."""
-        members = (
+        items = (
             [None if text is None else key + json_string(text) for text in column]
             for name, column in self.cells.items()
             if (key := f"{json_string(name)}: ")
         )
-        texts = [f"{{{', '.join(filter(None, line))}}}" for line in zip(*members, strict=True)]
+        texts = [f"{{{', '.join(filter(None, line))}}}" for line in zip(*items, strict=True)]
         pairs = zip(map(json_string, self.tables), texts, strict=True)
         return texts, digests_of(f"[{table}, {text}]" for table, text in pairs)
 
@@ -98,24 +98,24 @@ class ExportedLines(NamedTuple):
         videos, origins, as_of = taken(self.videos, which), self.origins[which], self.as_of[which]
         headings = functools.cache(lambda has: _headings_key(itertools.compress(self.cells, has)))
         has_cell = ([text is not None for text in taken(column, which)] for column in self.cells.values())
-        records = np.zeros(len(which), ENTRY)
-        records["origin"] = digests_of_bytes(map(headings, zip(*has_cell, strict=True)), origins.tolist())
-        records["claimed"], records["generation"] = origins, np.maximum(generation, as_of + 1)
-        records["id_digest"], records["source_digest"] = digests_of(videos), digest("")
-        records["size"], records["fingerprint"] = FileState().size, fingerprints[which]
-        records["clip_start"], records["clip_end"] = WHOLE
+        entries = np.zeros(len(which), ENTRY)
+        entries["origin"] = digests_of_bytes(map(headings, zip(*has_cell, strict=True)), origins.tolist())
+        entries["claimed"], entries["generation"] = origins, np.maximum(generation, as_of + 1)
+        entries["id_digest"], entries["source_digest"] = digests_of(videos), digest("")
+        entries["size"], entries["fingerprint"] = FileState().size, fingerprints[which]
+        entries["clip_start"], entries["clip_end"] = WHOLE
         details = [
             f'{{"as_of": {at}, "lines": [[{table}, {at}, {{}}]]}}'
             for table, at in zip(_table_keys(taken(self.tables, which)), map(str, as_of.tolist()), strict=True)
         ]
-        return EntryTable(records, {"ids": videos, "metadata": taken(texts, which), "details": details})
+        return EntryTable(entries, {"ids": videos, "metadata": taken(texts, which), "details": details})
 
 
 class Cell(NamedTuple):
     generation: int
     text: str
     is_migrated: bool = False
-    """Whether format 2 stored it, which remembered no lines."""
+    """Whether the cell was stored in format 2, which remembered no lines."""
 
 
 class _Reading(NamedTuple):
@@ -133,12 +133,13 @@ class History:
     cells: dict[str, Cell] = field(default_factory=dict)
     readings: list[_Reading] = field(default_factory=list)
     older_lines: list[int] = field(default_factory=list)
+    """The digests of the lines that are no longer among the `readings`."""
     corrections: list[int] = field(default_factory=list)
-    """Those of all the lines that had one cell, and changed it."""
+    """The digests of the lines that had just one cell, and changed its value."""
 
     @classmethod
     def of(cls, generation: int, metadata: str, details_text: str, source: str) -> "History":
-        """Read these fields of an entry. One of format 2 has no details, and as its source the table, if it had one."""
+        """Read an entry's texts. An entry of format 2 has no details, and its source is the table's path, if any."""
         texts: Columns = json.loads(metadata or "{}")
         if not details_text:
             reading = _Reading(_table_key(source), generation, _digests(texts))
@@ -154,7 +155,7 @@ class History:
         return set(self.readings[0].cells)
 
     def entry(self, video: str, origin: int, generation: int, fingerprint: int = 0) -> Entry:
-        """Return the entry that stores this. Whatever `of` can infer is left out, since most videos have one line."""
+        """Return the entry that stores the history. What `of` can infer is left out, as most videos have one line."""
         texts = {name: cell.text for name, cell in self.cells.items()}
         digests, as_of = _digests(texts), self.readings[-1].generation
         details = {
@@ -176,7 +177,7 @@ class History:
         )
 
 
-class Outcome(NamedTuple):
+class LineEffect(NamedTuple):
     """What a line does to a video."""
 
     history: History | None
@@ -203,7 +204,7 @@ def newest_cells(histories: Iterable[History]) -> dict[str, Cell]:
     return cells
 
 
-def apply(line: Line, histories: Sequence[History], overrules: bool = False) -> Outcome:
+def apply(line: Line, histories: Sequence[History], overrules: bool = False) -> LineEffect:
     """Set the cells in which a line differs from the line that it follows. If it `overrules`, set them all."""
     current, table = newest_cells(histories), _table_key(line.table)
     readings = [reading for history in histories for reading in history.readings]
@@ -225,12 +226,12 @@ def apply(line: Line, histories: Sequence[History], overrules: bool = False) -> 
             newly_set[name] = Cell(max(line.as_of, now.generation + 1), text)
             changed |= {name: text} if text != now.text else {}
     if earlier == cells or not cells:
-        return Outcome(None, {}, outranked)
+        return LineEffect(None, {}, outranked)
     history = _with_reading([h for h in histories if h.headings == cells.keys()], _Reading(table, line.as_of, cells))
     history.cells |= newly_set
     if len(cells) == 1 and changed.keys() & current.keys():
         history.corrections = list({*history.corrections, _line_digest(cells)})
-    return Outcome(history, changed, outranked)
+    return LineEffect(history, changed, outranked)
 
 
 def _with_known_headings(cells: Mapping[str, str], known: Iterable[str]) -> Columns:
@@ -240,7 +241,7 @@ def _with_known_headings(cells: Mapping[str, str], known: Iterable[str]) -> Colu
 
 
 def _with_reading(histories: Sequence[History], latest: _Reading) -> History:
-    """Return one history for those of a set of headings, of which aliases can have several, and one more line."""
+    """Merge the histories of one set of headings, of which each alias can have one, and add the latest line."""
     readings = sorted((reading for history in histories for reading in history.readings), key=lambda r: r.generation)
     kept = [*(reading for reading in readings if reading.table != latest.table), latest][-_REMEMBERED_TABLES:]
     older = [number for history in histories for number in history.older_lines]
@@ -257,10 +258,10 @@ def _predecessor(
     of_table = [reading for reading in readings if reading.table == table]
     if line.is_exported and any(reading.generation >= line.as_of for reading in of_table):
         return cells
-    # A table that goes back to what it said earlier has been edited, so its own last line comes first.
-    if own := [reading for reading in of_table if reading.cells.keys() == cells.keys()]:
-        return max(own, key=lambda reading: reading.generation).cells
-    # One with the same name in another folder may be this table before it was moved.
+    # A table that goes back to what it said earlier has been edited, so its last line is the predecessor.
+    if same_headings := [reading for reading in of_table if reading.cells.keys() == cells.keys()]:
+        return max(same_headings, key=lambda reading: reading.generation).cells
+    # A table with the same name in another folder may be this table before it was moved.
     moved = [r for r in readings if r.table >> _FOLDER_BITS == table >> _FOLDER_BITS and r.cells.keys() == cells.keys()]
     digest_of_line = _line_digest(cells) if readings else 0
     is_repeated = any(digest_of_line in history.older_lines for history in histories)
@@ -285,7 +286,7 @@ def _headings_key(headings: Iterable[str]) -> bytes:
 
 
 def _table_keys(tables: list[str]) -> list[int]:
-    """Return `_table_key` of each table. A sender has a name without a folder for each video."""
+    """Return `_table_key` of each table. An export has a bare name for each video, which needs no splitting."""
     if not all(map(str.isalnum, tables)):
         return list(map(functools.cache(_table_key), tables))
     return _joined_key(digests_of(tables) >> _DROPPED_BITS, _short("")).tolist()

@@ -23,23 +23,23 @@ def column_updates(
 ) -> Iterator[Entry]:
     """Yield the entries that record new lines, and remark on the videos that `store` already has.
 
-    `videos` has for each video the line of each table, in the order of reading. If they `overrule`, no correction
-    outranks them.
+    `videos` has for each video the line of each table, in the order of reading. With `overrules`, the lines also
+    replace later corrections.
     """
-    stream, labeller = iter(videos), None
+    stream, updater = iter(videos), None
     while group := list(itertools.islice(stream, VIDEOS_AT_ONCE)):
-        labeller = labeller or _Labeller(store, remarks, overrules)
-        yield from labeller.entries(group)
+        updater = updater or _ColumnUpdater(store, remarks, overrules)
+        yield from updater.entries(group)
 
 
 def exported_column_updates(
     store: Store, batches: Iterable[ExportedLines], remarks: Remarks, overrules: bool
 ) -> Iterator[EntryTable]:
-    """Do as `column_updates` for the lines of an export, and yield a table for each batch."""
-    return map(_Labeller(store, remarks, overrules).table, batches)
+    """Yield for each batch of an export's lines the entries that store them, and remark as `column_updates` does."""
+    return map(_ColumnUpdater(store, remarks, overrules).table, batches)
 
 
-class _Labeller:
+class _ColumnUpdater:
     """Compares lines with one snapshot of the columns."""
 
     def __init__(self, store: Store, remarks: Remarks, overrules: bool) -> None:
@@ -76,11 +76,11 @@ class _Labeller:
             lines, entries_by_key, outranked = group[position], dict[int, Entry](), False
             before = newest_cells(histories)
             for turn, line in enumerate(lines):
-                outcome = apply(line._replace(as_of=line.as_of + turn), histories, self._overrules)
-                outranked |= bool(outcome.outranked)
-                if history := outcome.history:
+                effect = apply(line._replace(as_of=line.as_of + turn), histories, self._overrules)
+                outranked |= bool(effect.outranked)
+                if history := effect.history:
                     histories = [*(other for other in histories if other.headings != history.headings), history]
-                    fingerprint = 0 if outcome.outranked else line.fingerprint
+                    fingerprint = 0 if effect.outranked else line.fingerprint
                     generation = max(self._generation, line.as_of + len(lines))
                     entry = history.entry(line.video, line.origin, generation, fingerprint)
                     entries_by_key[entry.identity.origin] = entry

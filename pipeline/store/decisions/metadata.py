@@ -1,7 +1,8 @@
 """Reading users' columns about their videos, such as a manifest's labels and captions.
 
-They belong to a video's origin, and not to its id or to a feature, so they have a folder of their own. Its entries hold
-no rows, and have the video's origin as `claimed`. They are replaced, removed, compacted and verified as rows are.
+Columns belong to a video's origin, and not to its id or to a feature, so they have a separate folder. The entries there
+hold no rows, and have the video's origin as `claimed`. They are replaced, removed, compacted and verified as rows are.
+Two origins that turn out to be one video are *aliases*, and share their columns.
 """
 
 import functools
@@ -65,12 +66,11 @@ class Metadata:
         origins = origins_of(self._store, id_digests)
         sole = self.sole_entries(origins, id_digests)
         texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), sole[sole >= 0])]
-        # The last of each is for the videos that have no such entry.
+        # The place -1 picks the appended default, for the videos that have no sole entry.
         places = np.where(sole >= 0, np.cumsum(sole >= 0) - 1, -1)
         found: list[Columns] = taken([*_parsed([entry[1] for entry in texts]), {}], places)
-        generations = np.array([*(common_generation(entry[2]) if entry[1] != "{}" else 0 for entry in texts), 0])[
-            places
-        ]
+        set_at = [common_generation(entry[2]) if entry[1] != "{}" else 0 for entry in texts]
+        generations = np.array([*set_at, 0])[places]
         others = np.flatnonzero((sole != NO_ENTRY) & (generations == 0))
         groups = self.entries_of(origins[others], id_digests[others])
         for position, newest in zip(others.tolist(), map(newest_cells, self.histories(groups)), strict=True):
@@ -97,7 +97,7 @@ class Metadata:
         return self.entries_of(origins_of(self._store, id_digests), id_digests)
 
     def entries_of(self, origins: np.ndarray, id_digests: np.ndarray) -> list[list[int]]:
-        """Do as `entries_of_ids` for videos whose origins are known. The origin -1 is that of no video."""
+        """Return for each origin the numbers of the entries with its columns, the oldest first. -1 has none."""
         numbers, counts = self._entries(origins, id_digests)
         listed = numbers.tolist()
         return [listed[first:stop] for first, stop in itertools.pairwise(bounds_of(counts).tolist())]
@@ -120,7 +120,7 @@ class Metadata:
         return self.feature.entries["fingerprint"][self.feature.heads[numbers]]
 
     def aliases_of(self, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the origins that are the same video as one of these, and for each the position of that one."""
+        """Return the origins that are the same video as one of these, and each one's position in `origins`."""
         return _look_up(*self._index.aliases, origins)
 
     def _names_in(self, numbers: Iterable[int]) -> list[str]:
@@ -135,14 +135,14 @@ class Metadata:
             found = self._merged(found, numbers, counts)
         return [cells if all(cells.values()) else {k: text for k, text in cells.items() if text} for cells in found]
 
-    def _merged(self, parts: list[Columns], numbers: np.ndarray, counts: np.ndarray) -> list[Columns]:
-        """Make one of each video's entries, which have these cells and numbers."""
+    def _merged(self, all_cells: list[Columns], numbers: np.ndarray, counts: np.ndarray) -> list[Columns]:
+        """Return each video's columns, merged from its `counts` entries, which have these cells and numbers."""
         found, disputed = [], {}
         for position, (first, stop) in enumerate(itertools.pairwise(bounds_of(counts).tolist())):
             found.append(cells := Columns())
-            for part in parts[first:stop]:
-                cells |= part
-            if stop - first > 1 and not all(part.items() <= cells.items() for part in parts[first:stop]):
+            for of_entry in all_cells[first:stop]:
+                cells |= of_entry
+            if stop - first > 1 and not all(of_entry.items() <= cells.items() for of_entry in all_cells[first:stop]):
                 disputed[position] = numbers[first:stop].tolist()
         # Only where tables disagree do the cells' generations have to be read.
         for position, histories in zip(disputed, self.histories(list(disputed.values())), strict=True):
@@ -150,7 +150,7 @@ class Metadata:
         return found
 
     def _entries(self, origins: np.ndarray, id_digests: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return what `entries_of` does as one array, and how many of its numbers are each video's."""
+        """Return the numbers of the entries with these videos' columns, video after video, and each video's count."""
         index = self._index
         numbers, positions = _look_up(*index.entries, origins)
         if len(index.aliases[0]):
@@ -161,9 +161,9 @@ class Metadata:
         if index.has_format_2:
             # Format 2 kept columns under the digest of the id. They are read so until a writer migrates them.
             old = self.feature.numbers_of_origins(id_digests)
-            own = np.flatnonzero((old >= 0) & (origins >= 0))
-            numbers, positions = np.append(numbers, old[own]), np.append(positions, own)
-            generations = np.append(generations, np.full(len(own), -1))
+            with_old = np.flatnonzero((old >= 0) & (origins >= 0))
+            numbers, positions = np.append(numbers, old[with_old]), np.append(positions, with_old)
+            generations = np.append(generations, np.full(len(with_old), -1))
         return numbers[np.lexsort((generations, positions))], np.bincount(positions, minlength=len(origins))
 
     @property

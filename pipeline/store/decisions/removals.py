@@ -1,6 +1,6 @@
-"""The record of removed videos, which keeps them out of later jobs.
+"""The list of removed videos, which keeps them out of later jobs.
 
-A removal is committed by one shard in a folder of its own, with an entry for each video: its origin as `claimed`, its
+A removal is committed by one shard in a separate folder, with an entry for each video: its origin as `claimed`, its
 id, place and fingerprint and, if only one feature is meant, the digest of that feature's name as `shots_digest`.
 `finish_removals` then hides the rows and columns. Every writer calls it, so a killed removal is finished by the next.
 """
@@ -14,7 +14,7 @@ from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, Kind, digest
 from framebank.pipeline.store.format.listing import new_run_name
-from framebank.pipeline.store.format.shard_writing import write_records
+from framebank.pipeline.store.format.shard_writing import write_without_rows
 from framebank.pipeline.store.spec import REMOVALS
 from framebank.pipeline.store.store import Label, Store
 
@@ -31,67 +31,67 @@ class Removals:
         return len(self.feature) > 0
 
     def with_id(self, video: str) -> list[Entry]:
-        """Return the records of the videos with this id that were removed from the whole store, the latest first."""
+        """Return the removals from the whole store of videos with this id, the latest first."""
         return from_whole_store(self.feature.locations(self.feature.find("id_digest", digest(video))))
 
     def has(self, origin: int, scope: int = WHOLE_STORE) -> bool:
         """Tell whether a video was removed from the whole store, or from the feature with this `scope_of`."""
-        return bool(self) and bool(self.feature.find("origin", record_key(origin, scope)))
+        return bool(self) and bool(self.feature.find("origin", removal_key(origin, scope)))
 
 
-def from_whole_store(records: Iterable[Entry | None]) -> list[Entry]:
-    """Keep the records of removals from the whole store, the latest first."""
-    kept = (record for record in records if record and record.shots_digest == WHOLE_STORE)
-    return sorted(kept, key=lambda record: -record.generation)
+def from_whole_store(removals: Iterable[Entry | None]) -> list[Entry]:
+    """Keep the removals from the whole store, the latest first."""
+    kept = (removal for removal in removals if removal and removal.shots_digest == WHOLE_STORE)
+    return sorted(kept, key=lambda removal: -removal.generation)
 
 
 def scope_of(feature: Feature) -> int:
     return digest(feature.name)
 
 
-def record_key(origin: int, scope: int) -> int:
-    """Return the `origin` field of a removal's own entry."""
+def removal_key(origin: int, scope: int) -> int:
+    """Return the `origin` field of a removal's entry, which differs for each video and scope."""
     return digest(str(scope), origin)
 
 
 def record_removals(store: Store, videos: np.ndarray, scopes: Sequence[int], **texts: Iterable[str]) -> None:
-    """Commit the removal of videos, given as records of `ENTRY` with the removal's generation and their texts."""
-    records = videos.copy()
-    records["kind"], records["claimed"], records["shots_digest"] = Kind.ROWS, videos["origin"], scopes
-    records["origin"] = list(map(record_key, videos["origin"].tolist(), scopes))
-    write_records(store.claim(Label(REMOVALS)).folder, REMOVALS, records, new_run_name(), **texts)
+    """Commit the removal of videos, given as an array of `ENTRY` with the removal's generation and their texts."""
+    entries = videos.copy()
+    entries["kind"], entries["claimed"], entries["shots_digest"] = Kind.ROWS, videos["origin"], scopes
+    entries["origin"] = list(map(removal_key, videos["origin"].tolist(), scopes))
+    write_without_rows(store.claim(Label(REMOVALS)).folder, REMOVALS, entries, new_run_name(), **texts)
     store.refresh()
 
 
 def entries_of_videos(feature: Feature) -> np.ndarray:
-    """Return the position of an entry for each video, failure, unfinished part and hidden copy, the videos first."""
+    """Return the position of an entry for each video, failure, unfinished chunk and hidden copy, the videos first."""
     catalogue = feature.catalogue
     return np.concatenate([catalogue.locations, catalogue.failures, catalogue.unfinished, catalogue.twins])
 
 
 def finish_removals(store: Store, is_dry: bool = False) -> set[str]:
-    """Hide what is left of removed videos, and return their ids. Drop the records of videos that were restored."""
+    """Hide what is left of removed videos, and return their ids. Take restored videos off the list."""
     removals = Removals(store).feature
     if not len(removals):
         return set()
-    records, due, is_restored = removals.entries[removals.heads], [], np.zeros(len(removals), bool)
+    listed, due, is_restored = removals.entries[removals.heads], [], np.zeros(len(removals), bool)
     for feature in store.video_features():
         positions = entries_of_videos(feature)
         entries = feature.entries[positions]
         # A restored video is claimed anew. In one feature it keeps its claim, and only its rows are new.
         for scope, field in ((WHOLE_STORE, "claimed"), (scope_of(feature), "generation")):
-            numbers = _numbers_of(records, entries["origin"], scope)
-            removed_at = np.append(records["generation"], -1)[numbers]
+            numbers = _numbers_of(listed, entries["origin"], scope)
+            removed_at = np.append(listed["generation"], -1)[numbers]
             is_due = entries[field] < removed_at
             due.append((feature, positions[is_due], removed_at[is_due]))
             is_restored[numbers[: len(feature)][((numbers >= 0) & ~is_due)[: len(feature)]]] = True
     try:
         ids = {video for feature, positions, _ in due for video in feature.texts_at("ids", positions)}
         restored = (removals, removals.heads[is_restored], np.zeros(is_restored.sum(), np.int64))
-        # The records go last, since the columns are found through them.
-        due = [part for part in (*due, _columns_of(store, records), restored) if len(part[1])]
-        for part in () if is_dry else due:
-            hide_entries(*part)
+        # The list of removals is changed last, since the columns are found through it.
+        due = [hiding for hiding in (*due, _columns_of(store, listed), restored) if len(hiding[1])]
+        for hiding in () if is_dry else due:
+            hide_entries(*hiding)
     except FileNotFoundError:  # a compaction has replaced a shard
         store.refresh()
         return finish_removals(store, is_dry)
@@ -109,25 +109,25 @@ def hide_entries(feature: Feature, positions: np.ndarray, at_least: np.ndarray |
     names = ["ids", "sources"] + ["errors"] * bool((removals["kind"] != Kind.ROWS).any())
     texts = {name: feature.texts_at(name, positions) for name in names}
     removals["kind"], removals["generation"] = Kind.REMOVED, np.maximum(removals["generation"] + 1, at_least)
-    write_records(feature.folder, feature.spec, removals, new_run_name(), **texts)
+    write_without_rows(feature.folder, feature.spec, removals, new_run_name(), **texts)
 
 
-def _numbers_of(records: np.ndarray, origins: np.ndarray, scope: int) -> np.ndarray:
-    """Return the number of the record with this scope for each origin, or -1."""
-    numbers = np.flatnonzero(records["shots_digest"] == scope)
-    numbers = numbers[np.argsort(records["claimed"][numbers])]
-    return np.append(numbers, -1)[positions_in(records["claimed"][numbers], origins)]
+def _numbers_of(listed: np.ndarray, origins: np.ndarray, scope: int) -> np.ndarray:
+    """Return the number of the removal with this scope for each origin, or -1."""
+    numbers = np.flatnonzero(listed["shots_digest"] == scope)
+    numbers = numbers[np.argsort(listed["claimed"][numbers])]
+    return np.append(numbers, -1)[positions_in(listed["claimed"][numbers], origins)]
 
 
-def _columns_of(store: Store, records: np.ndarray) -> tuple[Feature, np.ndarray, np.ndarray]:
+def _columns_of(store: Store, listed: np.ndarray) -> tuple[Feature, np.ndarray, np.ndarray]:
     """Return the arguments of `hide_entries` for the columns and aliases that removed videos had."""
     metadata = Metadata(store)
-    records = records[records["shots_digest"] == WHOLE_STORE]
-    aliases, of_record = metadata.aliases_of(records["claimed"])
-    through_alias = records[of_record]
+    listed = listed[listed["shots_digest"] == WHOLE_STORE]
+    aliases, of_removal = metadata.aliases_of(listed["claimed"])
+    through_alias = listed[of_removal]
     through_alias["claimed"] = aliases
-    records, heads = np.concatenate([records, through_alias]), metadata.feature.heads
+    listed, heads = np.concatenate([listed, through_alias]), metadata.feature.heads
     entries = metadata.feature.entries[heads]
-    removed_at = np.append(records["generation"], -1)[_numbers_of(records, entries["claimed"], WHOLE_STORE)]
+    removed_at = np.append(listed["generation"], -1)[_numbers_of(listed, entries["claimed"], WHOLE_STORE)]
     is_due = entries["generation"] < removed_at
     return metadata.feature, heads[is_due], removed_at[is_due]

@@ -1,1 +1,1 @@
-"""The files of a store: shards, their entries, receipts and catalogue files."""
+"""The files of a store: shards, their entries, receipts and the header cache."""

@@ -21,7 +21,7 @@ _FP16_EXPONENT = 0x7C00
 
 
 class Kind(IntEnum):
-    """What an entry records. The catalogue relies on rows and removals having the lowest numbers."""
+    """What an entry says about its video. The catalogue relies on rows and removals having the lowest numbers."""
 
     ROWS = 0
     REMOVED = 1
@@ -36,7 +36,7 @@ class Identity(NamedTuple):
     origin: int
     """A number that is the same in every entry about this video, through moves and changes, in every feature."""
     claimed: int
-    """The generation that gave it its id, or its time of arrival. Of two videos with one id, the earlier keeps it."""
+    """The generation in which the video got its id. Of two videos with one id, the earlier claim keeps the id."""
 
 
 class FileState(NamedTuple):
@@ -47,7 +47,7 @@ class FileState(NamedTuple):
     fingerprint: int = 0
     """A digest of the file's content."""
     stamp: int = 0
-    """A digest of path, size, time stamp, clip and given id. While it holds, nothing has to be read."""
+    """A digest of path, size, time stamp, clip and given id. While it is unchanged, a rerun reads nothing."""
     sampled: bool = False
     """Whether the fingerprint covers only samples of the file, as format 1's does for all but small files."""
 
@@ -57,8 +57,9 @@ class FileState(NamedTuple):
         return self.stamp != 0
 
     @classmethod
-    def of_record(cls, record: np.void) -> "FileState":
-        return cls(*(record[name].item() for name in cls._fields))
+    def of_record(cls, fields: np.void) -> "FileState":
+        """Take the state from an element of an entry table."""
+        return cls(*(fields[name].item() for name in cls._fields))
 
 
 class Record(NamedTuple):
@@ -100,12 +101,12 @@ class Rows(NamedTuple):
         return type(self)(self.features[which], self.start[which], self.end[which], shots)
 
     @staticmethod
-    def joined(parts: "list[Rows]") -> "Rows":
-        if len(parts) == 1:
-            return parts[0]
-        features, start, end, shots = zip(*parts, strict=True)
+    def joined(all_rows: "list[Rows]") -> "Rows":
+        if len(all_rows) == 1:
+            return all_rows[0]
+        features, start, end, shots = zip(*all_rows, strict=True)
         all_shots = None if shots[0] is None else np.concatenate(shots)
-        return type(parts[0])(np.concatenate(features), np.concatenate(start), np.concatenate(end), all_shots)
+        return type(all_rows[0])(np.concatenate(features), np.concatenate(start), np.concatenate(end), all_shots)
 
     def checksum(self) -> int:
         state = xxhash.xxh3_64()
@@ -125,14 +126,14 @@ def joined_bytes(arrays: Sequence[Any], bounds: np.ndarray) -> Iterator[bytes]:
     tables = [np.ascontiguousarray(values[bounds[0] : bounds[-1]]) for values in arrays]
     counts = bounds[1:] - bounds[:-1]
     if len(counts) > 1 and (counts == 1).all():
-        records = np.hstack([table.reshape(len(counts), -1).view(np.uint8) for table in tables])
-        return iter(records.view(f"V{records.shape[1]}").ravel().tolist())
+        row_bytes = np.hstack([table.reshape(len(counts), -1).view(np.uint8) for table in tables])
+        return iter(row_bytes.view(f"V{row_bytes.shape[1]}").ravel().tolist())
     spans = list(itertools.starmap(slice, itertools.pairwise((bounds - bounds[0]).tolist())))
     return map(b"".join, zip(*(map(table.__getitem__, spans) for table in tables), strict=True))
 
 
 def are_finite(features: np.ndarray) -> bool:
-    """Do as `np.isfinite(features).all()` for fp16, which NumPy would first convert value by value."""
+    """Tell whether all fp16 values are finite, by their exponent bits. `np.isfinite` would convert each value."""
     return bool((features.view(np.uint16) & _FP16_EXPONENT).max(initial=0) < _FP16_EXPONENT)
 
 
@@ -161,7 +162,8 @@ class Entry:
         return json.loads(self.details or "{}").get(key, default)
 
 
-# Numbers only, so that millions of entries load and sort without making a string.
+# An *entry table* is an array of this type, and the code calls one element of it an entry's `fields`. It holds numbers
+# only, so that millions of entries load and sort without making a string.
 ENTRY = np.dtype(
     [
         ("kind", "u1"),
@@ -204,7 +206,7 @@ def all_to_bytes(texts: Iterable[str]) -> Iterator[bytes]:
 
 
 def digests_of_bytes(data: Iterable[bytes], seeds: Iterable[int] | None = None) -> np.ndarray:
-    """Return the `digest` of each."""
+    """Return the `digest` of each byte string."""
     digests = map(xxhash.xxh3_64_intdigest, data, itertools.repeat(0) if seeds is None else seeds)
     return np.fromiter(digests, np.uint64).view(np.int64) & DIGEST_MASK
 
@@ -212,6 +214,6 @@ def digests_of_bytes(data: Iterable[bytes], seeds: Iterable[int] | None = None) 
 def next_generation(highest_seen: int) -> int:
     """Return a generation above all that the writer has seen, whatever its clock says.
 
-    The random part keeps concurrent writers from choosing the same one.
+    The random addend keeps concurrent writers from choosing the same one.
     """
     return max(time.time_ns(), highest_seen + 1) + secrets.randbelow(1 << 20)

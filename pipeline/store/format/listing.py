@@ -6,14 +6,14 @@ import secrets
 import time
 from collections.abc import Callable
 
-from framebank.pipeline.store.backends.bucket import BucketPath
 from framebank.pipeline.store.backends.paths import StorePath
 
 DERIVED = "derived"
 """The store's folder for all that can be made again."""
 _SHARD_NAME = re.compile(r"[^.].*-[0-9a-f]{12}\.h5")
 _MERGED_NAME = re.compile(r"merged(\d+)-")
-# It sorts after the shards, so that a listing of a bucket comes to it last.
+# The merge mark is a file that gets new random content before shards are deleted. Its name sorts after the shards'
+# names, so that a listing of a bucket comes to it last.
 _MERGE_MARK = "zz-last-merge"
 
 
@@ -47,9 +47,9 @@ def shard_names(folder: StorePath) -> set[str]:
     """List shards that together hold, or outrank, every entry that was committed before the call.
 
     A listing is not atomic: it can miss both a shard that is deleted meanwhile and the new one that replaces it. But
-    if the mark is the same before and after, every deletion during the listing was announced before it, and so
-    relies only on shards that were there from its start. By the proof in compaction.py, the best copy of each entry
-    among those was not deleted, and a listing shows every file that exists throughout.
+    if the merge mark is the same before and after, every deletion during the listing was announced before the listing
+    began, and so relies only on shards that were there from the start. By the proof in compaction.py, the best copy
+    of each entry among those was not deleted, and a listing shows every file that exists throughout.
     """
     while True:
         mark = _read_mark(folder)
@@ -58,18 +58,18 @@ def shard_names(folder: StorePath) -> set[str]:
             return set(filter(_SHARD_NAME.fullmatch, names))
 
 
-def list_store(store: StorePath, is_own: Callable[[str], bool]) -> None:
-    """If the store is in a bucket, list all of it at once. `is_own` knows its folders by their names."""
-    if isinstance(store, BucketPath):
-        store.list_all(is_own, _MERGE_MARK)
+def list_store(store: StorePath, is_store_folder: Callable[[str], bool]) -> None:
+    """List a whole store at once where that spares requests. `is_store_folder` knows the store's folders by name."""
+    store.list_all(is_store_folder, _MERGE_MARK)
 
 
 def listed_shard_names(folder: StorePath) -> set[str]:
-    """Do as `shard_names` would have done at the last `list_store`, or later.
+    """List shards that hold, or outrank, every entry that was committed before the last `list_store`.
 
-    That listing serves if it shows by itself that the mark was the same before and after the shards were listed.
+    That call's listing is used, which spares three requests, if it proves that the merge mark did not change while the
+    shards were listed. Otherwise the folder is listed again.
     """
-    if isinstance(folder, BucketPath) and (names := folder.names_listed_before(_MERGE_MARK)) is not None:
+    if (names := folder.names_listed_before(_MERGE_MARK)) is not None:
         shards = set(filter(_SHARD_NAME.fullmatch, names))
         if all(name < _MERGE_MARK for name in shards):
             return shards

@@ -1,7 +1,7 @@
 """Noticing lost shards.
 
-Each shard has a receipt, written after it, that repeats its entries without their rows. A receipt whose shard is
-gone is harmless if the other shards hold or outrank all that it lists. Whatever they do not is lost.
+Each shard has a receipt, written after the shard, that repeats the entries without their rows. A missing shard is
+harmless if other shards hold or outrank every entry in its receipt. Any other entry in the receipt is lost.
 """
 
 from contextlib import suppress
@@ -22,7 +22,7 @@ from framebank.pipeline.store.store import Store
 class MissingShard:
     path: StorePath
     lost: list[Entry]
-    """Its entries that would count if it were there. They carry no rows."""
+    """The entries that would count if the shard were there. They carry no rows."""
     has_damaged_receipt: bool = False
 
 
@@ -55,7 +55,7 @@ def lost_entries(feature: Feature) -> list[Entry]:
 
 
 def restore_from_receipts(store: Store, feature_name: str, writer: str) -> list[Entry]:
-    """Write the lost entries without rows again, which receipts hold in full, and return those whose rows are lost."""
+    """Write again the lost entries that had no rows, which a receipt holds in full. Return the other lost entries."""
     feature = store[feature_name]
     lost = lost_entries(feature)
     if restorable := [entry for entry in lost if not entry.total_rows]:
@@ -67,7 +67,7 @@ def restore_from_receipts(store: Store, feature_name: str, writer: str) -> list[
 
 
 def update_receipts(feature: Feature) -> None:
-    """Give every shard a receipt, and delete the receipts that no longer tell of anything."""
+    """Give every shard a receipt, and delete the receipts of missing shards with which nothing was lost."""
     receipted = _receipted_names(feature)
     for shard in feature.shards:
         if shard.path.name not in receipted:
@@ -94,7 +94,7 @@ def _are_lost(listed: np.ndarray, feature: Feature) -> np.ndarray:
     """Tell which listed entries the catalogue would choose over all that the feature still has."""
     # Of equal entries the catalogue chooses the later, so the listed ones go first.
     catalogue = Catalogue(np.concatenate([listed, feature.entries]))
-    chosen = np.concatenate([catalogue.parts, catalogue.locations, catalogue.removals])
+    chosen = np.concatenate([catalogue.chunks, catalogue.locations, catalogue.removals])
     is_lost = np.zeros(len(listed), bool)
     is_lost[chosen[chosen < len(listed)]] = True
     return is_lost

@@ -7,7 +7,8 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import h5py
@@ -40,7 +41,8 @@ ROW_DATASETS = {"features": "<f2", "start": "<f8", "end": "<f8"}
 # A shard of records has a line of JSON for each row in `records`, and says in `record_lines` where each line is.
 RECORD_DATASETS = {"records": np.dtype("u1"), "record_lines": np.dtype([("offset", "<i8"), ("length", "<i8")])}
 _DATASETS: dict[str, Any] = ROW_DATASETS | RECORD_DATASETS
-_RETRY_AFTER_SECONDS = (0.05, 0.5, 2.0)
+RETRY_AFTER_SECONDS = (0.05, 0.5, 2.0)
+"""The pauses before each new attempt at a read that met an I/O error, which on a network may pass."""
 _BYTES_PER_ENTRY = 400
 HDF5_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
 
@@ -57,7 +59,7 @@ class DamagedShard(FramebankError):
         )
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """The shape of a shard's rows, and the byte at which each of their datasets begins. A receipt repeats it."""
 
     row_count: int
@@ -66,11 +68,12 @@ class Layout(NamedTuple):
     record_bytes: int = 0
 
     @classmethod
-    def of(cls, file: h5py.File) -> "Layout":
+    def of(cls, file: h5py.File) -> "RowLayout":
         row_count, dim = file["features"].shape
         if dim or not row_count:
             return cls(row_count, dim, {name: file[name].id.get_offset() for name in ROW_DATASETS})
-        return cls(row_count, 0, {name: file[name].id.get_offset() for name in _DATASETS}, len(file["records"]))
+        (record_bytes,) = file["records"].shape
+        return cls(row_count, 0, {name: file[name].id.get_offset() for name in _DATASETS}, record_bytes)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if (key, value) != ("record_bytes", 0)}
@@ -82,7 +85,7 @@ class Header(NamedTuple):
     version: int
     spec: FeatureSpec
     entries: np.ndarray
-    layout: Layout
+    layout: RowLayout
 
 
 def receipt_path(shard_path: P) -> P:
@@ -106,7 +109,7 @@ class Shard:
     """One shard on disk, with its table of entries in memory.
 
     No file stays open, so it can be used from any thread and after a fork. Every read raises FileNotFoundError once
-    a compaction has replaced the shard. It reads the store's own file, and never an earlier copy of it.
+    a compaction has replaced the shard. Opening drops any cached copy, so that the file in the store is what is read.
     """
 
     def __init__(self, path: StorePath, header: Header | None = None) -> None:
@@ -116,6 +119,31 @@ class Shard:
         path.drop_copy()
         self._take(header or self._read_hdf5(self._header_in))
 
+    @classmethod
+    def opened(cls, paths: list[Any], spec: FeatureSpec) -> Iterable["Shard"]:
+        """Open shards of the feature with this spec, in the order of `paths`."""
+        return map(cls, paths)
+
+    @classmethod
+    def with_header(cls, path: Any, header: Header) -> "Shard":
+        """Open a shard whose header is known, without reading the file."""
+        return cls(path, header)
+
+    @staticmethod
+    def size_and_time(path: StorePath) -> list[int]:
+        """Return the file's size and modification time, by which the header cache notices an overwritten shard.
+
+        Unlike `mapping.stamp_of`, these are the same on every machine that mounts the store.
+        """
+        with suppress(OSError):  # opening the shard then reports the cause
+            status = os.stat(str(path))
+            return [status.st_size, status.st_mtime_ns]
+        return []
+
+    @staticmethod
+    def choose_way_of_reading(shards: Sequence[Any]) -> None:
+        """Tell a feature's shards how to fetch their rows. On a file system there is only one way."""
+
     def _header_in(self, file: h5py.File) -> Header:
         if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
             raise FramebankError(f"{self.path}: format version {version} needs a newer framebank")
@@ -124,8 +152,8 @@ class Shard:
         entries = _from_format_1(entries) if version == 1 else entries
         return Header(version, spec, entries, self._layout_in(file, entries))
 
-    def _layout_in(self, file: h5py.File, entries: np.ndarray) -> Layout:
-        return Layout.of(file)
+    def _layout_in(self, file: h5py.File, entries: np.ndarray) -> RowLayout:
+        return RowLayout.of(file)
 
     def _take(self, header: Header) -> None:
         self.version, self.spec, self.entries, self.layout = header
@@ -162,7 +190,7 @@ class Shard:
         vars(self).pop("shot_of_row", None)
 
     def rows(self, entries: np.ndarray) -> Rows:
-        """Return the rows of these of its entries, one entry after the other, checked against their checksums."""
+        """Return the rows of some of `self.entries`, one entry after the other, checked against their checksums."""
         firsts, counts = entries["offset"], entries["count"].astype(np.int64)
         low, high = int(firsts.min()), int((firsts + counts).max())
         # Entries that lie close together are read at once, with what is between them.
@@ -194,19 +222,19 @@ class Shard:
         return (data[first:stop] for first, stop in itertools.pairwise(bounds_of(lengths).tolist()))
 
     def entry(self, number: int, rows: Rows | None = None) -> Entry:
-        record = self.entries[number]
+        fields = self.entries[number]
         return Entry(
-            Kind(record["kind"]),
-            int(record["generation"]),
-            Identity(self.texts("ids")[number], int(record["origin"]), int(record["claimed"])),
+            Kind(fields["kind"]),
+            int(fields["generation"]),
+            Identity(self.texts("ids")[number], int(fields["origin"]), int(fields["claimed"])),
             self.texts("sources")[number],
-            (float(record["clip_start"]), float(record["clip_end"])),
-            FileState.of_record(record),
-            int(record["shots_digest"]),
-            float(record["duration"]),
+            (float(fields["clip_start"]), float(fields["clip_end"])),
+            FileState.of_record(fields),
+            int(fields["shots_digest"]),
+            float(fields["duration"]),
             rows,
-            int(record["first_row"]),
-            int(record["total_rows"]),
+            int(fields["first_row"]),
+            int(fields["total_rows"]),
             self.texts("errors")[number],
             self.texts("metadata")[number],
             self.texts("details")[number],
@@ -271,7 +299,7 @@ class Shard:
 
     def _read(self, read: Callable[[io.FileIO], T]) -> T:
         """Call `read` on the open file, and tell a deleted shard, a passing I/O error and damage apart."""
-        delays = iter(_RETRY_AFTER_SECONDS)
+        delays = iter(RETRY_AFTER_SECONDS)
         while True:
             try:
                 with self.path.open_raw() as file:

@@ -20,7 +20,7 @@ from framebank.pipeline.store.format.shard import (
     RECORD_DATASETS,
     ROW_DATASETS,
     TEXT_DATASETS,
-    Layout,
+    RowLayout,
     Shard,
     receipt_path,
     table_checksum,
@@ -41,11 +41,11 @@ class EntryTable(NamedTuple):
     """The content of a shard, with no object for each entry."""
 
     records: np.ndarray
-    """Of `ENTRY`. Their `offset` is set when they are written."""
+    """An array of `ENTRY`. The `offset` fields are set when the shard is written."""
     texts: dict[str, list[str]]
-    """A text for each record, by the name of one of `TEXT_DATASETS`. One that is left out is empty throughout."""
+    """A text for each entry, by the name of one of `TEXT_DATASETS`. A dataset that is left out has empty texts."""
     rows: Rows | None = None
-    """The `count` rows of one record after the other."""
+    """The `count` rows of one entry after the other."""
 
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> "EntryTable":
@@ -56,28 +56,28 @@ class EntryTable(NamedTuple):
             "metadata": [entry.metadata for entry in entries],
             "details": [entry.details for entry in entries],
         }
-        parts = [entry.rows for entry in entries if entry.rows is not None]
-        return cls(entry_table(entries), texts, Rows.joined(parts) if parts else None)
+        all_rows = [entry.rows for entry in entries if entry.rows is not None]
+        return cls(entry_table(entries), texts, Rows.joined(all_rows) if all_rows else None)
 
     @classmethod
     def joined(cls, tables: Sequence["EntryTable"]) -> "EntryTable":
         texts: dict[str, list[str]] = {name: [] for table in tables for name in table.texts}
         for table, name in itertools.product(tables, texts):
             texts[name] += table.texts.get(name) or [""] * len(table.records)
-        parts = [table.rows for table in tables if table.rows is not None]
-        # As bytes, since NumPy copies records field by field.
-        records = np.concatenate([table.records.view(np.uint8) for table in tables]).view(ENTRY)
-        return cls(records, texts, Rows.joined(parts) if parts else None)
+        all_rows = [table.rows for table in tables if table.rows is not None]
+        # As bytes, since NumPy copies a structured array field by field.
+        entries = np.concatenate([table.records.view(np.uint8) for table in tables]).view(ENTRY)
+        return cls(entries, texts, Rows.joined(all_rows) if all_rows else None)
 
     @property
     def bounds(self) -> np.ndarray:
-        """Record n has the rows from `bounds[n]` up to `bounds[n + 1]`."""
+        """Entry n has the rows from `bounds[n]` up to `bounds[n + 1]`."""
         return bounds_of(self.records["count"])
 
     def take(self, positions: np.ndarray) -> "EntryTable":
-        records = self.records.take(positions)
-        rows = self.rows and self.rows.take(runs(self.bounds[positions], records["count"]))
-        return EntryTable(records, {name: taken(texts, positions) for name, texts in self.texts.items()}, rows)
+        entries = self.records.take(positions)
+        rows = self.rows and self.rows.take(runs(self.bounds[positions], entries["count"]))
+        return EntryTable(entries, {name: taken(texts, positions) for name, texts in self.texts.items()}, rows)
 
 
 def estimated_bytes(rows: Rows | None, entry_count: int) -> int:
@@ -121,12 +121,12 @@ def write_receipt(shard: Shard) -> None:
 
 
 def encode_shard(spec: FeatureSpec, table: EntryTable) -> EncodedShard:
-    rows, records = table.rows or _NO_ROWS, table.records.view(np.uint8).copy().view(ENTRY)
+    rows, entries = table.rows or _NO_ROWS, table.records.view(np.uint8).copy().view(ENTRY)
     fits_spec = isinstance(rows, RecordRows) if spec.has_records else rows.features.dtype == np.float16
     if table.rows and not (fits_spec and (spec.has_records or are_finite(rows.features))):
         raise ValueError("rows must be records or finite fp16, as their spec says")
-    records["offset"] = table.bounds[:-1]
-    tables: dict[str, Any] = {name: [b""] * len(records) for name in TEXT_DATASETS if name != "details"}
+    entries["offset"] = table.bounds[:-1]
+    tables: dict[str, Any] = {name: [b""] * len(entries) for name in TEXT_DATASETS if name != "details"}
     tables |= {name: list(all_to_bytes(texts)) for name, texts in table.texts.items() if any(texts)}
     if rows.shots is not None:
         bounds = run_bounds(rows.shots)
@@ -134,26 +134,26 @@ def encode_shard(spec: FeatureSpec, table: EntryTable) -> EncodedShard:
         firsts, shot_of_run = np.unique(codes_of(names), return_inverse=True)
         tables["shot_ids"] = list(all_to_bytes(taken(names, firsts)))
         tables["shot"] = shot_of_run.astype("<i4").repeat(np.diff(bounds))
-    image = _hdf5_image(spec, {"entries": records, **tables})
+    image = _hdf5_image(spec, {"entries": entries, **tables})
     shard, layout = _with_rows(image, rows)
     return EncodedShard(shard, _with_rows(image, _NO_ROWS, layout)[0] if table.rows else shard)
 
 
-def write_records(
-    folder: StorePath, spec: FeatureSpec, records: np.ndarray, writer: str, **texts: Iterable[str]
+def write_without_rows(
+    folder: StorePath, spec: FeatureSpec, entries: np.ndarray, writer: str, **texts: Iterable[str]
 ) -> None:
-    """Commit records of `ENTRY` without their rows, and without making an `Entry` of each.
+    """Commit an array of `ENTRY` as entries that hold no rows, without making an `Entry` of each.
 
-    `texts` has a text for each record, by the name of one of `TEXT_DATASETS`.
+    `texts` has a text for each entry, by the name of one of `TEXT_DATASETS`.
     """
-    entries = records.copy()
+    entries = entries.copy()
     for field in ("offset", "count", "first_row", "total_rows", "checksum"):
         entries[field] = 0
     write_shard(folder, spec, EntryTable(entries, {name: list(values) for name, values in texts.items()}), writer)
 
 
 def _hdf5_image(spec: FeatureSpec, tables: dict[str, Any]) -> bytes:
-    """Return a file with all that a shard and its receipt share."""
+    """Return an HDF5 file with the attributes and tables, which a shard and its receipt share."""
     # Built in memory: HDF5 cannot recover from a failed write, and may then crash the process.
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
@@ -170,7 +170,7 @@ def _hdf5_image(spec: FeatureSpec, tables: dict[str, Any]) -> bytes:
     return image.getvalue()
 
 
-def _with_rows(tables_image: bytes, rows: Rows, shard_layout: Layout | None = None) -> tuple[bytes, Layout]:
+def _with_rows(tables_image: bytes, rows: Rows, shard_layout: RowLayout | None = None) -> tuple[bytes, RowLayout]:
     image = io.BytesIO(tables_image)
     with h5py.File(image, "r+") as file:
         if shard_layout:
@@ -180,7 +180,7 @@ def _with_rows(tables_image: bytes, rows: Rows, shard_layout: Layout | None = No
             rows = Rows(np.zeros((len(rows.start), 0)), rows.start, rows.end)
         for (name, dtype), values in zip(ROW_DATASETS.items(), rows, strict=False):
             file.create_dataset(name, data=values, dtype=dtype)
-        layout = Layout.of(file)
+        layout = RowLayout.of(file)
     return image.getvalue(), layout
 
 
@@ -193,11 +193,12 @@ def _add_records(file: h5py.File, lines: np.ndarray) -> None:
 
 
 def entry_table(entries: Sequence[Entry]) -> np.ndarray:
-    records, offset = [], 0
+    """Return the entries' numeric fields as an array of `ENTRY`."""
+    all_fields, offset = [], 0
     for entry in entries:
         count, checksum = (len(entry.rows.start), entry.rows.checksum()) if entry.rows else (0, 0)
         state = entry.state
-        records.append(
+        all_fields.append(
             (
                 *(entry.kind, entry.generation, entry.identity.origin, entry.identity.claimed),
                 *(digest(entry.identity.id), digest(entry.source), *entry.clip),
@@ -207,4 +208,4 @@ def entry_table(entries: Sequence[Entry]) -> np.ndarray:
             )
         )
         offset += count
-    return np.array(records, ENTRY)
+    return np.array(all_fields, ENTRY)

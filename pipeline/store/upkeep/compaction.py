@@ -2,14 +2,14 @@
 
 The rule for deleting a shard
 -----------------------------
-Order the copies of one row of one video by (generation, length of the part that holds it, rank of its shard), where
+Order the copies of one row of one video by (generation, length of the chunk that holds it, rank of its shard), where
 only complete generations outrank others and `listing.rank` is a fixed total order of shard names. Removals, moves and
 failures are ordered in the same way. A shard may be deleted only if, for everything in it, the deleter has seen or has
 itself written a committed copy that is *strictly* higher in this order.
 
 `_merge` keeps the rule. An entry that `Catalogue.needed` leaves out has a newer complete generation, lies inside a
-longer part, or has an equal in a later shard, and `Feature` sorts shards by rank. Every other entry is copied, into
-the same or a longer part, to a shard that outranks all the merged ones and is synced before the first deletion.
+longer chunk, or has an equal in a later shard, and `Feature` sorts shards by rank. Every other entry is copied, into
+the same or a longer chunk, to a shard that outranks all the merged ones and is synced before the first deletion.
 
 Proof that nothing is lost
 --------------------------
@@ -28,7 +28,7 @@ import numpy as np
 from framebank.pipeline.sequences import bounds_of, taken
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.catalogue_files import prune_catalogues
+from framebank.pipeline.store.format.catalogue_files import prune_header_caches
 from framebank.pipeline.store.format.listing import announce_deletions, writer_outranking
 from framebank.pipeline.store.format.receipts import update_receipts
 from framebank.pipeline.store.format.shard import RECEIPTS, TEXT_DATASETS, Shard, receipt_path
@@ -50,7 +50,7 @@ def merge_shards(features: list[Feature]) -> list[Feature]:
     compacted = [feature.reopened() for feature in features]
     for feature in compacted:
         update_receipts(feature)
-        prune_catalogues(feature.folder, len(feature.shards))
+        prune_header_caches(feature.folder, len(feature.shards))
     return compacted
 
 
@@ -82,7 +82,7 @@ def _merge(feature: Feature, shard_numbers: list[int]) -> None:
         paths = [feature.shards[number].path for number in group]
         if len(table.records):
             writer = writer_outranking([path.name for path in paths])
-            write_shard(feature.folder, feature.spec, _with_parts_joined(table), writer)
+            write_shard(feature.folder, feature.spec, _with_chunks_joined(table), writer)
         announce_deletions(feature.folder)
         feature.folder.each(_delete_shard, paths)
     for folder in (feature.folder, feature.folder / RECEIPTS, feature.folder.parent):
@@ -133,20 +133,18 @@ def _load(feature: Feature, positions: np.ndarray) -> EntryTable:
     ranks = {video: rank for rank, video in enumerate(sorted(set(ids)))}
     keys = [feature.entries[field][positions] for field in ("first_row", "generation", "origin")]
     positions = positions[np.lexsort([*keys, np.fromiter(map(ranks.__getitem__, ids), int)])]
-    records, texts = (
-        feature.entries.take(positions),
-        {name: feature.texts_at(name, positions) for name in TEXT_DATASETS},
-    )
-    with_rows = positions[records["count"] > 0]
+    entries = feature.entries.take(positions)
+    texts = {name: feature.texts_at(name, positions) for name in TEXT_DATASETS}
+    with_rows = positions[entries["count"] > 0]
     rows = feature.rows_at(with_rows) if len(with_rows) else None
     if rows and feature.spec.has_records:
-        # Records that were stored as fp16 have been converted.
-        records["checksum"] = np.where(records["count"], rows.checksums(bounds_of(records["count"])), 0)
-    return EntryTable(records, texts, rows)
+        # Records that format 2 stored as fp16 have been converted to JSON, which changes their checksums.
+        entries["checksum"] = np.where(entries["count"], rows.checksums(bounds_of(entries["count"])), 0)
+    return EntryTable(entries, texts, rows)
 
 
-def _with_parts_joined(table: EntryTable) -> EntryTable:
-    """Make one entry of a video's parts that follow one another."""
+def _with_chunks_joined(table: EntryTable) -> EntryTable:
+    """Make one entry of a video's chunks that follow one another."""
     before, after = table.records[:-1], table.records[1:]
     continues = (
         (before["count"] > 0) & (after["count"] > 0) & (before["first_row"] + before["count"] == after["first_row"])
@@ -155,7 +153,7 @@ def _with_parts_joined(table: EntryTable) -> EntryTable:
     if not (table.rows and continues.any()):
         return table
     firsts = np.flatnonzero(np.append(True, ~continues))
-    records, bounds = table.records.take(firsts), table.bounds[np.append(firsts, -1)]
-    records["count"] = np.diff(bounds)
-    records["checksum"] = np.where(records["count"], table.rows.checksums(bounds), 0)
-    return EntryTable(records, {name: taken(texts, firsts) for name, texts in table.texts.items()}, table.rows)
+    entries, bounds = table.records.take(firsts), table.bounds[np.append(firsts, -1)]
+    entries["count"] = np.diff(bounds)
+    entries["checksum"] = np.where(entries["count"], table.rows.checksums(bounds), 0)
+    return EntryTable(entries, {name: taken(texts, firsts) for name, texts in table.texts.items()}, table.rows)

@@ -23,7 +23,7 @@ WINDOW_FILE = r"[0-9a-f]{16}-[0-9a-f]{12}\.windows"
 _SHARD = r"[^/]+-[0-9a-f]{12}"
 _FEATURE_FILE = rf"(feature\.json|zz-last-merge|{_SHARD}\.h5|receipts/{_SHARD}[^/]*)"
 # By folder of derived/, the paths below it that framebank writes.
-_OWN_FILES = {
+_WRITTEN_FILES = {
     "indexes": rf"[^/]+/(index\.json|[a-z]+-[0-9a-f]{{12}}/{_INDEX_FILE})",
     "catalogues": rf"[^/]+/{_CATALOGUE}",
     "windows": rf"[^/]+/{WINDOW_FILE}",
@@ -35,15 +35,15 @@ _UNFINISHED = r".*/\.[0-9a-f]{16}\.partial(/[^/]+)?"
 
 
 def head_hints(features: Iterable[str], encoders: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Return the hints by which a head's embeddings name their features' folders, and their text models and weights."""
+    """Return the label's hints for a head's embeddings: the features and text encoders that the head needs."""
     return {"features": json.dumps(list(features)), "encoders": json.dumps(list(encoders))}
 
 
 def free_leftovers(store: StorePath) -> None:
-    """Delete the indexes, window tables, catalogues, banks, texts and heads' embeddings that no feature uses."""
+    """Delete the indexes, window tables, header caches, banks, texts and heads' embeddings that no feature uses."""
     derived = store / DERIVED
     # Listed before the features, so that nothing of a feature that is made meanwhile can look left over.
-    names = {kind: (derived / kind).names() for kind in _OWN_FILES if not _is_link(derived / kind)}
+    names = {kind: (derived / kind).names() for kind in _WRITTEN_FILES if not _is_link(derived / kind)}
     labels = {name: read_label(store / name) for name in store.names() if "@" in name[1:]}
     encoders = [(label.spec.model, label.spec.weights) for label in labels.values() if label]
     unused_heads = []
@@ -62,7 +62,7 @@ def free_leftovers(store: StorePath) -> None:
         return name in unused_heads or (kind != "heads" and "@" in name and name not in labels)
 
     unused = [(kind, name) for kind in names for name in names[kind] if is_unused(kind, name)]
-    if freed_bytes := sum(_free(derived / kind / name, name, _OWN_FILES[kind]) for kind, name in unused):
+    if freed_bytes := sum(_free(derived / kind / name, name, _WRITTEN_FILES[kind]) for kind, name in unused):
         log.info("freed %.1f MB that %s held for deleted features", freed_bytes / 1e6, derived)
 
 
@@ -77,7 +77,7 @@ def _is_of_encoder(kind: str, name: str, model: str, weights: str) -> bool:
     return bool(re.match(rf"{re.escape(stem)}-{re.escape(weights[:16]) or '[^-]*'}(-[0-9a-f]{{16}}\.|$)", name))
 
 
-def _free(path: StorePath, relative: str, own_files: str) -> int:
+def _free(path: StorePath, relative: str, written_files: str) -> int:
     """Delete framebank's files at or below a path, and the folders that this empties. Return the files' bytes."""
     if _is_link(path):
         return 0
@@ -85,8 +85,8 @@ def _free(path: StorePath, relative: str, own_files: str) -> int:
     with suppress(OSError):  # another compaction was first, or a file of the user's keeps the folder
         # A label goes last, so that a compaction that is killed leaves the next one something to go by.
         if names := sorted(path.names(), key=lambda name: ("@" in name, name == "feature.json")):
-            freed_bytes = sum(_free(path / name, f"{relative}/{name}", own_files) for name in names)
-        elif re.fullmatch(f"{own_files}|{_UNFINISHED}", relative):
+            freed_bytes = sum(_free(path / name, f"{relative}/{name}", written_files) for name in names)
+        elif re.fullmatch(f"{written_files}|{_UNFINISHED}", relative):
             freed_bytes = path.size_bytes()
             path.delete()
         if isinstance(path, LocalPath):

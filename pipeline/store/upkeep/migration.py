@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from framebank.pipeline.store.decisions.corrections import History
-from framebank.pipeline.store.decisions.removals import WHOLE_STORE, record_key, record_removals
+from framebank.pipeline.store.decisions.removals import WHOLE_STORE, record_removals, removal_key
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, Kind
 from framebank.pipeline.store.format.listing import new_run_name
@@ -35,7 +35,7 @@ def migrate(store: Store) -> None:
 
 
 def _migrate_columns(store: Store) -> None:
-    """Give the columns that are kept under an id to the video that has the id now."""
+    """Give the columns that format 2 kept under an id to the video that has the id now."""
     feature = store.with_spec(COLUMNS)
     numbers = np.array(feature.find("claimed", 0), int)
     if not len(numbers):
@@ -57,7 +57,7 @@ def _migrate_columns(store: Store) -> None:
 def _migrate_removals(store: Store) -> None:
     """Record the videos that were removed before removals were recorded, so that they stay removed too.
 
-    Those formats wrote the same entry when they forgot a failure, which only the runs' reports can tell from a removal.
+    Formats 1 and 2 wrote the same entry to forget a failure, and only the runs' reports tell the two cases apart.
     """
     features = list(store.video_features())
     found = {feature: removals for feature in features if (removals := _unrecorded(store, feature, features))}
@@ -71,16 +71,16 @@ def _migrate_removals(store: Store) -> None:
             marked = [replace(e, generation=e.generation + 1, error=failures[e.source]) for e in forgotten]
             write_shard(feature.folder, feature.spec, marked, new_run_name())
         for entry in set(removals) - set(forgotten):
-            record = entry_table([entry])
+            table = entry_table([entry])
             if (rows := earlier.get(entry.identity.origin)) is not None and not feature.spec.imported:
-                record[_FILE_FIELDS] = rows[_FILE_FIELDS]
-            removed.setdefault(entry.identity.origin, (entry, record, not feature.spec.imported))
+                table[_FILE_FIELDS] = rows[_FILE_FIELDS]
+            removed.setdefault(entry.identity.origin, (entry, table, not feature.spec.imported))
     if removed:
-        entries, records, have_files = zip(*removed.values(), strict=True)
+        entries, tables, have_files = zip(*removed.values(), strict=True)
         record_removals(
             store,
-            np.concatenate(records),
-            [WHOLE_STORE] * len(records),
+            np.concatenate(tables),
+            [WHOLE_STORE] * len(tables),
             ids=[entry.identity.id for entry in entries],
             sources=[entry.source for entry in entries],
             details=[json.dumps({"has_file": has_file}) for has_file in have_files],
@@ -94,17 +94,17 @@ def _unrecorded(store: Store, feature: Feature, features: list[Feature]) -> list
     positions = positions[feature.entries["fingerprint"][positions] == 0]
     for other in features:
         positions = positions[other.numbers_of_origins(feature.entries["origin"][positions]) < 0]
-    keys = [record_key(origin, WHOLE_STORE) for origin in feature.entries["origin"][positions].tolist()]
+    keys = [removal_key(origin, WHOLE_STORE) for origin in feature.entries["origin"][positions].tolist()]
     positions = positions[~np.isin(keys, store.with_spec(REMOVALS).entries["origin"])] if keys else positions
     # A forgotten failure has its cause, and a head's embedding no source.
     return [entry for entry in map(feature.entry_at, positions) if entry.source and not entry.error]
 
 
 def _outranked_rows(feature: Feature, removals: list[Entry]) -> dict[int, np.void]:
-    """Return the newest record of each removed video's rows, where no compaction has dropped it yet."""
+    """Return, by origin, the fields of each removed video's newest entry with rows, if no compaction has dropped it."""
     origins = [entry.identity.origin for entry in removals]
     rows = feature.entries[(feature.entries["kind"] == Kind.ROWS) & np.isin(feature.entries["origin"], origins)]
-    return {int(record["origin"]): record for record in rows[np.argsort(rows["generation"])]}
+    return {int(fields["origin"]): fields for fields in rows[np.argsort(rows["generation"])]}
 
 
 def _reported_failures(store: Store) -> dict[str, str]:

@@ -39,9 +39,9 @@ class Evidence(NamedTuple):
 
     @classmethod
     def stored(cls, feature: Feature, number: int) -> "Evidence":
-        record = feature.entries[feature.heads[number]]
-        fingerprint = 0 if feature.spec.imported or record["sampled"] else int(record["fingerprint"])
-        return cls(feature.spec, int(record["size"]), fingerprint, lambda: (feature.read([number])[0] or (0, None))[1])
+        fields = feature.entries[feature.heads[number]]
+        fingerprint = 0 if feature.spec.imported or fields["sampled"] else int(fields["fingerprint"])
+        return cls(feature.spec, int(fields["size"]), fingerprint, lambda: (feature.read([number])[0] or (0, None))[1])
 
 
 def are_different(one: Evidence, other: Evidence) -> bool:
@@ -60,7 +60,7 @@ def are_different(one: Evidence, other: Evidence) -> bool:
 def settle_namesakes(store: Store) -> tuple[list[str], list[str]]:
     """Decide, once for each pair of origins that share an id, whether they are one video.
 
-    If so they become aliases, and otherwise the later one is renamed. Return the ids of the two kinds.
+    If so they become aliases, and otherwise the later one is renamed. Return the joined and the new ids.
     """
     features, metadata = list(store.video_features()), Metadata(store)
     aliases, joined, renamed = list[Entry](), [], defaultdict[Feature, dict[int, Identity]](dict)
@@ -88,7 +88,7 @@ def settle_namesakes(store: Store) -> tuple[list[str], list[str]]:
 
 
 def _undecided(features: list[Feature], metadata: Metadata) -> list[dict[int, list[tuple[Feature, int]]]]:
-    """For each id with origins that are not all aliases, return each origin's features and its number in them."""
+    """For each id with origins that are not all aliases, return the features and video numbers of each origin."""
     if len(features) < 2 or not any(feature.spec.imported for feature in features):
         return []
     ids, origins = np.concatenate([f.id_digests() for f in features]), np.concatenate([f.origins for f in features])

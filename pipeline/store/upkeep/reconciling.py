@@ -1,4 +1,4 @@
-"""Keeping an id one video in all features of a store.
+"""Keeping a store's features in agreement: each id means one video, and each video has rows of one content.
 
 Writers share no lock, so two jobs at once can give one id to two files, or two ids to one file. Each job calls
 `settle_ids` after its last commit, so at least one of the two sees both claims. All who see them decide alike.
@@ -23,7 +23,7 @@ log = logging.getLogger("framebank")
 def misnamed_videos(store: Store) -> list[tuple[Feature, dict[int, Identity]]]:
     """Find videos that are stored under another id than the whole store gives them.
 
-    Return the features that have some, each with the right identity per video number. An imported feature is looked at
+    Return each feature that has such videos, with the right identity per video number. An imported feature is looked at
     alone, since its videos may be those of another feature under other origins.
     """
     groups = [store.extracted_features, *([feature] for feature in store.features if feature.spec.imported)]
@@ -70,7 +70,7 @@ def rename(feature: Feature, identities: dict[int, Identity]) -> None:
 
 
 def hide_outdated_rows(store: Store) -> None:
-    """Hide a video's rows in each feature that made them from content which another feature has seen replaced."""
+    """Hide the rows that were made from a file's old content, where another feature shows that the file changed."""
     features = store.extracted_features
     for feature in features:
         is_outdated = np.zeros(len(feature), bool)
@@ -92,13 +92,13 @@ def hide_outdated_rows(store: Store) -> None:
 
 def repeated_videos(feature: Feature, first_generation: int) -> list[str]:
     """Return the ids of the videos claimed from a generation on that have the content of a video claimed before."""
-    records = feature.entries[feature.heads]
-    is_new, fields = records["claimed"] >= first_generation, ["fingerprint", "size", "clip_start", "clip_end"]
+    entries = feature.entries[feature.heads]
+    is_new, fields = entries["claimed"] >= first_generation, ["fingerprint", "size", "clip_start", "clip_end"]
     candidates = np.isin(
-        records["fingerprint"], np.intersect1d(*(records["fingerprint"][n] for n in (is_new, ~is_new)))
+        entries["fingerprint"], np.intersect1d(*(entries["fingerprint"][n] for n in (is_new, ~is_new)))
     )
-    earlier = set(records[fields][candidates & ~is_new].tolist())
-    numbers = [n for n in np.flatnonzero(candidates & is_new).tolist() if records[fields][n].item() in earlier]
+    earlier = set(entries[fields][candidates & ~is_new].tolist())
+    numbers = [n for n in np.flatnonzero(candidates & is_new).tolist() if entries[fields][n].item() in earlier]
     return list(filter(None, feature.ids_of(numbers)))
 
 
@@ -149,14 +149,14 @@ def _is_outdated_by(feature: Feature, other: Feature) -> np.ndarray:
     """Tell for each video of `feature` whether `other` has seen it later, with content that is known to differ."""
     numbers = positions_in(other.catalogue.origins, feature.catalogue.origins)
     is_shared = numbers >= 0
-    ours, theirs = feature.catalogue.locations[is_shared], other.catalogue.locations[numbers[is_shared]]
+    here, there = feature.catalogue.locations[is_shared], other.catalogue.locations[numbers[is_shared]]
 
     def differs(field: str) -> np.ndarray:
-        return feature.entries[field][ours] != other.entries[field][theirs]
+        return feature.entries[field][here] != other.entries[field][there]
 
     # A sampled fingerprint and a full one differ for the same content too.
     is_other_content = differs("size") | (differs("fingerprint") & ~differs("sampled"))
-    is_older = feature.entries["generation"][ours] < other.entries["generation"][theirs]
+    is_older = feature.entries["generation"][here] < other.entries["generation"][there]
     is_outdated = np.zeros(len(feature), bool)
     is_outdated[is_shared] = is_older & (is_other_content | differs("clip_start") | differs("clip_end"))
     return is_outdated

@@ -1,4 +1,7 @@
-"""Finishing what earlier writers left open. Every writer does this before its work, and a job after it too."""
+"""Finishing what killed, concurrent or older writers left undone.
+
+Every command that writes calls `settle` before its work, and a job calls it afterwards too.
+"""
 
 import logging
 from typing import NamedTuple
@@ -17,7 +20,7 @@ log = logging.getLogger("framebank")
 
 
 class Settled(NamedTuple):
-    """The ids of the videos that `settle` had work with."""
+    """The ids of the videos that `settle` has changed."""
 
     removed: set[str]
     joined: list[str]

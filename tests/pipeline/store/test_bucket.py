@@ -224,7 +224,7 @@ def test_forked_and_spawned_loaders_get_the_rows(store):
 
 
 def test_a_store_beside_many_other_objects_is_listed_by_folder(store, monkeypatch):
-    monkeypatch.setattr(bucket_listing, "_MAX_FOREIGN_OBJECTS", 0)
+    monkeypatch.setattr(bucket_listing, "MAX_FOREIGN_OBJECTS", 0)
     fill_both(store, shards=1)
     objects.write(f"{store}/videos/a.mp4", b"x")
     assert rows_of(store) == rows_of("local")

@@ -50,7 +50,7 @@ def test_verify_names_what_was_lost_and_extract_repairs_it(compacts_between):
         framebank.compact("store")
     problems = "\n".join(framebank.verify("store").problems)
     assert "the rows of 2 of the ids: changed, new" in problems
-    # A compaction mends that from the removal's record.
+    # A compaction mends that from the list of removals.
     assert ("the removal of 1 of the ids: removed" in problems) != compacts_between
     assert framebank.verify("store", ids=["kept"]).problems == []
 
@@ -113,7 +113,7 @@ def test_an_io_error_is_tried_again_and_never_called_damage(monkeypatch, failure
         return open_raw(path)
 
     monkeypatch.setattr(LocalPath, "open_raw", flaky_open)
-    monkeypatch.setattr(shard, "_RETRY_AFTER_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(shard, "RETRY_AFTER_SECONDS", (0, 0, 0))
     if failures == 2:
         assert stored() == {"a": 0}
     else:

@@ -126,11 +126,11 @@ PARTS = st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(0, 3), st.in
 
 @given(st.lists(PARTS, max_size=16))
 @settings(max_examples=300)
-def test_the_highest_whole_generation_wins(parts):
+def test_the_highest_whole_generation_wins(chunks):
     """Generation 3 is a removal; the others have four rows."""
-    entries = np.zeros(len(parts), ENTRY)
+    entries = np.zeros(len(chunks), ENTRY)
     covered = {}
-    for entry, (origin, generation, first, count) in zip(entries, parts, strict=True):
+    for entry, (origin, generation, first, count) in zip(entries, chunks, strict=True):
         rows = range(0) if generation == 3 else range(first, min(first + count, 4))
         entry["kind"], entry["total_rows"] = (Kind.REMOVED, 0) if generation == 3 else (Kind.ROWS, 4)
         entry["origin"], entry["id_digest"], entry["generation"] = origin, origin, generation
@@ -140,4 +140,4 @@ def test_the_highest_whole_generation_wins(parts):
     expected = {origin: generation for origin, generation in newest.items() if generation != 3}
     for kept in (entries, entries[Catalogue(entries).needed()]):
         catalogue = Catalogue(kept)
-        assert dict(zip(catalogue.origins, kept["generation"][catalogue.heads], strict=True)) == expected
+        assert dict(zip(catalogue.origins, kept["generation"][catalogue.first_entries], strict=True)) == expected

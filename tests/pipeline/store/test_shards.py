@@ -120,7 +120,7 @@ def test_removing_an_unknown_id_removes_nothing():
 
 
 def test_a_shot_id_that_several_videos_have_selects_them_all(monkeypatch):
-    monkeypatch.setattr("framebank.pipeline.store.feature._BLOCK_BYTES", 1)
+    monkeypatch.setattr("framebank.pipeline.store.feature.BLOCK_BYTES", 1)
     spec = FeatureSpec("number", "none", Sampling("fps", 1.0), shots=True)
     rows = Rows(np.ones((1, 4), np.float16), np.zeros(1), np.ones(1), np.array(["s1"], object))
     entries = [Entry(Kind.ROWS, 1, Identity(name, ord(name), 1), name, rows=rows, total_rows=1) for name in "ab"]

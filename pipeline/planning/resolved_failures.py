@@ -1,4 +1,7 @@
-"""Taking failures off the list once they are resolved. A video's own new rows do that by themselves."""
+"""Forgetting the failures whose files were moved, deleted or stored under another id.
+
+A failure whose video gets new rows needs none of this, since the rows outrank it.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -6,7 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from framebank.pipeline.planning.identities import StoredVideos, has_given_id
+from framebank.pipeline.planning.identities import StoredVideos
+from framebank.pipeline.planning.identity_claims import has_given_id
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.store.decisions.removals import hide_entries
 from framebank.pipeline.store.feature import Feature
@@ -29,10 +33,10 @@ def forget_resolved_failures(feature: Feature, arguments: Iterable[str], generat
 
 
 def _is_resolved(failure: Entry, stored: StoredVideos, places: Sequence[str], failed_now: set[int]) -> bool:
-    """`failed_now` has the digests of the ids that have failed in this job."""
+    """Tell whether a failure can be forgotten. `failed_now` has the digests of the ids that have failed in this job."""
     video, origin = failure.identity.id, failure.identity.origin
     if any(stored.holders(origin)):
-        return False  # its rows are those of earlier content
+        return False  # the stored rows are of the file's earlier content
 
     def is_later(entries: Iterable[Entry]) -> bool:
         return any(entry.generation > failure.generation for entry in entries)

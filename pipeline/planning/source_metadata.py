@@ -1,4 +1,4 @@
-"""Gathering what a job's sources say about each video. A manifest may list one video on many rows."""
+"""Collecting the columns that a job's sources give each video. A manifest may list one video on many rows."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ class MetadataGatherer:
     def add(self, videos: Iterable[tuple[str | None, int]], sources: Iterable[Source]) -> None:
         """Note each source's metadata, for the video with this id and origin.
 
-        The id is None where the job takes the video only if another of its rows says so.
+        The id is None for a source that the job skips. Its cells count only if the job takes the video by another row.
         """
         rows = (
             (origin, self._number_of(source), source.line, json.dumps([video, _table_of(source), cells_of(source)]))
