@@ -1,4 +1,4 @@
-"""Tasks that wait for a worker. They are planned ahead and kept on disk, so any number needs no memory."""
+"""The scheduler's queue of tasks. They are planned ahead and kept on disk, so any number needs no memory."""
 
 import pickle
 import tempfile

@@ -10,20 +10,19 @@ from dataclasses import dataclass, field
 
 from framebank.errors import DoesNotFit, FramebankError, UsageError
 from framebank.jobs.runners import hardware
-from framebank.jobs.runners.backlog import Backlog
 from framebank.jobs.runners.local import LocalRunner
 from framebank.jobs.runners.options import RunOptions
-from framebank.jobs.runners.report import ProgressLine, Recorder, Report, save_report
+from framebank.jobs.runners.report import ProgressLine, Report, ReportWriter, save_report
 from framebank.jobs.runners.runner import Runner
 from framebank.jobs.runners.scheduler import Scheduler
-from framebank.pipeline.planning.failures import forget_resolved_failures
 from framebank.pipeline.planning.journal import DryJournal, Journal
 from framebank.pipeline.planning.planner import Overrides, Planner
+from framebank.pipeline.planning.resolved_failures import forget_resolved_failures
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.shots.tables import Shots
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.steps.shot_finding import FoundShots, ShotFinding
+from framebank.pipeline.steps.shot_finding import FINDING, FoundShots
 from framebank.pipeline.steps.step import Step
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.listing import new_run_name
@@ -47,10 +46,10 @@ class Job:
 
     store: Store
     sources: Iterable[Source]
-    """It is iterated once for each pass."""
+    """They are iterated once for each pass."""
     steps: Sequence[Step]
     options: RunOptions
-    shots: Mapping[FeatureSpec, Shots | ShotFinding] = field(default_factory=dict)
+    shots: Mapping[FeatureSpec, Shots | Step] = field(default_factory=dict)
     """For each step that samples per shot, where a video's shots are looked up, or the step that first finds them."""
     ids: set[str] | None = None
     """If set, only these videos are taken, and all must be among the sources."""
@@ -61,7 +60,8 @@ class Job:
         options = self.options
         self._unmatched_ids = set(self.ids or ())
         self._named_failures: set[tuple[str, str]] = set()
-        self._finding: list[Step] = [*{shots for shots in self.shots.values() if isinstance(shots, ShotFinding)}]
+        self._lookups = {spec: shots for spec, shots in self.shots.items() if not isinstance(shots, Step)}
+        self._finding = [*{shots for shots in self.shots.values() if isinstance(shots, Step)}]
         if all(step.needs_cpu() for step in self.steps) and options.device not in ("auto", "cpu"):
             names = ", ".join(step.spec.name for step in self.steps)
             raise UsageError(f"{names} can be computed on CPUs only, not on {options.device}")
@@ -117,12 +117,12 @@ class Job:
         return self.sources if takes_all else filter(self._is_selected, self.sources)
 
     def _overrides(self) -> Overrides:
-        """A correction is undone only for videos that are named, since a whole list is restored to bring one back."""
+        """Undo corrections only with `ids`: a user may restore a whole manifest just to bring one video back."""
         restore = self.options.restore
         return Overrides(self.options.redo, restore, corrections=restore and self.ids is not None)
 
     def _finish(self, report: Report, first_generation: int) -> None:
-        """Settle what the job and those beside it have written, and add what that shows to the report."""
+        """Reconcile what this job and concurrent ones have written, and add the affected videos to the remarks."""
         store, remarks = self.store, report.remarks
         has_failures = any(len(store[name].catalogue.failures) for name in self._folder_names.values())
         if len(store.all_labels) == 1 and not (report.to_extract or has_failures):
@@ -141,10 +141,11 @@ class Job:
             save_report(store, report)
 
     def _shots_of(self, steps: Sequence[Step], is_dry: bool = False) -> dict[int, Shots]:
-        given = {number: self.shots[step.spec] for number, step in enumerate(steps) if step.spec.shots}
+        """Return where each step that samples per shot looks its shots up, by the step's position."""
         return {
-            number: FoundShots(self.store, is_dry) if isinstance(shots, ShotFinding) else shots
-            for number, shots in given.items()
+            number: self._lookups[step.spec] if step.spec in self._lookups else FoundShots(self.store, is_dry)
+            for number, step in enumerate(steps)
+            if step.spec.shots
         }
 
     def _steps_by_device(self) -> Iterator[tuple[list[Step], str]]:
@@ -181,8 +182,8 @@ class Job:
         setup = Setup(run, tuple(steps), folders, options.decoder, options.commit_seconds, options.stall_seconds)
 
         report = Report(run, names)
-        recorder = Recorder(store, report, planner.tally)
-        line = ProgressLine(options.progress, finds_shots=isinstance(steps[0], ShotFinding))
+        report_writer = ReportWriter(store, report, planner.tally)
+        line = ProgressLine(options.progress, finds_shots=steps[0].spec.step == FINDING)
 
         def record_failure(task: Task, error: str) -> None:
             self.name_failure(task, error)
@@ -192,16 +193,15 @@ class Job:
             with ExitStack() as stack:
                 stack.callback(line.clear)
                 stack.callback(journal.commit)
-                recorder.write("running")
+                report_writer.write("running")
                 runner = stack.enter_context(closing(self._runner(setup, device)))
                 report.runner = runner.name
-                backlog = stack.enter_context(closing(Backlog(self.tasks(planner))))
-                scheduler = Scheduler(runner, backlog, report, record_failure, options.stall_seconds)
+                scheduler = Scheduler(runner, self.tasks(planner), report, record_failure, options.stall_seconds)
 
                 def on_tick() -> None:
                     journal.commit_if_due()
-                    line.show(report, scheduler.decoded_videos, backlog.is_complete)
-                    recorder.write_if_due()
+                    line.show(report, scheduler.decoded_videos, scheduler.is_all_planned)
+                    report_writer.write_if_due()
 
                 scheduler.run(on_tick)
             self.note_passed_over(report)
@@ -209,9 +209,9 @@ class Job:
                 tidy(feature, run, others_too=options.part is None)
         except BaseException as error:
             with suppress(FramebankError):
-                recorder.write("interrupted" if isinstance(error, KeyboardInterrupt) else "error")
+                report_writer.write("interrupted" if isinstance(error, KeyboardInterrupt) else "error")
             raise
-        recorder.write("done")
+        report_writer.write("done")
         return report
 
     def _is_selected(self, source: Source) -> bool:

@@ -1,4 +1,4 @@
-"""What a node checks before it works: that it sees what the driver sees, and can use its device."""
+"""What a Ray node checks before it works: that it sees the driver's store, sources and weights, and its device."""
 
 import itertools
 import socket

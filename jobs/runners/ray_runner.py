@@ -90,9 +90,9 @@ class RayRunner:
         return [node for node in self._ray.nodes() if node["Alive"] and node["Resources"].get(wanted, 0) >= 1]
 
     def _survey(self) -> None:
-        """Work out how many workers the cluster holds, and what each asks of Ray.
+        """Work out how many workers the cluster holds, and which resources each asks of Ray.
 
-        All ask for the same, the smallest slot, so that Ray may put any of them anywhere.
+        All workers ask for the smallest slot, so that Ray may put any of them on any node.
         """
         nodes = [node["Resources"] for node in self._nodes()]
         asked = self._workers if self._is_private else None

@@ -125,7 +125,7 @@ class Report:
         )
 
     def after_finding_shots(self, finding: "Report") -> "Report":
-        """Take in the report of the pass that found the shots. It recorded the moves, and its failures are here too."""
+        """Add the report of the pass that found the shots. It stored the moves, and its failures are already here."""
         moved = min(finding.moved, self.unchanged)
         return replace(
             self,
@@ -178,23 +178,23 @@ class ProgressLine:
     def _draw(self, report: Report, decoded: int, all_planned: bool) -> None:
         self._due = time.monotonic() + (0.25 if self._in_place else _LOG_SECONDS)
         done = min(decoded + report.failed, report.to_extract)
-        parts = [f"{done:,}/{report.to_extract:,}{'' if all_planned else '+'} videos"]
+        figures = [f"{done:,}/{report.to_extract:,}{'' if all_planned else '+'} videos"]
         if report.working_seconds and report.video_seconds:
             speed = report.video_seconds / report.working_seconds
-            parts += [f"{report.video_seconds / 3600:,.2f} h of video", f"{speed:,.1f}x real time"]
-        parts.append(f"{report.failed:,} failed")
+            figures += [f"{report.video_seconds / 3600:,.2f} h of video", f"{speed:,.1f}x real time"]
+        figures.append(f"{report.failed:,} failed")
         if all_planned and decoded:
             left = (report.to_extract - done) * report.working_seconds / decoded
-            parts.append(f"{datetime.timedelta(seconds=round(left))} left")
+            figures.append(f"{datetime.timedelta(seconds=round(left))} left")
         self.clear()
-        print(" | ".join(parts), end="" if self._in_place else "\n", file=sys.stderr, flush=True)
+        print(" | ".join(figures), end="" if self._in_place else "\n", file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         if self._in_place:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-class Recorder:
+class ReportWriter:
     """Keeps the report on disk current, so that a job that is killed leaves one too."""
 
     def __init__(self, store: Store, report: Report, tally: Tally) -> None:

@@ -1,4 +1,4 @@
-"""What the scheduler needs of a runner: workers that it can start, tell and kill."""
+"""What the scheduler needs of a runner: workers that it can start, send tasks to, and kill."""
 
 import queue
 from typing import Protocol

@@ -5,7 +5,8 @@ import logging
 import queue
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from framebank.errors import FramebankError
@@ -30,7 +31,7 @@ _STAGES_OF_LIMIT = {"decode": ("decode", "resize"), "model": ("model",), "storag
 
 @dataclass
 class _PiecesLeft:
-    """What the tasks that are pieces of one video share."""
+    """The progress of one video, shared by the tasks that are its pieces. A video that is not split is one piece."""
 
     undecoded: int = 1
     uncommitted: int = 1
@@ -45,16 +46,16 @@ class _TaskState:
     pieces: _PiecesLeft
     strikes: int = 0
     is_suspect: bool = False
-    """Whether it was open in a worker that died."""
+    """Whether the video was open in a worker that died."""
     was_decoded: bool = False
 
 
 @dataclass
 class _WorkerState:
     lanes: int = 0
-    """0 until it is ready."""
+    """0 until the worker is ready."""
     uncommitted: dict[int, _TaskState] = field(default_factory=dict)
-    """Its tasks, by number."""
+    """The worker's tasks, by number."""
     undecoded: set[int] = field(default_factory=set)
     being_read: set[int] = field(default_factory=set)
     committed_early: dict[int, _TaskState] = field(default_factory=dict)
@@ -62,7 +63,7 @@ class _WorkerState:
     needs_flush: bool = False
     silent_seconds: float = 0
     kill_at: float | None = None
-    """Set once it has been told to stop."""
+    """When to kill the worker, once it has been told to stop."""
     is_frozen: bool = False
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
 
@@ -72,19 +73,21 @@ class _WorkerState:
 
 
 class Scheduler:
-    """Keeps a runner's workers busy with a backlog. `record_failure` hears of each video that fails for good."""
+    """Keeps a runner's workers busy with `tasks`. `record_failure` is called for each video that fails for good."""
+
+    _backlog: Backlog
 
     def __init__(
         self,
         runner: Runner,
-        backlog: Backlog,
+        tasks: Generator[Task, None, None],
         report: Report,
         record_failure: Callable[[Task, str], None],
         stall_seconds: float,
     ) -> None:
         self.decoded_videos = 0
         self._runner = runner
-        self._backlog = backlog
+        self._tasks = tasks
         self._report = report
         self._shown_warnings: set[str] = set()
         self._record_failure = record_failure
@@ -97,18 +100,24 @@ class Scheduler:
         self._first_task_began: float | None = None
         self._began = self._last_check = time.monotonic()
 
+    @property
+    def is_all_planned(self) -> bool:
+        """Whether `tasks` has ended, so that the report's `to_extract` is final. Ask only once `run` has begun."""
+        return self._backlog.is_complete
+
     def run(self, on_tick: Callable[[], None]) -> None:
         """Run until every video is stored or has failed. However it ends, workers first commit what they have."""
-        try:
-            while self._has_work():
-                self._start_workers()
-                self._dispatch()
-                self._listen()
-                self._kill_overdue()
-                self._update_report()
-                on_tick()
-        finally:
-            self._stop_all()
+        with closing(Backlog(self._tasks)) as self._backlog:
+            try:
+                while self._has_work():
+                    self._start_workers()
+                    self._dispatch()
+                    self._listen()
+                    self._kill_overdue()
+                    self._update_report()
+                    on_tick()
+            finally:
+                self._stop_all()
 
     def _has_work(self) -> bool:
         is_planned = self._backlog.is_complete

@@ -2,11 +2,9 @@
 
 import queue
 import threading
-from contextlib import closing
 
 import pytest
 
-from framebank.jobs.runners.backlog import Backlog
 from framebank.jobs.runners.report import Report
 from framebank.jobs.runners.scheduler import Scheduler
 from framebank.pipeline.planning.task import Task
@@ -58,9 +56,9 @@ class ScriptedWorker:
 def run(script):
     """Run the videos `a` and `b`. Return the report, the ids that failed, and how many videos were decoded."""
     report, failed = Report("run", []), []
-    with closing(Backlog(Task(LocalFile(name), Identity(name, 0, 0), {}) for name in "ab")) as backlog:
-        scheduler = Scheduler(ScriptedRunner(script), backlog, report, lambda task, _: failed.append(task), 60)
-        scheduler.run(lambda: None)
+    tasks = (Task(LocalFile(name), Identity(name, 0, 0), {}) for name in "ab")
+    scheduler = Scheduler(ScriptedRunner(script), tasks, report, lambda task, _: failed.append(task), 60)
+    scheduler.run(lambda: None)
     return report, [task.identity.id for task in failed], scheduler.decoded_videos
 
 
@@ -90,7 +88,13 @@ def test_a_commit_that_overtakes_the_lane_loses_no_count():
 def test_a_lane_that_wakes_after_it_was_reported_stuck_stores_nothing(monkeypatch, seconds):
     write_video("v.mp4", seconds, rate=1)
     told_to_stop, has_ended = threading.Event(), threading.Event()
-    timeline_of, receive, run_task = thread_lane.timeline_of, worker.Worker.receive, worker.Worker._run_task
+    timeline_of, receive, run_lane = thread_lane.timeline_of, worker.Worker.receive, thread_lane.ThreadLane.run
+
+    def run_and_say_so(*given):
+        try:
+            yield from run_lane(*given)
+        finally:
+            has_ended.set()
 
     def stop_once_the_lane_has_ended(self, message):
         if message is Order.STOP:
@@ -100,7 +104,7 @@ def test_a_lane_that_wakes_after_it_was_reported_stuck_stores_nothing(monkeypatc
         receive(self, message)
 
     monkeypatch.setattr(thread_lane, "timeline_of", lambda *given: told_to_stop.wait(30) and timeline_of(*given))
-    monkeypatch.setattr(worker.Worker, "_run_task", lambda *given: (run_task(*given), has_ended.set()))
+    monkeypatch.setattr(thread_lane.ThreadLane, "run", run_and_say_so)
     monkeypatch.setattr(worker.Worker, "receive", stop_once_the_lane_has_ended)
     report = extract("v.mp4", stall_seconds=1, workers=1)
     assert (report.failed, report.extracted, report.rows) == (1, 0, 0)
