@@ -7,7 +7,7 @@ from framebank.pipeline.queries.encoders import Encoder, vector_dim
 from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows, digest
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
-from framebank.pipeline.store.store import DERIVED, Label, Store
+from framebank.pipeline.store.store import Label, Store
 
 
 def fill(store, model, videos, rows_per_shot=None, **spec):
@@ -31,7 +31,7 @@ def without_penalties(store):
     opened = Store(store)
     for feature in opened.features:
         zeros = np.zeros((len(bank.SENTENCES), vector_dim(feature)), np.float32)
-        bank._write(bank._file_in(opened.path / DERIVED, Encoder.of(feature)), zeros)
+        bank._write(bank._file_in(opened.path, Encoder.of(feature)), zeros)
 
 
 def scenes(count, length, dim=64, seed=0, prefix="v"):

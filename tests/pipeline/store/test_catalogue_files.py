@@ -1,4 +1,4 @@
-"""The derived catalogue spares opening shards, and never changes what a store shows."""
+"""The header cache spares opening shards, and never changes what a store shows."""
 
 import os
 import shutil
@@ -12,7 +12,6 @@ import framebank
 from framebank.errors import FramebankError
 from framebank.pipeline.store.backends.paths import LocalPath
 from framebank.pipeline.store.format import catalogue_files
-from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.store import Store
 from tests.stores import fill
 
@@ -29,8 +28,8 @@ def small_store(here, monkeypatch):
 @pytest.fixture
 def shards_read(monkeypatch):
     """Return a function that opens a store, and counts the shards that had to be read for it."""
-    read, header_in = [], Shard._header_in
-    monkeypatch.setattr(Shard, "_header_in", lambda shard, file: read.append(shard) or header_in(shard, file))
+    read, open_hdf5 = [], h5py.File
+    monkeypatch.setattr(h5py, "File", lambda file, *mode: read.append(file) or open_hdf5(file, *mode))
 
     def count(store="store"):
         read.clear()
@@ -49,7 +48,7 @@ def seen(store="store"):
     return {name: rows.features[0, 0] for block in Store(store).feature().blocks() for name, _, rows in block}
 
 
-def catalogues(store="store"):
+def header_caches(store="store"):
     return list(Path(store).glob("derived/catalogues/*/*"))
 
 
@@ -63,18 +62,18 @@ def test_only_new_shards_are_read(shards_read):
     put({"a": 7, "e": 8})
     assert [shards_read(), shards_read()] == [3, 0]
     framebank.remove("store", ["b"])
-    assert (shards_read(), len(catalogues())) == (1, 1)
+    assert (shards_read(), len(header_caches())) == (1, 1)
     assert seen() == {"a": 7, "c": 2, "d": 3, "e": 8}
     framebank.compact("store")
-    assert (seen(), catalogues()) == ({"a": 7, "c": 2, "d": 3, "e": 8}, [])
+    assert (seen(), header_caches()) == ({"a": 7, "c": 2, "d": 3, "e": 8}, [])
 
 
-def test_a_torn_damaged_or_foreign_catalogue_is_replaced(shards_read):
+def test_a_torn_damaged_or_foreign_cache_is_replaced(shards_read):
     put(dict.fromkeys("abxy", 9), "other")
-    sound, foreign = (catalogues(store)[0].read_bytes() for store in ("store", "other"))
+    sound, foreign = (header_caches(store)[0].read_bytes() for store in ("store", "other"))
     flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (0, 20, len(sound) - 20)]
     for data in (b"", sound[:8], sound[:-1], foreign, *flipped):
-        catalogues()[0].write_bytes(data)
+        header_caches()[0].write_bytes(data)
         assert [shards_read(), shards_read()] == [4, 0]
         assert seen() == FIRST
 
@@ -90,6 +89,10 @@ def test_a_lost_or_overwritten_shard_is_noticed():
 
 
 def test_verify_reads_the_shards_themselves(monkeypatch):
+    def read_all_but_header_caches(path):
+        assert path.suffix != ".catalogue"
+        return Path(path).read_bytes()
+
     path = shard_of("a")
     status, data = path.stat(), bytearray(path.read_bytes())
     with h5py.File(path) as file:
@@ -97,20 +100,20 @@ def test_verify_reads_the_shards_themselves(monkeypatch):
     path.write_bytes(data)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert seen() == FIRST
-    monkeypatch.setattr(catalogue_files, "_decoded", lambda *_: 1 / 0)
+    monkeypatch.setattr(LocalPath, "read_bytes", read_all_but_header_caches)
     assert "the shard is damaged" in framebank.verify("store").problems[0]
     path.unlink()
     assert "the shard is missing" in framebank.verify("store").problems[0]
 
 
-def test_a_read_only_store_has_its_catalogue_in_the_cache(shards_read, monkeypatch):
+def test_a_read_only_store_has_its_headers_in_the_users_cache(shards_read, monkeypatch):
     def refuse(path, _):
         raise FramebankError(f"{path}: is read-only")
 
     shutil.rmtree("store/derived")
     monkeypatch.setattr(LocalPath, "publish", refuse)
     assert [shards_read(), shards_read()] == [4, 0]
-    assert (seen(), catalogues()) == (FIRST, [])
+    assert (seen(), header_caches()) == (FIRST, [])
 
 
 @pytest.mark.parametrize("is_read_only", [False, True])

@@ -1,45 +1,29 @@
 """A store, a head and an index that the first release made, in today's hands."""
 
-import json
 import os
 import shutil
 from pathlib import Path
 
-import h5py
-import numpy as np
 import pytest
 
 import framebank
 from framebank.index.search.library import Library
 from framebank.index.search.spaces import Vector
 from framebank.pipeline.store.store import Store
-from tests import released
 from tests.pipeline.planning.test_content import mark_of, write_raw
+from tests.pipeline.store.old_stores import assert_same_hits, copied_here, made_by
 from tests.videos import write_video
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
 MAKE = """
-import json, os, sys
-from pathlib import Path
-import framebank
-from framebank.index.ann import building
-from tests.heads.world import captioned
-
-os.chdir(sys.argv[1])
 framebank.extract("videos", "store", models="number")
 framebank.remove("store", ["removed"])
 os.remove("videos/removed.mp4")
 os.rename("videos/moves.mp4", "videos/moved.mp4")
 framebank.extract("videos", "store")
-captioned("trained", Path("captions.csv"), count=60)
-framebank.train("laff", "trained", "captions.csv", "head", settings={"epochs": 1})
-building._PROBES, building._MEASURED = 120, 20
-framebank.build_index("trained", model="words")
-hits = [framebank.search("w1 w2", "trained", **ranking) for ranking in ({"model": "words"}, {"head": "head"})]
 rows = {video: [values.tolist() for values in rows[:3]] for video, rows in framebank.open("store")["number"].items()}
-hits = [[(hit.video, hit.score) for hit in ranked] for ranked in hits]
-print(json.dumps({"rows": rows, "failed": framebank.info("store")["failed"], "hits": hits}))
+found = {"rows": rows, "failed": framebank.info("store")["failed"]}
 """
 
 
@@ -50,21 +34,12 @@ def made(first_release, tmp_path_factory):
         write_video(folder / f"videos/{name}.mp4", first=100 * number)
     write_raw(folder / "videos/large.y4m", 1)
     (folder / "videos/empty.mp4").touch()
-    (folder / "make.py").write_text(MAKE)
-    result = released.python(first_release, folder / "make.py", folder)
-    assert result.returncode == 0, result.stderr
-    for path in folder.glob("store/*/*.h5"):
-        with h5py.File(path) as file:
-            assert file.attrs["format_version"] == 1
-    return folder, json.loads(result.stdout)
+    return made_by(first_release, 1, folder, MAKE)
 
 
 @pytest.fixture
 def before(made, here):
-    """Copies of the stores, and what the first release read from them."""
-    for name in ("store", "trained", "head"):
-        shutil.copytree(made[0] / name, name)
-    return made[1]
+    return copied_here(made)
 
 
 def rows():
@@ -112,6 +87,4 @@ def test_its_head_still_serves_and_its_index_is_passed_over(before, caplog):
     as_a_picture = Vector(ranker.members[0][0].encode_texts(["w1 w2"])[0], "picture")
     found = ranker.search([as_a_picture], 10)[0], framebank.search("w1 w2", "trained", head="head")
     assert ranker.search(["w1 w2"], 10)[0] == framebank.search("w1 w2", "trained", model="words", exact=True)
-    for hits, expected in zip(found, before["hits"], strict=True):
-        assert [hit.video for hit in hits] == [video for video, _ in expected]
-        np.testing.assert_allclose([hit.score for hit in hits], [score for _, score in expected], atol=1e-4)
+    assert_same_hits(found, before["hits"])

@@ -2,11 +2,9 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import h5py
-import numpy as np
 import pytest
 from stand_in_models import Number
 
@@ -16,22 +14,17 @@ from framebank.index.search.library import Library
 from framebank.pipeline.steps.captioning import Captioning
 from framebank.pipeline.steps.step import Computation
 from framebank.pipeline.store.store import Store
-from tests import released
 from tests.pipeline.store.decisions import columns, extract_table
+from tests.pipeline.store.old_stores import assert_same_hits, copied_here, made_by
 from tests.scenes import write_cuts
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
 MAKE = """
-import json, os, sys
-from pathlib import Path
-import framebank
-from framebank.index.ann import building
 from framebank.jobs.runners import job
 from framebank.pipeline.steps import captioning
 from framebank.pipeline.steps.step import Computation
 from tests.conftest import InProcessRunner
-from tests.heads.world import captioned
 
 def load_captioner(step, device):
     import stand_in_models, torch
@@ -39,7 +32,6 @@ def load_captioner(step, device):
     return Computation(lambda pixels: row.repeat(len(pixels), 1), len(row), stand_in_models.Number.preprocess)
 
 job.LocalRunner, captioning.Captioning.load = InProcessRunner, load_captioner
-os.chdir(sys.argv[1])
 framebank.extract("m.csv", "store", model="number", shots="auto")
 framebank.extract("fix.csv", "store", shots="edited.csv")
 framebank.caption("store", "captions.jsonl")
@@ -48,14 +40,9 @@ framebank.extract(["videos/kept.mp4"], "store", shots="auto")  # which forgets t
 framebank.export("store", "old.parquet", format="parquet")
 framebank.import_features("old.parquet", "received", "number")
 framebank.compact("store")
-captioned("trained", Path("captions.csv"), count=60)
-framebank.train("laff", "trained", "captions.csv", "head", settings={"epochs": 1})
-building._PROBES, building._MEASURED = 120, 20
-framebank.build_index("trained", model="words")
-hits = [framebank.search("w1 w2", "trained", **ranking) for ranking in ({"model": "words"}, {"head": "head"})]
 store = framebank.open("store")
-videos = {v: [[part.tolist() for part in rows], store.metadata(v)] for v, rows in store["number"].items()}
-print(json.dumps({"videos": videos, "hits": [[(hit.video, hit.score) for hit in ranked] for ranked in hits]}))
+videos = {v: [[values.tolist() for values in rows], store.metadata(v)] for v, rows in store["number"].items()}
+found = {"videos": videos}
 """
 
 
@@ -68,26 +55,17 @@ def made(second_release, tmp_path_factory):
     (folder / "m.csv").write_text("path,views,rights\n" + "".join(lines))
     (folder / "fix.csv").write_text("path,rights\nvideos/corrected.mp4,revoked\n")
     (folder / "edited.csv").write_text("video,shot,start,end\ncorrected,intro,0,1\ncorrected,main,1,4\n")
-    (folder / "make.py").write_text(MAKE)
-    result = released.python(second_release, folder / "make.py", folder)
-    assert result.returncode == 0, result.stderr
-    for path in folder.glob("store/*/*.h5"):
-        with h5py.File(path) as file:
-            assert file.attrs["format_version"] == 2
-    return folder, json.loads(result.stdout)
+    return made_by(second_release, 2, folder, MAKE)
 
 
 @pytest.fixture
 def before(made, here):
-    """Copies of the stores, and what that release read from them."""
-    for name in ("store", "received", "trained", "head"):
-        shutil.copytree(made[0] / name, name)
-    return made[1]
+    return copied_here(made, "received")
 
 
 def videos(path="store"):
     store = framebank.open(path)
-    return {v: [[part.tolist() for part in rows], store.metadata(v)] for v, rows in store["number"].items()}
+    return {v: [[values.tolist() for values in rows], store.metadata(v)] for v, rows in store["number"].items()}
 
 
 def test_it_opens_whole_before_and_after_its_migration(before):
@@ -152,8 +130,6 @@ def test_its_columns_go_with_their_video(before):
 def test_its_head_still_serves_and_its_index_is_passed_over(before, caplog):
     assert not Library("trained").feature_space("words").searcher()
     assert "`framebank index` makes it anew" in caplog.text
-    for ranking, expected in zip(({"model": "words"}, {"head": "head"}), before["hits"], strict=True):
-        hits = framebank.search("w1 w2", "trained", **ranking)
-        assert [hit.video for hit in hits] == [video for video, _ in expected]
-        np.testing.assert_allclose([hit.score for hit in hits], [score for _, score in expected], atol=1e-4)
+    rankings = [framebank.search("w1 w2", "trained", **ranking) for ranking in ({"model": "words"}, {"head": "head"})]
+    assert_same_hits(rankings, before["hits"])
     assert not Path("trained/removals-videos@rows-imported").exists()
