@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.datasets.moments import Moment, cleaned, read_moments, stored
 from framebank.pipeline.exchange.description import DESCRIPTION, description_text, file_checksum
-from framebank.pipeline.exchange.writing.exporting import write_export
+from framebank.pipeline.exchange.writing.exporting import described_feature, write_export
 from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.formats.tables import read_lines
 from framebank.pipeline.queries.encoders import has_text_side, text_side_of
@@ -68,8 +67,7 @@ def hand_over(
     queries_by_file = _read_queries(annotations, feature, selected_ids(opened, ids, where, [feature]), clip_seconds)
     moments = [query.moment for queries in queries_by_file.values() for query in queries]
     videos = {moment.video for moment in moments}
-    description = {"made_by": f"framebank {framebank.__version__}", "feature": feature.name, "dim": feature.dim}
-    description |= {"format": MOMENT_DETR, "pool": None, "spec": feature.spec.to_dict()}
+    description = described_feature(feature, MOMENT_DETR, None)
 
     def write_at(folder: Path) -> None:
         text_features = _token_features(feature, model, [moment.text for moment in moments])
@@ -87,8 +85,7 @@ def hand_over(
         checksums = {name: file_checksum(file) for name, file in files.items()}
         (folder / DESCRIPTION).write_text(description_text(description | {"options": options, "files": checksums}))
 
-    # Only exports without checksums are compared with the store, and a hand-over always has them.
-    write_export(out, description, write_at, stored_blocks=lambda _: ())
+    write_export(out, description, write_at)
     return len(videos)
 
 

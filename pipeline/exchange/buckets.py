@@ -19,6 +19,7 @@ from pathlib import Path
 
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.description import (
+    BIGFILE_NAMES,
     DESCRIPTION,
     TIMES,
     UNFINISHED,
@@ -28,16 +29,21 @@ from framebank.pipeline.exchange.description import (
 )
 from framebank.pipeline.exchange.reading.id_tables import TABLE_SUFFIXES
 from framebank.pipeline.exchange.reading.npz import ARRAY_SUFFIXES
-from framebank.pipeline.exchange.writing.ownership import BlocksOf, replaceable_files
+from framebank.pipeline.exchange.writing.ownership import (
+    UNLIKE,
+    are_alike,
+    changed_meanwhile,
+    in_the_way,
+    replaceable_files,
+)
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS
 from framebank.pipeline.outputs import check_bucket_output
 from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.objects import ObjectInfo
 from framebank.pipeline.store.backends.bucket import BucketPath, in_parallel, reporting_faults
 from framebank.pipeline.store.backends.paths import require_writable
-from framebank.spelling import option
 
-_SHARED_FILES = (DESCRIPTION, UNFINISHED, TIMES, "feature.bin", "id.txt", "shape.txt")
+_SHARED_FILES = (DESCRIPTION, UNFINISHED, TIMES, *BIGFILE_NAMES)
 # A conditional write is one request, with all of the content in memory.
 _CONDITIONAL_BYTES = 64 << 20
 
@@ -45,18 +51,18 @@ Write = Callable[[Path], None]
 """Writes the export at a local path that is not in use."""
 
 
-def export_to_bucket(out: BucketPath, description: Description, write: Write, blocks_of: BlocksOf) -> None:
+def export_to_bucket(out: BucketPath, description: Description, write: Write) -> None:
     """Put an export in a bucket, replacing nothing but an unchanged or unfinished export like it."""
     check_bucket_output(out)
     is_file = description["format"] in FILE_FORMATS
     if out.is_dir() if is_file else out.info():
-        raise _in_the_way(out, "is not an earlier export like this one")
+        raise in_the_way(out, UNLIKE)
     if is_file and out.parent == out:
         raise FramebankError(f"{out}: is a bucket; add the name of the file")
     require_writable(out.parent if is_file else out)
     with _scratch_for(out) as local, reporting_faults():
         if is_file:
-            _export_file(out, local, description, write, blocks_of)
+            _export_file(out, local, description, write)
         else:
             _export_folder(out, local, description, write)
 
@@ -77,18 +83,18 @@ def downloaded(source: BucketPath) -> Iterator[Path]:
         yield local
 
 
-def _export_file(out: BucketPath, local: Path, description: Description, write: Write, blocks_of: BlocksOf) -> None:
+def _export_file(out: BucketPath, local: Path, description: Description, write: Write) -> None:
     if old := out.info():
         _download(old, local)
-        replaceable_files(local, description, blocks_of)
+        replaceable_files(local, description)
         local.unlink()
     write(local)
     if (now.etag if (now := out.info()) else None) != (old.etag if old else None):
-        raise _changed(out)
+        raise changed_meanwhile(out)
     try:
         objects.write(out.url, local, if_absent=not old and local.stat().st_size <= _CONDITIONAL_BYTES)
     except FileExistsError:
-        raise _changed(out) from None
+        raise changed_meanwhile(out) from None
 
 
 def _export_folder(out: BucketPath, local: Path, description: Description, write: Write) -> None:
@@ -96,7 +102,7 @@ def _export_folder(out: BucketPath, local: Path, description: Description, write
     write(local)
     new_checksums = json.loads((local / DESCRIPTION).read_bytes())["files"]
     if _etags(_objects_under(out)) != _etags(old_objects):
-        raise _changed(out)
+        raise changed_meanwhile(out)
     allowed = {
         name: sorted({checksums[name] for checksums in (old_checksums, new_checksums) if name in checksums})
         for name in sorted({*old_checksums, *new_checksums})
@@ -123,15 +129,15 @@ def _replaceable_objects(out: BucketPath, new: Description) -> tuple[dict[str, O
     """Return the objects under a prefix and the checksums of their files. Raises unless an export wrote them all."""
     notice, finished = (_record(out, name, new) for name in (UNFINISHED, DESCRIPTION))
     if not (notice or finished) and out.is_dir():
-        raise _in_the_way(out, "is not an earlier export like this one")
+        raise in_the_way(out, UNLIKE)
     allowed = notice["files"] if notice else {name: [sum_] for name, sum_ in finished.get("files", {}).items()}
     found = _objects_under(out)
     names = sorted(found.keys() - {UNFINISHED, DESCRIPTION})
     if unknown := [name for name in names if name not in allowed]:
-        raise _in_the_way(out, f"holds {unknown[0]}, which no export is known to have written")
+        raise in_the_way(out, f"holds {unknown[0]}, which no export is known to have written")
     checksums = dict(zip(names, in_parallel(_checksum, [found[name] for name in names]), strict=True))
     if edited := [name for name in names if checksums[name] not in allowed[name]]:
-        raise _in_the_way(out, f"holds {edited[0]}, which was changed after the export")
+        raise in_the_way(out, f"holds {edited[0]}, which was changed after the export")
     return found, checksums
 
 
@@ -144,10 +150,10 @@ def _record(out: BucketPath, name: str, new: Description) -> Description:
     record = None
     with suppress(ValueError):
         record = json.loads(data)
-    if not isinstance(record, dict) or any(record.get(key) != new[key] for key in ("format", "pool", "spec")):
-        raise _in_the_way(out, "is not an earlier export like this one")
+    if not isinstance(record, dict) or not are_alike(record, new):
+        raise in_the_way(out, UNLIKE)
     if data != description_text(record).encode():
-        raise _in_the_way(out, f"its {name} was edited, or has no checksums")
+        raise in_the_way(out, f"its {name} was edited, or has no checksums")
     return record
 
 
@@ -199,11 +205,3 @@ def _scratch_for(place: BucketPath) -> Iterator[Path]:
         except OSError as error:
             cause = error.strerror or error
             raise FramebankError(f"{place}: cannot be copied by way of {tempfile.gettempdir()}: {cause}") from error
-
-
-def _in_the_way(out: BucketPath, cause: str) -> FramebankError:
-    return FramebankError(f"{out}: exists, and {cause}; move it away, or choose another {option('out')}")
-
-
-def _changed(out: BucketPath) -> FramebankError:
-    return FramebankError(f"{out}: was changed while the export was being written, and is left as it is")

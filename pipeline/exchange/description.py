@@ -1,4 +1,4 @@
-"""What an export says about how its rows were made."""
+"""An export's description: the JSON that says how its rows were made, and has the checksums of its files."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from framebank.pipeline.formats.tables import read_json
 DESCRIPTION = "description.json"
 UNFINISHED = "UNFINISHED.json"
 TIMES = "times.jsonl"
+BIGFILE_NAMES = ("feature.bin", "id.txt", "shape.txt")
 # The attribute of an HDF5 file, and the key in Parquet's metadata.
 DESCRIPTION_KEY = "framebank"
 CHECKSUM_KEY = "framebank_checksum"
@@ -20,7 +21,7 @@ Description = dict[str, Any]
 
 
 def description_text(description: Description) -> str:
-    """Give the content of description.json. It ends with a checksum of the rest, so that an edit shows."""
+    """Return the content of description.json. Its last key is a checksum of the others, so that an edit shows."""
     content = {key: value for key, value in description.items() if key != "checksum"}
     return json.dumps(content | {"checksum": hashlib.sha256(json.dumps(content).encode()).hexdigest()}, indent=2)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.pipeline.exchange.reading.items import ItemArrays, Items
+from framebank.pipeline.exchange.reading.items import TIMES_MISFIT, ItemArrays, Items
 from framebank.pipeline.exchange.reading.row_times import OUT_OF_ORDER
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.format.entries import Rows, are_finite
@@ -44,7 +44,7 @@ def _times(values: ItemArrays, bounds: np.ndarray, rate: Rate) -> tuple[np.ndarr
         for seconds in (values.start, values.end)
     )
     if not len(start) == len(end) == count or (end < start).any() or np.isinf(start + end).any():
-        raise ValueError("its times do not fit its rows")
+        raise ValueError(TIMES_MISFIT)
     goes_back = start[1:] < start[:-1]
     goes_back[lasts[:-1]] = False
     if goes_back.any():

@@ -19,6 +19,7 @@ _BATCH_ITEMS = 16384
 _MAX_DIM = 1 << 16
 MAX_CELL_BYTES = 4096
 """How much an array of ids or times may hold for each row."""
+TIMES_MISFIT = "its times do not fit its rows"
 _ONLY = np.zeros(1, int)
 
 
@@ -87,7 +88,7 @@ class Items:
         if dim and width != dim:
             raise ValueError(f"its rows have {width} values, and those of the feature {dim}")
         if any(getattr(times, "nbytes", 0) > 128 * count for times in (values.start, values.end)):
-            raise ValueError("its times do not fit its rows")
+            raise ValueError(TIMES_MISFIT)
         start, end = (None if times is None else np.asarray(times) for times in (values.start, values.end))
         arrays = ItemArrays(np.asarray(values.features).reshape(count, width), start, end, values.numbers)
         return arrays, bounds_of(counts) if len(self) > 1 else np.array([0, count])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from framebank.pipeline.exchange.reading.array_names import FRAME_NUMBER, singular
-from framebank.pipeline.exchange.reading.items import MAX_CELL_BYTES, NotTogether
+from framebank.pipeline.exchange.reading.items import MAX_CELL_BYTES, TIMES_MISFIT, NotTogether
 from framebank.pipeline.formats.cell_values import may_be_time, seconds_in
 from framebank.pipeline.formats.headings import plain_heading
 from framebank.pipeline.formats.time_headings import (
@@ -30,7 +30,6 @@ _EARLIEST_DATE = 1e9
 # At 30 frames a second, frames are 33 ms apart. Rows are seldom as many seconds apart.
 _LEAST_STEP_IN_MILLISECONDS = 30
 OUT_OF_ORDER = "its rows are not in the order of their times"
-_MISFIT = "its times do not fit its rows"
 
 
 class RowTimes:
@@ -80,7 +79,7 @@ class RowTimes:
             times |= self._from_instants(used["instant"], times["instant"], arrays, count)
         start, end = times.get("start"), times.get("end")
         if start is not None and len(start) != count:
-            raise ValueError(_MISFIT)
+            raise ValueError(TIMES_MISFIT)
         if start is not None and "duration" in times and times["duration"].shape == start.shape:
             end = start + times["duration"]
         # What an empty cell means depends on the other cells of its item.
@@ -109,7 +108,7 @@ class RowTimes:
     def _seconds(self, column: TimeColumn, array: Any, count: int) -> np.ndarray:
         name, per_second = self._names[column.heading], column.per_second or 1
         if array.nbytes > MAX_CELL_BYTES * count or math.prod(array.shape) > 2 * count:
-            raise ValueError(_MISFIT)
+            raise ValueError(TIMES_MISFIT)
         cells = np.asarray(array).ravel()
         if cells.dtype.kind == "m":
             seconds = cells / np.timedelta64(1, "s")

@@ -1,4 +1,4 @@
-"""Handing features to other teams. docs/exchange.md has the formats."""
+"""Writing an export of a feature to a disk or a bucket. docs/exchange.md has the formats."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from framebank.pipeline.exchange.buckets import Write, export_to_bucket
 from framebank.pipeline.exchange.columns import described_videos_and_columns
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.exchange.fingerprints import described_files, described_hints
-from framebank.pipeline.exchange.writing.ownership import BlocksOf, replaceable_files
+from framebank.pipeline.exchange.writing.ownership import changed_meanwhile, replaceable_files
 from framebank.pipeline.exchange.writing.replacing import replace_folder, staged
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS, write
 from framebank.pipeline.filters.conditions import Where
@@ -22,6 +22,7 @@ from framebank.pipeline.outputs import OutputKind, check_output
 from framebank.pipeline.store.backends.paths import StrPath, bucket_path
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.decisions.metadata import Metadata
+from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
@@ -32,7 +33,7 @@ _FLUSHES_AT_ONCE = 16
 
 
 def check_export_output(out: StrPath, format: str, inputs: Iterable[object]) -> None:
-    """Refuse a local path that no export may take. `write_export` judges what lies there, which needs the feature."""
+    """Refuse a local path that no export can be written to. `write_export` checks an earlier export at that path."""
     if not bucket_path(out):
         kind = OutputKind(f"an export as {format}", Path.exists, is_folder=format not in FILE_FORMATS)
         check_output(out, kind, inputs=inputs)
@@ -48,60 +49,65 @@ def export(
     ids: Ids | None = None,
     where: Where = None,
 ) -> int:
-    """Write a feature as float32, per row or pooled per video or shot. Returns how many videos or shots.
-
-    It replaces nothing but an unchanged export of the same feature. However it ends, `out` is what it was before,
-    or the whole new export; but a prefix in a bucket may be left marked as unfinished.
-    """
+    """Open a store, and write the selected videos of one of its features with `write_feature`."""
     if pool not in (None, "mean", "max"):
         raise UsageError(f"unknown {option('pool')} {pool!r}; choose mean or max")
     opened = Store(store)
     feature, metadata = opened.feature(model), Metadata(opened)
+    return write_feature(feature, selected_ids(opened, ids, where, [feature]), metadata, out, format, pool)
+
+
+def write_feature(
+    feature: Feature, selected: set[str] | None, metadata: Metadata, out: StrPath, format: str, pool: str | None
+) -> int:
+    """Write a feature as float32, per row or pooled per video or shot. Returns how many videos or shots."""
     item_count = 0
-    description = {"made_by": f"framebank {framebank.__version__}", "feature": feature.name, "dim": feature.dim}
-    description |= {"format": format, "pool": pool, "spec": feature.spec.to_dict()}
-    selected = selected_ids(opened, ids, where, [feature])
+    description = described_feature(feature, format, pool)
     description |= described_videos_and_columns(feature, selected, metadata, format)
     description |= described_hints(feature) | ({} if pool else described_files(feature, selected, format))
 
-    def blocks(wanted: set[str] | None) -> Iterator[Block]:
-        for block in feature.blocks(wanted):
+    def blocks() -> Iterator[Block]:
+        nonlocal item_count
+        for block in feature.blocks(selected):
+            item_count += len(block.ids)
             rows = block.rows._replace(features=block.rows.features.astype(np.float32))
             yield block.pooled(pool) if pool else Block(block.ids, block.videos, block.bounds, rows)
-
-    def stored_blocks(videos: set[str]) -> Iterator[Block]:
-        return blocks({video for video in videos if video in feature})
-
-    def counted_blocks() -> Iterator[Block]:
-        nonlocal item_count
-        for block in blocks(selected):
-            item_count += len(block.ids)
-            yield block
 
     def write_at(path: Path) -> None:
         if format not in FILE_FORMATS:
             path.mkdir(exist_ok=True)
-        write(path, counted_blocks(), description, metadata)
+        write(path, blocks(), description, metadata)
 
-    write_export(out, description, write_at, stored_blocks)
+    write_export(out, description, write_at)
     return item_count
 
 
-def write_export(out: StrPath, description: Description, write_at: Write, stored_blocks: BlocksOf) -> None:
-    """Put what `write_at` writes at `out`, on a disk or in a bucket, replacing at most an unchanged export."""
+def described_feature(feature: Feature, format: str, pool: str | None) -> Description:
+    """Return the keys that every export's description begins with."""
+    made_by = {"made_by": f"framebank {framebank.__version__}", "feature": feature.name, "dim": feature.dim}
+    return made_by | {"format": format, "pool": pool, "spec": feature.spec.to_dict()}
+
+
+def write_export(out: StrPath, description: Description, write_at: Write) -> None:
+    """Put what `write_at` writes at `out`, on a disk or in a bucket, replacing at most an unchanged export.
+
+    However it ends, `out` is what it was before, or the whole new export; but a prefix in a bucket may be left marked
+    as unfinished.
+    """
     if place := bucket_path(out):
-        export_to_bucket(place, description, write_at, stored_blocks)
+        export_to_bucket(place, description, write_at)
     else:
-        _export_to_disk(out, description, write_at, stored_blocks)
+        _export_to_disk(out, description, write_at)
 
 
-def _export_to_disk(out: StrPath, description: Description, write_at: Write, stored_blocks: BlocksOf) -> None:
+def _export_to_disk(out: StrPath, description: Description, write_at: Write) -> None:
+    # `published` would not do: it cannot replace a folder, and what a killed export left would stay for ever.
     path = Path(os.path.realpath(out))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with staged(path) as staged_path:
             state_before = _state_of(path)
-            old_files = replaceable_files(path, description, stored_blocks)
+            old_files = replaceable_files(path, description)
             if description["format"] in FILE_FORMATS:
                 staged_path.touch()
             else:
@@ -116,18 +122,18 @@ def _export_to_disk(out: StrPath, description: Description, write_at: Write, sto
                 os.replace(staged_path, path)
                 sync(path.parent)
             else:
-                raise FramebankError(f"{out}: was changed while the export was being written, and is left as it is")
+                raise changed_meanwhile(out)
     except OSError as error:
         raise FramebankError(f"{out}: cannot be written: {error.strerror or error}") from error
 
 
 def _sync_side_by_side(path: Path) -> None:
-    """Do as `sync_tree`. A disk commits many flushes that wait together in the time of one."""
+    """Flush a file or a folder to the disk, on several threads: a disk commits all waiting flushes at once."""
     if not path.is_dir():
         return sync_tree(path)
-    members = list(path.iterdir())
+    children = list(path.iterdir())
     with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
-        shares = (members[first::_FLUSHES_AT_ONCE] for first in range(_FLUSHES_AT_ONCE))
+        shares = (children[first::_FLUSHES_AT_ONCE] for first in range(_FLUSHES_AT_ONCE))
         list(pool.map(lambda share: list(map(sync_tree, share)), shares))
     sync(path)
 

@@ -17,6 +17,7 @@ import h5py
 import numpy as np
 
 from framebank.pipeline.exchange.description import (
+    BIGFILE_NAMES,
     CHECKSUM_KEY,
     DESCRIPTION,
     DESCRIPTION_KEY,
@@ -143,7 +144,7 @@ def _bigfile(path: Path, blocks: Iterable[Block], description: Description) -> N
             values.write(np.ascontiguousarray(block.rows.features, "<f4").data)
             count += len(row_ids)
     (path / "shape.txt").write_text(f"{count} {description['dim']}")
-    _Folder(path).finish(description, "feature.bin", "id.txt", "shape.txt", TIMES)
+    _Folder(path).finish(description, *BIGFILE_NAMES, TIMES)
 
 
 class _FileForHdf5(io.FileIO):

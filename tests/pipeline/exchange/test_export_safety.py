@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -18,7 +19,7 @@ import pytest
 import framebank
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.reading import readers
-from framebank.pipeline.exchange.writing import exporting, replacing
+from framebank.pipeline.exchange.writing import replacing
 from tests.stores import fill
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -41,23 +42,26 @@ def content(path):
 @pytest.fixture(params=["exchange", "links"])
 def either_switch(request, monkeypatch):
     if request.param == "links":
-        monkeypatch.setattr(replacing, "_exchange", lambda *folders: False)
+        # A C library without renameat2, as that of macOS is.
+        monkeypatch.setattr(replacing, "ctypes", SimpleNamespace(CDLL=lambda name: SimpleNamespace()))
 
 
 def export_until(step, signal_number, format):
-    """Export in a child that is signalled before its file operation number `step`. Says whether it got that far."""
+    """Export in a child that is signalled before its file operation number `step`. Says whether it got that far.
+
+    The count begins with the first operation on the export's folder.
+    """
     if not (child := os.fork()):
-        steps, status = itertools.count(), 1
+        steps, status, has_begun = itertools.count(), 1, False
 
         def interrupt(event, arguments):
-            if event in FILE_EVENTS and next(steps) == step:
+            nonlocal has_begun
+            has_begun = has_begun or (event in FILE_EVENTS and "place" in str(arguments[0]))
+            if has_begun and event in FILE_EVENTS and next(steps) == step:
                 os.kill(os.getpid(), signal_number)
 
         try:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            store = exporting.Store("after")
-            store.feature()
-            exporting.Store = lambda path: store
             sys.addaudithook(interrupt)
             framebank.export("after", "place/out", format=format)
             status = 0
@@ -146,14 +150,21 @@ def test_an_edited_h5_or_parquet_export_is_kept(work):
         framebank.export("store", "out", format=format)
 
 
-@pytest.mark.parametrize("moment", ["sync_tree", "write_atomically"])
-def test_a_file_that_arrives_during_an_export_is_kept(here, monkeypatch, either_switch, moment):
+@pytest.mark.parametrize("system_call", ["fsync", "replace"])
+def test_a_file_that_arrives_during_an_export_is_kept(here, monkeypatch, either_switch, system_call):
+    """The new files are synced before the old folder is last checked, and the first rename comes after that check."""
     fill("store", "words", {"a": rows(1)})
     framebank.export("store", "out")
-    module = exporting if moment == "sync_tree" else replacing
-    original = getattr(module, moment)
-    monkeypatch.setattr(module, moment, lambda *call: ((here / "out/labels.csv").write_text("mine"), original(*call)))
-    if moment == "sync_tree":
+    original = getattr(os, system_call)
+
+    def add_file_first(*arguments):
+        if any(here.glob(".*/*/description.json")):  # the new export is written
+            monkeypatch.setattr(os, system_call, original)
+            (here / "out/labels.csv").write_text("mine")
+        original(*arguments)
+
+    monkeypatch.setattr(os, system_call, add_file_first)
+    if system_call == "fsync":
         with pytest.raises(FramebankError, match="was changed while"):
             framebank.export("store", "out")
     else:
@@ -165,28 +176,6 @@ def test_a_second_export_to_one_path_is_refused_while_the_first_runs(here):
     fill("store", "words", {"a": rows(1)})
     with replacing.staged(here / "out"), pytest.raises(FramebankError, match="another export"):
         framebank.export("store", "out")
-
-
-@pytest.mark.parametrize("format", ["npz", "npy", "bigfile"])
-def test_an_export_without_checksums_is_replaced_only_if_the_store_has_its_rows(here, format):
-    def export_without_checksums():
-        framebank.export("store", "out", format=format)
-        description = json.loads((here / "out/description.json").read_text())
-        kept = {key: description[key] for key in ("made_by", "feature", "dim", "format", "pool", "spec")}
-        (here / "out/description.json").write_text(json.dumps(kept, indent=2))
-
-    fill("store", "words", {"a": rows(1), ".b": rows(2)})
-    export_without_checksums()
-    assert framebank.import_features("out", "other", "words").videos == 2
-    fill("store", "words", {"c": rows(3)})
-    export_without_checksums()
-    (here / "out/labels.csv").write_text("mine")
-    with pytest.raises(FramebankError, match=r"holds labels\.csv"):
-        framebank.export("store", "out", format=format)
-    (here / "out/labels.csv").unlink()
-    fill("store", "words", {"a": rows(4)})
-    with pytest.raises(FramebankError, match="differs from the store's rows"):
-        framebank.export("store", "out", format=format)
 
 
 @pytest.mark.parametrize("out", ["store/words@1fps/all.h5", "link/x/all.h5", "store/new@1fps/x", "store/derived/x"])
