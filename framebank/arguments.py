@@ -1,4 +1,4 @@
-"""Refusing a call whose arguments do not fit a public function's signature, before the function runs."""
+"""The types of public functions' arguments, and refusing a call that does not fit them before the function runs."""
 
 import difflib
 import functools
@@ -12,6 +12,14 @@ from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin, get_typ
 
 from framebank.errors import UsageError
 from framebank.spelling import option
+
+StrPath = str | os.PathLike[str]
+Names = StrPath | Sequence[StrPath] | None
+"""One name or path, several of them, or None."""
+Ids = StrPath | Iterable[str] | Iterable[os.PathLike[str]]
+"""Ids, or files of them. A path is a file and a string in a list is an id, while a string alone can be either."""
+Where = str | Iterable[str] | None
+"""One test of metadata, several of them, or None."""
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -44,6 +52,13 @@ def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
         return function(*values, **keywords)
 
     return checked_function
+
+
+def listed(names: Names) -> list[str]:
+    """Return the names as a list of strings."""
+    if isinstance(names, str | os.PathLike):
+        return [os.fspath(names)]
+    return [os.fspath(name) for name in names or ()]
 
 
 def check_choice(keyword: str, value: str | None, choices: Sequence[str]) -> None:

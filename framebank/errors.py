@@ -1,5 +1,8 @@
 """The errors that framebank raises on purpose. This module imports nothing, so every folder may import it."""
 
+SOME_FAILED = 3
+"""The exit status of a job that finished, although some of its inputs failed."""
+
 
 class FramebankError(Exception):
     """The job could not run. The message names the file and the cause."""

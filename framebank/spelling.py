@@ -20,17 +20,23 @@ class Spelling:
     irregular: dict[str, str] = field(default_factory=dict)
     """By keyword, the options that `alone` does not give."""
 
+    def spell(self, keyword: str, value: object = None) -> str:
+        """Spell an option, with its value if one is given."""
+        name = keyword.replace("_", self.word_separator)
+        alone = self.irregular.get(keyword) or self.alone.format(name=name)
+        return alone if value is None else self.with_value.format(name=name, alone=alone, value=value)
+
+
+FLAGS = Spelling("--{name}", "{alone} {value}", "-", {"settings": "--set"})
+"""The command line's spelling."""
 
 _of_process = Spelling()
 _of_context = ContextVar[Spelling]("spelling")
 
 
 def option(keyword: str, value: object = None) -> str:
-    """Spell an option, with its value if one is given. Call this when the message is made, and not at import."""
-    spelling = current_spelling()
-    name = keyword.replace("_", spelling.word_separator)
-    alone = spelling.irregular.get(keyword) or spelling.alone.format(name=name)
-    return alone if value is None else spelling.with_value.format(name=name, alone=alone, value=value)
+    """Spell an option for the interface that was called. Call this when the message is made, and not at import."""
+    return current_spelling().spell(keyword, value)
 
 
 def current_spelling() -> Spelling:

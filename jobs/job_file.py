@@ -1,21 +1,23 @@
 """Job files: an extraction and the commands that follow it, in YAML."""
 
-import functools
 import hashlib
 import json
 import logging
 import os
 import shlex
-import subprocess
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 import yaml
 
-from framebank.errors import FramebankError
+from framebank.arguments import listed
+from framebank.errors import SOME_FAILED, FramebankError
+from framebank.options.commands import options_of
+from framebank.options.extracting import ExtractOptions
 from framebank.pipeline.store.backends.paths import StorePath, StrPath, bucket_path, store_path
 from framebank.pipeline.store.store import RUNS, Store
+from framebank.spelling import FLAGS
 from framebank.system.processes import start_python
 
 log = logging.getLogger("framebank")
@@ -23,48 +25,43 @@ log = logging.getLogger("framebank")
 _MAX_BYTES = 1 << 20
 # Splitting a command takes time that grows with the square of its longest word.
 _MAX_COMMAND_CHARACTERS = 50_000
-_SOME_FAILED = 3
+_STORE_FLAG = FLAGS.spell("store")
+# A job file is run again to resume it, so it has no key for an option that is meant for one run.
+_FOR_ONE_RUN = ("part", "limit", "dry_run", "redo", "restore")
+_OPTION_OF_KEY = {
+    "models" if name == "model" else name: name
+    for name in ExtractOptions.on_command_line()
+    if name not in ("store", "sources", *_FOR_ONE_RUN)
+}
 
 
-class JobFile(pydantic.BaseModel, extra="forbid"):
-    """The content of a job file. The fields from `fps` on are the options of `extract`."""
+def _as_list(value: Any) -> Any:
+    """Accept a single text where a list is expected."""
+    if isinstance(value, str):
+        return [value] if value else []
+    return value
+
+
+_ONE_IS_A_LIST = pydantic.BeforeValidator(_as_list)
+_Texts = Annotated[list[str], _ONE_IS_A_LIST]
+
+
+class _Commands(pydantic.BaseModel, extra="forbid"):
+    """A job file's commands. `JobFile` adds a key for each option of `extract`."""
 
     store: str
-    sources: list[str] = []
-    models: list[str] = []
-    where: list[str] = []
-    then: list[Annotated[str, pydantic.Field(max_length=_MAX_COMMAND_CHARACTERS)]] = []
-    fps: str | None = None
-    frames: str | None = None
-    keyframes: bool = False
-    shots: str | None = None
-    frame_folders: str | None = None
-    images: bool = False
-    pixels: str | None = None
-    device: str | None = None
-    precision: str | None = None
-    decoder: str | None = None
-    ray: str | None = None
-    workers: str | None = None
-    ids: str | None = None
-    commit_seconds: str | None = None
-    stall_seconds: str | None = None
-
-    @pydantic.field_validator("sources", "models", "where", "then", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        """Accept a single text where a list is expected."""
-        if isinstance(value, str):
-            return [value] if value else []
-        return value
+    sources: _Texts = []
+    then: Annotated[list[Annotated[str, pydantic.Field(max_length=_MAX_COMMAND_CHARACTERS)]], _ONE_IS_A_LIST] = []
 
     def extraction(self) -> list[str]:
         """Return the arguments of the job's `extract` command."""
-        lists, flags = {"sources", "models", "where", "then"}, ("keyframes", "images")
-        options = self.model_dump(exclude={*lists, *flags}, exclude_none=True)
-        words = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-        words += [f"--model={model}" for model in self.models] + [f"--where={test}" for test in self.where]
-        words += [f"--{flag}" for flag in flags if getattr(self, flag)]
+        words = [f"{_STORE_FLAG}={self.store}"]
+        for key, name in _OPTION_OF_KEY.items():
+            value, flag = getattr(self, key), FLAGS.spell(name)
+            if isinstance(value, bool):
+                words += [flag] * value
+            else:
+                words += [f"{flag}={text}" for text in listed(value)]
         return ["extract", *words, "--", *self.sources]
 
     def commands(self) -> list[list[str]]:
@@ -74,21 +71,24 @@ class JobFile(pydantic.BaseModel, extra="forbid"):
             words = shlex.split(line)
             words = words[1:] if words[:1] == ["framebank"] else words
             options_end = [*words, "--"].index("--")
-            has_store = any(word.partition("=")[0] == "--store" for word in words[:options_end])
-            if not has_store and any(words[: len(name)] == name for name in _store_commands()):
-                words.insert(options_end, f"--store={self.store}")
+            has_store = any(word.partition("=")[0] == _STORE_FLAG for word in words[:options_end])
+            definition = options_of(" ".join(words[:2])) or options_of("".join(words[:1]))
+            if not has_store and definition and "store" in definition.on_command_line():
+                words.insert(options_end, f"{_STORE_FLAG}={self.store}")
             commands.append(words)
         return commands
 
 
-@functools.cache
-def _store_commands() -> list[list[str]]:
-    """Ask the command line which commands work on a store. It lies above jobs, so it is run and not imported."""
-    with start_python("framebank.cli.store_commands", stdout=subprocess.PIPE) as process:
-        lines = process.communicate()[0].decode().splitlines()
-    if process.returncode:
-        raise FramebankError(f"the command line cannot be started: exit status {process.returncode}")
-    return [line.split() for line in lines]
+def _field_of(name: str) -> Any:
+    """Return the type and default of an option's key. A value stays text, which the command then parses and checks."""
+    command_type = ExtractOptions.on_command_line()[name].command_type
+    return {bool: (bool, False), list[str]: (_Texts, [])}.get(command_type, (str | None, None))
+
+
+JobFile = pydantic.create_model(
+    "JobFile", __base__=_Commands, **{key: _field_of(name) for key, name in _OPTION_OF_KEY.items()}
+)
+"""The content of a job file."""
 
 
 def run(job: StrPath) -> int:
@@ -104,7 +104,7 @@ def run(job: StrPath) -> int:
     except ValueError as error:
         raise FramebankError(f"{path}: a command under 'then' cannot be read: {error}") from error
     status = _framebank(job_file.extraction(), path.parent) if job_file.sources else 0
-    if status not in (0, _SOME_FAILED):
+    if status not in (0, SOME_FAILED):
         return status
 
     store = bucket_path(job_file.store) or store_path(path.parent / os.path.expanduser(job_file.store))
@@ -116,7 +116,7 @@ def run(job: StrPath) -> int:
             log.info("already done: framebank %s", shlex.join(words))
             continue
         command_status = _framebank(words, path.parent)
-        if command_status not in (0, _SOME_FAILED):
+        if command_status not in (0, SOME_FAILED):
             return command_status
         status = status or command_status
         progress = {"rows": _rows_digest(store), "commands": commands[: number + 1]}
@@ -125,7 +125,7 @@ def run(job: StrPath) -> int:
     return status
 
 
-def _read(path: Path) -> JobFile:
+def _read(path: Path) -> _Commands:
     """Read and validate a job file, naming the file and the cause in any error."""
     try:
         if path.stat().st_size > _MAX_BYTES:

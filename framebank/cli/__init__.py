@@ -8,25 +8,13 @@ import os
 import signal
 import sys
 
-from framebank.cli import checking, curating, evaluating, extracting, searching, serving, stores, training
-from framebank.cli.common import app
+from framebank.cli import evaluating, exchange, extracting, searching, server, stores, training
+from framebank.cli.commands import app
 from framebank.errors import FramebankError, UsageError
-from framebank.spelling import Spelling, set_spelling
+from framebank.spelling import FLAGS, set_spelling
 
-__all__ = [
-    "app",
-    "checking",
-    "curating",
-    "evaluating",
-    "extracting",
-    "main",
-    "searching",
-    "serving",
-    "stores",
-    "training",
-]
-
-_FLAGS = Spelling("--{name}", "{alone} {value}", "-", {"settings": "--set"})
+# Importing a group's module registers its commands.
+__all__ = ["app", "evaluating", "exchange", "extracting", "main", "searching", "server", "stores", "training"]
 
 
 def main() -> None:
@@ -41,7 +29,7 @@ def main() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    set_spelling(_FLAGS)
+    set_spelling(FLAGS)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # A scheduler's notice ends a job as Ctrl-C does: finished work is committed first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,16 +1,18 @@
 """Checks of the options that searches share. This module imports no library, so a wrong call is refused at once."""
 
+from framebank.arguments import check_choice
 from framebank.errors import UsageError
 from framebank.spelling import option
 
 POOLS = ("blend", "mean", "max")
 MAX_TOP = 100_000
+RERANK_DEPTH = 5000
+"""How many of a first stage's hits are reranked or fused."""
 
 
 def check_pool(pool: str) -> None:
     """Refuse a pooling rule that does not exist."""
-    if pool not in POOLS:
-        raise UsageError(f"unknown {option('pool')} {pool!r}; choose {', '.join(POOLS)}")
+    check_choice("pool", pool, POOLS)
 
 
 def check_top(top: int) -> None:

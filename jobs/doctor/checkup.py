@@ -13,12 +13,14 @@ from framebank.jobs.doctor.findings import Checkup, Finding
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import Report
+from framebank.options.definition import takes
+from framebank.options.extracting import DoctorOptions
 from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
 from framebank.system import nvidia
-from framebank.system.devices import check_device_name, local_devices
+from framebank.system.devices import local_devices
 from framebank.system.resources import usable_cores, usable_memory
 
 log = logging.getLogger("framebank")
@@ -30,13 +32,14 @@ _VIDEOS_PER_GPU = 40
 _BYTES_PER_CORE = 2 << 30
 
 
-def doctor(device: str = "auto") -> Checkup:
+@takes(DoctorOptions)
+def doctor(options: DoctorOptions) -> Checkup:
     """Check in about a minute that this machine extracts right rows, and measure how fast.
 
     It reads no file of the user's and contacts nothing. A check that fails is a finding, and raises nothing.
     `FramebankError` means that the device cannot be used at all. docs/cluster.md explains the checks.
     """
-    check_device_name(device)
+    device = options.device
     devices = local_devices(device)
     findings = [_driver(device), _machine(devices)]
     with tempfile.TemporaryDirectory(prefix="framebank-") as scratch:

@@ -11,10 +11,10 @@ from framebank.heads.moments.task import by_video, measured
 from framebank.index.moments.locating import Locator
 from framebank.index.search.library import Library
 from framebank.jobs.evaluating.zero_shot import NMS, zero_shot_candidates
-from framebank.pipeline.filters.conditions import Where
-from framebank.pipeline.store.backends.paths import StrPath
+from framebank.options.definition import takes
+from framebank.options.training import EvaluateMomentsOptions
 from framebank.pipeline.store.feature import some_of
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.results import MomentMeasures
@@ -23,39 +23,31 @@ from framebank.spelling import option
 _VIDEOS_AT_ONCE = 256
 
 
-def evaluate_moments(
-    store: StrPath | None,
-    annotations: StrPath,
-    *,
-    model: str | None = None,
-    head: StrPath | None = None,
-    predictions: StrPath | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    strict: bool = False,
-) -> MomentMeasures:
+@takes(EvaluateMomentsOptions)
+def evaluate_moments(options: EvaluateMomentsOptions) -> MomentMeasures:
     """Return Rank@n at IoU=m in percent for a head, for zero-shot similarity, or for a file of `predictions`.
 
     Every annotated video must be stored, unless `ids` leaves it out.
     """
-    path = Path(annotations)
+    store = options.store
+    path = Path(options.annotations)
     moments = read_moments(path, "validation")
-    wanted_ids = read_ids(ids, store, lambda: (name for moment in moments for name in spellings(moment.video)))
-    if where:
+    wanted_ids = read_ids(options.ids, store, lambda: (name for moment in moments for name in spellings(moment.video)))
+    if options.where:
         if store is None:
             raise UsageError(f"{option('where')} needs {option('store')}, which holds the columns")
-        wanted_ids = selected_ids(Store(store), wanted_ids, where)
-    if predictions:
+        wanted_ids = selected_ids(Store(store), wanted_ids, options.where)
+    if options.predictions:
         # A query without a key goes by its place in the file, so number them before any is left out.
         numbered = [moment._replace(key=moment.key or str(number)) for number, moment in enumerate(moments)]
         wanted = [moment for moment in numbered if not wanted_ids or wanted_ids.intersection(spellings(moment.video))]
         moments, repairs = cleaned(path, wanted)
-        predicted = read_predictions(Path(predictions), [moment.key for moment in moments])
-        metrics = moment_metrics(predicted, [moment.spans for moment in moments], strict)
+        predicted = read_predictions(Path(options.predictions), [moment.key for moment in moments])
+        metrics = moment_metrics(predicted, [moment.spans for moment in moments], options.strict)
     elif store is None:
         raise UsageError(f"give {option('store')} or {option('predictions')}")
     else:
-        locator = Locator(Library(store), model, head)
+        locator = Locator(Library(store), options.model, options.head)
         moments, missing = stored(moments, locator.space.feature, wanted_ids)
         if missing or not moments:
             cause = (
@@ -72,6 +64,6 @@ def evaluate_moments(
             for first in range(0, len(videos), _VIDEOS_AT_ONCE):
                 batch = videos[first : first + _VIDEOS_AT_ONCE]
                 candidates += locator.head.candidates([(video.footage(), video.texts) for video in batch])
-        metrics = measured(videos, candidates, locator.head.settings.nms if locator.head else NMS, strict)
+        metrics = measured(videos, candidates, locator.head.settings.nms if locator.head else NMS, options.strict)
     counts = {"queries": len(moments), "videos": len({moment.video for moment in moments})}
     return cast(MomentMeasures, counts | metrics | {"repairs": repairs})

@@ -9,14 +9,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from framebank.arguments import listed
 from framebank.errors import FramebankError, UsageError
 from framebank.index.fusion.fusing import fused
 from framebank.index.fusion.fusion_file import FUSION, FusionTerm, write_fusion
 from framebank.index.fusion.run_scorer import RunScorer, min_max_scaled
 from framebank.index.fusion.weights import Scored, learned_weights
-from framebank.index.scoring.checks import check_top
 from framebank.index.search.library import Library
-from framebank.index.search.names import Names, listed
 from framebank.index.search.ranking import (
     QUERIES_TO_FUSE_AT_ONCE,
     SpaceScorer,
@@ -28,7 +27,8 @@ from framebank.index.search.reranking import RERANK_DEPTH, rescored
 from framebank.index.search.spaces import Space
 from framebank.index.search.stages import Candidates, candidates_of
 from framebank.jobs.hits.hit_files import HIT_FILES
-from framebank.pipeline.filters.conditions import Where
+from framebank.options.definition import takes
+from framebank.options.training import FuseOptions, RerankOptions
 from framebank.pipeline.formats.suffixes import chosen_format
 from framebank.pipeline.formats.trec import (
     Run,
@@ -43,7 +43,7 @@ from framebank.pipeline.formats.trec import (
 from framebank.pipeline.outputs import check_output
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import some_of
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.selection import selected_ids, selected_with_shots
 from framebank.pipeline.store.store import Store
 from framebank.results import FusionReport
@@ -54,38 +54,27 @@ log = logging.getLogger("framebank")
 _RUN_FORMATS = ("trec", "xml")
 
 
-def rerank(
-    run: StrPath,
-    store: StrPath,
-    out: StrPath,
-    *,
-    topics: StrPath,
-    model: str | None = None,
-    depth: int = RERANK_DEPTH,
-    top: int | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    tag: str = "framebank",
-) -> Run:
+@takes(RerankOptions)
+def rerank(options: RerankOptions) -> Run:
     """Rescore each topic's first `depth` items by their best frame, and write the run to `out`.
 
     Scores that are not cosines, being outside -1 to 1, are first scaled to 0 to 1 per topic.
     """
-    began, format = time.monotonic(), chosen_format(out, None, _RUN_FORMATS, "trec")
-    check_output(out, HIT_FILES[format], inputs=[run, topics, ids])
-    check_top(min(depth, top or depth))
-    input_run, library = read_run(Path(run)), Library(store)
-    space = library.feature_space(model)
-    if (wanted_ids := selected_ids(library.store, ids, where)) is not None:
+    depth = options.depth
+    began, format = time.monotonic(), chosen_format(options.out, None, _RUN_FORMATS, "trec")
+    check_output(options.out, HIT_FILES[format], inputs=[options.run, options.topics, options.ids])
+    input_run, library = read_run(Path(options.run)), Library(options.store)
+    space = library.feature_space(options.model)
+    if (wanted_ids := selected_ids(library.store, options.ids, options.where)) is not None:
         blocks = space.feature.blocks(space.feature.videos_of(wanted_ids))
         kept_ids = wanted_ids | {unit for block in blocks for unit in block.ids}
         input_run = {
             topic: {item: item_scores[item] for item in item_scores.keys() & kept_ids}
             for topic, item_scores in input_run.items()
         }
-    texts = aligned(read_topics(Path(topics)), input_run)
+    texts = aligned(read_topics(Path(options.topics)), input_run)
     if missing := input_run.keys() - texts.keys():
-        raise FramebankError(f"{topics}: lacks {some_of(missing)}")
+        raise FramebankError(f"{options.topics}: lacks {some_of(missing)}")
     shortlist = sorted({item for scores in input_run.values() for item in ranked(scores)[:depth]})
     if not space.feature.videos_of(shortlist):  # the run is of another collection
         space.feature.require(shortlist)
@@ -96,82 +85,73 @@ def rerank(
         first_scores = np.array([input_run[topic][item] for item in items])
         first_scores = min_max_scaled(first_scores) if np.abs(first_scores).max(initial=0) > 1.001 else first_scores
         scores = rescored(first_scores[None], np.array([[best_frame_score.get(item, 0) for item in items]]), depth)[0]
-        reranked[topic] = _top_items(dict(zip(items, scores.tolist(), strict=True)), top)
-    write_run(Path(out), reranked, tag, time.monotonic() - began, _search_times([run], format))
+        reranked[topic] = _top_items(dict(zip(items, scores.tolist(), strict=True)), options.top)
+    write_run(Path(options.out), reranked, options.tag, time.monotonic() - began, _search_times([options.run], format))
     return reranked
 
 
-def fuse(
-    out: StrPath,
-    *,
-    store: StrPath | None = None,
-    model: Names = None,
-    head: Names = None,
-    run: Names = None,
-    weights: Sequence[float] | None = None,
-    topics: StrPath | None = None,
-    qrels: StrPath | None = None,
-    top: int = RERANK_DEPTH,
-    ids: Ids | None = None,
-    where: Where = None,
-    tag: str = "framebank",
-) -> FusionReport:
+@takes(FuseOptions)
+def fuse(options: FuseOptions) -> FusionReport:
     """Merge features, heads and run files, in that order, with equal, given or learned weights.
 
     `out` is a fusion for `search` if it ends in .json, and otherwise the fused run. Returns the weights.
     """
-    names, path = [*listed(model), *listed(head), *listed(run)], Path(out)
-    began, format = time.monotonic(), chosen_format(out, None, ("json", *_RUN_FORMATS), "trec")
+    store, model, head, topics, qrels = options.store, options.model, options.head, options.topics, options.qrels
+    names, path = [*listed(model), *listed(head), *listed(options.run)], Path(options.out)
+    began, format = time.monotonic(), chosen_format(options.out, None, ("json", *_RUN_FORMATS), "trec")
     writes_run = format in _RUN_FORMATS
-    check_output(out, HIT_FILES[format] if writes_run else FUSION, inputs=[*listed(run), topics, qrels, ids])
-    check_top(top)
+    check_output(
+        options.out,
+        HIT_FILES[format] if writes_run else FUSION,
+        inputs=[*listed(options.run), topics, qrels, options.ids],
+    )
     if len(names) < 2:
         raise UsageError(f"name at least two of {option('model')}, {option('head')} and {option('run')}")
-    if weights is not None and (qrels or not _are_valid_weights(weights, len(names))):
+    if options.weights is not None and (qrels or not _are_valid_weights(options.weights, len(names))):
         raise UsageError(
             f"{option('weights')} takes {len(names)} numbers of 0 or more, not all 0, "
             f"and no {option('qrels')} beside it"
         )
-    if where and not store:
+    if options.where and not store:
         raise UsageError(f"{option('where')} needs {option('store')}, which holds the columns")
-    if run and not writes_run:
-        raise UsageError(f"{out}: a run file cannot answer new queries, so name a run to write, not .json")
+    if options.run and not writes_run:
+        raise UsageError(f"{options.out}: a run file cannot answer new queries, so name a run to write, not .json")
     if (model or head) and (not store or ((qrels or writes_run) and not topics)):
         raise UsageError(
             f"features and heads need {option('store')}, and {option('topics')} to learn weights or to write a run"
         )
 
     spaces = Library(store).spaces(model, head) if store and (model or head) else []
-    member_weights = np.ones(len(names)) if weights is None else np.array(weights, float)
+    scorer_weights = np.ones(len(names)) if options.weights is None else np.array(options.weights, float)
     report: dict[str, Any] = {}
     if qrels or writes_run:
-        runs = [read_run(Path(name)) for name in listed(run)]
-        wanted_ids = read_ids(ids, store, lambda: (item for run in runs for items in run.values() for item in items))
-        if store and where:
+        runs = [read_run(Path(name)) for name in listed(options.run)]
+        wanted_ids = read_ids(
+            options.ids, store, lambda: (item for scores in runs for items in scores.values() for item in items)
+        )
+        if store and options.where:
             opened = Store(store)
             features = [space.feature for space in spaces] or opened.features
-            wanted_ids = selected_with_shots(opened, wanted_ids, where, features)
+            wanted_ids = selected_with_shots(opened, wanted_ids, options.where, features)
         candidates_by_topic = _score_candidates(spaces, runs, read_topics(Path(topics)) if topics else None, wanted_ids)
     if qrels:
         judgments = aligned(read_qrels(Path(qrels)), candidates_by_topic)
         if not judgments:
             raise FramebankError(f"{qrels}: judges none of the topics, such as {min(candidates_by_topic)}")
         judged_topics = [(candidates_by_topic[topic], judgments[topic]) for topic in judgments]
-        member_weights, report["infap"] = learned_weights(judged_topics)
-    member_weights /= member_weights.sum()
+        scorer_weights, report["infap"] = learned_weights(judged_topics)
+    scorer_weights /= scorer_weights.sum()
     if writes_run:
         fused_run = {}
         for topic, candidates in candidates_by_topic.items():
-            scores = zip(candidates.ids, fused(candidates.scores, member_weights).tolist(), strict=True)
-            fused_run[topic] = _top_items({item: score for item, score in scores if score > -math.inf}, top)
-        write_run(path, fused_run, tag, time.monotonic() - began, _search_times(listed(run), format))
+            scores = zip(candidates.ids, fused(candidates.scores, scorer_weights).tolist(), strict=True)
+            fused_run[topic] = _top_items({item: score for item, score in scores if score > -math.inf}, options.top)
+        write_run(path, fused_run, options.tag, time.monotonic() - began, _search_times(listed(options.run), format))
     else:
         kinds = ["model"] * len(listed(model)) + ["head"] * len(listed(head))
-        members = zip(kinds, names, member_weights.tolist(), strict=True)
-        write_fusion(
-            path, [FusionTerm.model_validate({kind: name, "weight": weight}) for kind, name, weight in members]
-        )
-    return cast(FusionReport, {"members": names, "weights": member_weights.tolist()} | report)
+        terms = zip(kinds, names, scorer_weights.tolist(), strict=True)
+        write_fusion(path, [FusionTerm.model_validate({kind: name, "weight": weight}) for kind, name, weight in terms])
+    return cast(FusionReport, {"members": names, "weights": scorer_weights.tolist()} | report)
 
 
 def _search_times(runs: Sequence[StrPath], format: str) -> list[dict[str, float]]:
@@ -189,7 +169,7 @@ def _are_valid_weights(weights: Sequence[float], count: int) -> bool:
 def _score_candidates(
     spaces: list[Space], runs: list[Run], texts: Mapping[str, str] | None, ids: set[str] | None
 ) -> dict[str, Scored]:
-    """Collect each topic's candidates from all spaces and runs, and return every member's score for each.
+    """Collect each topic's candidates from all spaces and runs, and return each space's and run's score for each.
 
     A space scores every candidate that it has exactly, and gives -inf to the rest. A run is cut off at some
     depth, so it gives 0 to the candidates that it lacks.
@@ -215,15 +195,16 @@ def _score_candidates(
         group = names[first : first + QUERIES_TO_FUSE_AT_ONCE]
         queries = [topics[topic] for topic in group]
         scorers = [
-            SpaceScorer(space, space.encode(queries), ids=own) for space, own in zip(spaces, ids_by_space, strict=True)
+            SpaceScorer(space, space.encode(queries), ids=space_ids)
+            for space, space_ids in zip(spaces, ids_by_space, strict=True)
         ]
         run_scorers = [RunScorer([run.get(topic, {}) for topic in group], items, video_of) for run in runs]
         for topic, candidates in zip(group, candidates_of([*scorers, *run_scorers], RERANK_DEPTH), strict=True):
             scored_by_topic[topic] = _by_id(candidates)
         for scorer in scorers:
             lacked[scorer.space].update(name for name, _ in scorer.lacked)
-    for space, own in lacked.items():
-        report_lacking(space, own)
+    for space, lacked_ids in lacked.items():
+        report_lacking(space, lacked_ids)
     return dict(sorted(scored_by_topic.items()))
 
 

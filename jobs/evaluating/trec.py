@@ -1,19 +1,22 @@
 """Measuring a TREC run against NIST's judgments."""
 
 import logging
-import os
 from pathlib import Path
 
 from framebank.errors import FramebankError
 from framebank.index.evaluation.infap import InferredAp
+from framebank.options.definition import takes
+from framebank.options.training import EvaluateTrecOptions
 from framebank.pipeline.formats.trec import aligned, ranked, read_qrels, read_run
 from framebank.results import TrecMeasures
 
 log = logging.getLogger("framebank")
 
 
-def evaluate_trec(qrels: str | os.PathLike[str], run: str | os.PathLike[str]) -> TrecMeasures:
+@takes(EvaluateTrecOptions)
+def evaluate_trec(options: EvaluateTrecOptions) -> TrecMeasures:
     """Return the xinfAP of each topic that is in both files, and their mean."""
+    qrels, run = options.qrels, options.run
     judgments, whole_run = read_qrels(Path(qrels)), read_run(Path(run))
     judged_run = aligned(whole_run, judgments)
     if not judged_run:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
+from framebank.options.definition import takes
+from framebank.options.stores import ImportOptions
 from framebank.pipeline.exchange.buckets import downloaded
 from framebank.pipeline.exchange.columns import import_columns, passing_items
 from framebank.pipeline.exchange.description import Description
@@ -23,13 +25,12 @@ from framebank.pipeline.exchange.reading.items import items_among
 from framebank.pipeline.exchange.reading.readers import read_export
 from framebank.pipeline.exchange.senders import SentVideos
 from framebank.pipeline.exchange.writing.ownership import has_rows_as_exported
-from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.store.backends.bucket import BucketPath
-from framebank.pipeline.store.backends.paths import StrPath, bucket_path, require_writable
+from framebank.pipeline.store.backends.paths import bucket_path, require_writable
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.shard_writing import EncodedShard, encode_shard, publish_shard
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 from framebank.pipeline.store.upkeep.compaction import as_of_now, tidy
@@ -39,17 +40,8 @@ from framebank.spelling import option
 log = logging.getLogger("framebank")
 
 
-def import_features(
-    path: StrPath,
-    store: StrPath,
-    model: str,
-    *,
-    fps: float | None = None,
-    offset: float | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    restore: bool = False,
-) -> Imported:
+@takes(ImportOptions)
+def import_features(options: ImportOptions) -> Imported:
     """Store the rows of an export, or of a published feature set, under a model's name.
 
     An unchanged export of whole videos becomes the feature that it was, and other rows an imported feature.
@@ -57,26 +49,18 @@ def import_features(
     A video that cannot be used is reported, and the rest are stored. If the whole cannot be read, nothing is.
     A removed video is passed over, unless `restore` is set.
     """
-    Sampling.from_options(fps, None, False)
-    if offset is not None and (fps is None or not math.isfinite(offset)):
+    Sampling.from_options(options.fps, None, False)
+    if options.offset is not None and (options.fps is None or not math.isfinite(options.offset)):
         raise UsageError(f"{option('offset')} takes a number of seconds, and needs {option('fps')}")
-    place, target_store = bucket_path(path), Store(store, create=True)
+    place, target_store = bucket_path(options.path), Store(options.store, create=True)
     if isinstance(target_store.path, BucketPath):
         require_writable(target_store.path)
-    with downloaded(place) if place else nullcontext(Path(os.path.abspath(path))) as source:
-        return _import(Origin(source, str(place or source)), target_store, model, fps, offset, ids, where, restore)
+    with downloaded(place) if place else nullcontext(Path(os.path.abspath(options.path))) as source:
+        return _import(Origin(source, str(place or source)), target_store, options)
 
 
-def _import(
-    origin: Origin,
-    target_store: Store,
-    model: str,
-    fps: float | None,
-    offset: float | None,
-    ids: Ids | None,
-    where: Where,
-    restore: bool,
-) -> Imported:
+def _import(origin: Origin, target_store: Store, options: ImportOptions) -> Imported:
+    model, fps, where, restore = options.model, options.fps, options.where, options.restore
     source, path = origin
     sampling, result, run = Sampling.from_options(fps, None, False), Imported(), new_run_name()
 
@@ -85,7 +69,7 @@ def _import(
             yield from batch.ids + batch.videos
 
     try:
-        named = wanted = read_ids(ids, ids_in_export)
+        named = wanted = read_ids(options.ids, ids_in_export)
         description, items = read_export(source, has_rate=fps is not None)
         if named is not None:
             items = items_among(items, lambda item_id, video: item_id in named or video in named)
@@ -100,7 +84,7 @@ def _import(
         staging_folder = _staging_folder(target_store)
         settle(target_store)
         matcher = Matcher(target_store, label.spec, run, restore, result.remarks)
-        generation, rate = target_store.new_generation(), Rate(fps, offset or 0.0)
+        generation, rate = target_store.new_generation(), Rate(fps, options.offset or 0.0)
         sent = SentVideos(description)
         intake = Intake(matcher, generation, rate, result, origin, fingerprints, sent, named)
         # A file with no name holds the shards until all is read, so a killed import leaves nothing behind.

@@ -7,15 +7,14 @@ from pathlib import Path
 from framebank.errors import FramebankError
 from framebank.extractors.registry import ModelChoice
 from framebank.jobs.runners.job import Job
-from framebank.jobs.runners.options import Part, RunOptions
-from framebank.pipeline.filters.conditions import Where
+from framebank.jobs.runners.options import RunOptions
+from framebank.options.definition import takes
+from framebank.options.extracting import CaptionOptions
 from framebank.pipeline.outputs import OutputKind, check_output, write_output
 from framebank.pipeline.shots.tables import StoredShots
 from framebank.pipeline.sources.stored import StoredSources
 from framebank.pipeline.steps.captioning import Captioning
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 
@@ -24,37 +23,26 @@ log = logging.getLogger("framebank")
 _LINE_START = b'{"id": '
 
 
-def caption(
-    store: StrPath,
-    out: StrPath,
-    *,
-    model: str = "blip",
-    device: str = "auto",
-    ray: str | None = None,
-    workers: int | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    part: str | None = None,
-    progress: bool = False,
-) -> tuple[int, list[str]]:
+@takes(CaptionOptions)
+def caption(options: CaptionOptions) -> tuple[int, list[str]]:
     """Add a caption of the middle frame of each stored video or shot that `out` lacks, as JSON Lines.
 
     Return how many were added, and an error for each video that could not be captioned.
     """
-    path, choice = Path(out), ModelChoice.parse(model)
+    path, choice = Path(options.out), ModelChoice.parse(options.model)
     Captioning.check(choice)
-    check_output(out, OutputKind("a file of captions", _is_output, (".jsonl",)), inputs=[ids])
-    options = RunOptions(device=device, ray=ray, workers=workers, part=Part.parse(part), progress=progress)
-    opened = Store(store)
+    check_output(options.out, OutputKind("a file of captions", _is_output, (".jsonl",)), inputs=[options.ids])
+    run_options = RunOptions.of(options)
+    opened = Store(options.store)
     features = [feature for feature in opened.features if len(feature) and not feature.spec.imported]
     if not features:
-        raise FramebankError(f"{store}: holds no extracted videos")
+        raise FramebankError(f"{options.store}: holds no extracted videos")
     # The feature with shots, or else with the most videos, says what there is to caption.
     feature = max(features, key=lambda feature: (feature.spec.shots, len(feature)))
     _, listed = _read_output(path)
     videos = {
         unit: video
-        for block in feature.blocks(selected_ids(opened, ids, where, [feature]))
+        for block in feature.blocks(selected_ids(opened, options.ids, options.where, [feature]))
         for unit, video in zip(block.ids, block.videos, strict=True)
         if unit not in listed
     }
@@ -62,7 +50,7 @@ def caption(
     step = Captioning.of(choice, per_shot=feature.spec.shots)
     results = opened if opened.path.is_writable() else Store(path.with_suffix(".store"), create=True)
     sources = StoredSources(feature, videos.values())
-    report = Job(results, sources, [step], options, {step.spec: StoredShots(feature)}).run()
+    report = Job(results, sources, [step], run_options, {step.spec: StoredShots(feature)}).run()
     added, empty = _add_to_output(path, results[report.features[0]], set(videos), choice.name)
     errors = [f"{failure['source']}: {failure['error']}" for failure in report.failures]
     for unit in empty:

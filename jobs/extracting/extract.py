@@ -3,22 +3,24 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from framebank.arguments import check_choice
+from framebank.arguments import listed
 from framebank.errors import FramebankError
 from framebank.extractors import registry
 from framebank.extractors.base import Extractor
 from framebank.extractors.registry import ModelChoice
 from framebank.index.scoring.bank import stored_bank
 from framebank.index.scoring.window_files import WindowFiles
-from framebank.index.search.names import listed
 from framebank.jobs.runners.job import Job
-from framebank.jobs.runners.options import Part, RunOptions
+from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import Report
-from framebank.pipeline.filters.conditions import Where, parse_where
+from framebank.options.definition import takes
+from framebank.options.extracting import PRECISIONS as PRECISIONS
+from framebank.options.extracting import ExtractOptions
+from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
 from framebank.pipeline.planning.filtering import MetadataFilter
 from framebank.pipeline.queries.encoders import Encoder, has_text_side, vector_dim
@@ -27,45 +29,15 @@ from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.steps.embedding import Embedding
 from framebank.pipeline.steps.shot_finding import ShotFinding
 from framebank.pipeline.steps.step import PerShot, Step
-from framebank.pipeline.store.backends.paths import StrPath
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.spec import Sampling
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")
 
-PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int16", "int8")
 
-
-def extract(
-    sources: StrPath | Iterable[StrPath],
-    store: StrPath,
-    *,
-    model: str | Sequence[str] | None = None,
-    steps: Sequence[Step] = (),
-    fps: float | None = None,
-    frames: int | None = None,
-    keyframes: bool = False,
-    shots: StrPath | None = None,
-    frame_folders: float | None = None,
-    images: bool = False,
-    pixels: str | None = None,
-    device: str = "auto",
-    precision: str | None = None,
-    decoder: str = "pyav",
-    ray: str | None = None,
-    workers: int | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    part: str | None = None,
-    limit: int | None = None,
-    dry_run: bool = False,
-    redo: bool = False,
-    restore: bool = False,
-    commit_seconds: float = 30,
-    stall_seconds: float = 60,
-    progress: bool = False,
-) -> Report:
+@takes(ExtractOptions, Step=Step)
+def extract(options: ExtractOptions) -> Report:
     """Store the features of every video in `sources` that `store` lacks.
 
     `model` is one name or several.
@@ -76,26 +48,23 @@ def extract(
     `FramebankError` means that the job could not run, or not to its end; the same call resumes it.
     docs/extracting.md explains the options.
     """
-    check_choice("pixels", pixels, ("square", "stored"))
-    check_choice("precision", precision, PRECISIONS)
-    sampling = Sampling.from_options(fps, frames, keyframes)
+    shots = options.shots
+    sampling = Sampling.from_options(options.fps, options.frames, options.keyframes)
     shots_place = AUTO if shots == AUTO else os.path.abspath(shots) if shots else None
-    feature_options = FeatureOptions(sampling, pixels, precision, shots_place)
-    run_options = RunOptions(
-        device, decoder, ray, workers, Part.parse(part), redo, commit_seconds, stall_seconds, progress, limit, restore
-    )
-    conditions = parse_where(where)
-    videos = Sources(sources, frame_folders, images)
+    feature_options = FeatureOptions(sampling, options.pixels, options.precision, shots_place)
+    run_options = RunOptions.of(options)
+    conditions = parse_where(options.where)
+    videos = Sources(options.sources, options.frame_folders, options.images)
     videos.check_manifests()
-    wanted_ids = read_ids(ids, store, videos.all_ids)
+    wanted_ids = read_ids(options.ids, options.store, videos.all_ids)
 
-    opened = Store(store, create=True)
+    opened = Store(options.store, create=True)
     passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
-    choices = [ModelChoice.parse(text) for text in listed(model)]
-    embeddings = choose_embeddings(opened, choices, feature_options) if choices or not steps else []
+    choices = [ModelChoice.parse(text) for text in listed(options.model)]
+    embeddings = choose_embeddings(opened, choices, feature_options) if choices or not options.steps else []
     if sampling and not embeddings:
         log.warning("fps=, frames= and keyframes= are for models; a step's spec says how it is sampled")
-    steps = [PerShot(step) if shots and not step.spec.shots else step for step in steps]
+    steps = [PerShot(step) if shots and not step.spec.shots else step for step in options.steps]
     shot_paths = {step.spec: step.hints["shots"] for step in embeddings if step.spec.shots}
     shot_paths |= {step.spec: feature_options.required_shots(step.spec) for step in steps if step.spec.shots}
     shot_lists: dict[str, Shots | ShotFinding] = {
@@ -104,7 +73,7 @@ def extract(
     }
     shots_by_step = {spec: shot_lists[path] for spec, path in shot_paths.items()}
     job = Job(opened, videos, [*embeddings, *steps], run_options, shots_by_step, wanted_ids, passes_where)
-    if dry_run:
+    if options.dry_run:
         from framebank.jobs.extracting.forecast import forecast  # which imports the decoder
 
         return forecast(job)
@@ -113,9 +82,9 @@ def extract(
         if isinstance(table, ShotList):
             table.warn_of_unknown_videos()
     # The driver of a cluster may be too small for the model.
-    if ray in (None, "local") and report.found > report.failed:
+    if options.ray in (None, "local") and report.found > report.failed:
         # Jobs for parts end together, and each would work out the table of all.
-        _prepare_text_search(opened, embeddings, with_table=report.extracted > 0 and run_options.part is None)
+        _prepare_text_search(opened, embeddings, with_table=report.extracted > 0 and options.part is None)
     return report
 
 

@@ -15,7 +15,9 @@ from framebank.errors import VideoError
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import Report
-from framebank.pipeline.filters.conditions import Where, parse_where
+from framebank.options.definition import takes
+from framebank.options.extracting import ShotsOptions
+from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.formats.tables import escape_formula
 from framebank.pipeline.outputs import OutputKind, check_output, published_output
 from framebank.pipeline.planning.filtering import MetadataFilter
@@ -24,9 +26,8 @@ from framebank.pipeline.shots.tables import Shot, StoredShots, listed_name, shot
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.steps.shot_finding import FoundShots, ShotFinding
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import some_of
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.worker.sampling import SAME_LENGTH_SECONDS
 
@@ -41,42 +42,34 @@ class ShotTable(NamedTuple):
     report: Report
 
 
-def shots(
-    sources: StrPath | Iterable[StrPath],
-    out: StrPath | None = None,
-    *,
-    store: StrPath | None = None,
-    frame_folders: float | None = None,
-    ray: str | None = None,
-    workers: int | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    progress: bool = False,
-) -> ShotTable:
+@takes(ShotsOptions)
+def shots(options: ShotsOptions) -> ShotTable:
     """Find the shots of every video in `sources`, and write them to `out` as CSV if it is given.
 
     With a `store`, shots that it has are reused and new ones are kept in it. Without one, the work is kept beside `out`
     until the table is written, so that the same call resumes it. A video that cannot be used is left out of the table,
     is listed in the report, and raises nothing. Lines of an existing table that may have been corrected are kept.
     """
-    path = None if out is None else Path(out)
-    videos = Sources(sources, frame_folders, False)
+    store = options.store
+    path = None if options.out is None else Path(options.out)
+    videos = Sources(options.sources, options.frame_folders, False)
     if path:
-        check_output(path, _SHOT_TABLE, inputs=[*videos.arguments, ids])
+        check_output(path, _SHOT_TABLE, inputs=[*videos.arguments, options.ids])
     earlier = _EarlierTable(path)
-    options = RunOptions(device="cpu", ray=ray, workers=workers, progress=progress)
-    conditions = parse_where(where)
+    conditions = parse_where(options.where)
     videos.check_manifests()
 
     with tempfile.TemporaryDirectory() as temporary:
         work = path.with_name(f".{path.name}.store") if path else Path(temporary)
-        wanted_ids = read_ids(ids, store or work, videos.all_ids)
+        wanted_ids = read_ids(options.ids, store or work, videos.all_ids)
         opened = given = Store(store or work, create=True)
         passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
         if is_read_only := bool(opened.all_labels) and not opened.path.is_writable():
             log.warning("%s: is read-only, so the shots that it lacks are not kept", opened.path)
             opened = Store(work, create=True)
-        job = Job(opened, videos, [ShotFinding()], options, ids=wanted_ids, where=passes_where)
+        job = Job(
+            opened, videos, [ShotFinding()], RunOptions.of(options, device="cpu"), ids=wanted_ids, where=passes_where
+        )
         report = job.run()
         opened.refresh()
         listed = sorted(_listed_videos(job, given), key=lambda video: video.id)
@@ -89,7 +82,7 @@ def shots(
     return ShotTable(found, report)
 
 
-class _Video(NamedTuple):
+class _VideoShots(NamedTuple):
     """One of a job's videos."""
 
     id: str
@@ -112,8 +105,8 @@ class _EarlierTable:
         if path and path.is_file() and path.stat().st_size:
             self._videos, self._written_ns = shots_by_video(path), path.stat().st_mtime_ns
 
-    def shots_for(self, video: _Video) -> list[Shot]:
-        """Return the table's shots of a video if they were edited for the file as it is, and otherwise its own."""
+    def shots_for(self, video: _VideoShots) -> list[Shot]:
+        """Return the table's shots of a video if they were edited for the file as it is, or else `video.shots`."""
         lines = self._videos.get(listed_name(video.id))
         if not lines or any(_are_alike(lines, shots) for shots in (video.shots, *video.found)):
             return video.shots
@@ -145,7 +138,7 @@ class _EarlierTable:
             log.warning("%s: replaced its lines of %s, whose files have changed", self._path, some_of(self._replaced))
 
 
-def _listed_videos(job: Job, given: Store) -> Iterator[_Video]:
+def _listed_videos(job: Job, given: Store) -> Iterator[_VideoShots]:
     """Yield each of the job's videos that did not fail, once. `given` is the user's store, which may hold others."""
     found, seen = FoundShots(job.store), set[str]()
     in_job, in_given = (StoredVideos(store.extracted_features) for store in (job.store, given))
@@ -158,7 +151,7 @@ def _listed_videos(job: Job, given: Store) -> Iterator[_Video]:
                 )
                 shots = next(_stored(given, stored.identity.id), None) if stored and is_current else None
                 changed_ns = os.stat(source.path).st_mtime_ns if os.path.isfile(source.path) else 0
-                yield _Video(
+                yield _VideoShots(
                     video,
                     shots or found.of(video, source.path),
                     found.by_any_version(video),

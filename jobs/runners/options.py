@@ -3,11 +3,12 @@
 import importlib.util
 from dataclasses import dataclass
 
-from framebank.arguments import check_choice
 from framebank.errors import FramebankError, UsageError
+from framebank.options.definition import Options
+from framebank.options.extracting import Execution, Workers
+from framebank.options.shared import DEFAULT_DEVICE, DeviceOption
 from framebank.pipeline.store.format.entries import digest
 from framebank.spelling import option
-from framebank.system.devices import check_device_name
 
 
 @dataclass(frozen=True)
@@ -31,35 +32,27 @@ class Part:
         return digest(video) % self.count == self.number
 
 
-@dataclass(frozen=True)
-class RunOptions:
-    """docs/extracting.md explains each option."""
+class RunOptions(Workers, Execution):
+    """The options that a job's runner goes by. docs/extracting.md explains each."""
 
-    device: str = "auto"
-    decoder: str = "pyav"
-    ray: str | None = None
-    workers: int | None = None
+    device: DeviceOption = DEFAULT_DEVICE
     part: Part | None = None
-    redo: bool = False
-    commit_seconds: float = 30
-    stall_seconds: float = 60
-    progress: bool = False
-    limit: int | None = None
-    restore: bool = False
 
     def __post_init__(self) -> None:
-        check_device_name(self.device)
-        check_choice("decoder", self.decoder, ("pyav", "decord"))
+        super().__post_init__()
         if self.decoder == "decord" and importlib.util.find_spec("decord") is None:
             raise FramebankError(
                 f"decord is not installed; it has wheels for x86-64 Linux only. Use {option('decoder', 'pyav')}"
             )
-        if self.workers is not None and self.workers < 1:
-            raise UsageError(f"{option('workers')} must be at least 1, not {self.workers}")
-        if self.limit is not None and self.limit < 1:
-            raise UsageError(f"{option('limit')} must be at least 1, not {self.limit}")
-        if not min(self.commit_seconds, self.stall_seconds) > 0:
-            raise UsageError(f"{option('commit_seconds')} and {option('stall_seconds')} must be above 0")
+
+    @classmethod
+    def of(cls, options: Options, **changes: object) -> "RunOptions":
+        """Take from a function's options those that a runner has too."""
+        given = options.keywords(**changes)
+        given["part"] = Part.parse(given.get("part"))
+        return cls(
+            **{parameter.name: given[parameter.name] for parameter in cls.parameters() if parameter.name in given}
+        )
 
     @property
     def joins_cluster(self) -> bool:

@@ -11,13 +11,13 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.registry import resolve
-from framebank.pipeline.filters.conditions import Where
+from framebank.options.definition import takes
+from framebank.options.searching import DuplicatesOptions
 from framebank.pipeline.limits import MAX_ID_BYTES
 from framebank.pipeline.outputs import OutputKind, check_output, write_output
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import digest, to_bytes
-from framebank.pipeline.store.id_lists import Ids, unquoted
+from framebank.pipeline.store.id_lists import unquoted
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.results import Duplicate
@@ -35,42 +35,34 @@ _MOST_ROWS_WITHOUT_INDEX = 5_000_000
 _MOST_ROWS_TO_RESCORE = 64
 
 
-def duplicates(
-    store: StrPath,
-    *,
-    model: str | None = None,
-    against: StrPath | None = None,
-    keep: StrPath | None = None,
-    drop_shared: bool = False,
-    ids: Ids | None = None,
-    where: Where = None,
-    ray: str | None = None,
-) -> list[Duplicate]:
+@takes(DuplicatesOptions)
+def duplicates(options: DuplicatesOptions) -> list[Duplicate]:
     """Return the pairs of videos that share a stretch, each once, the most alike first. Nothing is removed.
 
     With `against`, `video` is in `store` and `other` in that store. `keep` is a file to write ids to: all but those
     of videos whose pictures and sound are in the kept ones, or with `against`, in that store. `drop_shared` leaves
     out every video that has a pair with `against` instead, as a test set needs.
     """
-    if drop_shared and (keep is None or against is None):
+    store, against, keep = options.store, options.against, options.keep
+    if options.drop_shared and (keep is None or against is None):
         raise UsageError(f"{option('drop_shared')} needs {option('against')} and {option('keep')}")
     if keep is not None:
         id_list = OutputKind("a list of this store's ids", lambda path: _is_id_list(path, Store(store)))
-        check_output(keep, id_list, inputs=[ids])
+        check_output(keep, id_list, inputs=[options.ids])
 
     from framebank.index.duplicates.pairing import Videos, pairs_between, pairs_within
     from framebank.index.search.library import Library
     from framebank.jobs.searching.library import opened_library
 
-    with opened_library(store, ray) as library:
-        space = library.feature_space(model)
+    with opened_library(store, options.ray) as library:
+        space = library.feature_space(options.model)
         feature = space.feature
-        selected = selected_ids(library.store, ids, where, [feature])
+        selected = selected_ids(library.store, options.ids, options.where, [feature])
         numbers = np.arange(len(feature)) if selected is None else _numbers_of(feature, selected)
         videos, others = Videos(feature, numbers), None
         if against is None:
             is_narrowed = len(numbers) < len(feature)
-            pairs = pairs_within(videos if is_narrowed else _all_videos(space, bool(ray)))
+            pairs = pairs_within(videos if is_narrowed else _all_videos(space, bool(options.ray)))
         else:
             other_library = Library(against, library.cluster)
             if _is_same_store(library.store, other_library.store):
@@ -82,14 +74,16 @@ def duplicates(
                 others = Videos(feature, np.setdiff1d(np.arange(len(feature)), numbers))
             else:
                 others = _all_videos(
-                    other_library.feature_space(_counterpart(feature, other_library.store).name), bool(ray)
+                    other_library.feature_space(_counterpart(feature, other_library.store).name), bool(options.ray)
                 )
             pairs = pairs_between(videos, others)
         if keep is not None:
             # It imports the decoders and torch, which listing pairs does without.
             from framebank.index.duplicates.cleaning import ids_left_out
 
-            left_out = {pair.one.video for pair in pairs} if drop_shared else ids_left_out(pairs, videos, others)
+            left_out = (
+                {pair.one.video for pair in pairs} if options.drop_shared else ids_left_out(pairs, videos, others)
+            )
             kept = sorted(video for video in feature.ids_of(numbers) if video and video not in left_out)
             write_output(keep, b"".join(map(_line_of, kept)))
             log.info("wrote %s, which keeps %s of %s videos", keep, f"{len(kept):,}", f"{len(numbers):,}")

@@ -10,9 +10,10 @@ from framebank.errors import UsageError
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.inputs import Inputs, Item, check_items, check_kind, is_vector, items_of, pixels_of
 from framebank.index.search.keeping import library_of
+from framebank.options.definition import takes
+from framebank.options.searching import EmbedOptions
 from framebank.pipeline.outputs import OutputKind, check_output, write_output
 from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.spelling import option
 
 
@@ -28,27 +29,21 @@ def _is_matrix_of_unit_rows(path: Path) -> bool:
 _VECTORS = OutputKind("a matrix of vectors", _is_matrix_of_unit_rows, (".npy",))
 
 
-def embed(
-    texts_or_images: Inputs,
-    store: StrPath,
-    *,
-    model: str | None = None,
-    kind: str | None = None,
-    out: StrPath | None = None,
-) -> np.ndarray:
+@takes(EmbedOptions, Inputs=Inputs)
+def embed(options: EmbedOptions) -> np.ndarray:
     """Return a float32 matrix with a row of length 1 for each text or image, made by the model of a stored feature.
 
     An image is a path, a PIL image or an array of pixels. A string that ends like an image's name is a path, and any
     other is a text, unless `kind` says that all are `text` or `image`. `out` is an .npy file to write the matrix to.
     """
-    check_kind(kind)
-    items = [_meant(item, kind) for item in items_of(texts_or_images)[0]]
+    check_kind(options.kind)
+    items = [_meant(item, options.kind) for item in items_of(options.texts_or_images)[0]]
     check_items(items)
-    if out is not None:
-        check_output(out, _VECTORS, inputs=[item for item in items if isinstance(item, Path)])
+    if options.out is not None:
+        check_output(options.out, _VECTORS, inputs=[item for item in items if isinstance(item, Path)])
 
-    with library_of(store) as library:
-        space = library.feature_space(model)
+    with library_of(options.store) as library:
+        space = library.feature_space(options.model)
         vectors = np.empty((len(items), space.dim), np.float32)
         if texts := {position: item for position, item in enumerate(items) if isinstance(item, str)}:
             vectors[list(texts)] = space.encode_texts(list(texts.values()))
@@ -56,9 +51,9 @@ def embed(
             if position not in texts:
                 vectors[position] = space.encode_picture(pixels_of(item))
     vectors = unit_length(vectors)
-    if out is not None:
+    if options.out is not None:
         np.save(data := io.BytesIO(), vectors)
-        write_output(out, data.getbuffer())
+        write_output(options.out, data.getbuffer())
     return vectors
 
 

@@ -2,13 +2,13 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, overload
 
 import framebank
+from framebank.arguments import listed
 from framebank.errors import UsageError
-from framebank.index.scoring.checks import check_pool, check_top
 from framebank.index.search.inputs import (
     Input,
     Inputs,
@@ -20,12 +20,12 @@ from framebank.index.search.inputs import (
     items_of,
     pixels_of,
 )
-from framebank.index.search.names import Names, listed
 from framebank.index.search.negation import warn_of_negations
-from framebank.pipeline.filters.conditions import Where
+from framebank.options.definition import takes
+from framebank.options.searching import SearchKeywords, SearchOptions, SearchRanking, SearchSettings, TopicsOptions
+from framebank.options.shared import Ranking
 from framebank.pipeline.formats.trec import read_topics
 from framebank.pipeline.store.backends.paths import StrPath
-from framebank.pipeline.store.id_lists import Ids
 from framebank.spelling import option
 
 if TYPE_CHECKING:
@@ -33,75 +33,61 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("framebank")
 
-# Decoded photos are large, so a long list of them is searched in parts.
+# Decoded photos are large, so a long list of them is searched a few at a time.
 _IMAGES_AT_ONCE = 32
 
 
-class _Options(TypedDict, total=False):
-    """The keywords of `search` that do not decide the shape of its result."""
-
-    like: str | None
-    kind: str | None
-    top: int
-    model: Names
-    head: Names
-    fusion: StrPath | None
-    rerank: str | None
-    match: str | None
-    pool: str
-    exact: bool
-    ids: Ids | None
-    where: Where
-    ray: str | None
+Keywords = ParamSpec("Keywords")
 
 
-@overload
-def search(  # type: ignore[overload-overlap]  # a string is a sequence of strings too
-    text: str | os.PathLike[str] | PilImage | None = None,
-    store: StrPath = ...,
-    *,
-    image: StrPath | PilImage | None = None,
-    **options: Unpack[_Options],
-) -> list["framebank.Hit"]: ...
-@overload
-def search(text: Sequence[Input], store: StrPath, **options: Unpack[_Options]) -> list[list["framebank.Hit"]]: ...
-@overload
-def search(
-    text: Inputs | None = None, store: StrPath = ..., *, image: Inputs | None = None, **options: Unpack[_Options]
-) -> list[Any]: ...
-def search(  # type: ignore[misc]  # mypy does not match `_Options` with named keywords
-    text: Inputs | None = None,
-    store: StrPath | None = None,
-    *,
-    image: Inputs | None = None,
-    like: str | None = None,
-    kind: str | None = None,
-    top: int = 10,
-    model: Names = None,
-    head: Names = None,
-    fusion: StrPath | None = None,
-    rerank: str | None = None,
-    match: str | None = None,
-    pool: str = "blend",
-    exact: bool = False,
-    ids: Ids | None = None,
-    where: Where = None,
-    ray: str | None = None,
-) -> list["framebank.Hit"] | list[list["framebank.Hit"]]:
+class _Search(Protocol[Keywords]):
+    """The type of `search`, whose result is a list of hits for one query, and a list of such lists for several."""
+
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # a string is a sequence of strings too
+        self,
+        text: str | os.PathLike[str] | PilImage | None = None,
+        store: StrPath = ...,
+        image: StrPath | PilImage | None = None,
+        *_: Keywords.args,
+        **keywords: Keywords.kwargs,
+    ) -> list["framebank.Hit"]: ...
+    @overload
+    def __call__(
+        self, text: Sequence[Input], store: StrPath, *_: Keywords.args, **keywords: Keywords.kwargs
+    ) -> list[list["framebank.Hit"]]: ...
+    @overload
+    def __call__(
+        self,
+        text: Inputs | None = None,
+        store: StrPath = ...,
+        image: Inputs | None = None,
+        *_: Keywords.args,
+        **keywords: Keywords.kwargs,
+    ) -> list[Any]: ...
+
+
+def _overloaded(_: Callable[Keywords, object]) -> Callable[[Any], _Search[Keywords]]:
+    """Tell type checkers that a function is a `_Search` with the keywords of a class. It changes nothing."""
+    return lambda function: function
+
+
+@_overloaded(SearchKeywords)
+@takes(SearchOptions, Inputs=Inputs)
+def search(options: SearchOptions) -> list["framebank.Hit"] | list[list["framebank.Hit"]]:
     """Return the videos or shots that best match a text, a vector, an image or a stored video, best first.
 
     A list of queries, or a matrix of vectors, gives a list of hits for each. A string is always a text, and in `image`
     always a path. A vector ranks as the text or image that `embed` made it from; `kind` says which of the two it is,
     and otherwise the vector shows it. docs/search.md explains the other options.
     """
+    text, image, like, kind = options.text, options.image, options.like, options.kind
     if sum(given is not None for given in (text, image, like)) != 1:
         raise UsageError("search: give one of text, image= and like=")
-    if store is None:
+    if options.store is None:
         raise UsageError("search: missing a required argument: 'store'")
-    check_top(top)
-    check_pool(pool)
     check_kind(kind)
-    if ray and exact:
+    if options.ray and options.exact:
         raise UsageError(f"{option('ray')} holds an index, and {option('exact')} uses none; leave out one of them")
     items, is_list = items_of(next(given for given in (text, image, like) if given is not None))
     if image is not None:
@@ -109,19 +95,19 @@ def search(  # type: ignore[misc]  # mypy does not match `_Options` with named k
     elif kind == "image" and any(isinstance(item, str) for item in items):
         raise UsageError("search: kind= says what a vector was made from; give the path of an image as image=")
     check_items(items)
-    if any(map(is_vector, items)) and (len(listed(model)) > 1 or head or fusion or rerank or match):
+    if any(map(is_vector, items)) and (
+        len(listed(options.model)) > 1 or options.head or options.fusion or options.rerank or options.match
+    ):
         raise UsageError("search: a vector fits one feature, so give one model= and no head, fusion, rerank or match")
     warn_of_negations(item for item in items if isinstance(item, str) and like is None)
 
     from framebank.index.search.spaces import Like
     from framebank.jobs.searching.library import opened_library
 
-    with opened_library(store, ray) as library:
-        ranker = library.ranker(
-            model=model, head=head, fusion=fusion, rerank=rerank, match=match, pool=pool, exact=exact
-        )
-        wanted = library.selected(ids, where, ranker.features)
-        for space, _ in ranker.members if ray else ():
+    with opened_library(options.store, options.ray) as library:
+        ranker = library.ranker(**options.keywords(Ranking, SearchRanking))
+        wanted = library.selected(options.ids, options.where, ranker.features)
+        for space, _ in ranker.members if options.ray else ():
             if not (space.index_folder.as_listed() / "index.json").exists():
                 log.warning("%s: has no index for Ray to hold, so this process reads all of its rows", space.name)
         space = ranker.members[0][0]
@@ -129,32 +115,17 @@ def search(  # type: ignore[misc]  # mypy does not match `_Options` with named k
         results: list[list[framebank.Hit]] = [[] for _ in items]
         for positions in _groups(items, kinds) if wanted != set() else ():
             queries = [Like(like) if like else _query(items[position], kinds[position]) for position in positions]
-            for position, hits in zip(positions, ranker.search(queries, top, wanted), strict=True):
+            for position, hits in zip(positions, ranker.search(queries, options.top, wanted), strict=True):
                 results[position] = hits
         results = library.with_metadata(results)
     return results if is_list else results[0]
 
 
-def search_topics(
-    topics: StrPath,
-    store: StrPath,
-    *,
-    top: int = 1000,
-    model: Names = None,
-    head: Names = None,
-    fusion: StrPath | None = None,
-    rerank: str | None = None,
-    match: str | None = None,
-    pool: str = "blend",
-    exact: bool = False,
-    ids: Ids | None = None,
-    where: Where = None,
-    ray: str | None = None,
-) -> dict[str, list["framebank.Hit"]]:
+@takes(TopicsOptions)
+def search_topics(options: TopicsOptions) -> dict[str, list["framebank.Hit"]]:
     """Search for each topic of a file, and return the hits by topic number."""
-    texts = read_topics(Path(topics))
-    ranking = _Options(model=model, head=head, fusion=fusion, rerank=rerank, match=match, pool=pool, exact=exact)
-    hits = search(list(texts.values()), store, **ranking | _Options(top=top, ids=ids, where=where, ray=ray))
+    texts = read_topics(Path(options.topics))
+    hits = search(list(texts.values()), options.store, top=options.top, **options.keywords(SearchSettings))
     return dict(zip(texts, hits, strict=True))
 
 

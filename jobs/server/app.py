@@ -19,8 +19,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import framebank
+from framebank.arguments import listed
 from framebank.errors import FramebankError, UsageError
-from framebank.index.search.names import Names, listed
 from framebank.jobs.ray_index.cluster import joined_cluster
 from framebank.jobs.ray_index.placement import PartsUnavailable
 from framebank.jobs.server.guard import Guard, is_loopback
@@ -32,9 +32,10 @@ from framebank.jobs.server.search_routes import page_routes, search_routes
 from framebank.jobs.server.served import ServedVideos, UnknownVideo
 from framebank.jobs.server.service import ServerBusy, Service
 from framebank.jobs.server.store_routes import store_routes
-from framebank.pipeline.filters.conditions import Where, parse_where
-from framebank.pipeline.store.backends.paths import StrPath
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.options.definition import takes
+from framebank.options.searching import AppOptions, ServeOptions
+from framebank.pipeline.filters.conditions import parse_where
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
@@ -65,21 +66,15 @@ class _RequestTimer:
         await self._app(scope, receive, timed)
 
 
-def create_app(
-    store: StrPath,
-    *,
-    head: Names = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    token: str | None = None,
-    ray: str | None = None,
-) -> FastAPI:
+@takes(AppOptions)
+def create_app(options: AppOptions) -> FastAPI:
     """Return the server as an ASGI app, with its models and indexes loaded.
 
     Without a token, it answers only requests whose Host header names the loopback. With `ray`, the indexes are
     held on that cluster until the app's lifespan ends.
     """
-    if token is not None and not re.fullmatch(r"[A-Za-z0-9._~-]{16,}", token):
+    store = options.store
+    if options.token is not None and not re.fullmatch(r"[A-Za-z0-9._~-]{16,}", options.token):
         raise UsageError("a token is at least 16 letters, digits, or . _ ~ -; `openssl rand -hex 16` makes one")
     metrics = prometheus.CollectorRegistry()
     prometheus.ProcessCollector(registry=metrics)
@@ -90,12 +85,12 @@ def create_app(
         "framebank_batch_size", "Queries at once.", buckets=(1, 2, 4, 8, 16, 32), registry=metrics
     )
     video_counts = prometheus.Gauge("framebank_videos", "Searchable videos.", ["feature"], registry=metrics)
-    opened, tests = Store(store), parse_where(where).texts
-    listed_ids = None if ids is None else frozenset(read_ids(ids, opened) or ())
+    opened, tests = Store(store), parse_where(options.where).texts
+    listed_ids = None if options.ids is None else frozenset(read_ids(options.ids, opened) or ())
     selected_ids(opened, listed_ids, tests)  # it refuses tests that no video passes
     with ExitStack() as stack:
-        cluster = stack.enter_context(joined_cluster(ray)) if ray else None
-        service = Service(store, listed(head), listed_ids, tests, batch_sizes.observe, cluster)
+        cluster = stack.enter_context(joined_cluster(options.ray)) if options.ray else None
+        service = Service(store, listed(options.head), listed_ids, tests, batch_sizes.observe, cluster)
         stack.callback(service.close)
         running = stack.pop_all()
 
@@ -110,7 +105,7 @@ def create_app(
     for router in (search_routes(service), page_routes(service), store_routes(service, store), media_routes(media)):
         app.include_router(router, dependencies=[Depends(refuse_repeats)])
     app.mount("/static", StaticFiles(directory=STATIC))
-    app.add_middleware(Guard, token=token)
+    app.add_middleware(Guard, token=options.token)
     app.add_middleware(_RequestTimer, histogram=request_seconds)
 
     @app.get("/", include_in_schema=False)
@@ -159,19 +154,11 @@ def _parameter_at(location: tuple[str | int, ...]) -> str:
     return next((part for part in reversed(location) if isinstance(part, str)), "the body")
 
 
-def serve(
-    store: StrPath,
-    *,
-    host: str = "127.0.0.1",
-    port: int = 8000,
-    head: Names = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    token: str | None = None,
-    ray: str | None = None,
-) -> None:
+@takes(ServeOptions)
+def serve(options: ServeOptions) -> None:
     """Serve the page and the API until interrupted. Any `host` but loopback needs a `token`; port 0 is any free one."""
-    if token is None and not is_loopback(host):
+    host, port = options.host, options.port
+    if options.token is None and not is_loopback(host):
         raise UsageError(f"{option('host', host)} lets other machines in, so it needs a token: set FRAMEBANK_TOKEN")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -180,7 +167,7 @@ def serve(
     with listener:
         # Accepted connections inherit it. Otherwise a small answer waits 40 ms for the headers' acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(store, head=head, ids=ids, where=where, token=token, ray=ray)
+        app = create_app(**options.keywords(AppOptions))
         # No access log: it would hold the token, and what people search for.
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, limit_concurrency=_MAX_CONNECTIONS, ws="none"
@@ -191,5 +178,5 @@ def serve(
         if not (STATIC / "hls.js").exists():
             cause = "hls.js could not be fetched from npm when framebank was installed"
             log.warning("%s, so Firefox will not play videos that need converting. Install it again", cause)
-        log.info("serving %s at %s%s", store, address, "?token=TOKEN" if token else "")
+        log.info("serving %s at %s%s", options.store, address, "?token=TOKEN" if options.token else "")
         uvicorn.Server(config).run([listener])

@@ -1,18 +1,22 @@
 """The job that compacts a store."""
 
-from framebank.pipeline.store.backends.paths import StorePath, StrPath
+from framebank.options.definition import takes
+from framebank.options.stores import CompactOptions
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.upkeep.compaction import merge_shards
 from framebank.pipeline.store.upkeep.leftovers import free_leftovers
 from framebank.pipeline.store.upkeep.settling import settle
 
 
-def compact(store: StrPath | StorePath, *, model: str | None = None) -> tuple[int, int]:
+@takes(CompactOptions, StorePath=StorePath)
+def compact(options: CompactOptions) -> tuple[int, int]:
     """Merge small shards, and free what removed and replaced videos and deleted features have left.
 
     Returns the number of shards before and after.
     """
-    opened = Store(store)
+    model = options.model
+    opened = Store(options.store)
     if model is None:
         settle(opened)
         free_leftovers(opened.path)

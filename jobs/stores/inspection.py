@@ -7,24 +7,25 @@ from typing import Any, cast
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.filters.conditions import Where
-from framebank.pipeline.store.backends.paths import StorePath, StrPath
+from framebank.options.definition import takes
+from framebank.options.stores import InspectOptions
+from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.format.entries import Kind, are_finite
 from framebank.pipeline.store.format.listing import shard_names
 from framebank.pipeline.store.format.receipts import MissingShard, missing_shards
 from framebank.pipeline.store.format.shard import TEXT_DATASETS, DamagedShard, Shard, receipt_path
-from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.upkeep.reconciling import misnamed_videos
 from framebank.results import FailureInfo, FeatureInfo, StoreInfo
 
 
-def info(store: StrPath, *, ids: Ids | None = None, where: Where = None) -> StoreInfo:
+@takes(InspectOptions)
+def info(options: InspectOptions) -> StoreInfo:
     """Describe the store's features, and the files that failed with their causes."""
-    opened = Store(store)
-    return cast(StoreInfo, described(opened, selected_ids(opened, ids, where, may_be_empty=True)))
+    opened = Store(options.store)
+    return cast(StoreInfo, described(opened, selected_ids(opened, options.ids, options.where, may_be_empty=True)))
 
 
 def described(store: Store, wanted: Collection[str] | None) -> dict[str, Any]:
@@ -72,10 +73,11 @@ class Verdict:
     """Each names a file or a feature, and the repair. The store is sound if there are none."""
 
 
-def verify(store: StrPath, *, ids: Ids | None = None, where: Where = None) -> Verdict:
+@takes(InspectOptions)
+def verify(options: InspectOptions) -> Verdict:
     """Check that no shard is damaged or lost, and that each id is one video. `ids` narrows it to those videos."""
-    opened, verdict = Store(store, catalogued=False), Verdict()
-    wanted = selected_ids(opened, ids, where)
+    opened, verdict = Store(options.store, catalogued=False), Verdict()
+    wanted = selected_ids(opened, options.ids, options.where)
     for name in opened.all_labels:
         folder, earlier_problems = opened.path / name, len(verdict.problems)
         for shard_name in sorted(shard_names(folder)):

@@ -9,8 +9,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from framebank.errors import FramebankError, UsageError
-from framebank.pipeline.filters.conditions import Where, parse_where
-from framebank.pipeline.store.backends.paths import StrPath
+from framebank.options.definition import takes
+from framebank.options.stores import RemoveOptions
+from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.decisions.removals import (
     WHOLE_STORE,
@@ -26,7 +27,7 @@ from framebank.pipeline.store.format.entries import Entry, Kind, digest
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.receipts import lost_entries
 from framebank.pipeline.store.format.shard_writing import entry_table, write_shard
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.remarks import counted
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
@@ -72,21 +73,21 @@ class _Found(NamedTuple):
     """The positions of the failures of other files, which wanted a stored video's id."""
 
 
-def remove(
-    store: StrPath, ids: Ids | None = None, *, where: Where = None, model: str | None = None, dry_run: bool = False
-) -> Removed:
+@takes(RemoveOptions)
+def remove(options: RemoveOptions) -> Removed:
     """Remove videos with their columns and failures, from every feature or from one, until `restore` takes them back.
 
     `compact` then frees their space. If an id is unknown, nothing is removed. The same call finishes a killed one.
     """
-    (where_filter := parse_where(where)).require_values()
+    model, dry_run = options.model, options.dry_run
+    (where_filter := parse_where(options.where)).require_values()
     tests = where_filter.texts
-    if ids is None and not tests:
+    if options.ids is None and not tests:
         raise UsageError(f"give video ids, {option('ids')} or {option('where')}")
     if model is not None and not model.strip():
         raise UsageError(f"{option('model')} is empty; leave it out to remove from every feature")
-    opened = Store(store)
-    named = read_ids(ids, opened)
+    opened = Store(options.store)
+    named = read_ids(options.ids, opened)
     # Clashes of ids are settled first, since a video that lost one of these ids must not inherit it.
     finished = finish_removals(opened, is_dry=True) if dry_run else settle(opened).removed
     if finished and not dry_run:

@@ -3,29 +3,26 @@
 import hashlib
 import json
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, cast
 
 import torch
 
+from framebank.arguments import listed
 from framebank.errors import UsageError
 from framebank.heads.folder import Card, read_card, write_head
-from framebank.index.search.names import Names, listed
 from framebank.jobs.training.moments import MomentTraining
 from framebank.jobs.training.out_folder import HEAD, claim, release
 from framebank.jobs.training.request import TrainingRequest
 from framebank.jobs.training.retrieval import RetrievalTraining
-from framebank.pipeline.filters.conditions import Where
+from framebank.options.definition import takes
+from framebank.options.training import TrainOptions
 from framebank.pipeline.outputs import check_output
-from framebank.pipeline.store.backends.paths import StrPath
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.store import Store
 from framebank.results import TrainingReport
 from framebank.spelling import option
-from framebank.system.devices import check_device_name, local_devices, on_device
-
-KINDS = ("laff", "teachclip", "mgqp")
+from framebank.system.devices import local_devices, on_device
 
 
 class Training(Protocol):
@@ -40,45 +37,23 @@ class Training(Protocol):
         """Train the head, and return it with its report."""
 
 
-def train(
-    kind: str,
-    store: Names,
-    annotations: Names,
-    out: StrPath,
-    *,
-    model: Names = None,
-    text: Names = None,
-    captions: str | None = None,
-    validation: StrPath | None = None,
-    validation_store: StrPath | None = None,
-    init: StrPath | None = None,
-    preset: str | None = None,
-    variant: str | None = None,
-    epochs: int | None = None,
-    seed: int | None = None,
-    settings: Mapping[str, Any] | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-    device: str = "auto",
-    overwrite: bool = False,
-) -> TrainingReport:
+@takes(TrainOptions)
+def train(options: TrainOptions) -> TrainingReport:
     """Train a head of a `kind` on pairs of stores and annotation files, and return its report.
 
     One store may serve all the files. `captions` names a column of each store's metadata, in place of the files.
     The same call resumes a training that was killed, and does nothing after one that finished.
     `settings` are named as in a preset; docs/training.md lists them.
     """
-    began, folder = time.monotonic(), Path(out)
-    if kind not in KINDS:
-        raise UsageError(f"unknown head {kind!r}; choose {', '.join(KINDS)}")
-    check_output(out, HEAD, inputs=[init])
-    check_device_name(device)
-    store_names, annotation_files = listed(store), listed(annotations)
-    if bool(annotation_files) == bool(captions) or (captions and kind == "mgqp"):
+    kind, init, validation, validation_store = options.kind, options.init, options.validation, options.validation_store
+    began, folder = time.monotonic(), Path(options.out)
+    check_output(options.out, HEAD, inputs=[init])
+    store_names, annotation_files = listed(options.store), listed(options.annotations)
+    if bool(annotation_files) == bool(options.captions) or (options.captions and kind == "mgqp"):
         raise UsageError(f"give {option('annotations')}, or for laff and teachclip {option('captions')} COLUMN instead")
     if not store_names or (annotation_files and len(store_names) not in (1, len(annotation_files))):
         raise UsageError(f"give a {option('store')} for each {option('annotations')}, or one for all")
-    if init and (model or text):
+    if init and (options.model or options.text):
         raise UsageError(
             f"{option('init')} brings its own features and texts; leave out {option('model')} and {option('text')}"
         )
@@ -90,7 +65,6 @@ def train(
         store_names = store_names * len(annotation_files)
     training_sets = [(stores[name], Path(file)) for name, file in zip(store_names, annotation_files, strict=True)]
     validation_sets = [(stores[listed(validation_store or store_names)[0]], Path(validation))] if validation else []
-    named_settings = {"variant": variant, "epochs": epochs, "seed": seed}
     request = TrainingRequest(
         kind=kind,
         training=training_sets,
@@ -98,17 +72,17 @@ def train(
         out=folder,
         init=read_card(Path(init), kind) if init else None,
         init_folder=Path(init) if init else None,
-        models=listed(model),
-        texts=listed(text),
-        ids=read_ids(ids, *stores.values()),
-        where=where,
-        captions=captions,
-        preset=preset,
-        settings=dict(settings or {}) | {name: value for name, value in named_settings.items() if value is not None},
-        device=torch.device(local_devices(device)[0]),
+        models=listed(options.model),
+        texts=listed(options.text),
+        ids=read_ids(options.ids, *stores.values()),
+        where=options.where,
+        captions=options.captions,
+        preset=options.preset,
+        settings=dict(options.settings or {}) | options.named_settings,
+        device=torch.device(local_devices(options.device)[0]),
     )
-    with on_device(device):
-        return _trained(request, overwrite, began)
+    with on_device(options.device):
+        return _trained(request, options.overwrite, began)
 
 
 def _trained(request: TrainingRequest, overwrite: bool, began: float) -> TrainingReport:

@@ -5,7 +5,10 @@ import pickle
 import subprocess
 import sys
 import typing
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -13,7 +16,11 @@ import typer
 
 import framebank
 from framebank import UsageError, results
+from framebank.arguments import checked
 from framebank.cli import app
+from framebank.jobs.job_file import JobFile
+from framebank.options.definition import Option, takes
+from framebank.options.extracting import ExtractOptions
 from tests.heads.world import captioned
 from tests.stores import fill
 
@@ -150,3 +157,66 @@ def test_results_have_the_declared_keys(here):
     report = framebank.train("laff", "store", "captions.csv", "head", epochs=2, seed=3)
     assert_declared(report, results.TrainingReport)
     assert report["epochs"] == 2
+
+
+def sample_of(option):
+    """Return words that give an option a value which is not its default, and that value."""
+    if option.param_type_name == "option" and option.is_flag:
+        return [option.opts[0]], True
+    text = {"device": "cpu", "precision": "int8"}.get(option.name, "7")
+    text = option.metavar.split("|")[-1] if "|" in option.metavar else text
+    return [option.opts[0], text] if option.param_type_name == "option" else [text], text
+
+
+class Called(Exception):
+    """Raised by a stand-in for a public function, with the keywords that it got."""
+
+
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"run", "models", "models pull"}))
+def test_a_command_hands_each_option_to_its_function(name, here, monkeypatch):
+    function = FUNCTION_OF_COMMAND.get(name, name)
+    signature = inspect.signature(getattr(framebank, function))
+
+    def stand_in(**keywords):
+        raise Called(signature.bind(**keywords).arguments)
+
+    monkeypatch.setattr(framebank, function, stand_in)
+    fill("7", "7", {"a": [[1, 0, 0]]})
+    # A search takes one query, a setting needs a name, no score is as high as the sample, and outputs must differ.
+    left_out = {"image", "like", "settings", "min_score", "plot", "clip"}
+    options = [option for option in COMMANDS[name].params if option.name in signature.parameters.keys() - left_out]
+    samples = {option.name: sample_of(option) for option in options}
+    with pytest.raises(Called) as called:
+        app([*name.split(), *(word for words, _ in samples.values() for word in words)], standalone_mode=False)
+    for keyword, (_, sample) in samples.items():
+        given = called.value.args[0][keyword]
+        (value,) = given if isinstance(given, list) else [given]
+        assert str(value).removesuffix(".0") == str(sample), keyword
+
+
+def test_a_job_file_has_a_key_for_each_option_of_extract():
+    extract, for_one_run = COMMANDS["extract"], {"part", "limit", "dry_run", "redo", "restore"}
+    samples = {option.name: sample_of(option) for option in extract.params if option.name not in for_one_run}
+    keys = {"models" if name == "model" else name: value for name, (_, value) in samples.items()}
+    assert JobFile.model_fields.keys() == {*keys, "then"}
+    typed = [word for words, _ in samples.values() for word in words]
+    from_file = JobFile.model_validate(keys).extraction()[1:]
+    assert extract.make_context("extract", from_file).params == extract.make_context("extract", typed).params
+    assert JobFile(store="s", sources="v").extraction() == ["extract", "--store=s", "--", "v"]
+
+
+def test_a_new_option_needs_only_its_definition():
+    class Louder(ExtractOptions):
+        _: KW_ONLY
+        volume: Annotated[int, Option("How loud.", "N")] = 3
+        listeners: Sequence[str] = ()
+
+    @takes(Louder, Step=object)
+    def shout(options: Louder) -> tuple[int, float | None]:
+        return options.volume, options.fps
+
+    assert shout("videos", "store", volume=5, fps=2) == (5, 2)
+    assert inspect.signature(shout).parameters["volume"].default == 3
+    assert Louder.on_command_line().keys() - ExtractOptions.on_command_line().keys() == {"volume"}
+    with pytest.raises(UsageError, match=r"did you mean listeners=\?"):
+        checked(shout)("videos", "store", listener=["a"])

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 import framebank
+from framebank.cli import app
 from tests.videos import write_colours
 
 ROOT = Path(__file__).parents[2]
@@ -18,6 +20,25 @@ def test_light_commands_do_not_import_torch(command, arguments):
     done = command(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "| typer" in done.stderr
     assert not re.search(r"\| +torch$", done.stderr, re.M)
+
+
+def test_the_help_lists_every_command_once_under_its_job(command):
+    done = command("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.stdout.isascii()
+    assert not re.search(r"\| +(rich|numpy)$", done.stderr, re.M)
+    sections = re.findall(r"^(\w.*):\n((?:  \w.*\n)+)", done.stdout, re.M)
+    listed = {heading: [line.split()[0] for line in lines.splitlines()] for heading, lines in sections}
+    assert list(listed) == [
+        "Extract",
+        "Look after a store",
+        "Search",
+        "Export and import",
+        "Train",
+        "Evaluate",
+        "Serve",
+    ]
+    assert sorted(name for names in listed.values() for name in names) == sorted(typer.main.get_command(app).commands)
+    assert listed["Export and import"] == ["export", "import"]
 
 
 def test_from_videos_to_an_export(tmp_path, command):

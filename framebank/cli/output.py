@@ -1,19 +1,53 @@
-"""Printing hits."""
+"""Printing results as tables or JSON, and writing hits to files."""
 
 from __future__ import annotations
 
+import json
+import logging
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
 import framebank
-from framebank.cli.common import log, print_table
-from framebank.pipeline.formats.suffixes import check_format, chosen_format
+from framebank.options.definition import Option
 
 if TYPE_CHECKING:
     from framebank.index.scoring.hits import Hit
     from framebank.pipeline.outputs import OutputKind
+
+log = logging.getLogger("framebank")
+
+JSON = Option("Print JSON.")
+JsonOption = Annotated[bool, JSON]
+
+
+def print_json(value: Any) -> None:
+    """Print a value as indented JSON."""
+    print(json.dumps(value, indent=2))
+
+
+def print_lines(values: Iterable[str]) -> None:
+    """Print a value a line, as `--ids` reads them."""
+    for value in values:
+        print(_cell(value))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns. Cells are never wrapped or cut, so that ids can be copied and piped."""
+    lines = [list(headings), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _cell(value: object) -> str:
+    """Return a value as text that is safe to print on a terminal."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    # A file name can hold a terminal's control codes.
+    return "-" if value is None else re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", str(value))
 
 
 def checked_format(
@@ -23,6 +57,7 @@ def checked_format(
 
     `kinds` has the kind of file for each format. A text run, if it is among them, may have any name.
     """
+    from framebank.pipeline.formats.suffixes import check_format, chosen_format
     from framebank.pipeline.outputs import check_output
 
     if as_json and format not in (None, "json"):
