@@ -13,7 +13,7 @@ MAX_ARCHIVES_IN_PATTERN = 1_000_000
 MAX_MEMBERS = 5_000_000
 MAX_INFLATED_BYTES = 8 << 30
 MAX_INFLATION = 100
-"""How many times its packed size a member may have, unless it is smaller than `MAX_INFLATION_FROM_BYTES`."""
+"""How many times its packed size an archive's member may have, unless it is smaller than `MAX_INFLATION_FROM_BYTES`."""
 MAX_INFLATION_FROM_BYTES = 64 << 20
 MAX_SIDECAR_BYTES = 1 << 20
 MAX_SIDECAR_BYTES_IN_ALL = 256 << 20

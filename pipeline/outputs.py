@@ -54,7 +54,7 @@ def check_output(out: StrPath, kind: OutputKind, *, inputs: Iterable[object] = (
     """Raise unless `out` can be written, and is absent, empty, or of this kind and none of the inputs.
 
     `inputs` are the call's arguments that can name a file, as they were given: a path, None, or `ids` in any form.
-    The videos and stills of `store` are inputs too, which matters to a kind that a store can hold.
+    The videos and stills of `store` are inputs too, so a command that writes videos or pictures must give it.
     """
     path = Path(out)
     if scheme := scheme_of(out):

@@ -15,7 +15,7 @@ def taken(values: list[T], which: slice | np.ndarray) -> list[T]:
 
 
 def bounds_of(counts: np.ndarray) -> np.ndarray:
-    """Return where each of several parts with these lengths begins, and then where the last one ends."""
+    """Return where each of several consecutive runs with these lengths begins, and then where the last one ends."""
     bounds = np.zeros(len(counts) + 1, np.int64)
     counts.cumsum(out=bounds[1:])
     return bounds

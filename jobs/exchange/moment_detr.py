@@ -160,7 +160,7 @@ def _write_videos(folder: Path, feature: Feature, videos: set[str], clip_seconds
 
 
 def _clips(rows: Rows, clip_seconds: int) -> Rows:
-    """Cut a video into clips from 0 s on, and give each the row whose middle is nearest to its own."""
+    """Cut a video into clips from 0 s on, and give each clip the row whose middle is nearest to the clip's."""
     start = clip_seconds * np.arange(max(1, math.ceil(rows.end[-1] / clip_seconds - 1e-6)), dtype=float)
     end = np.minimum(start + clip_seconds, rows.end[-1])
     middles = (rows.start + rows.end) / 2

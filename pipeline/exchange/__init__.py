@@ -1,1 +1,1 @@
-"""Features to and from other teams."""
+"""Exporting features, and importing them from exports and other programs' files."""

@@ -142,7 +142,7 @@ def _replaceable_objects(out: BucketPath, new: Description) -> tuple[dict[str, O
 
 
 def _record(out: BucketPath, name: str, new: Description) -> Description:
-    """Read a description or a notice, which is empty if absent. Raises unless an export like `new` wrote it."""
+    """Read a description or the unfinished mark, or {} if absent. Raises unless an export like `new` wrote it."""
     try:
         data = objects.read(f"{out}/{name}")
     except FileNotFoundError:
@@ -158,7 +158,7 @@ def _record(out: BucketPath, name: str, new: Description) -> Description:
 
 
 def _checksum(info: ObjectInfo) -> str:
-    """Return an object's SHA-256. Its ETag would not do: what that is depends on how it was uploaded and encrypted."""
+    """Return an object's SHA-256. An ETag would not do, since it depends on the upload and the encryption."""
     if info.size <= _CONDITIONAL_BYTES // 16:
         return hashlib.sha256(objects.read(info.url, etag=info.etag)).hexdigest()
     with tempfile.NamedTemporaryFile(prefix="framebank-") as file:
@@ -193,7 +193,7 @@ def _download(info: ObjectInfo, file: Path) -> None:
 
 @contextmanager
 def _scratch_for(place: BucketPath) -> Iterator[Path]:
-    """Yield an unused local path that ends as the URL does. Errors that name it are made to name the URL."""
+    """Yield an unused local path that ends as the URL does, and put the URL in that path's place in any error."""
     with tempfile.TemporaryDirectory(prefix="framebank-") as scratch:
         local = Path(scratch, place.parent.name, place.name)
         local.parent.mkdir()

@@ -1,4 +1,4 @@
-"""Metadata in Parquet exports: a text column for each, after the export's own."""
+"""Metadata in Parquet exports: each column is written as text, after the five fixed ones."""
 
 import functools
 import itertools
@@ -34,10 +34,10 @@ _Cells = dict[str, list[str | None]]
 def described_videos_and_columns(
     feature: Feature, wanted: set[str] | None, metadata: Metadata, format: str
 ) -> Description:
-    """Return the part of a description that says which videos these are and, for Parquet, what their columns are.
+    """Return the keys of a description that identify the videos and, for Parquet, name their columns of metadata.
 
-    `columns` has the name of each heading. `cleared` has each column's videos whose cell was cleared, since an empty
-    cell could also be one that the sender has never had, and which the receiver must keep.
+    `columns` maps each heading to its column's name. `cleared` lists by column the videos whose cell was cleared: any
+    other empty cell was never set by the sender, so the receiver keeps the value that it has.
     """
     if format != "parquet" or not metadata:
         numbers = np.arange(len(feature)) if wanted is None else _numbers_of(feature, _videos_of(feature, wanted))
@@ -77,7 +77,7 @@ def import_columns(
     remarks: Remarks,
     overrules: bool,
 ) -> None:
-    """Store the metadata in a Parquet export that the user has at `table`, for the ids that have an origin."""
+    """Store a Parquet export's metadata for the videos that are stored. `table` is the path that the user gave."""
     if not description.get("columns"):
         return
     now = store.new_generation()
@@ -89,7 +89,7 @@ def import_columns(
             videos, cells = taken(videos, kept), {name: taken(column, kept) for name, column in cells.items()}
         records = sent.of(digests_of(videos))
         as_of = records["columns_as_of"]
-        # A sender's exports are one table, whatever they are called.
+        # All exports of one sender count as one table, whatever their paths, so a later one updates an earlier one.
         tables = [
             f"{origin:x}" if at else table
             for origin, at in zip(records["origin"].tolist(), as_of.tolist(), strict=True)
@@ -134,9 +134,9 @@ def _read_columns(path: Path, description: Description) -> Iterator[tuple[list[s
             videos, last_video, cells = [str(video) for video in taken(videos, firsts)], videos[-1], _Cells()
             for heading, name in names.items():
                 values = batch[heading].to_pylist() if heading in batch.schema.names else [None] * len(batch)
-                texts, own = map(cell_text, taken(values, firsts)), cleared.get(name, ())
+                texts, cleared_videos = map(cell_text, taken(values, firsts)), cleared.get(name, ())
                 cells[name] = [
-                    text if text or video in own else None for video, text in zip(videos, texts, strict=True)
+                    text if text or video in cleared_videos else None for video, text in zip(videos, texts, strict=True)
                 ]
             if videos:
                 yield videos, cells

@@ -1,13 +1,15 @@
-"""What an export says of the files that its rows were made from, so that they can become the same feature again.
+"""What an export's description says of where its rows came from: each video's file, and the model's weights.
 
-It names no path. A store that takes the rows in knows each file by its content, as it knows one that has moved.
+With that, an import can store the rows as the extracted feature that they were. No path is named: the receiving store
+knows each file by its content, as it knows a file that has moved.
 """
 
 import base64
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.shots.tables import AUTO
@@ -17,26 +19,54 @@ from framebank.pipeline.store.format.entries import ENTRY
 from framebank.pipeline.store.store import read_label
 from framebank.pipeline.store.videos import digests_of
 
-_FIELDS = ("id_digest", "size", "fingerprint", "sampled", "clip_start", "clip_end", "duration", "shots_digest")
-_RECORD = np.dtype([(name, ENTRY[name]) for name in _FIELDS])
+_FILE_FIELDS = ("id_digest", "size", "fingerprint", "sampled", "clip_start", "clip_end", "duration", "shots_digest")
+_FILE_RECORD = np.dtype([(name, ENTRY[name]) for name in _FILE_FIELDS])
 # Parquet's readers refuse a text of more than 100 MB in a file's metadata.
 MAX_VIDEOS_IN_PARQUET = 500_000
 
 
-def described_files(feature: Feature, wanted: set[str] | None, format: str) -> Description:
-    """Return the part of a description that `Fingerprints` reads. It is empty unless whole videos are exported."""
-    numbers = np.arange(len(feature)) if wanted is None else feature.numbers_of_ids(digests_of(wanted))
-    if feature.spec.imported or (numbers < 0).any() or (format == "parquet" and len(numbers) > MAX_VIDEOS_IN_PARQUET):
-        return {}
-    records = np.zeros(len(numbers), _RECORD)
-    for name in _FIELDS:
-        records[name] = feature.entries[name][feature.heads[numbers]]
+def fits_in_description(video_count: int, format: str) -> bool:
+    """Tell whether a description in this format has room for a record of each video."""
+    return format != "parquet" or video_count <= MAX_VIDEOS_IN_PARQUET
+
+
+def encoded_records(feature: Feature, numbers: np.ndarray, dtype: np.dtype, fields: Mapping[str, ArrayLike]) -> str:
+    """Return the text that `VideoRecords` reads: a record for each of these videos, in the order of `id_digest`."""
+    records = np.zeros(len(numbers), dtype)
     records["id_digest"] = feature.id_digests()[numbers]
-    return {"fingerprints": base64.b64encode(records[np.argsort(records["id_digest"])].tobytes()).decode()}
+    for name, values in fields.items():
+        records[name] = values
+    return base64.b64encode(records[np.argsort(records["id_digest"])].tobytes()).decode()
+
+
+class VideoRecords:
+    """A table in a description, with a record for each video, which is found by the digest of the video's id."""
+
+    def __init__(self, text: str, unknown: np.ndarray) -> None:
+        """`unknown` is the record of every video that the table lacks. It goes last, where position -1 finds it."""
+        self._records = np.frombuffer(base64.b64decode(text) + unknown.tobytes(), unknown.dtype)
+        self._id_digests = self._records["id_digest"][:-1].copy()
+
+    def of(self, id_digests: np.ndarray) -> np.ndarray:
+        """Return the record for each of these digests of ids."""
+        return self._records.take(self._positions(id_digests))
+
+    def _positions(self, id_digests: np.ndarray) -> np.ndarray:
+        return positions_in(self._id_digests, id_digests)
+
+
+def described_files(feature: Feature, wanted: set[str] | None, format: str) -> Description:
+    """Return the key of a description that `Fingerprints` reads, or nothing unless whole videos are exported."""
+    numbers = np.arange(len(feature)) if wanted is None else feature.numbers_of_ids(digests_of(wanted))
+    if feature.spec.imported or (numbers < 0).any() or not fits_in_description(len(numbers), format):
+        return {}
+    heads = feature.heads[numbers]
+    fields = {name: feature.entries[name][heads] for name in _FILE_FIELDS if name != "id_digest"}
+    return {"fingerprints": encoded_records(feature, numbers, _FILE_RECORD, fields)}
 
 
 def described_hints(feature: Feature) -> Description:
-    """Return the part of a description that `imported_hints` reads."""
+    """Return the key of a description that `imported_hints` reads."""
     label = read_label(feature.folder, as_listed=True)
     return {"hints": _without_paths(label.hints if label else {})}
 
@@ -54,20 +84,19 @@ def _without_paths(hints: dict[str, str]) -> dict[str, str]:
     )
 
 
-class Fingerprints:
-    """The files of an export's videos, by id."""
+class Fingerprints(VideoRecords):
+    """The files that an export's videos were extracted from."""
 
     def __init__(self, description: Description) -> None:
-        self._records = np.frombuffer(base64.b64decode(description["fingerprints"]), _RECORD)
-        self._id_digests = self._records["id_digest"].copy()
+        super().__init__(description["fingerprints"], np.zeros(1, _FILE_RECORD))
 
     def has_all(self, ids: Iterable[str]) -> bool:
-        """Tell whether each of these ids is a whole video's."""
-        return bool((positions_in(self._id_digests, digests_of(ids)) >= 0).all())
+        """Tell whether all of these ids name whole videos of the export, and none a shot."""
+        return bool((self._positions(digests_of(ids)) >= 0).all())
 
     def fill(self, records: np.ndarray, videos: list[str]) -> None:
-        """Put into the videos' records of `ENTRY` what is known of their files."""
-        positions = positions_in(self._id_digests, records["id_digest"])
+        """Copy each file's size, fingerprint, clip and duration into its video's record of `ENTRY`."""
+        positions = self._positions(records["id_digest"])
         if positions.min() < 0:
             raise ValueError(f"its description does not have the video {videos[positions.argmin()]!r}")
-        records[list(_FIELDS)] = self._records[positions]
+        records[list(_FILE_FIELDS)] = self._records[positions]

@@ -12,7 +12,7 @@ from framebank.errors import FramebankError, VideoError
 from framebank.extractors import registry
 from framebank.pipeline.exchange.fingerprints import Fingerprints
 from framebank.pipeline.exchange.item_rows import Rate, item_rows
-from framebank.pipeline.exchange.matching import Matcher, Outcome
+from framebank.pipeline.exchange.matching import ImportOutcome, Matcher
 from framebank.pipeline.exchange.reading.items import Items
 from framebank.pipeline.exchange.senders import SentVideo, SentVideos, sent_video
 from framebank.pipeline.sequences import bounds_of, run_bounds, taken
@@ -24,9 +24,10 @@ from framebank.pipeline.store.remarks import Remarks
 from framebank.pipeline.store.upkeep.compaction import SHARD_BYTES
 from framebank.pipeline.store.videos import digests_of
 
-# Items that fail together are read again in this many parts, until the one at fault is alone.
-_PARTS = 16
-_MATCHED_AT_ONCE_BYTES = 8 << 20
+# A batch that fails is cut into this many and read again, until the item at fault is alone.
+_RETRY_SLICES = 16
+MATCHED_AT_ONCE_BYTES = 8 << 20
+"""About how many bytes of rows are gathered before their videos are looked up in the store."""
 
 
 @dataclass
@@ -51,13 +52,13 @@ class Imported:
 
 
 class Origin(NamedTuple):
-    """Where an export is read, and where the user has it."""
+    """An export's local path, and the path or URL that the user gave. They differ for a download from a bucket."""
 
     local: Path
     name: str
 
     def named_in(self, text: object) -> str:
-        """Return a path or a message with the user's place instead of the local one."""
+        """Return a path or a message with the user's path or URL in place of the local path."""
         return str(text).replace(str(self.local), self.name)
 
 
@@ -70,13 +71,13 @@ class Intake:
         generation: int,
         rate: Rate,
         result: Imported,
-        origin: Origin,
+        place: Origin,
         fingerprints: Fingerprints | None,
         sent: SentVideos,
         named: set[str] | None,
     ) -> None:
         """With `fingerprints`, the rows go into an extracted feature. `named` has the ids that the user asked for."""
-        self._matcher, self._origin, self._fingerprints, self._sent = matcher, origin, fingerprints, sent
+        self._matcher, self._place, self._fingerprints, self._sent = matcher, place, fingerprints, sent
         self._spec, self._rate, self._result, self._generation = matcher.feature.spec, rate, result, generation
         self.unseen_ids, self._is_named = set(named or ()), named is not None
         # For each video that was met, the origin under which it is stored, or -1.
@@ -93,7 +94,7 @@ class Intake:
     def origins_of(self, videos: list[str]) -> np.ndarray:
         """Return the origin of the stored video that each id of the export is, or -1 if it was refused or passed over.
 
-        That of an id which `where` has left out may have been stored while it passed.
+        A video that `where` now leaves out has an origin too if an earlier import stored it, and gets its columns.
         """
         origins = np.fromiter(map(self._origins.get, videos, itertools.repeat(-1)), np.int64, len(videos))
         if not self._is_named and len(unmet := np.flatnonzero(origins < 0)):
@@ -111,19 +112,19 @@ class Intake:
         return in_shards(tables, SHARD_BYTES // 2)
 
     def _whole_videos(self, batches: Iterable[Items]) -> Iterator[tuple[Block, list[str]]]:
-        """Yield blocks that have all items of their videos and no video that failed, each with its items' sources."""
+        """Yield blocks of complete videos, without those that failed, each with the file of every item."""
         blocks, sources, size_bytes = list[Block](), list[str](), 0
         for items in batches:
             # The first items may be the last shots of the video before.
             continued = len(list(itertools.takewhile(lambda video: video == self._last_video, items.videos)))
             self._meet(items, continued)
-            for part in [items.take(slice(continued)), items.take(slice(continued, None))] if continued else [items]:
-                if size_bytes >= min(_MATCHED_AT_ONCE_BYTES, SHARD_BYTES // 2) and part and not continued:
+            for batch in [items.take(slice(continued)), items.take(slice(continued, None))] if continued else [items]:
+                if size_bytes >= min(MATCHED_AT_ONCE_BYTES, SHARD_BYTES // 2) and batch and not continued:
                     yield from self._without_failed(blocks, sources)
                     blocks, sources, size_bytes = [], [], 0
-                for block in self._read(part):
+                for block in self._read(batch):
                     blocks.append(block)
-                    sources += [self._origin.named_in(items.source)] * len(block.ids)
+                    sources += [self._place.named_in(items.source)] * len(block.ids)
                     size_bytes += estimated_bytes(block.rows, len(block.ids))
                 continued = 0
         yield from self._without_failed(blocks, sources)
@@ -147,12 +148,12 @@ class Intake:
         except Exception as error:  # a damaged item fails in any layer of its reader, and costs one video
             if len(items) == 1 and items.videos[0] not in self._failed:
                 self._failed.add(items.videos[0])
-                self._result.failures.append(self._origin.named_in(f"{items.source}: {items.ids[0]}: {error}"))
+                self._result.failures.append(self._place.named_in(f"{items.source}: {items.ids[0]}: {error}"))
         else:
             self.dim = block.rows.features.shape[1]
             return [block]
-        parts = items.in_parts(-(-len(items) // _PARTS)) if len(items) > 1 else ()
-        return [block for part in parts for block in self._read(part)]
+        slices = items.in_slices_of(-(-len(items) // _RETRY_SLICES)) if len(items) > 1 else ()
+        return [block for batch in slices for block in self._read(batch)]
 
     def _without_failed(self, blocks: list[Block], sources: list[str]) -> Iterator[tuple[Block, list[str]]]:
         """Yield the blocks as one, with each video's shots in the order of their starts, unless nothing is left."""
@@ -172,7 +173,7 @@ class Intake:
             )
 
     def _table(self, block: Block, sources: list[str]) -> EntryTable:
-        """Return an entry for each video of a block, with no origin as yet. Its source is that of its last item."""
+        """Return an entry for each video of a block, with no origin yet. The source is its last item's file."""
         items, rows = run_bounds(block.videos), block.rows
         videos, sources, bounds = taken(block.videos, items[:-1]), taken(sources, items[1:] - 1), block.bounds[items]
         records = np.zeros(len(videos), ENTRY)
@@ -199,21 +200,21 @@ class Intake:
             f'{{"sent_as": {origin}, "as_of": {as_of}}}' if origin else ""
             for origin, as_of in zip(sent["origin"].tolist(), sent["rows_as_of"].tolist(), strict=True)
         ]
-        outcomes = self._matcher.match_plainly(table, sent)
-        for n in np.flatnonzero(outcomes == Outcome.UNDECIDED).tolist():
+        outcomes = self._matcher.match_in_bulk(table, sent)
+        for n in np.flatnonzero(outcomes == ImportOutcome.UNDECIDED).tolist():
             rows = cast(Rows, table.rows).take(slice(bounds[n], bounds[n + 1]))
             outcomes[n] = self._match(table, n, rows, sent_video(sent[n]))
-        origins = np.where(outcomes == Outcome.LEFT_OUT, -1, records["origin"])
+        origins = np.where(outcomes == ImportOutcome.LEFT_OUT, -1, records["origin"])
         self._origins.update(zip(videos, origins.tolist(), strict=True))
-        stored = np.flatnonzero(outcomes >= Outcome.NEW)
+        stored = np.flatnonzero(outcomes >= ImportOutcome.NEW)
         result.videos += len(stored)
         result.rows += int(records["count"][stored].sum())
-        result.unchanged += int((outcomes == Outcome.UNCHANGED).sum())
-        result.replaced += taken(videos, np.flatnonzero(outcomes == Outcome.REPLACES))
+        result.unchanged += int((outcomes == ImportOutcome.UNCHANGED).sum())
+        result.replaced += taken(videos, np.flatnonzero(outcomes == ImportOutcome.REPLACES))
         return table if len(stored) == len(records) else table.take(stored)
 
-    def _match(self, table: EntryTable, number: int, rows: Rows, sent: SentVideo) -> Outcome:
-        """Match one video by all that the store knows, and write the result into its entry."""
+    def _match(self, table: EntryTable, number: int, rows: Rows, sent: SentVideo) -> ImportOutcome:
+        """ImportMatch one video that could not be decided in bulk, and write its identity into the table."""
         record, texts = table.records[number], table.texts
         entry = Entry(
             Kind.ROWS,
@@ -232,11 +233,11 @@ class Intake:
             match = self._matcher.match(entry, sent)
         except VideoError as error:
             self._result.failures.append(str(error))
-            return Outcome.LEFT_OUT
+            return ImportOutcome.LEFT_OUT
         if not match:
-            return Outcome.LEFT_OUT
+            return ImportOutcome.LEFT_OUT
         if not match.entry:
             record["origin"] = match.identity.origin
-            return Outcome.UNCHANGED
+            return ImportOutcome.UNCHANGED
         table.records[number], texts["sources"][number] = entry_table([match.entry])[0], match.entry.source
-        return Outcome.REPLACES if match.replaces else Outcome.NEW
+        return ImportOutcome.REPLACES if match.replaces else ImportOutcome.NEW

@@ -26,7 +26,7 @@ from framebank.pipeline.store.videos import digests_of
 _IDENTITY = ["origin", "claimed"]
 
 
-class Outcome(IntEnum):
+class ImportOutcome(IntEnum):
     """What becomes of one video of an import."""
 
     UNDECIDED = 0
@@ -37,10 +37,12 @@ class Outcome(IntEnum):
     REPLACES = 4
 
 
-class Match(NamedTuple):
+class ImportMatch(NamedTuple):
+    """The identity that an imported video has in the store."""
+
     identity: Identity
     entry: Entry | None = None
-    """What is to be written, unless the rows are stored already."""
+    """The entry to write, or None if the rows are stored already."""
     replaces: bool = False
 
 
@@ -60,61 +62,63 @@ class Matcher:
         hidden = feature.catalogue.removals.tolist()
         self._hidden = dict(zip(feature.entries["origin"][hidden].tolist(), hidden, strict=True))
 
-    def match_plainly(self, table: EntryTable, sent: np.ndarray) -> np.ndarray:
-        """Do as `match` for those of many videos that need no look at a stored text or row, and give them identities.
+    def match_in_bulk(self, table: EntryTable, sent: np.ndarray) -> np.ndarray:
+        """Match, and give identities to, all videos that digests and sizes alone decide. The rest are left to `match`.
 
-        `sent` has their records of `SentVideos`. Return the `Outcome` of each video.
+        `sent` has their records of `SentVideos`. Return the `ImportOutcome` of each video.
         """
         records, videos = table.records, table.texts["ids"]
-        outcomes, identities = np.full(len(records), Outcome.NEW), records[_IDENTITY].copy()
+        outcomes, identities = np.full(len(records), ImportOutcome.NEW), records[_IDENTITY].copy()
         # The first feature that has an id gives the identity.
         for feature in reversed(self._others):
             positions, numbers = _found(feature, records)
             identities[positions] = _newest(feature, numbers)[_IDENTITY]
             may_differ = _may_differ(self._spec, sent[positions], feature, numbers)
-            outcomes[positions[may_differ | (not self._spec.imported)]] = Outcome.UNDECIDED
+            outcomes[positions[may_differ | (not self._spec.imported)]] = ImportOutcome.UNDECIDED
 
         positions, numbers = _found(self.feature, records)
-        stored, own = _newest(self.feature, numbers), records.take(positions)
+        stored, incoming = _newest(self.feature, numbers), records.take(positions)
         identities[positions] = stored[_IDENTITY]
         content = ["fingerprint", "shots_digest"] + ["size", "clip_start", "clip_end"] * (not self._spec.imported)
-        is_update = (stored["source_digest"] == own["source_digest"]) & (sent["origin"][positions] == 0)
-        is_update &= (stored["fingerprint"] != own["fingerprint"]) & (stored["stamp"] == 0) & self._spec.imported
-        choices = [stored[content] == own[content], is_update]
-        outcomes[positions] = np.select(choices, [Outcome.UNCHANGED, Outcome.REPLACES], Outcome.UNDECIDED)
+        is_update = (stored["source_digest"] == incoming["source_digest"]) & (sent["origin"][positions] == 0)
+        is_update &= (stored["fingerprint"] != incoming["fingerprint"]) & (stored["stamp"] == 0) & self._spec.imported
+        choices = [stored[content] == incoming[content], is_update]
+        outcomes[positions] = np.select(
+            choices, [ImportOutcome.UNCHANGED, ImportOutcome.REPLACES], ImportOutcome.UNDECIDED
+        )
 
-        unknown = np.flatnonzero((outcomes == Outcome.NEW) & (identities["origin"] == 0))
+        unknown = np.flatnonzero((outcomes == ImportOutcome.NEW) & (identities["origin"] == 0))
         fields = taken(videos, unknown), taken(table.texts["sources"], unknown), sent["origin"][unknown].tolist()
         identities["origin"][unknown] = origins = digests_of(map(_origin_text, *fields))
         for feature in (self.feature, *self._others):
-            outcomes[unknown[feature.numbers_of_origins(origins) >= 0]] = Outcome.UNDECIDED
+            outcomes[unknown[feature.numbers_of_origins(origins) >= 0]] = ImportOutcome.UNDECIDED
 
         files = sent["fingerprint"] if self._spec.imported else records["fingerprint"]
         keys = {"id_digest": records["id_digest"], "claimed": identities["origin"], "fingerprint": files}
         for field, values in keys.items() if self._removals else ():
             is_recorded = (positions_in(self._removals.feature.index(field)[0], values) >= 0) & (values != 0)
-            outcomes[is_recorded & (outcomes != Outcome.UNCHANGED)] = Outcome.UNDECIDED
+            outcomes[is_recorded & (outcomes != ImportOutcome.UNCHANGED)] = ImportOutcome.UNDECIDED
         if self._lost:
-            outcomes[[video in self._lost for video in videos]] = Outcome.UNDECIDED
+            outcomes[[video in self._lost for video in videos]] = ImportOutcome.UNDECIDED
         for field in _IDENTITY:
-            np.copyto(records[field], identities[field], where=outcomes != Outcome.UNDECIDED)
+            np.copyto(records[field], identities[field], where=outcomes != ImportOutcome.UNDECIDED)
         return outcomes
 
-    def match(self, entry: Entry, sent: SentVideo) -> Match | None:
+    def match(self, entry: Entry, sent: SentVideo) -> ImportMatch | None:
         """Return what becomes of a video's entry, or None if it stays removed. Raise VideoError if its id is taken."""
         video = entry.identity.id
         stored = None if video in self._lost else self._stored(video)
         if stored and self._is_same_content(stored, entry) and stored.shots_digest == entry.shots_digest:
-            return Match(stored.identity)
+            return ImportMatch(stored.identity)
         if stored and stored.detail("sent_as") == sent.origin and stored.detail("as_of") > sent.rows_as_of:
             self._remarks.newer_rows.add(video)
-            return Match(stored.identity)
+            return ImportMatch(stored.identity)
         # An id is one video in all extracted features, so any of them may know it.
         if known := next(self._extracted.with_id(video), stored) or self._lost.get(video):
             is_same = self._is_same_content(known, entry)
             has_other_shots = stored is not None and stored.state.has_place and is_same
             if has_other_shots or not (is_same or self._is_newer_copy(known, entry, sent)):
-                raise _taken(entry, known)
+                raise _id_taken(entry, known)
             if known.state.has_place:
                 entry = replace(entry, source=known.source, state=known.state)
             return self._unless_removed_here(replace(entry, identity=known.identity), bool(stored and not is_same))
@@ -124,10 +128,10 @@ class Matcher:
             return None
         origin = removed.identity.claimed if removed and removed.identity.id == video else self._new_origin(entry, sent)
         identity = entry.identity._replace(origin=origin)
-        return Match(identity, replace(entry, identity=identity))
+        return ImportMatch(identity, replace(entry, identity=identity))
 
     def stored_as(self, video: str, sent: SentVideo) -> Identity | None:
-        """Return the stored video that an export's is known to be, without a look at its rows."""
+        """Return the stored video's identity if its file or its sender shows it to be the export's video of this id."""
         if stored := self._stored(video):
             is_same_file = sent.fingerprint and sent.fingerprint == stored.state.fingerprint
             if is_same_file or stored.detail("sent_as") == sent.origin:
@@ -144,7 +148,7 @@ class Matcher:
         return stored.state.fingerprint == new.state.fingerprint and (is_same_file or self._spec.imported)
 
     def _is_newer_copy(self, known: Entry, entry: Entry, sent: SentVideo) -> bool:
-        """Tell whether other rows are an update: they come from the same path, and not from another sender's video."""
+        """Tell whether differing rows update a stored video: they have its path, and are of no other sent video."""
         if known.identity.id in self._lost and self._spec.imported:
             return True
         return known.source == entry.source and len({known.detail("sent_as", 0), sent.origin} - {0}) < 2
@@ -157,18 +161,18 @@ class Matcher:
                 evidence = Evidence(self._spec, sent.size, sent.fingerprint, lambda: entry.rows)
                 is_update = self._is_newer_copy(known, entry, sent) or known.detail("sent_as") == sent.origin
                 if not is_update and are_different(Evidence.stored(feature, number), evidence):
-                    raise _taken(entry, known)
+                    raise _id_taken(entry, known)
                 found = found or known
         return found
 
-    def _unless_removed_here(self, entry: Entry, replaces: bool = False) -> Match | None:
+    def _unless_removed_here(self, entry: Entry, replaces: bool = False) -> ImportMatch | None:
         is_removed = self._removals.has(entry.identity.origin, scope_of(self.feature))
         if is_removed and not self._takes_back(entry.identity.id):
             return None
-        return Match(entry.identity, entry, replaces)
+        return ImportMatch(entry.identity, entry, replaces)
 
     def _takes_back(self, video: str) -> bool:
-        """Tell whether a removed video is restored or passed over, and remark on it."""
+        """Tell whether a removed video is to be restored, and note the video for the summary."""
         (self._remarks.restored if self._restore else self._remarks.removed).add(video)
         return self._restore
 
@@ -192,7 +196,7 @@ class Matcher:
         return position is not None and self.feature.entries["fingerprint"][position] != entry.state.fingerprint
 
     def _new_origin(self, entry: Entry, sent: SentVideo) -> int:
-        """Return an origin that no video has had, and that is the same for each import of this one from this path."""
+        """Return an origin that no video has had, and that is the same whenever this id comes from this path."""
         text = _origin_text(entry.identity.id, entry.source, sent.origin)
         origins = (digest(text, attempt) for attempt in itertools.count())
         return next(origin for origin in origins if not self._is_used(origin))
@@ -217,7 +221,7 @@ def _newest(feature: Feature, numbers: np.ndarray) -> np.ndarray:
 
 
 def _may_differ(spec: FeatureSpec, sent: np.ndarray, feature: Feature, numbers: np.ndarray) -> np.ndarray:
-    """Tell for each pair of a sent and a stored video whether `are_different` has anything to go by."""
+    """Tell for each sent video whether `are_different` could find that it is not the stored video of its id."""
     stored = feature.entries.take(feature.heads[numbers])
     has_other_size = (stored["size"] != sent["size"]) & (np.minimum(stored["size"], sent["size"]) >= 0)
     has_two_files = (sent["fingerprint"] != 0) & (not feature.spec.imported)
@@ -225,7 +229,7 @@ def _may_differ(spec: FeatureSpec, sent: np.ndarray, feature: Feature, numbers: 
     return has_other_size | (~is_same_file & (has_two_files | (spec.model == feature.spec.model)))
 
 
-def _taken(entry: Entry, known: Entry) -> VideoError:
+def _id_taken(entry: Entry, known: Entry) -> VideoError:
     advice = "If they are two videos, this one needs another id; if the stored one is outdated, remove it first"
     return VideoError(
         f"{entry.source}: {entry.identity.id} is stored from {known.source}, with other content. {advice}"

@@ -1,13 +1,11 @@
-"""What an export says about which video each id is, whatever was done to its rows. It names no path."""
+"""Which video of the exporting store each id of an export is, so that an import tells an update from a namesake."""
 
-import base64
 from typing import NamedTuple
 
 import numpy as np
 
 from framebank.pipeline.exchange.description import Description
-from framebank.pipeline.exchange.fingerprints import MAX_VIDEOS_IN_PARQUET
-from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.exchange.fingerprints import VideoRecords, encoded_records, fits_in_description
 from framebank.pipeline.store.feature import Feature
 
 
@@ -16,47 +14,40 @@ class SentVideo(NamedTuple):
 
     origin: int = 0
     size: int = -1
-    """Of the video's file."""
+    """The size of the video's file in bytes, or -1 if unknown."""
     fingerprint: int = 0
-    """Of the video's file."""
+    """The fingerprint of the video's file, or 0 if unknown."""
     rows_as_of: int = 0
     """The generation of its rows."""
     columns_as_of: int = 0
     """The generation at which its newest cell was set."""
 
 
-_RECORD = np.dtype([(name, "<i8") for name in ("id_digest", *SentVideo._fields)])
+_SENT_RECORD = np.dtype([(name, "<i8") for name in ("id_digest", *SentVideo._fields)])
 
 
 def described_videos(
     feature: Feature, numbers: np.ndarray, columns_as_of: np.ndarray | int, format: str
 ) -> Description:
-    """Return the part of a description that `SentVideos` reads, for the videos with these numbers."""
-    if format == "parquet" and len(numbers) > MAX_VIDEOS_IN_PARQUET:
+    """Return the key of a description that `SentVideos` reads, for the videos with these numbers."""
+    if not fits_in_description(len(numbers), format):
         return {}
-    entries, records = feature.entries[feature.heads[numbers]], np.zeros(len(numbers), _RECORD)
-    records["id_digest"], records["columns_as_of"] = feature.id_digests()[numbers], columns_as_of
-    records["origin"], records["size"], records["rows_as_of"] = (
-        entries["origin"],
-        entries["size"],
-        entries["generation"],
-    )
-    records["fingerprint"] = np.where(entries["sampled"] | feature.spec.imported, 0, entries["fingerprint"])
-    return {"videos": base64.b64encode(records[np.argsort(records["id_digest"])].tobytes()).decode()}
+    entries = feature.entries[feature.heads[numbers]]
+    fields = {
+        "origin": entries["origin"],
+        "size": entries["size"],
+        "fingerprint": np.where(entries["sampled"] | feature.spec.imported, 0, entries["fingerprint"]),
+        "rows_as_of": entries["generation"],
+        "columns_as_of": columns_as_of,
+    }
+    return {"videos": encoded_records(feature, numbers, _SENT_RECORD, fields)}
 
 
-class SentVideos:
-    """An export's videos by id. Of one that the export says nothing about, all fields are unknown."""
+class SentVideos(VideoRecords):
+    """An export's videos, as records with the fields of `SentVideo`. A video that is not listed has the defaults."""
 
     def __init__(self, description: Description) -> None:
-        # The last record is that of every unknown video.
-        unknown = np.array([(0, *SentVideo())], _RECORD).tobytes()
-        self._records = np.frombuffer(base64.b64decode(description.get("videos", "")) + unknown, _RECORD)
-        self._id_digests = self._records["id_digest"][:-1].copy()
-
-    def of(self, id_digests: np.ndarray) -> np.ndarray:
-        """Return a record with the fields of `SentVideo` for each of these digests of ids."""
-        return self._records.take(positions_in(self._id_digests, id_digests))
+        super().__init__(description.get("videos", ""), np.array([(0, *SentVideo())], _SENT_RECORD))
 
 
 def sent_video(record: np.void) -> SentVideo:

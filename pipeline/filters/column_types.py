@@ -40,12 +40,12 @@ def is_missing(item: str) -> bool:
 
 
 def exact(text: str) -> str:
-    """Even out only how accents are encoded, which nobody can see or type."""
+    """Normalise only the encoding of accents, which nobody can see or type."""
     return unicodedata.normalize("NFC", text)
 
 
 def loose(text: str) -> str:
-    """Even out what programs spell differently: accents, spaces, and the letter case of true and false."""
+    """Normalise what programs spell differently: accents, spaces, and the letter case of true and false."""
     return text.lower() if text.lower() in _TRUTHS else " ".join(exact(text).split())
 
 

@@ -50,7 +50,7 @@ _WORD_OPERATOR = re.compile(r"\s(?:in|between|is|like)\b", re.IGNORECASE)
 _SEPARATOR = re.compile(r"""\b(?:and|or|not|nor|xor|but)\b|[,;|&/+()\[\]<>=!≠≤≥#"']""", re.IGNORECASE)
 
 
-class Comparison:
+class CellTest:
     """A test, bound to its column. Making one refuses a test that does not suit the column."""
 
     def __init__(self, test: Condition, column: Column) -> None:
@@ -94,13 +94,13 @@ class Comparison:
                 raise self._mismatch(value, f" with hours, minutes and seconds. Write {value}:00 or 0:{value:0>5}")
 
 
-def comparison(test: Condition, column: Column, is_column: Callable[[str], bool]) -> Comparison:
+def comparison(test: Condition, column: Column, is_column: Callable[[str], bool]) -> CellTest:
     if isinstance(test, Among):
         return _Equality(test, column, is_column)
-    return _Order(test, column) if isinstance(test, Within) else _Absence(test, column)
+    return _Ordering(test, column) if isinstance(test, Within) else _Absence(test, column)
 
 
-class _Absence(Comparison):
+class _Absence(CellTest):
     def _judge(self, cell: str) -> int:
         items = self._column.items_of(cell)
         if not all(map(is_missing, items)):
@@ -113,7 +113,7 @@ class _Absence(Comparison):
         return f'which may be a value or the lack of one. Write {self._name}="" for empty cells alone, or {both}'
 
 
-class _Order(Comparison):
+class _Ordering(CellTest):
     def __init__(self, test: Within, column: Column) -> None:
         super().__init__(test, column)
         self._bounds = []
@@ -177,7 +177,7 @@ class _Order(Comparison):
         return f"which {problem}. Correct the cell, or leave it out with `and {self._name}!={quoted(shortened(cell))}`"
 
 
-class _Equality(Comparison):
+class _Equality(CellTest):
     """A value in quotes is exactly that text. One without is also the same whole number, or the same date."""
 
     def __init__(self, test: Among, column: Column, is_column: Callable[[str], bool]) -> None:
@@ -191,7 +191,7 @@ class _Equality(Comparison):
             self._check_absent(value)
         self._exact = {exact(value.text) for value in values if value.is_quoted}
         self._alike = _Alike((value.text for value in values if not value.is_quoted), column)
-        # What follows is for values that no cell is spelt like, whose writer may well have meant another spelling.
+        # A value that no cell has may be meant in another spelling, so cells with such a spelling are in doubt.
         self._alike_absent = _Alike((value.text for value in absent if value.is_quoted), column)
         self._absent_numbers = {
             number: value.text for value in absent for number in (column.number(value.text) or ())[:2]
@@ -212,7 +212,10 @@ class _Equality(Comparison):
         return self._alike.judge(item) or min(self._alike_absent.judge(item), DOUBT) or self._judge_spelling(item)
 
     def _judge_spelling(self, item: str) -> int:
-        """`12.50` is the price 12.5, but not the version. `007` is a code, unless `!=` would take all for that."""
+        """Doubt an item that is a wanted number in another spelling: `12.50` is the price 12.5, but not the version.
+
+        With a leading zero it is a code and differs, except under `!=`, where that reading would pass every row.
+        """
         for number in (self._column.number(item) or ())[:2] if self._absent_numbers else ():
             value = self._absent_numbers.get(number)
             if value and (self.test.is_negated or not (has_leading_zero(item) or has_leading_zero(value))):
@@ -279,13 +282,13 @@ class _Equality(Comparison):
             return True
         if _JOINER.search(text) and _WORD_OPERATOR.search(text):
             return True
-        pieces = [piece for piece in map(str.strip, _SEPARATOR.split(text)) if piece]
-        has_separators = pieces != [text]
+        fragments = [fragment for fragment in map(str.strip, _SEPARATOR.split(text)) if fragment]
+        has_separators = fragments != [text]
         if has_separators and self._column.type in (Type.NUMBER, Type.DATE) and not self._column.number(text):
             return True
-        words = {word for piece in pieces for word in piece.split()}
-        held = {part for part in words.union(pieces) if self._is_held(Value(part))}
-        names = set(filter(self._is_column, words.union(pieces)))
+        words = {word for fragment in fragments for word in fragment.split()}
+        held = {word for word in words.union(fragments) if self._is_held(Value(word))}
+        names = set(filter(self._is_column, words.union(fragments)))
         if has_separators or self.test.is_negated:
             return bool(held or names)
         # `label=hot dog` is a fair question beside the label `dog`, and the worst that it can do is pass nothing.
@@ -325,7 +328,7 @@ class _Alike:
 
 
 def _edges_of(dates: Iterable[Quantity]) -> list[Decimal | int]:
-    """Return where the time that these dates cover begins and ends, by turns."""
+    """Return the start and the end of each stretch of time that these dates cover, as one sorted list."""
     edges: list[Decimal | int] = []
     for date in sorted(dates):
         if edges and date.low <= edges[-1]:

@@ -73,7 +73,7 @@ class Filter:
 
         Whatever is wrong is raised here. `holder` is what a message calls the table. `known_columns` names columns that
         exist although no row may have them. If only some rows will be tested, `quotable` has their names: the others
-        count towards the columns' types, but no message quotes them, and a stray cell of theirs does no harm.
+        count towards the columns' types, but no message quotes them, and their doubtful cells are not refused.
         """
         return BoundFilter(self.texts, Table(rows, self.texts, holder, known_columns), quotable)
 
@@ -194,7 +194,7 @@ class BoundFilter:
         return lambda name: passes[name] if name in passes else empty_row_passes()
 
     def passing(self, tested: set[str]) -> set[str]:
-        """Return those that pass of the names that the filter was bound to test. No two rows may have one name."""
+        """Return the passing names among `tested`, which `bind` got as `quotable`. Rows' names must be distinct."""
         names = set(itertools.compress(self._names, self._passes.tolist()))
         return names | tested.difference(self._names) if len(self._names) < len(tested) and self({}) else names
 
@@ -205,14 +205,16 @@ class BoundFilter:
             by_code = np.zeros(len(is_used), np.int8)
             by_code[is_used] = self._comparisons[tree].judge_all(np.flatnonzero(is_used))
             return by_code[codes]
-        parts = (self._verdicts(part, rows) for part in tree.parts)
+        operands = (self._verdicts(operand, rows) for operand in tree.operands)
         start = np.full(len(rows), YES * tree.needs_all, np.int8)
-        return functools.reduce(np.minimum if tree.needs_all else np.maximum, parts, start)
+        return functools.reduce(np.minimum if tree.needs_all else np.maximum, operands, start)
 
     def _verdict(self, tree: Group | Condition, columns: Mapping[str, str]) -> int:
         if isinstance(tree, Condition):
             return self._judges[tree](self._cell(tree, columns))
-        return (min if tree.needs_all else max)([self._verdict(part, columns) for part in tree.parts], default=YES)
+        return (min if tree.needs_all else max)(
+            [self._verdict(operand, columns) for operand in tree.operands], default=YES
+        )
 
     def _cell(self, test: Condition, columns: Mapping[str, str]) -> str:
         return next(filter(None, map(columns.get, self._spellings[test])), "")
@@ -220,7 +222,7 @@ class BoundFilter:
     def _doubt(self, tree: Group | Condition, columns: Mapping[str, str], video: str) -> UsageError:
         """Return the refusal for the test that leaves a row in doubt."""
         while isinstance(tree, Group):
-            tree = next(part for part in tree.parts if self._verdict(part, columns) == DOUBT)
+            tree = next(operand for operand in tree.operands if self._verdict(operand, columns) == DOUBT)
         cell = self._cell(tree, columns)
         held = repr(shortened(cell)) if cell else "an empty cell"
         reason = f"{video} has {held} in the column {tree.column.text!r}, {self._comparisons[tree].doubt(cell)}"
@@ -251,5 +253,5 @@ def _plain(name: str) -> str:
 
 
 def _letters(text: str) -> str:
-    """Return what is left of a column's name however it is typed and quoted."""
+    """Return a name's letters and digits in lower case, which are the same however it is typed and quoted."""
     return re.sub(r"[^a-z0-9]", "", _plain(text))

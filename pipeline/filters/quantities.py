@@ -68,20 +68,20 @@ def read_date(text: str) -> Quantity | None:
         return None
     for form in _DATE_FORMS:
         if match := form.fullmatch(text):
-            parts = match.groupdict()
-            dates = [date for order in _orders(parts) if (date := _date(*order, parts.get("time")))]
+            fields = match.groupdict()
+            dates = [date for order in _orders(fields) if (date := _date(*order, fields.get("time")))]
             if len(set(dates)) > 1:
                 return Quantity(min(dates).low, max(dates).high, True, dates[0].utc_offset)
             return dates[0] if dates else None
     return None
 
 
-def _orders(parts: dict[str, str]) -> list[tuple[str, str | None, str | None]]:
+def _orders(fields: dict[str, str]) -> list[tuple[str, str | None, str | None]]:
     """Return each year, month and day that the parts of a date can be."""
-    year = parts["year"]
-    if "first" not in parts:
-        return [(year, parts["month"], parts.get("day"))]
-    first, second = parts["first"], parts["second"]
+    year = fields["year"]
+    if "first" not in fields:
+        return [(year, fields["month"], fields.get("day"))]
+    first, second = fields["first"], fields["second"]
     orders = [(year, first, second), (year, second, first)]
     if len(year) == 4:
         return [*orders]
@@ -108,10 +108,10 @@ def _date(year: str, month: str | None, day: str | None, time: str | None) -> Qu
 
 def _time_of_day(text: str) -> datetime.time:
     """Read ISO's times, and also `9:30`, `9:30 PM` and `09:30:00 UTC`."""
-    parts = _TIME_OF_DAY.fullmatch(text)
+    fields = _TIME_OF_DAY.fullmatch(text)
     # Python takes `12.30` for a fraction of a second past twelve.
-    if not parts or "." in parts[1][:6] or "," in parts[1][:6]:
+    if not fields or "." in fields[1][:6] or "," in fields[1][:6]:
         raise ValueError(text)
-    digits, half, zone = parts.groups("")
+    digits, half, zone = fields.groups("")
     clock = datetime.time.fromisoformat(("0" if digits[1:2] in ("", ":") else "") + digits + zone.upper())
     return clock.replace(hour=clock.hour % 12 + 12 * (half in "Pp")) if half else clock

@@ -54,7 +54,7 @@ class Value(NamedTuple):
     text: str
     is_quoted: bool = False
     onward: str = ""
-    """If the value has no quotes and more follows, how the filter goes on from the value's start."""
+    """The filter's text from the value's start on, if the value has no quotes and is not the filter's end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,18 +88,18 @@ class IsNull(Condition):
 
 
 class Group(NamedTuple):
-    """Parts of which all must hold, or any."""
+    """Tests or groups that are joined by `and`, if `needs_all`, or else by `or`."""
 
     needs_all: bool
-    parts: "list[Group | Condition]"
+    operands: "list[Group | Condition]"
 
 
 def conditions_in(tree: Group | Condition) -> Iterator[Condition]:
     if isinstance(tree, Condition):
         yield tree
     else:
-        for part in tree.parts:
-            yield from conditions_in(part)
+        for operand in tree.operands:
+            yield from conditions_in(operand)
 
 
 def shortened(text: str) -> str:
@@ -159,10 +159,10 @@ class _Parser:
     def _any(self, is_negated: bool, depth: int) -> Group:
         alternatives: list[Group | Condition] = []
         while not alternatives or self._take(_OR):
-            parts = [self._operand(is_negated, depth)]
+            operands = [self._operand(is_negated, depth)]
             while self._take(_AND):
-                parts.append(self._operand(is_negated, depth))
-            alternatives.append(Group(not is_negated, parts))
+                operands.append(self._operand(is_negated, depth))
+            alternatives.append(Group(not is_negated, operands))
         return Group(is_negated, alternatives)
 
     def _operand(self, is_negated: bool, depth: int) -> Group | Condition:

@@ -69,11 +69,11 @@ def _clock(count: int, per_second: int, hour_digits: int) -> str:
 def _timestamps(column: pa.Array) -> list[str]:
     """Write timestamps as `datetime` does, which cannot hold their nanoseconds."""
     per_second = _PER_SECOND[column.type.unit]
-    parts = [divmod(count, per_second) for count in column.view(pa.int64()).fill_null(0).to_pylist()]
-    moments = pa.array([seconds for seconds, _ in parts], pa.timestamp("s", column.type.tz)).to_pylist()
+    seconds_and_rest = [divmod(count, per_second) for count in column.view(pa.int64()).fill_null(0).to_pylist()]
+    moments = pa.array([seconds for seconds, _ in seconds_and_rest], pa.timestamp("s", column.type.tz)).to_pylist()
     return [
         text[:19] + _fraction(rest, per_second) + text[19:]
-        for text, (_, rest) in zip(map(str, moments), parts, strict=True)
+        for text, (_, rest) in zip(map(str, moments), seconds_and_rest, strict=True)
     ]
 
 

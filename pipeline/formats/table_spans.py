@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.cell_values import may_be_time
+from framebank.pipeline.formats.id_and_time_cells import may_be_time
 from framebank.pipeline.formats.tables import Record
 from framebank.pipeline.formats.time_headings import SpanColumns, span_columns, unclear_time
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.cell_values import seconds_in, text_in
 from framebank.pipeline.formats.headings import Columns, column_positions
+from framebank.pipeline.formats.id_and_time_cells import seconds_in, text_in
 from framebank.pipeline.formats.time_headings import time_heading
 from framebank.pipeline.limits import MAX_JSON_BYTES, MAX_LINE_CHARACTERS
 
@@ -83,7 +83,7 @@ class _TableRequest(NamedTuple):
     with_others: bool = False
 
 
-class _Header(NamedTuple):
+class _HeaderRow(NamedTuple):
     """A table's header row, and where the wanted columns are in it."""
 
     cells: list[str]
@@ -92,7 +92,7 @@ class _Header(NamedTuple):
     times: dict[str, int]
     """The position of each column that may be a time, by its heading."""
     others: dict[str, int]
-    """The same for each column that is not in `positions`, if those are wanted."""
+    """The position of each remaining column, by its heading, if the table is read `with_others`."""
     separator: str = ""
     last_line: int = 0
 
@@ -178,7 +178,7 @@ def _column_positions(path: Path, headings: Sequence[str], columns: Columns) -> 
     return positions
 
 
-def _header(path: Path, cells: list[str], wanted: _TableRequest) -> _Header:
+def _header(path: Path, cells: list[str], wanted: _TableRequest) -> _HeaderRow:
     times = {cell: position for position, cell in enumerate(cells) if wanted.with_times and time_heading(cell)}
     if repeated := [cell for position, cell in enumerate(cells) if times.get(cell, position) != position]:
         raise FramebankError(f"{path}: two columns are headed {repeated[0]!r}")
@@ -187,10 +187,10 @@ def _header(path: Path, cells: list[str], wanted: _TableRequest) -> _Header:
         # A column without a heading is usually the row numbers that pandas writes.
         if cell.strip() and position not in positions.values():
             others[f"{cell} ({position + 1})" if cell in others else cell] = position
-    return _Header(cells, positions, times, others)
+    return _HeaderRow(cells, positions, times, others)
 
 
-def _is_complete(header: _Header, wanted: _TableRequest) -> bool:
+def _is_complete(header: _HeaderRow, wanted: _TableRequest) -> bool:
     """Tell whether a row has enough of the wanted headings to be the header."""
     return header.positions.keys() >= set(wanted.required) if wanted.required else len(header.times) > 1
 
@@ -200,7 +200,7 @@ def _no_header(path: Path, wanted: _TableRequest) -> NoHeader:
     return NoHeader(f"{path}: has no header row with these columns: {names}")
 
 
-def _record(path: Path, line: int, header: _Header, cells: Sequence[Any]) -> Record:
+def _record(path: Path, line: int, header: _HeaderRow, cells: Sequence[Any]) -> Record:
     values = {name: cells[position] for name, position in header.positions.items() if position < len(cells)}
     times = {heading: cells[position] if position < len(cells) else None for heading, position in header.times.items()}
     # A line that is cut short says nothing of its last columns, where an empty cell would clear them.
@@ -210,7 +210,7 @@ def _record(path: Path, line: int, header: _Header, cells: Sequence[Any]) -> Rec
 
 def _json_lines(path: Path, wanted: _TableRequest) -> Iterator[Record]:
     """Yield the records of a JSON Lines file, whose objects may differ in their keys."""
-    header = _Header([], {}, {}, {})
+    header = _HeaderRow([], {}, {}, {})
     for number, line in enumerate(read_lines(path), start=1):
         if line.strip():
             row = parse_json(line, f"{path}, line {number}", _Number if wanted.with_others else str)
@@ -285,9 +285,9 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[Record]:
                 )
                 for batch in file.iter_batches(4096, columns=list(read))
             )
-            for number, parts in enumerate(rows, start=1):
-                if any(cell is not None for part in parts for cell in part.values()):
-                    yield Record(path, number, *parts)
+            for number, groups in enumerate(rows, start=1):
+                if any(cell is not None for cells in groups for cell in cells.values()):
+                    yield Record(path, number, *groups)
     except (OSError, pyarrow.ArrowException) as error:
         raise FramebankError(f"{path}: cannot be read as Parquet: {error}") from error
 
@@ -330,7 +330,7 @@ def _copied_to(lines: Iterator[str], copies: list[str]) -> Iterator[str]:
         yield line
 
 
-def _has_stray_quote(row_lines: list[str], cells: list[str], header: _Header) -> bool:
+def _has_stray_quote(row_lines: list[str], cells: list[str], header: _HeaderRow) -> bool:
     """Tell whether a row of several lines has swallowed other rows, or just has a line break in a quoted cell."""
     try:
         next(csv.reader(row_lines, delimiter=header.separator, skipinitialspace=True, strict=True))
@@ -353,7 +353,7 @@ def _shape(cell: str) -> str:
     return re.sub(r"\d+", "0", cell.strip()) if re.search(r"\d", cell) else ""
 
 
-def _find_header(path: Path, lines: Iterator[str], wanted: _TableRequest) -> _Header:
+def _find_header(path: Path, lines: Iterator[str], wanted: _TableRequest) -> _HeaderRow:
     """Consume lines up to and including the header, which may follow a title, and return it."""
     filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip(_SEPARATORS + " \r\n"))
     # A heading that is wrapped in a spreadsheet holds a line break, so a quote that is open may go on in this line.
@@ -372,12 +372,12 @@ def _find_header(path: Path, lines: Iterator[str], wanted: _TableRequest) -> _He
     raise _no_header(path, wanted)
 
 
-def _best_header(path: Path, line: str, wanted: _TableRequest) -> _Header:
+def _best_header(path: Path, line: str, wanted: _TableRequest) -> _HeaderRow:
     """Split a line at the separator that gives the most headings that are wanted."""
     readings = []
     for separator in _SEPARATORS:
-        pieces = io.StringIO(line[:100_000], newline="")
-        cells = next(csv.reader(pieces, delimiter=separator, skipinitialspace=True))
+        stream = io.StringIO(line[:100_000], newline="")
+        cells = next(csv.reader(stream, delimiter=separator, skipinitialspace=True))
         readings.append(_header(path, cells, wanted)._replace(separator=separator))
     return max(readings, key=lambda header: (len(header.positions) + len(header.times), len(header.cells)))
 

@@ -209,11 +209,13 @@ def _xml_run(path: Path) -> Run:
 
 def run_text(run: Run, tag: str = "framebank") -> str:
     """Return a run as lines of `topic 0 item rank score tag`."""
-    tag, parts = escaped(tag), []
+    tag, topic_texts = escaped(tag), []
     for topic, scores in _renamed(run, prefixed).items():
         start, ranks = f"{escaped(topic)} 0", enumerate(ranked(scores), start=1)
-        parts.append("".join([f"{start} {_written(item)} {rank} {scores[item]!r} {tag}\n" for rank, item in ranks]))
-    return "".join(parts)
+        topic_texts.append(
+            "".join([f"{start} {_written(item)} {rank} {scores[item]!r} {tag}\n" for rank, item in ranks])
+        )
+    return "".join(topic_texts)
 
 
 def run_xml(run: Run, tag: str = "framebank", seconds: float = 0, earlier: Sequence[Mapping[str, float]] = ()) -> str:

@@ -15,8 +15,8 @@ import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.description import TIMES, Description
-from framebank.pipeline.exchange.reading.array_names import feature_names, is_known_part, names_features
-from framebank.pipeline.exchange.reading.bundles import Members, bundles
+from framebank.pipeline.exchange.reading.array_grouping import NamesByRole, array_sets
+from framebank.pipeline.exchange.reading.array_names import feature_names, names_features, names_role
 from framebank.pipeline.exchange.reading.id_tables import IdTables
 from framebank.pipeline.exchange.reading.items import ItemArrays, Items, failing_item, one_item
 from framebank.pipeline.exchange.reading.named_arrays import ArrayReader, Arrays
@@ -65,31 +65,31 @@ def foreign_items(path: Path, has_rate: bool) -> Iterator[Items]:
             arrays = _arrays_in(files[name], "features")
             return arrays[feature_names(arrays)[0]]
 
-    found, strays = bundles(files, look)
+    found, strays = array_sets(files, look)
     if not path.is_dir():
         if path.stem in strays:
             raise FramebankError(f"{path}: is named as ids, times or labels are, and not as features")
-        found = [bundle for bundle in found if path.stem in bundle.members.values()]
+        found = [array_set for array_set in found if path.stem in array_set.by_role.values()]
     elif strays:
         reader.warn(f"passed over {len(strays):,} arrays of ids, times or labels, such as {files[min(strays)][0].name}")
     uses = defaultdict(list)
-    for bundle in found:
-        uses[bundle.id or folder.name].append(bundle)
+    for array_set in found:
+        uses[array_set.id or folder.name].append(array_set)
     tables = IdTables()
 
-    def find(name: str, members: Members, source: Path) -> Arrays:
+    def find(name: str, by_role: NamesByRole, source: Path) -> Arrays:
         arrays = {key: np.array(cells) for key, cells in times.get(name, {}).items() if key != "video"}
-        for part, member in members.items():
-            arrays |= _arrays_in(files[member], part, is_alone=len(members) == 1 or part == "features")
+        for role, array_name in by_role.items():
+            arrays |= _arrays_in(files[array_name], role, is_alone=len(by_role) == 1 or role == "features")
         return tables.beside(source, arrays[feature_names(arrays)[0]].shape) | arrays
 
     for name in sorted(uses, key=lambda name: (str(times.get(name, {}).get("video", name)), name)):
-        sources = [files[next(iter(bundle.members.values()))][0] for bundle in uses[name]]
-        _, members, problem = uses[name][0]
+        sources = [files[next(iter(array_set.by_role.values()))][0] for array_set in uses[name]]
+        _, by_role, problem = uses[name][0]
         if problem or len(sources) > 1:
             yield failing_item(name, sources[0], ValueError(problem) if problem else _same_id(sources))
             continue
-        for items in reader.items(name, sources[0], functools.partial(find, name, members, sources[0])):
+        for items in reader.items(name, sources[0], functools.partial(find, name, by_role, sources[0])):
             pairs = zip(items.ids, items.videos, strict=True)
             videos = (str(times.get(item_id, {}).get("video", video)) for item_id, video in pairs)
             yield replace(items, videos=list(videos)) if times else items
@@ -111,7 +111,7 @@ def _array_names(folder: Path, description: Description) -> list[str]:
         is_leftover = description and not file.exists() and name not in description.get("files", {})
         if file.is_dir() or is_leftover or _is_apple_double(file):
             continue
-        if not description and any(part.startswith(".") for part in Path(name).parts[:-1]):
+        if not description and any(folder_name.startswith(".") for folder_name in Path(name).parts[:-1]):
             hidden.append(name)
         else:
             names.append(name)
@@ -126,7 +126,7 @@ def _neighbours(file: Path) -> list[str]:
     """List a file and the .npy files beside it, which may hold its ids, its times or its other stream."""
     stem, is_unnamed = re.sub(r"[_.-][^_.-]*$", "", file.stem), names_features(file.stem)
     others = (other for other in file.parent.glob("*.npy") if other.stem != file.stem)
-    related = (other for other in others if other.stem.startswith(stem) or (is_unnamed and is_known_part(other.stem)))
+    related = (other for other in others if other.stem.startswith(stem) or (is_unnamed and names_role(other.stem)))
     return sorted({file.name, *(other.name for other in related)})
 
 
@@ -168,9 +168,9 @@ def _same_id(files: list[Path]) -> ValueError:
 
 
 def _arrays_in(files: list[Path], name: str, is_alone: bool = True) -> dict[str, Any]:
-    """Open the files that have one name, of which there must be just one.
+    """Open the arrays of the one file that has an id. Raise ValueError if several files have that id.
 
-    An .npy file's array is called `name`. So are the features of an .npz file that is one part of a video.
+    An .npy file's array is called `name`. So are an .npz file's features, if the video has other files too.
     """
     if len(files) > 1:
         raise _same_id(files)

@@ -62,10 +62,10 @@ def names_companion(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_known_part(part: str) -> bool:
+def names_role(name: str) -> bool:
     """Tell whether a name only says what an array is, as `rgb`, `features` and `timestamps_ms` do."""
-    words = _WORD.findall(part.lower())
-    return names_companion(part) or (bool(words) and all(word in STREAMS or names_features(word) for word in words))
+    words = _WORD.findall(name.lower())
+    return names_companion(name) or (bool(words) and all(word in STREAMS or names_features(word) for word in words))
 
 
 def may_hold_ids(name: str, array: Any) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.description import DESCRIPTION_KEY
-from framebank.pipeline.exchange.reading.array_names import is_known_part, names_companion, names_features
-from framebank.pipeline.exchange.reading.bundles import Members, bundles
+from framebank.pipeline.exchange.reading.array_grouping import NamesByRole, array_sets
+from framebank.pipeline.exchange.reading.array_names import names_companion, names_features, names_role
 from framebank.pipeline.exchange.reading.items import ItemArrays, Items, NotTogether, check_size, failing_item, rows_at
 from framebank.pipeline.exchange.reading.named_arrays import ArrayReader, Arrays
 from framebank.pipeline.store.blocks import runs
@@ -29,9 +29,9 @@ def hdf5_items(path: Path, has_rate: bool) -> Iterator[Items]:
 
 
 def _exported(path: Path, file: h5py.File) -> Iterator[Items]:
-    ids, videos = (_internal_member(file, name).asstr()[:].tolist() for name in ("ids", "videos"))
-    columns = [_internal_member(file, name) for name in ("features", "start", "end")]
-    offsets, row_bytes = _internal_member(file, "offsets")[:].astype(np.int64), columns[0][:1].nbytes
+    ids, videos = (_internal_object(file, name).asstr()[:].tolist() for name in ("ids", "videos"))
+    columns = [_internal_object(file, name) for name in ("features", "start", "end")]
+    offsets, row_bytes = _internal_object(file, "offsets")[:].astype(np.int64), columns[0][:1].nbytes
     if not len(ids) == len(videos) == len(offsets) - 1:
         raise FramebankError(f"{path}: its ids, videos and offsets differ in their number")
     if len(set(ids)) < len(ids):
@@ -56,7 +56,7 @@ def _foreign(path: Path, file: h5py.File, reader: ArrayReader) -> Iterator[Items
     groups = [name for name in file if _is_group(file, name)]
     names = sorted(set(file).difference(groups))
     # Groups such as `features` and `labels`, or `rgb` and `flow`, each have a dataset for every video.
-    if len(kinds := list(filter(is_known_part, groups))) > 1:
+    if len(kinds := list(filter(names_role, groups))) > 1:
         groups = [name for name in groups if name not in kinds]
         names += [f"{kind}/{name}" for kind in kinds for name in file[kind]]
 
@@ -64,21 +64,21 @@ def _foreign(path: Path, file: h5py.File, reader: ArrayReader) -> Iterator[Items
         with suppress(ValueError):  # its item reports a link
             return _dataset(file, name)
 
-    def find(members: Members) -> Arrays:
-        return {part: _dataset(file, name) for part, name in members.items()}
+    def find(by_role: NamesByRole) -> Arrays:
+        return {role: _dataset(file, name) for role, name in by_role.items()}
 
-    found, strays = bundles(names, look)
+    found, strays = array_sets(names, look)
     if groups:
-        strays += [bundle.id for bundle in found if len(bundle.members) == 1 and names_companion(bundle.id)]
-        found = [bundle for bundle in found if bundle.id not in strays]
+        strays += [array_set.id for array_set in found if len(array_set.by_role) == 1 and names_companion(array_set.id)]
+        found = [array_set for array_set in found if array_set.id not in strays]
     if strays:
         reader.warn(f"passed over {len(strays):,} datasets of ids, times or labels, such as {min(strays)!r}")
-    for name, members, problem in sorted(found, key=lambda bundle: bundle.id):
+    for name, by_role, problem in sorted(found, key=lambda array_set: array_set.id):
         if problem:
             yield failing_item(name, path, ValueError(problem))
             continue
         is_whole_file = not name or (len(found) == 1 and not groups and (names_features(name) or name == "data"))
-        yield from reader.items(path.stem if is_whole_file else name, path, functools.partial(find, members))
+        yield from reader.items(path.stem if is_whole_file else name, path, functools.partial(find, by_role))
     for name in groups:
         yield from reader.items(name, path, functools.partial(_group_arrays, file[name]))
 
@@ -88,22 +88,22 @@ def _is_group(group: h5py.Group, name: str) -> bool:
 
 
 def _group_arrays(group: h5py.Group) -> Arrays:
-    """Return a video's datasets. A group in its group may hold annotations, and is passed over."""
+    """Return a video's datasets. A subgroup may hold annotations, and is passed over."""
     if arrays := {name: _dataset(group, name) for name in group if not _is_group(group, name)}:
         return arrays
     raise ValueError("its group holds no dataset" + (", only other groups" if len(group) else ""))
 
 
 def _dataset(group: h5py.Group, name: str) -> h5py.Dataset:
-    member = _internal_member(group, name)
-    if not isinstance(member, h5py.Dataset) or member.shape is None:
+    found = _internal_object(group, name)
+    if not isinstance(found, h5py.Dataset) or found.shape is None:
         raise ValueError(f"{name} is not an array")
-    return member
+    return found
 
 
-def _internal_member(group: h5py.Group, name: str) -> Any:
-    """Return a member of an HDF5 group, refusing links and datasets whose values lie elsewhere."""
-    member = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
-    if member is None or (isinstance(member, h5py.Dataset) and (member.external or member.is_virtual)):
+def _internal_object(group: h5py.Group, name: str) -> Any:
+    """Return an object in an HDF5 group, refusing links and datasets whose values lie elsewhere."""
+    found = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+    if found is None or (isinstance(found, h5py.Dataset) and (found.external or found.is_virtual)):
         raise ValueError(f"{name} is missing, or refers to something outside it")
-    return member
+    return found

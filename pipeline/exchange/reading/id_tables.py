@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from framebank.pipeline.exchange.reading.array_names import is_known_part, names_features
+from framebank.pipeline.exchange.reading.array_names import names_features, names_role
 from framebank.pipeline.exchange.reading.npz import ARRAY_SUFFIXES
 from framebank.pipeline.exchange.reading.row_ids import COLUMNS, naming_columns
 from framebank.pipeline.exchange.reading.row_times import cell_array
@@ -36,19 +36,19 @@ class IdTables:
         """
         if len(shape) < 2:
             return {}
-        for table, list_name, is_its_own in self._candidates(matrix):
+        for table, list_name, must_fit in self._candidates(matrix):
             if columns := _columns(table, list_name):
                 count = len(cells := next(iter(columns.values())))
                 if count == shape[0]:
                     return columns
-                if count > 1 and (is_its_own or (list_name and not any(str(cell) in matrix.stem for cell in cells))):
+                if count > 1 and (must_fit or (list_name and not any(str(cell) in matrix.stem for cell in cells))):
                     raise ValueError(f"it has {shape[0]:,} rows, and {table.name} names {count:,}")
         if re.fullmatch(r"(img|text)_emb_\d+", matrix.stem):
             raise ValueError("its rows are of many items, and no metadata/metadata_N.parquet gives their ids or paths")
         return {}
 
     def _candidates(self, matrix: Path) -> Iterator[tuple[Path, str, bool]]:
-        """Yield each table, what its lines are if it is a plain list, and whether it must be about this matrix."""
+        """Yield each possible table, the heading to give a plain list, and whether the table must fit this matrix."""
         stem, (tables, arrays) = matrix.stem, self._listing(matrix.parent)
         # A file that is named after one of many videos has no ids beside it, though it may have that video's labels.
         if not (names_features(stem) or arrays == 1):
@@ -59,14 +59,14 @@ class IdTables:
                 yield table, "", True
         first, last = stem.rpartition("_")[::2]
         patterns = [f"{stem}_*", f"{first}_*", *([f"*_{last}"] if names_features(first) else [])]
-        patterns += ["*"] if arrays == 1 or is_known_part(stem) else []
-        places = {stem: ("ids" if is_known_part(stem) else "", False)}
+        patterns += ["*"] if arrays == 1 or names_role(stem) else []
+        places = {stem: ("ids" if names_role(stem) else "", False)}
         for pattern, name in itertools.product(patterns if tables else (), (*_LISTS, *_TABLES)):
-            is_its_own = pattern != "*" and name in _LISTS
-            places[pattern.replace("*", name)] = name if name in _LISTS else "", is_its_own
+            must_fit = pattern != "*" and name in _LISTS
+            places[pattern.replace("*", name)] = name if name in _LISTS else "", must_fit
         for place, suffix in itertools.product(places, TABLE_SUFFIXES):
             if place + suffix in tables:
-                yield matrix.with_name(place + suffix), places[place][0], places[place][1] or is_known_part(stem)
+                yield matrix.with_name(place + suffix), places[place][0], places[place][1] or names_role(stem)
 
 
 def _tables_and_arrays(folder: Path) -> tuple[set[str], int]:

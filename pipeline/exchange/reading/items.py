@@ -1,4 +1,4 @@
-"""An export's items: the videos or shots in it, whose arrays are read on demand."""
+"""Batches of items, whose arrays are read on demand. An item is one video or shot in a file that is imported."""
 
 import itertools
 import math
@@ -15,7 +15,8 @@ from framebank.pipeline.store.blocks import runs
 
 _MAX_ITEM_BYTES = 4 << 30
 _BATCH_BYTES = 8 << 20
-_BATCH_ITEMS = 16384
+BATCH_ITEMS = 16384
+"""The most items in a batch, however small they are."""
 _MAX_DIM = 1 << 16
 MAX_CELL_BYTES = 4096
 """How much an array of ids or times may hold for each row."""
@@ -43,7 +44,7 @@ class NotTogether(ValueError):
 class Items:
     """Videos or shots of one file, which are read at once. A whole video has its id in `videos` too.
 
-    Only a lone item's error says what is wrong. Several that fail together are to be read again in parts.
+    Only the error of a single item says what is wrong, so a batch that fails must be read again in smaller ones.
     """
 
     ids: list[str]
@@ -53,7 +54,7 @@ class Items:
     """Gives the rows of the items with some of `numbers`, one item after the other."""
     numbers: np.ndarray
     counts: np.ndarray
-    """How many of the file's rows each item has. That of a lone item need not be known."""
+    """How many of the file's rows each item has. In a batch of one item the count is not used."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -63,7 +64,7 @@ class Items:
         ids, videos = (taken(names, which) for names in (self.ids, self.videos))
         return Items(ids, videos, self.source, self.find, self.numbers[which], self.counts[which])
 
-    def in_parts(self, size: int) -> Iterator["Items"]:
+    def in_slices_of(self, size: int) -> Iterator["Items"]:
         """Yield the items, `size` at a time."""
         return (self.take(slice(first, first + size)) for first in range(0, len(self), size))
 
@@ -95,7 +96,7 @@ class Items:
 
 
 def one_item(item_id: str, video: str, source: Path, locate: Callable[[], ItemArrays]) -> Items:
-    """Return an item that has arrays of its own."""
+    """Return a batch of one item, which shares its arrays with no other."""
     return Items([item_id], [video], source, lambda _: locate(), _ONLY, _ONLY)
 
 
@@ -117,7 +118,7 @@ def items_among(batches: Iterable[Items], is_wanted: Callable[[str, str], bool])
 
 def batch_spans(counts: np.ndarray, row_bytes: int) -> Iterator[slice]:
     """Divide items with these numbers of rows into batches."""
-    batch_of_item = np.cumsum(np.maximum(counts * float(row_bytes), _BATCH_BYTES / _BATCH_ITEMS)) // _BATCH_BYTES
+    batch_of_item = np.cumsum(np.maximum(counts * float(row_bytes), _BATCH_BYTES / BATCH_ITEMS)) // _BATCH_BYTES
     return itertools.starmap(slice, itertools.pairwise(run_bounds(batch_of_item).tolist()))
 
 
@@ -150,8 +151,8 @@ def rows_at(array: Any, rows: np.ndarray) -> np.ndarray:
     bounds = run_bounds(rows - np.arange(len(rows)))
     if len(bounds) > 2 and isinstance(array, np.ndarray):
         return array[rows]
-    parts = [array[rows[first] : rows[stop - 1] + 1] for first, stop in itertools.pairwise(bounds.tolist())]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    slices = [array[rows[first] : rows[stop - 1] + 1] for first, stop in itertools.pairwise(bounds.tolist())]
+    return slices[0] if len(slices) == 1 else np.concatenate(slices)
 
 
 def rows_shape(array: Any, dim: int | None = None) -> tuple[int, int]:

@@ -48,7 +48,7 @@ Arrays = Mapping[str, Any]
 
 
 class ArrayReader:
-    """Makes the items of one import, and names each thing that is not used once."""
+    """Makes the items of one import from named arrays, and warns once about each array that is passed over."""
 
     def __init__(self, path: Path, has_rate: bool) -> None:
         self._path = path
@@ -57,7 +57,7 @@ class ArrayReader:
         self.times_in = functools.lru_cache(256)(lambda names: RowTimes(names, has_rate, self.warn))
 
     def items(self, name: str, source: Path, find: Callable[[], Arrays]) -> Iterator[Items]:
-        """Yield the video `name`, or else each item that an array of ids names. A fault in the former costs only it."""
+        """Yield each item that an array of ids names, or else the one video `name`, whose faults fail only itself."""
         try:
             arrays = find()
             features = feature_names(arrays)
@@ -107,7 +107,7 @@ class ArrayReader:
     def _rows_by_id(
         self, source: Path, arrays: Arrays, features: list[str], columns: dict[str, str]
     ) -> tuple[Items, Iterator[Items]]:
-        """Divide arrays that have a row for each id, or several for a repeated one. Return all, and the batches."""
+        """Divide arrays that have a row for each id, or several for a repeated id. Return all items, and batches."""
         shape = arrays[features[0]].shape
         count, times = shape[0], self.times_in(tuple(name for name in arrays if name not in features))
         cells = [np.asarray(arrays[name]).ravel().tolist() for name in columns.values()]
@@ -120,7 +120,7 @@ class ArrayReader:
             check_size(arrays[name].nbytes)
             return np.asarray(arrays[name])
 
-        def part(name: str, rows: np.ndarray, is_one_item: bool) -> Any:
+        def rows_of(name: str, rows: np.ndarray, is_one_item: bool) -> Any:
             if arrays[name].shape[:1] == (count,):
                 return rows_at(whole(name), rows)
             if arrays[name].shape and not is_one_item:
@@ -130,14 +130,14 @@ class ArrayReader:
         def read(rows: np.ndarray, counts: np.ndarray) -> ItemArrays:
             if any(arrays[name].shape[:1] != (count,) for name in features):
                 raise ValueError("its streams differ in their number of rows")
-            parts = {name: part(name, rows, len(counts) == 1) for name in features + times.columns}
-            values = self.arrays_of(parts, features, counts)
+            selected = {name: rows_of(name, rows, len(counts) == 1) for name in features + times.columns}
+            values = self.arrays_of(selected, features, counts)
             return _without_padding(values) if is_padded and len(rows) == 1 else values
 
         items = gathered_items(*named(columns, cells, count, times), source, read)
         has_vectors = all(sum(length > 1 for length in arrays[name].shape[1:]) == 1 for name in features)
         if is_padded or not (has_vectors or (len(shape) == 3 and len(features) == 1 and not times.columns)):
-            return items, items.in_parts(1)
+            return items, items.in_slices_of(1)
         return items, items.in_batches(sum(arrays[name].nbytes for name in features) // max(count, 1))
 
 

@@ -22,7 +22,8 @@ from framebank.pipeline.store.blocks import runs
 
 log = logging.getLogger("framebank")
 
-_BATCH_ROWS = 4096
+BATCH_ROWS = 4096
+"""How many rows Arrow decodes at a time."""
 
 
 def parquet_items(path: Path, is_ours: bool, has_rate: bool) -> Iterator[Items]:
@@ -37,7 +38,7 @@ def parquet_items(path: Path, is_ours: bool, has_rate: bool) -> Iterator[Items]:
 
 
 def _exported(path: Path, file: pyarrow.parquet.ParquetFile) -> Iterator[Items]:
-    """Read only an export's own columns, since those of its metadata may have any heading."""
+    """Read only the five fixed columns of an export, since a column of metadata may be named like a time or an id."""
 
     def arrays_of(rows: pa.RecordBatch, counts: np.ndarray) -> ItemArrays:
         return ItemArrays(_matrix(rows["features"], len(counts) == 1), *map(_numbers, (rows["start"], rows["end"])))
@@ -114,7 +115,7 @@ def _batches(
     """Yield the items of a file whose stretches of rows have these ids, videos and lengths."""
     stretches = run_bounds(ids, videos)
     ids, videos, bounds = taken(ids, stretches[:-1]), taken(videos, stretches[:-1]), bounds_of(counts)[stretches]
-    counts, stream = np.diff(bounds), file.iter_batches(_BATCH_ROWS, columns=list(set(columns)), use_threads=False)
+    counts, stream = np.diff(bounds), file.iter_batches(BATCH_ROWS, columns=list(set(columns)), use_threads=False)
     if not ids:
         return
     unused = [next(stream)]
@@ -122,8 +123,8 @@ def _batches(
     def find(rows: pa.RecordBatch, first_row: int, numbers: np.ndarray) -> ItemArrays:
         firsts, lengths = bounds[numbers] - first_row, counts[numbers]
         is_together = numbers[-1] - numbers[0] < len(numbers)
-        own = rows.slice(firsts[0], lengths.sum()) if is_together else rows.take(runs(firsts, lengths))
-        return arrays_of(own, lengths)
+        selected = rows.slice(firsts[0], lengths.sum()) if is_together else rows.take(runs(firsts, lengths))
+        return arrays_of(selected, lengths)
 
     for span in batch_spans(counts, unused[0].nbytes // len(unused[0])):
         count = bounds[span.stop] - bounds[span.start]

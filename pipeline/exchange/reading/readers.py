@@ -54,7 +54,7 @@ def _unless_transposed(path: Path, items: Iterator[Items]) -> Iterator[Items]:
     """Yield the items, and raise once the first few show that each array has a column for each moment."""
     shapes, looked_at = [], 0
     for batch in items:
-        for item in itertools.islice(batch.in_parts(1), _ITEMS_COMPARED - looked_at):
+        for item in itertools.islice(batch.in_slices_of(1), _ITEMS_COMPARED - looked_at):
             with suppress(Exception):  # reading the item reports its fault
                 shapes.append(item.locate().features.shape)
         yield batch
@@ -92,10 +92,10 @@ def _bigfile(folder: Path, per_frame: bool) -> Iterator[Items]:
 
 def _frames(file: Path, names: list[str]) -> tuple[list[str], np.ndarray]:
     """Split the names of a BigFile's rows into ids and frame numbers."""
-    ids, numbers = ([name.rpartition("_")[part] for name in names] for part in (0, 2))
+    ids, numbers = ([name.rpartition("_")[side] for name in names] for side in (0, 2))
     if not (all(ids) and all(map(str.isdecimal, numbers))):
         name = next(
-            name for name, *parts in zip(names, ids, numbers, strict=True) if not (parts[0] and parts[1].isdecimal())
+            name for name, *halves in zip(names, ids, numbers, strict=True) if not (halves[0] and halves[1].isdecimal())
         )
         raise FramebankError(f"{file}: {name!r} is not a frame's id, which is VIDEO_NUMBER")
     return ids, np.array(list(map(int, numbers)))

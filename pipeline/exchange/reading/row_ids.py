@@ -7,8 +7,8 @@ from typing import Any
 
 from framebank.pipeline.exchange.reading.array_names import LAST_RESORT_IDS, singular
 from framebank.pipeline.exchange.reading.row_times import RowTimes
-from framebank.pipeline.formats.cell_values import texts_in
 from framebank.pipeline.formats.headings import ID, PATH, SHOT, VIDEO, column_positions, plain_heading
+from framebank.pipeline.formats.id_and_time_cells import texts_in
 from framebank.pipeline.remote.urls import without_query
 from framebank.pipeline.shots.tables import qualified_shot_id
 from framebank.pipeline.sources.finding.video_names import VIDEO_SUFFIXES
@@ -35,7 +35,7 @@ def named(
 ) -> tuple[list[str], list[str]]:
     """Return the ids and the videos of rows that have these `cells` in each of `columns`. A bad cell is a ValueError.
 
-    A row that repeats the one before it may be left out, and `row_count` counts those too.
+    The caller may leave out a row that repeats the one before it. `row_count` includes such rows.
     A row is named as a manifest's line is: by its id, or else after its file. Where several ids have one video, they
     are its shots. So are the ids of one path, unless the rows have starts and are clips, as in a manifest.
     """
@@ -95,23 +95,23 @@ def _texts(heading: str, cells: list[Any]) -> list[str]:
 
 
 def _is_video_file(name: str) -> bool:
-    return "." in name and _parts(name)[-1].lower().endswith(VIDEO_SUFFIXES)
+    return "." in name and _components(name)[-1].lower().endswith(VIDEO_SUFFIXES)
 
 
-def _parts(path: str) -> list[str]:
+def _components(path: str) -> list[str]:
     path = without_query(path).partition("://")[2].rpartition("@")[2] if "://" in path else path
-    return [part for part in path.replace("\\", "/").split("/") if part.strip(".")] or [""]
+    return [component for component in path.replace("\\", "/").split("/") if component.strip(".")] or [""]
 
 
 def _ids_of_paths(paths: set[str]) -> dict[str, str]:
     """Name each file by its stem. Files that share one keep their folders, and if need be their extensions."""
-    ids = {path: os.path.splitext(_parts(path)[-1])[0] for path in paths}
+    ids = {path: os.path.splitext(_components(path)[-1])[0] for path in paths}
     for keeps_extension in (False, True):
         uses = Counter(ids.values())
         for path in [path for path in paths if uses[ids[path]] > 1]:
-            whole = "/".join(_parts(path))
+            whole = "/".join(_components(path))
             ids[path] = whole if keeps_extension else os.path.splitext(whole)[0]
     uses = Counter(ids.values())
-    if clashing := sorted("/".join(_parts(path)) for path in paths if uses[ids[path]] > 1):
+    if clashing := sorted("/".join(_components(path)) for path in paths if uses[ids[path]] > 1):
         raise ValueError(f"several paths give the id {clashing[0]!r}; add a column `id`")
     return ids

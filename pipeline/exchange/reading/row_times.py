@@ -9,8 +9,8 @@ import numpy as np
 
 from framebank.pipeline.exchange.reading.array_names import FRAME_NUMBER, singular
 from framebank.pipeline.exchange.reading.items import MAX_CELL_BYTES, TIMES_MISFIT, NotTogether
-from framebank.pipeline.formats.cell_values import may_be_time, seconds_in
 from framebank.pipeline.formats.headings import plain_heading
+from framebank.pipeline.formats.id_and_time_cells import may_be_time, seconds_in
 from framebank.pipeline.formats.time_headings import (
     TimeColumn,
     instant_column,
@@ -57,13 +57,15 @@ class RowTimes:
         self._is_row_by_row = not (self._instants or self.are_moments or self._layout.unclear or is_order_checked)
 
     def read_several(self, columns: Mapping[str, Any], counts: np.ndarray) -> Times:
-        """Do as `read` for items with these numbers of rows. Each column has a cell per row, or one for all."""
+        """Return the starts and ends of items with these numbers of rows. A column has a cell per row, or just one."""
         if self._is_row_by_row:
             return self.read(columns, counts.sum(), is_one_item=False)
         times = np.full((2, counts.sum()), np.nan)
         for first, stop in itertools.pairwise(bounds_of(counts).tolist()):
-            own = {name: columns[name][first:stop] if columns[name].shape else columns[name] for name in self.columns}
-            start, end = self.read(own, stop - first)
+            of_item = {
+                name: columns[name][first:stop] if columns[name].shape else columns[name] for name in self.columns
+            }
+            start, end = self.read(of_item, stop - first)
             if start is not None:
                 times[:, first:stop] = start, end
         return times[0], times[1]
@@ -169,7 +171,7 @@ def _holds_times(array: Any, per_second: float) -> bool:
     """Tell by its first cell whether a column has times in a video, and not dates or words."""
     if array.dtype.kind in "mM" or not math.prod(array.shape):
         return array.dtype.kind == "m"
-    # One that is too large to look into is refused as soon as it is read.
+    # A column that is too large to look into is refused as soon as it is read.
     if array.nbytes > 1 << 24:
         return True
     first = np.asarray(array).flat[0]

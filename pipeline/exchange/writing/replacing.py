@@ -136,7 +136,7 @@ def _sync_folders(top: Path) -> None:
 
 
 def _settle(work_folder: Path, target: Path) -> None:
-    """Make the target independent of a work folder, which then holds nothing that must be kept."""
+    """Finish or undo a replacement, so that the target no longer needs the work folder and that can be deleted."""
     if not (work_folder / _RECORD).exists():
         return
     record = json.loads((work_folder / _RECORD).read_bytes())
@@ -167,7 +167,7 @@ def _replace_links(work_folder: Path, target: Path) -> None:
 
 
 def _return_additions(replaced: Path, target: Path, old_files: Listing) -> None:
-    """Move back what somebody put into the old folder after it was last checked, and their empty folders."""
+    """Move into the target the files and empty folders that were added to the old folder after its last check."""
     for name, state in listing_of(replaced).items():
         if old_files.get(name) != state:
             kept = target / (f"{name}.kept-{secrets.token_hex(4)}" if os.path.lexists(target / name) else name)

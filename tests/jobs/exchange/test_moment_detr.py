@@ -87,7 +87,7 @@ def test_ids_and_ratings_are_kept_unless_the_ids_cannot_name_files(export):
     assert [path.name for path in Path("out/clip_text").iterdir()] == ["qid0.npz"]
 
 
-def test_an_edited_hand_over_is_kept(export):
+def test_an_edited_data_set_is_kept(export):
     export()
     Path("out/train.jsonl").write_text("mine")
     with pytest.raises(FramebankError, match=r"train\.jsonl, which was changed"):
@@ -99,12 +99,12 @@ def test_into_a_bucket(export, s3):
     assert export(out=f"{s3}/out") == export(out=f"{s3}/out") == 2
 
 
-def test_what_cannot_be_handed_over_is_refused(export):
+def test_what_cannot_be_exported_is_refused(export):
     fill("store", "colour", {"d": [[1, 0, 0]]})
     for options, message in [
-        ({"annotations": None}, "needs --annotations"),
-        ({"pool": "mean"}, "no --pool"),
-        ({"format": "npz"}, "are for --format moment-detr"),
+        ({"annotations": None}, "needs `annotations`"),
+        ({"pool": "mean"}, "no `pool`"),
+        ({"format": "npz"}, "are for format='moment-detr'"),
         ({"clip_length": 0}, "at least 1"),
         ({"annotations": ["train.csv", "x/train.txt"]}, "names must differ"),
         ({"annotations": "rated.jsonl", "clip_length": 1}, "for clips of 2 s"),

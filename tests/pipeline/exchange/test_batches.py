@@ -13,7 +13,7 @@ import pytest
 import framebank
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange import intake
-from framebank.pipeline.exchange.matching import Matcher, Outcome
+from framebank.pipeline.exchange.matching import ImportOutcome, Matcher
 from framebank.pipeline.exchange.reading import items, parquet_items
 from framebank.pipeline.store.decisions.corrections import ExportedLines, apply
 from framebank.pipeline.store.decisions.metadata import Metadata
@@ -28,9 +28,9 @@ LAYOUTS = ["parquet", "h5", "npy", "bigfile"]
 @pytest.fixture
 def small_batches(monkeypatch):
     """Batches of about seven items, which end neither where Parquet's do nor where videos do."""
-    monkeypatch.setattr(items, "_BATCH_ITEMS", 7)
-    monkeypatch.setattr(parquet_items, "_BATCH_ROWS", 5)
-    monkeypatch.setattr(intake, "_MATCHED_AT_ONCE_BYTES", 3000)
+    monkeypatch.setattr(items, "BATCH_ITEMS", 7)
+    monkeypatch.setattr(parquet_items, "BATCH_ROWS", 5)
+    monkeypatch.setattr(intake, "MATCHED_AT_ONCE_BYTES", 3000)
 
 
 def random_videos(count, seed=0):
@@ -183,7 +183,7 @@ def history_of_imports(store):
 
 def test_matching_many_videos_decides_as_matching_each_does(monkeypatch):
     at_once = history_of_imports("at_once")
-    monkeypatch.setattr(Matcher, "match_plainly", lambda _, table, sent: np.full(len(sent), Outcome.UNDECIDED))
+    monkeypatch.setattr(Matcher, "match_in_bulk", lambda _, table, sent: np.full(len(sent), ImportOutcome.UNDECIDED))
     assert history_of_imports("singly") == at_once
     assert at_once[0][1][0].startswith("imported 2 videos with 4 rows; 10 already stored, 0 failed; 1 replaced")
 

@@ -12,7 +12,7 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.exchange.reading.bundles import bundles
+from framebank.pipeline.exchange.reading.array_grouping import array_sets
 from framebank.pipeline.sources.finding.listing import Sources
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -309,7 +309,7 @@ def test_arrays_of_one_shape_are_a_video_each_whatever_their_names(shape):
     )
     for _ in range(300):
         names = {generator.choice("_-./").join(generator.choices(words, k=generator.randint(1, 3))) for _ in range(12)}
-        found, strays = bundles(sorted(names), lambda name: np.ones(shape))
+        found, strays = array_sets(sorted(names), lambda name: np.ones(shape))
         assert (sorted(bundle.id for bundle in found), strays) == (sorted(names), [])
 
 

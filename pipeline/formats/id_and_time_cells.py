@@ -1,4 +1,4 @@
-"""Reading a cell of any table as a name or as a time. A ValueError's text follows the column's name in a message."""
+"""Reading a cell of any table as an id or a time. A ValueError's text is worded to follow the column's name."""
 
 import math
 import re
