@@ -6,12 +6,13 @@ import bisect
 import functools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from framebank.errors import UsageError
+from framebank.errors import DoesNotFit, FramebankError, UsageError
 from framebank.spelling import option
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("framebank")
 
-# Ten times closer than the bound on a row, since one picture is little to go by.
+# Ten times stricter than the cosine of 0.999 that rows must reach, since the trial sees only one picture.
 _MIN_HALF_COSINE = 0.9999
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -45,7 +46,7 @@ class Preprocess:
 
 @dataclass(frozen=True)
 class Segment:
-    """What a segment model sees: `frames` pictures spread over `window` seconds, every `stride` seconds."""
+    """What a segment model sees: `frames` pictures evenly spaced in `window` seconds, every `stride` seconds."""
 
     frames: int
     window: float
@@ -53,13 +54,13 @@ class Segment:
 
 
 class File(NamedTuple):
-    """A file that is published apart from a model's own repository."""
+    """A file that is published somewhere other than the model's repository."""
 
     name: str
     repo: str | None = None
     url: str | None = None
     unless_has: tuple[str, ...] = ()
-    """Local weights with a tensor whose name begins with one of these do not need it."""
+    """Prefixes of tensor names. Local weights that have such a tensor do not need this file."""
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,13 @@ class ModelCard:
     files: tuple[str | File, ...] = ()
     """The weights first, then whatever else the loader reads."""
     size: int | None = None
-    """The number of parameters in the parts that are loaded, in millions."""
+    """The number of parameters in the layers that are loaded, in millions."""
     side: int | None = None
-    """The side of its input in pixels, where that differs from the checkpoint's."""
+    """The side of the model's input in pixels, where that differs from the checkpoint's."""
     extracts: bool = True
-    """False if it has only a text side, for imported rows."""
+    """False if the model has only a text side, for imported rows."""
     vectors: int = 1
-    """How many vectors a row holds side by side. Search scores it by the best of them."""
+    """How many vectors a row holds side by side. Search scores a row by the best of them."""
     architecture: str | None = None
     """Which architecture to build, for a loader that serves several."""
 
@@ -122,7 +123,7 @@ class Extractor(ABC):
     bf16_is_safe: bool = False
     """Whether bf16 stays as close, and so may be the default on a CPU that multiplies in it."""
     has_int16: bool = False
-    """Whether it can run its linear layers in int16, which is then the default wherever that is the fastest."""
+    """Whether the model can run its linear layers in int16, which is then the default wherever that is the fastest."""
     has_int8: bool = False
     keeps_texts_apart: bool = False
     """Whether `encode_text` on a CPU gives a text the same bits in any batch. If not, it gets one text at a time."""
@@ -133,16 +134,16 @@ class Extractor(ABC):
         import torch
 
         from framebank.extractors.linear import int16
-        from framebank.system.cpu import cpu_has, cpu_has_bf16
+        from framebank.extractors.linear.layers import cpu_has, cpu_has_bf16, dtype_of
 
         self.notices: list[str] = []
         """What the user should hear once, however many workers load the model."""
-        # Even where fp32 is the faster for pictures, since texts in fp32 must run one at a time.
+        # Texts use int16 even where fp32 is faster for pictures, since in fp32 they must run one at a time.
         self.texts_in_int16 = device.type == "cpu" and precision != "fp32" and int16.instruction_set() is not None
         is_auto = precision == "auto"
         if precision == "auto" and device.type == "cpu":
             precision = "int16" if self.has_int16 and int16.beats_fp32() else "fp32"
-            # With AVX-512 the two are equally fast, and int16 is the more exact. AMX speeds up bf16 alone.
+            # With AVX-512, int16 and bf16 are equally fast, and int16 is the more exact. AMX speeds up bf16 alone.
             if self.bf16_is_safe and cpu_has_bf16() and (precision == "fp32" or cpu_has("amx_bf16")):
                 precision = "bf16"
             elif self.has_int16 and int16.missing_reason() == int16.NOT_BUILT:
@@ -159,7 +160,7 @@ class Extractor(ABC):
         self.checkpoint = checkpoint
         self.device = device
         self.precision = precision
-        self.dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+        self.dtype = dtype_of(precision)
         self.half_is_on_trial = is_auto and self.dtype != torch.float32 and not self._half_is_measured()
 
     @abstractmethod
@@ -213,9 +214,9 @@ class Extractor(ABC):
         raise UsageError(f"{self.checkpoint.card.name} has no matching head")
 
     def warm_up(self) -> None:
-        """Encode a test input, so that lazy parts load and a lack of memory shows before any video is read.
+        """Encode a test input, so that lazily built layers load and a lack of memory shows before any video is read.
 
-        A half precision that is on trial gives way to fp32 if the two disagree.
+        With `half_is_on_trial`, the model switches to fp32 if half precision disagrees with it on that input.
         """
         pixels = self.test_input()
         embeddings = self.encode(pixels)
@@ -254,6 +255,23 @@ class Extractor(ABC):
         return normalised(pixels, self.preprocess)
 
 
+@contextmanager
+def loading(name: str, path: Path | None) -> Iterator[None]:
+    """Turn any failure to load a model into a FramebankError that names the model and its file."""
+    import torch
+
+    try:
+        yield
+    except FramebankError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise DoesNotFit(f"{name} does not fit in the device's memory") from error
+    except Exception as error:  # whatever the model's library makes of a damaged or foreign file
+        cause = f"the tensor {error.args[0]} is missing" if type(error) is KeyError else str(error)[:400]
+        location = f"{path}: " if path else ""
+        raise FramebankError(f"{location}cannot be loaded as {name}: {cause}") from error
+
+
 def normalised(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:
     """Return uint8 pixels as fp32, normalised by the mean and standard deviation of `preprocess`."""
     mean, std = _in_levels(preprocess, pixels.device)
@@ -262,7 +280,10 @@ def normalised(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:
 
 @functools.cache
 def _in_levels(preprocess: Preprocess, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the mean and standard deviation out of 255. A copy to a GPU for each batch would wait for the last."""
+    """Return the mean and standard deviation out of 255.
+
+    They are cached, since a copy to a GPU for each batch would wait until the batch before is done.
+    """
     import torch
 
     with torch.inference_mode(False):

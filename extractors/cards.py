@@ -57,7 +57,7 @@ _IRCSN = ModelCard(
 )
 _VMZ_IRCSN = "https://github.com/bjuncek/VMZ/releases/download/test_models/irCSN_152_ig65m_from_scratch_f125286141.pth"
 
-# The weights that a name stood for in earlier stores, which go on using them.
+# The weights that a name used to stand for. Stores that were made with those weights keep them.
 FORMER = {"ircsn": replace(_IRCSN, files=(_file_at(_VMZ_IRCSN),))}
 
 BUILT_IN = (
@@ -155,7 +155,7 @@ CAPTIONERS = {
     ),
 }
 
-# The models that LAVIS's `name/model_type` stands for. A name without a type means its first.
+# The models that LAVIS's `name/model_type` stands for. A name without a type means the first type listed.
 LAVIS_NAMES = {
     "blip_feature_extractor": {"base": "blip"},
     "blip_image_text_matching": {"base": "blip-itm-base", "large": "blip-itm-large"},
@@ -172,6 +172,6 @@ HUB_NAMES = {
     "hf:google/siglip-base-patch16-224": "siglip-b16",
 }
 
-# The features of RUCMM's TRECVID 2023 system, whose frames are two a second.
+# The features of RUCMM's TRECVID 2023 system, which samples two frames a second.
 RUCMM = ("clip-vit-l14-336", "blip", "blip2", "beit", "wsl", "ircsn", "video-llama")
 RUCMM_FPS = 2.0

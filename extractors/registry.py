@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors.base import Checkpoint, Extractor, ModelCard
+from framebank.extractors.base import Checkpoint, Extractor, ModelCard, loading
 from framebank.extractors.cards import BUILT_IN, FORMER, HUB_NAMES, LAVIS_NAMES, OPEN_CLIP_WEIGHTS, RUCMM
-from framebank.extractors.loading import loading
 from framebank.extractors.weights import hf_models, hub
 from framebank.extractors.weights.finding import files_of, find_checkpoint, is_cached
 
@@ -66,7 +65,7 @@ def _absolute(path: str) -> Path:
 
 
 def canonical(choice: ModelChoice) -> ModelChoice:
-    """Return a model's choice under the name that features record, or raise UsageError if it can mean nothing."""
+    """Return the choice under the name that features record, or raise UsageError if no model has that name."""
     name, path = choice.name, choice.path
     architecture, _, model_type = name.removeprefix("lavis:").partition("/")
     names_by_type = LAVIS_NAMES.get(architecture)
@@ -101,9 +100,9 @@ def expand(choices: Iterable[ModelChoice]) -> list[ModelChoice]:
         if choice.name != "rucmm":
             expanded.append(choice)
             continue
-        for member in RUCMM:
-            has_subfolder = choice.path is not None and (choice.path / member).is_dir()
-            expanded.append(ModelChoice(member, choice.path / member if choice.path and has_subfolder else choice.path))
+        for name in RUCMM:
+            has_subfolder = choice.path is not None and (choice.path / name).is_dir()
+            expanded.append(ModelChoice(name, choice.path / name if choice.path and has_subfolder else choice.path))
     return expanded
 
 
@@ -134,8 +133,8 @@ def has_text_side(name: str, digest: str) -> bool:
 def resolve(text: str, digest: str = "", revision: str | None = None) -> Checkpoint:
     """Find the weights that a reference names, downloading them if they are not on this machine.
 
-    A store gives the `digest` of its weights and their `revision` on the hub, and so keeps them when the name comes
-    to stand for others. If they cannot be found, the result has another digest.
+    A store passes the `digest` of the weights that made its rows, and their `revision` on the hub, so that it keeps
+    those weights when the publisher replaces them. If they cannot be found, the result has another digest.
     """
     reference = canonical(ModelChoice.parse(text))
     if reference.name.startswith(hf_models.PREFIX):

@@ -1,4 +1,4 @@
-"""A model's own resize and crop, as PIL does them, on any device."""
+"""The resize and crop that a model expects, as PIL does them, on any device."""
 
 import functools
 

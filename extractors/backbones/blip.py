@@ -81,5 +81,5 @@ class Blip(ModuleExtractor):
         return self.placed(self.vision)
 
     def _placed_text_model(self) -> BlipTextModel:
-        """Return the text model on the device. Until then it is only mapped, so an extraction never reads it."""
+        """Return the text model on the device. Placing it on first use spares an extraction from reading it."""
         return self.placed(self.text, keeps_weights=True)

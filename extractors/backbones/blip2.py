@@ -22,7 +22,7 @@ QFORMER_NAMES = (
 )
 _PROJECTION_NAMES = ((r"^(vision|text)_proj\.", r"\1_projection."),)
 _FOR_TRAINING = r"^temp$|position_ids$|^Qformer\.cls\."
-# BLIP-2 reads EVA's last block but one, so the file's 40th block and its head are surplus.
+# BLIP-2 reads the output of EVA's 39th block, so the file's 40th block and classifier are not used.
 _EVA_SURPLUS = r"^(blocks\.39|norm|fc_norm|head)\."
 _EVA_HEAD_WIDTH = 88
 _MATCH_TOKENS = 32
@@ -31,7 +31,7 @@ _MATCH_TOKENS = 32
 def first_stage_state(weights: Sequence[Path], eva: Path | None, discard: str) -> State:
     """Read the first stage's tensors under transformers' names.
 
-    The vision transformer comes from the `eva` file, unless the checkpoint trained it and so holds it too.
+    The vision transformer comes from the `eva` file, unless the checkpoint holds a fine-tuned one.
     """
     state = renamed(read_state([eva]), [("^", "visual_encoder.")], _EVA_SURPLUS) if eva else {}
     state = renamed(state | read_state(weights), (*lavis.VISION_NAMES, *QFORMER_NAMES, *_PROJECTION_NAMES), discard)
@@ -48,7 +48,7 @@ def vision_tower(state: State, side: int | None) -> Blip2VisionModel:
     tensors = take(state, "vision_model.")
     config = Blip2VisionConfig(**lavis.vision_settings(tensors, _EVA_HEAD_WIDTH, side), attn_implementation="sdpa")
     tower = built(lambda: Blip2VisionModel(config), tensors)
-    # LAVIS's last norm has torch's default epsilon, where transformers gives it the blocks'.
+    # LAVIS's last norm has torch's default epsilon, where transformers gives it that of the blocks.
     tower.post_layernorm.eps = 1e-5
     return tower
 
@@ -66,7 +66,7 @@ def qformer(state: State, prefix: str, cross_attention_frequency: int) -> Blip2Q
 
 
 class FirstStage(ModuleExtractor):
-    """The vision transformer and the Q-Former. Only the first may run in half precision, as in LAVIS."""
+    """The vision transformer and the Q-Former. Only the vision transformer may run in half precision, as in LAVIS."""
 
     def load_first_stage(self, state: State) -> None:
         """Build the vision transformer, the Q-Former and its queries, removing their tensors from the state."""

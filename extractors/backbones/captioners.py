@@ -32,7 +32,7 @@ class BlipCaptioner(Captioner):
 
     def __init__(self, card: ModelCard, local: Path | None, device: torch.device) -> None:
         checkpoint = find_checkpoint(card, local)
-        # A pre-training checkpoint has the retrieval parts too.
+        # A pre-training checkpoint has the retrieval layers too.
         unused = r"^\w+_m\.|queue|^temp$|position_ids$|^(text_encoder|vision_proj|text_proj|itm_head)\."
         state = renamed(read_state(checkpoint.weights), lavis.VISION_NAMES, unused)
         self._vision = blip.vision_tower(state, None).to(device, torch.float32)
@@ -61,7 +61,7 @@ class BlipCaptioner(Captioner):
             eos_token_id=separator,
             pad_token_id=0,
         )
-        return self._tokenizer.pieces.decode_batch(caption_ids[:, prompt.shape[1] :].tolist())
+        return self._tokenizer.word_piece.decode_batch(caption_ids[:, prompt.shape[1] :].tolist())
 
 
 class Blip2Captioner(Captioner):

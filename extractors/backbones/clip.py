@@ -10,13 +10,21 @@ import torch
 import torch.nn.functional as F
 
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors.backbones.modules import ModuleExtractor, use_int16
-from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Checkpoint, Extractor, Preprocess
-from framebank.extractors.linear.layers import Affine
-from framebank.extractors.loading import loading
-from framebank.extractors.text.clip_text import ClipText, residual_block
-from framebank.extractors.transformer.vit import BlockWeights, TensorReader, TransformerShape, VisionTransformer
-from framebank.extractors.weights.state import State, check_nothing_left, count_of, read_state, renamed, take
+from framebank.extractors.backbones.modules import ModuleExtractor, replace_linears
+from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Checkpoint, Extractor, Preprocess, loading
+from framebank.extractors.linear.layers import Affine, exact_dtype
+from framebank.extractors.text.clip_text import ClipText, clip_block
+from framebank.extractors.transformer.block import TransformerShape
+from framebank.extractors.transformer.vit import VisionTransformer
+from framebank.extractors.weights.state import (
+    State,
+    TensorReader,
+    check_nothing_left,
+    count_of,
+    read_state,
+    renamed,
+    take,
+)
 from framebank.spelling import option
 
 _PLAIN_VIT_SETTINGS = {"image_size", "layers", "width", "patch_size", "head_width", "mlp_ratio"}
@@ -26,25 +34,20 @@ class _ClipImageEncoder:
     """CLIP's vision transformer and its projection, from uint8 pixels to embeddings."""
 
     def __init__(self, model: Extractor, tensors: TensorReader, heads: int, depth: int, quick_gelu: bool) -> None:
-        def block(number: int) -> BlockWeights:
-            weights = residual_block(tensors, number)
-            return weights.quick_gelu_as_silu() if quick_gelu else weights
-
         kernel = tensors["conv1.weight"]
         self.transformer = VisionTransformer(
             model,
-            TransformerShape(heads, depth, eps=1e-5, activation="silu" if quick_gelu else "gelu"),
+            TransformerShape(heads, eps=1e-5, activation="quick_gelu" if quick_gelu else "gelu"),
             patches=Affine(kernel, torch.zeros(len(kernel))),
             positions=tensors["positional_embedding"],
-            blocks=map(block, range(depth)),
+            read_block=functools.partial(clip_block, tensors),
+            depth=depth,
             class_token=tensors["class_embedding"],
             input_norm=tensors.affine("ln_pre"),
         )
-        # int8 rows must not depend on the batch, and in float64 the order of summation does not show.
-        exact_dtype = torch.float64 if model.precision == "int8" else torch.float32
         projection = tensors["proj"].T
         head = Affine(projection, torch.zeros(len(projection))).after_norm(tensors.affine("ln_post"))
-        self._head = Affine(head.weight.to(model.device, exact_dtype), head.bias.to(model.device, exact_dtype))
+        self._head = head.to(model.device, exact_dtype(model.precision))
         self.dim = len(projection)
         tensors.check_all_read()
 
@@ -63,7 +66,7 @@ class Clip(Extractor):
     text_tokens = 77
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
-        # Measured on these weights only.
+        # The error of bf16 has been measured on these weights only.
         self.bf16_is_safe = checkpoint.card.name == "clip-vit-b32"
         super().__init__(checkpoint, device, precision)
         state = self._vision_state()
@@ -171,7 +174,7 @@ class OpenClip(ModuleExtractor):
             self._model.visual = torch.nn.Identity()
         self._model.to(device).requires_grad_(False)
         if self.precision == "int16":
-            use_int16(self._model, keeps_weights=True)
+            replace_linears(self._model, "int16", device, keeps_weights=True)
         self.dim = settings["embed_dim"]
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -215,7 +218,7 @@ def _creation_options(checkpoint: Checkpoint) -> tuple[str, dict[str, Any], dict
     """Return open_clip's model name, config and creation arguments for a checkpoint.
 
     A bare weights file says neither its activation nor its preprocessing, and open_clip would guess both silently.
-    They come from the tag, or from the config beside the file.
+    Both come from the tag, or from the config beside the file.
     """
     import open_clip
 

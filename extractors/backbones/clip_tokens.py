@@ -19,12 +19,12 @@ class ClipTokens(ClipText):
     def __init__(self, model: Clip) -> None:
         state = renamed(read_state(model.checkpoint.weights), [], discard=_NOT_OF_THE_TOWER)
         self.projection: np.ndarray = state["text_projection"].float().numpy()
-        """It turns the last token's state into the text's embedding."""
+        """The matrix that turns the last token's state into the text's embedding."""
         state["text_projection"] = torch.eye(len(self.projection))
         super().__init__(state, model.text_tokens, model.device, model.texts_in_int16)
 
     def states(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
-        """Yield for each text its float32 tokens x width, from the start token to the end token."""
+        """Yield each text's token states as a float32 (token, channel) array, from the start token to the end token."""
         transformer = self._packed or self._plain
         sequences = self._tokenized(texts, 0, [0] * len(texts))
         for first in range(0, len(sequences), _TEXTS_PER_TREE):

@@ -1,4 +1,4 @@
-"""CLIP from a checkpoint in transformers' layout, on the towers that OpenAI's layout runs on."""
+"""CLIP from a checkpoint in transformers' layout, run on the same towers as OpenAI's checkpoints."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 from framebank.extractors.backbones.clip import Clip
 from framebank.extractors.base import Checkpoint, Preprocess
 from framebank.extractors.text.clip_text import ClipText, Vocabulary
-from framebank.extractors.transformer.text_tower import TextShape
+from framebank.extractors.transformer.block import TransformerShape
 from framebank.extractors.weights.hf_models import check_setting, config_of, preprocess_for
-from framebank.extractors.weights.state import State, read_state, renamed
+from framebank.extractors.weights.state import State, read_state, renamed, take
 
 # What transformers assumes where a config is silent.
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
@@ -31,7 +31,7 @@ _TO_OPENAI = (
 
 
 class HfClip(Clip):
-    """transformers' `CLIPModel`, with its own config, processor and tokenizer."""
+    """transformers' `CLIPModel`, with the config, processor and tokenizer that were saved beside the weights."""
 
     def _preprocess_for(self, side: int) -> Preprocess:
         return preprocess_for(self.checkpoint)
@@ -54,7 +54,7 @@ def text_tower_of(checkpoint: Checkpoint, device: torch.device, in_int16: bool) 
     tokenizer = Tokenizer.from_file(str(checkpoint.companions["tokenizer.json"]))
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    # A marker that a user types is only text.
+    # A special token that a user types, such as <|endoftext|>, is read as plain text.
     tokenizer.encode_special_tokens = True
 
     def token_ids(text: str) -> list[int]:
@@ -62,26 +62,22 @@ def text_tower_of(checkpoint: Checkpoint, device: torch.device, in_int16: bool) 
         return tokenizer.encode(text.encode(errors="ignore").decode(), add_special_tokens=False).ids
 
     vocabulary = Vocabulary(token_ids, *tokenizer.encode("").ids)
-    shape = TextShape(config["num_attention_heads"], config["layer_norm_eps"], config["hidden_act"])
+    shape = TransformerShape(config["num_attention_heads"], config["layer_norm_eps"], config["hidden_act"])
     return ClipText(state, len(state["positional_embedding"]), device, in_int16, shape, vocabulary)
 
 
 def _side_config(checkpoint: Checkpoint, side: str) -> dict[str, Any]:
     saved = config_of(checkpoint)
     # Early checkpoints have both keys, and transformers then follows the first.
-    own = saved.get(f"{side}_config_dict") or saved.get(f"{side}_config") or {}
-    config = _DEFAULTS | {"num_attention_heads": _DEFAULT_HEADS[side]} | own
+    of_side = saved.get(f"{side}_config_dict") or saved.get(f"{side}_config") or {}
+    config = _DEFAULTS | {"num_attention_heads": _DEFAULT_HEADS[side]} | of_side
     check_setting(config, "hidden_act", "quick_gelu", "gelu")
     check_setting(config, "layer_norm_eps", 1e-5)
     return config
 
 
 def _side_state(checkpoint: Checkpoint, prefix: str, projection: str, projection_name: str) -> State:
-    """Read one side's tensors under OpenAI's names, with its queries, keys and values in one layer."""
+    """Read one side's tensors under OpenAI's names. The query, key and value projections stay separate."""
     saved = read_state(checkpoint.weights)
-    own = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
-    state = renamed(own, _TO_OPENAI, discard="position_ids$")
-    for name in [name for name in state if ".q_proj." in name]:
-        parts = [state.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
-        state[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    state = renamed(take(saved, prefix), _TO_OPENAI, discard="position_ids$")
     return state | {projection_name: saved[projection].T}

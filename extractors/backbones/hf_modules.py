@@ -9,14 +9,13 @@ import torch
 
 from framebank.extractors.backbones.hf_clip import text_tower_of
 from framebank.extractors.backbones.modules import ModuleExtractor
-from framebank.extractors.base import Checkpoint, Segment
-from framebank.extractors.loading import loading
+from framebank.extractors.base import Checkpoint, Segment, loading
 from framebank.extractors.text.clip_text import ClipText
 from framebank.extractors.weights.hf_models import config_of, preprocess_for
 from framebank.extractors.weights.state import State, built, read_state, renamed, take
 
 # No config says how fast a model's clips run, so these come from each model's training recipe.
-_XCLIP_SECONDS = 10.0  # its frames are spread over a whole Kinetics clip
+_XCLIP_SECONDS = 10.0  # X-CLIP's frames sample a whole Kinetics clip
 _VIDEOMAE_FPS = 30 / 4
 _VJEPA2_FPS = 4
 
@@ -39,13 +38,13 @@ class _TransformersModel(ModuleExtractor):
     def _model(self) -> Any:
         with loading(self.checkpoint.card.name, self.checkpoint.path), torch.inference_mode(False):
             model = _base_model(config_of(self.checkpoint), self._state())
-            return self.placed(self._used_parts(model))
+            return self.placed(self._without_unused_modules(model))
 
     def _state(self) -> State:
         return renamed(read_state(self.checkpoint.weights), [], self._task_heads)
 
-    def _used_parts(self, model: Any) -> Any:
-        """Return the model without the parts that play no part in a row."""
+    def _without_unused_modules(self, model: Any) -> Any:
+        """Return the model without the submodules that a row does not depend on."""
         return model
 
     def _use_segments(self, frames: int, seconds: float) -> None:
@@ -89,7 +88,7 @@ class VJepa2(_TransformersModel):
         frames = config_of(checkpoint).get("frames_per_clip", 64)
         self._use_segments(frames, frames / _VJEPA2_FPS)
 
-    def _used_parts(self, model: Any) -> Any:
+    def _without_unused_modules(self, model: Any) -> Any:
         del model.predictor
         return model
 
@@ -114,7 +113,7 @@ class XClip(_TransformersModel):
         self._use_segments(vision.get("num_frames", 8), _XCLIP_SECONDS)
         self.dim = config.get("projection_dim", 512)
 
-    def _used_parts(self, model: Any) -> Any:
+    def _without_unused_modules(self, model: Any) -> Any:
         del model.text_model, model.prompts_generator
         return model
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from framebank.extractors.base import Checkpoint, Extractor
-from framebank.extractors.linear.layers import Activation, Affine
-from framebank.extractors.transformer.vit import BlockWeights, TensorReader, TransformerShape, VisionTransformer
+from framebank.extractors.linear.layers import Activation, Affine, exact_dtype
+from framebank.extractors.transformer.block import BlockWeights, TransformerShape
+from framebank.extractors.transformer.vit import VisionTransformer
 from framebank.extractors.weights.hf_models import check_setting, config_of, preprocess_for
-from framebank.extractors.weights.state import read_state, renamed
+from framebank.extractors.weights.state import TensorReader, read_state, renamed
 
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 # The two architectures, and transformers' releases, name the same layers differently.
@@ -48,23 +49,20 @@ class Vit(Extractor):
         check_setting(config, "hidden_act", *_ACTIVATIONS)
         self.preprocess = preprocess_for(checkpoint)
         self._has_qkv_bias, self._eps = config["qkv_bias"], config["layer_norm_eps"]
-        depth = config["num_hidden_layers"]
         tensors = TensorReader(renamed(read_state(checkpoint.weights), _TO_ONE_LAYOUT, _HEADS_FOR_TASKS))
         patches = tensors.affine("embeddings.patch_embeddings.projection")
         self._transformer = VisionTransformer(
             self,
-            TransformerShape(config["num_attention_heads"], depth, self._eps, _ACTIVATIONS[config["hidden_act"]]),
+            TransformerShape(config["num_attention_heads"], self._eps, _ACTIVATIONS[config["hidden_act"]]),
             patches,
             self._fitted(tensors["embeddings.position_embeddings"][0], patches.weight.shape[-1]),
-            blocks=(self._block(tensors, f"layers.{number}") for number in range(depth)),
+            read_block=lambda number: self._block(tensors, f"layers.{number}"),
+            depth=config["num_hidden_layers"],
             class_token=tensors["embeddings.cls_token"].flatten(),
         )
-        # int8 rows must not depend on the batch, and in float64 the order of summation does not show.
-        exact_dtype = torch.float64 if self.precision == "int8" else torch.float32
-        norm = tensors.affine("layernorm")
-        self._norm = Affine(*(tensor.to(device, exact_dtype, copy=True) for tensor in (norm.weight, norm.bias)))
+        self._norm = tensors.affine("layernorm").to(device, exact_dtype(self.precision), copy=True)
         tensors.check_all_read()
-        self.dim, self.batch_size = len(norm.weight), self._transformer.batch_size
+        self.dim, self.batch_size = len(self._norm.weight), self._transformer.batch_size
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         pooled = self._transformer(pixels)[:, 0].to(self._norm.weight.dtype)
@@ -75,14 +73,14 @@ class Vit(Extractor):
         return positions
 
     def _block(self, tensors: TensorReader, prefix: str) -> BlockWeights:
-        names = [f"{prefix}.attention.{letter}_proj" for letter in "qkv"]
-        weight = torch.cat([tensors[f"{name}.weight"] for name in names])
-        bias = (
-            torch.cat([tensors[f"{name}.bias"] for name in names]) if self._has_qkv_bias else torch.zeros(len(weight))
-        )
+        def projection(name: str) -> Affine:
+            weight = tensors[f"{name}.weight"]
+            return Affine(weight, tensors[f"{name}.bias"] if self._has_qkv_bias else torch.zeros(len(weight)))
+
+        qkv = tuple(projection(f"{prefix}.attention.{letter}_proj") for letter in "qkv")
         return BlockWeights(
             attention_norm=tensors.affine(f"{prefix}.norm1"),
-            qkv=Affine(weight, bias),
+            qkv=qkv,
             out=tensors.affine(f"{prefix}.attention.o_proj"),
             mlp_norm=tensors.affine(f"{prefix}.norm2"),
             up=tensors.affine(f"{prefix}.mlp.fc1"),

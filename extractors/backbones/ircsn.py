@@ -8,7 +8,7 @@ from framebank.extractors.base import IMAGENET_MEAN, IMAGENET_STD, Checkpoint, P
 from framebank.extractors.weights.state import built, count_of, read_file, read_state, renamed
 
 _VMZ_MEAN, _VMZ_STD = (0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989)
-# It was trained on every other frame of 64, at 30 frames a second.
+# irCSN was trained on every other frame of 64, at 30 frames a second.
 _WINDOW_SECONDS = 64 / 30
 
 # These rules rename tensors to VMZ's names, which the modules here have.
@@ -92,7 +92,8 @@ class IrCsn(ModuleExtractor):
             mean, std, eps = (0.45,) * 3, (0.225,) * 3, 1e-5
         else:
             state = renamed(state, _FROM_MMACTION, discard=r"^(fc|cls_head)\.")
-            # What mmaction2 trained itself has `meta`, and ImageNet's statistics; what it converted has neither.
+            # A checkpoint that mmaction2 trained has `meta` and expects ImageNet's mean and deviation.
+            # One that mmaction2 converted from VMZ has no `meta`, and expects VMZ's.
             is_fine_tuned = "meta" in read_file(checkpoint.path)
             mean, std, eps = (IMAGENET_MEAN, IMAGENET_STD, 1e-3) if is_fine_tuned else (_VMZ_MEAN, _VMZ_STD, 1e-3)
         self.preprocess = Preprocess((224, 224), 256, "bilinear", mean, std, antialias=False)

@@ -28,7 +28,7 @@ _MAX_WORDS = 50
 
 
 def vision_settings(state: State, head_width: int, side: int | None) -> dict[str, Any]:
-    """Return transformers' config for these tensors, and resize the positions in `state` if `side` is not theirs.
+    """Return transformers' config for these tensors, and resize the position embeddings in `state` to `side` pixels.
 
     Nothing is taken from a config file: published ones have carried wrong head counts and epsilons.
     """
@@ -83,12 +83,12 @@ class Tokenizer:
     """BERT's uncased WordPiece tokenizer, which puts its output on a device."""
 
     def __init__(self, vocabulary: Path, device: torch.device) -> None:
-        self.pieces = BertWordPieceTokenizer(str(vocabulary), lowercase=True)
+        self.word_piece = BertWordPieceTokenizer(str(vocabulary), lowercase=True)
         self._device = device
 
     def __call__(self, texts: Sequence[str], max_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the padded token ids and their mask. A text that is cut keeps its [SEP]."""
-        encodings = (encoding.ids for encoding in self.pieces.encode_batch(list(texts)))
+        encodings = (encoding.ids for encoding in self.word_piece.encode_batch(list(texts)))
         rows = [torch.tensor(ids[:-1][: max_tokens - 1] + ids[-1:]) for ids in encodings]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
         mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]

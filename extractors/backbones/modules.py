@@ -1,19 +1,19 @@
-"""Backbones that run on their own library's modules."""
+"""The base of backbones that run on the torch modules of a library, such as transformers or timm."""
 
 import copy
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from framebank.extractors.base import Checkpoint, Extractor
-from framebank.extractors.linear import int16, layers
+from framebank.extractors.linear import layers
+from framebank.extractors.linear.precision import linear_layer
 from framebank.extractors.weights.state import Module
 
 # The built-in backbones only call the layers of these names, and never read their weights.
 _CALLED_ONLY = (
     *("qkv", "proj", "projection", "fc1", "fc2", "query", "key", "value", "dense", "message_fc"),
-    *(f"{part}_proj" for part in ("q", "k", "v", "o", "out", "gate", "up", "down")),
+    *(f"{name}_proj" for name in ("q", "k", "v", "o", "out", "gate", "up", "down")),
 )
 
 
@@ -38,10 +38,9 @@ class ModuleExtractor(Extractor):
         module = module.to(self.device, torch.float32)
         if self.precision == "int16" and not any(type(layer) is torch.nn.Linear for layer in module.modules()):
             self.precision = "fp32"  # a convolutional network
-        if self.precision == "int16":
-            use_int16(module, keeps_weights)
-        elif self.precision == "fp32" and not keeps_weights and layers.gains_by_packing(self.device):
-            _replace_linears(module, lambda layer: layers.Linear(layer, self.device, torch.float32))
+        packs_fp32 = self.precision == "fp32" and not keeps_weights and layers.gains_by_packing(self.device)
+        if self.precision == "int16" or packs_fp32:
+            replace_linears(module, self.precision, self.device, keeps_weights)
         return module
 
     def lowered(self) -> AbstractContextManager[object]:
@@ -58,23 +57,15 @@ class ModuleExtractor(Extractor):
         return twin
 
 
-def use_int16(module: torch.nn.Module, keeps_weights: bool) -> None:
-    """Let a module's linear layers compute in int16. `ModuleExtractor.placed` explains `keeps_weights`."""
-    _replace_linears(module, lambda layer: int16.Linear(layer, keeps_fp32=keeps_weights), keeps_weights)
-
-
-def _replace_linears(
-    module: torch.nn.Module,
-    make_layer: Callable[[layers.Affine], Callable[[torch.Tensor], torch.Tensor]],
-    keeps_weights: bool = False,
-) -> None:
-    """Give a module's linear layers another `forward`, and drop their weights unless they are to be kept."""
+def replace_linears(module: torch.nn.Module, precision: str, device: torch.device, keeps_weights: bool) -> None:
+    """Let a module's linear layers compute by `linear_layer`, and free their fp32 weights unless `keeps_weights`."""
     for parent in module.modules():
         for name, layer in parent.named_children():
             if type(layer) is not torch.nn.Linear or "forward" in vars(layer):
                 continue
             if keeps_weights or name in _CALLED_ONLY:
                 bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias.detach()
-                layer.forward = make_layer(layers.Affine(layer.weight.detach(), bias))  # type: ignore[assignment]
+                weights = layers.Affine(layer.weight.detach(), bias)
+                layer.forward = linear_layer(weights, precision, device, keeps_fp32=keeps_weights)  # type: ignore[method-assign]
                 if not keeps_weights:
                     del layer.weight

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from framebank.extractors.base import Checkpoint, Extractor
-from framebank.extractors.linear.layers import Affine
-from framebank.extractors.loading import loading
-from framebank.extractors.text.siglip_text import SiglipText
-from framebank.extractors.transformer.vit import BlockWeights, TensorReader, TransformerShape, VisionTransformer
+from framebank.extractors.base import Checkpoint, Extractor, loading
+from framebank.extractors.linear.layers import Affine, exact_dtype
+from framebank.extractors.text.siglip_text import SiglipText, siglip_block, siglip_shape
+from framebank.extractors.transformer.block import TransformerShape
+from framebank.extractors.transformer.vit import VisionTransformer
 from framebank.extractors.weights.hf_models import check_setting, config_of, preprocess_for
-from framebank.extractors.weights.state import read_state, take
+from framebank.extractors.weights.state import TensorReader, read_state, take
 
 # What transformers assumes for either side where a checkpoint's config is silent.
 _DEFAULTS = {
@@ -30,20 +30,22 @@ class _AttentionPool:
     def __init__(
         self, tensors: TensorReader, shape: TransformerShape, device: torch.device, dtype: torch.dtype
     ) -> None:
-        def placed(layer: Affine) -> tuple[torch.Tensor, torch.Tensor]:
+        def on_device(layer: Affine) -> tuple[torch.Tensor, torch.Tensor]:
             return layer.weight.to(device, dtype, copy=True), layer.bias.to(device, dtype, copy=True)
 
-        weight, bias = placed(Affine(tensors["head.attention.in_proj_weight"], tensors["head.attention.in_proj_bias"]))
+        weight, bias = on_device(
+            Affine(tensors["head.attention.in_proj_weight"], tensors["head.attention.in_proj_bias"])
+        )
         query_weight, key_weight, self._value_weight = weight.view(3, shape.heads, -1, weight.shape[1])
         query_bias, _, self._value_bias = bias.view(3, shape.heads, -1)
         query = query_weight @ tensors["head.probe"].flatten().to(device, dtype) + query_bias
         # The query is constant, so it folds into the keys; their bias cancels in the softmax.
         self._scorer = torch.einsum("hd,hdw->hw", query, key_weight) / query.shape[1] ** 0.5
-        self._token_norm = placed(tensors.affine("post_layernorm"))
-        self._out = placed(tensors.affine("head.attention.out_proj"))
-        self._norm = placed(tensors.affine("head.layernorm"))
-        self._up = placed(tensors.affine("head.mlp.fc1"))
-        self._down = placed(tensors.affine("head.mlp.fc2"))
+        self._token_norm = on_device(tensors.affine("post_layernorm"))
+        self._out = on_device(tensors.affine("head.attention.out_proj"))
+        self._norm = on_device(tensors.affine("head.layernorm"))
+        self._up = on_device(tensors.affine("head.mlp.fc1"))
+        self._down = on_device(tensors.affine("head.mlp.fc2"))
         self._eps = shape.eps
         self.dim = weight.shape[1]
 
@@ -65,7 +67,7 @@ class Siglip(Extractor):
     first_word = 0
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
-        # Measured on these weights only.
+        # The error of bf16 has been measured on these weights only.
         self.bf16_is_safe = checkpoint.card.name == "siglip-b16"
         super().__init__(checkpoint, device, precision)
         config = config_of(checkpoint)
@@ -103,9 +105,7 @@ class Siglip(Extractor):
     @functools.cached_property
     def _image_side(self) -> tuple[VisionTransformer, _AttentionPool]:
         config = self._vision_config
-        shape = TransformerShape(
-            config["num_attention_heads"], config["num_hidden_layers"], config["layer_norm_eps"], "gelu_tanh"
-        )
+        shape = siglip_shape(config)
         with loading(self.checkpoint.card.name, self.checkpoint.path):
             state = take(read_state(self.checkpoint.weights), "vision_model.")
             state.pop("embeddings.position_ids", None)
@@ -115,22 +115,9 @@ class Siglip(Extractor):
                 shape,
                 patches=tensors.affine("embeddings.patch_embedding"),
                 positions=tensors["embeddings.position_embedding.weight"],
-                blocks=(_block_weights(tensors, f"encoder.layers.{number}") for number in range(shape.depth)),
+                read_block=functools.partial(siglip_block, tensors),
+                depth=config["num_hidden_layers"],
             )
-            exact_dtype = torch.float64 if self.precision == "int8" else torch.float32
-            pool = _AttentionPool(tensors, shape, self.device, exact_dtype)
+            pool = _AttentionPool(tensors, shape, self.device, exact_dtype(self.precision))
             tensors.check_all_read()
         return transformer, pool
-
-
-def _block_weights(tensors: TensorReader, prefix: str) -> BlockWeights:
-    """Read the weights of one block, joining its query, key and value layers into one."""
-    parts = [tensors.affine(f"{prefix}.self_attn.{letter}_proj") for letter in "qkv"]
-    return BlockWeights(
-        attention_norm=tensors.affine(f"{prefix}.layer_norm1"),
-        qkv=Affine(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])),
-        out=tensors.affine(f"{prefix}.self_attn.out_proj"),
-        mlp_norm=tensors.affine(f"{prefix}.layer_norm2"),
-        up=tensors.affine(f"{prefix}.mlp.fc1"),
-        down=tensors.affine(f"{prefix}.mlp.fc2"),
-    )

@@ -12,7 +12,7 @@ _TO_THE_LANGUAGE_MODEL = r"^(t5_proj|llama_proj|llama_model)\.|position_ids$"
 class VideoLlama(blip2.FirstStage):
     """BLIP-2's first stage on each frame, followed by a second Q-Former over a segment's frames."""
 
-    # Its frames are then those of 2 fps, and are decoded once for both.
+    # These frames are the ones that frame models get at 2 fps, so a job with both kinds decodes them once.
     segment: Segment = Segment(frames=8, window=4.0, stride=4.0)
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:

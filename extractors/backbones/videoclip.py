@@ -7,11 +7,11 @@ from transformers import BertConfig, BertModel
 
 from framebank.errors import UsageError
 from framebank.extractors.backbones import lavis
-from framebank.extractors.backbones.modules import use_int16
+from framebank.extractors.backbones.modules import replace_linears
 from framebank.extractors.base import Checkpoint, Extractor
 from framebank.extractors.weights.state import built, check_nothing_left, read_state, renamed, take
 
-# Of its 96 positions, 32 are the video's and one is a second [SEP].
+# Of the model's 96 positions, 32 are the video's and one is a second [SEP].
 _MAX_TEXT_TOKENS = 63
 
 
@@ -29,7 +29,7 @@ class VideoClip(Extractor):
         config = BertConfig(**lavis.bert_settings(text), **lavis.embedding_settings(text))
         self.text = built(lambda: BertModel(config, add_pooling_layer=False), text).to(device, torch.float32)
         if self.precision == "int16":
-            use_int16(self.text, keeps_weights=True)
+            replace_linears(self.text, "int16", device, keeps_weights=True)
         self.dim = config.hidden_size
         self._tokenizer = lavis.Tokenizer(checkpoint.companions["vocab.txt"], device)
 

@@ -12,16 +12,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
-from framebank.extractors.linear.layers import ACTIVATIONS, Activation, Affine, activate
-from framebank.system.cpu import cpu_has
+from framebank.extractors.linear.layers import ACTIVATIONS, Activation, Affine, AutogradLinear, Norm, cpu_has
 
 if TYPE_CHECKING:
     from framebank.extractors.linear import _kernel as kernel
 else:
     try:
-        # After torch, so that both use torch's OpenMP threads.
+        # Imported after torch, so that the kernel shares torch's OpenMP threads.
         kernel = importlib.import_module("framebank.extractors.linear._kernel")
     except ImportError:
         kernel = None
@@ -52,7 +50,7 @@ def missing_reason() -> str | None:
 
 
 def beats_fp32() -> bool:
-    """Tell whether the layers are faster than fp32 here. With AVX-512 that takes VNNI."""
+    """Tell whether the layers are faster than fp32 here. fp32 in AVX-512 beats them unless they have VNNI."""
     return instruction_set() is not None and (instruction_set() != "avx2" or not cpu_has("avx512_f"))
 
 
@@ -63,7 +61,7 @@ def _floats(tensor: torch.Tensor) -> np.ndarray:
 class PackedLayer:
     """A layer in the kernel's layout: in int16, or in int8 if `weight` has int8 levels and their `scales` are given.
 
-    `norm` is the scale and shift of the LayerNorm that a call's `norm_eps` asks for.
+    A call with `norm_eps` applies a LayerNorm first, and `norm` is that LayerNorm's scale and shift.
     """
 
     def __init__(
@@ -91,23 +89,29 @@ class PackedLayer:
             raise ValueError(f"the layer takes {self._inputs} inputs, not {tokens.shape[-1]}")
         adds_in_kernel = add_to is not None and add_to.is_contiguous() and add_to.dtype == torch.float32
         out = add_to if add_to is not None and adds_in_kernel else torch.empty(shape, dtype=torch.float32)
-        self.on_arrays(_floats(tokens), out.numpy(), activation, norm_eps, adds_in_kernel, fixed_step, floor)
+        array = out.numpy()
+        self.on_arrays(
+            _floats(tokens), array if adds_in_kernel else None, activation, norm_eps, array, fixed_step, floor
+        )
         return out if add_to is None or adds_in_kernel else add_to.add_(out)
 
     def on_arrays(
         self,
         tokens: np.ndarray,
-        out: np.ndarray | None = None,
+        add_to: np.ndarray | None = None,
         activation: Activation = "none",
         norm_eps: float | None = None,
-        adds: bool = False,
+        out: np.ndarray | None = None,
         fixed_step: float = 0,
         floor: float = 0,
     ) -> np.ndarray:
-        """Write or add the outputs to `out`, or to a new array. For a few tokens, tensors would cost a tenth more."""
-        out = np.empty((len(tokens), self._outputs), np.float32) if out is None else out
+        """Add the outputs to `add_to`, or else write them to `out` or to a new array. Return that array."""
+        if add_to is not None:
+            out = add_to
+        elif out is None:
+            out = np.empty((len(tokens), self._outputs), np.float32)
         eps = -1.0 if norm_eps is None else norm_eps
-        options = (adds, ACTIVATIONS.index(activation), eps, fixed_step, floor, torch.get_num_threads())
+        options = (add_to is not None, ACTIVATIONS.index(activation), eps, fixed_step, floor, torch.get_num_threads())
         kernel.apply(self._layer, tokens, out, *options)
         return out
 
@@ -127,11 +131,11 @@ class Attention:
         return out
 
 
-class Linear:
+class Int16Linear:
     """A linear layer and an activation, after a LayerNorm without scale or shift if `norm_eps` is given.
 
-    Its first call packs the weights, and checks the kernel against fp32 on that call's tokens. A layer that fails the
-    check stays in fp32. With `keeps_fp32` it also uses fp32 for gradients.
+    The first call packs the weights, and checks the kernel against fp32 on that call's tokens. A layer that fails the
+    check stays in fp32. With `keeps_fp32` the fp32 weights are kept, and are used for tokens that need gradients.
     """
 
     def __init__(
@@ -158,10 +162,8 @@ class Linear:
 
     def _in_fp32(self, tokens: torch.Tensor) -> torch.Tensor:
         assert self._fp32 is not None
-        tokens = tokens.float()
-        if self._norm_eps is not None:
-            tokens = F.layer_norm(tokens, tokens.shape[-1:], eps=self._norm_eps)
-        return activate(F.linear(tokens, self._fp32.weight.float(), self._fp32.bias.float()), self._activation)
+        norm = None if self._norm_eps is None else Norm(self._norm_eps)
+        return AutogradLinear(self._fp32.to(torch.float32), self._activation, norm)(tokens.float())
 
     def _pack_and_check(self, tokens: torch.Tensor) -> None:
         assert self._fp32 is not None
@@ -173,10 +175,11 @@ class Linear:
             self._packed = packed
             self._fp32 = self._fp32 if self._keeps_fp32 else None
         else:
-            _warn_once("some of the model's layers run in fp32, since in int16 they differ too much from it")
+            warn_of_fp32_layers()
         self._is_checked = True
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
+def warn_of_fp32_layers() -> None:
+    """Warn that a layer has failed its check, once in a process."""
+    log.warning("some of the model's layers run in fp32, since in int16 they differ too much from it")

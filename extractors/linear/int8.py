@@ -1,8 +1,8 @@
 """Linear layers for inference in int8 on CPUs: through oneDNN, or without VNNI through framebank's kernel.
 
 Nothing is calibrated on data and no scale spans two pictures, so a row depends on its picture alone.
-Transformers have a few channels far larger than the rest, which ruin a shared scale. `spread` rotates
-them over all channels, and the rotation is folded into the weights, so it costs nothing at run time.
+Transformers have a few channels far larger than the rest, which ruin a shared scale. `rotate` mixes
+them into all channels, and the rotation is folded into the weights, so it costs nothing at run time.
 """
 
 import functools
@@ -12,13 +12,12 @@ import torch.nn.functional as F
 
 from framebank.errors import UsageError
 from framebank.extractors.linear import int16
-from framebank.extractors.linear.layers import ONEDNN_ACTIVATIONS, Activation, Affine, kernel_fault
+from framebank.extractors.linear.layers import ONEDNN_ACTIVATIONS, Activation, Affine, cpu_has, kernel_fault
 from framebank.spelling import option
-from framebank.system.cpu import cpu_has
 
 # Without VNNI, oneDNN sums pairs of products in 16 bits, which 8-bit weights can overflow.
 _WEIGHT_LEVELS = 63
-# A spread, layer-normed token is close to a standard normal: one fixed range serves every token.
+# A rotated, layer-normed token is close to a standard normal: one fixed range serves every token.
 _NORM_RANGE = 4.5
 # No SiLU or GELU output is below minus this.
 _ACTIVATION_FLOOR = 0.28
@@ -27,7 +26,7 @@ _ACTIVATION_FLOOR = 0.28
 def check_kernels() -> None:
     """Raise UsageError unless oneDNN's int8 kernels, which are private to torch, work in this release.
 
-    Nothing stands in for them, since int8 rows must be the same on every machine.
+    There is no fallback, since int8 rows must be the same on every machine.
     """
 
     def run(layer: Affine, activation: Activation, tokens: torch.Tensor) -> torch.Tensor:
@@ -41,14 +40,24 @@ def check_kernels() -> None:
         )
 
 
-def spread(values: torch.Tensor, within: int | None = None) -> torch.Tensor:
+def rotate(values: torch.Tensor, within: int | None = None) -> torch.Tensor:
     """Mix the last dimension (in groups of `within`) by a rotation that is its own inverse.
 
-    It is a regular Hadamard matrix, which keeps the all-ones direction, and so commutes with LayerNorm.
+    The rotation is a regular Hadamard matrix, which keeps the all-ones direction, and so commutes with LayerNorm.
     """
     matrix = _hadamard(within or values.shape[-1])
     mixed = values.reshape(-1, len(matrix)).double() @ matrix
     return mixed.reshape(values.shape).to(values.dtype)
+
+
+def rotate_inputs(layer: Affine, within: int | None = None) -> Affine:
+    """Return the layer that gives the same outputs for rotated inputs."""
+    return Affine(rotate(layer.weight, within), layer.bias)
+
+
+def rotate_outputs(layer: Affine, within: int | None = None) -> Affine:
+    """Return the layer that gives the same outputs, rotated."""
+    return Affine(rotate(layer.weight.T, within).T, rotate(layer.bias, within))
 
 
 @functools.cache
@@ -67,7 +76,7 @@ def _weight_levels(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _in_kernel(layer: Affine) -> int16.PackedLayer | None:
-    """Pack a layer for framebank's kernel if that is the faster here. It rounds as the code below does."""
+    """Pack a layer for framebank's kernel on processors where that beats oneDNN. Both round in the same way."""
     if int16.instruction_set() != "avx2" or cpu_has("avx512_f"):
         return None
     integers, scales = _weight_levels(layer.weight)
@@ -145,7 +154,7 @@ class QuantisedLinear:
         if not self._after_activation:
             step = torch.maximum(largest, -values.amin(-1, keepdim=True)).clamp_min_(1e-12).div_(127)
             return product(_to_levels(values.div_(step)), 1.0, 128).mul_(step).add_(self._bias)
-        # Activations are lopsided, so each token gets its own zero level. Most of them are near zero,
+        # Activations are lopsided, so each token gets a separate zero level. Most of them are near zero,
         # which therefore has to be a level exactly.
         # Two of the 255 steps are spare, for rounding the zero level up and the values to the nearest.
         step = largest.clamp_min_(0).add_(_ACTIVATION_FLOOR).div_(253)

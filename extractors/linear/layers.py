@@ -1,4 +1,4 @@
-"""Linear layers for inference in floating point.
+"""Linear layers in floating point, and the weights, norms and activations that layers of every precision share.
 
 The fast kernels are private to torch, and any release may drop or change them. Each is therefore tried once on a
 small layer, and one that fails is replaced by torch's public `linear`, which costs only speed.
@@ -7,21 +7,19 @@ small layer, and one that fails is replaced by torch's public `linear`, which co
 import functools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
-
-from framebank.system.cpu import cpu_has, cpu_has_bf16
 
 log = logging.getLogger("framebank")
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 Library = Literal["torch", "mkl", "onednn"]
-# The name and the algorithm by which oneDNN knows each activation. `Linear` is given QuickGELU folded into SiLU.
+# The name and the algorithm by which oneDNN knows each activation. QuickGELU must be folded into SiLU first.
 ONEDNN_ACTIVATIONS: dict[Activation, tuple[str, str]] = {
     "none": ("none", ""),
     "silu": ("swish", ""),
@@ -40,19 +38,58 @@ class Affine:
     weight: torch.Tensor
     bias: torch.Tensor
 
+    @classmethod
+    def joined(cls, layers: Sequence["Affine"]) -> "Affine":
+        """Return one layer that has the outputs of these layers side by side."""
+        return cls(torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers]))
+
+    def to(self, *target: Any, **options: Any) -> "Affine":
+        """Return the layer on another device or in another dtype, as `torch.Tensor.to` does."""
+        return Affine(self.weight.to(*target, **options), self.bias.to(*target, **options))
+
     def after_norm(self, norm: "Affine") -> "Affine":
         """Return this layer with the scale and shift of the LayerNorm before it folded in."""
         return Affine(self.weight * norm.weight, self.bias + self.weight @ norm.bias)
 
     def outputs(self, channels: slice) -> "Affine":
-        """Return the part of this layer that computes the given output channels."""
+        """Return the layer that computes only the given output channels."""
         return Affine(self.weight[channels], self.bias[channels])
 
 
-class Linear:
-    """A linear layer and an activation. On x86 the weights are packed once, for the fastest kernel.
+@dataclass(frozen=True)
+class Norm:
+    """A LayerNorm over the last dimension."""
 
-    In fp32 that is MKL's, except on AMD's processors with AVX-512, where it has 40% of the speed of oneDNN's.
+    eps: float
+    scale_and_shift: Affine | None = None
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        eps, affine = self.eps, self.scale_and_shift
+        if affine is None:
+            return F.layer_norm(tokens, tokens.shape[-1:], eps=eps)
+        return F.layer_norm(tokens, affine.weight.shape, affine.weight, affine.bias, eps)
+
+
+class AutogradLinear:
+    """A norm, a linear layer and an activation in torch's public calls, through which gradients pass."""
+
+    def __init__(self, layer: Affine, activation: Activation = "none", norm: Norm | None = None) -> None:
+        self._weight, self._bias = layer.weight, layer.bias
+        self._activation = activation
+        self._norm = norm
+
+    def __call__(self, values: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the outputs, or their sum with `add_to` as a new tensor."""
+        outputs = F.linear(values if self._norm is None else self._norm(values), self._weight, self._bias)
+        outputs = activate(outputs, self._activation)
+        return outputs if add_to is None else add_to + outputs
+
+
+class FloatLinear:
+    """A linear layer and an activation, after a LayerNorm without scale or shift if `norm_eps` is given.
+
+    On x86 the weights are packed once, for the fastest kernel. In fp32 that is MKL's, except on AMD's processors with
+    AVX-512, where MKL has 40% of oneDNN's speed.
     """
 
     def __init__(
@@ -61,11 +98,13 @@ class Linear:
         device: torch.device,
         dtype: torch.dtype,
         activation: Activation = "none",
+        norm_eps: float | None = None,
         library: Library | None = None,
     ) -> None:
         self._weight = layer.weight.to(device, dtype).contiguous()
         self._bias = layer.bias.to(device, dtype, copy=True)
         self._activation = activation
+        self._norm = None if norm_eps is None else Norm(norm_eps)
         self._library = library or _library(device, dtype)
         self._packed: torch.Tensor | None = None
         self._packed_rows = 0
@@ -75,7 +114,7 @@ class Linear:
 
     def __call__(self, values: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
         """Return the outputs, or add them to `add_to` in place and return that."""
-        outputs = self._outputs(values)
+        outputs = self._outputs(values if self._norm is None else self._norm(values))
         return outputs if add_to is None else add_to.add_(outputs)
 
     def _outputs(self, values: torch.Tensor) -> torch.Tensor:
@@ -102,21 +141,8 @@ class Linear:
             else:
                 self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, rows)
             self._packed_rows = rows
-            # From here on a kernel reads only the original's shape, so its memory can go.
+            # From here on a kernel reads only the shape of the unpacked weights, so their memory is freed.
             self._weight = torch.full((1, 1), torch.nan).expand_as(self._weight)
-
-
-class NormLinear:
-    """LayerNorm without scale or shift, a linear layer, and an activation."""
-
-    def __init__(
-        self, layer: Affine, eps: float, activation: Activation, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self._linear = Linear(layer, device, dtype, activation)
-        self._eps = eps
-
-    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self._linear(F.layer_norm(tokens, tokens.shape[-1:], eps=self._eps))
 
 
 def activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
@@ -132,15 +158,41 @@ def activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
     return gelu(values, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
+def dtype_of(precision: str) -> torch.dtype:
+    """Return the dtype of the tensors that a model of this precision multiplies. Integer layers take and give fp32."""
+    return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+
+
+def exact_dtype(precision: str) -> torch.dtype:
+    """Return the dtype for folding a model's weights, and for its last small layers.
+
+    int8 rows must be the same on every machine and in every batch, and in float64 the order of summation does not show.
+    """
+    return torch.float64 if precision == "int8" else torch.float32
+
+
+def cpu_has(capability: str) -> bool:
+    """Return whether the processor has an instruction set, or False if this release of torch cannot tell."""
+    try:
+        return bool(torch.cpu.get_capabilities().get(capability))
+    except (AttributeError, TypeError):  # the call is gone or has changed
+        return False
+
+
+def cpu_has_bf16() -> bool:
+    """Return whether the processor multiplies in bf16."""
+    return cpu_has("avx512_bf16")
+
+
 def gains_by_packing(device: torch.device) -> bool:
-    """Tell whether `Linear` is much faster in fp32 than torch's layer, for any number of tokens."""
+    """Tell whether `FloatLinear` is much faster in fp32 than torch's layer, for any number of tokens."""
     return _library(device, torch.float32) == "onednn"
 
 
 def _library(device: torch.device, dtype: torch.dtype) -> Library:
     """Return the fastest library whose kernel works in this release of torch."""
     library = _fastest_library(device, dtype)
-    return library if library == "torch" or _kernel_works(library, dtype) else "torch"
+    return library if library == "torch" or kernel_works(library, dtype) else "torch"
 
 
 def _fastest_library(device: torch.device, dtype: torch.dtype) -> Library:
@@ -153,11 +205,11 @@ def _fastest_library(device: torch.device, dtype: torch.dtype) -> Library:
 
 
 @functools.cache
-def _kernel_works(library: Library, dtype: torch.dtype) -> bool:
-    """Try a library's kernel with every activation, and warn if it fails."""
+def kernel_works(library: Library, dtype: torch.dtype) -> bool:
+    """Try a library's kernel with every activation, once in a process, and warn if it fails."""
 
     def run(layer: Affine, activation: Activation, tokens: torch.Tensor) -> torch.Tensor:
-        return Linear(layer, tokens.device, dtype, activation, library)(tokens)
+        return FloatLinear(layer, tokens.device, dtype, activation, library=library)(tokens)
 
     fault = kernel_fault(run)
     if fault:
@@ -177,6 +229,6 @@ def kernel_fault(run: Callable[[Affine, Activation, torch.Tensor], torch.Tensor]
             # The bound admits the rounding of bf16 and int8. A misread argument is off by far more.
             if not torch.allclose(run(layer, activation, tokens).float(), expected.float(), atol=0.1):
                 return "its results are wrong"
-        except Exception as error:  # a private call promises no class of error
+        except Exception as error:  # a private call may raise any class of error
             return f"{type(error).__name__}: " + str(error).partition("\n")[0]
     return None

@@ -1,7 +1,7 @@
 """CLIP's text tower.
 
-Its attention is causal, so a token's state depends only on the tokens before it. A batch is therefore run as a tree
-of its texts' beginnings: there is no padding, and what texts have in common at their start is computed once.
+Its attention is causal, so a token's state depends only on the tokens before it. A batch is therefore run as a
+prefix tree of its texts: there is no padding, and a prefix that texts share is computed once.
 """
 
 import logging
@@ -13,9 +13,9 @@ import torch
 
 from framebank.extractors.linear.layers import Affine
 from framebank.extractors.text import clip_tokenizer
-from framebank.extractors.transformer.text_tower import TextBlockWeights, TextShape, TextTower, Transformer
-from framebank.extractors.transformer.vit import BlockWeights, TensorReader
-from framebank.extractors.weights.state import State, count_of
+from framebank.extractors.transformer.block import BlockWeights, TransformerShape
+from framebank.extractors.transformer.text_tower import TextTower, TextTransformer
+from framebank.extractors.weights.state import State, TensorReader, count_of
 
 log = logging.getLogger("framebank")
 
@@ -24,12 +24,17 @@ _TREE_TOKENS = 192
 _HEAD_WIDTH = 64
 
 
-def residual_block(tensors: TensorReader, number: int) -> BlockWeights:
-    """Read the weights of one block of either CLIP encoder, under OpenAI's names."""
+def clip_block(tensors: TensorReader, number: int) -> BlockWeights:
+    """Read the weights of one block of either CLIP encoder, under OpenAI's names. The projections may be separate."""
     prefix = f"transformer.resblocks.{number}"
+    attention_norm = tensors.affine(f"{prefix}.ln_1")
+    if f"{prefix}.attn.q_proj.weight" in tensors:
+        qkv = tuple(tensors.affine(f"{prefix}.attn.{letter}_proj") for letter in "qkv")
+    else:
+        qkv = (Affine(tensors[f"{prefix}.attn.in_proj_weight"], tensors[f"{prefix}.attn.in_proj_bias"]),)
     return BlockWeights(
-        attention_norm=tensors.affine(f"{prefix}.ln_1"),
-        qkv=Affine(tensors[f"{prefix}.attn.in_proj_weight"], tensors[f"{prefix}.attn.in_proj_bias"]),
+        attention_norm=attention_norm,
+        qkv=qkv,
         out=tensors.affine(f"{prefix}.attn.out_proj"),
         mlp_norm=tensors.affine(f"{prefix}.ln_2"),
         up=tensors.affine(f"{prefix}.mlp.c_fc"),
@@ -37,16 +42,11 @@ def residual_block(tensors: TensorReader, number: int) -> BlockWeights:
     )
 
 
-def _with_separate_projections(block: BlockWeights) -> TextBlockWeights:
-    query, key, value = map(Affine, block.qkv.weight.chunk(3), block.qkv.bias.chunk(3))
-    return TextBlockWeights(block.attention_norm, query, key, value, block.out, block.mlp_norm, block.up, block.down)
-
-
 TokenIds = tuple[int, ...]
 
 
-def add_branch(nodes: dict[TokenIds, int], sequence: TokenIds) -> dict[TokenIds, int]:
-    """Number those of a sequence's prefixes that a tree lacks, and return the tree."""
+def _add_branch(nodes: dict[TokenIds, int], sequence: TokenIds) -> dict[TokenIds, int]:
+    """Add a sequence to a prefix tree, which maps each prefix to its node's number, and return the tree."""
     for length in range(1, len(sequence) + 1):
         nodes.setdefault(sequence[:length], len(nodes))
     return nodes
@@ -72,7 +72,7 @@ class ClipText(TextTower):
         max_tokens: int,
         device: torch.device,
         in_int16: bool,
-        shape: TextShape | None = None,
+        shape: TransformerShape | None = None,
         vocabulary: Vocabulary = _OPENAI_VOCABULARY,
     ) -> None:
         depth, tensors = count_of(state, "transformer.resblocks."), TensorReader(state)
@@ -80,8 +80,8 @@ class ClipText(TextTower):
         self._positions = tensors["positional_embedding"].to(device)
         self._max_tokens = max_tokens
         self._vocabulary = vocabulary
-        shape = shape or TextShape(self.words.shape[1] // _HEAD_WIDTH, eps=1e-5, activation="quick_gelu")
-        blocks = (_with_separate_projections(residual_block(tensors, number)) for number in range(depth))
+        shape = shape or TransformerShape(self.words.shape[1] // _HEAD_WIDTH, eps=1e-5, activation="quick_gelu")
+        blocks = (clip_block(tensors, number) for number in range(depth))
         projection = tensors["text_projection"].T
         head = Affine(projection, torch.zeros(len(projection)))
         super().__init__(shape, blocks, tensors.affine("ln_final"), head, device, in_int16)
@@ -106,13 +106,13 @@ class ClipText(TextTower):
             leaves = []
             while waiting and len(nodes) < tree_tokens:
                 leaves.append(waiting.pop())
-                add_branch(nodes, leaves[-1])
+                _add_branch(nodes, leaves[-1])
             vectors.update(zip(leaves, self._leaf_vectors(transformer, nodes, leaves, contexts), strict=True))
         return torch.stack([vectors[sequence] for sequence in sequences])
 
-    def _test_vector(self, transformer: Transformer, text: str) -> torch.Tensor:
+    def _test_vector(self, transformer: TextTransformer, text: str) -> torch.Tensor:
         leaves = self._tokenized([text], 0, [0])
-        return self._leaf_vectors(transformer, add_branch({}, leaves[0]), leaves, None)
+        return self._leaf_vectors(transformer, _add_branch({}, leaves[0]), leaves, None)
 
     def token_ids(self, text: str) -> list[int]:
         """Return the tokens of a text that there is room for, without the start and end tokens."""
@@ -134,7 +134,7 @@ class ClipText(TextTower):
 
     def _leaf_vectors(
         self,
-        transformer: Transformer,
+        transformer: TextTransformer,
         nodes: dict[TokenIds, int],
         leaves: list[TokenIds],
         contexts: torch.Tensor | None,

@@ -40,33 +40,37 @@ def _cleaned(text: str) -> str:
 
 @functools.lru_cache(maxsize=50_000)
 def _word_ids(word: str) -> tuple[int, ...]:
-    """Split a word into bytes, and join neighbours for as long as a merge applies, the earliest merge first."""
+    """Split a word into bytes, and join neighbours for as long as a merge applies, the earliest merge first.
+
+    `tokenizers.models.BPE` does the same, but takes 2.5 times as long as `vocabulary` to set up its 48,894 merges.
+    That would add about 80 ms, or 4%, to a first search.
+    """
     if word in _MARKERS:
         return (_MARKERS[word],)
-    merge_ranks, ids = _vocabulary()
-    pieces = [_SYMBOL_OF_BYTE[byte] for byte in word.encode()]
-    pieces[-1] += _WORD_END
-    while merges := [pair for pair in map(" ".join, itertools.pairwise(pieces)) if pair in merge_ranks]:
+    merge_ranks, ids = vocabulary()
+    tokens = [_SYMBOL_OF_BYTE[byte] for byte in word.encode()]
+    tokens[-1] += _WORD_END
+    while merges := [pair for pair in map(" ".join, itertools.pairwise(tokens)) if pair in merge_ranks]:
         left, right = min(merges, key=merge_ranks.__getitem__).split(" ")
         joined: list[str] = []
-        for piece in pieces:
-            if piece == right and joined and joined[-1] == left:
-                joined[-1] += piece
+        for token in tokens:
+            if token == right and joined and joined[-1] == left:
+                joined[-1] += token
             else:
-                joined.append(piece)
-        pieces = joined
-    return tuple(ids[piece] for piece in pieces)
+                joined.append(token)
+        tokens = joined
+    return tuple(ids[token] for token in tokens)
 
 
 @functools.cache
-def _vocabulary() -> tuple[dict[str, int], dict[str, int]]:
-    """Return the rank of each merge, written as `left right`, and the id of each piece, from open_clip's file."""
+def vocabulary() -> tuple[dict[str, int], dict[str, int]]:
+    """Return the rank of each merge, written as `left right`, and the id of each token, from open_clip's file."""
     package = importlib.util.find_spec("open_clip")
     assert package and package.origin
     with gzip.open(Path(package.origin).with_name("bpe_simple_vocab_16e6.txt.gz")) as file:
         # The first line is a heading.
         merges = file.read(_MERGE_BYTES).decode(errors="ignore").split("\n")[1 : 1 + _MERGE_COUNT]
     symbols = list(_SYMBOL_OF_BYTE.values())
-    pieces = [*symbols, *(symbol + _WORD_END for symbol in symbols), *(merge.replace(" ", "") for merge in merges)]
-    assert len(pieces) == START_ID
-    return dict(zip(merges, itertools.count())), dict(zip(pieces, itertools.count()))
+    tokens = [*symbols, *(symbol + _WORD_END for symbol in symbols), *(merge.replace(" ", "") for merge in merges)]
+    assert len(tokens) == START_ID
+    return dict(zip(merges, itertools.count())), dict(zip([*tokens, *_MARKERS], itertools.count()))

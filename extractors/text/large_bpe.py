@@ -1,7 +1,7 @@
 """Tokenizing with a vocabulary as large as Gemma's, whose tokenizer takes as long to load as torch does.
 
-Byte-pair encoding only ever joins neighbours, so no piece or merge matters to a text unless it occurs in the text.
-A small tokenizer of just those gives the same ids. They are looked up in a table that is kept in the user's cache.
+Byte-pair encoding only ever joins neighbours, so no token or merge matters to a text unless it occurs in the text.
+A small tokenizer of just those gives the same ids. Tokens and merges are looked up in a table in the user's cache.
 """
 
 import json
@@ -21,7 +21,7 @@ Table = dict[str, np.ndarray]
 
 _WORD_START = "▁"
 _NORMALIZER = {"type": "Replace", "pattern": {"String": " "}, "content": _WORD_START}
-_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class LargeBpe:
@@ -38,24 +38,26 @@ class LargeBpe:
             return self._whole
         table, model, text = self._table, self._settings["model"], text.replace(" ", _WORD_START)
         lengths = table["lengths"].tolist()
-        parts = list({text[start : start + length] for length in lengths for start in range(len(text) - length + 1)})
-        hashes = _hashes(parts)
+        substrings = list(
+            {text[start : start + length] for length in lengths for start in range(len(text) - length + 1)}
+        )
+        hashes = _hashes(substrings)
         places = np.searchsorted(table["hashes"], hashes).clip(max=len(table["hashes"]) - 1)
         found = np.flatnonzero(table["hashes"][places] == hashes)
-        pieces = {int(table["ids"][places[number]]): parts[number] for number in found}
+        tokens = {int(table["ids"][places[number]]): substrings[number] for number in found}
         merges = []
-        for piece_id, piece in pieces.items():
-            ways = table["merges"][table["merge_bounds"][piece_id] : table["merge_bounds"][piece_id + 1]]
-            merges += [(rank, piece[:cut], piece[cut:]) for rank, cut in ways.tolist()]
-        vocabulary = model["vocab"] | {piece: piece_id for piece_id, piece in pieces.items()}
+        for token_id, token in tokens.items():
+            ways = table["merges"][table["merge_bounds"][token_id] : table["merge_bounds"][token_id + 1]]
+            merges += [(rank, token[:cut], token[cut:]) for rank, cut in ways.tolist()]
+        vocabulary = model["vocab"] | {token: token_id for token_id, token in tokens.items()}
         small = self._settings | {
             "model": model | {"vocab": vocabulary, "merges": [merge[1:] for merge in sorted(merges)]}
         }
         return Tokenizer.from_str(json.dumps(small))
 
 
-def _hashes(pieces: Iterable[str]) -> np.ndarray:
-    return np.fromiter((xxhash.xxh3_64_intdigest(piece.encode()) for piece in pieces), np.uint64)
+def _hashes(tokens: Iterable[str]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(token.encode()) for token in tokens), np.uint64)
 
 
 def _cached_table(path: Path) -> Table:
@@ -69,7 +71,10 @@ def _cached_table(path: Path) -> Table:
 
 
 def _table_of(settings: dict) -> Table:
-    """Return a tokenizer's pieces by hash and its merges by result, or nothing if its pieces are not parts of texts."""
+    """Return a tokenizer's tokens by hash and its merges by result.
+
+    The table is empty if the tokenizer is not built as Gemma's, whose tokens are plain substrings of texts.
+    """
     model = settings["model"]
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     only_splits = not settings["pre_tokenizer"] or settings["pre_tokenizer"]["type"] == "Split"
@@ -77,12 +82,12 @@ def _table_of(settings: dict) -> Table:
         return {}
     vocabulary = model["vocab"]
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    # These stand for characters that have no piece, and so are not in the text.
-    stand_ins = {piece for piece in vocabulary if _BYTE_PIECE.fullmatch(piece) or piece == model["unk_token"]}
+    # These stand for characters that have no token, and so are not in the text.
+    stand_ins = {token for token in vocabulary if _BYTE_TOKEN.fullmatch(token) or token == model["unk_token"]}
     added = {token["content"] for token in settings["added_tokens"]}
     if not added <= vocabulary.keys() or not all(map(stand_ins.isdisjoint, merges)):
         return {}
-    constant = model | {"vocab": {piece: vocabulary[piece] for piece in stand_ins | added}, "merges": []}
+    constant = model | {"vocab": {token: vocabulary[token] for token in stand_ins | added}, "merges": []}
     hashes = _hashes(vocabulary)
     order = hashes.argsort()
     merged_ids = np.array([vocabulary[left + right] for left, right in merges], np.int32)
@@ -93,7 +98,7 @@ def _table_of(settings: dict) -> Table:
         "lengths": np.array(sorted({*map(len, vocabulary)})),
         "hashes": hashes[order],
         "ids": np.fromiter(vocabulary.values(), np.int32)[order],
-        # For each piece, the rank of each merge that makes it, and the length of that merge's left part.
+        # For each token, the rank of each merge that makes it, and the length of that merge's left token.
         "merges": np.stack([ranks, cuts[ranks]], axis=1).astype(np.int32),
         "merge_bounds": np.searchsorted(merged_ids[ranks], np.arange(max(vocabulary.values()) + 2)).astype(np.int32),
     }

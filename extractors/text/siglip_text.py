@@ -12,23 +12,33 @@ from sentencepiece import SentencePieceProcessor
 from framebank.extractors.base import Checkpoint
 from framebank.extractors.linear import layers
 from framebank.extractors.text.large_bpe import LargeBpe
-from framebank.extractors.transformer.text_tower import TextBlockWeights, TextShape, TextTower, Transformer
-from framebank.extractors.transformer.vit import TensorReader
-from framebank.extractors.weights.state import State
+from framebank.extractors.transformer.block import BlockWeights, TransformerShape
+from framebank.extractors.transformer.text_tower import TextTower, TextTransformer
+from framebank.extractors.weights.state import State, TensorReader
 
 _WORD_START = "▁"
 _UNKNOWN = "<unk>"
-# A test text is cut to this length, which leaves some of its padding.
+# The text that checks int16 against fp32 is cut to this length, which saves time and still includes some padding.
 _TEST_TOKENS = 16
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
-# The layers of a block under transformers' names, in the order of TextBlockWeights.
-_BLOCK_LAYERS = (
-    "layer_norm1",
-    *(f"self_attn.{part}_proj" for part in ("q", "k", "v", "out")),
-    "layer_norm2",
-    "mlp.fc1",
-    "mlp.fc2",
-)
+
+
+def siglip_shape(config: dict[str, Any]) -> TransformerShape:
+    """Return the shape of either SigLIP encoder, from that encoder's config."""
+    return TransformerShape(config["num_attention_heads"], config["layer_norm_eps"], "gelu_tanh")
+
+
+def siglip_block(tensors: TensorReader, number: int) -> BlockWeights:
+    """Read the weights of one block of either SigLIP encoder, under transformers' names."""
+    prefix = f"encoder.layers.{number}"
+    return BlockWeights(
+        attention_norm=tensors.affine(f"{prefix}.layer_norm1"),
+        qkv=tuple(tensors.affine(f"{prefix}.self_attn.{letter}_proj") for letter in "qkv"),
+        out=tensors.affine(f"{prefix}.self_attn.out_proj"),
+        mlp_norm=tensors.affine(f"{prefix}.layer_norm2"),
+        up=tensors.affine(f"{prefix}.mlp.fc1"),
+        down=tensors.affine(f"{prefix}.mlp.fc2"),
+    )
 
 
 class SiglipTokenizer:
@@ -52,8 +62,8 @@ class SiglipTokenizer:
         # SentencePiece refuses the lone surrogates that stand for undecodable bytes of a command line.
         text = _WORD_START + text.encode(errors="ignore").decode().replace(_WORD_START, " ")
         ids: list[int] = []
-        for part in self._markers.split(text):
-            ids += [self._marker_ids[part]] if part in self._marker_ids else self._plain_ids(part)
+        for span in self._markers.split(text):
+            ids += [self._marker_ids[span]] if span in self._marker_ids else self._plain_ids(span)
         if len(ids) > 1 and ids[0] == self._model.piece_to_id(_WORD_START) and ids[1] in self._marker_ids.values():
             del ids[0]
         ids = ids[: self._length - 1]
@@ -63,7 +73,7 @@ class SiglipTokenizer:
 
     def _plain_ids(self, text: str) -> list[int]:
         words = (text.lower() if self._lowers_case else text).translate(_WITHOUT_PUNCTUATION).split()
-        # After a lead-in, SentencePiece does not mark the first piece as the start of a word.
+        # After a lead-in, SentencePiece does not mark the first token as the start of a word.
         return self._model.encode(_UNKNOWN + " ".join(words))[self._lead_in_tokens :]
 
 
@@ -94,13 +104,9 @@ class SiglipText(TextTower):
     ) -> None:
         state.pop("embeddings.position_ids", None)
         tensors = TensorReader(state)
-        blocks = [
-            TextBlockWeights(*(tensors.affine(f"encoder.layers.{number}.{name}") for name in _BLOCK_LAYERS))
-            for number in range(config["num_hidden_layers"])
-        ]
-        shape = TextShape(config["num_attention_heads"], config["layer_norm_eps"], "gelu_tanh")
+        blocks = [siglip_block(tensors, number) for number in range(config["num_hidden_layers"])]
         final_norm, head = tensors.affine("final_layer_norm"), tensors.affine("head")
-        super().__init__(shape, blocks, final_norm, head, device, in_int16)
+        super().__init__(siglip_shape(config), blocks, final_norm, head, device, in_int16)
         self.words = torch.nn.Embedding.from_pretrained(tensors["embeddings.token_embedding.weight"].to(device))
         self._positions = tensors["embeddings.position_embedding.weight"].to(device)
         tensors.check_all_read()
@@ -113,9 +119,9 @@ class SiglipText(TextTower):
         length = tokens.shape[1]
         tokens_at_once = layers.CPU_TOKENS if self.device.type == "cpu" else len(tokens) * length
         transformer, tokens_at_once = self._plan(tokens.requires_grad, tokens_at_once)
-        return torch.cat([transformer(part, [length - 1]) for part in tokens.split(max(1, tokens_at_once // length))])
+        return torch.cat([transformer(batch, [length - 1]) for batch in tokens.split(max(1, tokens_at_once // length))])
 
-    def _test_vector(self, transformer: Transformer, text: str) -> torch.Tensor:
+    def _test_vector(self, transformer: TextTransformer, text: str) -> torch.Tensor:
         tokens = (self.words.weight[self._ids([text])] + self._positions)[:, :_TEST_TOKENS]
         return transformer(tokens, [tokens.shape[1] - 1])
 

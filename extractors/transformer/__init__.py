@@ -1,1 +1,1 @@
-"""The fast transformer that CLIP, SigLIP, ViT and DINOv2 share."""
+"""The transformer that CLIP, SigLIP, ViT and DINOv2 share: one block, and a vision and a text tower made of it."""

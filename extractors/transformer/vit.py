@@ -1,133 +1,27 @@
 """A pre-norm vision transformer arranged for inference speed, shared by CLIP, SigLIP, ViT and DINOv2."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 
 from framebank.extractors.base import Extractor
-from framebank.extractors.linear import int8, int16, layers
-from framebank.extractors.linear.layers import Activation, Affine
-from framebank.extractors.weights.state import State, check_nothing_left
-
-Layer = Callable[[torch.Tensor], torch.Tensor]
-# A layer whose outputs are added in place to its second argument.
-ResidualLayer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+from framebank.extractors.linear import int8, layers
+from framebank.extractors.linear.layers import Affine, Norm
+from framebank.extractors.linear.precision import linear_layer
+from framebank.extractors.transformer.block import BlockWeights, TransformerBlock, TransformerShape, torch_attention
 
 # The tokens in a batch on a GPU, which is fully used from about this many.
 _GPU_TOKENS = 6400
 
 
-@dataclass(frozen=True)
-class BlockWeights:
-    """The layers of one transformer block, in the order in which they run."""
-
-    attention_norm: Affine
-    qkv: Affine
-    out: Affine
-    mlp_norm: Affine
-    up: Affine
-    down: Affine
-
-    def quick_gelu_as_silu(self) -> "BlockWeights":
-        """Return weights with which SiLU computes QuickGELU, in one pass instead of three.
-
-        QuickGELU is x * sigmoid(1.702 x), which equals silu(1.702 x) / 1.702.
-        """
-        up = Affine(self.up.weight * layers.QUICK_GELU_SLOPE, self.up.bias * layers.QUICK_GELU_SLOPE)
-        return replace(self, up=up, down=Affine(self.down.weight / layers.QUICK_GELU_SLOPE, self.down.bias))
-
-
-@dataclass(frozen=True)
-class TransformerShape:
-    """The settings of a transformer that its weights do not show."""
-
-    heads: int
-    depth: int
-    eps: float
-    activation: Activation
-
-
-class _TransformerBlock:
-    """Attention and an MLP, with each LayerNorm's scale and shift folded into the layer after it."""
-
-    def __init__(
-        self, weights: BlockWeights, shape: TransformerShape, model: Extractor, class_token_only: bool
-    ) -> None:
-        # The folds run in float64 for int8, so that every machine rounds the weights to the same levels.
-        exact_dtype = torch.float64 if model.precision == "int8" else torch.float32
-        attention_norm, qkv, out, mlp_norm, up, down = (
-            Affine(layer.weight.to(exact_dtype), layer.bias.to(exact_dtype)) for layer in vars(weights).values()
-        )
-        qkv, up = qkv.after_norm(attention_norm), up.after_norm(mlp_norm)
-        width = len(out.bias)
-        norm_linear: Callable[[Affine, Activation], Layer]
-        self._out: ResidualLayer
-        self._down: ResidualLayer
-        if model.precision == "int8":
-            qkv, out = _spread_values(qkv, out, width // shape.heads)
-            self._out = int8.QuantisedLinear(_spread_outputs(out), after_activation=False)
-            self._down = int8.QuantisedLinear(_spread_outputs(down), after_activation=True)
-
-            def norm_linear(layer: Affine, activation: Activation) -> Layer:
-                return int8.QuantisedNormLinear(Affine(int8.spread(layer.weight), layer.bias), shape.eps, activation)
-        elif model.precision == "int16":
-            self._out, self._down = int16.Linear(out), int16.Linear(down)
-
-            def norm_linear(layer: Affine, activation: Activation) -> Layer:
-                return int16.Linear(layer, activation, shape.eps)
-        else:
-            self._out = layers.Linear(out, model.device, model.dtype)
-            self._down = layers.Linear(down, model.device, model.dtype)
-
-            def norm_linear(layer: Affine, activation: Activation) -> Layer:
-                return layers.NormLinear(layer, shape.eps, activation, model.device, model.dtype)
-
-        self._head_width = width // shape.heads
-        self._heads = shape.heads
-        self._class_query: Layer | None = None
-        if class_token_only:
-            # All tokens give keys and values, but only the class token needs a query.
-            self._class_query = norm_linear(qkv.outputs(slice(width)), "none")
-            qkv = qkv.outputs(slice(width, None))
-        self._qkv = norm_linear(qkv, "none")
-        self._up = norm_linear(up, shape.activation)
-
-    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
-        parts = self._split_heads(self._qkv(tokens))
-        if self._class_query is not None:
-            tokens = tokens[:, :1].contiguous()
-            parts = self._split_heads(self._class_query(tokens)) + parts
-        query, key, value = parts
-        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        tokens = self._out(attended, tokens)
-        return self._down(self._up(tokens), tokens)
-
-    def _split_heads(self, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Split projections that lie side by side into one (batch, head, token, channel) tensor each."""
-        return values.unflatten(-1, (-1, self._heads, self._head_width)).permute(2, 0, 3, 1, 4).unbind()
-
-
-def _spread_outputs(layer: Affine, within: int | None = None) -> Affine:
-    """Return the layer whose outputs are this one's, rotated by `int8.spread`."""
-    return Affine(int8.spread(layer.weight.T, within).T, int8.spread(layer.bias, within))
-
-
-def _spread_values(qkv: Affine, out: Affine, head_width: int) -> tuple[Affine, Affine]:
-    """Rotate each head's values, and undo that in `out`. Attention is linear in them, so its result stays."""
-    values_start = 2 * len(out.bias)
-    values = _spread_outputs(qkv.outputs(slice(values_start, None)), head_width)
-    qkv = Affine(
-        torch.cat([qkv.weight[:values_start], values.weight]), torch.cat([qkv.bias[:values_start], values.bias])
-    )
-    return qkv, Affine(int8.spread(out.weight, head_width), out.bias)
-
-
 class VisionTransformer:
     """A transformer that turns uint8 pixels into the last block's tokens.
 
-    With a `class_token` only that token is returned, and only it goes through the last block.
+    With a `class_token` only that token is returned, and only that token goes through the last block.
+    `read_block` is called for each of `depth` blocks in turn, so that one block's unpacked weights are held at a time.
     """
 
     def __init__(
@@ -136,16 +30,13 @@ class VisionTransformer:
         shape: TransformerShape,
         patches: Affine,
         positions: torch.Tensor,
-        blocks: Iterable[BlockWeights],
+        read_block: Callable[[int], BlockWeights],
+        depth: int,
         class_token: torch.Tensor | None = None,
         input_norm: Affine | None = None,
     ) -> None:
-        def placed(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(model.device, self._dtype, copy=True)
-
-        # bf16 has too few digits for the sum of all blocks, so it is kept for the products.
+        # bf16 has too few digits for the sum of all blocks, so only the products are in bf16.
         self._dtype = torch.float32 if model.precision == "bf16" else model.dtype
-        self._eps = shape.eps
         self._is_int8 = model.precision == "int8"
         if self._is_int8:
             int8.check_kernels()
@@ -154,19 +45,17 @@ class VisionTransformer:
         if (height // self._patch_size) * (width // self._patch_size) + (class_token is not None) != len(positions):
             raise ValueError(f"its pictures are resized to {width}x{height}, but its weights are for another size")
         embedding = _fold_normalisation(patches, model.preprocess.mean, model.preprocess.std)
-        self._embed: Layer
-        if self._is_int8:
-            self._embed = int8.PixelLinear(embedding)
-        elif model.precision == "int16":
-            self._embed = int16.Linear(embedding)
-        else:
-            self._embed = layers.Linear(embedding, model.device, model.dtype)
-        self._positions = placed(positions)
-        self._class_token = None if class_token is None else placed(class_token)
-        self._input_norm = input_norm and Affine(placed(input_norm.weight), placed(input_norm.bias))
+        self._embed = linear_layer(embedding, model.precision, model.device, inputs="pixels")
+        self._positions = positions.to(model.device, self._dtype, copy=True)
+        self._class_token = None if class_token is None else class_token.to(model.device, self._dtype, copy=True)
+        input_norm = input_norm and input_norm.to(model.device, self._dtype, copy=True)
+        self._input_norm = None if input_norm is None else Norm(shape.eps, input_norm)
+        self._attend = functools.partial(torch_attention, heads=shape.heads)
+        pools = [
+            _class_token_of if class_token is not None and number == depth - 1 else None for number in range(depth)
+        ]
         self._blocks = [
-            _TransformerBlock(weights, shape, model, class_token_only=class_token is not None and number == shape.depth)
-            for number, weights in enumerate(blocks, start=1)
+            (_fast_block(read_block(number), shape, model, pool is not None), pool) for number, pool in enumerate(pools)
         ]
         batch_tokens = layers.CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS
         self.batch_size = max(1, batch_tokens // len(positions))
@@ -175,7 +64,7 @@ class VisionTransformer:
     def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
         if not self._fixed_batch:
             return self._forward(pixels)
-        # Packed weights need one shape, and one shape also means one order of summation.
+        # MKL packs weights for one batch size. A fixed size also fixes the order of summation, and so a row's bits.
         blank_pictures = -len(pixels) % self.batch_size
         # The pairs run from the last dimension to the first, so this pads only the end of the batch.
         padded = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, blank_pictures))
@@ -190,14 +79,13 @@ class VisionTransformer:
         if self._class_token is not None:
             tokens = torch.cat([self._class_token.expand(len(tokens), 1, -1), tokens], dim=1)
         tokens += self._positions
-        norm = self._input_norm
-        if norm is not None:
-            tokens = F.layer_norm(tokens, norm.weight.shape, norm.weight, norm.bias, self._eps)
+        if self._input_norm is not None:
+            tokens = self._input_norm(tokens)
         if self._is_int8:
-            tokens = int8.spread(tokens)
-        for block in self._blocks:
-            tokens = block(tokens)
-        return int8.spread(tokens) if self._is_int8 else tokens
+            tokens = int8.rotate(tokens)
+        for block, pool in self._blocks:
+            tokens = block(tokens, self._attend, pool)
+        return int8.rotate(tokens) if self._is_int8 else tokens
 
 
 def _fold_normalisation(patches: Affine, mean: tuple[float, ...], std: tuple[float, ...]) -> Affine:
@@ -207,19 +95,43 @@ def _fold_normalisation(patches: Affine, mean: tuple[float, ...], std: tuple[flo
     return Affine(weight.flatten(1), patches.bias + (weight * (128 - centre)).sum((1, 2, 3)))
 
 
-class TensorReader:
-    """Hands out a checkpoint's tensors in fp32, each once, so that unread ones can be reported."""
+def _fast_block(
+    weights: BlockWeights, shape: TransformerShape, model: Extractor, is_pooled: bool
+) -> TransformerBlock[torch.Tensor]:
+    """Build a block with all that is constant folded into its weights, and one product for queries, keys and values."""
+    if shape.activation == "quick_gelu":
+        weights, shape = weights.with_quick_gelu_as_silu(), replace(shape, activation="silu")
+    weights = weights.with_joined_qkv().to(layers.exact_dtype(model.precision)).with_folded_norms()
+    width = len(weights.out.bias)
+    if model.precision == "int8":
+        weights = _with_rotated_values(weights, width // shape.heads)
+    if is_pooled:
+        # All tokens give keys and values, but only the class token needs a query.
+        (qkv,) = weights.qkv
+        weights = replace(weights, qkv=(qkv.outputs(slice(width)), qkv.outputs(slice(width, None))))
+    if model.precision == "int8":
+        weights = _for_rotated_tokens(weights)
+    return TransformerBlock(weights, shape, model.precision, model.device)
 
-    def __init__(self, state: State) -> None:
-        self._unread = state
 
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._unread.pop(name).float()
+def _with_rotated_values(weights: BlockWeights, head_width: int) -> BlockWeights:
+    """Rotate each head's values, and undo that in `out`. Attention is linear in the values, so its result stays."""
+    (qkv,), values_start = weights.qkv, 2 * len(weights.out.bias)
+    values = int8.rotate_outputs(qkv.outputs(slice(values_start, None)), head_width)
+    qkv = Affine.joined([qkv.outputs(slice(values_start)), values])
+    return replace(weights, qkv=(qkv,), out=int8.rotate_inputs(weights.out, head_width))
 
-    def affine(self, name: str) -> Affine:
-        """Read the weight and bias of the layer with this name."""
-        return Affine(self[f"{name}.weight"], self[f"{name}.bias"])
 
-    def check_all_read(self) -> None:
-        """Raise ValueError if the checkpoint has a tensor that was never read."""
-        check_nothing_left(self._unread)
+def _for_rotated_tokens(weights: BlockWeights) -> BlockWeights:
+    """Return the weights of a block that takes and gives tokens under `int8.rotate`."""
+    return replace(
+        weights,
+        qkv=tuple(map(int8.rotate_inputs, weights.qkv)),
+        out=int8.rotate_outputs(weights.out),
+        up=int8.rotate_inputs(weights.up),
+        down=int8.rotate_outputs(weights.down),
+    )
+
+
+def _class_token_of(tokens: torch.Tensor) -> torch.Tensor:
+    return tokens[:, :1].contiguous()

@@ -1,4 +1,4 @@
-"""The SHA-256 of weight files. That of a large file is remembered for as long as the file stays as it is."""
+"""The SHA-256 of weight files. A large file's digest is cached until the file changes."""
 
 import hashlib
 import re
@@ -7,16 +7,16 @@ from pathlib import Path
 
 from framebank.system.cache import Cache
 
-# A smaller file is hashed in a few milliseconds.
-_REMEMBERED_FROM_BYTES = 8 << 20
-# A file system's clock can tick this slowly, and a second write within one tick leaves the times as they were.
-_SETTLED_SECONDS = 2
+CACHED_FROM_BYTES = 8 << 20
+"""The digest of a smaller file is not cached, since hashing that file takes a few milliseconds."""
+SETTLED_SECONDS = 2
+"""Nor is that of a younger file: a file system's clock can tick this slowly, and hide a second write within a tick."""
 _SAMPLE_BYTES = 1 << 16
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
-    """Return what any write to a file or replacement of it changes, or None if the file is gone."""
+    """Return a file's inode, size and times, which any write or replacement changes, or None if the file is gone."""
     try:
         status = path.stat()
     except OSError:
@@ -25,19 +25,19 @@ def stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def sha256_of(path: Path) -> str:
-    """Return a file's SHA-256, reading all of the file only if that is not known."""
+    """Return a file's SHA-256, reading all of the file only if the digest is not cached."""
     path = path.resolve()
     # The hub's cache names large files by their SHA-256.
     if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):
         return path.name
     status = path.stat()
-    if status.st_size < _REMEMBERED_FROM_BYTES:
+    if status.st_size < CACHED_FROM_BYTES:
         return _hashed(path)
     version = _version(path)
     note = Cache("digests").file(str(path), version)
     if noted := note.read():
         return noted.decode()
-    is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
+    is_settled = time.time() - max(status.st_mtime, status.st_ctime) > SETTLED_SECONDS
     digest = _hashed(path)
     if is_settled and _version(path) == version:
         note.write(digest.encode())

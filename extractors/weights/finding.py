@@ -139,7 +139,7 @@ def _fetching(card: ModelCard, address: str) -> Iterator[None]:
     log.info("fetching %s", address)
     try:
         yield
-    except Exception as error:  # the clients raise their own, their HTTP libraries' and the system's errors
+    except Exception as error:  # the clients raise many classes of error: the hub's, HTTP libraries' and the system's
         cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:120]}"
         names = ", ".join(file.name for file in files_of(card)) or "its files"
         raise FramebankError(

@@ -31,7 +31,7 @@ class Architecture(NamedTuple):
 
     loader: str
     processor: str
-    """The processor that it has if its files name none."""
+    """The processor of a model whose files name none."""
     text: bool = False
     level: Literal["frame", "segment"] = "frame"
 
@@ -55,7 +55,7 @@ def is_repository(name: str) -> bool:
 
 
 class Repository:
-    """A model's files, in a folder or at one commit on the hub. Its config is read and checked at once."""
+    """A model's files, in a folder or at one commit on the hub. The config is read and checked at once."""
 
     def __init__(self, name: str, folder: Path | None, revision: str | None = None) -> None:
         if folder and not folder.is_dir():
@@ -81,7 +81,7 @@ class Repository:
     def checkpoint(self, digest: str = "") -> Checkpoint:
         """Find the weights, once the small files show that the model can be served.
 
-        A repository may hold them in several formats. With a `digest`, it is the format that gives that digest.
+        A repository may hold them in several formats. With a `digest`, the format that has that digest is chosen.
         """
         companions = {CONFIG: self._config_path, PROCESSOR: self._processor_file()}
         try:
@@ -94,9 +94,9 @@ class Repository:
             shard_names = sorted(set(_read_json(path).get("weight_map", {}).values())) if path.suffix == ".json" else []
             weights = tuple(self._file(Path(name).name) for name in shard_names) or (path,)
             # The type lets a store tell whether a feature has a text side, on a machine without its model.
-            own_digest = f"{digest_of([*weights, *companions.values()])}.{self.card.architecture}"
-            found = Checkpoint(self.card, weights, companions, own_digest)
-            if digest in ("", own_digest):
+            found_digest = f"{digest_of([*weights, *companions.values()])}.{self.card.architecture}"
+            found = Checkpoint(self.card, weights, companions, found_digest)
+            if digest in ("", found_digest):
                 break
         if found is None:
             raise self._refusal(f"it has no {_WEIGHTS_FILES[0]}")
@@ -156,13 +156,13 @@ class Repository:
 
 
 def has_text_side(name: str, digest: str) -> bool:
-    """Tell whether a stored feature's model encodes texts. Only imported rows may lack the `digest` that says so."""
+    """Tell whether a stored feature's model encodes texts. The `digest` names its type; imported rows may lack it."""
     architecture = ARCHITECTURES.get(digest.partition(".")[2])
     if architecture or not is_repository(name.removeprefix(PREFIX)):
         return bool(architecture and architecture.text)
     with suppress(FramebankError):
         return Repository(name, None).card.text
-    return True  # a query then says why the model cannot be had
+    return True  # a query then says why the model cannot be loaded
 
 
 def config_of(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -171,7 +171,7 @@ def config_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def preprocess_for(checkpoint: Checkpoint) -> Preprocess:
-    """Return what a model's own processor does to a picture."""
+    """Return what a model's processor does to a picture."""
     processor = ARCHITECTURES[config_of(checkpoint)["model_type"]].processor
     return preprocess_of(_read_json(checkpoint.companions[PROCESSOR]), processor)
 

@@ -65,7 +65,7 @@ def cached(repo: str, name: str, revision: str | None) -> Path | None:
 
 
 def download(repo: str, name: str, revision: str | None) -> Path:
-    """Fetch the file that `cached` looks for. A mirror that has only main will do, if its file is the pinned one."""
+    """Fetch the file that `cached` looks for. From a mirror that has only main, a pinned file must match its hash."""
     from huggingface_hub import hf_hub_download
 
     pin = _pin(repo, name, revision)

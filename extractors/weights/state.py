@@ -13,11 +13,12 @@ import torch
 from safetensors.torch import load_file
 
 from framebank.errors import FramebankError
+from framebank.extractors.linear.layers import Affine
 
 State = dict[str, torch.Tensor]
 Module = TypeVar("Module", bound=torch.nn.Module)
 
-# Under which key each training framework keeps the tensors.
+# The keys under which training frameworks keep the tensors.
 _CONTAINERS = ("model", "module", "state_dict", "model_state", "model_state_dict")
 
 
@@ -67,13 +68,34 @@ def count_of(state: State, prefix: str) -> int:
 
 
 def check_nothing_left(state: State) -> None:
-    """Raise ValueError if the state still holds a tensor, which then belongs to no part of the model."""
+    """Raise ValueError if the state still holds a tensor, which then belongs to no layer of the model."""
     if state:
         raise ValueError(f"the tensor {min(state)} is unexpected")
 
 
+class TensorReader:
+    """Hands out a checkpoint's tensors in fp32, each once, so that unread ones can be reported."""
+
+    def __init__(self, state: State) -> None:
+        self._unread = state
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._unread.pop(name).float()
+
+    def affine(self, name: str) -> Affine:
+        """Read the weight and bias of the layer with this name."""
+        return Affine(self[f"{name}.weight"], self[f"{name}.bias"])
+
+    def check_all_read(self) -> None:
+        """Raise ValueError if the checkpoint has a tensor that was never read."""
+        check_nothing_left(self._unread)
+
+
 def built(make_module: Callable[[], Module], state: State) -> Module:
-    """Build a module for inference from exactly these tensors. It starts without memory, so none stays random."""
+    """Build a module for inference from exactly these tensors. No weight is ever initialised at random."""
     with torch.device("meta"):
         module = make_module()
     # Some checkpoints lack BatchNorm's step counters, which inference never reads.

@@ -12,7 +12,7 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
-from framebank.extractors.base import Checkpoint, Extractor
+from framebank.extractors.base import Checkpoint, Extractor, loading
 from framebank.extractors.weights.digests import stamp
 from framebank.pipeline.queries.text_cache import add_to_cache, read_cached
 from framebank.pipeline.store.backends.paths import StorePath
@@ -30,10 +30,10 @@ log = logging.getLogger("framebank")
 
 MAX_TEXT_CHARACTERS = 10_000
 TEXT_VERSION = 2
-"""Raised whenever texts come to get other bits, so that embeddings that were kept are made again."""
+"""Raise this when a change gives texts other vectors, even in the last bit, so that cached ones are made again."""
 _GPU_BATCH, _CPU_BATCH = 64, 256
 _TEXTS_PER_FILE = 4096
-# Fewer are encoded sooner than a cache is read.
+# Encoding fewer texts than this is quicker than reading the cache.
 _WORTH_CACHING = 100
 
 
@@ -54,7 +54,7 @@ class Encoder:
 
     model: str
     weights: str
-    """Their digest; empty for imported rows that did not say."""
+    """The digest of the weights; empty for imported rows that did not say."""
     reference: str
     revision: str | None = None
     """The commit on the hub that the weights came from."""
@@ -62,8 +62,8 @@ class Encoder:
     @classmethod
     def of(cls, feature: Feature, named: str | None = None) -> Encoder:
         """Return a feature's encoder. If the user `named` it as `NAME=PATH`, the weights are read from PATH."""
-        # Of features that are read as one, an extracted one knows best where the weights are.
-        feature = min(feature.members, key=lambda member: (not member.spec.weights, member.spec.imported))
+        # In a joint feature, prefer extracted rows to imported ones: their label says where the weights are.
+        feature = min(feature.members, key=lambda joined: (not joined.spec.weights, joined.spec.imported))
         spec, label = feature.spec, read_label(feature.folder, as_listed=True)
         path = registry.ModelChoice.parse(named or "").path
         hints = label.hints if label else {}
@@ -88,7 +88,8 @@ class Encoder:
     def loaded(self) -> Extractor:
         """Return the model, loading it if this process has not yet done so.
 
-        Its weights are mapped, so a write to their file would change it. It is then checked and loaded anew.
+        The weights are memory-mapped, so a write to their file would change the model. After such a write the file's
+        digest is checked, and the model is loaded again.
         """
         device = default_device()
         key = self.model, self.checkpoint.digest, device
@@ -114,17 +115,17 @@ class Encoder:
         keys = {text: digest(text, seed) for text in texts}
         embeddings = read_cached(cache.as_listed(), np.fromiter(keys.values(), np.int64)) if cache else {}
         uncached = [text for text, key in keys.items() if key not in embeddings]
-        # CLIP computes once what neighbours have in common at their start.
+        # CLIP computes a prefix once for all texts of a batch that share it.
         uncached.sort()
         for first in range(0, len(uncached), _TEXTS_PER_FILE):
-            part = uncached[first : first + _TEXTS_PER_FILE]
+            batch = uncached[first : first + _TEXTS_PER_FILE]
             if len(uncached) > _TEXTS_PER_FILE:
                 log.info("%s: encoding texts, %s of %s done", self.model, f"{first:,}", f"{len(uncached):,}")
-            vectors = self._encode(part)
-            part_keys = [keys[text] for text in part]
-            embeddings.update(zip(part_keys, vectors, strict=True))
+            vectors = self._encode(batch)
+            batch_keys = [keys[text] for text in batch]
+            embeddings.update(zip(batch_keys, vectors, strict=True))
             if cache:
-                add_to_cache(cache, np.array(part_keys, np.int64), vectors)
+                add_to_cache(cache, np.array(batch_keys, np.int64), vectors)
         return np.stack([embeddings[keys[text]] for text in texts])
 
     def _encode(self, texts: list[str]) -> np.ndarray:
@@ -133,11 +134,11 @@ class Encoder:
         model = self.loaded
         size, order = _CPU_BATCH if model.keeps_texts_apart else 1, list(range(len(texts)))
         if model.device.type != "cpu":
-            # Texts of a length go together, since a batch is padded to its longest.
+            # Texts of similar length go together, since a batch is padded to its longest.
             size, order = _GPU_BATCH, sorted(order, key=lambda number: len(texts[number]))
         batches = ([texts[number] for number in order[first : first + size]] for first in range(0, len(texts), size))
         # Not inference mode: a text tower that loads in here may later carry gradients to a prompt.
-        with registry.loading(self.model, None), torch.no_grad():
+        with loading(self.model, None), torch.no_grad():
             return torch.cat([model.encode_text(batch).float().cpu() for batch in batches]).numpy()[np.argsort(order)]
 
 
@@ -145,7 +146,7 @@ _loaded: dict[tuple[str, str, torch.device], tuple[Extractor, object]] = {}
 
 
 def _arithmetic() -> str:
-    """Name the way in which this machine computes texts, so that the cache gives a text the bits that it gets alone."""
+    """Name how this machine encodes texts. Cache keys include it, so a cached vector has the bits of a fresh one."""
     from framebank.extractors.linear import int16
 
     device = default_device().type

@@ -1,4 +1,4 @@
-"""Texts' embeddings in a folder of a store's `derived/texts`, in files that never change."""
+"""The cache of texts' embeddings under a store's `derived/texts`. Its files are immutable."""
 
 import secrets
 from contextlib import suppress
@@ -28,7 +28,7 @@ def read_cached(folder: StorePath, wanted_keys: np.ndarray) -> dict[int, np.ndar
         with (
             suppress(OSError, SafetensorError, FramebankError),
             (folder / name).open_raw() as file,
-            # The copy of a bucket's file may have no name any more.
+            # By descriptor, since the local copy of a bucket's file may already be evicted from the disk cache.
             safe_open(f"/dev/fd/{file.fileno()}", "numpy") as tensors,
         ):
             keys = tensors.get_tensor("keys")

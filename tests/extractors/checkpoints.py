@@ -58,7 +58,7 @@ def with_names(state, rules):
 def tokenizer(folder):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "vocab.txt").write_text("\n".join(PIECES))
-    return hf.BertTokenizer({piece: number for number, piece in enumerate(PIECES)})
+    return hf.BertTokenizer({token: number for number, token in enumerate(PIECES)})
 
 
 def blip_config():
@@ -128,7 +128,7 @@ def video_llama(folder):
     def encode(clip):
         seen = frames.vision_model(clip).last_hidden_state
         tokens = frames.qformer(frames.query_tokens.expand(len(clip), -1, -1), encoder_hidden_states=seen)[0]
-        tokens = torch.cat([own + positions[number] for number, own in enumerate(tokens)])
+        tokens = torch.cat([of_frame + positions[number] for number, of_frame in enumerate(tokens)])
         return video["qformer"](queries, encoder_hidden_states=tokens[None])[0].mean(1)
 
     return encode

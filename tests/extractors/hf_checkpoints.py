@@ -16,8 +16,8 @@ PREDICTOR = {"pred_hidden_size": 24, "pred_num_attention_heads": 2, "pred_num_hi
 
 def clip_tokenizer():
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    pieces = [*letters, *(f"{letter}</w>" for letter in letters), "do", "<|startoftext|>", "<|endoftext|>"]
-    return tf.CLIPTokenizer({piece: number for number, piece in enumerate(pieces)}, [("d", "o")])
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "do", "<|startoftext|>", "<|endoftext|>"]
+    return tf.CLIPTokenizer({token: number for number, token in enumerate(tokens)}, [("d", "o")])
 
 
 def _clip(activation):

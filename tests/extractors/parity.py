@@ -55,3 +55,11 @@ def assert_reads_words(model, count):
     fitting = " ".join(["the"] * count)
     assert [model.part_read(text) for text in ("the the ", fitting)] == ["the the ", fitting]
     assert model.part_read(f"{fitting} the the") == fitting
+
+
+def make_fastest(monkeypatch, library):
+    """Describe a machine on which this library multiplies fp32 fastest. oneDNN does on AMD's with AVX-512."""
+    is_onednn = library == "onednn"
+    capabilities = {**torch.cpu.get_capabilities(), "sse4a": is_onednn, "avx512_f": is_onednn}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: library != "torch")

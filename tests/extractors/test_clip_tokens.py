@@ -26,8 +26,8 @@ def upstream(weights):
     state = renamed(read_state(weights), RENAMINGS, discard="^visual|^logit_scale")
     state["text_projection.weight"] = state.pop("text_projection").T
     for name in [name for name in state if "in_proj_" in name]:
-        for letter, part in zip("qkv", state.pop(name).chunk(3), strict=True):
-            state[name.replace("in_proj_", f"{letter}_proj.")] = part
+        for letter, projection in zip("qkv", state.pop(name).chunk(3), strict=True):
+            state[name.replace("in_proj_", f"{letter}_proj.")] = projection
     model = transformers.CLIPTextModelWithProjection(transformers.CLIPTextConfig())
     model.load_state_dict(state)
     return model.eval().requires_grad_(False)

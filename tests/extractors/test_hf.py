@@ -17,6 +17,7 @@ import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.extractors.registry import ModelChoice
+from framebank.index.scoring.sentences import SENTENCES
 from framebank.pipeline.queries.encoders import Encoder, has_text_side
 from framebank.pipeline.store.store import Store
 from tests.extractors.hf_checkpoints import KINDS, PICTURE, edit, save
@@ -178,7 +179,14 @@ def test_a_store_keeps_its_commit_when_the_publisher_moves_on(here, monkeypatch)
 @pytest.fixture
 def no_bank(monkeypatch):
     """The bank's sentences would take longer to encode than all the rest, and `pool="mean"` needs none."""
-    monkeypatch.setattr("framebank.jobs.extracting.extract._prepare_text_search", lambda *_, **__: None)
+    encode_texts = Encoder.encode_texts
+
+    def all_but_the_bank(encoder, texts, *options, **keywords):
+        if tuple(texts) == SENTENCES:
+            raise FramebankError("this test needs no bank")  # `extract` warns, and keeps the rows
+        return encode_texts(encoder, texts, *options, **keywords)
+
+    monkeypatch.setattr(Encoder, "encode_texts", all_but_the_bank)
 
 
 def from_transformers(model):

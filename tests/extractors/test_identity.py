@@ -37,15 +37,15 @@ def test_published_weights_have_the_digest_that_stores_record(name, digest):
 @pytest.fixture
 def hashed(here, monkeypatch):
     """The files that get read whole. Any file counts as large."""
-    paths, read_whole = [], digests._hashed
+    paths, read_whole = [], hashlib.file_digest
     monkeypatch.setenv("XDG_CACHE_HOME", str(here / "cache"))
-    monkeypatch.setattr(digests, "_REMEMBERED_FROM_BYTES", 0)
-    monkeypatch.setattr(digests, "_hashed", lambda path: paths.append(path) or read_whole(path))
+    monkeypatch.setattr(digests, "CACHED_FROM_BYTES", 0)
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, name: paths.append(file.name) or read_whole(file, name))
     return paths
 
 
 def test_a_digest_is_remembered_until_the_file_changes(here, hashed, monkeypatch):
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
     (path := here / "weights").write_bytes(b"old weights")
     assert [digests.sha256_of(path) for _ in range(2)] == [sha256(b"old weights")] * 2
     assert len(hashed) == 1
@@ -55,9 +55,10 @@ def test_a_digest_is_remembered_until_the_file_changes(here, hashed, monkeypatch
     path.write_bytes(b"new weights")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert digests.sha256_of(path) == sha256(b"new weights")
-    (note,) = here.glob("cache/framebank/digests/*")
-    note.write_bytes(note.read_bytes()[:-3])
+    for note in here.glob("cache/framebank/digests/*"):
+        note.write_bytes(note.read_bytes()[:-3])
     assert digests.sha256_of(path) == sha256(b"new weights")
+    assert len(hashed) == 3
 
 
 def test_a_file_that_was_just_written_is_not_remembered(here, hashed):
@@ -67,7 +68,7 @@ def test_a_file_that_was_just_written_is_not_remembered(here, hashed):
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(here, hashed, monkeypatch):
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
     (here / "cache").write_bytes(b"in the way")
     assert digests.sha256_of(here / "cache") == sha256(b"in the way")
 

@@ -150,7 +150,7 @@ def test_attention_is_that_of_float64_and_ignores_unseen_tokens(query_count, key
     mask = np.random.default_rng(seed).random((query_count, key_count)) < 0.5
     mask[:, seed % key_count] = True
     result = int16.Attention(mask, heads)(queries.numpy(), keys.numpy(), values.numpy())
-    by_head = (part.double().unflatten(1, (heads, -1)).transpose(0, 1) for part in (queries, keys, values))
+    by_head = (array.double().unflatten(1, (heads, -1)).transpose(0, 1) for array in (queries, keys, values))
     expected = F.scaled_dot_product_attention(*by_head, torch.from_numpy(mask)).transpose(0, 1).flatten(1)
     np.testing.assert_allclose(result, expected, atol=1e-4)
     seen = mask[-1]
@@ -185,16 +185,16 @@ def test_a_layer_that_fails_its_check_runs_in_fp32(caplog):
     """The weights ignore a channel that is a million times as large as the rest, which rounding then loses."""
     tokens, weight = matrix("normal", 4, 64, 0), matrix("normal", 8, 64, 1)
     tokens[:, 0], weight[:, 0] = 1e6, 0
-    int16._warn_once.cache_clear()
+    int16.warn_of_fp32_layers.cache_clear()
     with caplog.at_level(logging.WARNING, "framebank"):
-        results = [int16.Linear(Affine(weight, torch.ones(8)))(tokens) for _ in range(2)]
+        results = [int16.Int16Linear(Affine(weight, torch.ones(8)))(tokens) for _ in range(2)]
     assert torch.equal(results[0], F.linear(tokens, weight, torch.ones(8)))
     assert caplog.text.count("run in fp32") == 1
 
 
 def test_gradients_pass_through_a_layer_that_keeps_fp32():
     weight, tokens = matrix("normal", 8, 64, 0), torch.ones(200, 64, requires_grad=True)
-    layer = int16.Linear(Affine(weight, torch.zeros(8)), keeps_fp32=True)
+    layer = int16.Int16Linear(Affine(weight, torch.zeros(8)), keeps_fp32=True)
     layer(tokens.detach())
     layer(tokens).sum().backward()
     torch.testing.assert_close(tokens.grad[0], weight.sum(0))

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
-from framebank.extractors.linear import int16, layers
-from tests.extractors.parity import TEXTS, assert_close, assert_reads_words, images, loaded, rows_of
+from framebank.extractors.linear import int16
+from tests.extractors.parity import TEXTS, assert_close, assert_reads_words, images, loaded, make_fastest, rows_of
 from tests.videos import write_video
 
 TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 1, "layers": 1}
@@ -135,7 +135,7 @@ def open_clip_folder(folder, vision, preprocess=None):
 def test_a_local_open_clip_folder_brings_its_preprocessing(tmp_path, monkeypatch, vision, library):
     if library != "torch" and not torch.backends.mkl.is_available():
         pytest.skip("this is not an x86 build of torch")
-    monkeypatch.setattr(layers, "_library", lambda *_: library)
+    make_fastest(monkeypatch, library)
     open_clip_folder(tmp_path, vision, {"resize_mode": "squash", "mean": [0.5] * 3, "std": [0.4] * 3})
     upstream, _, transform = open_clip.create_model_and_transforms(f"local-dir:{tmp_path}")
     expected = upstream.eval().encode_image(torch.stack([transform(image) for image in images()]))

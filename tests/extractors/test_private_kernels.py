@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from framebank.errors import UsageError
 from framebank.extractors.linear import int8, layers
-from framebank.system.cpu import cpu_has_bf16
-from tests.extractors.parity import assert_close, images, loaded, rows_of
+from framebank.extractors.linear.layers import cpu_has_bf16
+from tests.extractors.parity import assert_close, images, loaded, make_fastest, rows_of
 from tests.extractors.test_models import TINY_VIT, open_clip_folder
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="this is not an x86 build of torch")
@@ -39,10 +39,10 @@ def remove(monkeypatch, namespace, call):
 
 @pytest.fixture(autouse=True)
 def untried_kernels():
-    layers._kernel_works.cache_clear()
+    layers.kernel_works.cache_clear()
     with torch.no_grad():
         yield
-    layers._kernel_works.cache_clear()
+    layers.kernel_works.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -58,16 +58,16 @@ def tiny_clip(tmp_path_factory):
 
 
 def test_the_installed_kernels_pass_their_trial():
-    assert layers._kernel_works("mkl", torch.float32)
-    assert layers._kernel_works("onednn", torch.float32)
-    assert not cpu_has_bf16() or layers._kernel_works("onednn", torch.bfloat16)
+    assert layers.kernel_works("mkl", torch.float32)
+    assert layers.kernel_works("onednn", torch.float32)
+    assert not cpu_has_bf16() or layers.kernel_works("onednn", torch.bfloat16)
     int8.check_kernels()
 
 
 @pytest.mark.parametrize("change", ["removed", "other arguments"])
 @pytest.mark.parametrize(("library", "namespace", "call"), FLOAT_CALLS)
 def test_rows_stay_right_without_a_kernel(tiny_clip, monkeypatch, caplog, library, namespace, call, change):
-    monkeypatch.setattr(layers, "_fastest_library", lambda *_: library)
+    make_fastest(monkeypatch, library)
     if change == "removed":
         remove(monkeypatch, namespace, call)
     else:
@@ -78,11 +78,11 @@ def test_rows_stay_right_without_a_kernel(tiny_clip, monkeypatch, caplog, librar
 
 
 def test_a_kernel_that_reads_the_freed_weights_is_not_used(monkeypatch):
-    monkeypatch.setattr(layers, "_fastest_library", lambda *_: "mkl")
+    make_fastest(monkeypatch, "mkl")
     monkeypatch.setattr(
         torch.ops.mkl, "_mkl_linear", lambda values, _, weight, bias, rows: F.linear(values, weight, bias)
     )
-    layer = layers.Linear(layers.Affine(2 * torch.eye(2), torch.ones(2)), CPU, torch.float32)
+    layer = layers.FloatLinear(layers.Affine(2 * torch.eye(2), torch.ones(2)), CPU, torch.float32)
     assert layer(torch.tensor([[1.0, 2.0]])).tolist() == [[3.0, 5.0]]
 
 
@@ -103,5 +103,5 @@ def test_int8_is_refused_without_its_kernel(tiny_clip, monkeypatch, call):
 
 def test_the_trial_draws_none_of_the_callers_random_numbers():
     before = torch.get_rng_state()
-    layers._kernel_works("mkl", torch.float32)
+    layers.kernel_works("mkl", torch.float32)
     assert torch.equal(torch.get_rng_state(), before)

@@ -5,14 +5,13 @@ import torch
 
 from framebank.extractors import registry
 from framebank.extractors.base import Checkpoint
-from framebank.extractors.weights import state
 from tests.extractors import checkpoints
 from tests.extractors.full_size import STATES
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-# To the digits that are published. None are for this part of Video-LLaMA, whose figure is the sum of its modules.
+# To the digits that are published. Video-LLaMA's count leaves out its language model, and is the sum of its modules.
 @pytest.mark.parametrize(
     ("name", "published", "within", "unused", "dim"),
     [
@@ -26,7 +25,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
         ("video-llama", 1.11e9, 0.005e9, (), 768),
     ],
 )
-def test_parameters_and_output_size(tmp_path, monkeypatch, name, published, within, unused, dim):
+def test_parameters_and_output_size(tmp_path, name, published, within, unused, dim):
     with torch.device("meta"):
         tensors = STATES[name.removesuffix("-queries")]()
     counts = {key: tensor.numel() for key, tensor in tensors.items() if not key.endswith(_STATISTICS)}
@@ -35,12 +34,12 @@ def test_parameters_and_output_size(tmp_path, monkeypatch, name, published, with
     assert card.size == round(sum(count for key, count in counts.items() if not key.startswith(unused)) / 1e6)
 
     checkpoints.tokenizer(tmp_path)
-    torch.save(tensors, path := tmp_path / "shapes.pth")
-    monkeypatch.setattr(torch, "load", lambda *_, **__: dict(tensors))
-    monkeypatch.setattr(state, "_fill_derived_buffers", lambda module: None)
+    # Every tensor is a view of one zero.
+    zeros = {key: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for key, tensor in tensors.items()}
+    torch.save(zeros, path := tmp_path / "shapes.pth")
     files = {"vocab.txt": tmp_path / "vocab.txt", "blip2_pretrained_flant5xxl.pth": path}
-    with torch.device("meta"), torch.no_grad():
+    with torch.no_grad():
         model = registry.load(Checkpoint(card, (path,), files, ""), torch.device("meta"), "fp32")
         frames = (model.segment.frames,) if model.segment else ()
-        rows = model.encode(torch.zeros(2, *frames, 3, *model.preprocess.size, dtype=torch.uint8))
+        rows = model.encode(torch.zeros(2, *frames, 3, *model.preprocess.size, dtype=torch.uint8, device="meta"))
     assert rows.shape == (2, dim) == (2, model.dim) == (2, card.dim)

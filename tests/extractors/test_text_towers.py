@@ -16,6 +16,7 @@ from framebank.extractors.linear import int16
 from framebank.extractors.text import clip_tokenizer
 from framebank.extractors.text.large_bpe import LargeBpe
 from framebank.extractors.text.siglip_text import Siglip2Tokenizer, SiglipTokenizer
+from framebank.extractors.transformer.vit import VisionTransformer
 from framebank.pipeline.queries.encoders import Encoder
 from tests.extractors import checkpoints, hf_checkpoints
 from tests.extractors.parity import TEXTS, assert_close, loaded
@@ -44,7 +45,7 @@ def test_clips_tokens_are_open_clips(upstream_clip_tokenizer, text):
 
 
 def test_clips_vocabulary_is_open_clips(upstream_clip_tokenizer):
-    assert clip_tokenizer._vocabulary()[1] | clip_tokenizer._MARKERS == upstream_clip_tokenizer.encoder
+    assert clip_tokenizer.vocabulary()[1] == upstream_clip_tokenizer.encoder
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +119,11 @@ def restored_threads():
     torch.set_num_threads(threads)
 
 
+def fresh_encoder(reference):
+    """A process keeps one model for each name and digest, and other tests load the same weights. So name it by path."""
+    return Encoder(reference, "", reference)
+
+
 def assert_same_in_any_batch(encode, texts, thread_counts=()):
     """Compare each text alone with the same text among all, and among a few, in a shuffled order."""
     alone, draw = {text: np.asarray(encode([text]))[0] for text in texts}, random.Random(0)
@@ -132,10 +138,10 @@ def assert_same_in_any_batch(encode, texts, thread_counts=()):
 @pytest.mark.weights
 @pytest.mark.usefixtures("restored_threads")
 @pytest.mark.parametrize(("name", "count"), [("clip-vit-b32", len(MIXED)), ("siglip-b16", 7)])
-def test_published_models_give_a_text_the_same_bits_in_any_batch_and_stay_close_to_fp32(name, count):
+def test_published_models_give_a_text_the_same_bits_in_any_batch_and_stay_close_to_fp32(monkeypatch, name, count):
+    monkeypatch.setattr(VisionTransformer, "__init__", lambda *_, **__: pytest.fail("texts loaded the image side"))
     model, exact = loaded(name, "auto"), loaded(name, "fp32").encode_text(TEXTS)
     assert_same_in_any_batch(model.encode_text, MIXED[:count], [2])
-    assert not {"_image_encoder", "_image_side"} & {*vars(model)}
     assert_close(model.encode_text(TEXTS), exact, 0.99999)
     assert not torch.equal(model.encode_text(TEXTS), exact)
 
@@ -144,7 +150,6 @@ def test_published_models_give_a_text_the_same_bits_in_any_batch_and_stay_close_
 @pytest.mark.parametrize("has_kernel", [pytest.param(True, marks=needs_kernel), False])
 @pytest.mark.parametrize("name", ["clip-vit-b32", "hf", "blip", "blip2", "videoclip"])
 def test_an_encoder_gives_a_text_the_same_bits_in_any_batch(tmp_path, monkeypatch, name, has_kernel):
-    monkeypatch.setattr("framebank.pipeline.queries.encoders._loaded", {})
     monkeypatch.setattr("framebank.pipeline.queries.encoders.default_device", lambda: torch.device("cpu"))
     if not has_kernel:
         monkeypatch.setattr(int16, "instruction_set", lambda: None)
@@ -152,7 +157,7 @@ def test_an_encoder_gives_a_text_the_same_bits_in_any_batch(tmp_path, monkeypatc
         hf_checkpoints.save("clip-gelu", tmp_path)
     else:
         getattr(checkpoints, name.partition("-")[0])(tmp_path)
-    encoder = Encoder(name, "", f"hf:{tmp_path}" if name == "hf" else f"{name}={tmp_path}")
+    encoder = fresh_encoder(f"hf:{tmp_path}" if name == "hf" else f"{name}={tmp_path}")
     is_all_in_kernel = has_kernel and encoder.loaded.keeps_texts_apart
     assert_same_in_any_batch(encoder.encode_texts, MIXED, [1, 3] if is_all_in_kernel else [])
 
@@ -181,11 +186,9 @@ def test_gradients_reach_the_prompts_of_a_batch_and_leave_its_vectors_close(smal
         assert_close(model.encode_prompts(BATCH, contexts, [0] * len(BATCH)), vectors, 0.99999)
 
 
-def test_weights_that_are_overwritten_while_mapped_are_refused(tmp_path, monkeypatch):
-    # Another test may have loaded the same weights from a file of its own.
-    monkeypatch.setattr("framebank.pipeline.queries.encoders._loaded", {})
+def test_weights_that_are_overwritten_while_mapped_are_refused(tmp_path):
     checkpoints.clip(tmp_path)
-    encoder = Encoder("clip-vit-b32", "", f"clip-vit-b32={tmp_path}")
+    encoder = fresh_encoder(f"clip-vit-b32={tmp_path}")
     before, original = encoder.encode_texts(["a dog"]), encoder.checkpoint.path.read_bytes()
     encoder.checkpoint.path.write_bytes(original[:-4000] + bytes(4000))
     with pytest.raises(FramebankError, match="these are not the weights"):

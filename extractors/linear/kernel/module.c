@@ -1,4 +1,4 @@
-/* Python's way into the integer linear layers and attention. extractors/linear/int16.py is its only caller. */
+/* The Python binding of the integer linear layers and attention. extractors/linear/int16.py is its only caller. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <cpuid.h>

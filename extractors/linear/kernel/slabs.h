@@ -9,7 +9,7 @@
 
 enum { HUGE_PAGE_BYTES = 2 << 20, SLAB_BYTES = 32 << 20, LINE_BYTES = 64 };
 
-/* It lies in the first cache line of its own memory. */
+/* A slab's header, which takes the slab's first cache line. */
 typedef struct {
     int64_t size, used, users;
 } Slab;
@@ -35,7 +35,7 @@ static void *take_from_slab(int64_t bytes, Slab **slab) {
     return (char *)open_slab + open_slab->used - bytes;
 }
 
-/* Frees a slab once all that took from it have left. */
+/* Frees a slab once no layer has weights in it. */
 static void leave_slab(Slab *slab) {
     if (!slab || --slab->users) return;
     if (slab == open_slab) open_slab = NULL;
