@@ -1,6 +1,6 @@
 """Every container, codec and pixel format that the ffmpeg command can write, against what it reads back.
 
-A seeded twentieth of the files is tried; FRAMEBANK_FULL_SWEEP=1 tries them all.
+A seeded tenth of the files is tried; FRAMEBANK_FULL_SWEEP=1 tries them all.
 """
 
 import os
@@ -150,7 +150,7 @@ def played(recipe, folder):
 
 def chosen():
     everything = os.environ.get("FRAMEBANK_FULL_SWEEP")
-    return [recipe for recipe in recipes() if everything or zlib.crc32(str(recipe).encode()) % 20 == 0]
+    return [recipe for recipe in recipes() if everything or zlib.crc32(str(recipe).encode()) % 10 == 0]
 
 
 @pytest.mark.parametrize("recipe", chosen(), ids=str)
