@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shlex
 import shutil
 import signal
 import subprocess
@@ -69,8 +70,8 @@ class Network:
         """Every address that a packet left for: all routes are on-link, so each is looked up as a neighbour."""
         return {line.split()[0] for name in self._names for line in ip("-4", "-n", name, "neighbour").splitlines()}
 
-    def start_node(self, machine, env=None, first=(), cpus=1, is_head=True, memory_bytes=None):
-        """`first` is a command to run before, in the node's own mount namespace."""
+    def start_node(self, machine, env=None, hidden=(), cpus=1, is_head=True, memory_bytes=None):
+        """Start a Ray node, for which each of the `hidden` folders is another, empty disk."""
         role = (
             ["--head", "--include-dashboard=false", f"--temp-dir={self.scratch}"]
             if machine == 0 and is_head
@@ -78,7 +79,9 @@ class Network:
         )
         options = [f"--node-ip-address=10.77.0.{machine + 1}", f"--num-cpus={cpus}", "--object-store-memory=100000000"]
         options += [f"--memory={memory_bytes}"] if memory_bytes else []
-        setup = ["sh", "-c", f'{" ".join(map(str, first))} && exec "$@"', "-"] if first else []
+        # `ip netns exec` makes a mount namespace, so only this node sees the mounts.
+        mounts = "".join(f"mount -t tmpfs tmpfs {shlex.quote(str(folder))} && " for folder in hidden)
+        setup = ["sh", "-c", f'{mounts}exec "$@"', "-"] if hidden else []
         log = self.scratch / f"{secrets.token_hex(4)}.log"
         path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONUNBUFFERED": "1"}
         with log.open("w") as out:

@@ -1,4 +1,4 @@
-"""Ray on two machines. Every Ray here runs inside network namespaces of the test's own."""
+"""Ray on two machines. Every Ray here runs inside network namespaces that the test makes."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from framebank.pipeline.store.store import Store
 from tests.jobs.network import HEAD, Network
 from tests.jobs.watching import BRISK, rows_on_disk, stored, wait_until, write_collection
 from tests.stores import fill, scenes
-from tests.videos import SHARED, needs_shared, write_video
+from tests.videos import SHARED, write_video
 
 SLOW = {"SECONDS_PER_ROW": "0.05"}
 
@@ -37,22 +37,41 @@ def workers_in_report(store):
     return report["workers"]
 
 
-@needs_shared
 @pytest.mark.weights
-def test_two_nodes_store_what_a_local_run_does(tmp_path, command, network):
-    clips = sorted(SHARED.glob("data/msrvtt/videos/*"))[:50]
-    options = ("--frames", 2)
-    command("extract", *clips, "--store", "local", *options)
-    for machine in (0, 1):
-        network.start_node(machine)
-    command("extract", *clips, "--store", "ray", *options, "--ray", HEAD, prefix=network.on(0), env=network.env)
-    assert len(workers_in_report(tmp_path / "ray")) == 2
-    local, on_ray = (Store(tmp_path / name).feature() for name in ("local", "ray"))
-    assert on_ray.ids == local.ids == [clip.stem for clip in clips]
-    for video in local.ids:
-        np.testing.assert_array_equal(on_ray[video][1:3], local[video][1:3])
-        rows = (torch.from_numpy(feature[video].features).float() for feature in (local, on_ray))
-        assert torch.cosine_similarity(*rows).min() >= 0.9999
+def test_two_nodes_that_stay_up(tmp_path, command, network, subtests):
+    """These jobs kill nothing, and share a cluster. A fixture would start one in each test process that needs it."""
+    write_collection(tmp_path / "videos", 3)
+    write_collection(tmp_path / "unseen-videos", 3)
+    (tmp_path / "unseen-store").mkdir()
+    env = {"SECONDS_PER_ROW": "0.5"}
+    network.start_node(0, env=env)
+    network.start_node(1, env=env, hidden=[tmp_path / "unseen-videos", tmp_path / "unseen-store"])
+
+    def extract_on_ray(*arguments, status=0):
+        return command("extract", *arguments, "--ray", HEAD, prefix=network.on(0), env=network.env, status=status)
+
+    with subtests.test("they store what a local run does"):
+        if not SHARED.is_dir():
+            pytest.skip("../shared is not beside the checkout")
+        clips = sorted(SHARED.glob("data/msrvtt/videos/*"))[:8]
+        command("extract", *clips, "--store", "local", "--frames", 2)
+        # The model that waits keeps one worker from finishing the job before the other is ready.
+        extract_on_ray(*clips, "--store", "ray", "--frames", 2, "--model", "clip-vit-b32", "--model", "waiting")
+        assert len(workers_in_report(tmp_path / "ray")) == 2
+        local, on_ray = (Store(tmp_path / name).feature("clip-vit-b32") for name in ("local", "ray"))
+        assert on_ray.ids == local.ids == [clip.stem for clip in clips]
+        for video in local.ids:
+            np.testing.assert_array_equal(on_ray[video][1:3], local[video][1:3])
+            rows = (torch.from_numpy(feature[video].features).float() for feature in (local, on_ray))
+            assert torch.cosine_similarity(*rows).min() >= 0.9999
+
+    for videos, store, cause in (
+        ("videos", "unseen-store", "does not see the store"),
+        ("unseen-videos", "store", "not see the source"),
+    ):
+        with subtests.test("a node that sees other files stops the job before any work", cause=cause):
+            assert cause in extract_on_ray(videos, *BRISK[:-1], store, status=1).stderr
+            assert rows_on_disk(tmp_path / store) == 0
 
 
 def test_a_job_survives_a_new_node_a_lost_worker_a_lost_node_and_a_lost_driver(tmp_path, command, network):
@@ -98,7 +117,6 @@ def test_with_no_shared_folder_a_job_in_s3_survives_a_lost_node_and_a_lost_drive
     network.python(f"from tests.buckets import upload; upload('{tmp_path}/videos', '{bucket}/videos')")
     shutil.rmtree(tmp_path / "videos")
     network.env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
-    own_disk = ("mount", "-t", "tmpfs", "tmpfs", tmp_path)
     arguments = ("extract", f"{bucket}/videos", *BRISK[:-1], f"{bucket}/store", "--ray", HEAD)
 
     def watch(code):
@@ -106,20 +124,20 @@ def test_with_no_shared_folder_a_job_in_s3_survives_a_lost_node_and_a_lost_drive
         return json.loads(network.python(f"{preamble}; print(json.dumps({code}))"))
 
     # The first machine has no room for a worker at first, so the rows until then are the second's.
-    network.start_node(0, env=SLOW, first=own_disk, cpus=0)
-    network.start_node(1, env=SLOW, first=own_disk)
+    network.start_node(0, env=SLOW, hidden=[tmp_path], cpus=0)
+    network.start_node(1, env=SLOW, hidden=[tmp_path])
     driver = command.start(*arguments, prefix=network.on(0), env=network.env)
     assert watch("wait_until(lambda: rows_on_disk(store) > 12)")
     network.switch_off(1)
     rows_before = watch("rows_on_disk(store)")
-    network.start_node(1, env=SLOW, first=own_disk)
+    network.start_node(1, env=SLOW, hidden=[tmp_path])
     assert watch(f"wait_until(lambda: rows_on_disk(store) > {rows_before + 12})")
     driver.kill()
     assert "a worker died" in driver.communicate()[1]
     wait_until(lambda: not network.workers(1))
     assert 0 < len(watch("stored(store)")) < len(expected)
 
-    network.start_node(0, env={"SECONDS_PER_ROW": "0"}, first=own_disk, is_head=False)
+    network.start_node(0, env={"SECONDS_PER_ROW": "0"}, hidden=[tmp_path], is_head=False)
     assert "already stored" in command(*arguments, prefix=network.on(0), env=network.env).stderr
     assert watch("stored(store)") == expected
     assert network.sent_to() == {"10.77.0.1", "10.77.0.2"}
@@ -138,17 +156,6 @@ def test_a_job_finishes_by_itself_after_losing_a_node_and_contacts_only_its_clus
     assert stored(store) == expected
     assert network.sent_to() == {"10.77.0.1", "10.77.0.2"}
     assert {"10.77.0.1"} <= network.contacted() <= {"10.77.0.1", "10.77.0.2", "127.0.0.1", "::1"}
-
-
-@pytest.mark.parametrize(("hidden", "cause"), [("store", "does not see the store"), ("videos", "not see the source")])
-def test_a_node_that_sees_other_files_stops_the_job_before_any_work(tmp_path, command, network, hidden, cause):
-    write_collection(tmp_path / "videos", 3)
-    (tmp_path / "store").mkdir()
-    network.start_node(0)
-    network.start_node(1, first=("mount", "-t", "tmpfs", "tmpfs", tmp_path / hidden))
-    done = command("extract", "videos", *BRISK, "--ray", HEAD, prefix=network.on(0), env=network.env, status=1)
-    assert cause in done.stderr
-    assert rows_on_disk(tmp_path / "store") == 0
 
 
 def test_a_private_ray_starts_twice_in_one_process_stays_on_loopback_and_leaves_nothing_running(tmp_path, network):
