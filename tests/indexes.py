@@ -7,11 +7,11 @@ from framebank.index.ann import costs
 
 
 def use_the_index(patch, finds_all=False):
-    """With `finds_all`, the effort is so large that a small index misses nothing."""
+    """With `finds_all`, the search is so wide that a small index misses nothing."""
 
-    def chosen_effort(manifest, kind, work, is_loaded):
-        effort = costs.scaled_effort(manifest, kind, work)
+    def chosen_parameters(description, kind, work, is_loaded):
+        parameters = costs.scaled_parameters(description, kind, work)
         everything = {"candidates": 10**6, "lists": 10**6, "margin": math.inf, "unit_margin": math.inf}
-        return effort and replace(effort, **everything) if finds_all else effort
+        return parameters and replace(parameters, **everything) if finds_all else parameters
 
-    patch.setattr(costs, "chosen_effort", chosen_effort)
+    patch.setattr(costs, "chosen_parameters", chosen_parameters)

@@ -32,7 +32,7 @@ def row_penalties(features, bank, neighbours=32, weight=2 / 3):
     return weight * np.sort(cosines_of(features, bank))[:, -neighbours:].mean(1)
 
 
-def allowance(features, directions, bank, is_pooled):
+def length_correction(features, directions, bank, is_pooled):
     """Return what a window gets back of its penalty, if its unit has several."""
     sentences = normalised(bank)[cosines_of(features, bank).argmax(1)]
     dilution = ((directions - normalised(directions.mean(0))) * sentences).sum(1).mean()
@@ -51,7 +51,7 @@ def scored(features, start, end, query, pool="blend", bank=None, is_shot=False, 
         of_mean = normalised(directions[rows].mean(0)) @ normalised(query)
         score = weight * cosines[rows].max() + (1 - weight) * of_mean - penalties[rows].mean()
         if bank is not None and pool == "blend" and len(windows) > 1:
-            score += allowance(np.asarray(features)[rows], directions[rows], bank, is_pooled)
+            score += length_correction(np.asarray(features)[rows], directions[rows], bank, is_pooled)
         best = (score, rows[cosines[rows].argmax()]) if score > best[0] else best
     score, row = best
     if is_shot and end[-1] - start[0] <= 32:

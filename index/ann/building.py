@@ -13,9 +13,8 @@ import numpy as np
 
 from framebank.errors import UsageError
 from framebank.index.ann import recipe
-from framebank.index.ann.description import IndexDescription, Unusable
-from framebank.index.ann.files import Contents, read_index, write_folder
-from framebank.index.ann.parameters import SearchParameters
+from framebank.index.ann.description import IndexDescription, SearchParameters, Unusable
+from framebank.index.ann.files import SubindexContents, read_index, write_folder
 from framebank.index.ann.recipe import Projection
 from framebank.index.ann.searcher import Index, Searcher
 from framebank.index.ann.subindex import PartRequest, read_projection
@@ -33,9 +32,9 @@ log = logging.getLogger("framebank")
 
 LEVELS = ("auto", "frames", "shots", "videos")
 PART_ROWS = 2_000_000
-# Every part has all the lists. With more of them, adding a vector would cost more the larger the collection is.
+# Every sub-index has all the lists. With more of them, adding a vector would cost more the larger the collection is.
 _LISTS_GROW_UP_TO = PART_ROWS
-# Of so many queries of each kind, the first measure the index, and the rest shape it.
+# Of so many queries of each kind, the first measure the recall, and the rest fit the projection.
 _PROBES, _MEASURED = 500, 150
 _MOST_GIVEN_TEXTS = 2500
 # Rows of one video are alike, so several times more are read for a sample than kept.
@@ -46,7 +45,7 @@ _RETRAIN_AT_GROWTH = 4
 _RETRAIN_AT_LIVE_SHARE = 0.6
 _RETUNE_AT_GROWTH = 1.25
 
-PartRunner = Callable[[Sequence[PartRequest]], Iterable[str]]
+SubindexBuilder = Callable[[Sequence[PartRequest]], Iterable[str]]
 T = TypeVar("T")
 
 
@@ -86,8 +85,8 @@ class IndexOptions:
     ids: set[str] | None
 
 
-def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dict[str, Any]:
-    """Build or update a space's index, and return a report. `run_parts` builds parts and returns their names."""
+def build(space: Indexable, options: IndexOptions, build_subindexes: SubindexBuilder) -> dict[str, Any]:
+    """Build or update a space's index, and return a report. `build_subindexes` returns the new folders' names."""
     started = time.monotonic()
     feature, folder = space.feature, space.index_folder
     if options.over in ("shots", "videos") and (options.over == "shots") != feature.spec.shots:
@@ -110,68 +109,69 @@ def build(space: Indexable, options: IndexOptions, run_parts: PartRunner) -> dic
     )
     probes = _text_probes(space, options.texts) if needs_tuning else {}
     if previous and kept_videos is not None:
-        manifest, new_videos = replace(previous), np.setdiff1d(np.arange(len(feature)), kept_videos)
+        description, new_videos = replace(previous), np.setdiff1d(np.arange(len(feature)), kept_videos)
         if needs_tuning:
             probes["picture"] = _sample(space, pool, True, _PROBES).pictures
     else:
         budget_bytes = options.budget_bytes or (previous.budget if previous else 0)
         allowed_bytes = budget_bytes or options.default_budget_bytes
-        manifest, probes["picture"] = _trained(space, pool, over, allowed_bytes, probes.get("text"))
-        manifest.budget, new_videos = budget_bytes, np.arange(len(feature))
+        description, probes["picture"] = _trained(space, pool, over, allowed_bytes, probes.get("text"))
+        description.budget, new_videos = budget_bytes, np.arange(len(feature))
 
     if options.ids is not None:
         new_videos = np.intersect1d(
             new_videos, [feature.number_of(video) or 0 for video in feature.require(options.ids).values()]
         )
-    if requests := _part_requests(space, manifest, new_videos):
-        untouched_parts = [name for name in manifest.parts if name != requests[0].extends]
-        manifest.parts = untouched_parts + list(run_parts(requests))
-    space.despite_compaction(lambda: _count(space, manifest))
+    if requests := _subindex_requests(space, description, new_videos):
+        untouched = [name for name in description.subindexes if name != requests[0].extends]
+        description.subindexes = untouched + list(build_subindexes(requests))
+    space.despite_compaction(lambda: _count(space, description))
     if needs_tuning:
-        manifest.efforts = space.despite_compaction(lambda: _measured_efforts(space, manifest, probes))
-        manifest.tuned_on_rows = manifest.rows
-    manifest.over = over
-    manifest.publish(folder, replacing=previous)
+        description.parameters = space.despite_compaction(lambda: _tuned_parameters(space, description, probes))
+        description.tuned_on_rows = description.rows
+    description.over = over
+    description.publish(folder, replacing=previous)
     return {
         "name": space.name,
-        "over": "frames" if manifest.per_row else "shots" if feature.spec.shots else "videos",
-        "type": manifest.factory,
-        "vectors": manifest.vectors,
+        "over": "frames" if description.per_row else "shots" if feature.spec.shots else "videos",
+        "type": description.factory,
+        "vectors": description.vectors,
         "added_videos": len(new_videos),
         "rebuilt": kept_videos is None,
-        "parts": len(manifest.parts),
-        "bytes": manifest.size_bytes(folder),
-        "efforts": {kind: asdict(effort) for kind, effort in manifest.efforts.items()},
+        "parts": len(description.subindexes),
+        "bytes": description.size_bytes(folder),
+        "efforts": {kind: asdict(parameters) for kind, parameters in description.parameters.items()},
         "seconds": round(time.monotonic() - started, 2),
     }
 
 
-def _count(space: Indexable, manifest: IndexDescription) -> None:
-    """Record how much the parts hold. That also leaves the window table of all videos saved, for the first search."""
-    scanner = space.scanner(space.rule("text", manifest.pool))
-    manifest.rows = manifest.units = manifest.vectors = 0
-    for contents in (Contents.read(space.index_folder / name) for name in manifest.parts):
-        manifest.vectors += len(contents.lists)
+def _count(space: Indexable, description: IndexDescription) -> None:
+    """Record how much the sub-indexes hold. That also saves the window table of all videos, for the first search."""
+    scanner = space.scanner(space.rule("text", description.pool))
+    description.rows = description.units = description.vectors = 0
+    for contents in (SubindexContents.read(space.index_folder / name) for name in description.subindexes):
+        description.vectors += len(contents.lists)
         if scanner:
             numbers = space.feature.numbers_of_versions(contents.versions)
-            manifest.rows += int(space.feature.row_counts[numbers[numbers >= 0]].sum())
-            manifest.units += int(scanner.table.video_units[scanner.positions[numbers[numbers >= 0]]].sum())
+            description.rows += int(space.feature.row_counts[numbers[numbers >= 0]].sum())
+            description.units += int(scanner.table.video_units[scanner.positions[numbers[numbers >= 0]]].sum())
 
 
-def _measured_efforts(
-    space: Indexable, manifest: IndexDescription, probes: dict[str, np.ndarray]
+def _tuned_parameters(
+    space: Indexable, description: IndexDescription, probes: dict[str, np.ndarray]
 ) -> dict[str, SearchParameters]:
-    """Find for each kind of query the effort that reaches the target recall."""
+    """Find for each kind of query the search parameters that reach the target recall."""
     log.info("measuring recall against exact search")
-    searcher = Searcher(Index(space.index_folder, manifest), space.feature, space.scanners)
+    searcher = Searcher(Index(space.index_folder, description), space.feature, space.scanners)
     return {
-        kind: tuned(searcher, queries[: _measured(queries)], space.rule(kind, manifest.pool), manifest.units)
+        kind: tuned(searcher, queries[: _measured(queries)], space.rule(kind, description.pool), description.units)
         for kind, queries in probes.items()
         if len(searcher.indexed)
     }
 
 
 def _measured(probes: np.ndarray) -> int:
+    """Return how many of the probes measure the recall."""
     return min(_MEASURED, math.ceil(len(probes) / 2))
 
 
@@ -187,11 +187,11 @@ def _still_indexed(space: Indexable, previous: IndexDescription, options: IndexO
         or feature.row_count > _RETRAIN_AT_GROWTH * previous.trained_on_rows
     ):
         return None
-    # These raise for damage.
+    # These raise `Unusable` if a file is damaged.
     read_projection(folder, previous)
-    for name in (previous.trained, *previous.parts):
+    for name in (previous.trained, *previous.subindexes):
         read_index(folder / name)
-    versions = [Contents.read(folder / name).versions for name in previous.parts]
+    versions = [SubindexContents.read(folder / name).versions for name in previous.subindexes]
     numbers = feature.numbers_of_versions(np.concatenate(versions))
     size_bytes = previous.vectors * (previous.code_bytes + recipe.OVERHEAD_BYTES)
     outgrows = size_bytes * feature.row_count > (previous.budget or options.default_budget_bytes) * previous.rows
@@ -199,7 +199,7 @@ def _still_indexed(space: Indexable, previous: IndexDescription, options: IndexO
 
 
 def _is_per_row(over: str, pool: str) -> bool:
-    """Under the rule `mean`, no single row matters."""
+    """Tell whether the index gets a vector for each row. Under the rule `mean`, no single row matters."""
     return over == "frames" and pool != "mean"
 
 
@@ -233,7 +233,7 @@ def _sample(space: Indexable, pool: str, per_row: bool, size: int) -> _Sample:
     feature, random, rule = space.feature, np.random.default_rng(0), space.rule("text", pool)
     videos = random.permutation(len(feature))
     videos = videos[: max(_PROBES, np.cumsum(feature.row_counts[videos]).searchsorted(_READ_PER_SAMPLED * size) + 1)]
-    # One table of all videos is used as it is mapped. Only for many parts is it better that each makes its own.
+    # One table of all videos is used as it is mapped. Only for many sub-indexes is a table for each better.
     scanner = space.scanners.of(feature, space.dim, rule.bank, videos if feature.row_count > 2 * PART_ROWS else None)
     rows_read, vectors_read, samples, pictures = feature.row_counts[videos].sum(), 0, [], []
     for batch in batches(scanner, videos, rule, per_row):
@@ -247,7 +247,7 @@ def _sample(space: Indexable, pool: str, per_row: bool, size: int) -> _Sample:
 
 
 def _recipe(vectors: int, width: int, budget_bytes: int) -> recipe.IndexRecipe:
-    """Choose the index's type, with no more lists than suit one part."""
+    """Choose the index's type, with no more lists than suit one sub-index."""
     lists = recipe.choose(min(vectors, _LISTS_GROW_UP_TO), width, budget_bytes).lists
     return replace(recipe.choose(vectors, width, budget_bytes), lists=lists)
 
@@ -255,7 +255,7 @@ def _recipe(vectors: int, width: int, budget_bytes: int) -> recipe.IndexRecipe:
 def _trained(
     space: Indexable, pool: str, over: str, budget_bytes: int, texts: np.ndarray | None
 ) -> tuple[IndexDescription, np.ndarray]:
-    """Choose the index's type, train and write it. Return a manifest that has no parts yet, and picture probes."""
+    """Choose the index's type, train and write it. Return a description without sub-indexes, and picture probes."""
     feature, version = space.feature, space.bank_version(pool)
     width = space.dim + bool(version)
     fits = over == "auto" and recipe.fits(feature.row_count, width, budget_bytes)
@@ -266,35 +266,39 @@ def _trained(
     vectors = sample.vectors[: chosen.sample_size]
     chosen = replace(chosen, lists=min(chosen.lists, len(vectors)))
     log.info("training %s on %s vectors", chosen.factory, f"{len(vectors):,}")
-    # A picture's best rows stand out in any space, and a text's do not, so texts alone shape it.
+    # A picture's best rows stand out under any projection, and a text's do not, so it is fitted to texts alone.
     probes = sample.pictures if texts is None else texts
     shaping = probes[min(_measured(probes), len(probes) - 1) :]
     shaping = with_kind(shaping, True) if version else shaping
     projection = Projection.fitted(vectors[:_VECTORS_FOR_PROJECTION].astype(np.float32), shaping, chosen.dim)
     projected = np.empty((len(vectors), chosen.dim), np.float32)
     for first in range(0, len(vectors), _VECTORS_FOR_PROJECTION):
-        own = slice(first, first + _VECTORS_FOR_PROJECTION)
-        projected[own] = projection.vectors(vectors[own])
+        batch = slice(first, first + _VECTORS_FOR_PROJECTION)
+        projected[batch] = projection.vectors(vectors[batch])
     index = recipe.trained(chosen, projected, projection.for_lists)
     name = write_folder(space.index_folder, "trained", index, vars(projection))
     shape = per_row, chosen.factory, chosen.lists, index.code_size
-    manifest = IndexDescription(feature.spec.to_json(), pool, *shape, budget_bytes, name, feature.row_count, version)
-    return manifest, sample.pictures
+    description = IndexDescription(feature.spec.to_json(), pool, *shape, budget_bytes, name, feature.row_count, version)
+    return description, sample.pictures
 
 
-def _part_requests(space: Indexable, manifest: IndexDescription, videos: np.ndarray) -> list[PartRequest]:
-    """Divide videos among parts. The last part is filled up first, so that daily additions do not pile up parts."""
+def _subindex_requests(space: Indexable, description: IndexDescription, videos: np.ndarray) -> list[PartRequest]:
+    """Divide videos among sub-indexes. The last is filled up first, so that daily additions do not pile up small ones."""
     if not len(videos):
         return []
-    feature, folder, rule = space.feature, space.index_folder, space.rule("text", manifest.pool)
-    videos, last_part_rows = feature.sorted_by_disk_position(videos), PART_ROWS
-    if manifest.parts:
-        last_part_rows = len(Contents.read(folder / manifest.parts[-1]).lists) * manifest.rows // manifest.vectors
-    extends = manifest.parts[-1] if last_part_rows < PART_ROWS else None
-    part_of_video = (np.cumsum(feature.row_counts[videos]) + (last_part_rows if extends else 0) - 1) // PART_ROWS
-    groups = np.split(feature.origins[videos], np.flatnonzero(np.diff(part_of_video)) + 1)
-    # Only the first request extends an existing part.
+    feature, folder, rule = space.feature, space.index_folder, space.rule("text", description.pool)
+    videos, last_rows = feature.sorted_by_disk_position(videos), PART_ROWS
+    if description.subindexes:
+        last_rows = (
+            len(SubindexContents.read(folder / description.subindexes[-1]).lists)
+            * description.rows
+            // description.vectors
+        )
+    extends = description.subindexes[-1] if last_rows < PART_ROWS else None
+    subindex_of_video = (np.cumsum(feature.row_counts[videos]) + (last_rows if extends else 0) - 1) // PART_ROWS
+    groups = np.split(feature.origins[videos], np.flatnonzero(np.diff(subindex_of_video)) + 1)
+    # Only the first request extends an existing sub-index.
     return [
-        PartRequest(folder, manifest, rule, space.dim, origins, None if number else extends)
+        PartRequest(folder, description, rule, space.dim, origins, None if number else extends)
         for number, origins in enumerate(groups)
     ]

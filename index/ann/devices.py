@@ -9,6 +9,8 @@ from typing import NamedTuple
 import faiss
 import numpy as np
 
+from framebank.index.scoring.threads import limit_faiss_threads
+
 log = logging.getLogger("framebank")
 
 # FAISS's limit on a GPU, for results and for lists visited.
@@ -28,8 +30,8 @@ _BYTES_FOR_THREADS = 16 << 20
 # FAISS's GPU resources must not be used by two threads at once.
 _gpu_lock = threading.Lock()
 
-Found = tuple[np.ndarray, np.ndarray]
-"""Scores and ids, as queries x results, best first. An id of -1 fills up."""
+Neighbours = tuple[np.ndarray, np.ndarray]
+"""Scores and ids, as queries x results, best first. Missing results have the id -1."""
 
 
 class Visit(NamedTuple):
@@ -76,7 +78,7 @@ def warn_of_gpu(error: Exception, consequence: str) -> None:
 
 
 class PlacedIndex:
-    """An index on the CPU, and a copy of it on one GPU if that works. The parts' `number`s deal them to the GPUs."""
+    """An index on the CPU, and a copy of it on one GPU if that works. The GPUs take turns by `number`."""
 
     def __init__(self, index: faiss.Index, number: int = 0) -> None:
         self.index, self.on_gpu = index, None
@@ -86,7 +88,7 @@ class PlacedIndex:
         if not (gpus := gpu_count()) or not isinstance(index, faiss.IndexIVFScalarQuantizer):
             return
         cpu_bytes, gpu_bytes = cpu_and_gpu_bytes(index)
-        # Only a part with few vectors in each list is that wasteful, and a CPU searches it quickly.
+        # Only a sub-index with few vectors in each list is that wasteful, and a CPU searches it quickly.
         if gpu_bytes <= MAX_GPU_OVERHEAD * cpu_bytes:
             try:
                 with _gpu_lock:
@@ -98,8 +100,9 @@ class PlacedIndex:
         """Tell whether a search of so many lists for each query is worth several threads."""
         return queries > 1 or lists * self._list_bytes > _BYTES_FOR_THREADS
 
-    def search(self, visit: Visit, count: int, selector: faiss.IDSelector | None = None) -> Found:
+    def search(self, visit: Visit, count: int, selector: faiss.IDSelector | None = None) -> Neighbours:
         """Return each query's best `count` vectors in its lists. Only the CPU can apply a selector."""
+        limit_faiss_threads()
         if self.on_gpu is not None and selector is None:
             try:
                 with _gpu_lock:
@@ -113,7 +116,7 @@ class PlacedIndex:
         return _search(self.index, visit, count, selector)
 
 
-def _search_gpu(index: faiss.Index, visit: Visit, count: int) -> Found | None:
+def _search_gpu(index: faiss.Index, visit: Visit, count: int) -> Neighbours | None:
     """Search within a GPU's limits and scratch memory, or return None if the limits may have cut off a result.
 
     For more lists or results than one search takes, the lists are dealt into several searches.
@@ -126,7 +129,9 @@ def _search_gpu(index: faiss.Index, visit: Visit, count: int) -> Found | None:
     # For each query and list, FAISS keeps a score and an id for each result, and the centroid.
     batch = max(1, SCRATCH_BYTES // (math.ceil(lists / hands) * (12 * each + 4 * index.d)))
     batches = [slice(first, first + batch) for first in range(0, len(visit.queries), batch)]
-    found = [[_search(index, visit.take(own, slice(n, None, hands)), each) for n in range(hands)] for own in batches]
+    found = [
+        [_search(index, visit.take(queries, slice(n, None, hands)), each) for n in range(hands)] for queries in batches
+    ]
     scores, ids = np.block([[s for s, _ in row] for row in found]), np.block([[i for _, i in row] for row in found])
     best = np.argsort(-scores, axis=1, kind="stable")[:, :count]
     best_scores, lasts = np.take_along_axis(scores, best, 1), slice(each - 1, None, each)
@@ -136,7 +141,7 @@ def _search_gpu(index: faiss.Index, visit: Visit, count: int) -> Found | None:
     return best_scores, np.take_along_axis(ids, best, 1)
 
 
-def _search(index: faiss.Index, visit: Visit, count: int, selector: faiss.IDSelector | None = None) -> Found:
+def _search(index: faiss.Index, visit: Visit, count: int, selector: faiss.IDSelector | None = None) -> Neighbours:
     queries, lists, list_scores = map(np.ascontiguousarray, visit, ("f4", "i8", "f4"))
     scores, ids = np.empty((len(queries), count), "f4"), np.empty((len(queries), count), "i8")
     pointers = map(faiss.swig_ptr, (lists, list_scores, scores, ids))

@@ -18,8 +18,8 @@ _INDEX, _LISTS, _ARRAYS, _CHECKSUMS = "index.faiss", "lists.bin", "arrays.safete
 
 
 @dataclass
-class Contents:
-    """What a part holds. A vector's id in FAISS is its position among the vectors of all these videos."""
+class SubindexContents:
+    """What a sub-index holds. A vector's id in FAISS is its position among the vectors of all these videos."""
 
     versions: np.ndarray
     """Per video, as `Feature.versions`."""
@@ -31,18 +31,18 @@ class Contents:
     """Per list, the sum over its vectors of the square of how far a typical query scores each from the centroid."""
 
     @classmethod
-    def empty(cls, lists: int) -> "Contents":
-        """Return the contents of a part with no videos."""
+    def empty(cls, lists: int) -> "SubindexContents":
+        """Return the contents of a sub-index with no videos."""
         return cls(np.zeros(0, np.int64), np.zeros(0, np.int32), np.zeros(0, np.uint16), np.zeros(lists))
 
     @classmethod
-    def read(cls, folder: StorePath) -> "Contents":
+    def read(cls, folder: StorePath) -> "SubindexContents":
         with reading(folder):
             return cls(**read_arrays(folder))
 
     @classmethod
-    def joined(cls, parts: "list[Contents]") -> "Contents":
-        *columns, scatters = zip(*(vars(part).values() for part in parts), strict=True)
+    def joined(cls, batches: "list[SubindexContents]") -> "SubindexContents":
+        *columns, scatters = zip(*(vars(batch).values() for batch in batches), strict=True)
         versions, counts, lists = map(np.concatenate, columns)
         return cls(versions, counts, lists, np.sum(scatters, 0))
 

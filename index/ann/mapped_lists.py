@@ -14,6 +14,7 @@ import faiss
 import numpy as np
 import xxhash
 
+from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.backends.mapping import stamp_of
 from framebank.pipeline.store.format.entries import DIGEST_MASK
 
@@ -21,13 +22,13 @@ _ID_BYTES = 8
 _CHECKED_AT_ONCE = 1 << 20
 
 
-class Layout:
+class ListsLayout:
     """Where the lists of a fast-scan index lie in its file, given their sizes."""
 
     def __init__(self, index: faiss.IndexIVFFastScan, sizes: np.ndarray) -> None:
         self.sizes, self.block, self.code_bytes = sizes.astype("<i8"), index.bbs, index.M2 // 2
         self.capacities = sizes + -sizes % self.block
-        self.offsets = np.append(0, np.cumsum(self.capacities * (self.code_bytes + _ID_BYTES)))
+        self.offsets = bounds_of(self.capacities * (self.code_bytes + _ID_BYTES))
         """The byte at which each list begins, and that at which the last one ends."""
 
     def split(self, data: np.ndarray, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -37,13 +38,13 @@ class Layout:
 
 
 class ListsFile:
-    """The open file of an empty index's lists."""
+    """The open file of a fast-scan index's lists. The index itself is stored empty."""
 
     def __init__(self, file: io.FileIO, checksum: int, index: faiss.IndexIVFFastScan) -> None:
         self._file, self._checksum, self._stamp = file, checksum, stamp_of(file.fileno())
         weakref.finalize(self, file.close)
         file.seek(-8 * index.nlist, os.SEEK_END)
-        self.layout = Layout(index, np.frombuffer(file.readall(), "<i8"))
+        self.layout = ListsLayout(index, np.frombuffer(file.readall(), "<i8"))
 
     def has_changed(self) -> bool:
         """Tell whether the file's content has changed. Touching a page that it has lost would kill the process."""
@@ -83,11 +84,11 @@ def laid_out(
     """
     before = earlier.layout.sizes if earlier else np.zeros(index.nlist, int)
     added = np.bincount(lists, minlength=index.nlist)
-    layout, first_id = Layout(index, before + added), before.sum()
+    layout, first_id = ListsLayout(index, before + added), before.sum()
     data = np.zeros(layout.offsets[-1] + layout.sizes.nbytes, np.uint8)
     data[-layout.sizes.nbytes :] = layout.sizes.view(np.uint8)
     packer: Any = faiss.downcast_InvertedLists(index.invlists).packer
-    for number, members in enumerate(np.split(np.argsort(lists, kind="stable"), np.cumsum(added[:-1]))):
+    for number, new in enumerate(np.split(np.argsort(lists, kind="stable"), np.cumsum(added[:-1]))):
         blocks, ids = layout.split(data[layout.offsets[number] : layout.offsets[number + 1]], number)
         full, rest = divmod(int(before[number]), layout.block)
         unpacked = np.zeros((len(blocks) - full, layout.block, layout.code_bytes), np.uint8)
@@ -96,17 +97,17 @@ def laid_out(
             blocks[:full], ids[: len(old_ids)] = old_blocks[:full], old_ids
             if rest:
                 packer.unpack_all(faiss.swig_ptr(old_blocks[full]), faiss.swig_ptr(unpacked[0]))
-        unpacked.reshape(-1, layout.code_bytes)[rest : rest + len(members)] = codes[members]
-        ids[before[number] : layout.sizes[number]] = first_id + members
+        unpacked.reshape(-1, layout.code_bytes)[rest : rest + len(new)] = codes[new]
+        ids[before[number] : layout.sizes[number]] = first_id + new
         for source, block in zip(unpacked, blocks[full:], strict=True):
             packer.pack_all(faiss.swig_ptr(source), faiss.swig_ptr(block))
     return data.data
 
 
 def checksum_of(file: io.FileIO) -> int:
-    """Return the `digest` of a file, reading a piece at a time."""
+    """Return the `digest` of a file, reading a block at a time."""
     state = xxhash.xxh3_64()
     file.seek(0)
-    while piece := file.read(_CHECKED_AT_ONCE):
-        state.update(piece)
+    while block := file.read(_CHECKED_AT_ONCE):
+        state.update(block)
     return state.intdigest() & DIGEST_MASK

@@ -15,6 +15,7 @@ from faiss.contrib.ivf_tools import add_preassigned
 
 from framebank.errors import FramebankError
 from framebank.index.ann import devices
+from framebank.index.scoring.threads import limit_faiss_threads
 from framebank.index.scoring.vectors import unit_length
 from framebank.spelling import option
 
@@ -23,7 +24,7 @@ _MIN_CODE_BYTES = 16
 _MAX_CODE_BYTES = 256
 # A vector's id and list, at most one video's record, and about what fills its list's last block up.
 OVERHEAD_BYTES = 8 + 2 + 12 + 10
-# Beside the sample's weight of 1, this much is spread over all directions. Real queries are unlike any sample.
+# Real queries are unlike any sample, so beside the sample's weight of 1, this much is shared among all directions.
 _UNFORESEEN = 0.25
 # Lists are formed by the main directions alone, which is faster and also makes a query need fewer of them.
 _DIM_OF_LISTS = 96
@@ -123,7 +124,7 @@ class Sorted(NamedTuple):
 
 
 class Sorter:
-    """Finds the nearest list of projected vectors, although a query visits those with the highest inner product."""
+    """Assigns projected vectors to lists by distance, although a query visits the lists by inner product."""
 
     def __init__(self, index: faiss.Index, for_lists: np.ndarray) -> None:
         self._centroids, self._for_lists = index.quantizer.reconstruct_n(0, index.nlist), for_lists
@@ -136,16 +137,18 @@ class Sorter:
 
 def nearest(points: np.ndarray, centroids: np.ndarray) -> np.ndarray:
     """Return the number of each point's nearest centroid."""
+    limit_faiss_threads()
     return faiss.knn(points, centroids, 1)[1][:, 0]
 
 
 def trained(recipe: IndexRecipe, sample: np.ndarray, for_lists: np.ndarray) -> faiss.Index:
     """Train an empty index on a sample that is already projected, and in random order."""
+    limit_faiss_threads()
     index: Any = faiss.index_factory(recipe.dim, recipe.factory, faiss.METRIC_INNER_PRODUCT)
     points = sample @ for_lists
     means = _centroids(points, recipe.lists, devices.gpu_count())
     lists, sums = nearest(points, means), torch.from_numpy(means @ for_lists.T)
-    # A centroid is its members' mean in all directions. The cluster's own mean counts as one, in case it has none.
+    # A centroid is the mean of its vectors in all directions. The k-means centre counts as one, in case there are none.
     centroids = sums.index_add_(0, torch.from_numpy(lists), torch.from_numpy(sample)).numpy()
     index.quantizer.add(centroids / (1 + np.bincount(lists, minlength=recipe.lists)[:, None]))
     residuals = Sorter(index, for_lists)(sample[:_RESIDUALS_TO_TRAIN_ON] if hasattr(index, "pq") else sample).residuals
@@ -182,9 +185,9 @@ def codes_of(index: faiss.IndexIVFPQFastScan, residuals: np.ndarray) -> np.ndarr
     levels = _levels(index).T
     thresholds, numbers = np.ascontiguousarray(levels[1:] + levels[:-1]) / 2, np.zeros(residuals.shape, np.uint8)
     for first in range(0, len(residuals), _ENCODED_AT_ONCE):
-        own = slice(first, first + _ENCODED_AT_ONCE)
+        batch = slice(first, first + _ENCODED_AT_ONCE)
         for threshold in thresholds:
-            numbers[own] += (residuals[own] > threshold).view(np.uint8)
+            numbers[batch] += (residuals[batch] > threshold).view(np.uint8)
     numbers = np.pad(numbers, ((0, 0), (0, index.d % 2)))
     return numbers[:, ::2] | numbers[:, 1::2] << 4
 

@@ -1,4 +1,4 @@
-"""Finding the least effort at which an index finds what exact search does.
+"""Finding the cheapest search parameters with which an index finds what exact search does.
 
 It takes one exact search, and one deep search of every list. That shows for each true hit how far down the lists its
 best window lies, and how far short that window's approximate score falls.
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.index.ann.parameters import SearchParameters
+from framebank.index.ann.description import SearchParameters
 from framebank.index.ann.probing import Ranked, ranked
 from framebank.index.ann.searcher import Searcher
 from framebank.index.scoring.exact import Scanner
@@ -45,29 +45,33 @@ class _Needs(NamedTuple):
 
 
 def tuned(searcher: Searcher, queries: np.ndarray, rule: Rule, units: int) -> SearchParameters:
-    """Find the least effort that reaches the target recall in an index of so many units, and measure it."""
+    """Find the cheapest parameters that reach the target recall in an index of so many units, and measure them."""
     scanner, top = searcher.scanner(queries.shape[1], rule), min(TUNED_TOP, max(1, units // 4))
     assert scanner
     truth, windows = zip(*scanner.best_windows(queries, rule, top, searcher.indexed), strict=True)
-    effort = _read_off(searcher, scanner, queries, rule, np.array([own[:top] for own in windows]))
+    parameters = _read_off(searcher, scanner, queries, rule, np.array([of_query[:top] for of_query in windows]))
     # Very short codes can put a hit beyond the deep search, which then cannot tell what it needs.
     for _ in range(_MOST_WIDENINGS):
-        if (measured := _measured(searcher, scanner, queries, rule, effort, truth)).recall >= _LEAST_RECALL:
+        if (measured := _measured(searcher, scanner, queries, rule, parameters, truth)).recall >= _LEAST_RECALL:
             break
-        effort = replace(effort.deeper(4), margin=1.5 * effort.margin, unit_margin=1.5 * effort.unit_margin)
+        parameters = replace(
+            parameters.deeper(4), margin=1.5 * parameters.margin, unit_margin=1.5 * parameters.unit_margin
+        )
     return measured
 
 
 def _read_off(
     searcher: Searcher, scanner: Scanner, queries: np.ndarray, rule: Rule, best_windows: np.ndarray
 ) -> SearchParameters:
-    """Return the effort at which the index proposes nearly all of these windows, which are queries x hits."""
+    """Return the parameters with which the index proposes nearly all of these windows, which are queries x hits."""
     table, top, all_needs, depths = rule.windows(scanner.table), best_windows.shape[1], [], []
     for number, (found, list_ranks) in enumerate(_deep(searcher, scanner, queries, rule, top)):
-        firsts, wanted = found.candidates.firsts(table, searcher.manifest.per_row), best_windows[number, :, None]
-        hits, own = np.nonzero((firsts == wanted) | (found.candidates.lasts == wanted))
+        firsts, wanted = found.candidates.firsts(table, searcher.description.per_row), best_windows[number, :, None]
+        hits, proposing = np.nonzero((firsts == wanted) | (found.candidates.lasts == wanted))
         depths.append(found.cutoff - found.candidates.scores)
-        all_needs.append((number * top + hits, depths[-1][own], found.below_unit[own], list_ranks[own]))
+        all_needs.append(
+            (number * top + hits, depths[-1][proposing], found.below_unit[proposing], list_ranks[proposing])
+        )
     needs, even = _Needs(*map(np.concatenate, zip(*all_needs, strict=True))), np.ones(best_windows.size)
     is_long = table.unit_windows[table.unit_of_window[best_windows.ravel()]] > 1
 
@@ -86,29 +90,29 @@ def _measured(
     scanner: Scanner,
     queries: np.ndarray,
     rule: Rule,
-    effort: SearchParameters,
+    parameters: SearchParameters,
     truth: Sequence[Matches],
 ) -> SearchParameters:
-    """Search with an effort, and return it with what that took and found."""
-    top, table = effort.top, rule.windows(scanner.table)
-    proposals = searcher.proposals(scanner, queries, rule, effort)
+    """Search with some parameters, and return them with the rows that were rescored and the recall."""
+    top, table = parameters.top, rule.windows(scanner.table)
+    proposals = searcher.proposals(scanner, queries, rule, parameters)
     found = {n: scanner.best_in(queries[n], rule, top, windows) for n, windows in proposals.items()}
     rows = [table.window_rows[proposals[n]].sum() if n in found else searcher.indexed_rows for n in range(len(truth))]
-    recall, misplaced = agreement([found.get(n, own) for n, own in enumerate(truth)], truth, top)
-    return replace(effort, rows=round(np.mean(rows)), recall=round(recall, 4), misplaced=round(misplaced, 4))
+    recall, misplaced = agreement([found.get(n, true) for n, true in enumerate(truth)], truth, top)
+    return replace(parameters, rows=round(np.mean(rows)), recall=round(recall, 4), misplaced=round(misplaced, 4))
 
 
 def agreement(found: Sequence[Matches], truth: Sequence[Matches], top: int) -> tuple[float, float]:
     """Return the mean share of the true hits that was found, and that of the hits that lack their best window.
 
-    A hit that ties with the last true one counts as found. A true hit with a lower score than its own does not.
+    A hit that ties with the last true one counts as found. A true hit with less than its exact score does not.
     """
     recalls, misplaced = [], []
     for matches, true in zip(found, truth, strict=True):
         score_of = dict(zip(true.keys.tolist(), true.scores.tolist(), strict=True))
-        own = matches.take(np.argsort(-matches.scores)[:top])
-        is_misplaced = own.scores < np.array([score_of.get(key, -np.inf) for key in own.keys.tolist()]) - _SAME_SCORE
-        is_found = (own.scores >= true.scores.min() - _SAME_SCORE) & ~is_misplaced
+        best = matches.take(np.argsort(-matches.scores)[:top])
+        is_misplaced = best.scores < np.array([score_of.get(key, -np.inf) for key in best.keys.tolist()]) - _SAME_SCORE
+        is_found = (best.scores >= true.scores.min() - _SAME_SCORE) & ~is_misplaced
         recalls.append(is_found.sum() / min(top, len(true.scores)))
         misplaced.append(is_misplaced.mean())
     return float(np.mean(recalls)), float(np.mean(misplaced))
@@ -117,27 +121,30 @@ def agreement(found: Sequence[Matches], truth: Sequence[Matches], top: int) -> t
 def _deep(
     searcher: Searcher, scanner: Scanner, queries: np.ndarray, rule: Rule, top: int
 ) -> Iterator[tuple[Ranked, np.ndarray]]:
-    """Yield each query's many candidates from all lists of all parts, and the rank of each one's list."""
+    """Yield each query's many candidates from all lists of all sub-indexes, and the rank of each one's list."""
     table, probes, count = rule.windows(scanner.table), searcher.probes(scanner, rule), _DEEP_PER_HIT * top
     for group in np.split(queries, range(_QUERIES_AT_ONCE, len(queries), _QUERIES_AT_ONCE)):
         projected, list_scores = searcher.index.projected(group, rule)
         while True:
-            by_part = [probe.candidates(projected, list_scores, searcher.manifest.lists, count) for probe in probes]
-            by_query = [[own for own, _ in found] for found in zip(*by_part, strict=True)]
+            by_subindex = [
+                probe.candidates(projected, list_scores, searcher.description.lists, count) for probe in probes
+            ]
+            by_query = [[candidates for candidates, _ in found] for found in zip(*by_subindex, strict=True)]
             rankings = [ranked(table, found, top) for found in by_query]
             units = np.median([ranking.units for ranking in rankings])
             if units >= _DEEP_UNITS * top or count >= _DEEPEST_PER_HIT * top:
                 break
             count *= 4
         for scores, found, ranking in zip(list_scores, by_query, rankings, strict=True):
-            ranks = [probe.list_ranks(scores, own) for probe, own in zip(probes, found, strict=True)]
+            ranks = [probe.list_ranks(scores, candidates) for probe, candidates in zip(probes, found, strict=True)]
             yield ranking, np.concatenate(ranks)
 
 
 def _least(hits: np.ndarray, needs: np.ndarray, weights: np.ndarray, lost_share: float) -> float:
-    """Return the least value that meets some need of all but this share of the hits, which have these weights.
+    """Return the least setting of a parameter that loses at most `lost_share` of the hits, which have these weights.
 
-    Hits that have no need that can be met do not count, since they are lost in any case.
+    Candidate n proposes the hit `hits[n]` if the setting is at least `needs[n]`. A hit that no candidate proposes does
+    not count, since it is lost in any case.
     """
     of_hits = np.full(len(weights), np.inf)
     np.minimum.at(of_hits, hits, np.maximum(needs, 0))

@@ -19,7 +19,7 @@ from framebank.pipeline.store.blocks import runs
 _ROWS_AT_ONCE = 8192
 
 
-class Batch(NamedTuple):
+class VectorBatch(NamedTuple):
     """The vectors of some videos."""
 
     versions: np.ndarray
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     """Per row, at unit length."""
 
 
-def batches(scanner: Scanner, videos: np.ndarray, rule: Rule, per_row: bool) -> Iterator[Batch]:
+def batches(scanner: Scanner, videos: np.ndarray, rule: Rule, per_row: bool) -> Iterator[VectorBatch]:
     """Read those of the videos with these numbers that are still stored, a few at a time, and yield their vectors."""
     feature, positions = scanner.feature, np.sort(scanner.positions[videos])
     rows = np.cumsum(feature.row_counts[scanner.numbers[positions]])
@@ -43,7 +43,7 @@ def batches(scanner: Scanner, videos: np.ndarray, rule: Rule, per_row: bool) -> 
             table = rule.windows(scanner.table.take(np.array(list(kept))))
             directions = _directions(np.concatenate(list(kept.values())), table)
             counts = np.diff(video_bounds(table, per_row)).astype(np.int32)
-            yield Batch(table.versions, counts, _vectors(directions, table, rule, per_row), directions)
+            yield VectorBatch(table.versions, counts, _vectors(directions, table, rule, per_row), directions)
 
 
 def video_bounds(table: WindowTable, per_row: bool) -> np.ndarray:
@@ -57,13 +57,13 @@ def last_windows(table: WindowTable, rows: np.ndarray) -> np.ndarray:
 
 
 def first_windows(table: WindowTable, rows: np.ndarray, lasts: np.ndarray) -> np.ndarray:
-    """Return the earlier one, given the later."""
+    """Return the earlier of the one or two windows that each row is in, given the `last_windows`."""
     before = np.maximum(lasts - 1, 0)
     return np.where(table.window_firsts[before] + table.window_rows[before] > rows, before, lasts)
 
 
 def with_kind(queries: np.ndarray, is_penalised: bool) -> np.ndarray:
-    """Append the value that meets a vector's negated penalty."""
+    """Append 1 to queries that are penalised, and else 0. It multiplies the negated penalty that ends each vector."""
     return np.concatenate([queries, np.full((len(queries), 1), is_penalised, queries.dtype)], 1)
 
 
@@ -78,13 +78,13 @@ def _directions(features: np.ndarray, table: WindowTable) -> np.ndarray:
 def _vectors(directions: np.ndarray, table: WindowTable, rule: Rule, per_row: bool) -> np.ndarray:
     """Return each window's mean direction, or each row's blend with that of its windows.
 
-    A blend of two cosines is one inner product, so where a unit is one window its best row's is its very score.
+    A blend of two cosines is one inner product, so in a unit of one window the best row's product is the unit's score.
     """
     vectors, penalties = directions, table.window_penalties
     if table.window_rows.max() > 1:
         rows, starts = runs(table.window_firsts, table.window_rows), np.cumsum(table.window_rows) - table.window_rows
-        members, weights, offsets = map(torch.from_numpy, (rows, directions, starts))
-        vectors = unit_length(torch.nn.functional.embedding_bag(members, weights, offsets, mode="sum").numpy())
+        window_rows, weights, offsets = map(torch.from_numpy, (rows, directions, starts))
+        vectors = unit_length(torch.nn.functional.embedding_bag(window_rows, weights, offsets, mode="sum").numpy())
         if per_row:
             rows = np.arange(len(directions))
             lasts = last_windows(table, rows)

@@ -27,7 +27,8 @@ _REACH = 3
 _MISMATCH_COST = 0.3
 # A cut between the same two views, which any two clips of an interview have, gives at most 2.
 _MIN_EVIDENCE = 2.3
-# Wholes of one length can line up in one way only, so chance gives them less. This is without their best cut.
+# Two videos of one length can line up end to end in only one way, so they need less evidence to rule out chance. Their
+# strongest cut is not counted.
 _MIN_EVIDENCE_OF_WHOLES = 0.5
 _SAME_LENGTH_SECONDS = 0.5
 # Videos with fewer full steps than this are too still or too short for their steps to tell.
@@ -74,7 +75,7 @@ class _Alignments:
         return slice(self.firsts[trial], self._stops[trial])
 
     def evidence_and_motion(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return both for the step from each row, or 0 for a trial's last row.
+        """Return the evidence of a copy, and the motion, for the step from each row. A trial's last row has 0.
 
         Motion is 1 if both pictures change, and down to 0 if one stands still or they are not alike.
         """
@@ -139,7 +140,7 @@ def shared_stretches(
     """Return the best stretch of each pair that shares one, by the pair's place in `seekers`, `seeds` and `sought`.
 
     A pair is a track of `tracks`, some rows of it to seek around, and a track of `others`. Videos that hardly change
-    match only as wholes, where their rows' cosine is at least 1 - `still_distance`.
+    match only from end to end, and where their rows' cosine is at least 1 - `still_distance`.
     """
     best: dict[int, tuple[float, Stretch]] = {}
     trials = _likely_trials(tracks, seekers, seeds, others, sought)
@@ -178,7 +179,7 @@ def _likely_trials(
 
 
 def _widened(cosines: np.ndarray, first: int, last: int) -> tuple[int, int]:
-    """Add to a run the rows on each side that are about as alike as its own, whether they change or not."""
+    """Widen a run by the rows on each side whose cosines are about as high as the run's, whether they change or not."""
     distance = 1 - np.median(cosines[first : last + 1])
     margins = cosines - max(MIN_COSINE, 0.98 - 2 * distance)
     before, after = (np.append(0, np.cumsum(side)).argmax() for side in (margins[:first][::-1], margins[last + 1 :]))
@@ -188,7 +189,7 @@ def _widened(cosines: np.ndarray, first: int, last: int) -> tuple[int, int]:
 def _copied_wholes(
     tracks: Tracks, others: Tracks, wholes: _Trials, still_distance: float
 ) -> Iterator[tuple[int, float]]:
-    """Yield the pair and the score of wholes that are alike throughout, and change alike or are nearly equal."""
+    """Yield the pair and score of whole videos that are alike throughout, and change alike or are nearly equal."""
     alignments = _Alignments(tracks, others, wholes)
     firsts, cosines = alignments.firsts, alignments.cosines
     least, means = np.minimum.reduceat(cosines, firsts), np.add.reduceat(cosines, firsts, dtype=float) / wholes.counts

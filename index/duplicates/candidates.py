@@ -5,20 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.index.duplicates.neighbours import NEIGHBOURS, Answer
-from framebank.index.duplicates.scenes import Scenes, scenes_of
+from framebank.index.duplicates.scenes import NEIGHBOURS, Answer, Scenes, scenes_of
 from framebank.index.duplicates.tracks import Tracks
 from framebank.pipeline.store.blocks import runs
 
-# A long video has a candidate more for this many scenes, since it may be made of many others.
+# A long video gets one more candidate for every so many scenes, since it may be made of many others.
 _SCENES_PER_EXTRA_CANDIDATE = 4
 _SEED_SCENES = 4
-# In a longer track, so many scenes find a video first that those which find it nearest are seeds too.
+# In a longer track many scenes rank a video first, so the scenes that are nearest to that video are seeds too.
 _MOST_ROWS_SEEDED_BY_RANK = 1024
 _FIND = np.dtype([("row", "i4"), ("video", "i4"), ("rank", "i2"), ("distance", "f2")])
 
 
-class Candidates(NamedTuple):
+class CandidatePairs(NamedTuple):
     """Pairs of a track and the number of a video that may share a stretch with it."""
 
     tracks: np.ndarray
@@ -27,7 +26,7 @@ class Candidates(NamedTuple):
     """For each pair, the first rows of the scenes that found the video best. They may repeat."""
 
 
-def candidates_of(tracks: Tracks, ask: Callable[[Scenes], Sequence[Answer]]) -> Candidates:
+def candidates_of(tracks: Tracks, ask: Callable[[Scenes], Sequence[Answer]]) -> CandidatePairs:
     """Return the videos that each track's scenes find most often and nearest. `ask` gives each index's answer."""
     finds, scene_counts = [np.zeros(0, _FIND)], np.zeros(len(tracks), int)
     for scenes in scenes_of(tracks):
@@ -49,7 +48,7 @@ def candidates_of(tracks: Tracks, ask: Callable[[Scenes], Sequence[Answer]]) -> 
     by_rank = nearest = order[leading]
     if (is_long := tracks.counts[seekers[chosen]] > _MOST_ROWS_SEEDED_BY_RANK).any():
         nearest = np.where(is_long[:, None], np.lexsort((ranks, distances, keys))[leading], by_rank)
-    return Candidates(seekers[chosen], videos[by_rank[:, 0]], rows[np.hstack([by_rank, nearest])])
+    return CandidatePairs(seekers[chosen], videos[by_rank[:, 0]], rows[np.hstack([by_rank, nearest])])
 
 
 def _finds(first_rows: np.ndarray, answer: Answer) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from framebank.index.duplicates.confirming import DIFFERENT, Confirmer
-from framebank.index.duplicates.keeping import Match, StoredVideo, redundant_videos
+from framebank.index.duplicates.keeping import CopyMatch, StoredVideo, redundant_videos
 from framebank.index.duplicates.pairing import Pair, Side, Videos
 from framebank.index.duplicates.tracks import Tracks, from_tracks
 from framebank.pipeline.store.feature import Feature, some_of
@@ -20,23 +20,23 @@ _SAME_LENGTH_SECONDS = 0.5
 
 
 def ids_left_out(pairs: Sequence[Pair], videos: Videos, others: Videos | None) -> set[str]:
-    """Return the ids of `videos` that the rest of them hold, or that `others` do. Say which stay for want of proof."""
+    """Return the ids of `videos` that are copied in the rest of them, or in `others`. Warn of unconfirmed copies."""
     twins = list(_equal_files(videos, others))
-    own_ids, other_ids = ({side[place] for side in (*twins, *_ids_of(pairs))} for place in (0, 1))
-    own = _stored(videos.feature, own_ids if others else own_ids | other_ids)
-    holders = _stored(others.feature, other_ids) if others else own
-    known_twins = [(own[one], holders[other]) for one, other in twins if one in own and other in holders]
-    matches = [Match(one, other, 0, (one.span,)) for one, other in known_twins]
+    judged_ids, other_ids = ({side[place] for side in (*twins, *_ids_of(pairs))} for place in (0, 1))
+    judged = _stored(videos.feature, judged_ids if others else judged_ids | other_ids)
+    holders = _stored(others.feature, other_ids) if others else judged
+    known_twins = [(judged[one], holders[other]) for one, other in twins if one in judged and other in holders]
+    matches = [CopyMatch(one, other, 0, (one.span,)) for one, other in known_twins]
     for one, other, _ in pairs:
-        if one.video in own and other.video in holders:
-            matches.append(_match(own[one.video], holders[other.video], one, other))
+        if one.video in judged and other.video in holders:
+            matches.append(_match(judged[one.video], holders[other.video], one, other))
     if others is None:
         matches += [match.reversed() for match in matches]
     confirm = Confirmer()
-    redundant = redundant_videos(list(own.values()), matches, confirm)
+    redundant = redundant_videos(list(judged.values()), matches, confirm)
     originals = {match.holder for matches in redundant.values() for match in matches}
     ids_by_reason = defaultdict(list)
-    for video in set(own.values() if others else confirm.unconfirmed) - redundant.keys():
+    for video in set(judged.values() if others else confirm.unconfirmed) - redundant.keys():
         if (reason := confirm.unconfirmed.get(video, DIFFERENT)) != DIFFERENT or video not in originals:
             ids_by_reason[reason].append(video.id)
     for reason, ids in sorted(ids_by_reason.items()):
@@ -54,14 +54,18 @@ def _equal_files(videos: Videos, others: Videos | None) -> Iterator[tuple[str, s
     """Pair each video with another that has its fingerprint and clip. Among many look-alikes, rows can miss it."""
     fields = ["fingerprint", "size", "clip_start", "clip_end"]
     holders = others or videos
-    own_keys, held_keys = (side.feature.entries[fields][side.feature.heads[side.numbers]] for side in (videos, holders))
+    judged_keys, held_keys = (
+        side.feature.entries[fields][side.feature.heads[side.numbers]] for side in (videos, holders)
+    )
     fingerprints, counts = np.unique(held_keys["fingerprint"], return_counts=True)
-    # Within one store, each video finds its own fingerprint.
+    # Within one store, each video's fingerprint matches itself.
     is_repeated = (fingerprints != 0) & (counts > (0 if others else 1))
-    shared = np.intersect1d(fingerprints[is_repeated], own_keys["fingerprint"])
-    is_own, is_held = (np.isin(keys["fingerprint"], shared) for keys in (own_keys, held_keys))
+    shared = np.intersect1d(fingerprints[is_repeated], judged_keys["fingerprint"])
+    is_judged, is_held = (np.isin(keys["fingerprint"], shared) for keys in (judged_keys, held_keys))
     holder_of = dict(zip(held_keys[is_held].tolist(), holders.feature.ids_of(holders.numbers[is_held]), strict=True))
-    for key, video in zip(own_keys[is_own].tolist(), videos.feature.ids_of(videos.numbers[is_own]), strict=True):
+    for key, video in zip(
+        judged_keys[is_judged].tolist(), videos.feature.ids_of(videos.numbers[is_judged]), strict=True
+    ):
         if video and (holder := holder_of.get(key)) and (others or holder != video):
             yield video, holder
 
@@ -82,8 +86,8 @@ def _stored(feature: Feature, ids: Iterable[str]) -> dict[str, StoredVideo]:
     return {video.id: video for video in from_tracks(feature, numbers, described)}
 
 
-def _match(video: StoredVideo, holder: StoredVideo, side: Side, holder_side: Side) -> Match:
-    match = Match(video, holder, holder_side.start - side.start, ((side.start, side.end),))
+def _match(video: StoredVideo, holder: StoredVideo, side: Side, holder_side: Side) -> CopyMatch:
+    match = CopyMatch(video, holder, holder_side.start - side.start, ((side.start, side.end),))
     end_to_end = holder.span[0] - video.span[0]
     is_as_long = abs(video.seconds - holder.seconds) <= _SAME_LENGTH_SECONDS
     is_near = abs(end_to_end - match.offset) < match.offset_error / 2

@@ -10,8 +10,8 @@ from typing import cast
 import numpy as np
 
 from framebank.errors import VideoError
-from framebank.index.duplicates.footage import SAMPLE_SECONDS, Footage, as_image, held_part
-from framebank.index.duplicates.keeping import Match, StoredVideo
+from framebank.index.duplicates.footage import SAMPLE_SECONDS, OpenVideo, as_image, held_spans
+from framebank.index.duplicates.keeping import CopyMatch, StoredVideo
 from framebank.index.duplicates.pictures import Glance
 from framebank.index.duplicates.tracks import Tracks, from_tracks
 from framebank.pipeline.decode.container import Video
@@ -43,14 +43,14 @@ class Confirmer:
 
     def __init__(self) -> None:
         self.unconfirmed: dict[StoredVideo, str] = {}
-        """For each video of which a match was tried, why it is kept if it is."""
+        """For each video of which a match was tried, the reason to report if the video is kept."""
         self._location = functools.cache(lambda video: video.feature.location(video.number))
         self._has_file = functools.cache(self._finds_file)
         self._glance = functools.lru_cache(_REMEMBERED_GLANCES)(self._glance_at)
         self._timelines: dict[StoredVideo, Timeline] = {}
         self._compared_count, self._log_due = 0, time.monotonic() + _LOG_SECONDS
 
-    def __call__(self, match: Match) -> Match | None:
+    def __call__(self, match: CopyMatch) -> CopyMatch | None:
         self.unconfirmed.setdefault(match.video, DIFFERENT)
         try:
             return self._confirmed(match)
@@ -61,7 +61,7 @@ class Confirmer:
             self.unconfirmed[match.video] = UNREADABLE
         return None
 
-    def _confirmed(self, match: Match) -> Match | None:
+    def _confirmed(self, match: CopyMatch) -> CopyMatch | None:
         video, holder = match.video, match.holder
         entry, holder_entry = self._location(video), self._location(holder)
         if entry is None or holder_entry is None:
@@ -81,24 +81,24 @@ class Confirmer:
             return equal
         raise _Doubt(why_not)
 
-    def _decoded(self, match: Match, must_move: bool) -> Match | None:
+    def _decoded(self, match: CopyMatch, must_move: bool) -> CopyMatch | None:
         self._compared_count += 1
         if time.monotonic() > self._log_due:
             self._log_due = time.monotonic() + _LOG_SECONDS
             log.info("comparing pictures and sound: %s pairs so far", f"{self._compared_count:,}")
-        with self._opened(match.video) as own:
-            if isinstance(own.video, Video) and len(sound_tracks(own.video.container)) > 1:
+        with self._opened(match.video) as copy:
+            if isinstance(copy.video, Video) and len(sound_tracks(copy.video.container)) > 1:
                 self.unconfirmed[match.video] = SEVERAL_SOUND_TRACKS
                 return None
             with self._opened(match.holder) as holder:
                 # Thousands of pages can all look alike to a model, and each is then decoded only once.
-                are_stills = all(isinstance(side.timeline, StillTimeline) for side in (own, holder))
+                are_stills = all(isinstance(side.timeline, StillTimeline) for side in (copy, holder))
                 if are_stills and self._glance(match.video).plainly_differs(self._glance(match.holder)):
                     return None
-                return held_part(match, own, holder, _liveliest_time(match), must_move)
+                return held_spans(match, copy, holder, _liveliest_time(match), must_move)
 
     @contextmanager
-    def _opened(self, video: StoredVideo) -> Iterator[Footage]:
+    def _opened(self, video: StoredVideo) -> Iterator[OpenVideo]:
         with reading_video(StoredSource.of(self._location(video))) as opened:
             # A long video may hold many excerpts, and its timeline takes reading all of it.
             timeline = self._timelines.pop(video, None) or preview_timeline(opened, [video.span])
@@ -107,7 +107,7 @@ class Confirmer:
                 width, height = opened.stream.width, opened.stream.height
             else:
                 width, height, _ = self._glance(video)
-            yield Footage(opened, timeline, width * height)
+            yield OpenVideo(opened, timeline, width * height)
 
     def _glance_at(self, video: StoredVideo) -> Glance:
         """Look at a still, or at the first image of a frame folder."""
@@ -131,20 +131,20 @@ def _is_same_file(entry: Entry, other: Entry) -> bool:
     )
 
 
-def _with_equal_rows(match: Match) -> Match | None:
+def _with_equal_rows(match: CopyMatch) -> CopyMatch | None:
     """Return the spans of the video's rows that the holder has bit for bit.
 
     One row that repeats proves nothing: it may be a black picture over any sound.
     """
-    (own,), (held,) = (video.feature.read([video.number]) for video in (match.video, match.holder))
-    if own is None or held is None:
+    (copied,), (held,) = (video.feature.read([video.number]) for video in (match.video, match.holder))
+    if copied is None or held is None:
         return None
-    rows = own[1]
-    own_digests, held_digests = (
-        np.fromiter(map(digest, map(bytes, side[1].features)), np.int64) for side in (own, held)
+    rows = copied[1]
+    copied_digests, held_digests = (
+        np.fromiter(map(digest, map(bytes, side[1].features)), np.int64) for side in (copied, held)
     )
-    is_equal = np.isin(own_digests, held_digests)
-    if len(np.unique(own_digests[is_equal])) < min(2, len(is_equal)):
+    is_equal = np.isin(copied_digests, held_digests)
+    if len(np.unique(copied_digests[is_equal])) < min(2, len(is_equal)):
         return None
     counted = np.arange(len(is_equal))
     start, end = (rows.start, rows.end) if match.video.is_timed else (counted, counted + 1)
@@ -153,8 +153,8 @@ def _with_equal_rows(match: Match) -> Match | None:
     return match._replace(spans=tuple(zip(start[is_equal].tolist(), end[is_equal].tolist(), strict=True)))
 
 
-def _liveliest_time(match: Match) -> float:
-    """Return where in a match a sample should begin, so that it has as many changes as can be to line up by."""
+def _liveliest_time(match: CopyMatch) -> float:
+    """Return where in a match a sample should begin, so that it has the most changes to line the videos up by."""
     start, end = match.spans[0][0], match.spans[-1][1]
 
     def liveliest(track: Tracks) -> Iterator[float]:

@@ -1,4 +1,4 @@
-"""Decoding two videos side by side, to see which seconds of one the other really has."""
+"""Decoding two videos side by side, to see which seconds of a suspected copy its *holder* really has."""
 
 import itertools
 import math
@@ -9,12 +9,12 @@ import av
 import numpy as np
 from PIL import Image
 
-from framebank.index.duplicates.keeping import Match, Span, intersection
+from framebank.index.duplicates.keeping import CopyMatch, Span, intersection
 from framebank.index.duplicates.pictures import (
     LARGEST_SIDE,
     WHOLE_PICTURE,
     Box,
-    Comparison,
+    PictureComparer,
     fitted_boxes,
     is_moving,
     loses_colour,
@@ -47,7 +47,7 @@ _PIXELS_OF_NOISE_LEVELS = 160_000
 _MOST_UNSHARED_CHANGE = 0.5
 
 
-class Footage(NamedTuple):
+class OpenVideo(NamedTuple):
     """An open video, and the number of pixels in its pictures."""
 
     video: AnyVideo
@@ -71,19 +71,21 @@ def as_image(picture: Picture) -> Image.Image:
     return Image.fromarray(picture.pixels.permute(1, 2, 0).contiguous().numpy())
 
 
-def held_part(match: Match, own: Footage, holder: Footage, sample_start: float, must_move: bool) -> Match | None:
+def held_spans(
+    match: CopyMatch, copy: OpenVideo, holder: OpenVideo, sample_start: float, must_move: bool
+) -> CopyMatch | None:
     """Return the spans of a suggested match in which the holder has the video's pictures and its sound, if any.
 
     A picture is compared for each row, and at least one a second. A difference well inside the match ends the work.
     """
-    times = own.frame_times(np.arange(*_sample_span(match, sample_start), _SAMPLE_STEP_SECONDS))
-    frames, firsts, shown = np.unique(own.timeline.frames_at(times), return_index=True, return_inverse=True)
-    sample = list(own.pictures(frames, _SAMPLE_SIDE))
+    times = copy.frame_times(np.arange(*_sample_span(match, sample_start), _SAMPLE_STEP_SECONDS))
+    frames, firsts, shown = np.unique(copy.timeline.frames_at(times), return_index=True, return_inverse=True)
+    sample = list(copy.pictures(frames, _SAMPLE_SIDE))
     moves = is_moving([sample[number] for number in shown])
     if must_move and not moves:
         return None
     offset, partners, boxes = _lined_up(match, holder, times[firsts], sample, moves)
-    is_coarser = holder.pixel_count * _area(boxes[1]) < _LEAST_SHARE_OF_PIXELS * own.pixel_count * _area(boxes[0])
+    is_coarser = holder.pixel_count * _area(boxes[1]) < _LEAST_SHARE_OF_PIXELS * copy.pixel_count * _area(boxes[0])
     if is_coarser or loses_colour(sample, partners):
         return None
     sure_start, sure_end = match.spans[0][0] + match.offset_error, match.spans[-1][1] - match.offset_error
@@ -92,10 +94,10 @@ def held_part(match: Match, own: Footage, holder: Footage, sample_start: float, 
         return None
     count = max(_FEWEST_COMPARED, round((end - start) / min(1, match.video.row_seconds)))
     bounds = np.linspace(start, end, count + 1)
-    pictures = _PictureCheck(own, holder, Comparison(sample, partners, boxes, moves))
+    pictures = _PictureCheck(copy, holder, PictureComparer(sample, partners, boxes, moves))
     verdicts = zip(
-        _sound_verdicts(match, own, holder, bounds, moves),
-        pictures.verdicts(own.frame_times((bounds[1:] + bounds[:-1]) / 2), offset),
+        _sound_verdicts(match, copy, holder, bounds, moves),
+        pictures.verdicts(copy.frame_times((bounds[1:] + bounds[:-1]) / 2), offset),
         strict=True,
     )
     spans: list[Span] = []
@@ -107,7 +109,7 @@ def held_part(match: Match, own: Footage, holder: Footage, sample_start: float, 
     return match._replace(spans=tuple(spans)) if spans and pictures.changed_alike() else None
 
 
-def _sample_span(match: Match, start: float) -> Span:
+def _sample_span(match: CopyMatch, start: float) -> Span:
     return intersection((start, start + SAMPLE_SECONDS), (match.spans[0][0], match.spans[-1][1]))
 
 
@@ -116,7 +118,7 @@ def _area(box: Box) -> float:
 
 
 def _lined_up(
-    match: Match, holder: Footage, times: np.ndarray, sample: list[Image.Image], moves: bool
+    match: CopyMatch, holder: OpenVideo, times: np.ndarray, sample: list[Image.Image], moves: bool
 ) -> tuple[float, list[Image.Image], tuple[Box, Box]]:
     """Return the offset to the frame, the holder's picture for each of a sample's, and the boxes that correspond."""
     reach = math.ceil(min(match.offset_error, _MOST_OFFSET_ERROR_SECONDS) / _FINEST_SECONDS) if len(sample) > 1 else 0
@@ -125,8 +127,8 @@ def _lined_up(
     pictures = list(holder.pictures(frames, _SAMPLE_SIDE))
 
     def best_offset(boxes: tuple[Box, Box]) -> tuple[float, int]:
-        own, others = (_standardised(sketches(*side)) for side in zip((sample, pictures), boxes, strict=True))
-        errors = np.array([np.mean((own - others[row]) ** 2) for row in partners])
+        sketched, others = (_standardised(sketches(*side)) for side in zip((sample, pictures), boxes, strict=True))
+        errors = np.array([np.mean((sketched - others[row]) ** 2) for row in partners])
         # Where the pictures hardly tell, the rows' offset stays.
         best = int(errors.argmin()) if errors.min() < (0.95 if moves else 0.5) * errors[0] - 1e-4 else 0
         return errors[best], best
@@ -151,22 +153,22 @@ def _standardised(values: np.ndarray) -> np.ndarray:
 class _PictureCheck:
     """Compares a video's frames with the holder's, holding only a few at a time."""
 
-    def __init__(self, own: Footage, holder: Footage, comparison: Comparison) -> None:
-        self._own, self._holder, self._comparison = own, holder, comparison
-        self._noise_scale = max(1, _PIXELS_OF_NOISE_LEVELS / own.pixel_count)
+    def __init__(self, copy: OpenVideo, holder: OpenVideo, comparison: PictureComparer) -> None:
+        self._copy, self._holder, self._comparison = copy, holder, comparison
+        self._noise_scale = max(1, _PIXELS_OF_NOISE_LEVELS / copy.pixel_count)
         self._step_count = 0
         self._step_products = np.zeros((2, 2))
 
     def verdicts(self, times: np.ndarray, offset: float) -> Iterator[bool]:
         """Yield for each time whether its frame is the holder's `offset` later, or the one before or after that."""
-        own_frames = self._own.timeline.frames_at(times)
+        copy_frames = self._copy.timeline.frames_at(times)
         last_frame = len(self._holder.timeline.times) - 1
         partners = np.add.outer(self._holder.timeline.frames_at(times + offset), (0, -1, 1)).clip(0, last_frame)
-        own_pictures = _Window(self._own, own_frames)
-        held_pictures = _Window(self._holder, partners)
+        copy_pictures = _FrameBuffer(self._copy, copy_frames)
+        held_pictures = _FrameBuffer(self._holder, partners)
         before = None
-        for (frame, near), repeats in itertools.groupby(zip(own_frames.tolist(), partners.tolist(), strict=True)):
-            (picture,), others = own_pictures.at([frame]), held_pictures.at(list(dict.fromkeys(near)))
+        for (frame, near), repeats in itertools.groupby(zip(copy_frames.tolist(), partners.tolist(), strict=True)):
+            (picture,), others = copy_pictures.at([frame]), held_pictures.at(list(dict.fromkeys(near)))
             (sketch,) = sketches([picture], self._comparison.boxes[0])
             is_frozen = before is not None and np.mean((sketch - before[0]) ** 2) <= _FLICKER
             partner = next((other for other in others if self._comparison.shows(picture, other, is_frozen)), None)
@@ -178,19 +180,19 @@ class _PictureCheck:
             yield from (partner is not None for _ in repeats)
 
     def changed_alike(self) -> bool:
-        """Tell whether the holder has the video's changes, however faint. One view at another time has others."""
-        (own, shared), (_, held) = self._step_products
-        correlation = max(shared, 0) / (math.sqrt(own * held) + 1e-9)
+        """Tell whether the holder has the video's changes, however faint, as the same view filmed later would not."""
+        (copied, shared), (_, held) = self._step_products
+        correlation = max(shared, 0) / (math.sqrt(copied * held) + 1e-9)
         scale = self._step_count * self._noise_scale
-        if min(own, held) > _SENSOR_NOISE * scale and correlation < _LEAST_NOISE_CORRELATION:
+        if min(copied, held) > _SENSOR_NOISE * scale and correlation < _LEAST_NOISE_CORRELATION:
             return False
-        return bool(own * (1 - correlation**2) <= _MOST_UNSHARED_CHANGE * own + _FLICKER * scale)
+        return bool(copied * (1 - correlation**2) <= _MOST_UNSHARED_CHANGE * copied + _FLICKER * scale)
 
 
-class _Window:
+class _FrameBuffer:
     """Gives the pictures of some frames, which are asked for in rising order, and forgets earlier ones."""
 
-    def __init__(self, footage: Footage, frames: np.ndarray) -> None:
+    def __init__(self, footage: OpenVideo, frames: np.ndarray) -> None:
         wanted = np.unique(frames)
         self._coming = zip(wanted.tolist(), footage.pictures(wanted, LARGEST_SIDE), strict=True)
         self._pictures: dict[int, Image.Image] = {}
@@ -202,20 +204,22 @@ class _Window:
         return [self._pictures[frame] for frame in frames]
 
 
-def _sound_verdicts(match: Match, own: Footage, holder: Footage, bounds: np.ndarray, moves: bool) -> Iterator[bool]:
+def _sound_verdicts(
+    match: CopyMatch, copy: OpenVideo, holder: OpenVideo, bounds: np.ndarray, moves: bool
+) -> Iterator[bool]:
     """Yield for the span between each two bounds whether its sound is held.
 
     Footage that moves may be a muted copy. Over a picture that does not, the sound is all that tells videos apart.
     """
-    if not has_sound(own.video) and (moves or not has_sound(holder.video)):
+    if not has_sound(copy.video) and (moves or not has_sound(holder.video)):
         return itertools.repeat(True, len(bounds) - 1)
     # The sound of a whole file can begin before its pictures, and go on long after them.
     start, end = match.video.span
     widened = bounds.copy()
-    if start <= own.timeline.start and bounds[0] - start < 1:
+    if start <= copy.timeline.start and bounds[0] - start < 1:
         widened[0] = 0
-    if end >= own.timeline.duration - _FINEST_SECONDS and end - bounds[-1] < 1 and isinstance(own.video, Video):
-        container = own.video.container
-        file_end = ((container.start_time or 0) + (container.duration or 0)) / av.time_base - own.timeline.origin
+    if end >= copy.timeline.duration - _FINEST_SECONDS and end - bounds[-1] < 1 and isinstance(copy.video, Video):
+        container = copy.video.container
+        file_end = ((container.start_time or 0) + (container.duration or 0)) / av.time_base - copy.timeline.origin
         widened[-1] = file_end if file_end > end + 1 else bounds[-1]
-    return sound_is_held(own[:2], holder[:2], widened, match.offset, may_be_muted=moves)
+    return sound_is_held(copy[:2], holder[:2], widened, match.offset, may_be_muted=moves)

@@ -1,4 +1,4 @@
-"""Choosing the videos to leave out, such that each is held by videos that are kept."""
+"""Choosing the videos to leave out. Each must be *held* by videos that are kept, which have all that it shows."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +31,7 @@ class StoredVideo:
         return self.span[1] - self.span[0]
 
 
-class Match(NamedTuple):
+class CopyMatch(NamedTuple):
     """Says that `spans` of `video` are in `holder`, where they come `offset` seconds later."""
 
     video: StoredVideo
@@ -57,24 +57,26 @@ class Match(NamedTuple):
             start, end = self.spans[0][0], self.spans[-1][1]
         return intersection(self.video.span, (start - self.offset_error, end + self.offset_error))
 
-    def reversed(self) -> "Match":
-        """Return the match that says the same of the holder."""
-        return Match(self.holder, self.video, -self.offset, tuple(shifted(span, self.offset) for span in self.spans))
+    def reversed(self) -> "CopyMatch":
+        """Return the same match with the video and its holder exchanged."""
+        return CopyMatch(
+            self.holder, self.video, -self.offset, tuple(shifted(span, self.offset) for span in self.spans)
+        )
 
-    def followed_by(self, onward: "Match") -> "Match":
-        """Return what this match and one of its holder suggest together."""
+    def followed_by(self, onward: "CopyMatch") -> "CopyMatch":
+        """Return the match of this video with the holder's holder, given the match `onward` between those two."""
         start, end = shifted((onward.spans[0][0], onward.spans[-1][1]), -self.offset)
         spans = (intersection(span, (start, end)) for span in self.spans)
-        return Match(self.video, onward.holder, self.offset + onward.offset, tuple(s for s in spans if s[0] < s[1]))
+        return CopyMatch(self.video, onward.holder, self.offset + onward.offset, tuple(s for s in spans if s[0] < s[1]))
 
 
-Confirm = Callable[[Match], Match | None]
+Confirm = Callable[[CopyMatch], CopyMatch | None]
 """Returns what really holds of a match that rows suggest, if anything does."""
 
 
 def redundant_videos(
-    videos: Sequence[StoredVideo], suggested: Iterable[Match], confirm: Confirm
-) -> dict[StoredVideo, list[Match]]:
+    videos: Sequence[StoredVideo], suggested: Iterable[CopyMatch], confirm: Confirm
+) -> dict[StoredVideo, list[CopyMatch]]:
     """Return those of `videos` that can be left out, each with the matches that cover it.
 
     Of videos that hold each other the longest stays, and then the first by id. A holder that is not one of `videos`
@@ -96,13 +98,13 @@ def redundant_videos(
 class _Choice:
     """The videos that are left out so far. Each is confirmed against kept videos, never through a chain of copies."""
 
-    def __init__(self, suggested: Iterable[Match], confirm: Confirm) -> None:
-        self.held: dict[StoredVideo, list[Match]] = {}
+    def __init__(self, suggested: Iterable[CopyMatch], confirm: Confirm) -> None:
+        self.held: dict[StoredVideo, list[CopyMatch]] = {}
         self.unsettled: set[StoredVideo] = set()
         self._confirm = confirm
-        self._confirmed: dict[tuple[StoredVideo, StoredVideo], Match | None] = {}
+        self._confirmed: dict[tuple[StoredVideo, StoredVideo], CopyMatch | None] = {}
         self._dependants: dict[StoredVideo, set[StoredVideo]] = defaultdict(set)
-        self._suggested: dict[StoredVideo, list[Match]] = defaultdict(list)
+        self._suggested: dict[StoredVideo, list[CopyMatch]] = defaultdict(list)
         for match in suggested:
             self._suggested[match.video].append(match)
 
@@ -124,9 +126,9 @@ class _Choice:
                 self._dependants[match.holder].add(changed)
         return True
 
-    def _holding(self, video: StoredVideo) -> list[Match]:
-        """Return confirmed matches with kept videos that cover a video, or none. Nothing is confirmed in vain."""
-        candidates, confirmed = self._candidates(video), list[Match]()
+    def _holding(self, video: StoredVideo) -> list[CopyMatch]:
+        """Return confirmed matches with kept videos that cover a video, or none as soon as they cannot."""
+        candidates, confirmed = self._candidates(video), list[CopyMatch]()
         while not _covers(video, spans := [span for match in confirmed for span in match.spans]):
             if not _covers(video, [*spans, *(match.possible_span for match in candidates)]):
                 return []
@@ -137,11 +139,11 @@ class _Choice:
                 confirmed += filter(None, [self._confirmed[key]])
         return confirmed
 
-    def _candidates(self, video: StoredVideo) -> list[Match]:
+    def _candidates(self, video: StoredVideo) -> list[CopyMatch]:
         """Return a match with each kept video that is paired with this one, or holds one that is. The longest lead."""
         direct = [*self.held.get(video, ()), *self._suggested[video]]
         indirect = [match.followed_by(onward) for match in direct for onward in self.held.get(match.holder, ())]
-        by_holder: dict[StoredVideo, Match] = {}
+        by_holder: dict[StoredVideo, CopyMatch] = {}
         for match in (*direct, *sorted(indirect, key=lambda match: -_seconds_of(match.spans))):
             holder = match.holder
             if match.spans and holder is not video and holder not in self.held and holder not in self.unsettled:

@@ -7,8 +7,7 @@ import numpy as np
 
 from framebank.index.duplicates.alignment import shared_stretches
 from framebank.index.duplicates.candidates import candidates_of
-from framebank.index.duplicates.neighbours import Answer, SceneGraph
-from framebank.index.duplicates.scenes import Scenes, scenes_of
+from framebank.index.duplicates.scenes import Answer, SceneGraph, Scenes, scenes_of
 from framebank.index.duplicates.tracks import Tracks, blocks, from_tracks
 from framebank.pipeline.queries.encoders import vector_dim
 from framebank.pipeline.store.feature import Feature
@@ -16,16 +15,16 @@ from framebank.pipeline.store.feature import Feature
 if TYPE_CHECKING:
     from framebank.index.ann.searcher import BaseSearcher
 
-# Unrelated pictures lie this far apart with CLIP, as 1 - cosine. A small collection cannot say how far its own do.
-_USUAL_SPREAD = 0.5
-_LEAST_SPREAD = 0.15
-_FEWEST_FOR_SPREAD = 20
-_MOST_FOR_SPREAD = 200
-_STILL_SHARE_OF_SPREAD = 0.1
+# Unrelated pictures lie this far apart with CLIP, as 1 - cosine. A small collection has too few to measure it.
+_USUAL_DISTANCE = 0.5
+_LEAST_DISTANCE = 0.15
+_FEWEST_TO_MEASURE = 20
+_MOST_TO_MEASURE = 200
+_STILL_SHARE_OF_DISTANCE = 0.1
 
 
 class Videos(NamedTuple):
-    """Some videos of a feature, and the searcher of an index that holds no others, if one is to be used."""
+    """Some videos of a feature, and the searcher of their index, if it is used. The index holds no others."""
 
     feature: Feature
     numbers: np.ndarray
@@ -33,7 +32,7 @@ class Videos(NamedTuple):
 
 
 class Side(NamedTuple):
-    """One video of a pair: the span that it shares, and its own length. Times count rows unless `is_timed`."""
+    """One video of a pair: the span that it shares, and its whole length. Times count rows unless `is_timed`."""
 
     video: str
     start: float
@@ -55,10 +54,10 @@ def pairs_within(videos: Videos) -> list[Pair]:
     graph, still_distance = SceneGraph(vector_dim(videos.feature)), _still_distance(videos)
 
     def ask_index(scenes: Scenes) -> list[Answer]:
-        return [_without_own(scenes, found) for found in _stored_answers(videos, scenes)]
+        return [_without_self(scenes, found) for found in _stored_answers(videos, scenes)]
 
     def ask_both(scenes: Scenes) -> list[Answer]:
-        return [_without_own(scenes, graph.add(scenes.vectors, scenes.videos)), *ask_index(scenes)]
+        return [_without_self(scenes, graph.add(scenes.vectors, scenes.videos)), *ask_index(scenes)]
 
     unindexed = _unindexed(videos)
     pairs: dict[tuple[str, str], Pair] = {}
@@ -99,7 +98,7 @@ def _stored_answers(videos: Videos, scenes: Scenes) -> list[Answer]:
     return [Answer(found, np.full(found.shape, np.inf))]
 
 
-def _without_own(scenes: Scenes, found: Answer) -> Answer:
+def _without_self(scenes: Scenes, found: Answer) -> Answer:
     return found._replace(videos=np.where(found.videos == scenes.videos[:, None], -1, found.videos))
 
 
@@ -133,12 +132,12 @@ def _side(tracks: Tracks, track: int, span: tuple[float, float]) -> Side:
 
 def _still_distance(videos: Videos) -> float:
     """Return how far apart two copies of a still picture may lie: less for a model that puts all pictures close."""
-    spread = _USUAL_SPREAD
-    if len(videos.numbers) >= _FEWEST_FOR_SPREAD:
-        sample = videos.numbers[:: 1 + len(videos.numbers) // _MOST_FOR_SPREAD]
+    distance = _USUAL_DISTANCE
+    if len(videos.numbers) >= _FEWEST_TO_MEASURE:
+        sample = videos.numbers[:: 1 + len(videos.numbers) // _MOST_TO_MEASURE]
         mean = np.mean(from_tracks(videos.feature, sample, _mean_rows), 0)
-        spread = float(np.clip(1 - mean @ mean, _LEAST_SPREAD, _USUAL_SPREAD))
-    return _STILL_SHARE_OF_SPREAD * spread
+        distance = float(np.clip(1 - mean @ mean, _LEAST_DISTANCE, _USUAL_DISTANCE))
+    return _STILL_SHARE_OF_DISTANCE * distance
 
 
 def _mean_rows(tracks: Tracks) -> Iterator[np.ndarray]:

@@ -77,10 +77,10 @@ def is_moving(pictures: Sequence[Image.Image]) -> bool:
 
 def loses_colour(pictures: Sequence[Image.Image], others: Sequence[Image.Image]) -> bool:
     """Tell whether `others` are grey where `pictures` are not."""
-    own, held = (
+    copied, held = (
         np.mean([np.ptp(np.asarray(picture), axis=2).mean() for picture in side]) for side in (pictures, others)
     )
-    return bool(own > _GREY_LEVELS + 4 * held)
+    return bool(copied > _GREY_LEVELS + 4 * held)
 
 
 def _within_bars(pictures: Sequence[Image.Image]) -> Box:
@@ -129,7 +129,7 @@ def _improved(target: Image.Image, other: Image.Image, box: Box, step: float) ->
     return box
 
 
-class Comparison:
+class PictureComparer:
     """Compares pictures of a video with those of its holder, once samples of both have shown how they relate."""
 
     def __init__(
@@ -138,14 +138,14 @@ class Comparison:
         self.boxes, self._moves = boxes, moves
         self._colours = torch.eye(4, 3)
         if moves:
-            own, other = (
+            copied, other = (
                 np.vstack([np.asarray(_cut(picture, box, (32, 32))).reshape(-1, 3) for picture in side]).astype(float)
                 for side, box in zip((pictures, others), boxes, strict=True)
             )
             other = np.c_[other, np.ones(len(other))]
             # The ridge keeps colours that the samples lack as they are.
             ridge = len(other) * np.diag([4, 4, 4, 1e-6])
-            change = np.linalg.solve(other.T @ other + ridge, other.T @ (own - other[:, :3]))
+            change = np.linalg.solve(other.T @ other + ridge, other.T @ (copied - other[:, :3]))
             self._colours += torch.from_numpy(change).float()
 
     def shows(self, picture: Image.Image, other: Image.Image, is_frozen: bool) -> bool:
@@ -158,19 +158,19 @@ class Comparison:
         width, height = picture.width * (box[2] - box[0]), picture.height * (box[3] - box[1])
         scale = min(1, tolerance.side / max(width, height))
         size = max(2 * _CELL_PIXELS, round(width * scale)), max(2 * _CELL_PIXELS, round(height * scale))
-        own, held = (
+        copied, held = (
             torch.from_numpy(np.array(_cut(*side, size))).float() for side in ((picture, box), (other, other_box))
         )
         if self._moves:
             held = (held @ self._colours[:3] + self._colours[3]).clamp(0, 255)
         if not is_in_line:
-            own, held = own[2:-2, 2:-2], held[2:-2, 2:-2]  # the edge of a bar bleeds into the picture
-        differs, contrast, held_contrast = _differing_cells(own, held, tolerance)
+            copied, held = copied[2:-2, 2:-2], held[2:-2, 2:-2]  # the edge of a bar bleeds into the picture
+        differs, contrast, held_contrast = _differing_cells(copied, held, tolerance)
         return not differs.any() or (self._moves and _is_mark(differs, contrast, held_contrast))
 
 
 def _differing_cells(
-    own: torch.Tensor, held: torch.Tensor, tolerance: Tolerance
+    copied: torch.Tensor, held: torch.Tensor, tolerance: Tolerance
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Return where two (height, width, 3) pictures differ, and the contrast of each, by cell."""
 
@@ -180,9 +180,9 @@ def _differing_cells(
     def around(cells: torch.Tensor) -> torch.Tensor:
         return functional.max_pool2d(cells[None], 3, 1, 1)[0]
 
-    luma, held_luma = (_smoothed(picture @ _LUMA) for picture in (own, held))
+    luma, held_luma = (_smoothed(picture @ _LUMA) for picture in (copied, held))
     contrast, held_contrast = (highest(values) + highest(-values) for values in (luma, held_luma))
-    shift = functional.avg_pool2d((own - held)[1:-1, 1:-1].permute(2, 0, 1), _CELL_PIXELS, ceil_mode=True)
+    shift = functional.avg_pool2d((copied - held)[1:-1, 1:-1].permute(2, 0, 1), _CELL_PIXELS, ceil_mode=True)
     luma_shift = torch.einsum("chw,c->hw", shift, _LUMA)
     difference = luma - held_luma
     detail = torch.maximum(highest(difference) - luma_shift, highest(-difference) + luma_shift)

@@ -13,7 +13,7 @@ from framebank.pipeline.decode.timeline import Timeline
 _MOST_LAG_SAMPLES = SAMPLE_RATE // 2
 # A mean of this many samples keeps what is below about 2 kHz. Above that, thrifty codecs keep only the loudness.
 _SMOOTHED_SAMPLES = 12
-_PIECE_SAMPLES = SAMPLE_RATE // 4
+_STRETCH_SAMPLES = SAMPLE_RATE // 4
 # Mean squares. Silence is below -60 dB of full scale.
 _SILENCE = 1e-6
 _QUIET_SHARE = 0.02
@@ -21,7 +21,7 @@ _MOST_ERROR_SHARE, _MOST_ERROR_SHARE_OF_NOISE, _MOST_LEVEL_ERROR_SHARE = 0.1, 0.
 _BAND_EDGES_HERTZ = np.geomspace(100, 4000, 24)
 
 
-class _Track:
+class _SoundReader:
     """Reads a video's sound as mono, in stretches that begin ever later. Before time 0 it is silent."""
 
     def __init__(self, video: AnyVideo, timeline: Timeline, start: float) -> None:
@@ -31,11 +31,11 @@ class _Track:
         self._first = 0
 
     def read(self, first: int, stop: int) -> np.ndarray:
-        parts, reached = [self._samples], self._first + len(self._samples)
+        blocks, reached = [self._samples], self._first + len(self._samples)
         while reached < stop + _SMOOTHED_SAMPLES:
-            parts.append(next(self._blocks).mean(0))
-            reached += len(parts[-1])
-        self._samples, self._first = np.concatenate(parts)[first - self._first :], first
+            blocks.append(next(self._blocks).mean(0))
+            reached += len(blocks[-1])
+        self._samples, self._first = np.concatenate(blocks)[first - self._first :], first
         sums = np.cumsum(self._samples[: stop - first + _SMOOTHED_SAMPLES], dtype=float)
         return (sums[_SMOOTHED_SAMPLES:] - sums[:-_SMOOTHED_SAMPLES]) / _SMOOTHED_SAMPLES
 
@@ -51,20 +51,20 @@ def sound_is_held(
 
     Unless `may_be_muted`, silence is held only by silence.
     """
-    own = _Track(*video, bounds[0])
-    other = _Track(*holder, bounds[0] + offset - _MOST_LAG_SAMPLES / SAMPLE_RATE)
+    reader = _SoundReader(*video, bounds[0])
+    other = _SoundReader(*holder, bounds[0] + offset - _MOST_LAG_SAMPLES / SAMPLE_RATE)
     samples = np.rint((bounds - bounds[0]) * SAMPLE_RATE).astype(int).tolist()
     for start, end in itertools.pairwise(samples):
         steps = np.linspace(start, end, max(1, round((end - start) / SAMPLE_RATE)) + 1).astype(int).tolist()
         verdicts = [
-            _is_within(own.read(first, stop), other.read(first, stop + 2 * _MOST_LAG_SAMPLES), may_be_muted)
+            _is_within(reader.read(first, stop), other.read(first, stop + 2 * _MOST_LAG_SAMPLES), may_be_muted)
             for first, stop in itertools.pairwise(steps)
         ]
         yield all(verdicts)
 
 
 def _is_within(wave: np.ndarray, longer: np.ndarray, may_be_muted: bool) -> bool:
-    """Tell whether some part of `longer` is `wave`, at any volume."""
+    """Tell whether some stretch of `longer` is `wave`, at any volume."""
     if not len(wave):
         return True
     energies = np.append(0, np.cumsum(longer**2))
@@ -76,9 +76,9 @@ def _is_within(wave: np.ndarray, longer: np.ndarray, may_be_muted: bool) -> bool
     energies += _SILENCE * len(wave) / 100
     lag = np.argmax(products**2 / energies)
     held = longer[lag : lag + len(wave)] * np.copysign(np.sqrt(power * len(wave) / energies[lag]), products[lag])
-    count = max(1, len(wave) // _PIECE_SAMPLES)
-    pieces = zip(np.array_split(wave, count), np.array_split(held, count), strict=True)
-    return all(_is_same(piece, held_piece, _QUIET_SHARE * power + _SILENCE) for piece, held_piece in pieces)
+    count = max(1, len(wave) // _STRETCH_SAMPLES)
+    stretches = zip(np.array_split(wave, count), np.array_split(held, count), strict=True)
+    return all(_is_same(stretch, held_stretch, _QUIET_SHARE * power + _SILENCE) for stretch, held_stretch in stretches)
 
 
 def _is_same(wave: np.ndarray, other: np.ndarray, inaudible: float) -> bool:

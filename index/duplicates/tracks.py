@@ -1,4 +1,4 @@
-"""Videos' rows in the form in which they are compared with others'."""
+"""Videos' rows as tracks, the form in which two videos are compared."""
 
 import functools
 import itertools
@@ -8,6 +8,7 @@ from typing import TypeVar
 import faiss
 import numpy as np
 
+from framebank.index.scoring.threads import limit_faiss_threads
 from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.queries.encoders import vector_dim
 from framebank.pipeline.store.blocks import runs
@@ -72,7 +73,7 @@ class Tracks:
 
     @functools.cached_property
     def step_scales(self) -> np.ndarray:
-        """Per row, what gives its step to the next a length of 1, or less where the picture hardly changes."""
+        """Per row, the factor that scales the step to the next row to length 1, or less where little changes."""
         return 1 / np.maximum(self.step_lengths(), FULL_STEP)
 
     def step_lengths(self) -> np.ndarray:
@@ -110,6 +111,7 @@ class Tracks:
 
 def from_tracks(feature: Feature, numbers: np.ndarray, work: Callable[[Tracks], Iterable[T]]) -> list[T]:
     """Return all that `work` gives for batches of these videos. Each batch is freed before the next is read."""
+    limit_faiss_threads()
     dim, results = vector_dim(feature), list[T]()
     for group in feature.in_disk_order(numbers):
         is_long = feature.row_counts[group] > _MOST_ROWS_IN_FP32

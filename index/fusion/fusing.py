@@ -1,4 +1,4 @@
-"""Adding up the scores of members that may lack some of the items. A score of -inf marks what a member lacks."""
+"""Adding up the scores of several scorers. A score of -inf marks an item that a scorer lacks."""
 
 import numpy as np
 
@@ -7,10 +7,10 @@ RANGE_RANK = 100
 
 
 def fused(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return the weighted sum of one query's scores, which are members x items.
+    """Return the weighted sum of one query's scores, which are scorers x items.
 
-    Members score on different levels, so a sum over fewer of them would sink or lift an item. Such an item is instead
-    `placed` among the fullest items, by the members that have both. One that no member has gets -inf.
+    Scorers score on different levels, so a sum over fewer of them would sink or lift an item. Such an item is instead
+    ranked among the items with the most scores, by the scorers that have both. An item that no scorer has gets -inf.
     """
     scores, weights = scores[weights > 0], weights[weights > 0]
     has = np.isfinite(scores)
@@ -18,25 +18,25 @@ def fused(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
         # Not by BLAS, which rounds equal columns differently.
         return (weights[:, None] * scores).sum(0)
 
-    def sum_over(members: np.ndarray, items: np.ndarray) -> np.ndarray:
-        return weights[members] @ scores[np.ix_(members, items)] * (weights.sum() / weights[members].sum())
+    def sum_over(scorers: np.ndarray, items: np.ndarray) -> np.ndarray:
+        return weights[scorers] @ scores[np.ix_(scorers, items)] * (weights.sum() / weights[scorers].sum())
 
-    # A group is the items that the same members have.
-    members_of_group, group_of_item = np.unique(has.T, axis=0, return_inverse=True)
-    fullest_group = np.lexsort((np.bincount(group_of_item), members_of_group @ weights))[-1]
+    # A group is the items that the same scorers have.
+    scorers_of_group, group_of_item = np.unique(has.T, axis=0, return_inverse=True)
+    fullest_group = np.lexsort((np.bincount(group_of_item), scorers_of_group @ weights))[-1]
     fullest = group_of_item == fullest_group
     sums = np.full(scores.shape[1], -np.inf)
     if not has.any():
         return sums
-    sums[fullest] = sum_over(members_of_group[fullest_group], fullest)
-    for group, members in enumerate(members_of_group):
-        items, shared = group_of_item == group, members & members_of_group[fullest_group]
-        if group == fullest_group or not members.any():
+    sums[fullest] = sum_over(scorers_of_group[fullest_group], fullest)
+    for group, scorers in enumerate(scorers_of_group):
+        items, shared = group_of_item == group, scorers & scorers_of_group[fullest_group]
+        if group == fullest_group or not scorers.any():
             continue
         if shared.any():
-            sums[items] = placed(sum_over(shared, items), sum_over(shared, fullest), sums[fullest])
+            sums[items] = _matched_by_rank(sum_over(shared, items), sum_over(shared, fullest), sums[fullest])
         else:
-            sums[items] = _spread_like(sum_over(members, items), sums[fullest])
+            sums[items] = _standardised_to(sum_over(scorers, items), sums[fullest])
     return sums
 
 
@@ -57,7 +57,7 @@ def with_bonuses(of_models: np.ndarray, of_scorers: np.ndarray, weights: np.ndar
     return sums
 
 
-def placed(partial: np.ndarray, others_partial: np.ndarray, others_full: np.ndarray) -> np.ndarray:
+def _matched_by_rank(partial: np.ndarray, others_partial: np.ndarray, others_full: np.ndarray) -> np.ndarray:
     """Turn partial scores into full ones, given other items that have both.
 
     An item whose partial score is above that of n of the others gets a full score above that of n of them.
@@ -66,8 +66,8 @@ def placed(partial: np.ndarray, others_partial: np.ndarray, others_full: np.ndar
     return np.interp(partial, known, full) + (partial - np.clip(partial, known[0], known[-1]))
 
 
-def _spread_like(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Give scores the mean and the spread of others, where no member can compare the two. A lone score stays."""
+def _standardised_to(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Give scores the mean and standard deviation of others, where no scorer has both. A lone score stays."""
     if not (scores.std() and others.std()):
         return scores
     return others.mean() + (scores - scores.mean()) * (others.std() / scores.std())

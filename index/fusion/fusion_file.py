@@ -22,25 +22,22 @@ class FusionTerm(pydantic.BaseModel, extra="forbid"):
 def read_fusion(path: Path) -> list[FusionTerm]:
     """Read and check a fusion file, and resolve its heads' paths against the file's folder."""
     try:
-        members = pydantic.TypeAdapter(list[FusionTerm]).validate_python(read_json(path)["members"])
+        terms = pydantic.TypeAdapter(list[FusionTerm]).validate_python(read_json(path)["members"])
     except (pydantic.ValidationError, KeyError, TypeError) as error:
         raise FramebankError(f"{path}: is not a fusion as `framebank fuse` writes it") from error
-    each_is_model_or_head = all(bool(member.model) != bool(member.head) for member in members)
-    if not each_is_model_or_head or not any(member.weight for member in members):
+    each_is_model_or_head = all(bool(term.model) != bool(term.head) for term in terms)
+    if not each_is_model_or_head or not any(term.weight for term in terms):
         raise FramebankError(f"{path}: each member needs either a model or a head, and one a weight above 0")
-    return [
-        member.model_copy(update={"head": str(path.parent / member.head)}) if member.head else member
-        for member in members
-    ]
+    return [term.model_copy(update={"head": str(path.parent / term.head)}) if term.head else term for term in terms]
 
 
-def write_fusion(path: Path, members: list[FusionTerm]) -> None:
+def write_fusion(path: Path, terms: list[FusionTerm]) -> None:
     """Write a fusion file with relative paths, so that it can be moved together with its heads."""
-    relative_members = [
-        member.model_copy(update={"head": os.path.relpath(member.head, path.parent)}) if member.head else member
-        for member in members
+    relative_terms = [
+        term.model_copy(update={"head": os.path.relpath(term.head, path.parent)}) if term.head else term
+        for term in terms
     ]
-    content = {"members": [member.model_dump(exclude_none=True) for member in relative_members]}
+    content = {"members": [term.model_dump(exclude_none=True) for term in relative_terms]}
     write_output(path, json.dumps(content, indent=2).encode())
 
 

@@ -16,12 +16,12 @@ _MAX_PAIRS_PER_TOPIC = 10_000
 
 
 class Scored(NamedTuple):
-    """One topic's candidates, with the score that each member of the fusion gives them."""
+    """One topic's candidates, with the score that each scorer of the fusion gives them."""
 
     ids: list[str]
     """The candidates' ids, in sorted order."""
     scores: np.ndarray
-    """The scores as members x candidates, with -inf for what a feature or head lacks."""
+    """The scores as scorers x candidates, with -inf for what a feature or head lacks."""
 
     def ranking(self, weights: np.ndarray) -> list[str]:
         """Return the ids by fused score, best first, as deep as infAP looks. Ties go to the higher id."""
@@ -30,30 +30,30 @@ class Scored(NamedTuple):
 
 
 def learned_weights(topics: Sequence[tuple[Scored, Mapping[str, Judgment]]]) -> tuple[np.ndarray, dict[str, float]]:
-    """Learn the members' weights. Return them, adding up to 1, and the mean infAP after each stage."""
+    """Learn the scorers' weights. Return them, adding up to 1, and the mean infAP after each stage."""
     measures = [(scored, InferredAp(judgments)) for scored, judgments in topics]
 
     def infap(weights: np.ndarray) -> float:
         return float(np.mean([measure(scored.ranking(weights)) for scored, measure in measures]))
 
-    member_count = len(topics[0][0].scores)
-    weights = _fit_by_ranking_loss(topics, member_count)
-    infap_by_stage = {"best single": max(map(infap, np.eye(member_count))), "equal": infap(np.ones(member_count))}
+    scorer_count = len(topics[0][0].scores)
+    weights = _fit_by_ranking_loss(topics, scorer_count)
+    infap_by_stage = {"best single": max(map(infap, np.eye(scorer_count))), "equal": infap(np.ones(scorer_count))}
     best_infap = infap_by_stage["ranking loss"] = infap(weights)
     # infAP has no gradient, so try 0, 0.1, ... 1 for one weight at a time and keep what helps.
-    for member in range(member_count):
+    for scorer in range(scorer_count):
         for weight in np.arange(11) / 10:
-            trial_weights = np.where(np.arange(member_count) == member, weight, weights)
+            trial_weights = np.where(np.arange(scorer_count) == scorer, weight, weights)
             if trial_weights.any() and (trial_infap := infap(trial_weights)) > best_infap:
                 weights, best_infap = trial_weights, trial_infap
     return weights / weights.sum(), infap_by_stage | {"search": best_infap}
 
 
-def _fit_by_ranking_loss(topics: Sequence[tuple[Scored, Mapping[str, Judgment]]], member_count: int) -> np.ndarray:
+def _fit_by_ranking_loss(topics: Sequence[tuple[Scored, Mapping[str, Judgment]]], scorer_count: int) -> np.ndarray:
     """Fit weights that score relevant items above irrelevant ones. The largest weight returned is 1."""
     random, score_gaps = np.random.default_rng(0), []
     for scored, judgments in topics:
-        # The grade -1 marks an unjudged item, which is in no pair. Nor is an item that a member lacks.
+        # The grade -1 marks an unjudged item, which is in no pair. Nor is an item that a scorer lacks.
         grades = np.array([judgments[item].grade if item in judgments else -1 for item in scored.ids])
         grades[np.isinf(scored.scores).any(0)] = -1
         relevant, irrelevant = np.flatnonzero(grades > 0), np.flatnonzero(grades == 0)
@@ -63,7 +63,7 @@ def _fit_by_ranking_loss(topics: Sequence[tuple[Scored, Mapping[str, Judgment]]]
             relevant_scores = scored.scores[:, relevant[relevant_picks]]
             irrelevant_scores = scored.scores[:, irrelevant[irrelevant_picks]]
             score_gaps.append(torch.from_numpy(irrelevant_scores - relevant_scores))
-    weights = torch.full((member_count,), 1 / member_count, dtype=torch.float64, requires_grad=True)
+    weights = torch.full((scorer_count,), 1 / scorer_count, dtype=torch.float64, requires_grad=True)
     optimiser = torch.optim.Adam([weights], lr=0.2, weight_decay=1e-3)
     for _ in range(_EPOCHS if score_gaps else 0):
         optimiser.zero_grad()
@@ -71,4 +71,4 @@ def _fit_by_ranking_loss(topics: Sequence[tuple[Scored, Mapping[str, Judgment]]]
         optimiser.step()
         weights.data.clamp_(min=0)
     fitted = weights.detach().numpy()
-    return fitted / fitted.max() if fitted.any() else np.ones(member_count)
+    return fitted / fitted.max() if fitted.any() else np.ones(scorer_count)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framebank.index.moments.loops import peaks
-from framebank.index.moments.segments import SLIVER_SECONDS, Segmenter, Steps
+from framebank.index.moments.segments import SLIVER_SECONDS, Segmenter, TimeSteps
 from framebank.index.scoring.rule import BEST_ROW_WEIGHT
 from framebank.index.scoring.timelines import Timelines
 
@@ -57,7 +57,7 @@ def _moments(segmenter: Segmenter, row_scores: np.ndarray) -> list[Moments]:
     def means_from(firsts: np.ndarray) -> np.ndarray:
         return np.add.reduceat(weighted, firsts) / np.add.reduceat(seconds, firsts)
 
-    firsts, video_means = segmenter.cuts(scores), steps.spread(means_from(steps.bounds[:-1]))
+    firsts, video_means = segmenter.cuts(scores), steps.per_step(means_from(steps.bounds[:-1]))
     levels = means_from(firsts)
     owners = _peaks(levels, _JOINED_WITHIN * (levels - video_means[firsts] - _LOWEST_HEIGHT), steps.after_gap[firsts])
     firsts = firsts[np.append(True, owners[1:] != owners[:-1])]
@@ -69,10 +69,10 @@ def _moments(segmenter: Segmenter, row_scores: np.ndarray) -> list[Moments]:
     moments = Moments(steps.start[firsts], ends, BEST_ROW_WEIGHT * best + (1 - BEST_ROW_WEIGHT) * means)
     has_length = moments.end > moments.start
     moments, bounds = moments.take(has_length), firsts[has_length].searchsorted(steps.bounds)
-    return [moments.take(slice(*own)) for own in itertools.pairwise(bounds.tolist())]
+    return [moments.take(slice(*of_video)) for of_video in itertools.pairwise(bounds.tolist())]
 
 
-def _without_lapses(steps: Steps, step_changes: np.ndarray, firsts: np.ndarray, heights: np.ndarray) -> np.ndarray:
+def _without_lapses(steps: TimeSteps, step_changes: np.ndarray, firsts: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """Join two good segments and a short, weaker one between them, if the three are one shot.
 
     A model can lose sight of what is still there, as when it turns away. `heights` are scores less the video's mean.
@@ -80,7 +80,7 @@ def _without_lapses(steps: Steps, step_changes: np.ndarray, firsts: np.ndarray, 
     # The change at each segment's start. Only the segments that have one on each side can be lapses.
     changes = np.where(steps.after_gap[firsts], np.inf, step_changes[firsts])
     inner = np.maximum(changes[1:-1], changes[2:])
-    # The ends of a video say nothing.
+    # The first and last step of a video are no sign of a cut.
     changes = np.append(changes, 0)
     changes[firsts.searchsorted(steps.bounds)] = 0
     outer, starts = np.maximum(changes[:-3], changes[3:]), steps.start[firsts]
@@ -97,7 +97,7 @@ def once_each(moments: Moments) -> Moments:
     """Lower the score of each moment that only continues a better one.
 
     A video that matches throughout has no background to tell an appearance from, and is divided all the same. Its
-    best part then stands for it, and its other parts do not crowd out other videos.
+    best moment then stands for it, and its other moments do not crowd out other videos.
     """
     after_gap, sizes = moments.start > np.append(np.inf, moments.end)[:-1] + SLIVER_SECONDS, size_of(moments.scores)
     continues = _peaks(moments.scores, _CONTINUES_WITHIN * sizes, after_gap) != np.arange(len(sizes))
@@ -105,7 +105,7 @@ def once_each(moments: Moments) -> Moments:
 
 
 def size_of(scores: float | np.ndarray) -> Any:
-    """Return what to take a share of, for a score. With its penalty, even a good one can be near 0 or below it."""
+    """Return a score's size for relative tolerances. It has a floor, as a good penalised score can be 0 or less."""
     return np.maximum(scores, _LEAST_SIZE)
 
 

@@ -24,7 +24,7 @@ class BestHits:
     def score_to_reach(self) -> float:
         return self._heap[0].score if len(self._heap) == self.query.top else self.query.min_score
 
-    def offer(self, video: str, rows: Rows, moments: Moments) -> None:
+    def add(self, video: str, rows: Rows, moments: Moments) -> None:
         """Keep those of a video's moments that are among the best. A hit names its shots, if there are any."""
         moments = moments.take(moments.scores >= self.score_to_reach)
         moments = moments.take(contenders(moments.scores, self.query.top))

@@ -10,14 +10,16 @@ from framebank.index.moments.sequences import ceilings_of
 from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.spaces import Embedded, Space
+from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.feature import Feature
 
 # So many rows stay in the processor's cache while they are divided.
 _ROWS_AT_ONCE = 4096
-# Scoring so many stored values takes hardly longer than asking an index, and misses nothing.
-_VALUES_TO_SCAN = 128_000_000
-# The index is first asked for this many videos or shots a text, or for so many for each hit that is wanted.
-_FIRST_DEPTH, _DEPTH_PER_HIT = 200, 4
+VALUES_TO_SCAN = 128_000_000
+"""Scoring so many stored values takes hardly longer than asking an index, and misses nothing."""
+FIRST_DEPTH = 200
+"""The index is first asked for this many videos or shots a text, or for `_DEPTH_PER_HIT` for each wanted hit."""
+_DEPTH_PER_HIT = 4
 # A proposed video's best row is taken to be at most so much better than the rows on both sides of its search hits.
 _MARGIN, _ROWS_ON_EACH_SIDE = 0.01, 8
 
@@ -25,7 +27,7 @@ _MARGIN, _ROWS_ON_EACH_SIDE = 0.01, 8
 def chosen_timelines(space: Space, texts: Embedded, ids: Iterable[str] | None, best: BestHits) -> Iterator[Timelines]:
     """Yield, a few at a time, the videos that can add to the best hits, of those in `ids` or of the store.
 
-    The caller offers each one's moments before it asks for more. If `ids` names shots, the others are left out.
+    The caller adds each batch's moments to `best` before it asks for more. Of shots, only those in `ids` are kept.
     """
     chooser = _Chooser(space, texts, None if ids is None else frozenset(ids), best)
     if not (yield from chooser.by_the_index()):
@@ -42,16 +44,19 @@ class _Chooser:
         """Yield the promising ones of the videos that an index proposes. Return whether no others need be looked at."""
         space, query, selection = self._space, self._best.query, self._selection
         rows = space.feature.row_count * (selection.share if selection else 1)
-        if rows * space.feature.dim <= _VALUES_TO_SCAN or not (searcher := space.searcher()):
+        if rows * space.feature.dim <= VALUES_TO_SCAN or not (searcher := space.searcher()):
             return False
-        pool, has_threshold = searcher.manifest.pool, query.min_score > -np.inf
-        depth = max(_FIRST_DEPTH, 0 if has_threshold else _DEPTH_PER_HIT * query.top)
+        pool, has_threshold = searcher.description.pool, query.min_score > -np.inf
+        depth = max(FIRST_DEPTH, 0 if has_threshold else _DEPTH_PER_HIT * query.top)
         # Past that depth, scoring every row costs less than asking again.
-        while searcher.manifest.bank == space.bank_version(pool) and depth * (2 * _ROWS_ON_EACH_SIDE + 1) < rows / 2:
+        while searcher.description.bank == space.bank_version(pool) and depth * (2 * _ROWS_ON_EACH_SIDE + 1) < rows / 2:
             proposed = space.best(self._texts, depth, pool, self._ids, exact=False)
             numbers, estimates = space.despite_compaction(functools.partial(self._estimates, proposed))
             yield from self._highest_first(space.feature, numbers, ceilings_of(estimates) + _MARGIN)
-            leading, hits = {video for own in proposed for video in own.best(depth // 2).videos}, self._best.ranked()
+            leading, hits = (
+                {video for matches in proposed for video in matches.best(depth // 2).videos},
+                self._best.ranked(),
+            )
             # A few long videos can fill all places with their shots, and then nothing has been learned.
             has_learned = len(numbers) > len(leading)
             if has_learned and all(hit.video in leading for hit in hits) and (has_threshold or len(hits) == query.top):
@@ -65,7 +70,7 @@ class _Chooser:
         numbers = space.feature.numbers_of_ids(matches.video_digests)
         if not (numbers >= 0).any() or not (scanner := space.scanner(rule, lambda _: numbers)):
             return np.zeros(0, int), np.zeros((1, 0))
-        texts = np.repeat(np.arange(len(proposed)), [len(own.scores) for own in proposed])[numbers >= 0]
+        texts = np.repeat(np.arange(len(proposed)), [len(of_text.scores) for of_text in proposed])[numbers >= 0]
         middles, numbers = (matches.start + matches.end)[numbers >= 0] / 2, numbers[numbers >= 0]
         table, positions = scanner.table, scanner.positions[numbers]
         firsts, stops = table.video_row_bounds[positions, None], table.video_row_bounds[positions + 1, None]
@@ -78,8 +83,8 @@ class _Chooser:
         estimates = np.full((len(proposed), len(distinct)), -np.inf)
         np.maximum.at(estimates, (texts, videos), scores)
         # A video that is not proposed for one text of a sequence is hardly better for it than most that are.
-        for own in estimates:
-            own[own == -np.inf] = np.median(known) if len(known := own[own > -np.inf]) else 1
+        for of_text in estimates:
+            of_text[of_text == -np.inf] = np.median(known) if len(known := of_text[of_text > -np.inf]) else 1
         return distinct, estimates
 
     def by_best_rows(self) -> Iterator[Timelines]:
@@ -112,7 +117,7 @@ class _Chooser:
 
 def batches(row_counts: np.ndarray, most_videos: int = _ROWS_AT_ONCE) -> Iterator[slice]:
     """Cut a list of videos with so many rows into the runs to divide together. A long video is alone."""
-    totals, first = np.append(0, np.cumsum(row_counts)), 0
+    totals, first = bounds_of(row_counts), 0
     while first < len(row_counts):
         fitting = int(totals.searchsorted(totals[first] + _ROWS_AT_ONCE, "right")) - 1 - first
         yield slice(first, first := first + min(max(fitting, 1), most_videos))

@@ -61,7 +61,7 @@ class Locator:
     ) -> list[Hit]:
         """Return the best moments of one video, or else of the videos and shots in `ids`, or else of the store.
 
-        `texts` are the query's in the locator's space, if the caller has them already.
+        `texts` are the embeddings of the query's texts in the locator's space, if the caller has them already.
         """
         space, best = self.space, BestHits(query)
         if video and video not in space.feature:
@@ -74,7 +74,7 @@ class Locator:
             texts = texts or space.encode(query.texts)
             chosen = [space.timelines(texts, [video])] if video else chosen_timelines(space, texts, ids, best)
             for timelines in chosen:
-                _offer_zero_shot(timelines, query, best)
+                _add_zero_shot(timelines, query, best)
         hits = best.ranked()
         if best.untimed:
             problem = f"{self.space.name}: the times of its rows are unknown for {some_of(best.untimed)}"
@@ -93,7 +93,7 @@ class Locator:
     def _with_head(
         self, head: MomentHead, query: MomentQuery, video_scores: dict[str, float | None], best: BestHits
     ) -> None:
-        """Offer the head's moments of these videos.
+        """Add the head's moments of these videos to the best hits.
 
         A head finds a moment in any video, so its scores do not compare between videos. Where a video has a search
         score, its best moment gets that, and its other moments less.
@@ -103,36 +103,36 @@ class Locator:
             if not rows.has_times:
                 best.untimed.add(video)
                 continue
-            parts = []
+            clauses = []
             for spans, scores in head.candidates([(Footage.of(rows, self.space.dim), query.texts)]):
-                # The parts of a sequence are chosen from all moments that do not overlap.
+                # The clauses of a sequence are chosen from all moments that do not overlap.
                 nms, count = (0, len(scores)) if len(query.texts) > 1 else (head.settings.nms, query.top)
                 kept = sorted(suppressed(spans, scores, nms, count), key=lambda position: spans[position, 0])
-                parts.append(Moments(spans[kept, 0], spans[kept, 1], scores[kept].astype(float)))
-            moments = sequences(parts, query.within) if len(parts) > 1 else parts[0]
+                clauses.append(Moments(spans[kept, 0], spans[kept, 1], scores[kept].astype(float)))
+            moments = sequences(clauses, query.within) if len(clauses) > 1 else clauses[0]
             if video_score is not None:
                 shares = moments.scores / (moments.scores.max(initial=0) or 1)
                 moments = moments._replace(scores=video_score - size_of(video_score) * (1 - shares))
-            best.offer(video, rows, moments)
+            best.add(video, rows, moments)
 
 
-def _offer_zero_shot(timelines: Timelines, query: MomentQuery, best: BestHits) -> None:
-    """Offer the moments that are found without a head in these videos."""
+def _add_zero_shot(timelines: Timelines, query: MomentQuery, best: BestHits) -> None:
+    """Add to the best hits the moments that are found in these videos without a head."""
     have_times = timelines.have_times
     best.untimed.update(itertools.compress(timelines.videos, ~have_times))
     timelines = timelines.only(have_times)
     if not (divided := appearances(timelines)):
         return
     ceilings = ceilings_of(
-        np.array([[part.scores.max(initial=_LOWEST_SCORE) for part in parts] for parts in divided]).T
+        np.array([[clause.scores.max(initial=_LOWEST_SCORE) for clause in clauses] for clauses in divided]).T
     )
     # The best go first, so that most of the others need not be looked at.
     for number in np.argsort(-ceilings).tolist():
         if ceilings[number] < best.score_to_reach:
             break
-        parts = divided[number]
-        moments = sequences(parts, query.within) if len(parts) > 1 else once_each(parts[0])
-        best.offer(timelines.videos[number], timelines.rows_of(number), moments)
+        clauses = divided[number]
+        moments = sequences(clauses, query.within) if len(clauses) > 1 else once_each(clauses[0])
+        best.add(timelines.videos[number], timelines.rows_of(number), moments)
 
 
 def _loaded_head(library: Library, folder: StrPath) -> tuple[Card, MomentHead]:

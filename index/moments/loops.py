@@ -41,11 +41,11 @@ def cheapest_cuts(costs: np.ndarray, after_gap: np.ndarray) -> np.ndarray:
         kernel.cheapest_cuts(costs, after_gap, least, lengths, is_cut)
         return np.flatnonzero(is_cut)
     first, total = 0, 0.0
-    for last, (begins, own) in enumerate(zip(after_gap.tolist(), costs[::-1].T, strict=True)):
+    for last, (begins, ending_here) in enumerate(zip(after_gap.tolist(), costs[::-1].T, strict=True)):
         # Totals begin anew after a gap, so that a video's cuts do not depend on the videos before it.
         first, least[last] = (last, 0) if begins else (first, total)
-        reach = min(last - first + 1, len(own))
-        totals = least[last + 1 - reach : last + 1] + own[-reach:]
+        reach = min(last - first + 1, len(ending_here))
+        totals = least[last + 1 - reach : last + 1] + ending_here[-reach:]
         best = totals.argmin()
         total, lengths[last] = totals[best], reach - best
     while count:

@@ -14,7 +14,7 @@ from framebank.index.scoring.timelines import Timelines
 
 # A moment matches if it is below the video's best by at most this share of the way down to the video's mean.
 _SHARE_OF_HEIGHT = 0.25
-# In a video that matches throughout there is no such way, so it may always be lower by this share of the best's size.
+# In a video that matches throughout, best and mean are close, so a moment may always be this share of the best lower.
 _SHARE_OF_SIZE = 0.04
 _MAX_MOMENTS = 1000
 
@@ -26,16 +26,16 @@ def matching_moments(timelines: Timelines, within: float = math.inf) -> dict[str
     """
     hits, timed = {video: list[Hit]() for video in timelines.videos}, timelines.only(timelines.have_times)
     means = np.add.reduceat(timed.scores.mean(0, float), timed.bounds[:-1]) / np.diff(timed.bounds)
-    for video, parts, mean in zip(timed.videos, appearances(timed), means.tolist(), strict=True):
-        if len(parts) > 1:
-            hits[video] = _best_in_order(_near_the_best(video, sequences(parts, within), mean))
+    for video, clauses, mean in zip(timed.videos, appearances(timed), means.tolist(), strict=True):
+        if len(clauses) > 1:
+            hits[video] = _best_in_order(_near_the_best(video, sequences(clauses, within), mean))
         else:
-            hits[video] = _best_in_order(_joined(_near_the_best(video, parts[0], mean)))
+            hits[video] = _best_in_order(_joined(_near_the_best(video, clauses[0], mean)))
     return hits
 
 
 def matching_head_moments(hits: list[Hit]) -> list[Hit]:
-    """Do the same with a moment head's hits in one video, which may overlap, and whose scores begin at 0."""
+    """Return the matching ones of a moment head's hits in one video, which may overlap and score from 0 up."""
     if not hits:
         return []
     spans, scores = np.array([(hit.start, hit.end) for hit in hits]), np.array([hit.score for hit in hits])

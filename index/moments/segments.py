@@ -21,17 +21,17 @@ _BETWEEN_SHOTS_SECONDS = 0.05
 _MAX_SEGMENT_STEPS = 48
 _PICTURE_WEIGHT = 6.0
 _SCORE_WEIGHT = 0.15
-# Scores are measured against their own noise, which is taken to be at least this.
+# Scores are measured against their noise, which is taken to be at least this.
 _MIN_SCORE_NOISE = 0.01
 _NOISE_SAMPLES = 256
-# Few videos' pictures have more. It only decides how many neighbours are compared at first.
+# Few videos' pictures have more noise than this. It only decides how many neighbours are compared at first.
 _USUAL_PICTURE_NOISE = 0.2
 # Where nothing changes, these give segments of about 8 s.
 _SHORTNESS_PRICE, _LENGTH_PRICE = 18.0, 0.055
 _SLIVER_PRICE = 1e6
 
 
-class Steps(NamedTuple):
+class TimeSteps(NamedTuple):
     """Videos' rows on time lines, without overlap. Rows at a high rate are grouped into steps of half a second."""
 
     first_rows: np.ndarray
@@ -45,7 +45,7 @@ class Steps(NamedTuple):
     """Video n has the steps from `bounds[n]` up to `bounds[n + 1]`."""
 
     @classmethod
-    def of(cls, timelines: Timelines) -> "Steps":
+    def of(cls, timelines: Timelines) -> "TimeSteps":
         bounds, shots = timelines.bounds, timelines.shots
         begins_video, edges = np.zeros(bounds[-1], bool), np.stack([timelines.start, timelines.end], 1, dtype=float)
         begins_video[bounds[:-1]] = True
@@ -55,7 +55,7 @@ class Steps(NamedTuple):
         np.maximum(start[1:], meetings, out=start[1:], where=~begins_video[1:])
         np.minimum(end[:-1], meetings, out=end[:-1], where=~begins_video[1:])
         for first, stop in itertools.pairwise(bounds.tolist()):
-            np.maximum.accumulate(own := edges[first:stop].ravel(), out=own)
+            np.maximum.accumulate(times_of_video := edges[first:stop].ravel(), out=times_of_video)
         gaps, is_sliver, ticks = np.zeros(len(start)), end - start < SLIVER_SECONDS, np.floor(start / _STEP_SECONDS)
         gaps[1:] = start[1:] - end[:-1]
         after_gap, begins_step = begins_video | (gaps > _STEP_SECONDS), begins_video | ~is_sliver
@@ -73,7 +73,7 @@ class Steps(NamedTuple):
         """Return each step's mean of a value per row, weighted by time."""
         return _sums(row_values * self.row_seconds, self.first_rows) / self.seconds
 
-    def spread(self, video_values: np.ndarray) -> np.ndarray:
+    def per_step(self, video_values: np.ndarray) -> np.ndarray:
         """Return for each step the value of its video."""
         return np.repeat(video_values, self.bounds[1:] - self.bounds[:-1])
 
@@ -82,7 +82,7 @@ class Segmenter:
     """Cuts videos into segments for any text. What their pictures contribute is worked out once."""
 
     def __init__(self, timelines: Timelines) -> None:
-        self.steps = steps = Steps.of(timelines)
+        self.steps = steps = TimeSteps.of(timelines)
         matrix, numbers = timelines.features.matrix, timelines.features.numbers[steps.first_rows]
         lags = _longest_segment(steps, _USUAL_PICTURE_NOISE)
         cosines = neighbour_cosines(matrix, numbers, max(2, lags))
@@ -92,10 +92,10 @@ class Segmenter:
         if noise.max() > _USUAL_PICTURE_NOISE and (lags := _longest_segment(steps, noise.max())) > len(cosines):
             cosines = neighbour_cosines(matrix, numbers, lags)
         # A cut always removes some noise, so it has to pay for that.
-        self._cut_prices = steps.spread(_PICTURE_WEIGHT * noise).astype(np.float32)
+        self._cut_prices = steps.per_step(_PICTURE_WEIGHT * noise).astype(np.float32)
         self._seconds = _lagged(steps.seconds, lags)
         self._lengths = _running_sums(self._seconds.copy())
-        # Here and in the next, row n is for a step and the one n before it. A row of zeros has no unit length.
+        # Row n has the squared distance of each step from the one n before it. A stored row of zeros has length 0.
         self._distances = _lagged(cosines[0], lags) + cosines[0]
         self._distances -= 2 * cosines[:lags]
         self._distances *= _PICTURE_WEIGHT
@@ -105,7 +105,7 @@ class Segmenter:
         steps, lengths = self.steps, self._lengths
         # The lower quartile of the differences of normal noise is 0.45 standard deviations.
         noise = _lower_quartiles(np.abs(scores - np.append(0, scores[:-1])), steps) / 0.45
-        scaled = _lagged(scores * steps.spread(_SCORE_WEIGHT**0.5 / np.hypot(noise, _MIN_SCORE_NOISE)), len(lengths))
+        scaled = _lagged(scores * steps.per_step(_SCORE_WEIGHT**0.5 / np.hypot(noise, _MIN_SCORE_NOISE)), len(lengths))
         # A run's squared deviation is the sum of its pairs' squared distances, weighted by time, over its length.
         costs = scaled - scaled[0]
         costs *= costs
@@ -124,7 +124,7 @@ class Segmenter:
         return cheapest_cuts(costs, steps.after_gap)
 
 
-def _longest_segment(steps: Steps, picture_noise: float) -> int:
+def _longest_segment(steps: TimeSteps, picture_noise: float) -> int:
     """Return the most steps that a segment can have.
 
     A cut never adds to the deviation. So no run is a segment if the prices alone make it cheaper to cut it in two.
@@ -137,14 +137,14 @@ def _longest_segment(steps: Steps, picture_noise: float) -> int:
     return most
 
 
-def _lower_quartiles(differences: np.ndarray, steps: Steps, samples: int | None = None) -> np.ndarray:
+def _lower_quartiles(differences: np.ndarray, steps: TimeSteps, samples: int | None = None) -> np.ndarray:
     """Return each video's noise: the lower quartile of its steps' differences from the one before, which is no cut."""
     quartiles = np.zeros(len(steps.bounds) - 1)
     for video, (first, stop) in enumerate(itertools.pairwise(steps.bounds.tolist())):
-        own = differences[first + 1 : stop : 1 + (stop - first) // samples if samples else 1].copy()
-        if len(own):
-            own.partition(place := (len(own) - 1) // 4)
-            quartiles[video] = own[place]
+        sample = differences[first + 1 : stop : 1 + (stop - first) // samples if samples else 1].copy()
+        if len(sample):
+            sample.partition(place := (len(sample) - 1) // 4)
+            quartiles[video] = sample[place]
     return quartiles
 
 

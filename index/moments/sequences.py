@@ -9,21 +9,21 @@ import numpy as np
 from framebank.index.moments.appearances import Moments
 
 SOFTNESS = 0.02
-"""A sequence scores a soft minimum of its parts: their mean where they differ by much less than this."""
+"""A sequence scores a soft minimum of its clauses: their mean where they differ by much less than this."""
 NEARLY_AS_GOOD = 0.01
 """A shorter sequence is preferred to one that scores at most this much more, so that repeats are found apart."""
 # Sums in another order differ by less.
 _ROUNDING = 1e-6
 
 
-def sequences(parts: Sequence[Moments], within: float) -> Moments:
-    """Return the best spans that hold one moment of each part in turn, at most `within` seconds apart.
+def sequences(clauses: Sequence[Moments], within: float) -> Moments:
+    """Return the best spans that hold one moment of each clause in turn, at most `within` seconds apart.
 
-    Each part's moments must be in the order of time and must not overlap. Nor do the spans that are returned.
+    Each clause's moments must be in the order of time and must not overlap. Nor do the spans that are returned.
     """
-    # A chain is a moment of each part so far. It is kept under its last moment, with the start of its first.
-    chains = parts[0]
-    for length, (previous, following) in enumerate(itertools.pairwise(parts), start=1):
+    # A chain is a moment of each clause so far. It is kept under its last moment, with the start of its first.
+    chains = clauses[0]
+    for length, (previous, following) in enumerate(itertools.pairwise(clauses), start=1):
         links = _links(previous, chains.scores, following, within)
         # The link -1 picks what is appended.
         start, so_far = np.append(chains.start, np.nan)[links], np.append(chains.scores, -np.inf)[links]
@@ -33,7 +33,7 @@ def sequences(parts: Sequence[Moments], within: float) -> Moments:
 
 
 def ceilings_of(best_scores: np.ndarray) -> np.ndarray:
-    """Return a score that no moment or sequence of each video exceeds, given each part's best as parts x videos."""
+    """Return a score that no moment or sequence of each video exceeds, given each clause's best as clauses x videos."""
     lowest = best_scores.min(0)
     return lowest - SOFTNESS * np.log(np.exp((lowest - best_scores) / SOFTNESS).mean(0)) + _ROUNDING
 

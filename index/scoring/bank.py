@@ -37,7 +37,7 @@ VERSION = f"{digest(repr((SENTENCES, TEXT_VERSION, NEIGHBOURS, WEIGHT, DILUTION_
 class QueryBank:
     """The sentences' embeddings in one space. A row's penalty is `weight` x the mean of its `neighbours` best.
 
-    `is_pooled` says that the space is a head's which gives a short video one row; see `penalties`.
+    `is_pooled` says that the space is a head's which gives a short video one row; see `windowing`.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class QueryBank:
     ) -> None:
         self.embeddings, self.neighbours, self.weight = np.ascontiguousarray(embeddings), int(neighbours), float(weight)
         self.key = digest(self.embeddings.data, int(VERSION, 16)) if key is None else int(key)
-        """What stored penalties record of their bank. Embeddings that each process computes anew are given one."""
+        """Identifies the bank in stored penalties. It is passed in if the embeddings' last bits vary by machine."""
         self.vectors, self.is_pooled = unit_length(embeddings), bool(is_pooled)
 
 

@@ -1,23 +1,26 @@
 """Scoring a feature's stored rows: all of them, those of a filter, or the windows that an index proposes."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from framebank.errors import FramebankError
 from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.products import checks
 from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scope, Scores, query_groups, scopes
-from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.timelines import RecentVideos, Timelines
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.window_files import Loaded, WindowFiles
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.sequences import bounds_of, run_bounds
-from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.feature import Feature, some_of
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.rows import Piece, RowReader, RowSet
+from framebank.pipeline.store.videos import digests_of
 
 # Scopes are prepared for one of these numbers of queries, so that a few serve all.
 _SCOPE_SIZES = (1, 8, 32, 128, QUERIES_AT_ONCE)
@@ -26,7 +29,42 @@ _KEPT_SCOPES = 4
 _KEPT_WINDOWS = 8_000_000
 
 
-class Found(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Some of a feature's videos and shots, in a form that means the same in every snapshot and on every machine."""
+
+    origins: np.ndarray
+    """The videos that are selected whole."""
+    shots: np.ndarray
+    """The digests of the selected shots' ids."""
+    shot_origins: np.ndarray
+    """The videos that have those shots."""
+    share: float
+    """The share of the feature's rows that is selected."""
+    key: int
+    """A digest of what is selected."""
+
+    @classmethod
+    def of(cls, feature: Feature, ids: Collection[str]) -> "Selection":
+        """Look up these video and shot ids, and raise if any is not stored."""
+        names, digests = np.array(list(ids), object), digests_of(ids)
+        order = np.argsort(digests)
+        numbers = feature.numbers_of_ids(digests[order])
+        shots, numbers = set(names[order[numbers < 0]]), numbers[numbers >= 0]
+        videos, stored_shots = feature.shot_rows(shots)
+        if missing := shots.difference(stored_shots):
+            raise FramebankError(f"{feature.folder}: lacks {some_of(missing)}")
+        share = min(1.0, (feature.row_counts[numbers].sum() + len(videos)) / max(feature.row_count, 1))
+        arrays = np.sort(feature.origins[numbers]), np.sort(digests_of(shots)), feature.origins[np.unique(videos)]
+        return cls(*arrays, float(share), digest(np.concatenate(arrays).data, seed=len(numbers)))
+
+    def videos(self, feature: Feature) -> np.ndarray:
+        """Return the numbers of the videos of which anything is selected. A video may be there twice."""
+        numbers = feature.numbers_of_origins(np.concatenate([self.origins, self.shot_origins]))
+        return numbers[numbers >= 0]
+
+
+class ScoredUnits(NamedTuple):
     """Pairs of a query and a unit, with the unit's score, its best window and that window's best row."""
 
     queries: np.ndarray
@@ -36,16 +74,16 @@ class Found(NamedTuple):
     rows: np.ndarray
 
     @classmethod
-    def at(cls, scores: Scores, groups: np.ndarray, queries: np.ndarray) -> "Found":
+    def at(cls, scores: Scores, groups: np.ndarray, queries: np.ndarray) -> "ScoredUnits":
         return cls(queries, scores.of_groups[groups, queries], *scores.scope.best_places(scores, groups, queries))
 
     @classmethod
-    def joined(cls, parts: "Sequence[Found]") -> "Found":
+    def joined(cls, batches: "Sequence[ScoredUnits]") -> "ScoredUnits":
         nothing = cls(*(np.zeros(0, dtype) for dtype in (int, np.float32, int, int, int)))
-        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
+        return batches[0] if len(batches) == 1 else cls(*map(np.concatenate, zip(nothing, *batches, strict=True)))
 
-    def take(self, which: np.ndarray) -> "Found":
-        return Found(*(column[which] for column in self))
+    def take(self, which: np.ndarray) -> "ScoredUnits":
+        return ScoredUnits(*(column[which] for column in self))
 
 
 class Scanner:
@@ -99,39 +137,39 @@ class Scanner:
         """Return each query's `top` best `units`, with all that tie with the last."""
         found = []
         for group in query_groups(queries):
-            own = self._kept_scopes_of(rule, len(group), selection, videos)
-            found += self._matches(_best_of(own, group, rule, top), len(group))
+            prepared = self._kept_scopes_of(rule, len(group), selection, videos)
+            found += self._matches(_best_of(prepared, group, rule, top), len(group))
         return found
 
     def whole_units(self, selection: Selection | None, videos: np.ndarray) -> Matches:
         """Return the `units` as matches that have no scores yet, each spanning all of its rows."""
         units, bounds = self.units(selection, videos), self.table.unit_row_bounds
         firsts, lasts, zeros = bounds[units], bounds[units + 1] - 1, np.zeros(len(units), int)
-        (matches,) = self._matches(Found(zeros, np.full(len(units), -np.inf), units, zeros, firsts), 1)
+        (matches,) = self._matches(ScoredUnits(zeros, np.full(len(units), -np.inf), units, zeros, firsts), 1)
         return matches._replace(start=self.table.start[firsts], end=self.table.end[lasts])
 
     def best_windows(
         self, queries: np.ndarray, rule: Rule, top: int, videos: np.ndarray
     ) -> list[tuple[Matches, np.ndarray]]:
-        """Return what `best` does for a few hundred queries, each with the best windows of its matches."""
-        own = self.scopes_of(rule, self.units(None, videos), size=len(queries))
-        found = _best_of(own, unit_length(queries), rule, top)
+        """Return the `top` best matches of each of a few hundred queries, with the best window of each match."""
+        prepared = self.scopes_of(rule, self.units(None, videos), size=len(queries))
+        found = _best_of(prepared, unit_length(queries), rule, top)
         windows = (found.windows[found.queries == number] for number in range(len(queries)))
         return list(zip(self._matches(found, len(queries)), windows, strict=True))
 
     def best_in(self, query: np.ndarray, rule: Rule, top: int, windows: np.ndarray) -> Matches:
         """Return one query's `top` best units, going by only these ascending windows of `rule.windows(table)`."""
         table = rule.windows(self.table)
-        own = scopes(table, windows, run_bounds(table.unit_of_window[windows]), self._rows, 1)
-        return self._matches(_best_of(own, unit_length(query[None]), rule, top), 1)[0]
+        prepared = scopes(table, windows, run_bounds(table.unit_of_window[windows]), self._rows, 1)
+        return self._matches(_best_of(prepared, unit_length(query[None]), rule, top), 1)[0]
 
     def video_scores(
         self, queries: np.ndarray, rule: Rule, selection: Selection | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the numbers of the selected videos, and as queries x videos the score of each one's best unit."""
-        own = self._kept_scopes_of(rule, len(queries), selection, by_video=True)
+        prepared = self._kept_scopes_of(rule, len(queries), selection, by_video=True)
         units, scores = np.zeros(0, int), [np.zeros((0, len(queries)), np.float32)]
-        for scope in own:
+        for scope in prepared:
             units = np.append(units, scope.table.unit_of_window[scope.windows[scope.groups.firsts]])
             scores.append(scope.scores(unit_length(queries), rule).of_groups)
         return self.numbers[self.table.video_of_unit[units]], np.concatenate(scores).T
@@ -140,7 +178,9 @@ class Scanner:
         self, queries: np.ndarray, rule: Rule, rows: np.ndarray, pieces: Sequence[Piece] | None = None
     ) -> np.ndarray:
         """Return queries x these ascending rows, scored by a `row` rule. `pieces` are the rows, if they are at hand."""
-        scope = Scope(rule.windows(self.table), rows, np.arange(len(rows) + 1), lambda own: pieces or self._rows(own))
+        scope = Scope(
+            rule.windows(self.table), rows, np.arange(len(rows) + 1), lambda wanted: pieces or self._rows(wanted)
+        )
         return scope.scores(unit_length(queries), rule).of_windows.T
 
     def timelines(self, queries: np.ndarray, rule: Rule, videos: np.ndarray, selection: Selection | None) -> Timelines:
@@ -159,7 +199,7 @@ class Scanner:
         if len(names) < len(firsts):
             raise FileNotFoundError(f"{self.feature.folder}: a video has been removed and compacted away")
         shots = np.repeat(table.shots_of(units), counts) if len(table.shot_text) else None
-        bounds = np.append(0, np.cumsum(np.add.reduceat(counts, firsts)))
+        bounds = bounds_of(np.add.reduceat(counts, firsts))
         scores = self.row_scores(queries, rule, rows, [features])
         return Timelines(names, bounds, features, table.start[rows], table.end[rows], shots, scores, memo)
 
@@ -198,21 +238,21 @@ class Scanner:
         """Prepare the `units` for so many queries. A long-lived scanner keeps the latest, with their checked rows."""
         size, table = next((size for size in _SCOPE_SIZES if size >= queries), queries), rule.windows(self.table)
         key = table, size, selection and selection.key, None if videos is None else videos.tobytes(), by_video
-        own: Iterable[Scope] | None = self._kept_scopes.pop(key, None)
-        if own is None:
+        prepared: Iterable[Scope] | None = self._kept_scopes.pop(key, None)
+        if prepared is None:
             units = self.units(selection, videos)
-            own = self.scopes_of(
+            prepared = self.scopes_of(
                 rule, units, np.diff(run_bounds(table.video_of_unit[units])) if by_video else None, size
             )
         if self._is_long_lived and len(table.window_rows) <= _KEPT_WINDOWS:
             self._kept_scopes = dict(list(self._kept_scopes.items())[1 - _KEPT_SCOPES :])
-            own = self._kept_scopes[key] = list(own)
-        return own
+            prepared = self._kept_scopes[key] = list(prepared)
+        return prepared
 
     def _rows(self, rows: np.ndarray) -> RowSet:
         return RowSet(self._reader, rows, self.table.row_checks[rows], checks)
 
-    def _matches(self, found: Found, query_count: int) -> list[Matches]:
+    def _matches(self, found: ScoredUnits, query_count: int) -> list[Matches]:
         """Give the units their ids and spans, and return those of each query."""
         table: WindowTable = self.table
         found = found.take(np.argsort(found.queries.astype(np.int16), kind="stable")) if query_count > 1 else found
@@ -227,14 +267,14 @@ class Scanner:
 
 
 class Scanners:
-    """Gives the scanner for some videos of a feature's snapshot, and keeps it for as long as it serves."""
+    """Gives the scanner for some videos of a feature's snapshot, and keeps the latest for as long as it has them."""
 
     def __init__(self, is_long_lived: bool = False) -> None:
         self._is_long_lived = is_long_lived
         self._latest: Scanner | None = None
 
     def of(self, feature: Feature, dim: int, bank: QueryBank | None, videos: np.ndarray | None = None) -> Scanner:
-        """Return a scanner with the bank's penalties that has all videos, or at least these, which must be some."""
+        """Return a scanner with the bank's penalties that has all videos, or at least the one or more given."""
         latest = self._latest
         if latest and latest.feature is feature and latest.has(videos) and latest.loaded.serves(bank):
             return latest
@@ -244,15 +284,15 @@ class Scanners:
         return self._latest
 
 
-def _best_of(all_scopes: Iterable[Scope], queries: np.ndarray, rule: Rule, top: int) -> Found:
+def _best_of(all_scopes: Iterable[Scope], queries: np.ndarray, rule: Rule, top: int) -> ScoredUnits:
     """Find each query's `top` best groups. Only a group that is among the best so far has its best row looked up."""
-    best, cutoffs, parts = np.zeros((len(queries), 0), np.float32), np.full(len(queries), -np.inf, np.float32), []
+    best, cutoffs, batches = np.zeros((len(queries), 0), np.float32), np.full(len(queries), -np.inf, np.float32), []
     for scope in all_scopes:
         scores = scope.scores(queries, rule)
         best = np.concatenate([best, scores.of_groups.T], 1)
         if best.shape[1] >= top:
             best.partition(-top, axis=1)
             best, cutoffs = best[:, -top:], best[:, -top]
-        parts.append(Found.at(scores, *np.divmod(np.flatnonzero(scores.of_groups >= cutoffs), len(queries))))
-    found = Found.joined(parts)
-    return found.take(found.scores >= cutoffs[found.queries]) if len(parts) > 1 else found
+        batches.append(ScoredUnits.at(scores, *np.divmod(np.flatnonzero(scores.of_groups >= cutoffs), len(queries))))
+    found = ScoredUnits.joined(batches)
+    return found.take(found.scores >= cutoffs[found.queries]) if len(batches) > 1 else found

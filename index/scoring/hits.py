@@ -65,13 +65,13 @@ class Hit(NamedTuple):
 class Matches(NamedTuple):
     """One query's videos or shots in no order, with an array for each field of their hits.
 
-    They refer to no snapshot or table, so those of any scorers, index parts and machines can be joined.
+    They refer to no snapshot or table, so those of any scorers, sub-indexes and machines can be joined.
     """
 
     scores: np.ndarray
     videos: np.ndarray
     shots: np.ndarray
-    """Ids, as `videos` are. A whole video has None."""
+    """The shots' ids. A whole video has None."""
     video_digests: np.ndarray
     shot_digests: np.ndarray
     """A whole video has 0."""
@@ -87,10 +87,10 @@ class Matches(NamedTuple):
         return cls(scores, *names, digests_of(videos), shot_digests, times, times)
 
     @classmethod
-    def joined(cls, parts: "Sequence[Matches]") -> "Matches":
-        if len(parts) < 2:
-            return parts[0] if parts else cls.named([], [])
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+    def joined(cls, lists: "Sequence[Matches]") -> "Matches":
+        if len(lists) < 2:
+            return lists[0] if lists else cls.named([], [])
+        return cls(*map(np.concatenate, zip(*lists, strict=True)))
 
     @property
     def keys(self) -> np.ndarray:
@@ -154,4 +154,4 @@ def contenders(scores: np.ndarray, top: int) -> np.ndarray:
 
 def merged(searches: Iterable[list[Matches]], top: int) -> list[Matches]:
     """Return each query's `top` best matches, given its matches in each of several searches of different videos."""
-    return [Matches.joined(parts).best(top) for parts in zip(*searches, strict=True)]
+    return [Matches.joined(lists).best(top) for lists in zip(*searches, strict=True)]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from framebank.index.scoring.exact import Found, Scanner
+from framebank.index.scoring.exact import Scanner, ScoredUnits
 from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scores, query_groups
 from framebank.pipeline.store.catalogue import positions_in
@@ -18,12 +18,12 @@ def rescored(scanner: Scanner, queries: np.ndarray, rule: Rule, candidates: Sequ
     """
     results = []
     for group in query_groups(queries):
-        own, candidates = candidates[: len(group)], candidates[len(group) :]
-        pairs, counts = Matches.joined(own), [len(matches.scores) for matches in own]
+        of_group, candidates = candidates[: len(group)], candidates[len(group) :]
+        pairs, counts = Matches.joined(of_group), [len(matches.scores) for matches in of_group]
         query_of_pair = np.repeat(np.arange(len(group)), counts)
         scores, (start, end) = np.full(sum(counts), -np.inf, np.float32), np.full((2, sum(counts)), np.nan)
         for columns, groups, scored in _named(scanner, group, rule, pairs.video_digests, pairs.shot_digests):
-            found = Found.at(scored, groups, query_of_pair[columns])
+            found = ScoredUnits.at(scored, groups, query_of_pair[columns])
             scores[columns], (start[columns], end[columns]) = (
                 found.scores,
                 scanner.table.spans(found.units, found.rows),
@@ -48,9 +48,9 @@ def table_of_scores(scanner: Scanner, queries: np.ndarray, rule: Rule, ids: Sequ
     shot_digests = np.r_[np.zeros_like(digests), scanner.table.shot_digests[units]]
     table = np.full((len(video_digests), len(queries)), -np.inf, np.float32)
     for number, group in enumerate(query_groups(queries)):
-        own = slice(number * QUERIES_AT_ONCE, (number + 1) * QUERIES_AT_ONCE)
+        of_group = slice(number * QUERIES_AT_ONCE, (number + 1) * QUERIES_AT_ONCE)
         for columns, groups, scored in _named(scanner, group, rule, video_digests, shot_digests):
-            table[columns, own] = scored.of_groups[groups]
+            table[columns, of_group] = scored.of_groups[groups]
     np.maximum.at(table, shots[shot_of_unit[units]], table[len(ids) :].copy())
     return np.ascontiguousarray(table[: len(ids)].T)
 
@@ -76,6 +76,6 @@ def _named(
         )
         first = 0
         for scope in scanner.scopes_of(rule, units, sizes, len(queries)):
-            own = slice(*groups.searchsorted([first, first + len(scope.groups.counts)]))
-            yield columns[own], groups[own] - first, scope.scores(queries, rule)
+            in_scope = slice(*groups.searchsorted([first, first + len(scope.groups.counts)]))
+            yield columns[in_scope], groups[in_scope] - first, scope.scores(queries, rule)
             first += len(scope.groups.counts)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from framebank.index.scoring.threads import torch_threads
 from framebank.pipeline.store.rows import Piece, row_checks
 
 kernel: Any
@@ -24,17 +25,17 @@ _CONVERTED_BYTES = 4 << 20
 def products(pieces: Iterable[Piece], rows: int, vectors: int, queries: np.ndarray) -> np.ndarray:
     """Return the float32 inner products as rows x the vectors of a row x queries."""
     out, first, dim = np.empty((rows, vectors, len(queries)), np.float32), 0, queries.shape[1]
-    converted = None
+    converted, threads = None, torch_threads()
     for piece in pieces:
-        own, first = out[first : first + len(piece.numbers)], first + len(piece.numbers)
+        of_piece, first = out[first : first + len(piece.numbers)], first + len(piece.numbers)
         if kernel and len(queries) <= _FEW_QUERIES:
-            kernel.dots(*piece, queries, own, vectors, dim, torch.get_num_threads())
+            kernel.dots(*piece, queries, of_piece, vectors, dim, threads)
             continue
         if converted is None:
             converted = torch.empty(min(rows * vectors, max(1, _CONVERTED_BYTES // (4 * dim))), dim)
-        parts = (torch.from_numpy(piece.rows()).view(-1, dim), torch.from_numpy(own).view(-1, len(queries)))
-        for part, result in zip(*(whole.split(len(converted)) for whole in parts), strict=True):
-            torch.mm(converted[: len(part)].copy_(part), torch.from_numpy(queries).T, out=result)
+        matrices = (torch.from_numpy(piece.rows()).view(-1, dim), torch.from_numpy(of_piece).view(-1, len(queries)))
+        for stored, result in zip(*(whole.split(len(converted)) for whole in matrices), strict=True):
+            torch.mm(converted[: len(stored)].copy_(stored), torch.from_numpy(queries).T, out=result)
     return out
 
 
@@ -43,5 +44,5 @@ def checks(piece: Piece) -> np.ndarray:
     if not kernel or piece.matrix.shape[1] % 4:
         return row_checks(piece.rows())
     out = np.empty(len(piece.numbers), np.uint64)
-    kernel.checks(*piece, out, piece.matrix.shape[1], torch.get_num_threads())
+    kernel.checks(*piece, out, piece.matrix.shape[1], torch_threads())
     return out

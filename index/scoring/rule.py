@@ -12,18 +12,17 @@ import numpy as np
 
 from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.products import products
-from framebank.index.scoring.runs import Runs
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.windowing import table_of
-from framebank.index.scoring.windows import WindowTable
+from framebank.index.scoring.windows import Runs, WindowTable
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.rows import Piece
 
 BEST_ROW_WEIGHT = 0.6
 PENALISED_POOLS = ("blend", "peak", "row")
 _BEST_ROW_WEIGHTS = {"blend": BEST_ROW_WEIGHT, "mean": 0.0, "max": 1.0, "peak": 1.0, "row": 1.0}
-# So many cosines are in memory at once. They stay in the processor's cache while they are reduced.
-_COSINES_AT_ONCE = 1 << 21
+COSINES_AT_ONCE = 1 << 21
+"""So many cosines are in memory at once. They stay in the processor's cache while they are reduced."""
 QUERIES_AT_ONCE = 512
 
 RowSource = Callable[[np.ndarray], Iterable[Piece]]
@@ -51,7 +50,7 @@ class Rule(NamedTuple):
 
 
 class Scope:
-    """Some ascending windows of a table in groups, ready to be scored for any queries. A group has its best's score.
+    """Ascending windows of a table in groups, ready to be scored for any queries. A group scores as its best window.
 
     `bounds` has the position in `windows` at which each group begins, and then their number.
     """
@@ -110,7 +109,7 @@ def scopes(
     cosines = (
         np.cumsum(table.window_rows[windows], dtype=np.int64)[bounds[1:] - 1] * table.row_scales.shape[1] * queries
     )
-    cuts = [0, *(np.flatnonzero(np.diff(cosines // _COSINES_AT_ONCE)) + 1).tolist(), len(bounds) - 1]
+    cuts = [0, *(np.flatnonzero(np.diff(cosines // COSINES_AT_ONCE)) + 1).tolist(), len(bounds) - 1]
     for first, stop in itertools.pairwise(cuts) if len(windows) else ():
         yield Scope(table, windows[bounds[first] : bounds[stop]], bounds[first : stop + 1] - bounds[first], source)
 
@@ -121,7 +120,7 @@ def unit_scores(block: Block, queries: np.ndarray, rule: Rule) -> np.ndarray:
 
 
 def row_scores(block: Block, queries: np.ndarray, bank: QueryBank | None = None) -> np.ndarray:
-    """Return the same as queries x rows: each cosine, less the row's penalty if there is a bank."""
+    """Return a block's scores as queries x rows: each cosine, less the row's penalty if there is a bank."""
     return _scores_in_memory(block, queries, Rule("row", bank), "of_windows")
 
 
@@ -134,5 +133,7 @@ def query_groups(queries: np.ndarray) -> list[np.ndarray]:
 def _scores_in_memory(block: Block, queries: np.ndarray, rule: Rule, level: str) -> np.ndarray:
     table, groups = rule.windows(table_of(block, queries.shape[1], rule.bank)), query_groups(queries)
     matrix, windows = np.require(block.rows.features, np.float16, ("C", "W")), np.arange(len(table.window_rows))
-    own = list(scopes(table, windows, table.unit_window_bounds, lambda rows: [Piece(matrix, rows)], len(groups[0])))
-    return np.block([[getattr(scope.scores(group, rule), level).T for scope in own] for group in groups])
+    prepared = list(
+        scopes(table, windows, table.unit_window_bounds, lambda rows: [Piece(matrix, rows)], len(groups[0]))
+    )
+    return np.block([[getattr(scope.scores(group, rule), level).T for scope in prepared] for group in groups])

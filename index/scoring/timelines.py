@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framebank.errors import FramebankError
+from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.rows import Piece, RowSet
 
-# A memo takes about 150 bytes a row.
-_KEPT_ROWS = 500_000
+KEPT_ROWS = 500_000
+"""A long-lived process keeps the memos of so many rows. A memo takes about 150 bytes a row."""
 _ROWS_WORTH_KEEPING = 1000
 
 
@@ -27,13 +28,13 @@ class Timelines(NamedTuple):
     scores: np.ndarray
     """Queries x rows: each cosine, less the row's penalty for a text."""
     memo: dict[str, Any] | None = None
-    """A place for what others work out from these very rows, if the next query will be given the same one."""
+    """A cache for what callers work out from these rows. It is there if the next query on them will get it too."""
 
     @classmethod
     def of(cls, videos: Sequence[tuple[str, Rows, np.ndarray]]) -> "Timelines":
         """Join videos that are in memory, each given as its id, its rows and their scores."""
-        names, parts, scores = (list(column) for column in zip(*videos, strict=True))
-        bounds, rows = np.cumsum([0, *(len(part.start) for part in parts)]), Rows.joined(parts)
+        names, all_rows, scores = (list(column) for column in zip(*videos, strict=True))
+        bounds, rows = np.cumsum([0, *(len(video_rows.start) for video_rows in all_rows)]), Rows.joined(all_rows)
         return cls(names, bounds, Piece.of(rows.features), rows.start, rows.end, rows.shots, np.concatenate(scores, 1))
 
     @classmethod
@@ -61,7 +62,7 @@ class Timelines(NamedTuple):
         if is_kept.all():
             return self
         counts, videos = np.diff(self.bounds), [self.videos[number] for number in np.flatnonzero(is_kept)]
-        rows, bounds = np.repeat(is_kept, counts), np.append(0, np.cumsum(counts[is_kept]))
+        rows, bounds = np.repeat(is_kept, counts), bounds_of(counts[is_kept])
         return Timelines(videos, bounds, *self._take(rows), self.scores[:, rows])
 
     def _take(self, rows: slice | np.ndarray) -> tuple[Piece, np.ndarray, np.ndarray, np.ndarray | None]:
@@ -73,7 +74,7 @@ class RecentVideos:
     """Keeps the checked rows and the memos of the long videos of one window table that were read last."""
 
     def __init__(self, is_long_lived: bool) -> None:
-        self._room = _KEPT_ROWS if is_long_lived else 0
+        self._room = KEPT_ROWS if is_long_lived else 0
         self._kept: dict[tuple[int, int], tuple[RowSet, dict[str, Any]]] = {}
 
     def rows(

@@ -59,7 +59,7 @@ class Loaded(NamedTuple):
         return not bank or bank.key == self.bank_key
 
 
-class _File(NamedTuple):
+class _TableFile(NamedTuple):
     """A stored table as its first bytes describe it. Nothing of it has been checked."""
 
     path: StorePath
@@ -94,7 +94,7 @@ class WindowFiles:
         self._in_cache = cached_copy(str(self._folder), f"{self._key:016x}")
 
     def covering(self, videos: np.ndarray, earlier: Loaded | None = None) -> Loaded:
-        """Return a table that has at least these videos, which must be some. It may have others that are gone.
+        """Return a table that has at least these videos, one or more. It may also have videos that are gone.
 
         Videos that neither an `earlier` table nor a file has are read, and their table is saved.
         """
@@ -112,7 +112,7 @@ class WindowFiles:
         if len(used) == 1:
             return used[0][0]
         keys = {loaded.bank_key for loaded, _ in used}
-        table = WindowTable.joined([loaded.table.take(own) for loaded, own in used])
+        table = WindowTable.joined([loaded.table.take(kept) for loaded, kept in used])
         return Loaded(table, keys.pop() if len(keys) == 1 else _NO_BANK)
 
     def complete(self) -> None:
@@ -121,7 +121,7 @@ class WindowFiles:
         for _ in self._made(np.setdiff1d(np.arange(len(self._feature)), np.concatenate([[], *stored]))):
             pass
 
-    def _serves(self, file: _File) -> bool:
+    def _serves(self, file: _TableFile) -> bool:
         return not self._bank or file.bank_key == self._key
 
     def _sources(self, is_lacking: np.ndarray, earlier: Loaded | None) -> Iterator[Loaded]:
@@ -135,7 +135,7 @@ class WindowFiles:
             yield Loaded(table, self._key)
         yield from self._made(np.flatnonzero(is_lacking))
 
-    def _files(self) -> list[_File]:
+    def _files(self) -> list[_TableFile]:
         """List the stored tables: the largest first, and of equals one with penalties, which serves every query."""
         names, files = [], []
         with suppress(OSError, FramebankError):
@@ -144,7 +144,9 @@ class WindowFiles:
             path = self._folder / name
             with suppress(OSError, FramebankError):
                 if found := _versions_and_rows(path):
-                    files.append(_File(path, int(name[:16], 16), found[1], self._feature.numbers_of_versions(found[0])))
+                    files.append(
+                        _TableFile(path, int(name[:16], 16), found[1], self._feature.numbers_of_versions(found[0]))
+                    )
                 else:
                     path.delete()
         return sorted(files, key=lambda file: (-file.rows, file.bank_key == _NO_BANK))
@@ -168,7 +170,7 @@ class WindowFiles:
     def _tidy(self) -> None:
         """Merge files that are small or mostly of videos that are gone, and delete those that others make needless.
 
-        A table without penalties is needless beside one that has them. One of another bank stays while its videos do.
+        A table without penalties is needless beside one that has them. Another bank's stays until its videos are gone.
         """
         is_covered, replaced, small = np.arange(len(self._feature) + 1) == len(self._feature), [], []
         for file in sorted(self._files(), key=lambda file: file.bank_key != self._key):

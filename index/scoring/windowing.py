@@ -1,24 +1,28 @@
-"""Making a window table from rows. It needs no torch, so the driver of an extraction does it too.
+"""Making a window table from rows, with its penalties. It needs no torch, so the driver of an extraction does it too.
 
 A unit is what search returns: a shot if the feature has shots, and otherwise a video. A unit of up to 32 s is one
 window. A longer one is cut into equal cells of at most 16 s, and each two neighbours are a window, so that a long video
-is found by its best part.
+is found by its best stretch.
 """
 
 import dataclasses
 
 import numpy as np
 
-from framebank.index.scoring.bank import QueryBank
-from framebank.index.scoring.penalties import penalties
-from framebank.index.scoring.runs import Runs
+from framebank.index.scoring.bank import DILUTION_WEIGHT, LEAD_WEIGHT, QueryBank
 from framebank.index.scoring.vectors import inverse_lengths, unit_length
-from framebank.index.scoring.windows import CELL_SECONDS, WindowTable
+from framebank.index.scoring.windows import CELL_SECONDS, Runs, WindowTable
 from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.format.entries import to_bytes
 from framebank.pipeline.store.rows import row_checks
 from framebank.pipeline.store.videos import digests_of
+
+_VECTORS_AT_ONCE = 2048
+WINDOWS_AT_ONCE = 32
+"""So many windows are corrected for length at a time, which bounds the rows that are copied."""
+# BLAS sums in another order at the edge of a matrix. Whole tiles give equal rows equal penalties, so that they tie.
+_TILE = 64
 
 
 def table_of(block: Block, dim: int, bank: QueryBank | None, versions: np.ndarray | None = None) -> WindowTable:
@@ -63,7 +67,7 @@ def table_of(block: Block, dim: int, bank: QueryBank | None, versions: np.ndarra
     )
     if not bank:
         return table
-    of_rows, of_windows = penalties(bank, vectors, table)
+    of_rows, of_windows = _penalties(bank, vectors, table)
     return dataclasses.replace(table, row_penalties=of_rows, window_penalties=of_windows)
 
 
@@ -95,3 +99,53 @@ def _cell_bounds(block: Block) -> np.ndarray:
     cell_of_row[is_one_window[unit_of_row]] = 0
     starts_a_cell = (np.diff(cell_of_row, prepend=-1) != 0) | (row_in_unit == 0)
     return np.append(np.flatnonzero(starts_a_cell), len(unit_of_row))
+
+
+def _penalties(bank: QueryBank, vectors: np.ndarray, table: WindowTable) -> tuple[np.ndarray, np.ndarray]:
+    """Return the penalties of a table's rows and of its windows. `vectors` are rows x vectors x dim, of length 1.
+
+    A window loses the mean of its rows' penalties. The penalty of the window as a whole would grow with the scenes in
+    it, and so rank edited videos below single scenes. In a unit of several windows, each is corrected for length.
+    """
+    size = max(1, _VECTORS_AT_ONCE // vectors.shape[1])
+    batches = (_of_rows(bank, vectors[first : first + size]) for first in range(0, len(vectors), size))
+    of_rows, best_sentences = map(np.concatenate, zip(*batches, strict=True))
+    sums = Runs(table.window_firsts, table.window_rows).sums(of_rows[:, None])[:, 0]
+    of_windows = sums / table.window_rows.astype(np.float32)
+    cut_windows = table.windows_of(np.flatnonzero(table.unit_windows > 1))
+    for first in range(0, len(cut_windows), WINDOWS_AT_ONCE):
+        windows = cut_windows[first : first + WINDOWS_AT_ONCE]
+        of_windows[windows] -= _length_corrections(bank, vectors, best_sentences, table, windows)
+    return of_rows, of_windows
+
+
+def _of_rows(bank: QueryBank, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's penalty and the number of its best sentence. A row of several vectors scores by the best."""
+    flat = vectors.reshape(-1, vectors.shape[2])
+    tiled = np.pad(flat, ((0, -len(flat) % _TILE), (0, 0))) if len(flat) % _TILE else flat
+    cosines = (tiled @ bank.vectors.T)[: len(flat)]
+    scores = cosines.reshape(*vectors.shape[:2], -1).max(1) if vectors.shape[1] > 1 else cosines
+    best_sentences = scores.argmax(1)
+    scores.partition(-bank.neighbours, axis=1)
+    return bank.weight * scores[:, -bank.neighbours :].mean(1), best_sentences
+
+
+def _length_corrections(
+    bank: QueryBank, vectors: np.ndarray, best_sentences: np.ndarray, table: WindowTable, windows: np.ndarray
+) -> np.ndarray:
+    """Return by how much to lower the penalties of these windows of long units, so that they rank as short videos do.
+
+    Each row's best sentence stands in for a text that describes the row.
+
+    A window mixes the scene that a text describes with others. Its *dilution* is how much better a sentence matches its
+    row than the window's mean, which is nearly 0 for CLIP and large for SigLIP and LAFF. Where short videos are pooled,
+    only a window gains from a best row. Its *lead* is how much better a sentence matches its row than the average row.
+    """
+    counts = table.window_rows[windows]
+    rows, by_window = runs(table.window_firsts[windows], counts), Runs(np.cumsum(counts) - counts, counts)
+    directions = vectors[rows, 0] if vectors.shape[1] == 1 else unit_length(vectors[rows].sum(1))
+    sentences = bank.vectors[best_sentences[rows]]
+    with_its_row = by_window.sums(np.vecdot(directions, sentences)[:, None])[:, 0] / counts
+    with_sum = np.vecdot(by_window.sums(directions), by_window.sums(sentences)) / counts
+    dilutions, leads = with_its_row - with_sum * table.window_scales[windows], with_its_row - with_sum / counts
+    return DILUTION_WEIGHT * dilutions - (LEAD_WEIGHT * leads if bank.is_pooled else 0)

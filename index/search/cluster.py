@@ -1,4 +1,4 @@
-"""What searching asks of other machines. jobs/spread provides it with Ray."""
+"""What searching asks of other machines. jobs/ray_index provides it with Ray."""
 
 import functools
 import math
@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
-from framebank.index.scoring.exact import Scanners
+from framebank.index.scoring.exact import Scanners, Selection
 from framebank.index.scoring.named import table_of_scores
 from framebank.index.scoring.rule import Rule
-from framebank.index.scoring.selection import Selection
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
 
@@ -21,8 +20,8 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Fewer videos are scored sooner than another process starts.
-_LEAST_IDS_PER_CALL = 500
+LEAST_IDS_PER_CALL = 500
+"""Scoring fewer videos than these takes less time than starting another process."""
 
 
 class Cluster(Protocol):
@@ -32,8 +31,8 @@ class Cluster(Protocol):
     def cores(self) -> int:
         """How many calls of `map` can run at once."""
 
-    def open_searcher(self, folder: StorePath, manifest: "IndexDescription", feature: Feature) -> "BaseSearcher":
-        """Load an index's parts on the machines, and return a searcher that asks all of them."""
+    def open_searcher(self, folder: StorePath, description: "IndexDescription", feature: Feature) -> "BaseSearcher":
+        """Load an index's sub-indexes on the machines, and return a searcher that asks all of them."""
 
     def map(self, function: Callable[[Item, Feature], Result], feature: Feature, items: Sequence[Item]) -> list[Result]:
         """Call a function on the machines with each item and the feature. A call that is lost is made again."""
@@ -41,7 +40,7 @@ class Cluster(Protocol):
 
 def score_table_on(cluster: Cluster, feature: Feature, queries: np.ndarray, ids: list[str], rule: Rule) -> np.ndarray:
     """Return the exact scores as queries x ids. Each core of the cluster reads the rows of some of the ids."""
-    size = max(_LEAST_IDS_PER_CALL, math.ceil(len(ids) / cluster.cores))
+    size = max(LEAST_IDS_PER_CALL, math.ceil(len(ids) / cluster.cores))
     groups = [ids[first : first + size] for first in range(0, len(ids), size)]
     return np.hstack(cluster.map(functools.partial(_columns, queries, rule), feature, groups))
 

@@ -1,8 +1,8 @@
-"""A retrieval head's rows, which search, the index and validation then score by the one rule of `scoring.windows`.
+"""A retrieval head's rows, which search, the index and validation then score by the one rule of `scoring.rule`.
 
 A video or shot has an embedding for each row of its most densely sampled feature, made with what the other features
-have for that time. So it has windows and a best row as a stored feature does, and a short piece of it is not averaged
-away. If it fits in one window and the head pools such videos, it has one row instead: the embedding of all of it.
+have for that time. So it has windows and a best row as a stored feature does, and a short scene is not averaged
+away. If a video fits in one window and the head pools such videos, it has a single row instead, for the whole video.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from framebank.errors import FramebankError
 from framebank.heads.retrieval.inputs import RetrievalHead
 from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.windows import CELL_SECONDS
+from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Rows, digest
@@ -33,13 +34,13 @@ def is_long(block: Block) -> np.ndarray:
 def head_texts(head: RetrievalHead, embeddings: Sequence[np.ndarray]) -> np.ndarray:
     """Put texts into the head's space, given each of its encoders' embeddings of them."""
     device = next(head.parameters()).device
-    return head.embed_texts([torch.tensor(own, device=device) for own in embeddings]).cpu().numpy()
+    return head.embed_texts([torch.tensor(vectors, device=device) for vectors in embeddings]).cpu().numpy()
 
 
 def head_bank(head: RetrievalHead, embeddings: Sequence[np.ndarray]) -> QueryBank:
     """Return the head's bank, given each of its encoders' embeddings of the generic sentences."""
-    # The head's arithmetic differs in its last bits between machines, so the key is that of what goes into it.
-    key, settings = digest(repr([QueryBank(own).key for own in embeddings])), head.settings
+    # The head's arithmetic differs in its last bits between machines, so the key is a digest of the head's inputs.
+    key, settings = digest(repr([QueryBank(vectors).key for vectors in embeddings])), head.settings
     sentences = head_texts(head, embeddings)
     return QueryBank(sentences, settings.penalty_neighbours, settings.penalty_weight, key, head.pools_short_videos)
 
@@ -55,7 +56,7 @@ def head_blocks(
     column_of = {number: column for column, number in enumerate(numbers[largest].tolist())}
     for group in features[largest].in_disk_order(numbers[largest]):
         columns = [column_of[number] for number in group.tolist()]
-        read = [feature.read(own[columns]) for feature, own in zip(features, numbers, strict=True)]
+        read = [feature.read(of_feature[columns]) for feature, of_feature in zip(features, numbers, strict=True)]
         still_stored = [position for position in range(len(columns)) if all(videos[position] for videos in read)]
         if not still_stored:
             continue
@@ -80,27 +81,27 @@ def _embedded(head: RetrievalHead, blocks: list[Block]) -> Block:
         unpooled = np.flatnonzero(np.array([is_long(block) for block in blocks])[densest, np.arange(len(densest))])
     rows_per_unit = np.ones(len(densest), int)
     rows_per_unit[unpooled] = row_counts.max(0)[unpooled]
-    bounds, unit_of_row = np.append(0, np.cumsum(rows_per_unit)), np.repeat(np.arange(len(densest)), rows_per_unit)
+    bounds, unit_of_row = bounds_of(rows_per_unit), np.repeat(np.arange(len(densest)), rows_per_unit)
 
-    # Row n is made of `counts[f, n]` rows of feature f, from `firsts[f, n]` on. It begins as its whole unit.
+    # Row n is made of `counts[f, n]` rows of feature f, from `firsts[f, n]` on. At first that is all of its unit.
     firsts, counts = np.array([block.bounds[unit_of_row] for block in blocks]), row_counts[:, unit_of_row]
     stored = blocks[0].rows
     start, end = stored.start[firsts[0]], stored.end[firsts[0] + counts[0] - 1]
     shots = None if stored.shots is None else stored.shots[firsts[0]]
     for unit in unpooled.tolist():
-        own = slice(bounds[unit], bounds[unit + 1])
+        of_unit = slice(bounds[unit], bounds[unit + 1])
         unit_rows = [block.rows.take(slice(block.bounds[unit], block.bounds[unit + 1])) for block in blocks]
         leader = unit_rows[densest[unit]]
-        start[own], end[own] = leader.start, leader.end
+        start[of_unit], end[of_unit] = leader.start, leader.end
         for feature, rows in enumerate(unit_rows):
-            firsts[feature, own] += _simultaneous(rows, leader)
-        counts[:, own] = 1
+            firsts[feature, of_unit] += _simultaneous(rows, leader)
+        counts[:, of_unit] = 1
 
     device, vectors = next(head.parameters()).device, []
     for first in range(0, len(start), _ROWS_AT_ONCE):
-        part = slice(first, first + _ROWS_AT_ONCE)
+        batch = slice(first, first + _ROWS_AT_ONCE)
         inputs = [
-            head_input.of(_block_of_runs(block.rows, firsts[feature, part], counts[feature, part])).to(device)
+            head_input.of(_block_of_runs(block.rows, firsts[feature, batch], counts[feature, batch])).to(device)
             for feature, (head_input, block) in enumerate(zip(head.inputs, blocks, strict=True))
         ]
         with torch.no_grad():
@@ -119,4 +120,4 @@ def _simultaneous(rows: Rows, leader: Rows) -> np.ndarray:
 
 def _block_of_runs(rows: Rows, firsts: np.ndarray, counts: np.ndarray) -> Block:
     """Return a block that has each of these runs of rows as a nameless unit."""
-    return Block([], [], np.append(0, np.cumsum(counts)), rows.take(runs(firsts, counts)))
+    return Block([], [], bounds_of(counts), rows.take(runs(firsts, counts)))

@@ -44,7 +44,7 @@ class HeadSpace(Space):
         self.uses_bank = self._head.settings.penalty_weight > 0
         self._sources = [FeatureSpace(need.found_in(store, folder), None, host) for need in card.features]
         self._encoders = [side.encoder(store) for side in card.texts]
-        # Where the head pools a video's rows away, its first feature with a text side says where in it to look.
+        # Where the head pools a video's rows away, its first feature with a text side gives the span of a hit.
         twins = list(twins_of(card))
         self._timing_feature: int = twins[0][0] if twins else 0
         self._timing_encoder: int | None = twins[0][1] if twins else None
@@ -93,8 +93,10 @@ class HeadSpace(Space):
             vectors = [encoder.encode_texts(texts, self._store) for encoder in self._encoders]
             in_frame_space = None if self._timing_encoder is None else vectors[self._timing_encoder]
             # Products of one shape round alike, so a text has the same vector alone and in a batch.
-            padded = [np.pad(own, ((0, -len(texts) % _TEXTS_AT_ONCE), (0, 0))) for own in vectors]
-            tiles = zip(*(np.split(own, len(own) // _TEXTS_AT_ONCE) for own in padded), strict=True)
+            padded = [np.pad(of_encoder, ((0, -len(texts) % _TEXTS_AT_ONCE), (0, 0))) for of_encoder in vectors]
+            tiles = zip(
+                *(np.split(of_encoder, len(of_encoder) // _TEXTS_AT_ONCE) for of_encoder in padded), strict=True
+            )
             embeddings = np.concatenate([head_texts(self._head, tile) for tile in tiles])
             return Embedded(embeddings[: len(texts)], "text", in_frame_space)
         embedded = super().encode(queries)
@@ -108,19 +110,21 @@ class HeadSpace(Space):
         raise UsageError(f"{self.name}: a head takes a text or a stored video; search a feature by image")
 
     def narrowed(self, queries: Embedded, matches: list[Matches]) -> list[Matches]:
-        """A video with a single embedding cannot say where in it the match is, and the frame space can."""
+        """Take the span of a video that has a single embedding from its best row in the frame space."""
         if queries.in_frame_space is None or self.feature.spec.shots:
             return matches
         row_counts = np.append(self.feature.row_counts, 0)
-        pooled = [np.flatnonzero(row_counts[self.feature.numbers_of_ids(own.video_digests)] == 1) for own in matches]
+        pooled = [
+            np.flatnonzero(row_counts[self.feature.numbers_of_ids(of_query.video_digests)] == 1) for of_query in matches
+        ]
         if not any(map(len, pooled)):
             return matches
         # A pooled video is one window, so a text's penalty would not move its best row.
-        asked = [own.take(positions) for own, positions in zip(matches, pooled, strict=True)]
-        placed = self.frame_space.rescored(Embedded(queries.in_frame_space, "picture"), "blend", asked)
-        narrowed = [own._replace(start=own.start.copy(), end=own.end.copy()) for own in matches]
-        for own, positions, found in zip(narrowed, pooled, placed, strict=True):
-            own.start[positions], own.end[positions] = found.start, found.end
+        asked = [of_query.take(positions) for of_query, positions in zip(matches, pooled, strict=True)]
+        timed = self.frame_space.rescored(Embedded(queries.in_frame_space, "picture"), "blend", asked)
+        narrowed = [of_query._replace(start=of_query.start.copy(), end=of_query.end.copy()) for of_query in matches]
+        for of_query, positions, found in zip(narrowed, pooled, timed, strict=True):
+            of_query.start[positions], of_query.end[positions] = found.start, found.end
         return narrowed
 
     def _catch_up(self) -> None:

@@ -42,18 +42,18 @@ Item = str | Path | PilImage | np.ndarray
 
 def items_of(inputs: Inputs) -> tuple[list[Item], bool]:
     """Return each text, image or vector, and whether they were given as a list or a batch."""
-    # Testing for a protocol takes as long as a tenth of a search, so NumPy's arrays are told first.
+    # Testing for a protocol takes as long as a tenth of a search, so NumPy's arrays are recognised first.
     if not isinstance(inputs, np.ndarray) and isinstance(inputs, str | os.PathLike | PilImage):
         return [_item(inputs)], False
     if isinstance(inputs, np.ndarray | Array):
         array = _as_numpy(inputs)
         # Two dimensions are vectors if they are of floats, and otherwise a grey image.
         batch_dimensions = {"f": 2, "O": 1, "U": 1, "T": 1}.get(array.dtype.kind, 4)
-        return ([_item(part) for part in array], True) if array.ndim == batch_dimensions else ([_item(array)], False)
-    parts = list(inputs)
-    if parts and isinstance(parts[0], numbers.Real):
-        return [_item(parts)], False
-    return [_item(part) for part in parts], True
+        return ([_item(given) for given in array], True) if array.ndim == batch_dimensions else ([_item(array)], False)
+    listed = list(inputs)
+    if listed and isinstance(listed[0], numbers.Real):
+        return [_item(listed)], False
+    return [_item(given) for given in listed], True
 
 
 def is_vector(item: Item) -> TypeGuard[np.ndarray]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Keeper(os.PathLike[str]):
-    """Stands for a store's path, and lends one library to every search that is given it, one at a time."""
+    """Passes for a store's path, and keeps one library for all searches that get it as their store. They take turns."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

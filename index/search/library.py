@@ -13,7 +13,7 @@ from framebank.index.scoring.hits import Hit, collector_paused
 from framebank.index.search.cluster import Cluster
 from framebank.index.search.names import Names, listed
 from framebank.index.search.ranking import Ranker
-from framebank.index.search.reranking import Matcher
+from framebank.index.search.reranking import MatchingHead
 from framebank.index.search.scorer import Scorer, check_scorers
 from framebank.index.search.spaces import FeatureSpace, Host, Space
 from framebank.pipeline.filters.conditions import Where
@@ -32,7 +32,7 @@ log = logging.getLogger("framebank")
 class Library:
     """Opens a store's features and heads for searching, and keeps each one loaded. A `cluster` holds their indexes.
 
-    One that `is_long_lived` spends time and memory on its first queries to save them on later ones.
+    A library that `is_long_lived` spends time and memory on its first queries, to make later ones faster.
     """
 
     def __init__(self, store: StrPath | Store, cluster: Cluster | None = None, is_long_lived: bool = False) -> None:
@@ -42,7 +42,7 @@ class Library:
         self._head_cards: dict[str, bytes] = {}
 
     def refresh(self, heads_too: bool = True) -> None:
-        """Bring the loaded spaces up to date with the store. A head that is left out catches up on its next use."""
+        """Update the loaded spaces from the store. Without `heads_too`, a head catches up on its next use."""
         self.store.refresh()
         for key, space in list(self._spaces.items()):
             if (heads_too or isinstance(space, FeatureSpace)) and not self._follows(space):
@@ -132,10 +132,10 @@ class Library:
         weighted = weighted or [(self._first_stage(rerank), 1.0)]
         total_weight = sum(weight for _, weight in weighted)
         reranker = self.feature_space(rerank) if rerank else None
-        matcher = Matcher(self.store, match) if match else None
+        matching_head = MatchingHead(self.store, match) if match else None
         weighted = [(space, weight / total_weight) for space, weight in weighted]
         scorers = [scorer for scorer in scorers if scorer.weight]
-        return Ranker(weighted, reranker, matcher, pool, exact, scorers, str(self.store.path))
+        return Ranker(weighted, reranker, matching_head, pool, exact, scorers, str(self.store.path))
 
     def _first_stage(self, rerank: str | None) -> Space:
         """Choose the feature to search when none is named.

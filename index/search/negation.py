@@ -1,4 +1,4 @@
-"""Warning of a negation in a query. The models match its words, and so find what it excludes."""
+"""Warning of a negation in a query. Models match the negated words too, and so find what the query excludes."""
 
 import logging
 import re

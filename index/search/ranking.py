@@ -14,7 +14,7 @@ from framebank.index.fusion.fusing import RANGE_RANK
 from framebank.index.fusion.run_scorer import ListScorer
 from framebank.index.scoring.checks import check_top
 from framebank.index.scoring.hits import Hit, Matches, collector_paused, contenders
-from framebank.index.search.reranking import MATCH_DEPTH, RERANK_DEPTH, Matcher
+from framebank.index.search.reranking import MATCH_DEPTH, RERANK_DEPTH, MatchingHead
 from framebank.index.search.scorer import Scorer
 from framebank.index.search.scorer_hits import listed_by
 from framebank.index.search.spaces import Embedded, Like, Query, Space
@@ -70,7 +70,7 @@ class Ranker:
     members: list[tuple[Space, float]]
     """The spaces to fuse, with weights that add up to 1."""
     reranker: Space | None = None
-    matcher: Matcher | None = None
+    matching_head: MatchingHead | None = None
     pool: str = "blend"
     exact: bool = False
     scorers: Sequence[Scorer] = ()
@@ -86,12 +86,12 @@ class Ranker:
     def search(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None = None) -> list[list[Hit]]:
         """Return each query's `top` hits, best first. Either all queries are texts, or none is."""
         check_top(top)
-        if (self.matcher or self.scorers) and not all(isinstance(query, str) for query in queries):
-            raise UsageError(f"{option('match' if self.matcher else 'scorers')} needs a text")
+        if (self.matching_head or self.scorers) and not all(isinstance(query, str) for query in queries):
+            raise UsageError(f"{option('match' if self.matching_head else 'scorers')} needs a text")
         rankers = [self._able_to_encode(query) for query in queries]
         if any(ranker is not self for ranker in rankers):
             return [ranker.search([query], top, ids)[0] for ranker, query in zip(rankers, queries, strict=True)]
-        depth = max(top, MATCH_DEPTH) if self.matcher else top
+        depth = max(top, MATCH_DEPTH) if self.matching_head else top
         if self._is_single_stage:
             space = self.members[0][0]
             embedded = space.encode(queries)
@@ -100,8 +100,11 @@ class Ranker:
             matches = self._fused_matches(queries, depth, ids)
         with collector_paused():
             hits = [query_matches.hits(depth) for query_matches in matches]
-        if self.matcher:
-            hits = [self.matcher(str(query), query_hits)[:top] for query, query_hits in zip(queries, hits, strict=True)]
+        if self.matching_head:
+            hits = [
+                self.matching_head(str(query), query_hits)[:top]
+                for query, query_hits in zip(queries, hits, strict=True)
+            ]
         return hits
 
     def table(self, queries: Sequence[Query], ids: list[str]) -> np.ndarray:

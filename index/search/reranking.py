@@ -46,7 +46,7 @@ def rescored(first: np.ndarray, second: np.ndarray, depth: int) -> np.ndarray:
         return np.where(is_past_depth, first + np.fmin(0, lowest_blended - best_past_depth - 1e-4), blended)
 
 
-class Matcher:
+class MatchingHead:
     """BLIP's or BLIP-2's matching head, which sees the text and each hit's best frame together."""
 
     def __init__(self, store: Store, named: str) -> None:

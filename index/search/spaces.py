@@ -1,4 +1,4 @@
-"""Spaces: rows that can be searched, and the way to put a query beside them."""
+"""Spaces: rows that can be searched, each with the encoder that makes a query comparable to them."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -12,11 +12,10 @@ from framebank.errors import FramebankError, UsageError
 from framebank.extractors.resize import resize
 from framebank.index.ann.access import IndexAccess
 from framebank.index.scoring.bank import VERSION, QueryBank, bank_embeddings
-from framebank.index.scoring.exact import Scanner, Scanners
+from framebank.index.scoring.exact import Scanner, Scanners, Selection
 from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.named import rescored, table_of_scores
 from framebank.index.scoring.rule import PENALISED_POOLS, Rule
-from framebank.index.scoring.selection import Selection
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.scoring.vectors import unit_length
@@ -61,7 +60,7 @@ Query = str | torch.Tensor | Like | Vector
 
 
 def kind_of(query: Query) -> str:
-    """Return `text` or `picture`. The two are scored by different rules, and cost the index different efforts."""
+    """Return `text` or `picture`. The two are scored by different rules, and need different search parameters."""
     return query.kind if isinstance(query, Vector) else "text" if isinstance(query, str) else "picture"
 
 
@@ -71,7 +70,7 @@ class Embedded(NamedTuple):
     vectors: np.ndarray
     kind: str
     in_frame_space: np.ndarray | None = None
-    """A head's queries also in the feature that says where in a video a match is."""
+    """For a head, the same queries as embeddings of its `frame_space`, which narrows the spans of hits."""
 
     def take(self, which: slice) -> "Embedded":
         in_frame_space = None if self.in_frame_space is None else self.in_frame_space[which]
@@ -119,7 +118,7 @@ class Space(ABC):
         return text
 
     def make_bank(self) -> QueryBank:
-        """Put the bank's sentences into this space."""
+        """Embed the bank's sentences in this space."""
         return QueryBank(self.encode_texts(SENTENCES))
 
     @functools.cached_property
@@ -189,12 +188,12 @@ class Space(ABC):
 
     def rescored(self, queries: Embedded, pool: str, candidates: Sequence[Matches]) -> list[Matches]:
         """Return each query's candidates with their exact scores and spans here, and with -inf if they are lacking."""
-        rule, digests = self.rule(queries.kind, pool), np.concatenate([own.video_digests for own in candidates])
+        rule, digests = self.rule(queries.kind, pool), np.concatenate([matches.video_digests for matches in candidates])
 
         def rescore() -> list[Matches]:
             if scanner := self.scanner(rule, lambda feature: feature.numbers_of_ids(digests)):
                 return rescored(scanner, queries.vectors, rule, candidates)
-            return [own._replace(scores=np.full(len(own.scores), -np.inf)) for own in candidates]
+            return [matches._replace(scores=np.full(len(matches.scores), -np.inf)) for matches in candidates]
 
         return self.despite_compaction(rescore)
 
@@ -239,7 +238,7 @@ class Space(ABC):
         return self.despite_compaction(read)
 
     def narrowed(self, queries: Embedded, matches: list[Matches]) -> list[Matches]:
-        """Return each query's matches with narrower spans, if the space has something finer than its rows to go by."""
+        """Return each query's matches with narrower spans, if the space can tell times more finely than its rows."""
         return matches
 
     def selection(self, ids: Iterable[str]) -> Selection:

@@ -29,14 +29,14 @@ class RayCluster:
     def cores(self) -> int:
         return max(1, int(self._ray.cluster_resources().get("CPU", 0)))
 
-    def open_searcher(self, folder: StorePath, manifest: IndexDescription, feature: Feature) -> "BaseSearcher":
+    def open_searcher(self, folder: StorePath, description: IndexDescription, feature: Feature) -> "BaseSearcher":
         # These import FAISS, which a store without an index does not need.
-        from framebank.jobs.ray_index.searcher import SpreadSearcher
+        from framebank.jobs.ray_index.searcher import RaySearcher
         from framebank.jobs.ray_index.shares import Shares
 
         self._shares = self._shares or Shares(self._ray)
         try:
-            return SpreadSearcher.loaded(self._shares, folder, manifest, feature)
+            return RaySearcher.loaded(self._shares, folder, description, feature)
         except Unusable:
             self._shares.release(folder)
             raise
@@ -49,7 +49,7 @@ class RayCluster:
             raise FramebankError(f"a task failed on Ray: {getattr(error, 'cause', error)}") from error
 
     def close(self) -> None:
-        """End the actors. A process that was connected to Ray before stays so, and would keep them."""
+        """End the actors, which would otherwise live on in a process that stays connected to Ray."""
         if self._shares:
             self._shares.release()
 

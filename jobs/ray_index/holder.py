@@ -1,4 +1,4 @@
-"""The Ray actor that holds some of an index's parts."""
+"""The Ray actor that holds some of an index's sub-indexes."""
 
 from typing import Any
 
@@ -14,21 +14,21 @@ from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.pipeline.store.backends.paths import StorePath
 
 
-class PartHolder:
-    """Searches the parts that `manifest` names, and rescores their candidates from the shards.
+class SubindexHolder:
+    """Searches the sub-indexes that `description` names, and rescores their candidates from the shards.
 
     Each call takes the snapshot to answer for, or None for that of the call before.
     """
 
-    def __init__(self, folder: StorePath, manifest: IndexDescription, cores: int) -> None:
-        self._folder, self._manifest, self._scanners = folder, manifest, Scanners(is_long_lived=True)
+    def __init__(self, folder: StorePath, description: IndexDescription, cores: int) -> None:
+        self._folder, self._description, self._scanners = folder, description, Scanners(is_long_lived=True)
         self._searcher: Searcher | None = None
         # Ray gives one thread to an actor that reserves no cores.
         faiss.omp_set_num_threads(cores)
         torch.set_num_threads(cores)
 
     def versions(self, snapshot: Snapshot | None) -> np.ndarray:
-        """Return the versions of the parts' videos."""
+        """Return the versions of the sub-indexes' videos."""
         return self._searcher_of(snapshot).index.versions
 
     def best(self, snapshot: Snapshot | None, *arguments: Any) -> tuple[list[Matches], int]:
@@ -37,10 +37,10 @@ class PartHolder:
         return found, len(self._searcher.indexed)
 
     def _searcher_of(self, snapshot: Snapshot | None) -> Searcher:
-        """The parts are loaded here, since an error in an actor's constructor would pass for its loss."""
+        """Load the sub-indexes on first use, since Ray reports an error in a constructor as the actor's death."""
         if snapshot:
             feature = snapshot.opened(self._searcher.feature if self._searcher else None)
-            index = self._searcher.index if self._searcher else Index(self._folder, self._manifest)
+            index = self._searcher.index if self._searcher else Index(self._folder, self._description)
             self._searcher = Searcher(index, feature, self._scanners)
         assert self._searcher
         return self._searcher

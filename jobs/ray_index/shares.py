@@ -1,4 +1,4 @@
-"""Keeping every part of an index in some actor, as nodes and indexes come and go."""
+"""Keeping every sub-index in some actor, as nodes and indexes come and go."""
 
 import functools
 import logging
@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from framebank.errors import FramebankError
-from framebank.index.ann.description import IndexDescription, part_bytes
-from framebank.jobs.ray_index.holder import PartHolder
-from framebank.jobs.ray_index.placement import Node, PartsUnavailable, placed
+from framebank.index.ann.description import IndexDescription, subindex_bytes
+from framebank.jobs.ray_index.holder import SubindexHolder
+from framebank.jobs.ray_index.placement import Node, PartsUnavailable, assigned
 from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
@@ -18,20 +18,20 @@ from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
-# For this long after a loss, queries wait for a node with room. After that they fail at once.
-_PATIENCE_SECONDS = 60.0
+PATIENCE_SECONDS = 60.0
+"""For this long after a loss, queries wait for a node with room. After that they fail at once."""
 _SURVEY_SECONDS = 0.5
-# A part that kills its actor would do so for ever.
+# A sub-index that kills its actor would do so for ever.
 _ATTEMPTS = 4
 _SHARED_VALUES = 8
 
 
 @dataclass(eq=False)
 class _Share:
-    """The parts of one index that one actor holds."""
+    """The sub-indexes of one index that one actor holds."""
 
     folder: StorePath
-    parts: list[str]
+    subindexes: list[str]
     size_bytes: int
     node: Node
     actor: Any
@@ -44,7 +44,7 @@ class Shares:
 
     def __init__(self, ray: Any) -> None:
         self._ray = ray
-        self._actor_class = ray.remote(num_cpus=0)(PartHolder)
+        self._actor_class = ray.remote(num_cpus=0)(SubindexHolder)
         self._shares: list[_Share] = []
         self._last_lost: Node | None = None
         self._wait_until = 0.0
@@ -52,16 +52,16 @@ class Shares:
         """Stands in for a large argument that many queries have, so that it is sent to each node only once."""
 
     def ask(
-        self, folder: StorePath, manifest: IndexDescription, feature: Feature, method: str, *arguments: Any
+        self, folder: StorePath, description: IndexDescription, feature: Feature, method: str, *arguments: Any
     ) -> list[Any]:
-        """Call a `PartHolder` method on actors that together hold each part once, and return all answers or raise."""
+        """Call a `SubindexHolder` method on actors that together hold each sub-index once. Return all answers."""
         for share in self._of(folder):
-            if not set(share.parts) <= set(manifest.parts):
+            if not set(share.subindexes) <= set(description.subindexes):
                 self._drop(share)
         answers: dict[_Share, Any] = {}
         suspects: set[Node] = set()
         for _ in range(_ATTEMPTS):
-            self._start_missing(folder, manifest, suspects)
+            self._start_missing(folder, description, suspects)
             unanswered = [share for share in self._of(folder) if share not in answers]
             calls = {share: self._call(share, feature, method, arguments) for share in unanswered}
             for share, call in calls.items():
@@ -98,27 +98,29 @@ class Shares:
 
     def _lose(self, share: _Share) -> None:
         log.warning(
-            "lost %d of the index's parts on the node %s; loading them again", len(share.parts), share.node.address
+            "lost %d of the index's parts on the node %s; loading them again", len(share.subindexes), share.node.address
         )
         self._drop(share)
-        self._last_lost, self._wait_until = share.node, time.monotonic() + _PATIENCE_SECONDS
+        self._last_lost, self._wait_until = share.node, time.monotonic() + PATIENCE_SECONDS
 
-    def _start_missing(self, folder: StorePath, manifest: IndexDescription, suspects: set[Node]) -> None:
-        """Start actors for the parts that none holds."""
+    def _start_missing(self, folder: StorePath, description: IndexDescription, suspects: set[Node]) -> None:
+        """Start actors for the sub-indexes that no actor holds."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        held = {part for share in self._of(folder) for part in share.parts}
-        missing = [part for part in manifest.parts if part not in held]
+        held = {subindex for share in self._of(folder) for subindex in share.subindexes}
+        missing = [subindex for subindex in description.subindexes if subindex not in held]
         if not missing:
             return
-        sizes = {part: part_bytes(folder / part) for part in missing}
-        for node, parts in self._places(folder, sizes, suspects).items():
+        sizes = {subindex: subindex_bytes(folder / subindex) for subindex in missing}
+        for node, subindexes in self._places(folder, sizes, suspects).items():
             pinned = self._actor_class.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False))
-            actor = pinned.remote(folder, replace(manifest, parts=parts), node.cores)
-            self._shares.append(_Share(folder, parts, sum(sizes[part] for part in parts), node, actor))
+            actor = pinned.remote(folder, replace(description, subindexes=subindexes), node.cores)
+            self._shares.append(
+                _Share(folder, subindexes, sum(sizes[subindex] for subindex in subindexes), node, actor)
+            )
 
     def _places(self, folder: StorePath, sizes: dict[str, int], suspects: set[Node]) -> dict[Node, list[str]]:
-        """Choose nodes for parts, waiting for room after a loss.
+        """Choose nodes for sub-indexes, waiting for room after a loss.
 
         Ray lists a dead node as alive for some seconds, so the `suspects` are chosen only if the others lack room.
         """
@@ -128,7 +130,7 @@ class Shares:
         while True:
             nodes = self._nodes()
             for choice in ([node for node in nodes if node not in suspects], nodes):
-                if places := placed(sizes, choice, used_bytes):
+                if places := assigned(sizes, choice, used_bytes):
                     self._last_lost = None
                     return places
             if time.monotonic() >= self._wait_until:
@@ -152,7 +154,7 @@ class Shares:
 
 
 def _told_by(node: Node, error: BaseException) -> FramebankError:
-    """Return an actor's error with the name of its node. One of ours keeps its class."""
+    """Return an actor's error with the name of its node. A `FramebankError` keeps its class."""
     if isinstance(error, FramebankError):
         return type(error)(f"{error} (on the node {node.address})")
     return FramebankError(f"the node {node.address} cannot search: {error!r:.300}")

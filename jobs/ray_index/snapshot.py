@@ -11,19 +11,21 @@ from framebank.pipeline.store.spec import FeatureSpec
 
 
 class Snapshot(NamedTuple):
-    """The folder, the spec and the shards' names of each of a feature's members."""
+    """The folder, the spec and the shards' names of each stored feature that a feature reads."""
 
-    members: list[tuple[StorePath, FeatureSpec, set[str]]]
+    features: list[tuple[StorePath, FeatureSpec, set[str]]]
 
     @classmethod
     def of(cls, feature: Feature) -> "Snapshot":
-        return cls([(own.folder, own.spec, {shard.path.name for shard in own.shards}) for own in feature.members])
+        return cls(
+            [(stored.folder, stored.spec, {shard.path.name for shard in stored.shards}) for stored in feature.members]
+        )
 
     def opened(self, earlier: Feature | None = None) -> Feature:
         """Open the feature, reading only the shards that an `earlier` snapshot of it lacks."""
-        known = {member.folder: member.shards for member in earlier.members} if earlier else {}
+        known = {stored.folder: stored.shards for stored in earlier.members} if earlier else {}
         features = []
-        for folder, spec, names in self.members:
+        for folder, spec, names in self.features:
             features.append(Feature(folder, spec, known.get(folder, ()), names))
             if names and not features[-1].shards:
                 raise FramebankError(

@@ -51,7 +51,7 @@ def _revision(store: Store) -> str:
 
 
 def _indexed_features(library: Library) -> set[str]:
-    """Return the features that have an index, or videos in the index that features which are read as one share."""
+    """Return the features that have an index. Features that are read as one share an index, under the first's name."""
     store, names = library.store, set()
     for name in store.labels:
         with suppress(Unusable):
@@ -61,7 +61,7 @@ def _indexed_features(library: Library) -> set[str]:
         owner, *others = joint.members
         if others and owner.name in names and (searcher := library.feature_space(joint.name).searcher()):
             held = searcher.feature.id_digests()[searcher.indexed]
-            names.update(member.name for member in others if np.isin(member.id_digests(), held).any())
+            names.update(other.name for other in others if np.isin(other.id_digests(), held).any())
     return names
 
 

@@ -8,17 +8,16 @@ import pytest
 import torch
 
 import framebank
-from framebank.index.ann.costs import Work, chosen_effort
-from framebank.index.ann.description import IndexDescription
-from framebank.index.ann.parameters import SearchParameters
+from framebank.index.ann.costs import Work, chosen_parameters
+from framebank.index.ann.description import IndexDescription, SearchParameters
 from tests.stores import fill, scenes
 
 ONE_QUERY = Work(queries=1, top=100, share=1.0, width=512, is_long_lived=True)
 
 
 def index_of(rows, units, visited, rescored):
-    effort = SearchParameters(100, visited, candidates=1000, margin=0.1, unit_margin=0.1, rows=rescored)
-    sizes = {"parts": ["part"], "rows": rows, "units": units, "vectors": rows, "efforts": {"text": effort}}
+    parameters = SearchParameters(100, visited, candidates=1000, margin=0.1, unit_margin=0.1, rows=rescored)
+    sizes = {"subindexes": ["one"], "rows": rows, "units": units, "vectors": rows, "parameters": {"text": parameters}}
     return IndexDescription("", "blend", True, "", 2048, 192, 0, "", rows, "", **sizes)
 
 
@@ -28,7 +27,7 @@ SMALL = index_of(20_000, 2000, 500, 2000)
 
 
 @pytest.mark.parametrize(
-    ("manifest", "changes", "is_used"),
+    ("description", "changes", "is_used"),
     [
         (SHOTS, {}, True),
         (SHOTS, {"is_long_lived": False}, True),
@@ -41,19 +40,19 @@ SMALL = index_of(20_000, 2000, 500, 2000)
         (LONG_VIDEOS, {"queries": 100}, False),
         (LONG_VIDEOS, {"top": 10, "is_long_lived": False}, False),
         (SMALL, {}, False),
-        (replace(SHOTS, efforts={}), {}, False),
+        (replace(SHOTS, parameters={}), {}, False),
     ],
 )
-def test_the_index_is_used_only_where_it_spares_work(monkeypatch, manifest, changes, is_used):
+def test_the_index_is_used_only_where_it_spares_work(monkeypatch, description, changes, is_used):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert bool(chosen_effort(manifest, "text", ONE_QUERY._replace(**changes), is_loaded=False)) == is_used
+    assert bool(chosen_parameters(description, "text", ONE_QUERY._replace(**changes), is_loaded=False)) == is_used
 
 
-def test_more_hits_or_a_filter_take_more_effort():
-    effort = SHOTS.efforts["text"]
-    assert effort.scaled(100) == effort
-    for deeper in (effort.scaled(1000), effort.scaled(100, share=0.1)):
-        assert deeper.lists > effort.lists
+def test_more_hits_or_a_filter_take_more_parameters():
+    parameters = SHOTS.parameters["text"]
+    assert parameters.scaled(100) == parameters
+    for deeper in (parameters.scaled(1000), parameters.scaled(100, share=0.1)):
+        assert deeper.lists > parameters.lists
         assert deeper.candidates >= 10 * deeper.top
 
 

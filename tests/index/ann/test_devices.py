@@ -36,10 +36,10 @@ class GpuLikeIndex:
 @pytest.fixture
 def gpus(monkeypatch):
     """Pretend that there are three GPUs, and return the number of the one that each index was copied to."""
-    numbers, centroids = [], recipe._centroids
+    numbers, kmeans = [], faiss.Kmeans
     monkeypatch.setattr(devices, "gpu_count", lambda: 3)
     monkeypatch.setattr(devices, "to_gpu", lambda index, number: numbers.append(number) or GpuLikeIndex(index))
-    monkeypatch.setattr(recipe, "_centroids", lambda sample, count, _: centroids(sample, count, 0))
+    monkeypatch.setattr(faiss, "Kmeans", lambda *arguments, gpu, **options: kmeans(*arguments, **options))
     return numbers
 
 
@@ -102,11 +102,11 @@ def test_many_queries_go_in_batches(gpus, monkeypatch):
     assert placed.on_gpu.searches == 4
 
 
-def test_each_part_is_copied_once_unless_padding_would_swell_it(gpus):
+def test_each_subindex_is_copied_once_unless_padding_would_swell_it(gpus):
     full, sparse = random_index(8000, 64, 64)[0], random_index(300, 64, 64)[0]
-    parts = [PlacedIndex(index, number) for number, index in enumerate([full, full, full, full, sparse])]
+    subindexes = [PlacedIndex(index, number) for number, index in enumerate([full, full, full, full, sparse])]
     assert gpus == [0, 1, 2, 0]
-    assert parts[-1].on_gpu is None
+    assert subindexes[-1].on_gpu is None
 
 
 def test_the_bytes_on_a_gpu_count_its_padding():
@@ -151,7 +151,7 @@ def test_an_index_from_the_gpus_gives_the_top_5000_there_and_on_a_cpu(monkeypatc
     fill("store", "words", videos := scenes(20_000, 12), rows_per_shot=1)
     monkeypatch.setattr(devices, "MAX_GPU_OVERHEAD", 10)  # these codes are short
     assert "SQ4" in framebank.build_index("store")["type"]
-    assert Library("store").feature_space(None).searcher().index.parts[0].placed.on_gpu is not None
+    assert Library("store").feature_space(None).searcher().index.subindexes[0].faiss_index.on_gpu is not None
     assert_finds_the_exact_hits(5000)
     assert_finds_the_exact_hits(100, list(videos)[::2])
     assert "FAISS failed" not in caplog.text
@@ -161,7 +161,7 @@ def test_an_index_from_the_gpus_gives_the_top_5000_there_and_on_a_cpu(monkeypatc
 
 @pytest.mark.gpu
 @needs_faiss_gpu
-def test_a_part_takes_little_more_than_its_bytes_and_a_thousand_queries_take_none(caplog):
+def test_a_subindex_takes_little_more_than_its_bytes_and_a_thousand_queries_take_none(caplog):
     """Other processes must leave the GPU alone, so scripts/gpu.sh runs this by itself."""
     index, vectors = random_index(500_000, 384, 4096)
     visit = visiting(index, vectors[:1000], 2048)

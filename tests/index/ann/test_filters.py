@@ -8,8 +8,7 @@ import pytest
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.ann import building, recipe
-from framebank.index.scoring.exact import Scanner, Scanners
-from framebank.index.scoring.selection import Selection
+from framebank.index.scoring.exact import Scanner, Scanners, Selection
 from framebank.index.search.library import Library
 from framebank.pipeline.store.store import Store
 from tests.indexes import use_the_index

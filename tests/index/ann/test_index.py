@@ -168,13 +168,13 @@ def test_a_reader_outlives_a_compaction():
 def test_a_build_that_dies_leaves_the_old_index(here, monkeypatch):
     fill("store", "words", scenes(200, 4))
     framebank.build_index("store")
-    manifest = next(here.glob("store/derived/indexes/*/index.json"))
-    before = manifest.read_text()
+    description = next(here.glob("store/derived/indexes/*/index.json"))
+    before = description.read_text()
     with monkeypatch.context() as patch:
         patch.setattr(building, "tuned", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             framebank.build_index("store", rebuild=True)
-    assert manifest.read_text() == before
+    assert description.read_text() == before
     assert Library("store").feature_space(None).searcher()
     assert_agrees()
 
@@ -182,8 +182,8 @@ def test_a_build_that_dies_leaves_the_old_index(here, monkeypatch):
 def test_damage_is_never_searched(here, caplog):
     fill("store", "words", scenes(150, 4))
     framebank.build_index("store")
-    part = next(here.glob("store/derived/indexes/*/part-*"))
-    (part / "index.faiss").write_bytes(b"damaged")
+    subindex = next(here.glob("store/derived/indexes/*/part-*"))
+    (subindex / "index.faiss").write_bytes(b"damaged")
     assert_agrees(recall=1)
     assert "Searching without it" in caplog.text
     assert framebank.build_index("store")["rebuilt"]
@@ -207,18 +207,18 @@ def test_the_memory_budget_chooses_the_type(command):
 def test_a_changed_manifest_is_passed_over(here, caplog):
     fill("store", "words", scenes(150, 4))
     framebank.build_index("store")
-    manifest = next(here.glob("store/derived/indexes/*/index.json"))
-    manifest.write_text(manifest.read_text().replace('"lists": 1', '"lists": 2'))
+    description = next(here.glob("store/derived/indexes/*/index.json"))
+    description.write_text(description.read_text().replace('"lists": 1', '"lists": 2'))
     assert framebank.search(TEXTS, "store") == framebank.search(TEXTS, "store", exact=True)
     assert "does not match its checksum" in caplog.text
 
 
-@pytest.mark.parametrize("during", ["_sample", "_part_requests"])
+@pytest.mark.parametrize("during", ["fits", "trained"], ids=["before sampling", "before adding"])
 def test_a_build_outlives_a_compaction(monkeypatch, during):
     for seed in range(2):
         fill("store", "words", scenes(100, 4, seed=seed, prefix=f"{seed}-"))
-    step = getattr(building, during)
-    monkeypatch.setattr(building, during, lambda *arguments: framebank.compact("store") and step(*arguments))
+    step = getattr(recipe, during)
+    monkeypatch.setattr(recipe, during, lambda *arguments: framebank.compact("store") and step(*arguments))
     framebank.build_index("store")
     assert not len(Library("store").feature_space(None).searcher().unindexed)
     assert_agrees()

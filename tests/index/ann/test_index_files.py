@@ -1,4 +1,4 @@
-"""An index's parts on disk: mapped, added to, and replaced."""
+"""An index's sub-indexes on disk: mapped, added to, and replaced."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ import pytest
 
 import framebank
 from framebank.index.ann import building, mapped_lists, recipe
-from framebank.index.ann.description import Unusable, part_bytes
+from framebank.index.ann.description import Unusable, subindex_bytes
 from framebank.index.ann.files import read_index, write_folder
 from framebank.pipeline.store.backends.paths import store_path
 from framebank.pipeline.store.feature import Feature
@@ -52,8 +52,8 @@ def written(vectors, place="index", earlier=None):
     return store_path(place) / write_folder(store_path(place), "part", index, {}, data)
 
 
-def mapped(part):
-    index, file = read_index(part)
+def mapped(subindex):
+    index, file = read_index(subindex)
     file.map_into(index)
     return index
 
@@ -63,30 +63,30 @@ def results(index):
 
 
 @pytest.mark.parametrize("count", [5, 3000])
-def test_a_mapped_part_answers_as_faiss_does_even_once_it_is_deleted(count):
-    index = mapped(part := written(VECTORS[:count]))
+def test_a_mapped_subindex_answers_as_faiss_does_even_once_it_is_deleted(count):
+    index = mapped(subindex := written(VECTORS[:count]))
     assert index.ntotal == count
-    shutil.rmtree(part)
+    shutil.rmtree(subindex)
     assert results(index) == results(index_of(VECTORS[:count]))
 
 
-def test_a_part_can_be_added_to():
-    part = written(VECTORS[1001:], earlier=written(VECTORS[3:1001], earlier=written(VECTORS[:3])))
-    assert results(mapped(part)) == results(index_of(VECTORS))
+def test_a_subindex_can_be_added_to():
+    subindex = written(VECTORS[1001:], earlier=written(VECTORS[3:1001], earlier=written(VECTORS[:3])))
+    assert results(mapped(subindex)) == results(index_of(VECTORS))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_mapped_part_takes_no_memory_of_its_own():
-    def own_mib():
+def test_a_mapped_subindex_takes_no_memory_of_its_own():
+    def private_mib():
         return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
 
     index, lists = empty_index(), np.arange(3_000_000) % 16
     data = mapped_lists.laid_out(index, None, lists, np.zeros((len(lists), 16), np.uint8))
-    part, before = store_path("index") / write_folder(store_path("index"), "part", index, {}, data), own_mib()
-    assert part_bytes(part) > 64 << 20
-    for index in [mapped(part) for _ in range(3)]:
+    subindex, before = store_path("index") / write_folder(store_path("index"), "part", index, {}, data), private_mib()
+    assert subindex_bytes(subindex) > 64 << 20
+    for index in [mapped(subindex) for _ in range(3)]:
         results(index)
-    assert own_mib() - before < 16
+    assert private_mib() - before < 16
 
 
 def test_damaged_lists_are_refused():
@@ -134,15 +134,15 @@ def test_an_index_of_another_version_is_passed_over_with_one_message(here, monke
     assert framebank.build_index("store")["rebuilt"]
 
 
-def test_a_part_in_a_bucket_is_mapped_from_the_cache_and_a_damaged_copy_is_fetched_again(s3):
+def test_a_subindex_in_a_bucket_is_mapped_from_the_cache_and_a_damaged_copy_is_fetched_again(s3):
     expected = results(index_of(VECTORS))
-    assert results(mapped(part := written(VECTORS, f"{s3}/index"))) == expected
+    assert results(mapped(subindex := written(VECTORS, f"{s3}/index"))) == expected
     (copy,) = Path("cache/framebank/stores").iterdir()
     copy.write_bytes(b"damaged")
-    assert results(mapped(part)) == expected
+    assert results(mapped(subindex)) == expected
 
 
-def test_an_addition_reads_only_the_new_videos_and_rewrites_only_the_last_part(here, monkeypatch):
+def test_an_addition_reads_only_the_new_videos_and_rewrites_only_the_last_subindex(here, monkeypatch):
     monkeypatch.setattr(building, "PART_ROWS", 1500)
     fill("store", "words", scenes(600, 8))
     first = framebank.build_index("store")

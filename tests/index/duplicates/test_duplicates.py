@@ -148,7 +148,7 @@ def test_rows_are_lined_up_by_time_however_they_were_sampled(cut):
 
 
 def test_a_large_group_is_linked_without_listing_every_pair(monkeypatch):
-    monkeypatch.setattr("framebank.index.duplicates.scenes._SCENES_AT_ONCE", 32)
+    monkeypatch.setattr("framebank.index.duplicates.scenes.SCENES_AT_ONCE", 32)
     copies = {f"{n:03}": footage(1, 9)[n % 2 :][: 8 + (n == 100)] for n in range(150)}
     fill("store", "plain", copies | {"alone": footage(2)})
     assert len(framebank.duplicates("store", keep="keep.txt")) < 20 * len(copies)

@@ -3,6 +3,7 @@
 import tracemalloc
 from pathlib import Path
 
+import faiss
 import numpy as np
 import pytest
 
@@ -55,8 +56,10 @@ def test_memory_grows_only_by_the_rows_of_the_two_videos_compared(kind):
 
 
 def test_the_rows_converted_grow_in_proportion_to_the_length(monkeypatch):
-    converted, convert = [], tracks._as_fp32
-    monkeypatch.setattr(tracks, "_as_fp32", lambda halves: converted.append(len(halves)) or convert(halves))
+    converted, decode = [], faiss.ScalarQuantizer.decode
+    monkeypatch.setattr(
+        faiss.ScalarQuantizer, "decode", lambda quantizer, rows: converted.append(len(rows)) or decode(quantizer, rows)
+    )
 
     def converted_rows(seconds):
         whole = film(1, seconds, dim=64)
@@ -100,9 +103,9 @@ def plain_evidence(one, other):
         return np.concatenate([move / max(np.linalg.norm(move), 0.1) for move in moves]) / 3**0.5
 
     for row in range(len(one) - 1):
-        own, others = steps(one, row), steps(other, row)
+        ones, others = steps(one, row), steps(other, row)
         is_alike = min(one[row] @ other[row], one[row + 1] @ other[row + 1]) >= 0.75
-        yield own @ others - 0.05 * np.linalg.norm(own) * np.linalg.norm(others) if is_alike else -0.3
+        yield ones @ others - 0.05 * np.linalg.norm(ones) * np.linalg.norm(others) if is_alike else -0.3
     yield 0
 
 

@@ -74,7 +74,7 @@ def test_a_chain_of_overlapping_clips_loses_no_second(rows_per_shot):
 def test_random_cuts_of_a_loop_keep_every_second_that_was_selected(seed):
     chance = np.random.default_rng(seed)
     seconds = {f"{n:02}": (chance.integers(90) + np.arange(chance.integers(6, 40))) % 90 for n in range(24)}
-    fill("store", "plain", {name: FILM[own] for name, own in seconds.items()})
+    fill("store", "plain", {name: FILM[span] for name, span in seconds.items()})
     for selected in (list(seconds), list(seconds)[::2]):
         names = kept(ids=selected)
         assert names < set(selected)
@@ -114,7 +114,7 @@ def test_equal_files_are_found_among_many_look_alikes_without_decoding(monkeypat
     for number in range(30):
         form(number, (62, 44)).save(f"v/{number:02}.png")
     shutil.copy("v/17.png", "v/again.png")
-    monkeypatch.setattr(confirming, "held_part", lambda *_: None)
+    monkeypatch.setattr(confirming, "held_spans", lambda *_: None)
     assert kept_of(images=True) == {f"{number:02}" for number in range(30)}
 
 

@@ -167,26 +167,26 @@ def soft_minimum(scores):
 
 @given(st.integers(0, 10**6), st.integers(2, 4), st.sampled_from([0, 3, 10, math.inf]))
 def test_sequences_agree_with_brute_force(seed, count, within):
-    random, parts = np.random.default_rng(seed), []
+    random, clauses = np.random.default_rng(seed), []
     for _ in range(count):
         edges = np.cumsum(random.integers(1, 8, random.integers(2, 9))).astype(float)
-        parts.append(Moments(edges[:-1], edges[1:], random.uniform(0.1, 0.35, len(edges) - 1)))
+        clauses.append(Moments(edges[:-1], edges[1:], random.uniform(0.1, 0.35, len(edges) - 1)))
     possible = [
         (chain[0][0], chain[-1][1], soft_minimum([score for *_, score in chain]))
-        for chain in itertools.product(*(zip(*part, strict=True) for part in parts))
+        for chain in itertools.product(*(zip(*clause, strict=True) for clause in clauses))
         if all(
             (a[0] + a[1]) / 2 < b[0] and a[1] < (b[0] + b[1]) / 2 and b[0] - a[1] <= within
             for a, b in itertools.pairwise(chain)
         )
     ]
-    found = list(zip(*sequences(parts, within), strict=True))
+    found = list(zip(*sequences(clauses, within), strict=True))
     assert all(any(np.allclose(hit, chain) for chain in possible) for hit in found)
     assert all(one[1] <= other[0] for one, other in itertools.pairwise(found))
     best_found, best_possible = (max((score for *_, score in chains), default=0) for chains in (found, possible))
     assert best_found >= best_possible - count * NEARLY_AS_GOOD
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("framebank.index.moments.sequences.NEARLY_AS_GOOD", 0)
-        assert sequences(parts, within).scores.max(initial=0) == pytest.approx(best_possible)
+        assert sequences(clauses, within).scores.max(initial=0) == pytest.approx(best_possible)
 
 
 @pytest.mark.parametrize(

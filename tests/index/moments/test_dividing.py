@@ -46,12 +46,12 @@ def plain_costs(rows, scores):
     features, seconds = rows.features.astype(float), rows.end - rows.start
     pictures = features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
     differences = 1 - (pictures[1:] * pictures[:-1]).sum(1), np.abs(np.diff(scores))
-    picture_noise, score_noise = (np.quantile(own, 0.25, method="lower") for own in differences)
+    picture_noise, score_noise = (np.quantile(values, 0.25, method="lower") for values in differences)
     points, costs = np.c_[6**0.5 * pictures, 0.15**0.5 * scores / np.hypot(score_noise / 0.45, 0.01)], {}
     for first, stop in itertools.combinations(range(len(scores) + 1), 2):
-        own, weights = points[first:stop], seconds[first:stop]
+        segment, weights = points[first:stop], seconds[first:stop]
         if stop - first <= 48 and (rows.start[first + 1 : stop] - rows.end[first : stop - 1] < 0.5).all():
-            deviation = weights @ np.square(own - np.average(own, 0, weights)).sum(1)
+            deviation = weights @ np.square(segment - np.average(segment, 0, weights)).sum(1)
             costs[first, stop] = deviation + 18 / weights.sum() + 0.055 * weights.sum() ** 2 + 6 * picture_noise
     return costs
 
@@ -80,7 +80,7 @@ def test_a_video_has_the_same_moments_alone_and_among_others(seed, has_shots, ha
 
     def divided(videos):
         found = appearances(Timelines.of(videos))
-        return [np.array(once_each(moments)).tolist() for parts in found for moments in parts]
+        return [np.array(once_each(moments)).tolist() for clauses in found for moments in clauses]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loops, "kernel", loops.kernel if has_kernel else None)
@@ -116,7 +116,7 @@ def test_few_videos_are_divided_and_the_index_finds_what_scoring_every_row_does(
     }
     fill("store", "words", videos, rows_per_shot)
     store, divided, scans, scan = framebank.open("store"), [], [], Scanner.video_scores
-    monkeypatch.setattr(locating, "appearances", lambda own: divided.extend(own.videos) or appearances(own))
+    monkeypatch.setattr(locating, "appearances", lambda batch: divided.extend(batch.videos) or appearances(batch))
     monkeypatch.setattr(Scanner, "video_scores", lambda *arguments: scans.append(1) or scan(*arguments))
     some = [f"shotv{n}_3" if rows_per_shot else f"v{n}" for n in range(0, 600, 2)] + list(videos)[1::2]
     calls = [{"top": 3}, {"min_score": 0.7}, {"then": "z1", "min_score": 0.7}, {"top": 3, "ids": some}]
@@ -136,8 +136,8 @@ def test_few_videos_are_divided_and_the_index_finds_what_scoring_every_row_does(
     assert list(found()) == expected
     assert len(scans) == 2 * len(calls)
     use_the_index(monkeypatch)
-    monkeypatch.setattr(choosing, "_VALUES_TO_SCAN", 0)
-    monkeypatch.setattr(choosing, "_FIRST_DEPTH", 40)
+    monkeypatch.setattr(choosing, "VALUES_TO_SCAN", 0)
+    monkeypatch.setattr(choosing, "FIRST_DEPTH", 40)
     assert list(found()) == expected
     assert len(scans) == 2 * len(calls)
     assert store.locate("bird", top=2000) == store.locate("bird", top=2000, ids=list(videos))
@@ -147,7 +147,7 @@ def test_few_videos_are_divided_and_the_index_finds_what_scoring_every_row_does(
 
 
 def test_a_handle_keeps_the_latest_long_videos_and_serves_none_that_has_changed(monkeypatch):
-    monkeypatch.setattr(timelines, "_KEPT_ROWS", 2500)
+    monkeypatch.setattr(timelines, "KEPT_ROWS", 2500)
     fill("store", "words", {name: edited(("a", 600), ("bird", 9), ("cat", 600), seed=ord(name)) for name in "xyz"})
     store, made, make = framebank.open("store"), [], Segmenter.__init__
     expected = {call: framebank.locate(call[0], "store", video=call[1]) for call in itertools.product("ab", "xyz")}

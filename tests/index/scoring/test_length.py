@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from framebank.index.scoring import penalties
+from framebank.index.scoring import windowing
 from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.rule import Rule, unit_scores
 from framebank.pipeline.store.blocks import Block
@@ -15,8 +15,8 @@ DIM = 128
 
 def block_of(videos, step=1.0):
     times = [step * np.arange(len(rows) + 1) for rows in videos]
-    rows = [Rows(rows.astype(np.float16), own[:-1], own[1:]) for rows, own in zip(videos, times, strict=True)]
-    return Block.of([(str(number), str(number), own) for number, own in enumerate(rows)])
+    rows = [Rows(rows.astype(np.float16), edges[:-1], edges[1:]) for rows, edges in zip(videos, times, strict=True)]
+    return Block.of([(str(number), str(number), video) for number, video in enumerate(rows)])
 
 
 @pytest.mark.parametrize(("shared", "is_pooled"), [(0, False), (0.4, True)])
@@ -41,7 +41,7 @@ def test_long_and_short_videos_share_the_first_hits(shared, is_pooled):
 @pytest.mark.parametrize(("pool", "is_pooled"), [("blend", False), ("blend", True), ("peak", True)])
 @pytest.mark.parametrize(("vectors", "step"), [(1, 1.0), (3, 1.0), (1, 0.25), (1, 40.0)])
 def test_scores_follow_the_rule_at_any_length(monkeypatch, pool, is_pooled, vectors, step):
-    monkeypatch.setattr(penalties, "_WINDOWS_AT_ONCE", 3)
+    monkeypatch.setattr(windowing, "WINDOWS_AT_ONCE", 3)
     random = np.random.default_rng(1)
     bank, query = random.normal(size=(500, DIM)), random.normal(size=DIM)
     block = block_of([random.normal(size=(rows, vectors * DIM)) for rows in (1, 200, 2, 32, 33, 3, 129)], step)

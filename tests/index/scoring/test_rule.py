@@ -51,7 +51,7 @@ class World:
         return self.random.permutation(sorted(self.videos))[:count].tolist()
 
     def write(self, names):
-        """Store videos of any length and rate. Some are written as overlapping parts, in different shards."""
+        """Store videos of any length and rate. Some are written as overlapping chunks, in different shards."""
         random, store = self.random, Store(self.path, create=True)
         for name in names:
             count, step = random.choice([1, 1, 2, 9, 33, 150]), random.choice([0.3, 1.0, 4.0, 20.0])
@@ -72,8 +72,8 @@ class World:
                     [(0, total // 2 + 2), (total // 2, total)] if total > 8 and random.random() < 0.3 else [(0, total)]
                 )
                 for entries, (first, stop) in zip(shards, spans, strict=False):
-                    part = {"rows": rows.take(slice(first, stop)), "first_row": first, "total_rows": total}
-                    entries.append(Entry(Kind.ROWS, generation, identity, name, **part))
+                    chunk = {"rows": rows.take(slice(first, stop)), "first_row": first, "total_rows": total}
+                    entries.append(Entry(Kind.ROWS, generation, identity, name, **chunk))
             for entries in filter(None, shards):
                 write_shard(store.claim(Label(spec)).folder, spec, entries, "test")
 
@@ -91,10 +91,10 @@ class World:
     def expected(self, model, text, pool="blend", is_text=True):
         """Return each unit's score, start and end by its id."""
         found = {}
-        for name, rows in ((name, own[model]) for name, own in self.videos.items()):
+        for name, rows in ((name, by_model[model]) for name, by_model in self.videos.items()):
             for unit in dict.fromkeys(rows.shots) if self.has_shots else [name]:
-                own = rows.take(rows.shots == unit) if self.has_shots else rows
-                found[unit] = scored(*own[:3], embedded(text), pool, self.bank if is_text else None, self.has_shots)
+                of_unit = rows.take(rows.shots == unit) if self.has_shots else rows
+                found[unit] = scored(*of_unit[:3], embedded(text), pool, self.bank if is_text else None, self.has_shots)
         return found
 
 
@@ -111,26 +111,26 @@ def check(world, store):
     random = world.random
     top, text = int(random.choice([1, 4, 1000])), TEXTS[random.integers(len(TEXTS))]
     model, other = random.permutation(list(WIDTHS)).tolist()
-    own, others = world.expected(model, text), world.expected(other, text)
+    truth, others = world.expected(model, text), world.expected(other, text)
     for exact in (True, False):
-        assert_best(framebank.search(text, store, model=model, top=top, exact=exact), own, top)
-        assert_best(framebank.search(TEXTS, store, model=model, top=top, exact=exact)[TEXTS.index(text)], own, top)
-        ids = {*world.some(3), *random.permutation(sorted(own))[:2].tolist()}
-        kept = {unit: values for unit, values in own.items() if unit in ids or unit.partition("_")[0] in ids}
+        assert_best(framebank.search(text, store, model=model, top=top, exact=exact), truth, top)
+        assert_best(framebank.search(TEXTS, store, model=model, top=top, exact=exact)[TEXTS.index(text)], truth, top)
+        ids = {*world.some(3), *random.permutation(sorted(truth))[:2].tolist()}
+        kept = {unit: values for unit, values in truth.items() if unit in ids or unit.partition("_")[0] in ids}
         assert_best(framebank.search(text, store, model=model, top=top, exact=exact, ids=ids), kept, top)
-        fused = {unit: ((score + others[unit][0]) / 2, *span) for unit, (score, *span) in own.items()}
+        fused = {unit: ((score + others[unit][0]) / 2, *span) for unit, (score, *span) in truth.items()}
         assert_best(framebank.search(text, store, model=[model, other], top=top, exact=exact), fused, top)
 
     pool = random.choice(["blend", "mean", "max"])
     as_picture = framebank.search(embedded(text), store, model=model, top=top, kind="image", pool=str(pool))
     assert_best(as_picture, world.expected(model, text, pool, is_text=False), top)
     peaks = world.expected(other, text, "peak")
-    reranked = {unit: (0.4 * own[unit][0] + 0.6 * score, *span) for unit, (score, *span) in peaks.items()}
+    reranked = {unit: (0.4 * truth[unit][0] + 0.6 * score, *span) for unit, (score, *span) in peaks.items()}
     assert_best(framebank.search(text, store, model=model, rerank=other, top=top), reranked, top)
 
-    names = sorted({*world.some(4), *random.permutation(sorted(own))[:3].tolist()})
+    names = sorted({*world.some(4), *random.permutation(sorted(truth))[:3].tolist()})
     best = [
-        max(score for unit, (score, _, _) in own.items() if name in (unit, unit.partition("_")[0])) for name in names
+        max(score for unit, (score, _, _) in truth.items() if name in (unit, unit.partition("_")[0])) for name in names
     ]
     assert Library(world.path).ranker(model=model).table([text], names)[0] == pytest.approx(best, abs=2e-6)
     check_moments(world, store, model, text)
@@ -169,7 +169,7 @@ def test_every_way_of_searching_follows_the_rule(bank, seed, has_shots, steps, w
         if "no mapping" in ways:
             patch.setattr(row_reading, "may_be_mapped", lambda _: False)
         if "small scopes" in ways:
-            patch.setattr(rule, "_COSINES_AT_ONCE", 300)
+            patch.setattr(rule, "COSINES_AT_ONCE", 300)
             patch.setattr(row_reading, "_PIECE_BYTES", 5000)
         world = World(f"{folder}/store", seed, has_shots, bank)
         world.add(10)

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 import framebank
@@ -11,7 +13,7 @@ from framebank.errors import FramebankError
 from framebank.index.scoring import products, window_files
 from framebank.pipeline.store import rows
 from framebank.pipeline.store.backends import mapping
-from framebank.pipeline.store.backends.paths import LocalPath
+from framebank.pipeline.store.backends.paths import LocalPath, store_path
 from framebank.pipeline.store.rows import Piece
 from tests.stores import fill, scenes
 from tests.videos import write_colours
@@ -29,9 +31,15 @@ def prepared(monkeypatch):
     return videos
 
 
+def mount(monkeypatch, kinds):
+    """Have the system report these kinds of file system, by mount point."""
+    mounts = [SimpleNamespace(mountpoint=place, fstype=kind) for place, kind in kinds.items()]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+
+
 @pytest.fixture(params=["mapped", "read"])
 def any_file_system(request, monkeypatch):
-    monkeypatch.setattr(mapping, "_is_on_local_disk", lambda _: request.param == "mapped")
+    mount(monkeypatch, {"/": "ext4" if request.param == "mapped" else "nfs4"})
 
 
 def files(here):
@@ -151,7 +159,7 @@ def test_damaged_rows_are_never_served(here, damage):
 
 
 def test_a_disk_that_spoils_rows_without_a_trace_is_noticed_within_a_minute(here, monkeypatch):
-    monkeypatch.setattr(mapping, "_is_on_local_disk", lambda _: True)
+    mount(monkeypatch, {"/": "ext4"})
     monkeypatch.setattr(rows, "stamp_of", lambda _: (1, 2, 3))
     fill("store", "words", scenes(30, 4))
     store = framebank.open("store")
@@ -165,12 +173,15 @@ def test_a_disk_that_spoils_rows_without_a_trace_is_noticed_within_a_minute(here
 
 
 def test_only_files_on_a_local_disk_are_mapped(monkeypatch):
-    kinds = {"/": "ext4", "/data": "nfs4", "/data/scratch": "xfs", "/lustre": "lustre"}
-    mounts = [type("Mount", (), {"mountpoint": place, "fstype": kind}) for place, kind in kinds.items()]
-    monkeypatch.setattr(mapping.psutil, "disk_partitions", lambda all: mounts)
-    is_local = mapping._is_on_local_disk.__wrapped__
+    mount(monkeypatch, {"/": "ext4", "/data": "nfs4", "/data/scratch": "xfs", "/lustre": "lustre"})
     folders = ["/database", "/data", "/data/store", "/data/scratch/store", "/lustre/a"]
-    assert list(map(is_local, folders)) == [True, False, False, True, False]
+    assert [mapping.may_be_mapped(store_path(folder) / "file") for folder in folders] == [
+        True,
+        False,
+        False,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("vectors", "dim", "queries"), [(1, 512, 1), (1, 3, 6), (32, 77, 2), (2, 64, 7)])
@@ -181,7 +192,7 @@ def test_products_are_those_of_numpy(vectors, dim, queries):
         random.normal(size=(queries, dim)).astype("f4"),
     )
     numbers = np.r_[5:2500, np.sort(random.choice(3000, 99))]
-    found = products.products([Piece(matrix, part) for part in np.split(numbers, [2495])], len(numbers), vectors, asked)
+    found = products.products([Piece(matrix, some) for some in np.split(numbers, [2495])], len(numbers), vectors, asked)
     np.testing.assert_allclose(found, matrix[numbers].reshape(-1, vectors, dim).astype(float) @ asked.T, atol=1e-4)
     if products.kernel:
         with pytest.raises(ValueError, match="do not fit"):
@@ -197,12 +208,12 @@ def test_equal_videos_tie_wherever_they_lie():
         framebank.search("bird", "store")
     for hits in (framebank.search("bird", "store", top=999), framebank.search(["bird"] * 99, "store", top=999)[50]):
         for kind in ("short", "long"):
-            own = [hit for hit in hits if hit.video.startswith(kind)]
-            assert [(hit.video[-1], hit.score) for hit in own] == [(number, own[0].score) for number in "210"]
+            tied = [hit for hit in hits if hit.video.startswith(kind)]
+            assert [(hit.video[-1], hit.score) for hit in tied] == [(number, tied[0].score) for number in "210"]
 
 
 def test_rows_that_are_spoilt_during_a_search_are_not_served(here, monkeypatch):
-    monkeypatch.setattr(mapping, "_is_on_local_disk", lambda _: True)
+    mount(monkeypatch, {"/": "ext4"})
     fill("store", "words", scenes(30, 4))
     store, shard, read = framebank.open("store"), next(here.glob("store/words@*/*.h5")), rows.RowSet.__iter__
     row = store.feature()[store.search("bird")[0].video].features[0].tobytes()

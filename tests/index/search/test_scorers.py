@@ -22,7 +22,7 @@ from tests.index.search.test_stages import rows
 from tests.indexes import use_the_index
 from tests.jobs.fake_ray import FakeRay
 from tests.sounds import write_tune
-from tests.stores import fill, scenes, without_penalties
+from tests.stores import fill, scenes
 from tests.videos import needs_ffmpeg, write_colours
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -164,7 +164,6 @@ def test_a_hit_in_a_shot_counts_for_its_video_where_whole_videos_are_searched():
 @pytest.mark.usefixtures("three_videos")
 def test_the_reranker_comes_after_the_bonus():
     fill("store", "other-words", {"a": rows(0.2), "b": rows(0.4, 0.0), "c": rows(0.0, 0.0, 0.1)})
-    without_penalties("store")
     scorer = Fixed(Hit.of("b", 1), Hit.of("c", 2, 0.5, 0.6))
     assert found(scorer, model="words", rerank="other-words") == [
         ("b", 0.4 * 0.5 + 0.6 * 0.4, 0, 1),

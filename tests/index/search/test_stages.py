@@ -71,21 +71,21 @@ def test_a_run_file_is_reranked_as_a_search_is(here, command):
 
 @pytest.mark.usefixtures("two_features")
 def test_fusion_is_the_weighted_sum_in_search_and_evaluation(here):
-    members = ["words", "other-words"]
-    assert scores(framebank.search("cat", "store", model=members, pool="max")) == [
+    models = ["words", "other-words"]
+    assert scores(framebank.search("cat", "store", model=models, pool="max")) == [
         ("b", 0.65),
         ("a", 0.55),
         ("00607", 0.4),
     ]
-    framebank.fuse("out/fusion.json", store="store", model=members, weights=[3, 1])
+    framebank.fuse("out/fusion.json", store="store", model=models, weights=[3, 1])
     hits = framebank.search("cat", "store", fusion="out/fusion.json", pool="max")
     assert scores(hits) == [("a", 0.725), ("b", 0.575), ("00607", 0.25)]
     (here / "captions.csv").write_text("video,caption\nb,cat\na,cat\nb,cat\nb,cat\n")
-    assert framebank.evaluate_retrieval("store", "captions.csv", model=members, pool="max")["R@1"] == 75
+    assert framebank.evaluate_retrieval("store", "captions.csv", model=models, pool="max")["R@1"] == 75
     assert framebank.evaluate_retrieval("store", "captions.csv", fusion="out/fusion.json")["R@1"] == 25
     assert framebank.evaluate_retrieval("store", "captions.csv", rerank="other-words")["R@1"] == 75
     with pytest.raises(UsageError, match="`weights` takes 2 numbers"):
-        framebank.fuse("f.json", store="store", model=members, weights=[1])
+        framebank.fuse("f.json", store="store", model=models, weights=[1])
 
 
 @pytest.mark.usefixtures("two_features")
@@ -98,7 +98,7 @@ def test_runs_from_elsewhere_are_scaled_per_topic(here):
     assert read_run(here / "mixed.txt")["1731"] == pytest.approx({"b": 0.75, "a": 0.45, "00607": 0.3}, abs=1e-3)
 
 
-def test_learned_weights_favour_the_members_that_know(here, command):
+def test_learned_weights_favour_the_scorers_that_know(here, command):
     random = np.random.default_rng(0)
     truth = random.random((6, 300)) < 0.1
     lines = (f"{topic} 0 s{shot} 1 {int(truth[topic, shot])}\n" for topic in range(6) for shot in range(300))

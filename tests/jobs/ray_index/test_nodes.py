@@ -12,7 +12,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.index.ann import access, building, costs, recipe
 from framebank.index.search import cluster as tables
 from framebank.jobs.ray_index import cluster, shares
-from framebank.jobs.ray_index.placement import Node, PartsUnavailable, placed
+from framebank.jobs.ray_index.placement import Node, PartsUnavailable, assigned
 from framebank.jobs.searching.library import opened_library
 from tests.buckets import upload
 from tests.heads.world import captioned
@@ -30,7 +30,7 @@ PLENTY = 1 << 30
 def ray(monkeypatch):
     ray = FakeRay({"a": PLENTY, "b": PLENTY, "c": PLENTY})
     monkeypatch.setattr(cluster, "connected", lambda *_: nullcontext(ray))
-    monkeypatch.setattr(shares, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(shares, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(building, "PART_ROWS", 300)
     monkeypatch.setattr(building, "_PROBES", 40)
     monkeypatch.setattr(building, "_MEASURED", 5)
@@ -71,15 +71,15 @@ def assert_same_on_ray(store="store", **options):
     assert on_ray(store, **options) == in_one_process(store, **options)
 
 
-def test_parts_are_dealt_in_proportion_to_memory():
+def test_subindexes_are_dealt_in_proportion_to_memory():
     small, large = Node("1", "a", 100, 1), Node("2", "b", 300, 1)
     sizes = {f"part-{number}": 10 for number in range(20)}
-    places = placed(sizes, [small, large], {})
+    places = assigned(sizes, [small, large], {})
     assert (len(places[small]), len(places[large])) == (5, 15)
     assert sorted(places[small] + places[large]) == sorted(sizes)
-    assert placed(sizes, [small, large], {small: 100}).keys() == {large}
-    assert placed(sizes, [small, large], {large: 201}) is None
-    assert placed({"part": 301}, [small, large], {}) is None
+    assert assigned(sizes, [small, large], {small: 100}).keys() == {large}
+    assert assigned(sizes, [small, large], {large: 201}) is None
+    assert assigned({"part": 301}, [small, large], {}) is None
 
 
 @pytest.mark.parametrize("rows_per_shot", [None, 2])
@@ -104,7 +104,7 @@ def test_a_broad_filter_is_applied_on_the_nodes_and_a_narrow_one_starts_no_actor
     ray.before_call = lambda actor: asked.add(actor.address)
     assert_same_on_ray(ids=ids)
     assert not asked
-    monkeypatch.setattr(access, "_STARTING_SECONDS", 0)
+    monkeypatch.setattr(access, "STARTING_SECONDS", 0)
     fill("store", "words", scenes(30, 4, seed=1))
     for some in (ids, ids[:2], ids[-2:]):
         assert on_ray(ids=some) == in_one_process(ids=some, exact=True)
@@ -112,7 +112,7 @@ def test_a_broad_filter_is_applied_on_the_nodes_and_a_narrow_one_starts_no_actor
 
 
 def test_the_nodes_search_exactly_where_that_is_faster(ray, index_bytes, monkeypatch):
-    monkeypatch.setattr(costs, "chosen_effort", lambda *_, **__: None)
+    monkeypatch.setattr(costs, "chosen_parameters", lambda *_, **__: None)
     asked = set()
     ray.before_call = lambda actor: asked.add(actor.address)
     assert on_ray() == in_one_process(exact=True)
@@ -134,16 +134,16 @@ def test_imported_rows_beside_extracted_ones():
 
 
 def test_heads_fusion_and_eval(monkeypatch):
-    monkeypatch.setattr(tables, "_LEAST_IDS_PER_CALL", 10)
+    monkeypatch.setattr(tables, "LEAST_IDS_PER_CALL", 10)
     captioned("store", Path("captions.csv"), count=100)
     framebank.train("laff", "store", "captions.csv", "head", settings={"epochs": 1})
     framebank.build_index("store", head="head", ray="auto")
     assert_same_on_ray(head="head")
     for ranking in ({}, {"head": "head", "model": "words"}):
-        spread, alone = (
+        on_nodes, alone = (
             framebank.evaluate_retrieval("store", "captions.csv", ray=ray, **ranking) for ray in ("auto", None)
         )
-        assert spread == pytest.approx(alone)
+        assert on_nodes == pytest.approx(alone)
 
 
 def test_the_actors_follow_the_store_and_a_new_index(ray, search):
@@ -163,7 +163,7 @@ def test_the_actors_follow_the_store_and_a_new_index(ray, search):
     assert not set(actors) & set(ray.actors)
 
 
-def test_parts_move_when_a_node_is_lost_between_queries_or_during_one(ray, search):
+def test_subindexes_move_when_a_node_is_lost_between_queries_or_during_one(ray, search):
     expected = in_one_process()
     assert search() == expected
     ray.switch_off("a")
@@ -184,7 +184,7 @@ def test_without_room_a_query_fails_by_name_until_a_node_joins(ray, search, inde
     assert search() == in_one_process()
 
 
-def test_a_part_that_keeps_killing_its_actor_ends_the_query(ray, search):
+def test_a_subindex_that_keeps_killing_its_actor_ends_the_query(ray, search):
     ray.before_call = ray.kill
     with pytest.raises(PartsUnavailable, match=r"lost 4 times in one query, last on the node .: the actor died"):
         search()

@@ -1,4 +1,4 @@
-"""Fusion and reranking where a member lacks some videos."""
+"""Fusion and reranking where a scorer lacks some videos."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ BOTH = ["words", "other-words"]
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
 @pytest.mark.parametrize("lacking_member", [0, 1])
 def test_lacking_a_member_neither_sinks_nor_lifts(share, lacking_member):
-    """The members agree in part, and score on different levels and with different spreads."""
+    """The scorers agree in part, and score on different levels and with different spreads."""
     random, count = np.random.default_rng(0), 20_000
     scores = (random.normal(size=count) + random.normal(size=(2, count))) * [[0.05], [0.01]] + [[0.3], [-0.1]]
     lacks = random.random(count) < share
@@ -40,7 +40,7 @@ def test_members_with_no_video_in_common_are_interleaved():
 def store(here):
     """The second feature scores far lower than the first, and lacks the best video and a middling one."""
     cosines = {"best": (0.1, 0.95), "a": (0.9,), "middling": (0.8,), "b": (0.7,), "c": (0.6,)}
-    fill("store", "words", {video: rows(*own) for video, own in cosines.items()})
+    fill("store", "words", {video: rows(*values) for video, values in cosines.items()})
     fill("store", "other-words", {"a": rows(0.0, 0.0, 0.2), "b": rows(0.1), "c": rows(0.0)})
     without_penalties("store")
     (here / "topics.txt").write_text("1 cat\n")
