@@ -283,7 +283,7 @@ def _trained(
 
 
 def _subindex_requests(space: Indexable, description: IndexDescription, videos: np.ndarray) -> list[PartRequest]:
-    """Divide videos among sub-indexes. The last is filled up first, so that daily additions do not pile up small ones."""
+    """Divide videos among sub-indexes. The last is filled first, so that daily additions do not pile up small ones."""
     if not len(videos):
         return []
     feature, folder, rule = space.feature, space.index_folder, space.rule("text", description.pool)

@@ -66,8 +66,8 @@ def ranked(table: WindowTable, by_subindex: Sequence[FoundVectors], top: int) ->
 class Probe:
     """The vectors of one sub-index that a search may find.
 
-    `positions` has each of the sub-index's videos' position in the table, or -1 if it is gone or unwanted. With a filter,
-    `is_wanted` tells for each of the table's rows, or else windows, whether the filter keeps it.
+    `positions` has the position in the table of each video of the sub-index, or -1 if it is gone or unwanted. With a
+    filter, `is_wanted` tells for each of the table's rows, or else windows, whether the filter keeps it.
     """
 
     def __init__(

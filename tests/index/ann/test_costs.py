@@ -48,7 +48,7 @@ def test_the_index_is_used_only_where_it_spares_work(monkeypatch, description, c
     assert bool(chosen_parameters(description, "text", ONE_QUERY._replace(**changes), is_loaded=False)) == is_used
 
 
-def test_more_hits_or_a_filter_take_more_parameters():
+def test_more_hits_or_a_filter_take_a_wider_search():
     parameters = SHOTS.parameters["text"]
     assert parameters.scaled(100) == parameters
     for deeper in (parameters.scaled(1000), parameters.scaled(100, share=0.1)):
