@@ -83,7 +83,7 @@ a salesperson demonstrates a pushchair
 a commercial for a household product
 a sports car speeds along a winding road
 a presenter describes the features of a new vehicle
-the dashboard and slots inside a car
+the dashboard and seats inside a car
 a mechanic works under the bonnet
 racing cars overtake each other on a circuit
 a truck drives through deep mud

@@ -10,7 +10,7 @@ from stand_in_models import Words, word_vector
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.ann import building
-from framebank.index.scoring.bank import QueryBank, bank_embeddings, stored_bank
+from framebank.index.scoring.bank import VERSION, QueryBank, bank_embeddings, stored_bank
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.windowing import table_of
 from framebank.index.search.library import Library
@@ -148,3 +148,8 @@ def test_the_bank_holds_no_caption_of_a_benchmark():
     assert files
     fields = {field.strip(" .").lower() for file in files for field in re.split('[",#\n]', file.read_text())}
     assert not fields.intersection(sentence.lower() for sentence in SENTENCES)
+
+
+def test_the_banks_version_is_the_one_that_users_stores_record():
+    """Any edit of a sentence changes scores, and outdates every stored index. This is to be changed only on purpose."""
+    assert VERSION == "49e957efc88b28f0"
