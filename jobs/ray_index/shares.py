@@ -9,7 +9,7 @@ from typing import Any
 
 from framebank.errors import FramebankError
 from framebank.index.ann.description import IndexDescription, subindex_bytes
-from framebank.jobs.ray_index.holder import SubindexHolder
+from framebank.jobs.ray_index.holder import PartHolder
 from framebank.jobs.ray_index.placement import Node, PartsUnavailable, assigned
 from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.pipeline.store.backends.paths import StorePath
@@ -18,7 +18,7 @@ from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
-PATIENCE_SECONDS = 60.0
+_PATIENCE_SECONDS = 60.0
 """For this long after a loss, queries wait for a node with room. After that they fail at once."""
 _SURVEY_SECONDS = 0.5
 # A sub-index that kills its actor would do so for ever.
@@ -44,7 +44,7 @@ class Shares:
 
     def __init__(self, ray: Any) -> None:
         self._ray = ray
-        self._actor_class = ray.remote(num_cpus=0)(SubindexHolder)
+        self._actor_class = ray.remote(num_cpus=0)(PartHolder)
         self._shares: list[_Share] = []
         self._last_lost: Node | None = None
         self._wait_until = 0.0
@@ -54,7 +54,7 @@ class Shares:
     def ask(
         self, folder: StorePath, description: IndexDescription, feature: Feature, method: str, *arguments: Any
     ) -> list[Any]:
-        """Call a `SubindexHolder` method on actors that together hold each sub-index once. Return all answers."""
+        """Call a `PartHolder` method on actors that together hold each sub-index once. Return all answers."""
         for share in self._of(folder):
             if not set(share.subindexes) <= set(description.subindexes):
                 self._drop(share)
@@ -101,7 +101,7 @@ class Shares:
             "lost %d of the index's parts on the node %s; loading them again", len(share.subindexes), share.node.address
         )
         self._drop(share)
-        self._last_lost, self._wait_until = share.node, time.monotonic() + PATIENCE_SECONDS
+        self._last_lost, self._wait_until = share.node, time.monotonic() + _PATIENCE_SECONDS
 
     def _start_missing(self, folder: StorePath, description: IndexDescription, suspects: set[Node]) -> None:
         """Start actors for the sub-indexes that no actor holds."""

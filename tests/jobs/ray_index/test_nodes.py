@@ -30,7 +30,7 @@ PLENTY = 1 << 30
 def ray(monkeypatch):
     ray = FakeRay({"a": PLENTY, "b": PLENTY, "c": PLENTY})
     monkeypatch.setattr(cluster, "connected", lambda *_: nullcontext(ray))
-    monkeypatch.setattr(shares, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(shares, "_PATIENCE_SECONDS", 0)
     monkeypatch.setattr(building, "PART_ROWS", 300)
     monkeypatch.setattr(building, "_PROBES", 40)
     monkeypatch.setattr(building, "_MEASURED", 5)
