@@ -18,8 +18,8 @@ from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
+# For this long after a loss, queries wait for a node with room. After that they fail at once.
 _PATIENCE_SECONDS = 60.0
-"""For this long after a loss, queries wait for a node with room. After that they fail at once."""
 _SURVEY_SECONDS = 0.5
 # A sub-index that kills its actor would do so for ever.
 _ATTEMPTS = 4
