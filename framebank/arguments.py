@@ -90,17 +90,17 @@ def _problem(
 
 def _fits(value: object, annotation: Any) -> bool:
     """Tell whether a value can serve as the annotated type. Any iterable serves as a list."""
-    kind, parts = get_origin(annotation) or annotation, get_args(annotation)
+    kind, inner = get_origin(annotation) or annotation, get_args(annotation)
     if kind in _UNIONS:
-        return any(_fits(value, part) for part in parts)
+        return any(_fits(value, alternative) for alternative in inner)
     if kind in _LISTS:
         if isinstance(value, str | bytes) or not isinstance(value, Iterable):
             return False
         # Looking into an iterator would use it up. Of a million ids, one of each type is enough.
         items = {type(item): item for item in value}.values() if isinstance(value, Collection) else ()
-        return all(_fits(item, parts[0]) for item in items)
+        return all(_fits(item, inner[0]) for item in items)
     if kind is Mapping:
-        return isinstance(value, Mapping) and _fits(value.values(), Iterable[parts[1]])  # type: ignore[valid-type]
+        return isinstance(value, Mapping) and _fits(value.values(), Iterable[inner[1]])  # type: ignore[valid-type]
     if kind in _NUMBERS:
         return isinstance(value, _NUMBERS[kind]) and not isinstance(value, bool)
     if kind is bool:
@@ -110,9 +110,11 @@ def _fits(value: object, annotation: Any) -> bool:
 
 def _in_words(annotation: Any) -> str:
     """Describe a type for a message."""
-    kind, parts = get_origin(annotation) or annotation, get_args(annotation)
+    kind, inner = get_origin(annotation) or annotation, get_args(annotation)
     if kind in _UNIONS:
-        return " or ".join(dict.fromkeys(_in_words(part) for part in parts if part is not types.NoneType))
+        return " or ".join(
+            dict.fromkeys(_in_words(alternative) for alternative in inner if alternative is not types.NoneType)
+        )
     if kind in _LISTS:
-        return f"a list (each {_in_words(parts[0])})"
+        return f"a list (each {_in_words(inner[0])})"
     return _IN_WORDS.get(kind, kind.__name__)

@@ -64,7 +64,7 @@ class IndexReport(TypedDict):
     parts: int
     bytes: int
     efforts: dict[str, Measures]
-    """For each kind of query, what a search for `top` hits spends, its `recall`, and its share of `misplaced` hits."""
+    """By kind of query: the search parameters for `top` hits, their `recall`, and the share of `misplaced` hits."""
     seconds: float
 
 
@@ -103,7 +103,7 @@ class TrainingReport(TypedDict):
     epochs: int
     best_epoch: int
     validation: dict[str, Measures]
-    """Those of the `head`, and of each baseline."""
+    """The measures of the `head`, and of each baseline."""
     importance: NotRequired[dict[str, Measures]]
     """How much LAFF relies on each feature."""
     seconds: float

@@ -44,7 +44,7 @@ def current_spelling() -> Spelling:
 
 
 def set_spelling(spelling: Spelling) -> None:
-    """Use a spelling in all threads, as the command line does, and a worker that a driver has sent its own."""
+    """Use a spelling in all threads, as the command line does, and a worker does with its driver's spelling."""
     global _of_process
     _of_process = spelling
 

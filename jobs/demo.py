@@ -1,4 +1,4 @@
-"""The first run: extract a folder and search it. Without a folder it draws four clips of its own."""
+"""The first run: extract a folder and search it. Without a folder it draws four clips to search."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("framebank")
 
 _WIDTH, _HEIGHT = 480, 360
-_FPS = 25
+CLIP_FPS = 25
+"""The frame rate of the drawn clips."""
 _SECONDS = 4
 _GENERAL_QUERIES = ("a person", "an animal", "an outdoor scene")
 
@@ -47,12 +48,12 @@ def run_demo(folder: Path | None, store: StrPath, queries: Sequence[str]) -> tup
 def _write_clip(path: Path, paint: Callable[[ImageDraw.ImageDraw, float], None]) -> None:
     """Encode a clip whose frames `paint` draws, given each frame's timestamp in seconds."""
     with published_output(path) as temporary, av.open(str(temporary.absolute()), "w", "mp4") as container:
-        stream = container.add_stream("libx264", _FPS)
+        stream = container.add_stream("libx264", CLIP_FPS)
         encoder = stream.codec_context
         encoder.width, encoder.height, encoder.pix_fmt = _WIDTH, _HEIGHT, "yuv420p"
-        for frame_number in range(_FPS * _SECONDS):
+        for frame_number in range(CLIP_FPS * _SECONDS):
             image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
-            paint(ImageDraw.Draw(image), frame_number / _FPS)
+            paint(ImageDraw.Draw(image), frame_number / CLIP_FPS)
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
 

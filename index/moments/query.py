@@ -9,8 +9,8 @@ from framebank.index.scoring.checks import MAX_TOP, check_top
 from framebank.pipeline.queries.encoders import check_texts
 from framebank.spelling import option
 
-MAX_PARTS = 10
-_DEFAULT_TOP = 5
+MAX_CLAUSES = 10
+DEFAULT_TOP = 5
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class MomentQuery:
         """Check a user's options, and fill in those that are None."""
         texts = [text, *([then] if isinstance(then, str) else then or ())]
         check_texts(texts)
-        if len(texts) > MAX_PARTS:
-            raise UsageError(f"a sequence has at most {MAX_PARTS} parts, not {len(texts)}")
+        if len(texts) > MAX_CLAUSES:
+            raise UsageError(f"a sequence has at most {MAX_CLAUSES} parts, not {len(texts)}")
         if within is not None and len(texts) == 1:
             raise UsageError(
                 f"{option('within')} is the time between the parts of a sequence, and needs {option('then')}"
@@ -42,6 +42,6 @@ class MomentQuery:
                 f"{option('min_score')} must be a number up to 1, which is the highest score, not {min_score}"
             )
         if top is None:
-            top = _DEFAULT_TOP if min_score is None else MAX_TOP
+            top = DEFAULT_TOP if min_score is None else MAX_TOP
         check_top(top)
         return cls(texts, top, -math.inf if min_score is None else min_score, math.inf if within is None else within)

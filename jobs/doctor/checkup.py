@@ -25,8 +25,8 @@ from framebank.system.resources import usable_cores, usable_memory
 
 log = logging.getLogger("framebank")
 
-# The trial grows with the machine, so that it takes about ten seconds on any.
-_VIDEOS_PER_CORE = 3
+VIDEOS_PER_CORE = 3
+"""The trial grows with the machine, so that it takes about ten seconds on any."""
 _VIDEOS_PER_GPU = 40
 # A worker with CLIP ViT-B/32 takes up to this much, and a CPU is fastest with a worker on each core.
 _BYTES_PER_CORE = 2 << 30
@@ -52,7 +52,7 @@ def doctor(options: DoctorOptions) -> Checkup:
         log.info("extracting from copies of it on %s", ", ".join(devices))
         try:
             report = _trial(video, store, model, device, devices)
-            nvdec, speed = _nvdec(report, devices), _speed(report, devices)
+            nvdec, speed = nvdec_finding(report, devices), _speed(report, devices)
         except FramebankError as error:
             nvdec = Finding("nvdec", "skipped", "the trial extraction did not finish")
             speed = Finding("speed", "failed", f"the trial extraction ended: {error}", _reinstall_advice())
@@ -109,7 +109,7 @@ def _trial(video: Path, store: Path, model: str, device: str, devices: list[str]
     gpu_count = sum(name.startswith("cuda") for name in devices)
     folder = video.with_name("videos")
     folder.mkdir()
-    for number in range(_VIDEOS_PER_CORE * usable_cores() + _VIDEOS_PER_GPU * gpu_count):
+    for number in range(VIDEOS_PER_CORE * usable_cores() + _VIDEOS_PER_GPU * gpu_count):
         (folder / f"{number}.mp4").hardlink_to(video)
     # Not `extract`, which goes on to prepare text search. The random weights have no text side.
     opened = Store(store, create=True)
@@ -120,7 +120,8 @@ def _trial(video: Path, store: Path, model: str, device: str, devices: list[str]
     return report
 
 
-def _nvdec(report: Report, devices: list[str]) -> Finding:
+def nvdec_finding(report: Report, devices: list[str]) -> Finding:
+    """Say whether the trial decoded on the GPU, and if it did not, why."""
     if not devices[0].startswith("cuda"):
         return Finding("nvdec", "skipped", "no GPU is in use")
     on_gpu = report.pictures.get("gpu", 0)

@@ -1,4 +1,4 @@
-"""The checks that run native code. Each runs in a process of its own, since a bad driver or wheel can crash or hang."""
+"""The checks that run native code. Each runs in a separate process, since a bad driver or wheel can crash or hang."""
 
 import dataclasses
 import json
@@ -20,7 +20,8 @@ Probe = Callable[..., Iterator[Finding]]
 
 # What a row promises at the default precision, on every device and decoder.
 _MIN_COSINE = 0.999
-_PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 180
+"""A probe that takes longer counts as hung."""
 
 
 def run_apart(probe: Probe, checks: list[str], cure: str, **arguments: str) -> list[Finding]:
@@ -29,12 +30,12 @@ def run_apart(probe: Probe, checks: list[str], cure: str, **arguments: str) -> l
         __name__, probe.__name__, json.dumps(arguments), json.dumps(vars(current_spelling())), stdout=PIPE, stderr=PIPE
     ) as process:
         try:
-            output, errors = process.communicate(timeout=_PATIENCE_SECONDS)
+            output, errors = process.communicate(timeout=PATIENCE_SECONDS)
             last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
             cause = f"it crashed: {cause_of_exit(process.returncode)}" if process.returncode < 0 else last_words[:300]
         except TimeoutExpired as timeout:
             process.kill()
-            output, cause = timeout.stdout or b"", f"it gave no answer in {_PATIENCE_SECONDS} s"
+            output, cause = timeout.stdout or b"", f"it gave no answer in {PATIENCE_SECONDS} s"
     findings = [Finding(**json.loads(line)) for line in output.splitlines()]
     if unreported := checks[len(findings) :]:
         findings.append(Finding(unreported[0], "failed", cause, cure))
@@ -58,7 +59,7 @@ def model_probe(model: str, device: str, video: str, store: str) -> Iterator[Fin
         cosines = torch.cosine_similarity(embeddings.cpu().double(), expected.double(), dim=-1)
         return float(cosines.nan_to_num(0).min())
 
-    yield _cpu_kernel(device)
+    yield cpu_kernel_finding(device)
 
     checkpoint = registry.resolve(model)
     exact = registry.load(checkpoint, torch.device("cpu"), "fp32")
@@ -102,7 +103,8 @@ def model_probe(model: str, device: str, video: str, store: str) -> Iterator[Fin
     yield Finding("rows", "failed" if cure else "ok", detail, cure, {"lowest_cosine": cosine})
 
 
-def _cpu_kernel(device: str) -> Finding:
+def cpu_kernel_finding(device: str) -> Finding:
+    """Say whether the int16 kernel is there. Its absence is a warning only where it would be used."""
     from framebank.extractors.linear import int16
 
     if instructions := int16.instruction_set():

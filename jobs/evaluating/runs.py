@@ -184,7 +184,7 @@ def _score_candidates(
     if not all(runs):
         raise FramebankError(f"run {runs.index({}) + 1} has none of the topics, such as {min(topics)}")
 
-    # An id that only a run has is no business of the spaces.
+    # An id that only a run file has need not be stored, so the spaces are not asked for it.
     items = {item for run in runs for scores in run.values() for item in scores if not ids or item in ids}
     video_of = {name: video for space in spaces for name, video in space.feature.videos_of(items).items()}
     ids_by_space: Sequence[set[str] | None] = [None] * len(spaces)
@@ -209,7 +209,7 @@ def _score_candidates(
 
 
 def _by_id(candidates: Candidates) -> Scored:
-    """Sort candidates by id. A run knows nothing else, so shots that share one count as the best of them."""
+    """Sort candidates by id. A run names no videos, so shots that share an id get the best of their scores."""
     names = candidates.items.ids.tolist()
     order = sorted(range(len(names)), key=names.__getitem__)
     firsts = [n for n in range(len(order)) if not n or names[order[n]] != names[order[n - 1]]]

@@ -27,9 +27,9 @@ def zero_shot_candidates(space: Space, videos: Sequence[AnnotatedVideo]) -> list
     row_counts = space.feature.row_counts[space.feature.numbers_of_ids(digests)] * [len(v.moments) for v in videos]
     # This makes one window table for all the videos, and not one for each few.
     space.despite_compaction(lambda: space.scanner(space.rule("text", "row"), lambda now: now.numbers_of_ids(digests)))
-    for batch in (videos[own] for own in batches(row_counts, _VIDEOS_AT_ONCE)):
-        own_texts = texts.take(slice(len(candidates), len(candidates) + sum(len(video.moments) for video in batch)))
-        timelines = space.timelines(own_texts, [video.video_id for video in batch])
+    for batch in (videos[span] for span in batches(row_counts, _VIDEOS_AT_ONCE)):
+        batch_texts = texts.take(slice(len(candidates), len(candidates) + sum(len(video.moments) for video in batch)))
+        timelines = space.timelines(batch_texts, [video.video_id for video in batch])
         for (moments,) in appearances(_one_for_each_text(timelines, batch, space.dim)):
             candidates.append((np.stack(moments[:2], 1), once_each(moments).scores))
     return candidates
@@ -43,5 +43,7 @@ def _one_for_each_text(timelines: Timelines, videos: Sequence[AnnotatedVideo], d
         rows, first = timelines.rows_of(number), timelines.bounds[number]
         _, start, end = Footage.of(rows, dim, video.moments[0].duration)
         scores = timelines.scores[len(repeats) : len(repeats) + len(video.moments), None, first : first + len(start)]
-        repeats += [(video.video_id, Rows(rows.features[: len(start)], start, end), own) for own in scores]
+        repeats += [
+            (video.video_id, Rows(rows.features[: len(start)], start, end), text_scores) for text_scores in scores
+        ]
     return Timelines.of(repeats)

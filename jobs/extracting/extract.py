@@ -83,13 +83,13 @@ def extract(options: ExtractOptions) -> Report:
             table.warn_of_unknown_videos()
     # The driver of a cluster may be too small for the model.
     if options.ray in (None, "local") and report.found > report.failed:
-        # Jobs for parts end together, and each would work out the table of all.
+        # Array jobs end together, and each would compute the same window table for the whole feature.
         _prepare_text_search(opened, embeddings, with_table=report.extracted > 0 and options.part is None)
     return report
 
 
-class _PassingEncoder(Encoder):
-    """Runs on the CPU, since the job may not have been given a GPU, and does not stay loaded."""
+class _TemporaryEncoder(Encoder):
+    """A text encoder that is dropped after use. It runs on the CPU, since the job may not have been given a GPU."""
 
     @functools.cached_property
     def loaded(self) -> Extractor:
@@ -105,7 +105,7 @@ def _prepare_text_search(store: Store, embeddings: Sequence[Embedding], with_tab
     """
     for step in embeddings:
         if has_text_side(step.spec):
-            encoder = _PassingEncoder(
+            encoder = _TemporaryEncoder(
                 step.spec.model, step.spec.weights, step.hints["weights"], step.hints.get("revision")
             )
             try:

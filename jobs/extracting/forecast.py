@@ -108,7 +108,7 @@ def _measure(job: Job, census: _Census, forecast: Forecast) -> None:
 
 def _span_of(source: Source) -> tuple[float, float] | None:
     """Return the start and end in seconds of what is wanted of a source, or None if it cannot be read."""
-    with suppress(Exception), open_video(source) as video:  # as in a worker: whatever a file does to the decoder
+    with suppress(Exception), open_video(source) as video:  # a damaged file can make the decoder raise anything
         stated_microseconds = video.container.duration if isinstance(video, Video) else None
         duration = stated_microseconds / 1e6 if stated_microseconds else timeline_of(video).duration
         return source.clip[0], max(source.clip[0], min(source.clip[1], duration))

@@ -87,9 +87,9 @@ class _VideoShots(NamedTuple):
 
     id: str
     shots: list[Shot]
-    """Those that are stored with its rows, or else those that were found."""
+    """The shots that are stored with the video's rows, or else those that were found."""
     found: list[list[Shot]]
-    """What the detector has found in it."""
+    """The shots that the detector found, in each version of the file."""
     changed_ns: int
     """When its file last changed, if that is known."""
     replaced_ns: int
@@ -110,7 +110,7 @@ class _EarlierTable:
         lines = self._videos.get(listed_name(video.id))
         if not lines or any(_are_alike(lines, shots) for shots in (video.shots, *video.found)):
             return video.shots
-        # A file is also newer after it has been copied, so its lines go only on a further sign.
+        # Copying makes a file newer too, so the lines are replaced only if its length or content has changed as well.
         fits = abs(max(shot.end for shot in lines) - video.shots[-1].end) <= SAME_LENGTH_SECONDS
         is_outdated = video.changed_ns > self._written_ns and (not fits or video.replaced_ns > self._written_ns)
         (self._replaced if is_outdated else self._kept).append(video.id)

@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from framebank.index.scoring.hits import Hit
 from framebank.pipeline.formats.trec import is_written_text_run, is_written_xml_run
 from framebank.pipeline.outputs import OutputKind, begins_with
 
 CSV_HEADINGS = ("topic", "rank", "video", "shot", "score", "start", "end")
-_JSON_KEYS, _OPTIONAL_JSON_KEYS = {"video", "score", "start", "end"}, {"shot", "shots", "metadata"}
+# The keys of the barest hit, and of one with everything that a hit can have.
+_FEWEST_JSON_KEYS = Hit(0, "id", "video", 0, 1).to_json().keys()
+_MOST_JSON_KEYS = Hit(0, "id", "video", 0, 1, True, {"column": "value"}, ("shot",)).to_json().keys()
 
 
 def written_json(path: Path) -> Any:
@@ -23,7 +26,7 @@ def written_json(path: Path) -> Any:
 def _is_json_of_hits(path: Path) -> bool:
     value = written_json(path)
     return all(
-        isinstance(hits, list) and all(hit.keys() - _OPTIONAL_JSON_KEYS == _JSON_KEYS for hit in hits)
+        isinstance(hits, list) and all(_FEWEST_JSON_KEYS <= hit.keys() <= _MOST_JSON_KEYS for hit in hits)
         for hits in (value.values() if isinstance(value, dict) else [value])
     )
 

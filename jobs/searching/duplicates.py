@@ -96,7 +96,7 @@ def _numbers_of(feature: Feature, ids: set[str]) -> np.ndarray:
 
 
 def _all_videos(space: Space, is_on_ray: bool) -> Videos:
-    """Return all videos of a space, with its index if it has one that suits."""
+    """Return all videos of a space, with the stored index if they are on Ray or too many for a temporary one."""
     from framebank.index.duplicates.pairing import Videos
 
     feature = space.feature

@@ -151,7 +151,7 @@ def _add_refusals(app: FastAPI, store: str) -> None:
 
 def _parameter_at(location: tuple[str | int, ...]) -> str:
     """Return the last name in pydantic's location of an error, which can end with a position in a list."""
-    return next((part for part in reversed(location) if isinstance(part, str)), "the body")
+    return next((step for step in reversed(location) if isinstance(step, str)), "the body")
 
 
 @takes(ServeOptions)

@@ -31,13 +31,13 @@ from framebank.pipeline.store.videos import digests_of
 # Playback opens at a hit's start if the first frame that the model saw of it follows within this time.
 _LEAD_SECONDS = 1.0
 _HEAD_CANDIDATES = 100
-# So many rows are marked in about the time of a search.
-_ROWS_A_TURN = 30_000
+ROWS_A_TURN = 30_000
+"""How many rows are searched for moments before other requests get a turn. It takes about as long as a search."""
 _KEPT_VERSIONS = 10_000
 _QUOTED_CHARACTERS = 40
 # A longer value is a description, which no other video shares.
 _MAX_FILTER_CHARACTERS = 200
-# A sequence scores near its weakest part, and most parts that are there reach this; see docs/results.md.
+# A sequence scores near its weakest clause, and most clauses that are there reach this; see docs/results.md.
 _WEAK_SEQUENCE_SCORE = 0.1
 
 
@@ -50,7 +50,7 @@ class PageQuery(NamedTuple):
     within: float | None = None
 
     @property
-    def parts(self) -> list[Query]:
+    def clauses(self) -> list[Query]:
         return [self.query, *self.then]
 
     def for_locating(self, top: int) -> MomentQuery:
@@ -121,7 +121,7 @@ def _cells(hit: Hit) -> list[dict[str, Any]]:
 
 def _notes_on_texts(asked: PageQuery, spaces: Sequence[Space]) -> Iterator[str]:
     """Yield a sentence on each text that was not read whole."""
-    for text in (part for part in asked.parts if isinstance(part, str)):
+    for text in (clause for clause in asked.clauses if isinstance(clause, str)):
         read = min((space.part_read(text) for space in spaces), key=len)
         if len(read) < len(text.rstrip()):
             yield f"The text is too long for the model, which read only up to “…{read[-_QUOTED_CHARACTERS:]}”."
@@ -159,18 +159,18 @@ class MomentFinder:
     """Finds a query's matching moments in a few videos at a time, and encodes the query only once."""
 
     def __init__(self, service: Service, asked: PageQuery) -> None:
-        self._service, self._asked = service, asked
-        self._embedded_in = functools.cache(lambda space: service.embedded(space, asked.parts))
+        self.service, self._asked = service, asked
+        self._embedded_in = functools.cache(lambda space: service.embedded(space, asked.clauses))
 
     def find(self, videos: Sequence[str]) -> list[dict[str, Any] | None]:
         """Return the first few videos with their moments, and None for one that is not served or has no rows."""
-        service, asked = self._service, self._asked
+        service, asked = self.service, self._asked
         spaces, has_head = _frame_spaces(service, asked.query, asked.choice), service.is_moment_head(asked.choice.head)
         digests, row_counts = digests_of(videos), np.zeros(len(videos), int)
         for space in reversed(spaces):
             numbers = space.feature.numbers_of_ids(digests)
             row_counts[numbers >= 0] = space.feature.row_counts[numbers[numbers >= 0]]
-        count = 1 if has_head else 1 + int(np.cumsum(row_counts).searchsorted(_ROWS_A_TURN))
+        count = 1 if has_head else 1 + int(np.cumsum(row_counts).searchsorted(ROWS_A_TURN))
         videos, hits = videos[:count], dict[str, list[Hit]]()
         for space, held in _by_space(spaces, list(filter(service.served.has, videos))):
             if has_head:
@@ -178,8 +178,8 @@ class MomentFinder:
                 hits[held[0]] = matching_head_moments(candidates)
                 continue
             within = asked.for_locating(1).within if asked.then else math.inf
-            own_counts = row_counts[[videos.index(video) for video in held]]
-            for batch in batches(own_counts):
+            held_row_counts = row_counts[[videos.index(video) for video in held]]
+            for batch in batches(held_row_counts):
                 hits |= matching_moments(space.timelines(self._embedded_in(space), held[batch]), within)
         found = _videos(service, asked, spaces, list(hits))
         return [found[name].with_moments(hits[name], bool(asked.then)) if name in found else None for name in videos]
@@ -204,7 +204,7 @@ def timeline_space(service: Service, query: Query, choice: RankingChoice, video:
 
 
 def _frame_spaces(service: Service, query: Query, choice: RankingChoice) -> list[Space]:
-    """Return the spaces whose rows can say where in a video a match is: the reranker's, and then the ranking's own."""
+    """Return the spaces whose rows can say where in a video a match is: the reranker's, and then the first stage's."""
     service.check_query(query)
     if service.is_moment_head(choice.head):
         return [service.locator(choice).space]
@@ -226,14 +226,14 @@ def _is_the_query(hit: Hit, query: Query) -> bool:
     return hit.id == query.id or (hit.video == query.id and hit.start <= (query.time or 0) <= hit.end)
 
 
-def _videos(service: Service, asked: PageQuery, spaces: Sequence[Space], names: list[str]) -> "dict[str, _Video]":
+def _videos(service: Service, asked: PageQuery, spaces: Sequence[Space], names: list[str]) -> "dict[str, _VideoTimes]":
     """Return those of the videos that a space has, each with the times of its rows in the first such space."""
     videos, features = {}, tuple(space.feature for space in spaces)
     version_of_rows = _versions_of_rows(tuple(service.library.store.features), features)
     for space, held in _by_space(spaces, names):
         is_by_keyframes = space.feature.spec.sampling.kind == "keyframes"
         for name, start, end in space.despite_compaction(functools.partial(_times, space, kind_of(asked.query), held)):
-            videos[name] = _Video(
+            videos[name] = _VideoTimes(
                 name, version_of_rows(name), start, end, start if is_by_keyframes else (start + end) / 2
             )
     return videos
@@ -250,7 +250,7 @@ def _times(space: Space, kind: str, videos: list[str]) -> list[tuple[str, np.nda
     return [(video, table.start[rows], table.end[rows]) for video, rows in zip(stored, spans, strict=True)]
 
 
-class _Video(NamedTuple):
+class _VideoTimes(NamedTuple):
     """One video's version, the spans of its rows, and the time of the frame that each row was made from."""
 
     id: str
@@ -264,7 +264,7 @@ class _Video(NamedTuple):
         seen = self.seen_times[(self.seen_times >= hit.start) & (self.seen_times < hit.end)].tolist()
         start = 0 if math.isnan(hit.start) else hit.start
         seen = seen or [start]
-        # The middle of a sequence may lie between its parts.
+        # The middle of a sequence may lie between its clauses.
         shown_at = seen[0 if is_sequence else (len(seen) - 1) // 2]
         opens_at = start if seen[0] - start <= _LEAD_SECONDS else seen[0]
         return hit.to_json() | {
@@ -295,9 +295,9 @@ def _version_of_rows(all_features: Sequence[Feature], features: Sequence[Feature
     if newest is None:
         return None
     for feature in (feature for feature in features if [feature] != list(all_features)):
-        own = (newest_place([feature], video) or newest).state
+        extracted = (newest_place([feature], video) or newest).state
         # A sampled fingerprint and a full one differ for the same content too.
-        is_comparable = own.sampled == newest.state.sampled
-        if own.size != newest.state.size or (is_comparable and own.fingerprint != newest.state.fingerprint):
-            return version_of(own)
+        is_comparable = extracted.sampled == newest.state.sampled
+        if extracted.size != newest.state.size or (is_comparable and extracted.fingerprint != newest.state.fingerprint):
+            return version_of(extracted)
     return version_of(newest.state)

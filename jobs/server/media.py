@@ -4,12 +4,12 @@ import functools
 import io
 import math
 import threading
-from collections import OrderedDict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from PIL import Image
 
 from framebank.errors import FramebankError, UsageError, VideoError
@@ -73,16 +73,16 @@ class CheckedFile(NamedTuple):
 
 
 class Media:
-    """Finds videos' files, and makes thumbnails, pieces and clips of them. Any thread may call it.
+    """Finds videos' files, and makes thumbnails, HLS segments and clips of them. Any thread may call it.
 
-    It keeps `ServedVideos` apart from the service's, so that a playing video never waits for a search.
+    It has a `ServedVideos` that the service does not share, so that a playing video never waits for a search.
     """
 
     def __init__(self, served: ServedVideos) -> None:
         self._served, self._served_lock = served, threading.Lock()
         self._clip_slots = threading.BoundedSemaphore(MAX_CLIPS_AT_ONCE)
-        self._conversions = OrderedDict[tuple[CheckedFile, int], Generator[bytes, None, None]]()
-        """By the number of the piece that each would give next."""
+        self._conversions = LRUCache[tuple[CheckedFile, int], Generator[bytes, None, None]](_KEPT_CONVERSIONS)
+        """By the number of the segment that each would give next."""
         self._conversions_lock = threading.Lock()
         self.thumbnail = functools.lru_cache(_KEPT_THUMBNAILS)(self._thumbnail)
         self.playback = functools.lru_cache(_KEPT_PLAYBACKS)(self._playback)
@@ -119,8 +119,8 @@ class Media:
         with file.reading() as source:
             return Playback.of(source)
 
-    def piece(self, file: CheckedFile, number: int) -> bytes:
-        """Return a converted piece, from the conversion that made the one before it if that is still there."""
+    def segment(self, file: CheckedFile, number: int) -> bytes:
+        """Return a converted segment, from the conversion that made the one before it if that is still there."""
         playback = self.playback(file)
         if number >= playback.piece_count:
             raise UsageError(f"the last piece of {file.video!r} is number {playback.piece_count - 1}")
@@ -132,12 +132,10 @@ class Media:
         if number + 1 < playback.piece_count:
             with self._conversions_lock:
                 self._conversions[file, number + 1] = conversion
-                if len(self._conversions) > _KEPT_CONVERSIONS:
-                    self._conversions.popitem(last=False)
         return data
 
     def end_conversion(self, file: CheckedFile, next_number: int) -> None:
-        """Close the conversion that would give this piece next, if it is still waiting."""
+        """Close the conversion that would give this segment next, if it is still waiting."""
         with self._conversions_lock:
             self._conversions.pop((file, next_number), None)
 

@@ -19,7 +19,7 @@ from framebank.pipeline.sources.kinds import source_at
 MAX_CLIP_SECONDS = 600
 _DEFAULT_CLIP_SECONDS = 20
 _DECODES_AT_ONCE = 4
-_PIECES_AT_ONCE = 4
+_SEGMENTS_AT_ONCE = 4
 _IDLE_CONVERSION_SECONDS = 60
 # An address with a version names one content for good, so a browser may keep its answer.
 _KEEP = {"cache-control": "private, max-age=600"}
@@ -29,7 +29,7 @@ Version = Annotated[str | None, Query(description="The content that is meant, as
 
 def media_routes(media: Media) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["media"])
-    decode_slots, piece_slots = asyncio.Semaphore(_DECODES_AT_ONCE), asyncio.Semaphore(_PIECES_AT_ONCE)
+    decode_slots, segment_slots = asyncio.Semaphore(_DECODES_AT_ONCE), asyncio.Semaphore(_SEGMENTS_AT_ONCE)
 
     def checked_file(video: Id, version: Version = None) -> CheckedFile:
         return media.file_of(video, version)
@@ -47,7 +47,7 @@ def media_routes(media: Media) -> APIRouter:
     @router.get("/playback")
     async def playback(file: File) -> dict[str, Any]:
         """A video's duration and version, and whether `/api/video` is worth a browser's try."""
-        async with piece_slots:
+        async with segment_slots:
             found = await run_in_threadpool(media.playback, file)
         return {"duration": found.duration, "version": file.version, "direct": found.media_type is not None}
 
@@ -63,16 +63,16 @@ def media_routes(media: Media) -> APIRouter:
     async def stream(file: File) -> Response:
         """The video as an HLS playlist. Each piece is converted when it is asked for."""
         address = f"piece.ts?{urlencode({'video': file.video, 'version': file.version})}"
-        async with piece_slots:
+        async with segment_slots:
             text = await run_in_threadpool(lambda: media.playback(file).playlist(f"{address}&number={{}}".format))
         return Response(text, media_type="application/vnd.apple.mpegurl")
 
     @router.get("/piece.ts", response_class=Response)
     async def piece(request: Request, file: File, number: Annotated[int, Query(ge=0)]) -> Response:
         """One piece of that playlist."""
-        async with piece_slots:
+        async with segment_slots:
             await require_visitor(request)
-            data = await run_in_threadpool(media.piece, file, number)
+            data = await run_in_threadpool(media.segment, file, number)
         asyncio.get_running_loop().call_later(_IDLE_CONVERSION_SECONDS, media.end_conversion, file, number + 1)
         return Response(data, media_type="video/mp2t")
 

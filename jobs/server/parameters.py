@@ -16,11 +16,13 @@ from framebank.errors import UsageError
 from framebank.index.search import spaces
 from framebank.jobs.server.cards import PageQuery
 from framebank.jobs.server.service import RankingChoice
+from framebank.options.searching import THEN, WITHIN
 from framebank.pipeline.playback.stills import read_image
 from framebank.pipeline.queries.encoders import check_texts
 
 MAX_QUERY_CHARACTERS = 1000
 MAX_TOP = 1000
+"""Lower than the limit of `search`, since one visitor's search holds up those of all others."""
 MAX_BODY_BYTES = 10 << 20
 MAX_TESTS = 16
 UPLOADS_AT_ONCE = 2
@@ -33,8 +35,8 @@ IMAGE_BODY = {"requestBody": {"content": {"image/*": {"schema": {"type": "string
 ShortText = Annotated[str, pydantic.Field(max_length=MAX_QUERY_CHARACTERS)]
 Text = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="What to look for.")]
 Id = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="A stored video's id.")]
-Then = Annotated[tuple[ShortText, ...], Query(description="What must follow; repeat it.")]
-Within = Annotated[float | None, Query(description="The most seconds between two parts.")]
+Then = Annotated[tuple[ShortText, ...], Query(description=THEN.help)]
+Within = Annotated[float | None, Query(description=WITHIN.help)]
 Where = Annotated[
     tuple[ShortText, ...], Query(max_length=MAX_TESTS, description="A test of metadata, as `year>=2020`; repeat it.")
 ]

@@ -11,8 +11,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from framebank.index.moments.query import MomentQuery
-from framebank.index.scoring import hits as scoring_hits
+from framebank.index.moments.query import DEFAULT_TOP, MomentQuery
+from framebank.index.scoring.hits import Hit
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search import spaces
 from framebank.jobs.hits.hit_formats import formatted
@@ -36,6 +36,7 @@ from framebank.jobs.server.parameters import (
 )
 from framebank.jobs.server.responses import json_from_service, json_numbers, json_response
 from framebank.jobs.server.service import Service
+from framebank.options.searching import SearchOptions
 
 MAX_VIDEOS_FOR_MOMENTS = 24
 MAX_TEXTS_TO_EMBED = 64
@@ -44,8 +45,7 @@ _DOWNLOADS = {"csv": ("text/csv", "results.csv"), "trec": ("text/plain", "run.tx
 _BYTE_ORDER_MARK = "\ufeff"
 
 
-# The JSON form of a search hit. Its name is part of the OpenAPI schema.
-class Hit(pydantic.BaseModel):
+class _JsonHit(pydantic.BaseModel):
     video: str
     score: float
     start: float | None
@@ -54,13 +54,15 @@ class Hit(pydantic.BaseModel):
     shots: tuple[str, ...] | None = None
     metadata: dict[str, str] | None = None
 
-    def as_found(self) -> scoring_hits.Hit:
+    def as_found(self) -> Hit:
         start, end = (math.nan if seconds is None else seconds for seconds in (self.start, self.end))
         name, is_shot = self.shot or self.video, bool(self.shot)
-        return scoring_hits.Hit(self.score, name, self.video, start, end, is_shot, self.metadata, self.shots)
+        return Hit(self.score, name, self.video, start, end, is_shot, self.metadata, self.shots)
 
 
-_HITS = pydantic.TypeAdapter(Annotated[list[Hit], pydantic.Field(max_length=MAX_TOP)])
+# Clients that are generated from the OpenAPI schema know a hit's JSON by this name.
+_HIT_SCHEMA: Any = pydantic.create_model("Hit", __base__=_JsonHit)
+_HITS = pydantic.TypeAdapter(Annotated[list[_JsonHit], pydantic.Field(max_length=MAX_TOP)])
 _HITS_BODY = {
     "requestBody": {
         "content": {"application/json": {"schema": {"type": "array", "items": {"$ref": "#/components/schemas/Hit"}}}}
@@ -72,12 +74,12 @@ def search_routes(service: Service) -> APIRouter:
     """Return the routes that answer as the commands do. Where one takes a POST, the query is the image in the body."""
     router = APIRouter(prefix="/api", tags=["search"])
 
-    @router.post("/search", response_model=list[Hit], openapi_extra=IMAGE_BODY)
-    @router.get("/search", response_model=list[Hit])
+    @router.post("/search", response_model=list[_HIT_SCHEMA], openapi_extra=IMAGE_BODY)
+    @router.get("/search", response_model=list[_HIT_SCHEMA])
     async def search(
         query: QueryParameters,
         choice: RankingParameters,
-        top: Top = 10,
+        top: Top = SearchOptions.top,
         format: Literal["json", "csv", "trec", "xml"] = "json",
     ) -> Response:
         """The best videos or shots for a text, a stored video or an image."""
@@ -86,14 +88,14 @@ def search_routes(service: Service) -> APIRouter:
             return JSONResponse([hit.to_json() for hit in hits])
         return _download(hits, format)
 
-    @router.get("/locate", response_model=list[Hit])
+    @router.get("/locate", response_model=list[_HIT_SCHEMA])
     async def locate(
         q: Text,
         choice: RankingParameters,
         video: str | None = None,
         then: Then = (),
         within: Within = None,
-        top: Top = 5,
+        top: Top = DEFAULT_TOP,
         min_score: float | None = None,
     ) -> Response:
         """The best moments of one video, or of the whole store."""
@@ -177,7 +179,7 @@ def page_routes(service: Service) -> APIRouter:
     return router
 
 
-def _with_falling_scores(hits: list[scoring_hits.Hit]) -> list[scoring_hits.Hit]:
+def _with_falling_scores(hits: list[Hit]) -> list[Hit]:
     """Lower each score that is not below the one before it by the least step, so that a run keeps the hits' order.
 
     trec_eval ignores a run's ranks. It sorts by the score in single precision, and then by the id as it is written.
@@ -189,7 +191,7 @@ def _with_falling_scores(hits: list[scoring_hits.Hit]) -> list[scoring_hits.Hit]
     return lowered
 
 
-def _download(hits: list[scoring_hits.Hit], format: str, prefix: str = "") -> Response:
+def _download(hits: list[Hit], format: str, prefix: str = "") -> Response:
     """Return the hits as a file, in their order."""
     media_type, file_name = _DOWNLOADS[format]
     text = prefix + formatted(hits if format == "csv" else _with_falling_scores(hits), format)

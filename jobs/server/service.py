@@ -5,13 +5,14 @@ import functools
 import logging
 import queue
 import threading
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.folder import read_card
@@ -33,7 +34,8 @@ log = logging.getLogger("framebank")
 
 MAX_WAITING = 256
 _MAX_BATCH_REQUESTS = 32
-_RECENT_TEXTS = 256
+RECENT_TEXTS = 256
+"""How many texts' vectors are kept."""
 
 
 class ServerBusy(FramebankError):
@@ -87,7 +89,7 @@ class Service:
             raise UsageError("two heads have folders of the same name")
         self._on_batch = on_batch
         self._locators: dict[tuple[str | None, str | None], Locator] = {}
-        self._recent_texts = OrderedDict[tuple[Encoder, Query], np.ndarray]()
+        self._recent_texts = LRUCache[tuple[Encoder, Query], np.ndarray](RECENT_TEXTS)
         self._waiting: queue.Queue[_Request | None] = queue.Queue(MAX_WAITING)
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -155,15 +157,12 @@ class Service:
         """Encode queries. Recent texts are remembered, since the page asks several times with each."""
         if not (isinstance(space, FeatureSpace) and space.has_text_side and all(isinstance(q, str) for q in queries)):
             return space.encode(queries)
-        keys, known = [(space.encoder, text) for text in queries], self._recent_texts
-        if new := [key for key in dict.fromkeys(keys) if key not in known]:
-            known.update(zip(new, space.encode([text for _, text in new]).vectors, strict=True))
-        for key in keys:
-            known.move_to_end(key)
-        vectors = np.stack([known[key] for key in keys])
-        while len(known) > _RECENT_TEXTS:
-            known.popitem(last=False)
-        return Embedded(vectors, "text")
+        keys = [(space.encoder, text) for text in queries]
+        vectors = {key: self._recent_texts[key] for key in keys if key in self._recent_texts}
+        if new := [key for key in dict.fromkeys(keys) if key not in vectors]:
+            vectors.update(zip(new, space.encode([text for _, text in new]).vectors, strict=True))
+            self._recent_texts.update(vectors)
+        return Embedded(np.stack([vectors[key] for key in keys]), "text")
 
     def check_query(self, query: Query) -> None:
         """Refuse a stored video as the query if it is not served. A shot can be one where all videos are."""

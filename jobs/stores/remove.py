@@ -1,4 +1,4 @@
-"""The command that removes videos from a store."""
+"""The job that removes videos from a store."""
 
 import json
 import logging
@@ -98,7 +98,7 @@ def remove(options: RemoveOptions) -> Removed:
     if named is None and where_filter.has_negation:
         _refuse_everything(wanted, [only] if only else opened.features, tests)
     found = _find(opened, wanted)
-    present = {video for part in found if only is None or part.feature.name == only.name for video in part.ids}
+    present = {video for held in found if only is None or held.feature.name == only.name for video in held.ids}
     earlier = (named or set()) - present if not tests else wanted - present
     _require_removed(opened, earlier, only)
     if present and not dry_run:
@@ -158,10 +158,10 @@ def _require_removed(store: Store, absent: set[str], only: Feature | None) -> No
 
 
 def _remove(store: Store, found: list[_Found], videos: set[str], only: Feature | None) -> None:
-    """Record the removals in one shard, and then hide what they are about."""
-    others = [part for part in found if only and part.feature.name in store.labels.keys() - {only.name}]
-    elsewhere = {video for part in others for video in part.ids}
-    with_file = {video for part in found if not part.feature.spec.imported for video in part.ids}
+    """Record the removals in one shard, and then hide the removed videos' entries in each feature."""
+    others = [held for held in found if only and held.feature.name in store.labels.keys() - {only.name}]
+    elsewhere = {video for held in others for video in held.ids}
+    with_file = {video for held in found if not held.feature.spec.imported for video in held.ids}
     entries, ids, sources = _one_per_origin(found, videos)
     entries["generation"] = generation = store.new_generation()
     # The names let the same filter run again when no video has its column any more.
@@ -170,23 +170,23 @@ def _remove(store: Store, found: list[_Found], videos: set[str], only: Feature |
     scopes = [scope_of(only) if only and video in elsewhere else WHOLE_STORE for video in ids]
     record_removals(store, entries, scopes, ids=ids, sources=sources, details=[details[v in with_file] for v in ids])
     finish_removals(store)
-    for part in found:
-        is_meant = only is None or part.feature.name == only.name
-        if lost := [entry for entry in part.lost if is_meant or entry.identity.id in videos - elsewhere]:
+    for held in found:
+        is_meant = only is None or held.feature.name == only.name
+        if lost := [entry for entry in held.lost if is_meant or entry.identity.id in videos - elsewhere]:
             removals = [
                 Entry(Kind.REMOVED, generation, entry.identity, entry.source, state=entry.state) for entry in lost
             ]
-            write_shard(part.feature.folder, part.feature.spec, removals, new_run_name())
-        if is_meant and len(part.refused):
+            write_shard(held.feature.folder, held.feature.spec, removals, new_run_name())
+        if is_meant and len(held.refused):
             with suppress(FileNotFoundError):  # the failure then stays listed until its file is stored
-                hide_entries(part.feature, part.refused)
+                hide_entries(held.feature, held.refused)
 
 
 def _one_per_origin(found: list[_Found], videos: set[str]) -> tuple[np.ndarray, list[str], list[str]]:
     """Return the record, id and source of each origin of these videos: the newest that knows the file's content."""
-    entries = np.concatenate([part.entries for part in found])
-    ids, sources = [video for part in found for video in part.ids], [path for part in found for path in part.sources]
-    is_imported = np.repeat([part.feature.spec.imported for part in found], [len(part.entries) for part in found])
+    entries = np.concatenate([held.entries for held in found])
+    ids, sources = [video for held in found for video in held.ids], [path for held in found for path in held.sources]
+    is_imported = np.repeat([held.feature.spec.imported for held in found], [len(held.entries) for held in found])
     entries["fingerprint"][is_imported] = 0  # that of the rows, and not of a file
     order = np.lexsort((-entries["generation"], entries["kind"] == Kind.FAILED, is_imported, entries["origin"]))
     chosen = [n for n in order[np.unique(entries["origin"][order], return_index=True)[1]].tolist() if ids[n] in videos]

@@ -120,7 +120,7 @@ def test_rows_of_an_unknown_model_are_searched_by_a_vector():
         ([1.0, [2.0]], {}, "text must be"),
         (["red", " "], {}, "empty"),
         (np.ones(3), {"rerank": "colour"}, "fits one feature"),
-        (np.ones(3), {"kind": "picture"}, "unknown --kind"),
+        (np.ones(3), {"kind": "picture"}, "unknown `kind`"),
         ("red.PNG", {"kind": "image"}, "as image="),
     ],
 )
@@ -156,7 +156,7 @@ def test_the_matrix_is_sorted_by_id_and_then_by_time():
         ids, matrix = feature.matrix(pool=pool, ids=["red", "blue"])
         assert (ids, matrix.tolist()) == (["blue", "red"], [[0, 0, 1], red])
     assert feature.matrix(ids=[])[1].shape == (0, 3)
-    with pytest.raises(UsageError, match="unknown pool 'blend'"):
+    with pytest.raises(UsageError, match="unknown `pool` 'blend'"):
         feature.matrix(pool="blend")
     with pytest.raises(UsageError, match=r"did you mean pool=\?"):
         feature.matrix(pools="mean")

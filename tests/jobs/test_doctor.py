@@ -21,6 +21,7 @@ from framebank.extractors import registry
 from framebank.extractors.base import ModelCard
 from framebank.extractors.linear import int16
 from framebank.jobs.doctor import checkup, probes, samples
+from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.report import Report
 from tests.jobs.nvidia_driver import install_driver
 
@@ -42,7 +43,7 @@ def small(monkeypatch, in_process, video):
     """The trial is of one small video."""
     monkeypatch.setattr(samples, "write_video", lambda path: path.write_bytes(video.read_bytes()))
     monkeypatch.setattr(checkup, "usable_cores", lambda: 1)
-    monkeypatch.setattr(checkup, "_VIDEOS_PER_CORE", 1)
+    monkeypatch.setattr(checkup, "VIDEOS_PER_CORE", 1)
 
 
 @pytest.fixture
@@ -81,7 +82,7 @@ def test_a_machine_with_a_gpu_passes(command):
 def test_a_missing_cpu_kernel_is_a_warning_where_it_would_be_used(monkeypatch):
     monkeypatch.setattr(int16, "instruction_set", lambda: None)
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    assert [probes._cpu_kernel(device).status for device in ("cpu", "cuda:0")] == ["warning", "skipped"]
+    assert [probes.cpu_kernel_finding(device).status for device in ("cpu", "cuda:0")] == ["warning", "skipped"]
 
 
 def test_the_random_weights_have_the_shapes_of_open_clips():
@@ -124,11 +125,11 @@ def test_a_faulty_default_precision_is_blamed(quick, monkeypatch, wrong):
     monkeypatch.setattr(Colour, "__init__", start_with_fault)
     result = framebank.doctor("cpu")
     assert not result.ok
-    assert "--precision fp32" in failures(result)["precision"]
+    assert "precision='fp32'" in failures(result)["precision"]
 
 
 def test_wrong_pictures_are_blamed_on_the_decoder(quick, monkeypatch):
-    trial = checkup._trial
+    trial = Job.run
 
     def trial_with_swapped_channels(*arguments):
         with monkeypatch.context() as patch:
@@ -136,18 +137,18 @@ def test_wrong_pictures_are_blamed_on_the_decoder(quick, monkeypatch):
             return trial(*arguments)
 
     assert framebank.doctor("cpu").ok
-    monkeypatch.setattr(checkup, "_trial", trial_with_swapped_channels)
-    assert failures(framebank.doctor("cpu")) == {"rows": "The pictures are wrong: extract with `--decoder decord`."}
+    monkeypatch.setattr(Job, "run", trial_with_swapped_channels)
+    assert failures(framebank.doctor("cpu")) == {"rows": "The pictures are wrong: extract with decoder='decord'."}
 
 
 def test_nvdec_that_decoded_nothing_is_a_warning_with_the_workers_reason():
     report = Report("run", [], pictures={"cpu": 90}, workers=[{"decoder": "pyav on the CPU, since it broke"}])
-    finding = checkup._nvdec(report, ["cuda:0"])
+    finding = checkup.nvdec_finding(report, ["cuda:0"])
     assert (finding.status, "since it broke" in finding.detail, bool(finding.cure)) == ("warning", True, True)
     report.pictures["gpu"] = 10
-    assert checkup._nvdec(report, ["cuda:0"]).detail.startswith("10 of 100")
+    assert checkup.nvdec_finding(report, ["cuda:0"]).detail.startswith("10 of 100")
     report.cpu_fallbacks = {"out of memory": 2}
-    finding = checkup._nvdec(report, ["cuda:0"])
+    finding = checkup.nvdec_finding(report, ["cuda:0"])
     assert (finding.status, finding.detail.endswith("; out of memory")) == ("warning", True)
 
 
@@ -170,7 +171,7 @@ def test_a_library_that_crashes_or_hangs_is_a_finding(tmp_path, monkeypatch, lib
     (tmp_path / "faiss.py").write_text(library)
     monkeypatch.syspath_prepend(tmp_path)
     if "sleep" in library:
-        monkeypatch.setattr(probes, "_PATIENCE_SECONDS", 1)
+        monkeypatch.setattr(probes, "PATIENCE_SECONDS", 1)
     first, second = probes.run_apart(probes.faiss_probe, ["faiss", "later"], "Reinstall it.", device="cpu")
     assert (first.status, first.detail, first.cure, second.status) == ("failed", cause, "Reinstall it.", "skipped")
 

@@ -154,7 +154,7 @@ def test_the_demo_draws_again_what_it_had_not_finished(monkeypatch, interrupted)
 
     counts = []
     monkeypatch.setattr(demo, "extract", frame_counts)
-    monkeypatch.setattr(demo, "_FPS", 2)
+    monkeypatch.setattr(demo, "CLIP_FPS", 2)
     for _ in interrupted(call, "demo-videos"):
         call()
         assert counts == [8] * 4

@@ -1,11 +1,14 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import framebank
 from framebank.errors import DoesNotFit
 from framebank.extractors.cards import RUCMM
+from framebank.pipeline.steps.embedding import Embedding
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.worker import thread_lane, worker
+from framebank.pipeline.worker import thread_lane
 from tests.extractors import checkpoints
 from tests.videos import textured, write_video
 
@@ -28,14 +31,14 @@ def test_seven_models_in_one_pass_decode_once_and_give_the_rows_of_seven_passes(
 
 
 def test_models_that_do_not_fit_together_take_turns(here, monkeypatch):
-    load = worker._load
+    load, numbers = Embedding.load, itertools.count(1)
 
-    def at_most_two(setup, *devices):
-        if len(setup.steps) > 2:
+    def refusing_the_third(step, device):
+        if next(numbers) == 3:
             raise DoesNotFit("the third does not fit")
-        return load(setup, *devices)
+        return load(step, device)
 
-    monkeypatch.setattr(worker, "_load", at_most_two)
+    monkeypatch.setattr(Embedding, "load", refusing_the_third)
     report = framebank.extract(write_video("v.mp4"), "store", model=["number", "colour", "number-segments"])
     assert (report.extracted, len(report.features), len(report.workers)) == (1, 3, 2)
     assert [len(feature) for feature in Store("store").features] == [1, 1, 1]

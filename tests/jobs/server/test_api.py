@@ -226,10 +226,10 @@ def test_a_search_waits_for_the_moments_of_a_few_rows_only(client, monkeypatch):
 
     def find_beside_a_search(finder, videos):
         turns.append(videos[0])
-        finder._service.search(service.RankingChoice(), "red", 1)
+        finder.service.search(service.RankingChoice(), "red", 1)
         return find(finder, videos)
 
-    monkeypatch.setattr(cards, "_ROWS_A_TURN", 0)
+    monkeypatch.setattr(cards, "ROWS_A_TURN", 0)
     monkeypatch.setattr(cards.MomentFinder, "find", find_beside_a_search)
     monkeypatch.setattr(Ranker, "search", lambda *arguments: turns.append("search") or search(*arguments))
     answers = client.get("/api/moments", params={"q": "red", "video": videos}).json()
@@ -238,9 +238,13 @@ def test_a_search_waits_for_the_moments_of_a_few_rows_only(client, monkeypatch):
     assert turns.index("search") < turns.index(TRICKY)
 
 
-def test_a_page_encodes_its_text_once_and_only_recent_texts_are_kept(client, monkeypatch):
+@pytest.fixture
+def two_recent_texts(monkeypatch):
+    monkeypatch.setattr(service, "RECENT_TEXTS", 2)
+
+
+def test_a_page_encodes_its_text_once_and_only_recent_texts_are_kept(two_recent_texts, client, monkeypatch):
     encoded, encode = [], Encoder.encode_texts
-    monkeypatch.setattr(service, "_RECENT_TEXTS", 2)
     monkeypatch.setattr(
         Encoder, "encode_texts", lambda self, texts, **options: encoded.extend(texts) or encode(self, texts, **options)
     )
@@ -388,7 +392,7 @@ def test_a_video_without_times_costs_the_others_no_moments(client, here):
     framebank.import_features("rows", "store", "colour")
     assert "untimed" in {hit["video"] for hit in client.get("/api/results?q=red").json()["hits"]}
     assert client.get("/api/results?q=red&show=moments").json()["hits"][0]["video"] == "a/mixed"
-    assert "import them with --fps" in client.get("/api/locate?q=red&video=untimed").json()["detail"]
+    assert "import them with `fps`" in client.get("/api/locate?q=red&video=untimed").json()["detail"]
 
 
 def test_more_like_a_shot_leaves_out_only_that_shot():
