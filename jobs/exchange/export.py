@@ -7,11 +7,13 @@ from framebank.arguments import listed
 from framebank.errors import UsageError
 from framebank.jobs.exchange.moment_detr import CLIP_SECONDS, MOMENT_DETR, hand_over
 from framebank.options.definition import takes
-from framebank.options.shared import Selection
 from framebank.options.stores import ExportOptions
 from framebank.pipeline.exchange.writing import exporting
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS, FORMATS
 from framebank.pipeline.formats.suffixes import chosen_format
+from framebank.pipeline.store.decisions.metadata import Metadata
+from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.store import Store
 from framebank.spelling import option
 
 log = logging.getLogger("framebank")
@@ -36,8 +38,12 @@ def export(options: ExportOptions) -> int:
             raise UsageError(
                 f"{option('annotations')} and {option('clip_length')} are for {option('format', MOMENT_DETR)}"
             )
-        selection = options.keywords(Selection)
-        return exporting.export(options.store, out, format=format, model=options.model, pool=options.pool, **selection)
+        if options.pool not in (None, "mean", "max"):
+            raise UsageError(f"unknown {option('pool')} {options.pool!r}; choose mean or max")
+        store = Store(options.store)
+        feature = store.feature(options.model)
+        selected = selected_ids(store, options.ids, options.where, [feature])
+        return exporting.write_feature(feature, selected, Metadata(store), out, format, options.pool)
     if options.pool or not annotations:
         raise UsageError(
             f"{option('format', MOMENT_DETR)} needs {option('annotations')}, and takes no {option('pool')}"

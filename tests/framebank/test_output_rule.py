@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import NamedTuple, get_type_hints
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -128,8 +128,7 @@ def users_files():
 
 def parameters(group):
     for name, command in group.commands.items():
-        annotations = get_type_hints(inspect.unwrap(command.callback)) if command.params else {}
-        yield from ((name, parameter, annotations[parameter.name]) for parameter in command.params)
+        yield from ((name, parameter, parameter.type_descriptor.annotation) for parameter in command.params)
         if hasattr(command, "commands"):
             yield from parameters(command)
 
