@@ -4,6 +4,8 @@ import numpy as np
 
 RANGE_RANK = 100
 """The range of the models' scores, which a user's scorer is scaled to, reaches at least down to this rank."""
+# Where the models tie, or differ only by rounding, a user's scorer still decides.
+_LEAST_RANGE = 0.01
 
 
 def fused(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -52,8 +54,7 @@ def with_bonuses(of_models: np.ndarray, of_scorers: np.ndarray, weights: np.ndar
     leading = np.sort(of_models[is_stored])[-RANGE_RANK:]
     for scores, weight in zip(of_scorers, weights, strict=True):
         if len(of_hits := of_models[is_stored & (scores > 0)]):
-            # Where the models tell nothing apart, the scorer alone decides.
-            sums += weight * (leading[-1] - min(leading[0], of_hits.min()) or 1) * scores
+            sums += weight * max(leading[-1] - min(leading[0], of_hits.min()), _LEAST_RANGE) * scores
     return sums
 
 

@@ -98,7 +98,7 @@ def test_a_lone_hit_gains_and_no_match_changes_nothing():
 
 def test_the_scorer_decides_where_the_models_tie():
     fill("store", "words", dict.fromkeys("ab", rows(0.5)))
-    assert found(Fixed(Hit.of("a", 3))) == [("a", 1.5, 0, 1), ("b", 0.5, 0, 1)]
+    assert found(Fixed(Hit.of("a", 3))) == [("a", 0.51, 0, 1), ("b", 0.5, 0, 1)]
 
 
 @pytest.mark.usefixtures("three_videos")
