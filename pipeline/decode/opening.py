@@ -13,11 +13,10 @@ from framebank.pipeline.decode.packets.excerpts import Spans
 from framebank.pipeline.decode.pictures.picture import Picture
 from framebank.pipeline.decode.single_pictures import still_or_video
 from framebank.pipeline.decode.timeline import Timeline, read_timeline
-from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, has_suffix, is_animation
+from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, has_suffix, image_options, is_animation
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.sources.unwanted_still import UnwantedStill, image_options
 
 AnyVideo = Video | ImageVideo
 Decoded = TypeVar("Decoded")
@@ -38,7 +37,7 @@ def open_video(source: Source | str, tick: Callable[[], None] = lambda: None, co
 
         is_image = bool(IMAGE_START.match(read(12, 0)))
         if is_image and not is_animation(read):
-            if isinstance(source, UnwantedStill):
+            if source.refuses_still:
                 raise VideoError(f"it is an image, not a video; {image_options()}")
             return ImageVideo.of_image(image_bytes(stream))
     try:
@@ -56,7 +55,7 @@ def reading_video(source: Source | str) -> Iterator[AnyVideo]:
     try:
         with open_video(source) as video:
             yield video
-    except Exception as error:  # as in a worker: whatever a file does to the decoder
+    except Exception as error:  # a bad file can make the decoder raise anything
         raise VideoError(f"{source}: {cause_of(error)}") from error
 
 

@@ -46,7 +46,11 @@ def split(url: str) -> tuple[str, str]:
 
 
 def client_for(bucket: str, for_writing: bool = False, retries_parts: bool = False) -> Any:
-    """Return this process's client for a bucket. Unless it `retries_parts` of an upload, retries are the caller's."""
+    """Return this process's client for a bucket.
+
+    The client makes no retries, for the reasons at `with_retries`. With `retries_parts` it makes a few, so that one
+    failed request of a multipart upload does not start the whole upload again.
+    """
     global _process_with_clients
     if _process_with_clients not in (None, os.getpid()):
         # obstore's threads do not survive a fork, and a request would wait for them for ever.
@@ -62,7 +66,7 @@ def client_for(bucket: str, for_writing: bool = False, retries_parts: bool = Fal
 
 
 def follow_to_region(bucket: str) -> bool:
-    """Ask S3 for a bucket's region, which later clients then use. Return whether it told."""
+    """Ask S3 for a bucket's region, which later clients then use. Return whether the region is now known."""
     if not bucket.startswith("s3://"):
         return False
     if bucket not in _regions:

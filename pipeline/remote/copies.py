@@ -14,7 +14,7 @@ from framebank.pipeline.remote.clients import split
 from framebank.pipeline.remote.urls import is_bucket_url, without_query, without_secrets
 
 
-class _Copy(PosixPath):
+class _DownloadedPath(PosixPath):
     """A path that opens a copy, and is shown in messages as the URL of the original."""
 
     address: str | None = None
@@ -34,7 +34,7 @@ def local_copy(url: str) -> Iterator[Path]:
             (objects.download if is_bucket_url(url) else web.download)(url, file)
         except OSError as error:
             raise FramebankError(f"{without_secrets(url)}: cannot be read: {error.strerror}") from error
-        path = _Copy(file.name)
+        path = _DownloadedPath(file.name)
         path.address = url
         yield path
 
@@ -43,7 +43,7 @@ def url_in(manifest: Path, name: str) -> str | None:
     """Return the URL that a manifest's line stands for, or None if it names a local file."""
     if "://" in name:
         return name
-    if not isinstance(manifest, _Copy) or manifest.address is None:
+    if not isinstance(manifest, _DownloadedPath) or manifest.address is None:
         return None
     name = name.replace("\\", "/")
     if not is_bucket_url(manifest.address):

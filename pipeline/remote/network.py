@@ -1,19 +1,21 @@
-"""What all requests share: a time limit, retries with back-off, and the errors that they end in."""
+"""What all requests share: a time limit, retries with back-off, their errors, and running them in parallel."""
 
 import errno
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
 from framebank.system.environment import setting
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+REQUESTS_AT_ONCE = 16
 _FIRST_PAUSE_SECONDS = 0.25
 _SIGN_OF_LIFE_SECONDS = 0.1
 _sign_of_life: ContextVar[Callable[[], None] | None] = ContextVar("sign_of_life", default=None)
@@ -46,7 +48,12 @@ def timeout_seconds() -> float:
 
 
 def with_retries(url: str, attempt: Callable[[], Result]) -> Result:
-    """Call `attempt` until it does not raise `Transient`. A fault that outlasts the retries becomes an OSError."""
+    """Call `attempt` until it does not raise `Transient`. A fault that outlasts the retries becomes an OSError.
+
+    Buckets use this loop too, with obstore's `retry_config` turned off. obstore does not retry a listing whose body
+    breaks off, a conditional write whose answer is lost, or S3's `RequestTimeout`. It raises the same `GenericError`
+    for those as for faults that it did retry, so a loop around its loop would multiply the retries.
+    """
 
     def keep_trying() -> Result:
         retries, retried = int(setting("FRAMEBANK_NETWORK_RETRIES", 6)), 0
@@ -64,7 +71,7 @@ def with_retries(url: str, attempt: Callable[[], Result]) -> Result:
 
 @contextmanager
 def showing_life(tick: Callable[[], None]) -> Iterator[None]:
-    """Call `tick` now and then while this thread waits for the network, so that a watchdog does not blame it."""
+    """Call `tick` now and then while this thread waits for the network, lest a watchdog take it for stuck."""
     token = _sign_of_life.set(tick)
     try:
         yield
@@ -91,3 +98,22 @@ def result_of(future: Future[Result]) -> Result:
     while (tick := _sign_of_life.get()) and not wait([future], _SIGN_OF_LIFE_SECONDS).done:
         tick()
     return future.result()
+
+
+def in_parallel(request: Callable[[Item], Result], items: Iterable[Item], most: int = REQUESTS_AT_ONCE) -> list[Result]:
+    """Make a request for each item, up to `most` at a time, and return the results in order."""
+    return list(parallel_results(request, list(items), most))
+
+
+def parallel_results(
+    request: Callable[[Item], Result], items: list[Item], most: int = REQUESTS_AT_ONCE
+) -> Iterator[Result]:
+    """Yield the results of `in_parallel` one by one. The first error cancels the requests that have not begun."""
+    if len(items) < 2:
+        yield from map(request, items)
+        return
+    pool = ThreadPoolExecutor(most)
+    try:
+        yield from map(result_of, [pool.submit(request, item) for item in items])
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -11,6 +11,7 @@ No message quotes a server's answer, which can hold a key.
 """
 
 import errno
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -68,6 +69,11 @@ def listing(prefix_url: str, after: str | None = None) -> Iterator[ObjectInfo]:
 
     A prefix is a whole folder name, with or without its slash. A folder's marker is listed as an empty object.
     """
+    return itertools.chain.from_iterable(listing_pages(prefix_url, after))
+
+
+def listing_pages(prefix_url: str, after: str | None = None) -> Iterator[list[ObjectInfo]]:
+    """Yield the objects of `listing`, a request's worth at a time."""
     bucket, prefix = split(prefix_url)
     offset, pages = after and split(after)[1], None
 
@@ -81,7 +87,7 @@ def listing(prefix_url: str, after: str | None = None) -> Iterator[ObjectInfo]:
 
     while True:
         page = _request(prefix_url, next_page)
-        yield from (_info(bucket, entry) for entry in page if entry["path"] != prefix.strip("/"))
+        yield [_info(bucket, entry) for entry in page if entry["path"] != prefix.strip("/")]
         if len(page) < KEYS_PER_PAGE:
             return
         offset = page[-1]["path"]
@@ -207,7 +213,7 @@ def _request(
 
 
 def _translated(error: Exception, url: str) -> Exception:
-    """Return the error to raise for one of obstore's, which tell a status and a code only in their text."""
+    """Translate an error of obstore's. Those have no attributes, so the HTTP status and code come from the text."""
     bucket, text, kind = split(url)[0], str(error), type(error).__name__
     status = int(found[1]) if (found := re.search(r"status code: (\d{3})", text)) else 0
     code = found[1] if (found := re.search(r"<Code>(\w+)</Code>", text)) else ""

@@ -27,7 +27,7 @@ _DIGEST = "digest of content: "
 _client_lock = threading.Lock()
 
 
-class Found(NamedTuple):
+class RemoteInfo(NamedTuple):
     """What is known of a remote file before it is read."""
 
     size: int
@@ -36,18 +36,18 @@ class Found(NamedTuple):
     has_ranges: bool = True
 
 
-def look_up(address: str) -> Found:
+def look_up(address: str) -> RemoteInfo:
     """Ask for a file's first byte. Where that does not tell its size and version, read it all."""
 
-    def attempt() -> Found:
+    def attempt() -> RemoteInfo:
         with _get(address, "0-0") as answer:
             if answer.status_code == 416:
-                return Found(0, _version(answer))
+                return RemoteInfo(0, _version(answer))
             is_range = answer.status_code == 206
             if (size := _stated_size(answer)) is not None and (version := _version(answer)):
                 if is_range:
                     answer.read()  # which leaves the connection fit for the next request
-                return Found(size, version, is_range)
+                return RemoteInfo(size, version, is_range)
             if not is_range:
                 return _receive(answer, address, len)
         with _get(address) as answer:
@@ -56,7 +56,7 @@ def look_up(address: str) -> Found:
     return with_retries(without_secrets(address), attempt)
 
 
-def read(address: str, start: int, stop: int, found: Found) -> bytes:
+def read(address: str, start: int, stop: int, found: RemoteInfo) -> bytes:
     """Return a range of the bytes of a file that must still be as it was found."""
 
     def attempt() -> bytes:
@@ -71,8 +71,8 @@ def read(address: str, start: int, stop: int, found: Found) -> bytes:
     return with_retries(without_secrets(address), attempt)
 
 
-def download(address: str, file: IO[bytes], found: Found | None = None) -> None:
-    """Copy a whole file into an empty, seekable one. It must still be as it was `found`."""
+def download(address: str, file: IO[bytes], found: RemoteInfo | None = None) -> None:
+    """Copy a whole file into an empty, seekable one. With `found`, the file must still be that version."""
 
     def attempt() -> None:
         with _get(address) as answer:
@@ -89,8 +89,8 @@ def download(address: str, file: IO[bytes], found: Found | None = None) -> None:
     with_retries(without_secrets(address), attempt)
 
 
-def _receive(answer: "httpx.Response", address: str, take: Callable[[bytes], int]) -> Found:
-    """Hand a whole body to `take`, and describe it by its content."""
+def _receive(answer: "httpx.Response", address: str, take: Callable[[bytes], int]) -> RemoteInfo:
+    """Pass a whole body to `take`, and return its size and digest."""
     size, state, limit = 0, xxhash.xxh3_128(), _stated_size(answer) or MAX_UNSTATED_BYTES
     for chunk in answer.iter_bytes():
         if (size := size + len(chunk)) > limit:
@@ -98,7 +98,7 @@ def _receive(answer: "httpx.Response", address: str, take: Callable[[bytes], int
             raise OSError(errno.EFBIG, cause, without_secrets(address))
         take(chunk)
         state.update(chunk)
-    return Found(size, _DIGEST + state.hexdigest(), has_ranges=False)
+    return RemoteInfo(size, _DIGEST + state.hexdigest(), has_ranges=False)
 
 
 def _version(answer: "httpx.Response") -> str:
@@ -114,7 +114,7 @@ def _stated_size(answer: "httpx.Response") -> int | None:
     return int(size[1]) if size else None
 
 
-def _check_unchanged(answer: "httpx.Response", address: str, found: Found) -> None:
+def _check_unchanged(answer: "httpx.Response", address: str, found: RemoteInfo) -> None:
     if _version(answer) != found.version or (found.size and _stated_size(answer) not in (None, found.size)):
         raise changed(without_secrets(address), ", or the server gives it another ETag or date with each answer")
 

@@ -1,4 +1,4 @@
-"""Objects in buckets, and finding them by prefix and by glob."""
+"""Objects in buckets."""
 
 import errno
 import itertools
@@ -6,22 +6,16 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import IO
 
-from framebank.errors import FramebankError
 from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.clients import split
 from framebank.pipeline.remote.objects import AccessDenied, BucketError, ObjectInfo
-from framebank.pipeline.remote.web import Found
-from framebank.pipeline.sources.finding.passed_over import PassedOver
-from framebank.pipeline.sources.finding.video_names import is_hidden
+from framebank.pipeline.remote.web import RemoteInfo
 from framebank.pipeline.sources.remote_file import RemoteFile
 from framebank.pipeline.sources.source import Source
 
-_WILDCARD = re.compile(r"[*?\[]")
 _MD5_ETAG = re.compile(r'"[0-9a-f]{32}(-\d+)?"')
-_BATCH = 500
 _OBJECTS_TRIED = 3
 
 
@@ -36,14 +30,7 @@ class BucketFile(RemoteFile):
 
     @classmethod
     def listed(cls, info: ObjectInfo, name_at: int) -> "BucketFile":
-        return cls(info.url, name_at, found=found_in(info))
-
-    @classmethod
-    def check(cls, argument: str) -> None:
-        if not (files := next(bucket_files(argument, PassedOver()), None)):
-            raise FramebankError(f"{argument}: no such object or prefix")
-        if not names_one_file(argument, files[0]):
-            require_access([file.path for file in files])
+        return cls(info.url, name_at, found=remote_info_of(info))
 
     def siblings(self) -> list[Source]:
         folder, _, name = self.path.rpartition("/")
@@ -66,9 +53,9 @@ class BucketFile(RemoteFile):
         with _as_os_error(self.path):
             objects.download(self.path, file, self._etag())
 
-    def _look_up(self) -> Found:
+    def _look_up(self) -> RemoteInfo:
         with _as_os_error(self.path):
-            return found_in(objects.head(self.path))
+            return remote_info_of(objects.head(self.path))
 
     def _read(self, start: int, stop: int) -> bytes:
         with _as_os_error(self.path):
@@ -79,12 +66,12 @@ class BucketFile(RemoteFile):
         return version if version.endswith('"') else None
 
 
-def found_in(info: ObjectInfo) -> Found:
-    return Found(info.size, info.etag or str(info.modified_ns // 10**9))
+def remote_info_of(info: ObjectInfo) -> RemoteInfo:
+    return RemoteInfo(info.size, info.etag or str(info.modified_ns // 10**9))
 
 
 def require_access(urls: list[str]) -> None:
-    """Raise `BucketError` if the first few of some objects may all not be read. Listing them is another right."""
+    """Raise `AccessDenied` if the first few objects are all refused. The right to list is not the right to read."""
     for number, url in enumerate(tried := urls[:_OBJECTS_TRIED], start=1):
         try:
             with suppress(OSError):
@@ -95,93 +82,9 @@ def require_access(urls: list[str]) -> None:
                 raise
 
 
-def names_one_file(argument: str, file: Source) -> bool:
-    """Tell whether a user's argument is this very object, rather than a prefix or a glob that it was found by."""
-    return split(argument)[1].lstrip("/") == split(file.path)[1]
-
-
-def bucket_files(argument: str, passed_over: PassedOver) -> Iterator[list[RemoteFile]]:
-    """Yield the objects that an argument names, except hidden ones, in batches and in the order of their keys.
-
-    Objects whose names differ only after a dot, and so compete for an id, come in the same batch.
-    """
-    batch: list[RemoteFile] = []
-    try:
-        for file in _files(argument, passed_over):
-            if len(batch) >= _BATCH and _up_to_dot(file.path) != _up_to_dot(batch[-1].path):
-                yield batch
-                batch = []
-            batch.append(file)
-    except OSError as error:
-        raise FramebankError(f"{argument}: cannot be listed: {error.strerror}") from error
-    if batch:
-        yield batch
-
-
-def _up_to_dot(url: str) -> str:
-    folder, _, name = url.rpartition("/")
-    return f"{folder}/{name.partition('.')[0]}"
-
-
-def _files(argument: str, passed_over: PassedOver) -> Iterator[BucketFile]:
-    """Take an argument for an object, or else for a prefix, or else for a glob."""
-    bucket, key = split(argument)
-    url, named = f"{bucket}/{key.strip('/')}".rstrip("/"), None
-    if key.strip("/") and not key.endswith("/"):
-        # Some rights cover a prefix, and not the object of the same name.
-        with suppress(FileNotFoundError, AccessDenied):
-            named = BucketFile.listed(objects.head(url), url.rfind("/") + 1)
-    # Some servers answer for a folder as for an empty object.
-    if named is None or named.describe().size == 0:
-        is_prefix = False
-        for file in _under(url, None, passed_over):
-            is_prefix = True
-            yield file
-        if is_prefix:
-            return
-    if named is not None:
-        yield named
-    elif wildcard := _WILDCARD.search(url):
-        fixed = url[: wildcard.start()].rpartition("/")[0]
-        yield from _under(fixed, re.split("/+", url[len(fixed) + 1 :]), passed_over)
-
-
-def _under(prefix: str, pattern: list[str] | None, passed_over: PassedOver) -> Iterator[BucketFile]:
-    """Yield the objects under a prefix that match a pattern's parts, and count a hidden folder once."""
-    name_at, last_hidden = len(prefix) + 1, None
-    dotted = [part for part in pattern or () if part[0] == "."]
-    for info in objects.listing(prefix):
-        names = info.url[name_at:].split("/")
-        is_folder_marker = info.size == 0 and "." not in names[-1]
-        if is_folder_marker or (pattern and not _is_matched(pattern, names)):
-            continue
-        hidden = (
-            n for n, name in enumerate(names) if is_hidden(name) and not any(fnmatchcase(name, p) for p in dotted)
-        )
-        if (depth := next(hidden, None)) is None:
-            yield BucketFile.listed(info, name_at)
-        elif (path := "/".join([prefix, *names[: depth + 1]])) != last_hidden:
-            last_hidden = path
-            if pattern is None or _is_matched(pattern, names[: depth + 1]):
-                passed_over.add(path, "hidden")
-
-
-def _is_matched(pattern: list[str], names: list[str]) -> bool:
-    """Match a key's parts. Without `**`, a folder that matches stands for all that is in it."""
-    return _matches(pattern, names if "**" in pattern else names[: len(pattern)])
-
-
-def _matches(pattern: list[str], names: list[str]) -> bool:
-    if not pattern or not names:
-        return not pattern and not names
-    if pattern[0] == "**":
-        return any(_matches(pattern[1:] or ["*"], names[skipped:]) for skipped in range(len(names)))
-    return fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:])
-
-
 @contextmanager
 def _as_os_error(url: str) -> Iterator[None]:
-    """Let a refusal cost only this video, and never pass for the news that it is gone."""
+    """Turn a `BucketError` into a PermissionError, so that only this video fails, and is not taken to be gone."""
     try:
         yield
     except BucketError as error:

@@ -23,6 +23,11 @@ class SizedReader(io.BufferedIOBase):
         self._position += len(data)
         return data
 
+    def read_from(self, position: int, count: int) -> bytes:
+        """Seek to a position, and read up to `count` bytes."""
+        self.seek(position)
+        return self.read(count)
+
     def read1(self, count: int = -1) -> bytes:
         return self.read(count)
 
@@ -42,7 +47,7 @@ class SizedReader(io.BufferedIOBase):
 
 
 class ByteRange(SizedReader):
-    """A part of another stream, which it closes."""
+    """A range of another stream's bytes. Closing the range closes that stream."""
 
     def __init__(self, stream: Any, start: int, stop: int) -> None:
         super().__init__(stop - start)

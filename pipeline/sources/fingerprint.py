@@ -1,11 +1,11 @@
 """Telling whether a source holds the content that was stored."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import IO
 
 import xxhash
+from cachetools import LRUCache, cached
 
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.format.entries import DIGEST_MASK, FileState, digest
@@ -15,8 +15,6 @@ _FORMAT_1_SAMPLES = 16
 _FORMAT_1_SAMPLE_BYTES = 1 << 16
 # The clips that a manifest cuts from one file should cost one reading of it.
 _REMEMBERED_FILES = 4096
-_fingerprints: OrderedDict[tuple[object, ...], int] = OrderedDict()
-_fingerprints_lock = threading.Lock()
 
 
 class Content:
@@ -33,7 +31,7 @@ class Content:
         self._on_progress = on_progress
 
     def state(self, sampled: bool = False) -> FileState:
-        """Describe it with a fingerprint of every byte, or with format 1's sampled one.
+        """Describe the content with a fingerprint of every byte, or with format 1's sampled one.
 
         A remote file that is read in ranges is known by its ETag instead.
         """
@@ -42,14 +40,14 @@ class Content:
         return FileState(self.info.size, self.info.mtime_ns, fingerprint, self.stamp, sampled)
 
     def resembles(self, stored: FileState) -> bool:
-        """Tell whether it has the stored fingerprint. A sampled fingerprint does not prove the same content."""
+        """Tell whether the content has the stored fingerprint. A sampled fingerprint is no proof of the same bytes."""
         if stored.size != self.info.size:
             return False
         has_stored_tag = self.source.is_remote() and stored.fingerprint == self._digest_of_tag()
         return has_stored_tag or stored.fingerprint == self._fingerprint(stored.sampled)
 
     def is_same_as(self, stored: FileState) -> bool:
-        """Tell whether it is known to be the stored content, so that the stored rows are right for it."""
+        """Tell whether this is known to be the content that the stored rows were made from."""
         if stored.stamp == self.stamp:
             return True
         return (not stored.sampled or stored.mtime_ns == self.info.mtime_ns) and self.resembles(stored)
@@ -58,15 +56,9 @@ class Content:
         """Tell whether the file at the stored path has the stored size and time stamp, or else fingerprint."""
         return (self.info.size, self.info.mtime_ns) == (stored.size, stored.mtime_ns) or self.resembles(stored)
 
+    @cached(LRUCache(_REMEMBERED_FILES), lambda self, sampled: (self.source.path, self.info, sampled), threading.Lock())
     def _fingerprint(self, sampled: bool) -> int:
-        key = (self.source.path, self.info, sampled)
-        if (fingerprint := _fingerprints.get(key)) is None:
-            fingerprint = self._digest_of_samples() if sampled else self._digest_of_every_byte()
-            with _fingerprints_lock:
-                _fingerprints[key] = fingerprint
-                if len(_fingerprints) > _REMEMBERED_FILES:
-                    _fingerprints.popitem(last=False)
-        return fingerprint
+        return self._digest_of_samples() if sampled else self._digest_of_every_byte()
 
     def _open(self) -> IO[bytes]:
         return open(self._copy, "rb") if self._copy else self.source.open()

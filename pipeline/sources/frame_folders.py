@@ -3,18 +3,16 @@
 import errno
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import IO, TypeVar, cast
 
 import xxhash
 
 from framebank.errors import VideoError, cause_of
-from framebank.pipeline.remote.network import result_of
+from framebank.pipeline.remote.network import parallel_results
 from framebank.pipeline.sources.byte_range import SizedReader
 from framebank.pipeline.sources.finding.series import in_order
 from framebank.pipeline.sources.finding.video_names import MEMBER_PATH
-from framebank.pipeline.sources.named import NamedSource
 from framebank.pipeline.sources.remote_file import RemoteFile
 from framebank.pipeline.sources.source import FileInfo, Source
 from framebank.pipeline.store.format.entries import digest
@@ -28,30 +26,31 @@ _READ_BYTES = 1 << 20
 
 
 @dataclass(slots=True)
-class FrameFolder(NamedSource):
+class FrameFolder(Source):
     """A series of images, each of which is on screen for 1 / `fps` seconds."""
 
     pattern: Source = field(kw_only=True, repr=False)
-    """Stands for a file in the folder that has a series' pattern for its name."""
+    """A source whose path is the folder and the series' pattern, as `v/img_*.jpg`. Its `siblings` are the frames."""
     fps: float = field(kw_only=True)
     listed: FileInfo | None = field(default=None, kw_only=True, repr=False, compare=False)
-    """What a listing of a remote folder has told, which spares another."""
+    """The description from a listing of a remote folder, kept so that the folder is not listed again."""
 
     @classmethod
     def of(cls, pattern: Source, fps: float) -> "FrameFolder":
         path = f"{pattern.path}::{repr(float(fps)).removesuffix('.0')}fps"
         folder = folder_and_name(pattern.path)[0].rstrip("/:")
-        return cls(path, pattern.name_at, pattern=pattern, fps=fps, names=(folder_and_name(folder)[1],))
+        return cls(path, pattern.name_at, pattern=pattern, fps=fps, id_names=(folder_and_name(folder)[1],))
 
     def has_frames_of(self, path: str) -> bool:
         """Tell whether a stored path is that of these same images, at any rate.
 
         A series' pattern widens as it grows, as from `12-00-*.jpg` to `**.jpg` when its clock passes the minute.
         """
-        (folder, pattern), (own_folder, own) = map(folder_and_name, (path.rpartition("::")[0], self.pattern.path))
-        if folder != own_folder or pattern == own or "*" not in pattern:
-            return folder == own_folder and pattern == own
-        return bool(in_order(pattern, (folder_and_name(frame.path)[1] for frame in self.frames())))
+        stored_folder, stored_pattern = folder_and_name(path.rpartition("::")[0])
+        folder, pattern = folder_and_name(self.pattern.path)
+        if stored_folder != folder or stored_pattern == pattern or "*" not in stored_pattern:
+            return (stored_folder, stored_pattern) == (folder, pattern)
+        return bool(in_order(stored_pattern, (folder_and_name(frame.path)[1] for frame in self.frames())))
 
     def frames(self) -> list[Source]:
         """List the images in the order of their numbers or times."""
@@ -112,13 +111,13 @@ def for_each_frame(frames: Sequence[Source], read: Callable[[Source], Result]) -
     if not (frames and frames[0].is_remote()):
         yield from (_naming_the_frame(frame, read) for frame in frames)
         return
-    with ThreadPoolExecutor(_FRAMES_AT_ONCE) as pool:
-        for first in range(0, len(frames), _FRAMES_AT_ONCE):
-            some = frames[first : first + _FRAMES_AT_ONCE]
-            yield from map(result_of, [pool.submit(_naming_the_frame, frame, read) for frame in some])
+    for first in range(0, len(frames), _FRAMES_AT_ONCE):
+        batch = list(frames[first : first + _FRAMES_AT_ONCE])
+        yield from parallel_results(lambda frame: _naming_the_frame(frame, read), batch)
 
 
 def _naming_the_frame(frame: Source, read: Callable[[Source], Result]) -> Result:
+    """Call `read` on a frame, and put the frame's name into any error."""
     try:
         return read(frame)
     except (OSError, VideoError) as error:

@@ -7,8 +7,11 @@ from importlib.metadata import EntryPoint, entry_points
 
 from framebank.errors import FramebankError
 from framebank.pipeline.remote.urls import is_bucket_url, is_web_url, without_secrets
+from framebank.pipeline.sources.archives.contents import plain_name
+from framebank.pipeline.sources.archives.member import ArchiveMember
 from framebank.pipeline.sources.bucket_file import BucketFile
-from framebank.pipeline.sources.inner_paths import inner_source_at
+from framebank.pipeline.sources.finding.video_names import MEMBER_PATH
+from framebank.pipeline.sources.frame_folders import FRAME_FOLDER_PATH, FrameFolder
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.sources.remote_file import WebFile
 from framebank.pipeline.sources.source import Source
@@ -33,12 +36,23 @@ def kind_of(location: str) -> type[Source]:
 
 def source_at(location: str, given_id: str | None = None, clip: tuple[float, float] = WHOLE) -> Source:
     """Return the source for one file that is named directly, whose id is then made from its file name."""
-    if "::" in location and (inner := inner_source_at(location, source_at)):
+    if inner := inner_source_at(location):
         inner.given_id, inner.clip = given_id, clip
         return inner
     kind = kind_of(location)
     location = os.path.abspath(location) if kind is LocalFile else location
     return kind(location, location.rfind("/") + 1, given_id, clip)
+
+
+def inner_source_at(location: str) -> Source | None:
+    """Return the archive's member or the series of frames that a path with `::` names, and None for any other path."""
+    if "::" not in location or os.path.lexists(location):
+        return None
+    if (frames := FRAME_FOLDER_PATH.fullmatch(location)) and float(frames["fps"]) > 0:
+        return FrameFolder.of(source_at(frames["pattern"]), float(frames["fps"]))
+    if member := MEMBER_PATH.fullmatch(location):
+        return ArchiveMember.of(source_at(member["archive"]), plain_name(member["name"]))
+    return None
 
 
 @functools.cache

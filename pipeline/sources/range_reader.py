@@ -2,15 +2,16 @@
 
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+
+from cachetools import LRUCache
 
 from framebank.pipeline.remote.network import in_background, result_of
 from framebank.pipeline.sources.byte_range import SizedReader
 
 _BLOCK_BYTES = 1 << 16
-# The rest are in blocks. The cache of 64 MiB spares the clips of one file from each fetching its index.
+# The sizes below count blocks. The cache of 64 MiB spares the clips of one file from each fetching its index.
 _CACHED = 1024
 _DOUBLING_UP_TO = 16
 _LONGEST_REQUEST = 128
@@ -19,7 +20,7 @@ _READ_AHEAD_AFTER = 64
 _SKIPPABLE = 2
 _LARGE_READ = 32
 
-_cache: OrderedDict[tuple[Hashable, int], bytes] = OrderedDict()
+_cache: LRUCache[tuple[Hashable, int], bytes] = LRUCache(_CACHED)
 _cache_lock = threading.Lock()
 
 
@@ -69,9 +70,7 @@ class RangeReader(SizedReader):
 
     def _cached(self, number: int) -> bytes | None:
         with _cache_lock:
-            if block := _cache.get((self._key, number)):
-                _cache.move_to_end((self._key, number))
-            return block
+            return _cache.get((self._key, number))
 
     def _fetch_blocks(self, numbers: range) -> dict[int, bytes]:
         start, stop = numbers.start * _BLOCK_BYTES, min(numbers.stop * _BLOCK_BYTES, self.size)
@@ -79,6 +78,4 @@ class RangeReader(SizedReader):
         blocks = {number: data[at * _BLOCK_BYTES : (at + 1) * _BLOCK_BYTES] for at, number in enumerate(numbers)}
         with _cache_lock:
             _cache.update(((self._key, number), block) for number, block in blocks.items())
-            while len(_cache) > _CACHED:
-                _cache.popitem(last=False)
         return blocks

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from framebank.pipeline.remote import web
 from framebank.pipeline.remote.network import in_background, result_of
 from framebank.pipeline.remote.urls import names_a_file, without_query, without_secrets
-from framebank.pipeline.remote.web import Found
+from framebank.pipeline.remote.web import RemoteInfo
 from framebank.pipeline.sources.finding.passed_over import PassedOver
 from framebank.pipeline.sources.range_reader import RangeReader
 from framebank.pipeline.sources.source import FileInfo, Source
@@ -30,16 +30,16 @@ _copying = threading.Lock()
 class RemoteFile(Source):
     """One version of a remote file. It is looked up at most once, and reading fails if it has changed since."""
 
-    found: Found | OSError | None = field(default=None, repr=False, compare=False, kw_only=True)
-    """What a listing or a look-up has told, if there has been one."""
+    found: RemoteInfo | OSError | None = field(default=None, repr=False, compare=False, kw_only=True)
+    """The result of a listing or a look-up, or None before either."""
 
     @abstractmethod
-    def _look_up(self) -> Found: ...
+    def _look_up(self) -> RemoteInfo: ...
 
     @abstractmethod
     def _read(self, start: int, stop: int) -> bytes: ...
 
-    def _found(self) -> Found:
+    def _found(self) -> RemoteInfo:
         if self.found is None:
             try:
                 self.found = self._look_up()
@@ -50,7 +50,7 @@ class RemoteFile(Source):
         return self.found
 
     def describe(self) -> FileInfo:
-        """Give the digest of its version as its time stamp, since an ETag says more than a date in seconds."""
+        """Describe the file, with a digest of its ETag as `mtime_ns`: a date in whole seconds can miss a change."""
         found = self._found()
         return FileInfo(found.size, digest(found.version))
 
@@ -82,16 +82,16 @@ class WebFile(RemoteFile):
         yield cls(argument)
 
     def file_name(self) -> str:
-        """Return the URL's last part, with the query's values where they say which file a program is to send."""
+        """Return the URL's file name, with the query's values where they say which file a program is to send."""
         name = unquote(without_query(self.path)[self.name_at :].rstrip("/"))
         if names_a_file(self.path) or not (query := urlsplit(self.path).query):
             return name
-        return "_".join([os.path.splitext(name)[0], *(unquote(part.rpartition("=")[2]) for part in query.split("&"))])
+        return "_".join([os.path.splitext(name)[0], *(unquote(pair.rpartition("=")[2]) for pair in query.split("&"))])
 
     def copy_to(self, file: IO[bytes]) -> None:
         web.download(self.address, file, self._found())
 
-    def _look_up(self) -> Found:
+    def _look_up(self) -> RemoteInfo:
         if re.search(r"[?&=]~[0-9a-f]{16}(&|$)", self.address):
             raise PermissionError(errno.EACCES, "its URL had a secret part, which is not stored", self.path)
         return web.look_up(self.address)
@@ -109,7 +109,7 @@ class WebFile(RemoteFile):
 
 
 @functools.lru_cache(_KEPT_COPIES)
-def _whole_copy(address: str, found: Found) -> IO[bytes]:
+def _whole_copy(address: str, found: RemoteInfo) -> IO[bytes]:
     """Download a file from a server that sends no ranges. The copy goes when it leaves the cache."""
     copy = tempfile.TemporaryFile()  # noqa: SIM115
     web.download(address, copy, found)

@@ -26,8 +26,13 @@ class FileInfo(NamedTuple):
 
     size: int
     mtime_ns: int
+    """A signed 64-bit number that changes when the content does. Reruns only compare it with the stored one.
+
+    It need not be a time. A local file gives its modification time, a remote file a digest of its ETag, a zip's member
+    its CRC, a tar's member the `mtime_ns` of the tar, and a frame folder a digest of its frames' descriptions.
+    """
     version: tuple[int, ...] = ()
-    """Anything else that changes when the content does. It only keeps a digest from being reused within a job."""
+    """Anything else that changes when the content does. It is not stored, and only keys caches."""
 
 
 @dataclass(slots=True)
@@ -40,16 +45,23 @@ class Source(ABC):
     path: str
     """An absolute path or a URL. The store keeps it, so it holds no secret."""
     name_at: int = 0
-    """Where in `path` the part begins that the id is made from."""
+    """The id is made from `path[name_at:]`."""
     given_id: str | None = None
     clip: tuple[float, float] = WHOLE
-    """The start and end in seconds of the part that is wanted."""
+    """The start and end in seconds of the span that is wanted."""
     metadata: dict[str, str] | None = None
-    """What is known of the video besides, as text by column. An empty text clears the column in the store."""
+    """The video's metadata, as text by column. An empty text clears the column in the store."""
     listed_in: str = field(default="", kw_only=True)
     """The manifest or archive that `metadata` is from, if it is from one."""
     line: int = field(default=0, kw_only=True)
     """Which of a manifest's rows this is, from 1, if it is from a manifest."""
+    id_names: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
+    """The names that the possible ids are made from, the best first, where the path does not give them."""
+    refuses_still: bool = field(default=False, kw_only=True, repr=False)
+    """Set for a file with an image's extension that is named in a job that takes no images.
+
+    The file fails only once decoding shows it to be a still. So an animated PNG is extracted, and a stored still stays.
+    """
 
     def __str__(self) -> str:
         return self.path
@@ -85,7 +97,7 @@ class Source(ABC):
         return size > largest and self.is_remote()
 
     def content_tag(self) -> str:
-        """Return a text that no other content has, without reading the file."""
+        """Return a text that identifies this version of the file, without reading the file."""
         return f"{self.path}\0{self.describe().mtime_ns}"
 
     def copy_to(self, file: IO[bytes]) -> None:
@@ -94,8 +106,12 @@ class Source(ABC):
             shutil.copyfileobj(stream, file, _COPY_BYTES)
 
     def siblings(self) -> Iterable["Source"]:
-        """Return the files in this path's folder. Its name has a `*`, and files that begin otherwise may be omitted."""
+        """List the folder of a path such as `v/img_*`. Files that do not begin like that pattern may be left out."""
         raise VideoError("its folder cannot be listed")
+
+    def with_path(self, path: str) -> "Source":
+        """Return a source of this kind for another path in the same folder, bucket or archive."""
+        return type(self)(path, self.name_at)
 
     def underlying(self) -> "Source":
         """Return the source that really reads the file, if this one only stands for it."""
@@ -119,6 +135,7 @@ class Source(ABC):
         return self.stamp_for(size, mtime_ns)
 
     def stamp_for(self, size: int, mtime_ns: int) -> int:
+        """Return the `stamp` for a description that is already at hand."""
         # A rerun spends its time here, so `digest` is written out.
         text = self.path
         if self.given_id or self.clip != WHOLE:
@@ -134,7 +151,15 @@ class Source(ABC):
         """Return the ids that the video may get, the best first."""
         if self.given_id:
             return [self.given_id]
-        name = os.fsencode(self.file_name()).decode("utf-8", "backslashreplace").replace(os.sep, "/")
+        if not self.id_names:
+            return self._ids_from(self.file_name())
+        # Ids are file names in an export, so none may lead out of its folder.
+        names = ("/".join(level if level.strip(".") else "_" for level in name.split("/")) for name in self.id_names)
+        return [self._ids_from(f"{name}.any")[0] for name in dict.fromkeys(names)]
+
+    def _ids_from(self, file_name: str) -> list[str]:
+        """Return the ids that a file's name gives: without its extension, and with it."""
+        name = os.fsencode(file_name).decode("utf-8", "backslashreplace").replace(os.sep, "/")
         name = re.sub(r"[\x00-\x1f]", " ", name)
         start, end = self.clip
         span = "" if self.clip == WHOLE else f"_{start:.10g}_{'end' if end == math.inf else f'{end:.10g}'}"

@@ -30,6 +30,7 @@ class StoredSource(Source):
         return self._file
 
     def describe(self) -> FileInfo:
+        """Describe the file with the stored `mtime_ns`, or raise VideoError if it has moved or changed."""
         if not self.stored.has_place:
             raise VideoError("its rows were imported, so its video file is unknown; run extract on the file")
         try:

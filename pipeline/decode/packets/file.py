@@ -10,6 +10,7 @@ from av.container import InputContainer
 
 from framebank.errors import VideoError
 from framebank.pipeline.limits import MAX_PIXELS
+from framebank.pipeline.sources.byte_range import SizedReader
 
 # FFmpeg picks the format by content, so an .mp4 can be a playlist. Left out are the formats that open other
 # files (hls, dash, concat, imf, image2, mlv, vobsub, sdp) and those that draw text as pictures (tty, bin).
@@ -52,7 +53,7 @@ class VideoFile:
         self.size = stream.seek(0, os.SEEK_END)
         self._stream = stream
         self.read_error: Exception | None = None
-        """Set if a read for FFmpeg has failed. FFmpeg takes that for the end of the file, so others must check."""
+        """Set if a read for FFmpeg has failed. FFmpeg takes that for the end of the file: call `check_reads`."""
 
     def check_reads(self) -> None:
         """Raise the error of a read for FFmpeg that has failed, if one has."""
@@ -87,7 +88,7 @@ class VideoFile:
                 return position + offset
         return -1
 
-    def reader(self) -> "_FileCursor":
+    def reader(self) -> SizedReader:
         """Return a nameless file object with a separate position, at the start."""
         return _FileCursor(self)
 
@@ -115,34 +116,24 @@ class VideoFile:
         self._stream.close()
 
 
-class _FileCursor:
+class _FileCursor(SizedReader):
     """Reads a `VideoFile` as a file object does, without disturbing its other readers."""
 
     def __init__(self, file: VideoFile) -> None:
+        super().__init__(file.size)
         self._file = file
-        self._position = 0
 
-    def read(self, count: int = -1) -> bytes:
-        data = self._file.read(self._position, count)
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
-        self._position = max(0, origins[whence] + offset)
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
+    def read_at(self, position: int, count: int) -> bytes:
+        return self._file.read(position, count)
 
 
 class _CursorForFfmpeg(_FileCursor):
-    """Keeps a failed read's error in the file. PyAV would raise it at some later call, or print and drop it."""
+    """Keeps a failed read's error in `read_error`. PyAV would raise it at some later call, or print and drop it."""
 
-    def read(self, count: int = -1) -> bytes:
+    def read_at(self, position: int, count: int) -> bytes:
         if self._file.read_error is None:
             try:
-                return super().read(count)
+                return super().read_at(position, count)
             except (OSError, VideoError) as error:
                 self._file.read_error = error
         return b""

@@ -26,22 +26,22 @@ class Member(NamedTuple):
     """Where its data begins in a tar, or its local header in a zip."""
     size: int
     problem: str | None = None
-    """Why it cannot be read."""
+    """Why the member cannot be read, if it cannot."""
     crc: int | None = None
     """Set in a zip, and only there."""
     deflated_size: int | None = None
-    """Set if it is compressed."""
+    """The size in the archive, if the member is compressed."""
 
 
 @dataclass
-class Contents:
+class ArchiveContents:
     """An archive's files by name. Folders are left out."""
 
     members: dict[str, Member] = field(default_factory=dict)
     sidecars: dict[str, str] = field(default_factory=dict)
     """The text of the members that may be metadata."""
     unread_sidecars: dict[str, str] = field(default_factory=dict)
-    """The other such members, each with the cause."""
+    """The members that may be metadata but could not be read, each with the cause."""
     superseded: list[str] = field(default_factory=list)
     """The names of members that a later one has too. As on unpacking, the last counts."""
     damage: str | None = None
@@ -67,7 +67,7 @@ class Contents:
         elif len(self.members) == MAX_MEMBERS:
             raise VideoError(f"it has more than {MAX_MEMBERS:,} members, which is the limit")
         self.members[name] = member
-        if name.lower().endswith(_SIDECAR_SUFFIXES) and not is_of_the_system(name):
+        if name.lower().endswith(_SIDECAR_SUFFIXES) and not is_hidden_member(name):
             try:
                 self.sidecars[name] = self._sidecar_text(member, read)
             except UnusableMember as error:
@@ -95,7 +95,7 @@ class Contents:
         self.beside_damage += [name] if name else []
 
     def mark_damaged(self, after: str | None) -> None:
-        """Record that bytes which are no member's follow the member of this name."""
+        """Record that unreadable bytes follow the member of this name."""
         place = "before its first member" if after is None else f"after {after!r}"
         self.damage = self.damage or f"the archive is damaged {place}, and the members there are lost"
         self.beside_damage += [after] if after else []
@@ -110,18 +110,19 @@ class Contents:
 
 
 def plain_name(written_name: str) -> str:
-    """Return a member's name as unpacking would make it: relative, and without `.` parts."""
-    return "/".join(part for part in written_name.replace("\0", " ").split("/") if part not in ("", ".")) or "nameless"
+    """Return a member's name as unpacking would make it: relative, and without any `./`."""
+    levels = written_name.replace("\0", " ").split("/")
+    return "/".join(level for level in levels if level not in ("", ".")) or "nameless"
 
 
 def cut_problem(present_bytes: int, stated_bytes: int | None) -> str:
-    """Say that a member is the one in which its archive ends."""
+    """Return the problem of the member in which a cut archive ends."""
     share = f"{max(present_bytes, 0):,}" + ("" if stated_bytes is None else f" of its {stated_bytes:,}")
     return f"the archive is cut off after {share} bytes"
 
 
-def is_of_the_system(name: str) -> bool:
+def is_hidden_member(name: str) -> bool:
     """Tell whether a member is hidden, or is bookkeeping: macOS's `__MACOSX`, or WebDataset's `__NAME__` at the top."""
-    parts = name.split("/")
-    is_bookkeeping = "__MACOSX" in parts or (parts[0].startswith("__") and parts[0].endswith("__"))
-    return is_bookkeeping or any(map(is_hidden, parts))
+    levels = name.split("/")
+    is_bookkeeping = "__MACOSX" in levels or (levels[0].startswith("__") and levels[0].endswith("__"))
+    return is_bookkeeping or any(map(is_hidden, levels))

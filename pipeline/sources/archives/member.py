@@ -11,22 +11,21 @@ from framebank.pipeline.sources.archives.contents import Member
 from framebank.pipeline.sources.archives.scanning import contents_of
 from framebank.pipeline.sources.archives.zip import open_zip_member
 from framebank.pipeline.sources.finding.video_names import ARCHIVE_SUFFIXES, beginning_like
-from framebank.pipeline.sources.named import NamedSource
 from framebank.pipeline.sources.source import FileInfo, Source
 
 LOST_MEMBERS = "*"
-"""The name under which an archive's own damage fails. It is gone once the archive is sound."""
+"""Damage to an archive is reported as a failure of `ARCHIVE::*`, which counts as gone once the archive is sound."""
 
 _SUFFIX = re.compile(f"({'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})$", re.IGNORECASE)
 
 
 @dataclass(slots=True)
-class ArchiveMember(NamedSource):
-    """A range of the bytes of another source."""
+class ArchiveMember(Source):
+    """A file in a tar or zip, which is read in place through the source `archive`."""
 
     archive: Source = field(kw_only=True, repr=False)
     place: tuple[Member, FileInfo] | None = field(default=None, kw_only=True, repr=False, compare=False)
-    """Where it was found, and in which version of the archive. So a worker need not scan the archive again."""
+    """Where the member lies, and in which version of the archive, so that a worker need not scan it again."""
 
     @classmethod
     def of(cls, archive: Source, name: str, place: tuple[Member, FileInfo] | None = None) -> "ArchiveMember":
@@ -34,11 +33,14 @@ class ArchiveMember(NamedSource):
 
     @property
     def archive_name(self) -> str:
-        """Return the archive's own name, as in an id."""
+        """Return the archive's name without its extension, as it is used in ids."""
         return _SUFFIX.sub("", self.archive.file_name())
 
     def describe(self) -> FileInfo:
-        """Give a zip's checksum as the time stamp, and in a tar the archive's own, since packers make up members'."""
+        """Describe the member, with its CRC as `mtime_ns` in a zip, and the whole archive's `mtime_ns` in a tar.
+
+        The time in a member's header would not show a change, since packing tools often write a fixed one.
+        """
         member, archive = self._locate()
         mtime_ns = archive.mtime_ns if member.crc is None else member.crc
         return FileInfo(member.size, mtime_ns, (archive.size, archive.mtime_ns, *archive.version))
@@ -60,9 +62,12 @@ class ArchiveMember(NamedSource):
         names = beginning_like(self.file_name(), contents.by_folder.get(folder, []))
         return [self.of(self.archive, name, (contents.members[name], info)) for name in names]
 
+    def with_path(self, path: str) -> Source:
+        return self.of(self.archive, path[self.name_at :])
+
     def _locate(self) -> tuple[Member, FileInfo]:
         info = self.archive.describe()
-        # The rest of the description can differ between machines that see the same file.
+        # `version` is left out, since it can differ between machines that see the same file.
         if self.place is None or self.place[1][:2] != info[:2]:
             contents = contents_of(self.archive, info)
             if (found := contents.members.get(self.file_name())) is None:

@@ -11,20 +11,19 @@ from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.source import Source
 
 
-def described(sources: Iterable[Source], samples: Samples) -> Iterator[Source]:
-    """Give each of an archive's sources its possible ids, and the columns of its sidecars."""
+def described(sources: Iterable[Source], stems: Iterable[str], samples: Samples) -> Iterator[Source]:
+    """Give each of an archive's sources its possible ids and its sidecars' columns. `stems` are by `sample_stem`."""
     keys: set[str] = set()
-    for source in sources:
-        stem = sample_stem(source)
+    for source, stem in zip(sources, stems, strict=True):
         key, columns = samples.key_of(stem), samples.metadata_of(stem)
         if isinstance(source, ArchiveMember):
-            source.names, source.metadata = _names(source, key, key not in keys), columns
+            source.id_names, source.metadata = _names(source, key, key not in keys), columns
             keys.add(key)
         elif isinstance(source, FrameFolder):
             # A series that is alone in its folder is named after the folder, unless a sidecar shows it to be a sample.
-            if columns or (key != stem and source.names[0] == stem):
-                source.names = (key, f"{cast(ArchiveMember, source.pattern).archive_name}/{key}", *source.names)
-            of_names = map(samples.metadata_under, (source.names[0], source.names[-1]))
+            if columns or (key != stem and source.id_names[0] == stem):
+                source.id_names = (key, f"{cast(ArchiveMember, source.pattern).archive_name}/{key}", *source.id_names)
+            of_names = map(samples.metadata_under, (source.id_names[0], source.id_names[-1]))
             source.metadata = columns or next(filter(None, of_names), None)
         yield source
 
@@ -36,12 +35,12 @@ def sample_stem(source: Source) -> str:
     folder, pattern = posixpath.split(source.pattern.file_name())
     if "." not in pattern.partition("*")[0]:
         return ""
-    parts = (part.strip("_-. ()") for part in stem_of(pattern).split("*"))
-    return posixpath.join(folder, ".".join(filter(None, parts)))
+    words = (word.strip("_-. ()") for word in stem_of(pattern).split("*"))
+    return posixpath.join(folder, ".".join(filter(None, words)))
 
 
 def key_test(image: Source | None) -> Callable[[str], bool]:
-    """Return a test of whether a name, in the image's folder of its archive, has a sidecar."""
+    """Return a function that tells whether a key has a sidecar in the same folder of the archive as `image`."""
     if not (isinstance(image, ArchiveMember) and image.place):
         return lambda _: False
     archive, info, folder = image.archive, image.place[1], posixpath.dirname(image.file_name())

@@ -6,9 +6,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from framebank.pipeline.sources.archives.contents import Contents
+from framebank.pipeline.sources.archives.contents import ArchiveContents
 
-# As `video` and `cam0.rgb` do, and not the ends of `aaa_60.0_210.0` and `Mr. Bean`.
+# `video` and `cam0.rgb` look like fields. What follows the dot in `aaa_60.0_210.0` or `Mr. Bean` does not.
 _LOOKS_LIKE_A_FIELD = re.compile(r"[a-z_][a-z0-9_-]*(?:\.[a-z_][a-z0-9_-]*)*").fullmatch
 _PLAIN_FIELDS = ("json", "txt", "cls")
 
@@ -16,10 +16,10 @@ _PLAIN_FIELDS = ("json", "txt", "cls")
 class Samples:
     """The keys and metadata of an archive's videos, by their stems: their names without the extension.
 
-    `warn` hears a sidecar's name, and why it is not used.
+    `warn` is called with the name of each sidecar that is not used, and the cause.
     """
 
-    def __init__(self, contents: Contents, stems: Iterable[str], warn: Callable[[str, str], None]) -> None:
+    def __init__(self, contents: ArchiveContents, stems: Iterable[str], warn: Callable[[str, str], None]) -> None:
         self.used_sidecars: set[str] = set()
         self._contents, self._warn = contents, warn
         self._stems = set(stems)
@@ -28,12 +28,12 @@ class Samples:
         self._keys = {stem: key for stem, keys in dotted.items() if (key := self._sample_key(stem, keys))}
         self._stems_by_key = Counter(self._keys.values())
         self._sidecars: dict[str, list[str]] = defaultdict(list)
-        own_keys = set(map(self.key_of, self._stems))
+        video_keys = set(map(self.key_of, self._stems))
         for name in (*contents.sidecars, *contents.unread_sidecars):
             # `1.5.txt` describes `1.5.mp4` if that is there, and only otherwise `1.mp4`.
             for key in reversed(_before_dots(name)):
                 self._sidecars[key].append(name)
-                if key in own_keys:
+                if key in video_keys:
                     break
 
     def key_of(self, stem: str) -> str:
@@ -43,25 +43,25 @@ class Samples:
 
     def metadata_of(self, stem: str) -> dict[str, str] | None:
         """Return the columns of a video's sidecars. Those of `k.json` are shared by `k.left.mp4` and `k.right.mp4`."""
-        key, own_key = self._keys.get(stem), self.key_of(stem)
-        shared = self._columns_of(key, plain_sidecars(self._contents, key)) if key and key != own_key else {}
-        return shared | (self.metadata_under(own_key) or {}) or None
+        key, video_key = self._keys.get(stem), self.key_of(stem)
+        shared = self._columns_of(key, plain_sidecars(self._contents, key)) if key and key != video_key else {}
+        return shared | (self.metadata_under(video_key) or {}) or None
 
     def metadata_under(self, key: str) -> dict[str, str] | None:
         """Return the columns of the sidecars whose names are the key, a dot and more. The shortest name wins."""
         return self._columns_of(key, sorted(self._sidecars.get(key, ()), key=len, reverse=True)) or None
 
     def _sample_key(self, stem: str, keys: list[str]) -> str | None:
-        """Return which of a stem's beginnings is a key, if one is: it has a sidecar, or other stems have its field."""
-        has_own_sidecar = bool(plain_sidecars(self._contents, stem))
+        """Return the KEY of a stem `KEY.FIELD`. A sidecar for the key, or other stems with the field, show it."""
+        stem_has_sidecar = bool(plain_sidecars(self._contents, stem))
         for key in keys:
             rest = stem[len(key) + 1 :]
-            is_field = _LOOKS_LIKE_A_FIELD(rest) or not (has_own_sidecar or key in self._stems or " " in rest)
+            is_field = _LOOKS_LIKE_A_FIELD(rest) or not (stem_has_sidecar or key in self._stems or " " in rest)
             if is_field and plain_sidecars(self._contents, key):
                 return key
         field = stem[len(keys[0]) + 1 :]
         is_common = self._stems_by_field[field] > 1 and _LOOKS_LIKE_A_FIELD(field)
-        return keys[0] if is_common and not has_own_sidecar else None
+        return keys[0] if is_common and not stem_has_sidecar else None
 
     def _columns_of(self, key: str, sidecars: list[str]) -> dict[str, str]:
         columns: dict[str, str] = {}
@@ -77,7 +77,7 @@ class Samples:
         return columns
 
 
-def plain_sidecars(contents: Contents, key: str) -> list[str]:
+def plain_sidecars(contents: ArchiveContents, key: str) -> list[str]:
     """Return the members that are named with just the key and a sidecar's extension."""
     return [name for field in _PLAIN_FIELDS if (name := f"{key}.{field}") in contents.members]
 
@@ -87,7 +87,7 @@ def stem_of(name: str) -> str:
 
 
 def _before_dots(name: str) -> list[str]:
-    """Return what comes before each dot of a member's own name, the shortest first. Leading dots do not count."""
+    """Return what comes before each dot of a member's base name, the shortest first. Leading dots do not count."""
     keys, at = [], len(name) - len(name[name.rfind("/") + 1 :].lstrip("."))
     while (at := name.find(".", at + 1)) >= 0:
         keys.append(name[:at])

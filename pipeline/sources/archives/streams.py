@@ -1,4 +1,4 @@
-"""Seekable streams over parts of an archive."""
+"""Seekable streams over an archive, for a scan, and over a zip's members."""
 
 import os
 import tempfile
@@ -27,7 +27,7 @@ class ScanReader(SizedReader):
     def __init__(self, archive: IO[bytes], reads_are_requests: bool) -> None:
         super().__init__(archive.seek(0, os.SEEK_END))
         self.largest_read_bytes = self.size
-        """A header states its own length, so a damaged one could otherwise ask for the whole archive."""
+        """A header states its length, so a damaged one could otherwise ask for the whole archive."""
         self._archive = archive
         self._reads_are_requests = reads_are_requests
         self._block, self._block_at, self._block_bytes = b"", 0, _FIRST_BLOCK_BYTES
@@ -47,7 +47,7 @@ class ScanReader(SizedReader):
 
 
 class StoredMember(ByteRange):
-    """A zip's member that is not compressed. Whoever reads it through from its start has its checksum checked."""
+    """A zip's member that is not compressed. Its CRC is checked when it is read from start to end."""
 
     def __init__(self, packed: IO[bytes], size: int, crc: int) -> None:
         super().__init__(packed, 0, size)

@@ -8,7 +8,7 @@ from typing import IO, cast
 
 from framebank.errors import VideoError
 from framebank.pipeline.limits import MAX_SIDECAR_BYTES
-from framebank.pipeline.sources.archives.contents import IS_A_LINK, Contents, Member, cut_problem, plain_name
+from framebank.pipeline.sources.archives.contents import IS_A_LINK, ArchiveContents, Member, cut_problem, plain_name
 from framebank.pipeline.sources.archives.streams import ScanReader
 
 IS_COMPRESSED = "it is a compressed tar, whose members cannot be read in place; decompress it to a plain .tar"
@@ -17,16 +17,16 @@ _COMPRESSORS = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d
 _BLOCK_BYTES = tarfile.BLOCKSIZE
 _TYPE_AT = 156
 _USUAL_HEADER_BYTES = 4 * _BLOCK_BYTES
-# Joined tars have some zeros between them. A longer run is a part that was never downloaded.
+# Joined tars have some zeros between them. A longer run of zeros is a hole in a download.
 _MAX_PADDING_BYTES = 1 << 20
 
 
-def scan_tar(reader: ScanReader) -> Contents:
-    """Read every header. After a damaged one, or a first tar's end, the scan goes on at the next sound one."""
+def scan_tar(reader: ScanReader) -> ArchiveContents:
+    """Read every header. After damage, or the end of one of several joined tars, go on at the next sound header."""
     first_block = reader.read(_BLOCK_BYTES)
     if any(first_block) and not _is_header(first_block):
         raise VideoError(IS_COMPRESSED if _COMPRESSORS.match(first_block) else "it is not a tar file, or is damaged")
-    contents, name, end = Contents(), None, 0
+    contents, name, end = ArchiveContents(), None, 0
     reader.largest_read_bytes = MAX_SIDECAR_BYTES
     follows_damage = False
     for header, next_at in _headers(reader):
@@ -41,14 +41,14 @@ def scan_tar(reader: ScanReader) -> Contents:
         member = Member(header.offset_data, header.size, problem)
         if header.islnk():  # tar packs a file with several names once, and its other names as hard links
             member = contents.members.get(plain_name(header.linkname), member)
-        name = contents.add(header.name, member, functools.partial(_read, reader, member.offset, member.size))
+        name = contents.add(header.name, member, functools.partial(reader.read_from, member.offset, member.size))
         if follows_damage:
             contents.beside_damage.append(name)
             follows_damage = False
         if is_cut:
             contents.mark_cut(name, is_inside=True)
             return contents
-    if _read(reader, end, _BLOCK_BYTES) == bytes(_BLOCK_BYTES):
+    if reader.read_from(end, _BLOCK_BYTES) == bytes(_BLOCK_BYTES):
         if _hides_members(reader, end, reader.size):
             contents.mark_damaged(name)
     elif reader.size - end > _USUAL_HEADER_BYTES:
@@ -85,10 +85,10 @@ def _problem(header: tarfile.TarInfo) -> str | None:
 
 
 def _hides_members(reader: ScanReader, start: int, stop: int) -> bool:
-    """Tell whether bytes that are no member's are more than padding, or than a header for the whole archive."""
+    """Tell whether a gap between members may have held others: it is neither padding nor a global pax header."""
     if stop - start > _MAX_PADDING_BYTES:
         return True
-    gap = _read(reader, start, stop - start).lstrip(b"\0")
+    gap = reader.read_from(start, stop - start).lstrip(b"\0")
     return bool(gap) and not (gap[_TYPE_AT : _TYPE_AT + 1] == tarfile.XGLTYPE and _is_header(gap[:_BLOCK_BYTES]))
 
 
@@ -98,8 +98,3 @@ def _is_header(block: bytes) -> bool:
     except tarfile.HeaderError:
         return False
     return True
-
-
-def _read(reader: ScanReader, offset: int, count: int) -> bytes:
-    reader.seek(offset)
-    return reader.read(count)

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple, cast
 
 from framebank.errors import VideoError
 from framebank.pipeline.limits import MAX_INFLATED_BYTES, MAX_INFLATION, MAX_INFLATION_FROM_BYTES
-from framebank.pipeline.sources.archives.contents import IS_A_LINK, Contents, Member, UnusableMember, cut_problem
+from framebank.pipeline.sources.archives.contents import IS_A_LINK, ArchiveContents, Member, UnusableMember, cut_problem
 from framebank.pipeline.sources.archives.streams import DeflatedMember, ScanReader, StoredMember
 from framebank.pipeline.sources.byte_range import ByteRange, SizedReader
 
@@ -23,12 +23,12 @@ _ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x0001, 0x7075
 _SIZE_IS_IN_ZIP64_FIELD = 0xFFFFFFFF
 _LONGEST_DESCRIPTOR_BYTES = 24
 _SEARCH_BYTES = 1 << 16
-# In Shift-JIS, GBK and Big5 a character's second byte, which follows one above 127, may be a backslash's.
+# In Shift-JIS, GBK and Big5 a character's second byte, which follows one above 127, may equal a backslash.
 _SURE_BACKSLASH = re.compile(rb"(?<![\x80-\xff])\\|\\$")
 _IS_MISPLACED = "it is not where the archive's directory says; the archive is damaged, or split into parts"
 
 
-class _Header(NamedTuple):
+class _ZipHeader(NamedTuple):
     offset: int
     name: bytes
     extra: bytes
@@ -40,9 +40,9 @@ class _Header(NamedTuple):
     problem: str | None = None
 
 
-def scan_zip(reader: ScanReader) -> Contents:
-    """Read the directory at the file's end or, where that is missing, each member's own header."""
-    contents = Contents()
+def scan_zip(reader: ScanReader) -> ArchiveContents:
+    """Read the directory at the file's end or, where that is missing, each member's local header."""
+    contents = ArchiveContents()
     if (headers := _directory(reader)) is not None:
         end = 0
         for header in sorted(headers, key=lambda header: header.offset):
@@ -53,7 +53,7 @@ def scan_zip(reader: ScanReader) -> Contents:
                 header = header._replace(problem=_IS_MISPLACED)
             _add(contents, reader, header)
         return contents
-    if _read(reader, 0, 4) != _LOCAL_SIGNATURE:
+    if reader.read_from(0, 4) != _LOCAL_SIGNATURE:
         raise VideoError("it is not a zip file, or is one part of a split one")
     name, position = None, 0
     while found := _local_header(reader, position):
@@ -62,7 +62,7 @@ def scan_zip(reader: ScanReader) -> Contents:
         if header.problem:
             contents.mark_cut(name, is_inside=True)
             return contents
-    if _read(reader, position, 4) != _DIRECTORY_SIGNATURE:
+    if reader.read_from(position, 4) != _DIRECTORY_SIGNATURE:
         contents.mark_cut(name, is_inside=False)
     return contents
 
@@ -81,7 +81,7 @@ def open_zip_member(open_range: Callable[[int, int], IO[bytes]], member: Member)
     return DeflatedMember(packed, packed_size, member.size, member.crc)
 
 
-def _directory(reader: ScanReader) -> list[_Header] | None:
+def _directory(reader: ScanReader) -> list[_ZipHeader] | None:
     try:
         with zipfile.ZipFile(reader) as archive:
             entries = archive.infolist()
@@ -89,10 +89,10 @@ def _directory(reader: ScanReader) -> list[_Header] | None:
         return None
     # The last directory in a zip that is cut off may be that of a zip inside it.
     is_elsewhere = bool(entries) and all(entry.header_offset for entry in entries)
-    if is_elsewhere and _read(reader, 0, 4) == _LOCAL_SIGNATURE:
+    if is_elsewhere and reader.read_from(0, 4) == _LOCAL_SIGNATURE:
         return None
     return [
-        _Header(
+        _ZipHeader(
             max(entry.header_offset, 0),
             entry.orig_filename.encode("utf-8" if entry.flag_bits & _HAS_UTF8_NAME else "cp437"),
             entry.extra,
@@ -107,7 +107,7 @@ def _directory(reader: ScanReader) -> list[_Header] | None:
     ]
 
 
-def _add(contents: Contents, reader: ScanReader, header: _Header) -> str | None:
+def _add(contents: ArchiveContents, reader: ScanReader, header: _ZipHeader) -> str | None:
     """Record a member and return its name, unless it is a folder."""
     name, is_utf8 = _name(header)
     if name.endswith("/"):
@@ -124,10 +124,10 @@ def _whole(reader: ScanReader, member: Member) -> bytes:
         return stream.read()
 
 
-def _name(header: _Header) -> tuple[str, bool]:
+def _name(header: _ZipHeader) -> tuple[str, bool]:
     """Decode a name, and tell whether it is UTF-8.
 
-    macOS and Linux write UTF-8 without saying so, and Windows may add it in a field of its own.
+    macOS and Linux write UTF-8 without saying so, and Windows may add the UTF-8 name in an extra field.
     """
     name, unicode_field = header.name, dict(_extra_fields(header.extra)).get(_UNICODE_NAME_FIELD, b"")
     if unicode_field[1:5] == zlib.crc32(name).to_bytes(4, "little"):
@@ -138,7 +138,7 @@ def _name(header: _Header) -> tuple[str, bool]:
         return _SURE_BACKSLASH.sub(b"/", name).decode("cp437"), False
 
 
-def _problem(header: _Header) -> str | None:
+def _problem(header: _ZipHeader) -> str | None:
     if header.flags & _IS_ENCRYPTED:
         return "it is encrypted; unpack the archive with its password"
     if header.method == zipfile.ZIP_STORED:
@@ -152,9 +152,9 @@ def _problem(header: _Header) -> str | None:
     return None
 
 
-def _local_header(reader: ScanReader, offset: int) -> tuple[_Header, int] | None:
+def _local_header(reader: ScanReader, offset: int) -> tuple[_ZipHeader, int] | None:
     """Return the header at an offset, and where its member ends. A member that is cut off has a problem."""
-    fixed = _read(reader, offset, _LOCAL_HEADER.size)
+    fixed = reader.read_from(offset, _LOCAL_HEADER.size)
     if len(fixed) < _LOCAL_HEADER.size or not fixed.startswith(_LOCAL_SIGNATURE):
         return None
     _, flags, method, crc, packed_size, size, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(fixed)
@@ -174,14 +174,14 @@ def _local_header(reader: ScanReader, offset: int) -> tuple[_Header, int] | None
             problem = cut_problem(reader.size - data_at, None)
     elif end > reader.size:
         problem = cut_problem(reader.size - data_at, packed_size)
-    return _Header(offset, name, extra, flags, method, crc, packed_size, size, problem), end
+    return _ZipHeader(offset, name, extra, flags, method, crc, packed_size, size, problem), end
 
 
 def _descriptor(reader: ScanReader, data_at: int, is_zip64: bool) -> tuple[int, int, int, int] | None:
     """Find the record after a streamed member's data. Return its checksum and sizes, and where it ends."""
     layout = struct.Struct("<4xIQQ" if is_zip64 else "<4xIII")
     for position in range(data_at, reader.size, _SEARCH_BYTES):
-        block, at = _read(reader, position, _SEARCH_BYTES + _LONGEST_DESCRIPTOR_BYTES), -1
+        block, at = reader.read_from(position, _SEARCH_BYTES + _LONGEST_DESCRIPTOR_BYTES), -1
         while 0 <= (at := block.find(_DESCRIPTOR_SIGNATURE, at + 1)) <= len(block) - layout.size:
             crc, packed_size, size = layout.unpack_from(block, at)
             if data_at + packed_size == position + at:
@@ -195,8 +195,3 @@ def _extra_fields(extra: bytes) -> Iterator[tuple[int, bytes]]:
         kind, size = struct.unpack_from("<HH", extra, at)
         yield kind, extra[at + 4 : at + 4 + size]
         at += 4 + size
-
-
-def _read(reader: ScanReader, offset: int, count: int) -> bytes:
-    reader.seek(offset)
-    return reader.read(count)

@@ -18,8 +18,8 @@ def expand_braces(argument: str) -> list[str]:
     """Return the archives that a pattern names, and any other argument as it is."""
     if "{" not in argument or not has_suffix(argument, ARCHIVE_SUFFIXES) or os.path.lexists(argument):
         return [argument]
-    parts = _BRACES.split(argument)
-    choices = [_choices(part) if place % 2 else ([part], 0) for place, part in enumerate(parts)]
+    sections = _BRACES.split(argument)
+    choices = [_choices(section) if place % 2 else ([section], 0) for place, section in enumerate(sections)]
     if math.prod(len(values) for values, _ in choices) > MAX_ARCHIVES_IN_PATTERN:
         limit = f"{MAX_ARCHIVES_IN_PATTERN:,} archives, which is the limit"
         raise FramebankError(f"{without_secrets(argument)}: names more than {limit}")

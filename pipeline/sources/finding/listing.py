@@ -12,19 +12,24 @@ from framebank.pipeline.limits import MAX_FPS
 from framebank.pipeline.remote.copies import local_copy
 from framebank.pipeline.remote.urls import is_url, without_secrets
 from framebank.pipeline.sources.archives.scanning import scanned_ahead
-from framebank.pipeline.sources.bucket_file import BucketFile, bucket_files, names_one_file
+from framebank.pipeline.sources.bucket_file import BucketFile
 from framebank.pipeline.sources.finding.braces import expand_braces
+from framebank.pipeline.sources.finding.in_bucket import BucketFinder, bucket_files, check_bucket_argument, names_object
 from framebank.pipeline.sources.finding.manifests import read_manifest
+from framebank.pipeline.sources.finding.on_disk import DiskFinder, glob_on_disk
 from framebank.pipeline.sources.finding.passed_over import PassedOver, passed_over_summary
-from framebank.pipeline.sources.finding.remote_videos import RemoteVideos
 from framebank.pipeline.sources.finding.unpacking import Unpacker
-from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, MANIFEST_SUFFIXES, has_suffix, mp4_first
-from framebank.pipeline.sources.inner_paths import inner_source_at
-from framebank.pipeline.sources.kinds import kind_of, source_at
-from framebank.pipeline.sources.local import LocalFile, LocalFinder
+from framebank.pipeline.sources.finding.video_names import (
+    IMAGE_SUFFIXES,
+    MANIFEST_SUFFIXES,
+    has_suffix,
+    image_options,
+    mp4_first,
+)
+from framebank.pipeline.sources.kinds import inner_source_at, kind_of, source_at
+from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.sources.remote_file import WebFile
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.sources.unwanted_still import image_options
 from framebank.pipeline.store.backends.paths import StrPath
 from framebank.spelling import option
 
@@ -62,7 +67,8 @@ class Sources:
 
     def __iter__(self) -> Iterator[Source]:
         self.passed_over = PassedOver()
-        return itertools.chain.from_iterable(self._groups(self._unpacker()))
+        unpacker = Unpacker(self.passed_over, self.frame_folders, self.images, self._warn_once)
+        return itertools.chain.from_iterable(self._groups(unpacker))
 
     def narrowed_to(self, argument: str) -> "Sources":
         """Return the videos of one argument, with the same options."""
@@ -86,12 +92,14 @@ class Sources:
                 list(itertools.islice(self._lines(manifest), _ROWS_CHECKED_AHEAD))
 
     def _check(self, argument: str) -> None:
-        if inner := _inner_source(argument):
+        if inner := inner_source_at(argument):
             if inner.is_gone():
                 raise FramebankError(f"{inner.path}: no such file")
-        elif (kind := kind_of(argument)) is not LocalFile:
+        elif (kind := kind_of(argument)) is BucketFile:
+            check_bucket_argument(argument)
+        elif kind is not LocalFile:
             kind.check(argument)
-        elif not os.path.lexists(argument) and not any(self._local_finder(self._unpacker()).glob(argument)):
+        elif not os.path.lexists(argument) and not any(glob_on_disk(argument, self.passed_over)):
             raise FramebankError(f"{argument}: no such file or folder")
 
     def _groups(self, unpacker: Unpacker) -> Iterator[Iterable[Source]]:
@@ -111,7 +119,7 @@ class Sources:
         elif _names_manifests(argument):
             yield from (unpacker.lines(self._lines(manifest)) for manifest in self._manifests(argument))
         elif kind is LocalFile:
-            yield unpacker.found(itertools.chain.from_iterable(self._local_finder(unpacker).find(argument)))
+            yield from unpacker.found_in_groups(DiskFinder(unpacker.chooser, self.passed_over).find(argument))
         elif kind is BucketFile:
             yield self._in_bucket(argument, unpacker)
         else:
@@ -120,27 +128,11 @@ class Sources:
     def _in_bucket(self, argument: str, unpacker: Unpacker) -> Iterator[Source]:
         batches = bucket_files(argument, self.passed_over)
         first = next(batches, [])
-        if first and names_one_file(argument, first[0]):
+        if first and names_object(argument, first[0]):
             return unpacker.named(first)
-        is_glob, videos = any(wildcard in argument for wildcard in "*?["), RemoteVideos(argument, self.passed_over)
-
-        def wanted() -> Iterator[Source]:
-            for batch in itertools.chain([first], batches):
-                verdicts = [(file, unpacker.judge(file.path, is_glob and argument[-1] != "*")) for file in batch]
-                yield from videos.among([file for file, verdict in verdicts if verdict is None])
-                for file, verdict in verdicts:
-                    if verdict:
-                        yield file
-                    elif verdict is not None:
-                        self.passed_over.add(file.path)
-
-        return unpacker.found(scanned_ahead(wanted()), are_whole_folders=not is_glob)
-
-    def _unpacker(self) -> Unpacker:
-        return Unpacker(self.passed_over, self.frame_folders, self.images, self._warn_once)
-
-    def _local_finder(self, unpacker: Unpacker) -> LocalFinder:
-        return LocalFinder(self.passed_over, unpacker.judge)
+        finder = BucketFinder(argument, unpacker.chooser, self.passed_over)
+        wanted = itertools.chain.from_iterable(map(finder.among, itertools.chain([first], batches)))
+        return unpacker.found(scanned_ahead(wanted), are_whole_folders=not finder.is_glob)
 
     def _manifests(self, argument: str) -> list[str]:
         """Return the manifests that an argument names, itself or as a glob."""
@@ -148,7 +140,7 @@ class Sources:
             return [file.path for batch in bucket_files(argument, self.passed_over) for file in batch]
         if kind is WebFile or os.path.lexists(argument):
             return [argument]
-        return sorted(set(filter(os.path.isfile, self._local_finder(self._unpacker()).glob(argument))))
+        return sorted({path for path, _ in glob_on_disk(argument, self.passed_over) if os.path.isfile(path)})
 
     def _lines(self, manifest: str) -> Iterator[Source]:
         listed_in = without_secrets(manifest) if is_url(manifest) else os.path.abspath(manifest)
@@ -164,18 +156,14 @@ class Sources:
             log.warning("%s", message)
 
 
-def _inner_source(argument: str) -> Source | None:
-    return inner_source_at(argument, source_at) if "::" in argument else None
-
-
 def _names_manifests(argument: str) -> bool:
-    is_own_kind = kind_of(argument) in (LocalFile, BucketFile, WebFile)
-    return is_own_kind and has_suffix(argument, MANIFEST_SUFFIXES) and not os.path.isdir(argument)
+    is_built_in = kind_of(argument) in (LocalFile, BucketFile, WebFile)
+    return is_built_in and has_suffix(argument, MANIFEST_SUFFIXES) and not os.path.isdir(argument)
 
 
 def _names_one_file(argument: str) -> bool:
     """Tell, without a request, whether an argument is a single file that is no manifest."""
-    if _inner_source(argument):
+    if inner_source_at(argument):
         return True
     is_local_file = os.path.lexists(argument) and not os.path.isdir(argument)
     is_web_file = kind_of(argument) is WebFile and expand_braces(argument) == [argument]

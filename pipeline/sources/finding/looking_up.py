@@ -4,27 +4,26 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from framebank.errors import FramebankError
 from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.clients import split
-from framebank.pipeline.remote.network import missing
+from framebank.pipeline.remote.network import in_parallel, missing
 from framebank.pipeline.remote.objects import KEYS_PER_PAGE, AccessDenied
-from framebank.pipeline.remote.web import Found
+from framebank.pipeline.remote.web import RemoteInfo
 from framebank.pipeline.sources.archives.member import ArchiveMember
-from framebank.pipeline.sources.bucket_file import BucketFile, found_in, require_access
+from framebank.pipeline.sources.bucket_file import BucketFile, remote_info_of, require_access
 from framebank.pipeline.sources.remote_file import RemoteFile, WebFile
 from framebank.pipeline.sources.source import Source
 
-_CHUNK = 4096
-# A shuffled manifest needs a listing for each chunk, so these are large.
-_CHUNK_FOR_LISTING = 100_000
-_REQUESTS_AT_ONCE = 32
+_BATCH = 4096
+# A shuffled manifest needs a listing for each batch, so batches that are listed are large.
+_BATCH_FOR_LISTING = 100_000
+_LOOK_UPS_AT_ONCE = 32
 # A page of a listing costs about as much time and money as this many look-ups side by side.
 _LOOK_UPS_PER_PAGE = 20
-_WORTH_ITS_OWN_LISTING = 100
+_OBJECTS_WORTH_A_LISTING = 100
 
 
 def looked_up(sources: Iterable[Source]) -> Iterator[Source]:
@@ -33,18 +32,18 @@ def looked_up(sources: Iterable[Source]) -> Iterator[Source]:
     A bucket that is missing, or that denies access, raises `BucketError`.
     """
     stream = iter(sources)
-    while chunk := list(itertools.islice(stream, _CHUNK)):
-        if not any(source.is_remote() for source in chunk):
-            yield from chunk
+    while ahead := list(itertools.islice(stream, _BATCH)):
+        if not any(source.is_remote() for source in ahead):
+            yield from ahead
             continue
-        if _unknown_objects(chunk):
-            chunk += itertools.islice(stream, _CHUNK_FOR_LISTING - _CHUNK)
-            for files in _by_prefix(_unknown_objects(chunk)):
+        if _unknown_objects(ahead):
+            ahead += itertools.islice(stream, _BATCH_FOR_LISTING - _BATCH)
+            for files in _by_prefix(_unknown_objects(ahead)):
                 _find_by_listing(files)
-        for start in range(0, len(chunk), _CHUNK):
-            _describe_each(part := chunk[start : start + _CHUNK])
-            _refuse_lookalikes(part)
-            yield from part
+        for start in range(0, len(ahead), _BATCH):
+            _describe_each(batch := ahead[start : start + _BATCH])
+            _refuse_lookalikes(batch)
+            yield from batch
 
 
 def _unknown_files(sources: list[Source]) -> Iterator[RemoteFile]:
@@ -66,7 +65,7 @@ def _by_prefix(files: list[BucketFile]) -> Iterator[list[BucketFile]]:
     for file in files:
         by_folder[file.path.rpartition("/")[0]].append(file)
     for folder, group in by_folder.items():
-        if len(group) >= _WORTH_ITS_OWN_LISTING:
+        if len(group) >= _OBJECTS_WORTH_A_LISTING:
             yield group
         else:
             by_bucket[split(folder)[0]] += group
@@ -86,7 +85,7 @@ def _find_by_listing(files: list[BucketFile]) -> None:
     with suppress(AccessDenied, OSError):
         for count, info in enumerate(objects.listing(prefix, after=first[:-1].rstrip("./")), start=1):
             for file in wanted.pop(info.url, ()):
-                file.found = found_in(info)
+                file.found = remote_info_of(info)
             if info.url >= last or count == most_keys:
                 return
         for file in itertools.chain(*wanted.values()):
@@ -105,15 +104,14 @@ def _describe_each(sources: list[Source]) -> None:
         for file in group[1:]:
             file.found = group[0].found
 
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        list(pool.map(describe, groups.values()))
+    in_parallel(describe, groups.values(), _LOOK_UPS_AT_ONCE)
 
 
 def _refuse_lookalikes(sources: list[Source]) -> None:
     """Raise if URLs that are stored alike hold different files, since the second would pass for a repeated line."""
-    seen: dict[object, Found] = {}
+    seen: dict[object, RemoteInfo] = {}
     for file in sources:
-        if isinstance(file, WebFile) and isinstance(file.found, Found):
+        if isinstance(file, WebFile) and isinstance(file.found, RemoteInfo):
             first = seen.setdefault((file.path, file.given_id, file.clip), file.found)
             if (first.size, first.version) != (file.found.size, file.found.version):
                 raise FramebankError(

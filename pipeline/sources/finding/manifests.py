@@ -26,15 +26,15 @@ _PATH_AND_LABEL = re.compile(
 )
 
 
-class Listed(NamedTuple):
+class ManifestLine(NamedTuple):
     path: str
     given_id: str | None
     clip: tuple[float, float]
     metadata: dict[str, str]
 
 
-def read_manifest(path: Path, warn: Callable[[str], None]) -> Iterator[Listed]:
-    """Stream a manifest's rows. `warn` hears of columns that are not used, maybe more than once."""
+def read_manifest(path: Path, warn: Callable[[str], None]) -> Iterator[ManifestLine]:
+    """Stream a manifest's rows. `warn` is called for columns that are not used, maybe more than once."""
     files, spans = _Files(path), SpanReader(warn)
     for record in _records(path, files, warn):
         name = record.required("path")
@@ -42,13 +42,13 @@ def read_manifest(path: Path, warn: Callable[[str], None]) -> Iterator[Listed]:
         if given_id and (problem := id_problem(given_id)):
             raise record.error(problem)
         clip = _clip(record, name, spans) if record.times else WHOLE
-        yield Listed(
+        yield ManifestLine(
             url_in(path, name) or files.path_of(name), given_id, clip, _metadata(record, spans) if record.others else {}
         )
 
 
 def _metadata(record: Record, spans: SpanReader) -> dict[str, str]:
-    """Return the cells that say neither which video nor which part of it is meant."""
+    """Return the cells that say neither which video nor which span of it is meant."""
     times = spans.used_headings
     return {
         " ".join(heading.split()): cell_text(cell) for heading, cell in record.others.items() if heading not in times
@@ -98,13 +98,13 @@ def _as_written(base: str, name: str) -> str | None:
 
 
 def _respelled(base: str, name: str) -> str | None:
-    """Take backslashes for slashes, and try each part with its accents composed (NFC) and decomposed (NFD)."""
+    """Take backslashes for slashes, and try each level with its accents composed (NFC) and decomposed (NFD)."""
     name = name.replace("\\", "/")
     if name.isascii():
         return _as_written(base, name)
     path = "/" if name[0] == "/" else base
-    for part in filter(None, name.split("/")):
-        spellings = dict.fromkeys((part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFD", part)))
+    for level in filter(None, name.split("/")):
+        spellings = dict.fromkeys((level, *(unicodedata.normalize(form, level) for form in ("NFC", "NFD"))))
         if not (found := next(filter(None, (_as_written(path, spelling) for spelling in spellings)), None)):
             return None
         path = found
@@ -131,10 +131,10 @@ def _records(path: Path, files: _Files, warn: Callable[[str], None]) -> Iterator
 
 def _path_and_label(path: Path, number: int, line: str, files: _Files, warn: Callable[[str], None]) -> tuple[str, str]:
     """Split a `PATH LABEL` line, as mmaction2 and SlowFast write them. Any other line is all path."""
-    parts = _PATH_AND_LABEL.fullmatch(line)
-    if not (parts or line[-1].isdigit()) or files.existing(os.path.expanduser(line)):
+    match = _PATH_AND_LABEL.fullmatch(line)
+    if not (match or line[-1].isdigit()) or files.existing(os.path.expanduser(line)):
         return line, ""
-    name, gap, label = parts.group("path", "gap", "label") if parts else _folder_and_label(line, files)
+    name, gap, label = match.group("path", "gap", "label") if match else _folder_and_label(line, files)
     label = label.strip(',;|\t "')
     numbers = [word for word in re.split(r'[\s;|"]+', label) if re.fullmatch(r"[\d.,:-]*\d[\d.,:]*(s|ms)?", word)]
     is_class_number = re.fullmatch(r"-?\d+", label)

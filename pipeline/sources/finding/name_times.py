@@ -17,7 +17,7 @@ _CLOCK_AFTER_DATE = rf"(?:\d\d?[-_.:h][0-5]?\d(?:[-_.:m][0-5]?\d)?|[0-2]\d(?:[0-
 TIME = rf"(?a:(?:(?:{_DATE})(?:(?:[-_. T]{{1,3}}| at ){_CLOCK_AFTER_DATE})?|{_CLOCK}|\d+{_FRACTION})(?!\d))"
 """A regular expression for whatever may be a time, a plain number included."""
 
-_PARTS = re.compile(
+_TIME_FIELDS = re.compile(
     rf"(?:(?P<date>{_DATE})(?!\d)\D*|)(?P<clock>.*?)(?P<fraction>[.,]\d+)?(?:\W?_?(?P<half>[ap])m)?", re.IGNORECASE
 )
 _DOTTED_CLOCK = re.compile(r"\d\d?\.\d\d?\.\d\d?")
@@ -81,16 +81,16 @@ def are_times(texts: Sequence[str], unit_follows: bool) -> bool:
 
 
 def _date_and_clock(time: str) -> tuple[str, float]:
-    parts = _PARTS.fullmatch(time)
-    assert parts
-    date, clock, fraction = parts["date"] or "", parts["clock"], parts["fraction"] or ""
+    fields = _TIME_FIELDS.fullmatch(time)
+    assert fields
+    date, clock, fraction = fields["date"] or "", fields["clock"], fields["fraction"] or ""
     if _DOTTED_CLOCK.fullmatch(clock + fraction) or (date and len(clock) <= 2):
         clock, fraction = clock + fraction, ""
     numbers = list(map(int, re.findall(r"\d\d?" if date else r"\d+", clock)))
     if date:
         numbers += [0] * (3 - len(numbers))
-    if parts["half"]:
-        numbers[0] = numbers[0] % 12 + 12 * (parts["half"] in "pP")
+    if fields["half"]:
+        numbers[0] = numbers[0] % 12 + 12 * (fields["half"] in "pP")
     seconds = sum(number * 60**place for place, number in enumerate(reversed(numbers)))
     return date, seconds + float(f"0.{fraction[1:]}")
 

@@ -11,6 +11,8 @@ _EXTENSIONS_IN_SUMMARY = 12
 
 @dataclass
 class PassedOver:
+    """Counts the files that a search for videos leaves out, for the report."""
+
     by_extension: Counter[str] = field(default_factory=Counter)
     paths: list[str] = field(default_factory=list)
     """The first thousand of each extension, so that thumbnails do not crowd out the rest."""
@@ -27,7 +29,7 @@ def passed_over_summary(by_extension: dict[str, int]) -> str:
     """Return a clause to append to a message, such as `; passed over 3 files (2 .jpg, 1 .txt)`, or nothing."""
     total = sum(by_extension.values())
     commonest = Counter(by_extension).most_common(_EXTENSIONS_IN_SUMMARY)
-    parts = [f"{count:,} {kind if kind.isprintable() else ascii(kind)}" for kind, count in commonest]
+    counts = [f"{count:,} {kind if kind.isprintable() else ascii(kind)}" for kind, count in commonest]
     if others := total - sum(count for _, count in commonest):
-        parts.append(f"{others:,} others")
-    return f"; passed over {total:,} file{'s' * (total > 1)} ({', '.join(parts)})" if total else ""
+        counts.append(f"{others:,} others")
+    return f"; passed over {total:,} file{'s' * (total > 1)} ({', '.join(counts)})" if total else ""

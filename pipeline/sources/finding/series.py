@@ -13,7 +13,7 @@ from typing import NamedTuple
 from framebank.pipeline.sources.finding.name_times import TIME, are_times, seconds_of
 
 Fields = list[str]
-"""A name in pieces: text at the even places, and a number or a time at the odd ones."""
+"""A name, split up: text at the even places, and a number or a time at the odd ones."""
 
 _NUMBER = re.compile(r"([0-9]+)")
 # In frame_20_10.40s.jpg, what looks like a clock is a number and seconds. The second reading is for such names.
@@ -33,9 +33,9 @@ class Series(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Return what tells it from the folder's other series, such as `flow_x`."""
+        """Return what tells this series from the folder's other series, such as `flow_x`."""
         stem, _, extension = self.pattern.rpartition(".")
-        return "_".join(filter(None, (part.strip("_-. ()") for part in stem.split("*")))) or extension
+        return "_".join(filter(None, (text.strip("_-. ()") for text in stem.split("*")))) or extension
 
 
 def series_among(names: Iterable[str], is_key: Callable[[str], bool] = lambda _: False) -> list[Series]:
@@ -66,12 +66,12 @@ def in_order(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def _matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
-    parts = _WILDCARD.split(pattern)
-    wildcards = [f"({TIME})" if wildcard == "**" else "([0-9]+)" for wildcard in parts[1::2]]
-    # All but the last may also be stars that the names themselves have.
-    parts[1::2] = [*(rf"(?:{wildcard}|\*+)" for wildcard in wildcards[:-1]), *wildcards[-1:]]
-    parts[::2] = map(re.escape, parts[::2])
-    return re.compile("".join(parts)).fullmatch
+    sections = _WILDCARD.split(pattern)
+    wildcards = [f"({TIME})" if wildcard == "**" else "([0-9]+)" for wildcard in sections[1::2]]
+    # Any wildcard but the last may also be a literal `*` in the names.
+    sections[1::2] = [*(rf"(?:{wildcard}|\*+)" for wildcard in wildcards[:-1]), *wildcards[-1:]]
+    sections[::2] = map(re.escape, sections[::2])
+    return re.compile("".join(sections)).fullmatch
 
 
 def _numbered_series(group: list[Fields]) -> Iterator[Series]:
@@ -114,18 +114,21 @@ def _timed_series(
 
 
 def _recordings(group: list[Fields], is_key: Callable[[str], bool]) -> list[Series]:
-    """Divide names by as few of their first fields as leaves the other fields running on, if any division does."""
+    """Split alike names into recordings, or return none if no split works.
+
+    The first fields name a recording, and the others must count its frames. As few fields as possible name it.
+    """
     varying = _varying(group)
     places = [place for place in varying if not _ENDS_IN_CAMERA.search(group[0][place - 1])]
     for running in (places[first:] for first in range(len(places))):
         if len(running) == 1 and all(fields[running[0]].isdigit() for fields in group):
             break
-        fixed, parts = [place for place in varying if place not in running], defaultdict(list)
+        fixed, by_fixed = [place for place in varying if place not in running], defaultdict(list)
         for fields in group:
-            parts[tuple(fields[place] for place in fixed)].append(fields)
-        recordings = [part for part in parts.values() if len(part) > 1]
-        if recordings and all(_runs_on(part, running, is_key) for part in recordings):
-            return [_series_of(part, running) for part in recordings]
+            by_fixed[tuple(fields[place] for place in fixed)].append(fields)
+        recordings = [frames for frames in by_fixed.values() if len(frames) > 1]
+        if recordings and all(_runs_on(frames, running, is_key) for frames in recordings):
+            return [_series_of(frames, running) for frames in recordings]
     return []
 
 
@@ -166,7 +169,7 @@ def _series_of(group: list[Fields], places: list[int]) -> Series:
     for place in places:
         fields[place] = "*" if all(other[place].isdigit() for other in group) else "**"
     series = Series("".join(fields), names)
-    # Where one number is enough, it is the pattern under which the series may be stored already.
+    # A pattern with one `*` is preferred where it gives the same order, since a store may already hold that path.
     numbers = list(map(_NUMBER.split, names))
     if len(set(map(len, numbers))) == 1 and len(_varying(numbers)) == 1:
         for narrow in _numbered_series(numbers):

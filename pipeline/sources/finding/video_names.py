@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from framebank.pipeline.remote.urls import without_query
+from framebank.spelling import option
 
 ReadAt = Callable[[int, int], bytes]
 """Reads a number of bytes at an offset."""
@@ -60,7 +61,7 @@ def _is_animated_png(read: ReadAt) -> bool:
 
 
 def _is_mpeg_stream(read: ReadAt) -> bool:
-    """A program stream, bare or in a Video CD's wrapper."""
+    """Recognise an MPEG program stream, bare or in a Video CD's wrapper."""
     head = read(12, 0)
     return head[:4] == b"\0\0\1\xba" or head[8:] == b"CDXA"
 
@@ -87,6 +88,14 @@ MEMBER_PATH = re.compile(
 )
 
 
+def image_options() -> str:
+    """Return the sentence that tells a user which options take images."""
+    return (
+        f"{option('images')} takes each image as an item, "
+        f"and {option('frame_folders')} FPS each folder of numbered images as a video"
+    )
+
+
 def has_suffix(path: str, suffixes: str | tuple[str, ...]) -> bool:
     """Tell whether the name in a path, a URL or a member's path ends in one of some extensions, in any case."""
     member = MEMBER_PATH.fullmatch(path) if "::" in path else None
@@ -103,11 +112,16 @@ def is_animation(read: ReadAt) -> bool:
     return _is_animated_png(read) if read(4, 0) == b"\x89PNG" else _is_animated_webp(read)
 
 
-def is_video(path: str, if_unknown: bool = False) -> bool:
-    """Judge a file by its extension, and by its first bytes where the extension leaves it open."""
+def needs_first_bytes(name: str) -> bool:
+    """Tell whether a file has an extension that videos share with other files."""
+    return name[name.rfind(".") :].lower() in _SHARED_SUFFIXES
+
+
+def is_video(path: str) -> bool:
+    """Judge a local file by its extension, and by its first bytes where the extension leaves it open."""
     suffix = path[path.rfind(".") :].lower()
     if suffix not in _SHARED_SUFFIXES:
-        return if_unknown or suffix in _ALWAYS_VIDEO
+        return suffix in _ALWAYS_VIDEO
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not block the listing
         try:

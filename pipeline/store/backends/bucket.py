@@ -5,7 +5,6 @@ import errno
 import io
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 from framebank.errors import FramebankError
 from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.clients import AccessDenied
-from framebank.pipeline.remote.network import ObjectChanged
+from framebank.pipeline.remote.network import ObjectChanged, in_parallel
 from framebank.pipeline.remote.objects import ObjectInfo
 from framebank.pipeline.remote.urls import is_bucket_url
 from framebank.pipeline.store.backends.bucket_listing import BucketListing
@@ -25,18 +24,8 @@ from framebank.system.cache import CachedFile
 T = TypeVar("T")
 R = TypeVar("R")
 
-_REQUESTS_AT_ONCE = 16
 # Reading over a gap of this size takes less time than another request.
 _BRIDGED_BYTES = 256 << 10
-
-
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Call a function that makes requests on each item, several at a time. The first error ends the rest."""
-    items = list(items)
-    if len(items) < 2:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(function, items))
 
 
 @contextmanager
@@ -50,13 +39,13 @@ def reporting_faults() -> Iterator[None]:
         raise FramebankError(f"{error.filename}: {error.strerror}") from error
 
 
-class _Latest:
+class _LatestListing:
     """Holds a store's latest listing for all of its paths. The listing does not travel to other processes."""
 
     listing: BucketListing | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Latest, ()
+        return _LatestListing, ()
 
 
 @dataclass(frozen=True)
@@ -64,8 +53,8 @@ class BucketPath:
     """A `StorePath` in a bucket. An object appears whole by itself, and a folder is the keys with its prefix."""
 
     url: str
-    """It does not end in a slash."""
-    _latest: _Latest = field(default_factory=_Latest, compare=False, repr=False)
+    """The URL, without a closing slash."""
+    _latest: _LatestListing = field(default_factory=_LatestListing, compare=False, repr=False)
     _is_as_listed: bool = field(default=False, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -137,17 +126,20 @@ class BucketPath:
 
     @reporting_faults()
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-        """Read the bytes from each start up to each stop, past the cache. Close neighbours share a request."""
+        """Read the bytes from each start up to each stop, past the cache. Close neighbours share a request.
+
+        A range beyond the end of a file that is cut short comes back short. obstore's `get_ranges` panics there.
+        """
         joined: list[tuple[int, int]] = []
         for start, stop in sorted(ranges):
             if joined and start - joined[-1][1] <= _BRIDGED_BYTES:
                 joined[-1] = joined[-1][0], max(stop, joined[-1][1])
             else:
                 joined.append((start, stop))
-        pieces = in_parallel(lambda span: memoryview(objects.read(self.url, *span)), joined)
+        bodies = in_parallel(lambda span: memoryview(objects.read(self.url, *span)), joined)
         starts = [start for start, _ in joined]
         places = ((bisect.bisect_right(starts, start) - 1, start, stop) for start, stop in ranges)
-        return [pieces[n][start - starts[n] : stop - starts[n]] for n, start, stop in places]
+        return [bodies[n][start - starts[n] : stop - starts[n]] for n, start, stop in places]
 
     def open_raw(self) -> io.FileIO:
         return cached_copy(self.url).open(self._download)
@@ -199,16 +191,17 @@ class BucketPath:
         return in_parallel(function, items)
 
     def as_listed(self) -> "BucketPath":
+        """Return this path, answering from the latest `list_all` instead of making requests."""
         return replace(self, _is_as_listed=True)
 
     @reporting_faults()
-    def list_all(self, is_own: Callable[[str], bool], mark: str) -> None:
+    def list_all(self, is_store_folder: Callable[[str], bool], mark: str) -> None:
         """Make the listing that `as_listed` answers from, as `BucketListing.of` describes it."""
         self._latest.listing = None
-        self._latest.listing = BucketListing.of(self.url, is_own, mark)
+        self._latest.listing = BucketListing.of(self.url, is_store_folder, mark)
 
     def names_listed_before(self, mark: str) -> set[str] | None:
-        """Return the folder's names in the latest listing, if its file `mark` stood still while they were listed."""
+        """Return the folder's names in the latest listing, or None if the file `mark` may have changed meanwhile."""
         listing = self.as_listed()._listing
         return listing.names.get(self.url, set()) if listing and listing.has_stood_still(f"{self}/{mark}") else None
 

@@ -123,10 +123,10 @@ def test_a_sidecar_shows_that_a_number_is_a_key_and_no_second():
 
 def test_no_name_is_lost_or_in_two_series():
     generator = random.Random(0)
-    pieces = ["0", "1", "07", "12", "59", "2024", "20240305", "125801", "1700000000", "9" * 40]
+    numbers = ["0", "1", "07", "12", "59", "2024", "20240305", "125801", "1700000000", "9" * 40]
     for _ in range(3000):
         texts = generator.choices(["-", "_", ".", ":", "m", "s_", " PM ", "T"], k=generator.randint(1, 6))
-        choices = [generator.sample(pieces, generator.choice((1, 1, 2, 4))) for _ in texts]
+        choices = [generator.sample(numbers, generator.choice((1, 1, 2, 4))) for _ in texts]
         names = {
             "".join(generator.choice(c) + t for c, t in zip(choices, texts, strict=True)) + ".jpg" for _ in range(9)
         }

@@ -150,7 +150,7 @@ def test_a_jpeg_without_the_options_is_told_of_them_and_keeps_its_row(here):
         with pytest.raises(FramebankError, match=r"no videos found.*\(1 \.jpg\).*`images`.*`frame_folders`"):
             extract(source)
     error = errors(extract("set/a.jpg"))["a.jpg"]
-    assert "--images" in error and "--frame-folders" in error
+    assert "`images`" in error and "`frame_folders`" in error
     assert counts(extract("set/a.jpg", images=True)) == {"extracted": 1}
     os.utime("set/a.jpg", (1, 1))
     assert counts(extract("set/a.jpg")) == {"unchanged": 1}

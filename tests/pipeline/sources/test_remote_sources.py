@@ -224,10 +224,10 @@ def test_a_stream_gives_the_files_bytes_however_it_is_read(web):
     stream = source_at(f"{web.url}/a").open()
     assert b"".join(iter(lambda: stream.read(32768), b"")) == data
     assert web.bytes_sent == len(data) + 1 and len(web.requests) < 20
-    part, generator = source_at(f"{web.url}/a").open_range(1000, 9_000_000), random.Random(1)
+    ranged, generator = source_at(f"{web.url}/a").open_range(1000, 9_000_000), random.Random(1)
     for _ in range(50):
-        position, count = part.seek(generator.randrange(9_100_000)), generator.choice([1, 70_000, 3 << 20])
-        assert part.read(count) == data[1000:9_000_000][position : position + count]
+        position, count = ranged.seek(generator.randrange(9_100_000)), generator.choice([1, 70_000, 3 << 20])
+        assert ranged.read(count) == data[1000:9_000_000][position : position + count]
 
 
 def test_thumbnails_playback_matching_and_clips(here, s3):
