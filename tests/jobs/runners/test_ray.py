@@ -196,7 +196,7 @@ def test_an_address_where_no_ray_is_fails_at_once(tmp_path, command, network):
 SERVER = """
 import json, sys, framebank
 from fastapi.testclient import TestClient
-from framebank.jobs.spread import shares
+from framebank.jobs.ray_index import shares
 with TestClient(framebank.create_app({store!r}, ray={head!r}), base_url="http://localhost") as client:
     for patience_seconds in sys.stdin:
         shares._PATIENCE_SECONDS = float(patience_seconds)
