@@ -6,14 +6,12 @@ The bucket is moto's, behind a proxy that delays and counts requests. The search
 shown. The ratio leaves out the time of one listing, which is measured by itself.
 """
 
-import argparse
 import logging
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,13 +19,16 @@ import numpy as np
 from moto.server import ThreadedMotoServer
 
 import framebank
+from benchmarks.buckets import LATENCY_SECONDS, use_endpoint
+from benchmarks.options import new_parser
+from benchmarks.timing import seconds_of
 from framebank.pipeline.remote import objects
-from tests.buckets import Proxy, aws_environment, make_bucket, upload
+from tests.buckets import Proxy, make_bucket, upload
 from tests.stores import fill
 
 LIMIT = 1.2
-_LATENCY_SECONDS = 0.05
 _ROWS_PER_VIDEO = 15
+_WAYS = ("exact", "indexed")
 
 
 def make_store(store: Path, model: str, videos: int, shards: int) -> None:
@@ -55,9 +56,7 @@ def compare(name: str, search: Callable[[str], object], local: str, remote: str,
     for _ in range(repeats):
         for call, times in zip(calls, seconds, strict=True):
             proxy.reset()
-            began = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - began)
+            times.append(seconds_of(call))
     on_disk, listing, in_bucket = map(statistics.median, seconds)
     ratio = (in_bucket - listing) / on_disk
     verdict = "  MISSED" if ratio > LIMIT else ""
@@ -65,18 +64,19 @@ def compare(name: str, search: Callable[[str], object], local: str, remote: str,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--videos", type=int, default=20_000)
     parser.add_argument("--shards", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--model", default="clip-vit-b32")
+    parser.add_argument("--commands", nargs="*", choices=_WAYS, default=_WAYS, help="which also run as commands")
     options = parser.parse_args()
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
     with tempfile.TemporaryDirectory() as scratch, Proxy(endpoint) as proxy:
-        os.environ.update(aws_environment(proxy.url))
+        use_endpoint(proxy.url)
         local, remote = f"{scratch}/store", f"{make_bucket(endpoint)}/store"
         framebank.pull(options.model)
         make_store(Path(local), options.model, options.videos, options.shards)
@@ -85,14 +85,15 @@ def main() -> None:
         os.environ.setdefault("HF_HOME", f"{cache_home}/huggingface")
         os.environ["XDG_CACHE_HOME"] = scratch
         print(f"local s  bucket s  listing s  ratio  requests  search (the limit is {LIMIT})")
-        for way in ("exact", "indexed"):
+        for way in _WAYS:
             if way == "indexed":
                 framebank.build_index(local, over="videos")
             proxy.latency = 0
             upload(*((local, remote) if way == "exact" else (f"{local}/derived", f"{remote}/derived")))
-            proxy.latency = _LATENCY_SECONDS
+            proxy.latency = LATENCY_SECONDS
             compare(f"{way}, in Python", in_process, local, remote, proxy, options.repeats)
-            compare(f"{way}, as a command", as_command, local, remote, proxy, (options.repeats + 1) // 2)
+            if way in options.commands:
+                compare(f"{way}, as a command", as_command, local, remote, proxy, (options.repeats + 1) // 2)
     server.stop()
 
 

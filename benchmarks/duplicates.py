@@ -7,7 +7,6 @@ python -m benchmarks.duplicates cost --store DIR [--store DIR ...]
 python -m benchmarks.duplicates shapes --store DIR
 """
 
-import argparse
 import json
 import random
 import shutil
@@ -22,7 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 import framebank
-from benchmarks.workloads import DATA
+from benchmarks.options import new_parser
+from benchmarks.workloads import clips_store, msrvtt_clips
 from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec
@@ -42,9 +42,7 @@ EDITS = {
     "resized, letterboxed and recoloured": "scale=224:-2,eq=contrast=1.15:saturation=0.7,pad=iw:ih*1.2:0:(oh-ih)/2",
 }
 _TUNING_CLIPS = 200
-_KEEPING_COPIES = 50
 _CLIP_FPS = 3
-_PICTURES = 100_000
 
 
 class Copy(NamedTuple):
@@ -59,9 +57,9 @@ class Copy(NamedTuple):
         return f"copy-of-{self.original.stem}"
 
 
-def planned_copies(is_tuning: bool) -> tuple[list[str], list[Copy]]:
+def planned_copies(is_tuning: bool, most_copies: int) -> tuple[list[str], list[Copy]]:
     """Return the ids of the clips to search, and the copies. The tuning set has none of the test set's originals."""
-    clips, chance = sorted((DATA / "msrvtt/videos").iterdir()), random.Random(0)
+    clips, chance = msrvtt_clips(), random.Random(0)
     chance.shuffle(clips)
     originals = clips[:40] if is_tuning else clips[_TUNING_CLIPS : _TUNING_CLIPS + 100]
     # Two thirds of the cuts are no whole seconds, so that the copy's rows are of other frames than the clip's.
@@ -69,7 +67,7 @@ def planned_copies(is_tuning: bool) -> tuple[list[str], list[Copy]]:
         Copy(original, edit, chance.randint(4, 12) / _CLIP_FPS if "trimmed" in edit else 0)
         for original, edit in zip(originals, list(EDITS) * 10, strict=False)
     ]
-    return [clip.stem for clip in (clips[:_TUNING_CLIPS] if is_tuning else clips)], copies
+    return [clip.stem for clip in (clips[:_TUNING_CLIPS] if is_tuning else clips)], copies[:most_copies]
 
 
 def write_copy(copy: Copy, folder: Path) -> None:
@@ -84,16 +82,9 @@ def write_copy(copy: Copy, folder: Path) -> None:
     subprocess.run(["ffmpeg", "-v", "error", "-i", copy.original, "-vf", filters, *coding, path], check=True)
 
 
-def clips_store(scratch: Path) -> Path:
-    """Return a store of the MSR-VTT clips."""
-    if not (store := scratch / "msrvtt-1fps").exists():
-        framebank.extract(DATA / "msrvtt/videos", store, model="clip-vit-b32", fps=1)
-    return store
-
-
-def quality(scratch: Path, is_tuning: bool) -> None:
+def quality(scratch: Path, is_tuning: bool, most_copies: int) -> None:
     """Print recall by edit, the error of the offsets, and every pair that is not a copy and its original."""
-    clips, copies = planned_copies(is_tuning)
+    clips, copies = planned_copies(is_tuning, most_copies)
     folder = scratch / ("duplicates-tuning" if is_tuning else "duplicates-test")
     for copy in copies:
         write_copy(copy, folder / "copies")
@@ -113,9 +104,9 @@ def quality(scratch: Path, is_tuning: bool) -> None:
         print(json.dumps(pair))
 
 
-def keeping(scratch: Path, is_tuning: bool) -> None:
-    """Print by edit of how many clips and their copies `--keep` keeps just one, and of how many it keeps neither."""
-    copies = planned_copies(is_tuning)[1][:_KEEPING_COPIES]
+def keeping(scratch: Path, is_tuning: bool, most_copies: int) -> None:
+    """Print, by edit, how often `keep` leaves out one of a clip and its copy, and how often both."""
+    copies = planned_copies(is_tuning, most_copies)[1]
     folder = scratch / ("keeping-tuning" if is_tuning else "keeping-test")
     for copy in copies:
         write_copy(copy, folder / "copies")
@@ -124,9 +115,10 @@ def keeping(scratch: Path, is_tuning: bool) -> None:
     kept, paired = set((folder / "keep.txt").read_text().split()), {pair["video"] for pair in pairs}
     print("| edit | copies | paired | one of the two is left out | both are |\n|---|---|---|---|---|")
     for edit in EDITS:
-        own = [copy for copy in copies if copy.edit == edit]
-        counts = Counter(len({copy.id, copy.original.stem} & kept) for copy in own)
-        print(f"| {edit} | {len(own)} | {sum(copy.id in paired for copy in own)} | {counts[1]} | {counts[0]} |")
+        edited = [copy for copy in copies if copy.edit == edit]
+        counts = Counter(len({copy.id, copy.original.stem} & kept) for copy in edited)
+        paired_count = sum(copy.id in paired for copy in edited)
+        print(f"| {edit} | {len(edited)} | {paired_count} | {counts[1]} | {counts[0]} |")
 
 
 def grown_store(clips: Path, path: Path, replicas: int) -> set[tuple[str, str]]:
@@ -175,7 +167,7 @@ def scaling(clips: Path, replicas: int) -> None:
 
 
 def cost(stores: list[Path], traces_memory: bool = False) -> None:
-    """Time each store, after a call that warms the imports. Memory is traced in a run of its own, which is slower."""
+    """Time each store, after a call that warms the imports. Memory is traced in a second run, since that is slower."""
     framebank.duplicates(stores[0], ids=Store(stores[0]).feature().ids[:1])
     for store in stores:
         began = time.perf_counter()
@@ -193,41 +185,43 @@ def cost(stores: list[Path], traces_memory: bool = False) -> None:
         print(line, flush=True)
 
 
-def shapes(source: Path) -> None:
+def shapes(source: Path, all_hours: list[float], picture_count: int) -> None:
     """Cut a store's rows into two long videos that share half their length, and into very many videos of one row."""
     feature = Store(source).feature()
     rows = np.concatenate([block.rows.features for block in feature.blocks()])
-    if len(rows) < _PICTURES:
-        raise SystemExit(f"{source}: has fewer than {_PICTURES:,} rows")
+    if len(rows) < (needed := max(picture_count, 3 * round(1800 * max(all_hours)))):
+        raise SystemExit(f"{source}: has fewer than {needed:,} rows")
     with tempfile.TemporaryDirectory() as folder:
-        long_stores = {hours: Path(folder, f"{hours}-hours") for hours in (1, 10)}
+        long_stores = {hours: Path(folder, f"{hours:g}-hours") for hours in all_hours}
         for hours, store in long_stores.items():
-            half = 1800 * hours
+            half = round(1800 * hours)
             write_videos(store, feature.spec, {"a": rows[: 2 * half], "b": rows[half : 3 * half]})
         cost(list(long_stores.values()), traces_memory=True)
         pictures = Path(folder, "pictures")
-        write_videos(pictures, feature.spec, {str(n): rows[n : n + 1] for n in range(_PICTURES)})
+        write_videos(pictures, feature.spec, {str(n): rows[n : n + 1] for n in range(picture_count)})
         cost([pictures])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__, keeps_stores=True)
     parser.add_argument("measure", choices=["quality", "keeping", "scaling", "cost", "shapes"])
     parser.add_argument("--store", type=Path, action="append", help="a store of one feature")
     parser.add_argument("--tuning", action="store_true", help="the smaller set, which chose the constants")
     parser.add_argument("--replicas", type=int, default=2, help="look-alikes of each clip in the smaller store")
-    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
+    parser.add_argument("--copies", type=int, help="at most so many; by default 100, and 50 for `keeping`")
+    parser.add_argument("--hours", type=float, nargs="+", default=[1, 10], help="of the long videos of `shapes`")
+    parser.add_argument("--pictures", type=int, default=100_000, help="the videos of one row of `shapes`")
     options = parser.parse_args()
     if options.measure in ("cost", "shapes") and not options.store:
         parser.error(f"{options.measure} needs --store")
     if options.measure == "cost":
         cost(options.store)
     elif options.measure == "shapes":
-        shapes(options.store[0])
+        shapes(options.store[0], options.hours, options.pictures)
     elif options.measure == "quality":
-        quality(options.scratch, options.tuning)
+        quality(options.scratch, options.tuning, options.copies or 100)
     elif options.measure == "keeping":
-        keeping(options.scratch, options.tuning)
+        keeping(options.scratch, options.tuning, options.copies or 50)
     else:
         scaling(clips_store(options.scratch), options.replicas)
 

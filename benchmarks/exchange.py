@@ -3,7 +3,6 @@
 python -m benchmarks.exchange [--videos N] [--rows N] [--dim N] [--files N]
 """
 
-import argparse
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,8 @@ import pyarrow.compute
 import pyarrow.parquet as pq
 
 import framebank
+from benchmarks.options import new_parser
+from benchmarks.timing import seconds_of
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
@@ -107,8 +108,8 @@ def _export_plainly(stored: Path, out: Path, format: str, rows: int, pool: str |
         (out / "id.txt").write_text(" ".join(ids))
     else:
         out.mkdir()
-        for video, own in zip(ids, np.split(features, len(ids)), strict=True):
-            (np.save if format == "npy" else np.savez)(out / video, own)
+        for video, video_rows in zip(ids, np.split(features, len(ids)), strict=True):
+            (np.save if format == "npy" else np.savez)(out / video, video_rows)
 
 
 def _comparisons(folder: Path, ids: list[str], rows: int) -> Iterator[Comparison]:
@@ -161,14 +162,8 @@ def _comparisons(folder: Path, ids: list[str], rows: int) -> Iterator[Comparison
     yield "the columns of a million hits of ten videos", lambda: Metadata(store).of(tens[0] * 100_000), None
 
 
-def _cpu_seconds(work: Work) -> float:
-    began = time.process_time()
-    work()
-    return time.process_time() - began
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--videos", type=int, default=200_000)
     parser.add_argument("--rows", type=int, default=1, help="of each video")
     parser.add_argument("--dim", type=int, default=64)
@@ -180,9 +175,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         _write_sources(ids, features, Path(scratch), options.files)
         for what, ours, plain in _comparisons(Path(scratch), ids, options.rows):
-            print(
-                f"| {what} | {_cpu_seconds(ours):.2f} | {f'{_cpu_seconds(plain):.2f}' if plain else ''} |", flush=True
-            )
+            cells = (f"{seconds_of(work, time.process_time):.2f}" if work else "" for work in (ours, plain))
+            print(f"| {what} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

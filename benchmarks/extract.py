@@ -19,6 +19,7 @@ import numpy as np
 
 import framebank
 from benchmarks import limits, peer, usual_script, workloads
+from benchmarks.options import new_parser
 from benchmarks.precision import row_cosines, stored_embeddings
 from benchmarks.processes import in_new_process
 from benchmarks.usual_script import Extraction
@@ -30,6 +31,7 @@ _CONTENDERS = ["usual", "peer", *_PRECISIONS, "limits"]
 _GPU_CONTENDERS = ["usual", "default", "limits"]
 # On a GPU the usual script would take most of the run, and this many videos show its speed.
 _USUAL_VIDEOS_ON_GPU = 8
+_SMALL_CLIPS = "small clips"
 _USUAL, _PEER = "usual script", "peer"
 _COLUMN_FORMATS = {
     "rows/s": ".1f",
@@ -54,6 +56,8 @@ class Comparison:
     weights: Path
     device: str
     scratch: Path
+    model_seconds: float | None
+    """How long the model alone is timed, if not as long as suits the device."""
 
     @property
     def model(self) -> str:
@@ -69,7 +73,7 @@ class Comparison:
         model_rates = {}
         if "limits" in self.contenders:
             for name, precision in self.precisions.items():
-                arguments = (self.model, self.device, precision)
+                arguments = (self.model, self.device, precision, self.model_seconds)
                 model_rates[name] = in_new_process(WORKER_ENVIRONMENT, limits.model_alone, *arguments)
         return {
             (workload, label): figures
@@ -137,24 +141,29 @@ def _print_table(rounds: list[dict[tuple[str, str], Figures]]) -> None:
 
 def _make_workloads(options: argparse.Namespace, scratch: Path) -> dict[str, Path]:
     """Return each workload's folder of videos."""
-    if options.device != "cpu":
-        return {"1080p": workloads.reels(scratch / "1080p", options.videos or 300, 1080, options.footage)}
-    return {
-        "720p": workloads.reels(scratch / "720p", options.videos or 20, 720, options.footage),
-        "small clips": workloads.small_clips(scratch / "small", options.clips or options.videos or 50),
-    }
+    is_on_cpu = options.device == "cpu"
+
+    def videos_of(name: str) -> Path:
+        if name == _SMALL_CLIPS:
+            return workloads.small_clips(scratch / "small", options.clips or options.videos or 50)
+        count, height = options.videos or (20 if is_on_cpu else 300), int(name.removesuffix("p"))
+        return workloads.reels(scratch / name, count, height, options.footage, options.video_seconds)
+
+    return {name: videos_of(name) for name in options.workloads or (["720p", _SMALL_CLIPS] if is_on_cpu else ["1080p"])}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__, keeps_stores=True)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--contenders", nargs="+", choices=_CONTENDERS, help="default: all that suit the device")
     parser.add_argument("--random-weights", action="store_true")
-    parser.add_argument("--footage", type=Path, nargs="*", default=[p for p in workloads.FOOTAGE if p.exists()])
+    parser.add_argument("--footage", type=Path, nargs="*", default=workloads.present_footage())
     parser.add_argument("--videos", type=int, help="how many videos each workload has")
     parser.add_argument("--clips", type=int, help="how many small clips, if not as many as --videos")
+    parser.add_argument("--workloads", nargs="+", choices=["720p", "1080p", _SMALL_CLIPS], help="default: by device")
+    parser.add_argument("--video-seconds", type=float, default=workloads.REEL_SECONDS, help="at 720p and 1080p")
+    parser.add_argument("--model-seconds", type=float, help="for timing the model alone; default: 4, or 2 on a GPU")
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     options = parser.parse_args()
 
     contenders = options.contenders or (_CONTENDERS if options.device == "cpu" else _GPU_CONTENDERS)
@@ -168,7 +177,7 @@ def main() -> None:
         weights = registry.resolve("clip-vit-b32").path
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         folders = _make_workloads(options, Path(scratch))
-        comparison = Comparison(contenders, weights, options.device, Path(scratch))
+        comparison = Comparison(contenders, weights, options.device, Path(scratch), options.model_seconds)
         _print_table([comparison.run_round(folders) for _ in range(options.rounds)])
 
 

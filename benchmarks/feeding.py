@@ -8,7 +8,6 @@ all threads of the worker: tasks and events, the copy out of shared memory, batc
 leaves out the CUDA calls of each batch. NVDEC takes none of the videos, but its lanes open and pass on some.
 """
 
-import argparse
 import contextlib
 import sys
 import tempfile
@@ -22,6 +21,7 @@ import numpy as np
 import torch
 
 import framebank
+from benchmarks.options import new_parser
 from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Preprocess
 from framebank.jobs.runners import job
 from framebank.pipeline.decode.nvdec import decoder as nvdec
@@ -111,13 +111,14 @@ def microseconds_per_row(videos: Path, rows_per_video: int, device: str | None) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--device", help="a CUDA device; without it, a stand-in")
     parser.add_argument("--rows", type=int, default=3000, help="about how many, per workload")
+    parser.add_argument("--rows-per-video", type=int, nargs="+", default=[30, 10], help="a workload for each")
     options = parser.parse_args()
     print(f"| rows a video | rows | µs of CPU a row (target: {_TARGET_MICROSECONDS}) |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        for rows_per_video in (30, 10):
+        for rows_per_video in options.rows_per_video:
             videos = _tiny_videos(Path(scratch, str(rows_per_video)), options.rows // rows_per_video)
             microseconds, rows = microseconds_per_row(videos, rows_per_video, options.device)
             print(f"| {rows_per_video} | {rows:,} | {microseconds:.0f} |", flush=True)

@@ -7,11 +7,9 @@ million synthetic rows, half in hour-long videos). DIR has real videos' `<id>.np
 The stores are made once, and reused by later runs.
 """
 
-import argparse
 import functools
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +19,9 @@ import faiss
 import numpy as np
 
 import framebank
-from benchmarks.vectors import CHARADES, grown_store, unseen_queries
+from benchmarks.options import new_parser
+from benchmarks.vectors import grown_store, unseen_queries
+from benchmarks.workloads import CHARADES_ROWS, data
 from framebank.index.ann.tuning import agreement
 from framebank.index.scoring.checks import MAX_TOP
 from framebank.index.scoring.hits import Hit, Matches
@@ -29,14 +29,15 @@ from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.store import DERIVED, Store
 
+# The rows of each synthetic shape, and their share that is in hour-long videos.
 _GROWN = {"shots": (1_400_000, 0.0), "mixed": (2_000_000, 0.5)}
-_BATCH, _DEEP = 100, 1000
-# So many queries time what is slow, and so many a filter.
+_BATCHES, _DEEP = 2, 1000
+# How many queries are timed where a search is slow, and how many with each filter.
 _FEW, _FILTERED = 15, 50
 
 
 def imported_store(scratch: Path, vectors: Path, fps: float) -> Path:
-    """Return a store of the vectors in a folder. Those that it has are not imported again."""
+    """Return a store of the vectors in a folder. Videos that the store has are not imported again."""
     path = scratch / f"imported-{vectors.resolve().name}-{fps:g}fps"
     framebank.import_features(vectors, path, "clip-vit-b32", fps=fps)
     return path
@@ -92,7 +93,7 @@ def measure(name: str, path: Path, reuses_index: bool) -> None:
     """Print a store's two tables."""
     store, feature = framebank.open(path), Store(path).feature()
     queries = unit_length(store.embed(unseen_queries()))
-    batches = queries.reshape(-1, _BATCH, queries.shape[1])
+    batches = queries.reshape(_BATCHES, -1, queries.shape[1])
     for derived in () if reuses_index else ("indexes", "windows"):
         shutil.rmtree(path / DERIVED / derived, ignore_errors=True)
     built = framebank.build_index(path)
@@ -116,13 +117,13 @@ def measure(name: str, path: Path, reuses_index: bool) -> None:
     for top in (10, 100):
         found, ms = timed(functools.partial(search, top=top), queries)
         row(f"one query, top {top}", ms, flat_ms, quality(found, truth, top))
-    row(f"flat FAISS, {_BATCH} queries, top {_DEEP:,}", flat_batch_ms, flat_batch_ms)
+    row(f"flat FAISS, {batches.shape[1]} queries, top {_DEEP:,}", flat_batch_ms, flat_batch_ms)
     row("the same, exact", exact_batch_ms, flat_batch_ms)
     found, ms = timed(functools.partial(search, top=_DEEP), batches)
     row("the same", ms, flat_batch_ms, quality([hits for batch in found for hits in batch], truth, _DEEP))
 
     print("\n| top 100 among | ms | x exact | recall | misplaced |\n|---|---|---|---|---|")
-    some, units = queries[:: len(queries) // _FILTERED], sum(len(block.ids) for block in feature.blocks())
+    some, units = queries[:: max(1, len(queries) // _FILTERED)], sum(len(block.ids) for block in feature.blocks())
     for label, ids in filters(store, feature, units):
         exact_ms = timed(functools.partial(search, top=100, ids=ids, exact=True), some[:_FEW])[1]
         found, ms = timed(functools.partial(search, top=100, ids=ids), some)
@@ -130,24 +131,23 @@ def measure(name: str, path: Path, reuses_index: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="by default all, or none beside --vectors-from")
-    parser.add_argument("--vectors-from", type=Path, metavar="DIR")
+    parser = new_parser(__doc__, ["charades", *_GROWN], keeps_stores=True)
+    parser.set_defaults(measures=[])
+    parser.add_argument("--rows", type=int, help="of each synthetic store, in place of its usual size")
+    parser.add_argument("--vectors-from", type=Path, metavar="DIR", help="if given, only the named shapes follow")
     parser.add_argument("--fps", type=float, default=1.0, help="of the vectors in DIR")
-    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     parser.add_argument("--msrvtt", type=Path, metavar="STORE", help="has MSR-VTT's rows at 1 fps, to grow stores from")
     parser.add_argument("--reuse-index", action="store_true", help="time only an update of the index, not its build")
     options = parser.parse_args()
-    stores = {
-        name: functools.partial(grown_store, options.scratch, *size, options.msrvtt) for name, size in _GROWN.items()
-    }
-    stores = {"charades": functools.partial(imported_store, options.scratch, CHARADES, 1.0)} | stores
-    if unknown := set(options.shapes) - set(stores):
-        parser.error(f"unknown shape {unknown.pop()!r}; choose {', '.join(stores)}")
     if folder := options.vectors_from:
         measure(folder.name, imported_store(options.scratch, folder, options.fps), options.reuse_index)
-    for name in options.shapes or ([] if folder else stores):
-        measure(name, stores[name](), options.reuse_index)
+    for name in options.measures or ([] if folder else ["charades", *_GROWN]):
+        if name == "charades":
+            store = imported_store(options.scratch, data(CHARADES_ROWS), 1.0)
+        else:
+            row_count, long_share = _GROWN[name]
+            store = grown_store(options.scratch, options.rows or row_count, long_share, options.msrvtt)
+        measure(name, store, options.reuse_index)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 import math
 import queue
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from benchmarks.timing import repeated_rate
 from framebank.extractors import registry
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.decoders import Decoder
@@ -40,7 +40,7 @@ def decode_alone(videos: list[Path], device: str) -> float:
         return sum(lanes.map(decode_waiting_videos, decoders)) / (time.perf_counter() - began)
 
 
-def model_alone(model_name: str, device: str, precision: str) -> float:
+def model_alone(model_name: str, device: str, precision: str, seconds: float | None) -> float:
     """Encode one batch of noise again and again, on every core or on the GPU, and return the rows a second."""
     torch.set_num_threads(1)
     model = registry.load(registry.resolve(model_name), torch.device(device), precision)
@@ -49,20 +49,12 @@ def model_alone(model_name: str, device: str, precision: str) -> float:
     def encode() -> int:
         return len(model.encode(pixels).cpu())
 
-    repeated_rate(encode, seconds=0.5)
-    thread_count, seconds = (usable_cores(), 4) if device == "cpu" else (1, 2)
+    thread_count, default_seconds = (usable_cores(), 4) if device == "cpu" else (1, 2)
+    seconds = default_seconds if seconds is None else seconds
+    repeated_rate(encode, min(seconds, 0.5))  # to warm up
     with ThreadPoolExecutor(thread_count) as threads:
-        # Each thread has its own clock, so that waiting for the last batch of another does not count.
+        # Each thread times itself, so that waiting for another thread's last batch does not count.
         return sum(threads.map(repeated_rate, [encode] * thread_count, [seconds] * thread_count))
-
-
-@torch.inference_mode()
-def repeated_rate(work: Callable[[], int], seconds: float) -> float:
-    """Repeat `work`, which returns how many items it did, for at least `seconds`, and return the items a second."""
-    item_count, began = 0, time.perf_counter()
-    while time.perf_counter() - began < seconds:
-        item_count += work()
-    return item_count / (time.perf_counter() - began)
 
 
 def combined(decode_rate: float, model_rate: float, device: str) -> float:

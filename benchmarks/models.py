@@ -7,7 +7,6 @@ one pass and in seven, which shows what decoding once saves.
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +14,8 @@ import torch
 
 import framebank
 from benchmarks import workloads
+from benchmarks.options import new_parser
+from benchmarks.timing import repeated_rate
 from framebank.extractors import registry
 from framebank.extractors.base import Checkpoint, Extractor
 from framebank.extractors.cards import RUCMM
@@ -30,28 +31,27 @@ COMPARED = (
 )
 
 
-def _rows_a_second(model: Extractor) -> float:
+def _rows_a_second(model: Extractor, options: argparse.Namespace) -> float:
     with torch.inference_mode():
         model.warm_up()
-        pixels, rows, began = torch.cat([model.test_input()] * model.batch_size), 0, time.perf_counter()
-        while time.perf_counter() - began < 3:
-            rows += len(model.encode(pixels).cpu())
-    return rows / (time.perf_counter() - began)
+        pixels = torch.cat([model.test_input()] * (options.batch_size or model.batch_size))
+    return repeated_rate(lambda: len(model.encode(pixels).cpu()), options.seconds)
 
 
-def cost(_: Path, device: str) -> None:
-    print("| model | precision | rows a second | seconds per minute of video | times CLIP's |\n|---|---|---|---|---|")
+def cost(_: Path, options: argparse.Namespace) -> None:
+    names = options.models or COMPARED
+    print(f"| model | precision | rows a second | seconds per minute of video | x {names[0]} |\n|---|---|---|---|---|")
     seconds = {}
-    for name in COMPARED:
-        model = registry.load(registry.resolve(name), torch.device(device))
-        rate = _rows_a_second(model)
+    for name in names:
+        model = registry.load(registry.resolve(name), torch.device(options.device))
+        rate = _rows_a_second(model, options)
         seconds[name] = 60 / (model.segment.stride if model.segment else 1) / rate
-        ratio = seconds[name] / seconds[COMPARED[0]]
+        ratio = seconds[name] / seconds[names[0]]
         print(f"| {name} | {model.precision} | {rate:.3g} | {seconds[name]:.2g} | {ratio:.1f} |", flush=True)
 
 
 def _filled(shapes: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Repeating one run of noise is much quicker than drawing a billion numbers."""
+    """Return tensors of these shapes. Repeating one run of noise is much quicker than drawing a billion numbers."""
     noise = torch.randn(1_000_003)
 
     def values(name: str, like: torch.Tensor) -> torch.Tensor:
@@ -62,27 +62,31 @@ def _filled(shapes: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: values(name, like) for name, like in shapes.items()}
 
 
-def speed(scratch: Path, device: str) -> None:
+def speed(scratch: Path, options: argparse.Namespace) -> None:
     checkpoints.tokenizer(scratch)
     (path := scratch / "random.pth").touch()
     files = {"vocab.txt": scratch / "vocab.txt", "blip2_pretrained_flant5xxl.pth": path}
     print("| model | precision | rows a second |\n|---|---|---|")
-    for name in RUCMM:
+    for name in options.models or RUCMM:
         with torch.device("meta"):
             shapes = STATES[name]()
+        # CLIP reads its weights only when it first encodes, so the patch lasts until the timing is done.
         with mock.patch("torch.load", return_value=_filled(shapes)):
-            model = registry.load(Checkpoint(registry.registered()[name], (path,), files, ""), torch.device(device))
-        rate = _rows_a_second(model)
+            model = registry.load(
+                Checkpoint(registry.registered()[name], (path,), files, ""), torch.device(options.device)
+            )
+            rate = _rows_a_second(model, options)
         print(f"| {name} | {model.precision} | {rate:.3g} |", flush=True)
         del model
 
 
-def passes(scratch: Path, device: str) -> None:
+def passes(scratch: Path, options: argparse.Namespace) -> None:
     checkpoints.rucmm(scratch / "weights")
-    videos = workloads.reels(scratch / "videos", 2, 720, [path for path in workloads.FOOTAGE if path.exists()])
-    models = [str(model) for model in registry.expand([registry.ModelChoice("rucmm", scratch / "weights")])]
-    for title, groups in {"one pass": [models], "seven passes": [[model] for model in models]}.items():
-        reports = [framebank.extract(videos, scratch / title, model=own, fps=2, device=device) for own in groups]
+    videos = workloads.reels(scratch / "videos", 2, 720, workloads.present_footage(), options.video_seconds)
+    models = [f"{name}={scratch / 'weights' / name}" for name in options.models or RUCMM]
+    for title, groups in {"one pass": [models], f"{len(models)} passes": [[model] for model in models]}.items():
+        store = scratch / title
+        reports = [framebank.extract(videos, store, model=group, fps=2, device=options.device) for group in groups]
         decoding = sum(report.stage_seconds[stage] for report in reports for stage in ("open", "decode"))
         working, pictures = sum(r.working_seconds for r in reports), sum(sum(r.pictures.values()) for r in reports)
         print(
@@ -90,11 +94,19 @@ def passes(scratch: Path, device: str) -> None:
         )
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["cost", "speed", "passes"])
+def main() -> None:
+    measures = {"cost": cost, "speed": speed, "passes": passes}
+    parser = new_parser(__doc__, measures)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--models", nargs="+", help="any for `cost`, and otherwise some of the seven")
+    parser.add_argument("--seconds", type=float, default=3, help="for which each model alone is timed, at least")
+    parser.add_argument("--batch-size", type=int, help="if not the model's")
+    parser.add_argument("--video-seconds", type=float, default=workloads.REEL_SECONDS, help="for `passes`")
     options = parser.parse_args()
-    for part in options.parts:
+    for name in options.measures:
         with tempfile.TemporaryDirectory() as folder:
-            {"cost": cost, "speed": speed, "passes": passes}[part](Path(folder), options.device)
+            measures[name](Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()

@@ -7,8 +7,6 @@
 what these lack, so remove a store after changing the code that made it. `siglip` times the model alone.
 """
 
-import argparse
-import csv
 import functools
 from pathlib import Path
 
@@ -16,9 +14,10 @@ import numpy as np
 import torch
 
 import framebank
-from benchmarks.limits import repeated_rate
+from benchmarks.options import new_parser
 from benchmarks.processes import in_new_process
-from benchmarks.workloads import DATA
+from benchmarks.timing import repeated_rate
+from benchmarks.workloads import msrvtt_clips, msrvtt_queries
 from framebank.extractors import registry
 from framebank.extractors.base import Extractor
 from framebank.jobs.extracting.extract import PRECISIONS
@@ -27,7 +26,6 @@ from framebank.pipeline.store.store import Store
 
 _FRAMES_PER_CLIP = 8
 _TEXTS_PER_BATCH = 16
-_SECONDS_PER_TURN = 2
 
 
 def stored_embeddings(store: Path) -> dict[str, np.ndarray]:
@@ -47,7 +45,7 @@ def row_cosines(embeddings: dict[str, np.ndarray], reference: dict[str, np.ndarr
 
 def print_cosines(stores: Path, model: str, precisions: list[str], clip_count: int | None, device: str) -> None:
     """Extract the clips in fp32 and in each precision, and print how close the rows are."""
-    clips = sorted((DATA / "msrvtt/videos").iterdir())[:clip_count]
+    clips = msrvtt_clips()[:clip_count]
 
     def embeddings_in(precision: str) -> dict[str, np.ndarray]:
         store = stores / f"{Path(model.partition('=')[0]).name}-{precision}"
@@ -63,13 +61,12 @@ def print_cosines(stores: Path, model: str, precisions: list[str], clip_count: i
         print(f"| {model} | {precision} | {len(cosines):,} | {cosines.mean():.7f} | {cosines.min():.7f} |", flush=True)
 
 
-def print_siglip_speed(device: str, rounds: int) -> None:
-    """Time SigLIP on one thread, in fp32 and by default. The two take turns, and each figure is a median."""
+def print_speed(name: str, device: str, rounds: int, seconds: float) -> None:
+    """Time a model on one thread, in fp32 and by default. The two take turns, and each figure is a median."""
     torch.set_num_threads(1)
-    checkpoint = registry.resolve("siglip-b16")
+    checkpoint = registry.resolve(name)
     fp32, default = (registry.load(checkpoint, torch.device(device), precision) for precision in ("fp32", "auto"))
-    with (DATA / "msrvtt/MSRVTT_JSFUSION_test_500.csv").open(newline="") as file:
-        captions = [row["sentence"] for row in csv.DictReader(file)][:_TEXTS_PER_BATCH]
+    captions = list(msrvtt_queries().values())[:_TEXTS_PER_BATCH]
 
     def encode_frames(model: Extractor) -> int:
         pixels = torch.zeros(model.batch_size, 3, *model.preprocess.size, dtype=torch.uint8, device=device)
@@ -78,13 +75,13 @@ def print_siglip_speed(device: str, rounds: int) -> None:
     def encode_texts(model: Extractor) -> int:
         return len(model.encode_text(captions).cpu())
 
-    print(f"| SigLIP, one thread | fp32 | default ({default.precision}) | ratio |\n|---|---|---|---|")
+    print(f"| {name}, one thread | fp32 | default ({default.precision}) | ratio |\n|---|---|---|---|")
     for title, encode in {"rows a second": encode_frames, "texts a second": encode_texts}.items():
         with torch.inference_mode():
             for model in (fp32, default):
                 encode(model)  # the first call loads the lazy parts
         turns = [
-            [repeated_rate(functools.partial(encode, model), _SECONDS_PER_TURN) for model in (fp32, default)]
+            [repeated_rate(functools.partial(encode, model), seconds) for model in (fp32, default)]
             for _ in range(rounds)
         ]
         fp32_rate, default_rate, ratio = np.median([[slow, fast, fast / slow] for slow, fast in turns], axis=0)
@@ -92,21 +89,23 @@ def print_siglip_speed(device: str, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parts = parser.add_subparsers(dest="part", required=True)
-    cosines, siglip = parts.add_parser("cosines"), parts.add_parser("siglip")
+    parser = new_parser(__doc__)
+    measures = parser.add_subparsers(dest="measure", required=True)
+    cosines, siglip = measures.add_parser("cosines"), measures.add_parser("siglip")
     cosines.add_argument("--stores", type=Path, required=True, help="the folder that keeps the stores")
     cosines.add_argument("--model", default=registry.DEFAULT_MODEL)
     cosines.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["auto", "int8"])
     cosines.add_argument("--clips", type=int, help="use only the first so many")
+    siglip.add_argument("--model", default="siglip-b16")
+    siglip.add_argument("--seconds", type=float, default=2, help="of each turn, at least")
     siglip.add_argument("--rounds", type=int, default=3)
-    for part in (cosines, siglip):
-        part.add_argument("--device", default="cpu")
+    for measure in (cosines, siglip):
+        measure.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    if options.part == "cosines":
+    if options.measure == "cosines":
         print_cosines(options.stores, options.model, options.precisions, options.clips, options.device)
     else:
-        in_new_process(WORKER_ENVIRONMENT, print_siglip_speed, options.device, options.rounds)
+        in_new_process(WORKER_ENVIRONMENT, print_speed, options.model, options.device, options.rounds, options.seconds)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,8 @@ python -m benchmarks.scale [--vectors N] [--dim D] [--scratch DIR] [--msrvtt STO
 The rows are those of benchmarks/vectors.py. With `--dim`, they and the texts keep only their main directions.
 """
 
-import argparse
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.options import new_parser
 from benchmarks.processes import in_new_process
 from benchmarks.vectors import real_queries, real_seeds, write_grown
 from framebank.index.ann.building import IndexOptions, build
@@ -57,36 +56,36 @@ def _mib(name: str) -> int:
 def _built(store: Path, embeddings: dict[str, np.ndarray]) -> dict[str, object]:
     space, clock, figures = _KnownTexts(store, embeddings), [time.process_time()], dict[str, object]()
 
-    def run_parts(requests: Sequence[PartRequest]) -> list[str]:
+    def build_subindexes(requests: Sequence[PartRequest]) -> list[str]:
         clock.append(time.process_time())
         names = [build_part(request, space.feature, space.scanners) for request in requests]
         clock.append(time.process_time())
         figures["peak memory before tuning, MiB"] = _mib("VmHWM")
         return names
 
-    report = build(space, IndexOptions(None, None, None, sys.maxsize, None, True, None), run_parts)
+    report = build(space, IndexOptions(None, None, None, sys.maxsize, None, True, None), build_subindexes)
     clock.append(time.process_time())
-    effort = report["efforts"]["text"]
+    tuned = report["efforts"]["text"]
     return {
         "type": f"`{report['type']}`",
-        "parts": report["parts"],
+        "sub-indexes": report["parts"],
         "index, MiB": report["bytes"] >> 20,
         "build, s": round(clock[-1] - clock[0]),
-        "of which training, parts, tuning": ", ".join(f"{seconds:.0f}" for seconds in np.diff(clock)),
+        "of which training, sub-indexes, tuning": ", ".join(f"{seconds:.0f}" for seconds in np.diff(clock)),
         **figures,
         "peak memory, with mapped pages, MiB": _mib("VmHWM"),
         "for texts: lists, candidates, recall@100": ", ".join(
-            str(effort[key]) for key in ("lists", "candidates", "recall")
+            str(tuned[key]) for key in ("lists", "candidates", "recall")
         ),
     }
 
 
 def _searched(store: Path, embeddings: dict[str, np.ndarray], queries: list[str]) -> dict[str, object]:
-    own_mib, began = _mib("RssAnon"), time.process_time()
+    before_mib, began = _mib("RssAnon"), time.process_time()
     space = _KnownTexts(store, embeddings)
     assert space.searcher()
     clock = [time.process_time()]
-    opened_mib = _mib("RssAnon") - own_mib
+    opened_mib = _mib("RssAnon") - before_mib
     # The first round opens the window table, and maps the shards.
     for query in queries * 2:
         space.best(space.encode([query]), 100, "blend", None, False)[0].hits(100)
@@ -94,16 +93,15 @@ def _searched(store: Path, embeddings: dict[str, np.ndarray], queries: list[str]
     return {
         "opening it, s": round(clock[0] - began, 2),
         "memory once open, without mapped pages, MiB": opened_mib,
-        "the same after the queries": _mib("RssAnon") - own_mib,
+        "the same after the queries": _mib("RssAnon") - before_mib,
         "a query, ms": round(1000 * float(np.median(np.diff(clock)[len(queries) :])), 1),
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__, keeps_stores=True)
     parser.add_argument("--vectors", type=int, default=10_000_000)
     parser.add_argument("--dim", type=int, default=512)
-    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
     parser.add_argument("--msrvtt", type=Path, metavar="STORE", help="has MSR-VTT's rows at 1 fps, to grow stores from")
     options = parser.parse_args()
     _, frames, spec = seeds = real_seeds(options.scratch, options.msrvtt)

@@ -3,7 +3,6 @@
 python -m benchmarks.serve [--store DIR | --vectors N] [--load] [--cpu]
 """
 
-import argparse
 import functools
 import http.client
 import itertools
@@ -11,7 +10,6 @@ import json
 import re
 import subprocess
 import sys
-import tempfile
 import time
 import urllib.parse
 from collections.abc import Callable, Sequence
@@ -25,12 +23,13 @@ import numpy as np
 import psutil
 
 import framebank
+from benchmarks.options import new_parser
 from benchmarks.vectors import grown_store, real_queries, unseen_queries
 from framebank.index.ann.devices import PlacedIndex
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.library import Library
 
-_CLIENTS, _SECONDS, _TOP = 32, 60, 24
+_TOP = 24
 _WARMING_TEXTS = 4
 
 Asking = Callable[[http.client.HTTPConnection, str], bool]
@@ -102,56 +101,57 @@ def bare_calls(store: Path, texts: list[str], clock: Clock) -> float:
     return encoder + bare
 
 
-def load(ask: Asking, server: psutil.Popen, port: int, texts: list[str]) -> None:
-    """The first client always only fills its grid, which shows how long the others' work makes a visitor wait."""
-    until, memory = time.monotonic() + _SECONDS, []
+def load(ask: Asking, server: psutil.Popen, port: int, texts: list[str], clients: int, seconds: float) -> None:
+    """Have many clients ask at once. The first only fills its grid, which shows how long a visitor then waits."""
+    until, memory = time.monotonic() + seconds, []
 
     def client(number: int) -> list[bool]:
-        connection, own = http.client.HTTPConnection("127.0.0.1", port), itertools.cycle(texts[number::_CLIENTS])
-        # No two are the same, or the server would remember them.
-        own = (f"{text} {count}" for count, text in enumerate(own))
-        in_time = itertools.takewhile(lambda _: time.monotonic() < until, own)
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        # No two texts are the same, or the server would remember the answer.
+        endless = (f"{text} {count}" for count, text in enumerate(itertools.cycle(texts[number::clients])))
+        in_time = itertools.takewhile(lambda _: time.monotonic() < until, endless)
         return [(ask if number else fill_grid)(connection, text) for text in in_time]
 
-    with ThreadPoolExecutor(_CLIENTS) as threads:
-        running = threads.map(client, range(_CLIENTS))
+    with ThreadPoolExecutor(clients) as threads:
+        running = threads.map(client, range(clients))
         for _ in range(6):
-            time.sleep(_SECONDS / 6)
+            time.sleep(seconds / 6)
             memory.append(server.memory_info().rss >> 20)
         first, *others = running
     successes = list(itertools.chain(first, *others))
-    print(f"{_CLIENTS} clients for {_SECONDS} s: {len(successes) / _SECONDS:.0f} queries a second, ", end="")
-    print(f"{successes.count(False)} errors, {_SECONDS / len(first):.2f} s for a grid; MiB every 10 s: {memory}")
+    print(f"{clients} clients for {seconds:g} s: {len(successes) / seconds:.0f} queries a second, ", end="")
+    print(f"{successes.count(False)} errors, {seconds / len(first):.2f} s for a grid; MiB over time: {memory}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__, keeps_stores=True)
     parser.add_argument("--store", type=Path, help="a store of CLIP's rows, in place of the synthetic one")
     parser.add_argument("--vectors", type=int, default=1_000_000)
-    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "framebank-benchmarks"))
-    parser.add_argument("--load", action="store_true", help=f"also have {_CLIENTS} clients ask for {_SECONDS} s")
+    parser.add_argument("--load", action="store_true", help="also have many clients ask at once")
+    parser.add_argument("--clients", type=int, default=32, help="of the load")
+    parser.add_argument("--seconds", type=float, default=60, help="of the load")
     parser.add_argument("--cpu", action="store_true", help="count CPU time, as on a busy machine")
     options = parser.parse_args()
     store, texts = options.store or grown_store(options.scratch, options.vectors), real_queries()
     if not options.store:
         framebank.build_index(store)
-    # The server remembers recent texts, so each kind of request has texts of its own.
-    timed, own_clock = unseen_queries(), time.process_time if options.cpu else time.perf_counter
-    locating(store, timed[::5], own_clock)
-    bare = bare_calls(store, timed[::5], own_clock)
+    # The server remembers recent texts, so each kind of request gets different texts.
+    timed, local_clock = unseen_queries(), time.process_time if options.cpu else time.perf_counter
+    locating(store, timed[::5], local_clock)
+    bare = bare_calls(store, timed[::5], local_clock)
     command = [sys.executable, "-m", "framebank", "serve", "--store", store, "--port", "0"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"http://.*:(\d+)/", line)))
-            # Linux names the CPU clock of another process so; psutil's times have steps of 10 ms.
-            clock = functools.partial(time.clock_gettime, ~server.pid << 3 | 2) if options.cpu else own_clock
+            # This is Linux's id for the CPU clock of another process. psutil's times have steps of 10 ms.
+            clock = functools.partial(time.clock_gettime, ~server.pid << 3 | 2) if options.cpu else local_clock
             for number, ask in enumerate((search, fill_grid, fill_and_mark_grid)):
                 asking = functools.partial(answered, ask, http.client.HTTPConnection("127.0.0.1", port))
                 [served] = milliseconds([asking], timed[number::5], clock)
                 print(f"{ask.__name__}: {served:.1f} ms, {served / bare:.2f}x the encoder plus FAISS", flush=True)
             for ask in (search, fill_grid, fill_and_mark_grid) if options.load else ():
                 print(f"{ask.__name__}: ", end="")
-                load(ask, server, port, texts)
+                load(ask, server, port, texts, options.clients, options.seconds)
         finally:
             server.terminate()
 

@@ -8,7 +8,6 @@
 Times are processor seconds on one thread, from opening a file to its boundaries, and the best of several rounds.
 """
 
-import argparse
 import csv
 import functools
 import importlib.util
@@ -27,6 +26,8 @@ import psutil
 import torch
 
 from benchmarks import edits, lectures
+from benchmarks.options import new_parser
+from benchmarks.workloads import data
 from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.planning.task import MissingRows, Task
 from framebank.pipeline.sources.kinds import source_at
@@ -37,13 +38,12 @@ from framebank.pipeline.worker.feeds import feed_of
 from framebank.pipeline.worker.lane import Computed, Planned
 from framebank.pipeline.worker.thread_lane import ThreadLane
 
-_DATA = Path(__file__).parents[2] / "shared/data"
-_RATES = (10, 15, 24, 30, 50, 60)
 _ROUNDS = 5
-_LECTURES = 50
 
 Detector = Callable[[Path], list[float]]
 """From a video to the seconds at which its shots meet."""
+Labelled = dict[Path, tuple[int, edits.Transitions]]
+"""Each video's frame rate and true transitions."""
 
 
 def plain_decode(path: Path) -> list[float]:
@@ -77,8 +77,8 @@ def with_pyscenedetect(path: Path) -> list[float]:
     return [start.seconds for start, _ in scenedetect.detect(str(path), scenedetect.AdaptiveDetector())[1:]]
 
 
-def compare(videos: dict[Path, tuple[int, edits.Transitions]], rounds: int) -> None:
-    """Print each detector's F1 and time. A video comes with its frame rate and its true transitions."""
+def compare(videos: Labelled, rounds: int) -> None:
+    """Print each detector's F1 and time."""
     detectors: dict[str, Detector] = {"plain decode": plain_decode, "framebank": with_framebank}
     if importlib.util.find_spec("scenedetect"):
         detectors["PySceneDetect"] = with_pyscenedetect
@@ -97,26 +97,26 @@ def compare(videos: dict[Path, tuple[int, edits.Transitions]], rounds: int) -> N
         print(f"{name:14} {spent:6.2f} s {spent / seconds['plain decode']:5.2f}x  {score}")
 
 
-def labelled_videos() -> dict[Path, tuple[int, edits.Transitions]]:
-    videos: dict[Path, tuple[int, edits.Transitions]] = {}
-    for row in csv.DictReader((_DATA / "shots/transitions.csv").read_text().splitlines()):
-        _, transitions = videos.setdefault(_DATA / f"shots/{row['video']}.mp4", (30, []))
+def labelled_videos() -> Labelled:
+    videos: Labelled = {}
+    for row in csv.DictReader(data("shots/transitions.csv").read_text().splitlines()):
+        _, transitions = videos.setdefault(data(f"shots/{row['video']}.mp4"), (30, []))
         transitions.append((int(row["first_frame"]), int(row["last_frame"])))
     return videos
 
 
-def edited_videos(folder: Path, seed: int) -> dict[Path, tuple[int, edits.Transitions]]:
+def edited_videos(folder: Path, seed: int, rates: list[int], shot_count: int) -> Labelled:
     videos = {}
-    for number, rate in enumerate(_RATES):
-        pictures, transitions = edits.edit(_demo_clips(), rate, 25, seed + number)
+    for number, rate in enumerate(rates):
+        pictures, transitions = edits.edit(_demo_clips(), rate, shot_count, seed + number)
         videos[edits.write(folder / f"{rate}.mp4", pictures, rate)] = rate, transitions
     return videos
 
 
-def lecture_videos(folder: Path, seed: int) -> dict[Path, tuple[int, edits.Transitions]]:
+def lecture_videos(folder: Path, seed: int, count: int) -> Labelled:
     """Write lectures and as many uncut takes, from fine to very coarse, with a keyframe every 2.5 s."""
     videos = {}
-    for number, make in itertools.product(range(_LECTURES), (lectures.lecture, lectures.take)):
+    for number, make in itertools.product(range(count), (lectures.lecture, lectures.take)):
         pictures, transitions = make(_demo_clips(), seed + number)
         path, quality = folder / f"{make.__name__}-{number}.mp4", ("20", "30", "40")[number % 3]
         videos[edits.write(path, pictures, lectures.RATE, crf=quality, g="25")] = lectures.RATE, transitions
@@ -143,7 +143,7 @@ def compare_memory(folder: Path, minutes: list[float], model: str) -> None:
 
 
 def _peak_bytes(command: list[str]) -> int:
-    """Run a command, and watch its processes. The kernel's own peak would count this one, from before the exec."""
+    """Run a command, and sample its processes. The kernel's peak would include this process, from before the exec."""
     peak = 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -157,7 +157,7 @@ def _peak_bytes(command: list[str]) -> int:
 
 @functools.cache
 def _demo_clips() -> list[edits.Clip]:
-    return [edits.Clip.read(path) for path in sorted((_DATA / "demo").iterdir())]
+    return [edits.Clip.read(path) for path in sorted(data("demo").iterdir())]
 
 
 def _repeated(minute: Path, count: int, out: Path) -> Path:
@@ -175,11 +175,14 @@ def _repeated(minute: Path, count: int, out: Path) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--part", choices=("labelled", "edits", "lectures", "memory"), default="labelled")
     parser.add_argument(
         "--seed", type=int, default=100, help="of generated videos; those below 300 were used to set thresholds"
     )
+    parser.add_argument("--rates", type=int, nargs="+", default=[10, 15, 24, 30, 50, 60], help="an edit for each")
+    parser.add_argument("--shots", type=int, default=25, help="of each edit")
+    parser.add_argument("--lectures", type=int, default=50)
     parser.add_argument("--minutes", type=float, nargs="+", default=[10, 120])
     parser.add_argument("--model", default="clip-vit-b32")
     options = parser.parse_args()
@@ -187,9 +190,9 @@ def main() -> None:
         if options.part == "labelled":
             compare(labelled_videos(), _ROUNDS)
         elif options.part == "edits":
-            compare(edited_videos(Path(folder), options.seed), 1)
+            compare(edited_videos(Path(folder), options.seed, options.rates, options.shots), 1)
         elif options.part == "lectures":
-            compare(lecture_videos(Path(folder), options.seed), 1)
+            compare(lecture_videos(Path(folder), options.seed, options.lectures), 1)
         else:
             compare_memory(Path(folder), options.minutes, options.model)
 

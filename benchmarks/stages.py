@@ -4,10 +4,9 @@ The store needs one feature with a text side, and is left as it is. The second f
 noise added, so it has the same shape and agrees with the first about as well as two real models do.
 """
 
-import argparse
+import functools
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 import framebank
+from benchmarks.options import new_parser
+from benchmarks.timing import seconds_of
 from benchmarks.vectors import unseen_queries
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import Sampling
 from framebank.pipeline.store.store import Label, Store
-
-_QUERIES = 20
 
 
 def with_a_second_feature(source: Path, path: Path) -> list[str]:
@@ -33,25 +32,22 @@ def with_a_second_feature(source: Path, path: Path) -> list[str]:
             feature.entry_at(head, rows)
             for head, (_, rows) in zip(feature.heads[videos], feature.read(videos), strict=True)
         ]
-        spread = np.concatenate([entry.rows.features[:9] for entry in entries]).std(0, dtype=np.float32)
+        deviation = np.concatenate([entry.rows.features[:9] for entry in entries]).std(0, dtype=np.float32)
         for entry in entries:
-            entry.rows.features[:] += spread * random.standard_normal(entry.rows.features.shape, np.float32)
+            entry.rows.features[:] += deviation * random.standard_normal(entry.rows.features.shape, np.float32)
         write_shard(copy.folder, copy.spec, entries, "noisy")
     return [feature.name, copy.name]
 
 
 def milliseconds(search: Callable[[str], object]) -> float:
-    """Return the median time of a text, after one round that loads what they need."""
-    times = []
-    for text in unseen_queries()[:: 200 // _QUERIES] * 2:
-        began = time.perf_counter()
-        search(text)
-        times.append(1000 * (time.perf_counter() - began))
-    return statistics.median(times[_QUERIES:])
+    """Return the median time of a text, after one round that loads what the searches need."""
+    texts = unseen_queries()[::10]
+    seconds = [seconds_of(functools.partial(search, text)) for text in texts * 2]
+    return 1000 * statistics.median(seconds[len(texts) :])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("store", type=Path)
     with tempfile.TemporaryDirectory() as folder:
         first, second = with_a_second_feature(parser.parse_args().store, Path(folder))

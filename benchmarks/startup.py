@@ -6,7 +6,6 @@ A search is the first after `extract`. Commands take turns, and each one's media
 cache.
 """
 
-import argparse
 import os
 import shutil
 import statistics
@@ -16,6 +15,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+from benchmarks.options import new_parser
 
 QUERY_LIMIT, WRONG_CALL_LIMIT = 1.5, 0.4
 _BASELINE = "import torch"
@@ -107,7 +108,7 @@ def print_start_ups(models: list[str], repeats: int, wrong_calls: Sequence[str])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--model", action="append")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--wrong-calls", action="store_true", help="Also time calls that are refused.")

@@ -1,10 +1,10 @@
 """Converting videos for the page, against playing them: python -m benchmarks.streaming"""
 
-import time
-
 import torch
 
-from benchmarks.workloads import DATA
+from benchmarks.options import new_parser
+from benchmarks.timing import seconds_of
+from benchmarks.workloads import data
 from framebank.pipeline.playback.streaming import Playback, pieces_from
 from framebank.pipeline.sources.kinds import source_at
 
@@ -19,16 +19,13 @@ _RUNS = 3
 
 def seconds_to_convert(name: str) -> tuple[float, float]:
     """Return the least time that converting a file took, and its duration."""
-    source = source_at(str(DATA / "formats" / name))
-    playback, seconds = Playback.of(source), []
-    for _ in range(_RUNS):
-        began = time.perf_counter()
-        list(pieces_from(source, playback, 0))
-        seconds.append(time.perf_counter() - began)
-    return min(seconds), playback.duration
+    source = source_at(str(data("formats") / name))
+    playback = Playback.of(source)
+    return min(seconds_of(lambda: list(pieces_from(source, playback, 0))) for _ in range(_RUNS)), playback.duration
 
 
 def main() -> None:
+    new_parser(__doc__).parse_args()
     torch.set_num_threads(1)
     for kind, name in FILES.items():
         seconds, duration = seconds_to_convert(name)

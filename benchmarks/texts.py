@@ -2,11 +2,9 @@
 
     python -m benchmarks.texts [--model clip-vit-b32 --model siglip-b16] [--upstream]
 
-The texts are MSR-VTT's test sentences. `--upstream` adds the model's own library, and the lowest cosine to it.
+The texts are MSR-VTT's test sentences. `--upstream` adds open_clip or transformers, and the lowest cosine to it.
 """
 
-import argparse
-import csv
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +12,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from benchmarks.vectors import DATA
+from benchmarks.options import new_parser
+from benchmarks.workloads import msrvtt_queries
 from framebank.pipeline.queries.encoders import Encoder
 
 Encode = Callable[[Sequence[str]], np.ndarray]
@@ -54,26 +53,25 @@ def print_speeds(name: str, encode: Encode, texts: list[str], batch_sizes: Seque
     for size in batch_sizes:
         batch, batch_seconds = timed(encode, texts[:size])
         is_same &= np.array_equal(batch[:_QUERIES], alone)
-        cells.append(f"{size:,} texts at {size / batch_seconds:.0f} a second")
+        cells.append(f"{len(batch):,} texts at {len(batch) / batch_seconds:.0f} a second")
     print(f"{name}: {', '.join(cells)}; {'the same' if is_same else 'other'} bits alone and in a batch", flush=True)
     return alone
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--model", action="append", choices=list(_BATCH_SIZES))
     parser.add_argument("--upstream", action="store_true")
     options = parser.parse_args()
-    with (DATA / "msrvtt/MSRVTT_JSFUSION_test.csv").open() as file:
-        texts = [row["sentence"] for row in csv.DictReader(file)]
+    texts = list(msrvtt_queries(all_1000=True).values())
     print(f"threads: {torch.get_num_threads()}")
     for model in options.model or _BATCH_SIZES:
         encoder = Encoder(model, "", model)
         ours = print_speeds(model, encoder.encode_texts, texts, _BATCH_SIZES[model])
         if options.upstream:
-            theirs = print_speeds("  its own library", upstream_of(encoder), texts, [_QUERIES])
-            cosines = torch.cosine_similarity(torch.tensor(ours).double(), torch.tensor(theirs).double())
+            upstream = print_speeds("  upstream", upstream_of(encoder), texts, [_QUERIES])
+            cosines = torch.cosine_similarity(torch.tensor(ours).double(), torch.tensor(upstream).double())
             print(f"  lowest cosine {cosines.min():.7f}")
 
 

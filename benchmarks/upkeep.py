@@ -1,28 +1,22 @@
-"""Opening a feature of many shards and removing its videos, against the first release; and reading shots to rerank.
+"""Opening a feature of many shards and removing its videos, against the first release.
 
 python -m benchmarks.upkeep [--shards N]
 """
 
-import argparse
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
-import numpy as np
-
-from framebank.pipeline.store.shot_rows import blocks_by_key
-from framebank.pipeline.store.store import Store
+from benchmarks.options import new_parser
 from tests import released
-from tests.stores import fill
 
 _VIDEOS_PER_SHARD = 100
-_SHOTS_PER_VIDEO = 140
+# The first release runs this, so the imports are of its modules.
 _WRITE = """
 import os, sys
 import numpy as np
-from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows, digest
-from framebank.pipeline.store.format.shard import write_shard
+from framebank.pipeline.store.entries import Entry, Identity, Kind, Rows, digest
+from framebank.pipeline.store.shard import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 
@@ -75,27 +69,13 @@ def _opening_and_removing(scratch: Path, shards: int) -> None:
     _report(f"remove {videos:,} videos", least_seconds(release, _REMOVE, old), least_seconds(now, _REMOVE, new))
 
 
-def _reading_shots(store: Path, videos: int) -> None:
-    rows = np.random.default_rng(0).normal(size=(_SHOTS_PER_VIDEO, 512))
-    for first in range(0, videos, 500):
-        fill(store, "random", {f"v{n}": rows for n in range(first, min(first + 500, videos))}, rows_per_shot=1)
-    feature, keys = Store(store).feature(), [(f"shotv{n}_{n % _SHOTS_PER_VIDEO + 1}", f"v{n}") for n in range(videos)]
-    seconds = []
-    for blocks in [lambda: feature.blocks(video for _, video in keys), lambda: blocks_by_key(feature, keys)] * 2:
-        began = time.perf_counter()
-        assert sum(len(block.ids) for block in blocks()) >= videos
-        seconds.append(time.perf_counter() - began)
-    _report(f"read a shot of each of {videos:,} videos, against the whole videos", *seconds[2:])
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--shards", type=int, default=2000)
     shards = parser.parse_args().shards
     print(f"| | {released.FORMAT_1}, s | now, s | times as fast |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         _opening_and_removing(Path(scratch), shards)
-        _reading_shots(Path(scratch, "shots"), videos=shards)
 
 
 if __name__ == "__main__":

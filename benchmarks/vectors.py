@@ -1,6 +1,5 @@
 """Queries for the benchmarks, and large synthetic stores that are grown from real CLIP features."""
 
-import csv
 import json
 import random
 from collections.abc import Iterator
@@ -12,14 +11,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-import framebank
-from benchmarks.workloads import DATA
+from benchmarks.workloads import CHARADES_ROWS, charades_captions, clips_store, data, msrvtt_queries
 from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Label, Store
 
-CHARADES = DATA / "moments/charades_sta/clip_vit_b32_1fps"
 _SHOTS_PER_VIDEO = 140
 _SHOT_SECONDS = 3.0
 _HOUR = 3600
@@ -30,18 +27,18 @@ _SCENE_NOISE, _ROW_NOISE = 0.4, 0.1
 
 def real_queries() -> list[str]:
     """MSR-VTT's test sentences, and TRECVID's topics."""
-    with (DATA / "msrvtt/MSRVTT_JSFUSION_test.csv").open() as file:
-        texts = [row["sentence"] for row in csv.DictReader(file)][::10]
-    topics = (path.read_text().splitlines() for path in sorted(DATA.glob("trecvid-topics/tv2*.txt")))
+    texts = list(msrvtt_queries(all_1000=True).values())[::10]
+    topics = (path.read_text().splitlines() for path in sorted(data("trecvid-topics").glob("tv2*.txt")))
     return texts + [line.split(None, 1)[1].strip() for lines in topics for line in lines if line.strip()]
 
 
 def unseen_queries() -> list[str]:
     """Texts on which nothing in the index was chosen: 100 other MSR-VTT captions, and 100 sentences of Charades-STA."""
-    captions = json.loads((DATA / "msrvtt/test_videodatainfo_1k.json").read_text())["sentences"]
-    lines = (DATA / "moments/charades_sta/charades_sta_test.txt").read_text().splitlines()
-    sources = {caption["caption"] for caption in captions} - set(real_queries()), {n.split("##")[1] for n in lines}
-    return [text for texts in sources for text in random.Random(0).sample(sorted(texts), 100)]
+    captions = json.loads(data("msrvtt/test_videodatainfo_1k.json").read_text())["sentences"]
+    msrvtt = {caption["caption"] for caption in captions} - set(real_queries())
+    charades = {text for _, text in charades_captions()}
+    count = min(100, len(msrvtt), len(charades))
+    return [text for texts in (msrvtt, charades) for text in random.Random(0).sample(sorted(texts), count)]
 
 
 class Seeds(NamedTuple):
@@ -55,13 +52,10 @@ class Seeds(NamedTuple):
 
 
 def real_seeds(scratch: Path, msrvtt: Path | None = None) -> Seeds:
-    """Read the rows of Charades and of MSR-VTT. Those are extracted, unless the store `msrvtt` has them at 1 fps."""
-    if not msrvtt:
-        msrvtt = scratch / "msrvtt-1fps"
-        framebank.extract(DATA / "msrvtt/videos", msrvtt, model="clip-vit-b32", fps=1)
-    feature = Store(msrvtt).feature("clip-vit-b32")
+    """Read the rows of Charades and of MSR-VTT. MSR-VTT is extracted, unless the store `msrvtt` has it at 1 fps."""
+    feature = Store(msrvtt or clips_store(scratch)).feature("clip-vit-b32")
     edited = [rows for block in feature.blocks() for rows in np.split(block.rows.features, block.bounds[1:-1])]
-    indoors = [np.load(file) for file in sorted(CHARADES.glob("*.npy"))]
+    indoors = [np.load(file) for file in sorted(data(CHARADES_ROWS).glob("*.npy"))]
     frames = np.concatenate([np.concatenate(edited)[::2], *(rows[::10] for rows in indoors)])
     clips = [F.normalize(torch.from_numpy(rows.astype(np.float32))) for rows in edited + indoors]
     return Seeds(clips, F.normalize(torch.from_numpy(frames).float()), replace(feature.spec, shots=True))
@@ -82,11 +76,11 @@ def write_grown(path: Path, seeds: Seeds, count: int, long_share: float = 0.0) -
     An hour is a run of scenes at 1 fps. Each is a real clip, all of whose rows are moved in that way together.
     """
     frames, width = seeds.frames, seeds.frames.shape[1]
-    spread = torch.linalg.cholesky(frames.T.cov() + 1e-7 * torch.eye(width)).T
+    noise_shape = torch.linalg.cholesky(frames.T.cov() + 1e-7 * torch.eye(width)).T
     torch.manual_seed(0)
 
     def moved(rows: torch.Tensor, moves: int) -> torch.Tensor:
-        towards, noise = frames[torch.randint(len(frames), (moves,))], torch.randn(moves, width) @ spread
+        towards, noise = frames[torch.randint(len(frames), (moves,))], torch.randn(moves, width) @ noise_shape
         return torch.lerp(rows, towards, torch.rand(moves, 1) / 2) + _SCENE_NOISE * noise
 
     def short_shots(number: int) -> Rows:
@@ -97,7 +91,7 @@ def write_grown(path: Path, seeds: Seeds, count: int, long_share: float = 0.0) -
         scenes: list[torch.Tensor] = []
         while sum(map(len, scenes)) < _HOUR:
             scenes.append(moved(seeds.clips[int(torch.randint(len(seeds.clips), ()))], 1))
-        vectors = torch.cat(scenes)[:_HOUR] + _ROW_NOISE * torch.randn(_HOUR, width) @ spread
+        vectors = torch.cat(scenes)[:_HOUR] + _ROW_NOISE * torch.randn(_HOUR, width) @ noise_shape
         return _rows(vectors, 1.0, [f"shot{number:05}_1"] * _HOUR)
 
     hours = round(count * long_share / _HOUR)
