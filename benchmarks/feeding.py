@@ -45,7 +45,7 @@ class FreeModel(Step):
         """Prepare the worker's process, which unpickles its steps before it looks at its device."""
         vars(self).update(state)
         # So that other processes decode every video, whatever its size.
-        nvdec._MIN_PIXELS = sys.maxsize
+        nvdec.MIN_PIXELS = sys.maxsize
         if not self.has_gpu:
             _use_the_cpu_as_gpu()
 

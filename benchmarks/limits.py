@@ -12,7 +12,7 @@ import torch
 from benchmarks.timing import repeated_rate
 from framebank.extractors import registry
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import Decoder
+from framebank.pipeline.decode.pictures.device_picture import Decoder
 from framebank.pipeline.decode.timeline import read_timeline
 from framebank.pipeline.worker.worker import choose_decoders
 from framebank.system.resources import usable_cores

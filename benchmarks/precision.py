@@ -20,8 +20,8 @@ from benchmarks.timing import repeated_rate
 from benchmarks.workloads import msrvtt_clips, msrvtt_queries
 from framebank.extractors import registry
 from framebank.extractors.base import Extractor
-from framebank.jobs.extracting.extract import PRECISIONS
 from framebank.jobs.runners.hardware import WORKER_ENVIRONMENT
+from framebank.options.extracting import PRECISIONS
 from framebank.pipeline.store.store import Store
 
 _FRAMES_PER_CLIP = 8

@@ -18,7 +18,7 @@ from benchmarks.options import new_parser
 from benchmarks.processes import in_new_process
 from benchmarks.vectors import real_queries, real_seeds, write_grown
 from framebank.index.ann.building import IndexOptions, build
-from framebank.index.ann.subindex import PartRequest, build_part
+from framebank.index.ann.subindex import SubindexRequest, build_subindex
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.spaces import Host, Space
@@ -56,9 +56,9 @@ def _mib(name: str) -> int:
 def _built(store: Path, embeddings: dict[str, np.ndarray]) -> dict[str, object]:
     space, clock, figures = _KnownTexts(store, embeddings), [time.process_time()], dict[str, object]()
 
-    def build_subindexes(requests: Sequence[PartRequest]) -> list[str]:
+    def build_subindexes(requests: Sequence[SubindexRequest]) -> list[str]:
         clock.append(time.process_time())
-        names = [build_part(request, space.feature, space.scanners) for request in requests]
+        names = [build_subindex(request, space.feature, space.scanners) for request in requests]
         clock.append(time.process_time())
         figures["peak memory before tuning, MiB"] = _mib("VmHWM")
         return names

@@ -25,7 +25,7 @@ import psutil
 import framebank
 from benchmarks.options import new_parser
 from benchmarks.vectors import grown_store, real_queries, unseen_queries
-from framebank.index.ann.devices import PlacedIndex
+from framebank.index.ann.devices import DeviceIndex
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.library import Library
 
@@ -85,9 +85,9 @@ def bare_calls(store: Path, texts: list[str], clock: Clock) -> float:
 
     Where a search does without an index, that is a call of flat FAISS over the rows.
     """
-    space, calls, search = Library(store, is_long_lived=True).feature_space(None), {}, PlacedIndex.search
+    space, calls, search = Library(store, is_long_lived=True).feature_space(None), {}, DeviceIndex.search
     for text in texts:
-        with mock.patch.object(PlacedIndex, "search", autospec=True, side_effect=search) as spy:
+        with mock.patch.object(DeviceIndex, "search", autospec=True, side_effect=search) as spy:
             space.best(space.encode([text]), _TOP, "blend", None, exact=False)
         calls[text] = [functools.partial(search, *call.args) for call in spy.call_args_list]
     if not (is_indexed := all(calls.values())):

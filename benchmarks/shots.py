@@ -28,7 +28,7 @@ import torch
 from benchmarks import edits, lectures
 from benchmarks.options import new_parser
 from benchmarks.workloads import data
-from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.planning.task import MissingRows, Task
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.steps.shot_finding import ShotFinding, shots_in

@@ -30,7 +30,7 @@ def with_a_second_feature(source: Path, path: Path) -> list[str]:
     for videos in feature.in_disk_order(np.arange(len(feature))):
         entries = [
             feature.entry_at(head, rows)
-            for head, (_, rows) in zip(feature.heads[videos], feature.read(videos), strict=True)
+            for head, (_, rows) in zip(feature.first_entries[videos], feature.read(videos), strict=True)
         ]
         deviation = np.concatenate([entry.rows.features[:9] for entry in entries]).std(0, dtype=np.float32)
         for entry in entries:

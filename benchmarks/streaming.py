@@ -5,7 +5,7 @@ import torch
 from benchmarks.options import new_parser
 from benchmarks.timing import seconds_of
 from benchmarks.workloads import data
-from framebank.pipeline.playback.streaming import Playback, pieces_from
+from framebank.pipeline.playback.streaming import Playback, segments_from
 from framebank.pipeline.sources.kinds import source_at
 
 FILES = {
@@ -21,7 +21,7 @@ def seconds_to_convert(name: str) -> tuple[float, float]:
     """Return the least time that converting a file took, and its duration."""
     source = source_at(str(data("formats") / name))
     playback = Playback.of(source)
-    return min(seconds_of(lambda: list(pieces_from(source, playback, 0))) for _ in range(_RUNS)), playback.duration
+    return min(seconds_of(lambda: list(segments_from(source, playback, 0))) for _ in range(_RUNS)), playback.duration
 
 
 def main() -> None:

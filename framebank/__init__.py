@@ -12,6 +12,7 @@ _HOMES = {
     "Hit": "index.scoring.hits",
     "Record": "pipeline.store.format.entries",
     "Report": "jobs.runners.report",
+    "Scorer": "index.search.scorer",
     "UsageError": "errors",
     "build_index": "jobs.searching.build_index",
     "caption": "jobs.extracting.caption",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from framebank.errors import FramebankError as FramebankError
     from framebank.errors import UsageError as UsageError
     from framebank.index.scoring.hits import Hit as Hit
+    from framebank.index.search.scorer import Scorer as Scorer
     from framebank.jobs.doctor.checkup import doctor as doctor
     from framebank.jobs.evaluating.moments import evaluate_moments as evaluate_moments
     from framebank.jobs.evaluating.retrieval import evaluate_retrieval as evaluate_retrieval

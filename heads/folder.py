@@ -78,7 +78,7 @@ class RequiredFeature(pydantic.BaseModel):
         raise FramebankError(f"{who}: needs {self.spec.name}, but in {store.path}, {'. '.join(causes)}")
 
     def _preference(self, feature: Feature) -> tuple[bool, bool, int]:
-        return feature.spec.shots, any(joined.spec == self.spec for joined in feature.members), len(feature)
+        return feature.spec.shots, any(joined.spec == self.spec for joined in feature.constituents), len(feature)
 
 
 class TextSide(pydantic.BaseModel):

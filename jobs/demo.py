@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 import av
 from PIL import Image, ImageDraw
 
+from framebank.arguments import StrPath
 from framebank.jobs.extracting.extract import extract
 from framebank.jobs.runners.report import Report
 from framebank.pipeline.outputs import published_output
-from framebank.pipeline.store.backends.paths import StrPath, scheme_of
+from framebank.pipeline.store.backends.paths import scheme_of
 
 if TYPE_CHECKING:
     from framebank.index.scoring.hits import Hit

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import pydantic
 import yaml
 
-from framebank.arguments import listed
+from framebank.arguments import StrPath, listed
 from framebank.errors import SOME_FAILED, FramebankError
 from framebank.options.commands import options_of
 from framebank.options.extracting import ExtractOptions
-from framebank.pipeline.store.backends.paths import StorePath, StrPath, bucket_path, store_path
+from framebank.pipeline.store.backends.paths import StorePath, bucket_path, store_path
 from framebank.pipeline.store.store import RUNS, Store
 from framebank.spelling import FLAGS
 from framebank.system.processes import start_python
@@ -103,7 +103,7 @@ def run(job: StrPath) -> int:
         commands = job_file.commands()
     except ValueError as error:
         raise FramebankError(f"{path}: a command under 'then' cannot be read: {error}") from error
-    status = _framebank(job_file.extraction(), path.parent) if job_file.sources else 0
+    status = run_command(job_file.extraction(), path.parent) if job_file.sources else 0
     if status not in (0, SOME_FAILED):
         return status
 
@@ -115,7 +115,7 @@ def run(job: StrPath) -> int:
         if progress.get("rows") == rows_digest and progress["commands"][: number + 1] == commands[: number + 1]:
             log.info("already done: framebank %s", shlex.join(words))
             continue
-        command_status = _framebank(words, path.parent)
+        command_status = run_command(words, path.parent)
         if command_status not in (0, SOME_FAILED):
             return command_status
         status = status or command_status
@@ -165,7 +165,7 @@ def _rows_digest(store: StorePath) -> str:
     return checksum.hexdigest()
 
 
-def _framebank(words: list[str], folder: Path) -> int:
+def run_command(words: list[str], folder: Path) -> int:
     """Run a framebank command in `folder`, with no shell, and return its exit status.
 
     An interrupt is passed on, so that the command can commit its work.

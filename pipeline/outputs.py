@@ -26,9 +26,10 @@ from pathlib import Path
 
 import numpy as np
 
+from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.store.backends.bucket import BucketPath
-from framebank.pipeline.store.backends.paths import StrPath, scheme_of
+from framebank.pipeline.store.backends.paths import scheme_of
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import DERIVED, Store
 from framebank.system.atomic import published

@@ -14,7 +14,7 @@ from tests.videos import numbers_in
 
 
 @pytest.fixture
-def own_cache(tmp_path, monkeypatch):
+def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     scanning.scans_in_memory.clear()
 

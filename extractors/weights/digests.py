@@ -5,7 +5,7 @@ import re
 import time
 from pathlib import Path
 
-from framebank.system.cache import Cache
+from framebank.system.cache import Cache, stamp_of
 
 CACHED_FROM_BYTES = 8 << 20
 """The digest of a smaller file is not cached, since hashing that file takes a few milliseconds."""
@@ -13,15 +13,6 @@ SETTLED_SECONDS = 2
 """Nor is that of a younger file: a file system's clock can tick this slowly, and hide a second write within a tick."""
 _SAMPLE_BYTES = 1 << 16
 _SHA256 = re.compile("[0-9a-f]{64}")
-
-
-def stamp(path: Path) -> tuple[int, ...] | None:
-    """Return a file's inode, size and times, which any write or replacement changes, or None if the file is gone."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def sha256_of(path: Path) -> str:
@@ -53,4 +44,4 @@ def _version(path: Path) -> str:
     """Digest a file's stamp and a sample of its content, since container images may give all files one time."""
     with path.open("rb") as file:
         file.seek(path.stat().st_size // 2)
-        return hashlib.sha256(repr(stamp(path)).encode() + file.read(_SAMPLE_BYTES)).hexdigest()
+        return hashlib.sha256(repr(stamp_of(path)).encode() + file.read(_SAMPLE_BYTES)).hexdigest()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -124,10 +125,11 @@ def _typer_parameter(keyword: Keyword) -> inspect.Parameter:
     is_required = not has_default if option.is_required is None else option.is_required
     default = ... if is_required else parameter.default if has_default else None
     metavar = option.placeholder or "|".join(option.choices) or None
+    help = option.help and re.sub(r"\{(\w+)\}", lambda named: FLAGS.spell(named[1]), option.help)
     if option.is_argument:
-        info = typer.Argument(default, metavar=metavar, help=option.help)
+        info = typer.Argument(default, metavar=metavar, help=help)
     else:
         flag = FLAGS.spell(parameter.name)
-        info = typer.Option(default, flag, metavar=metavar, help=option.help, envvar=option.variable)
+        info = typer.Option(default, flag, metavar=metavar, help=help, envvar=option.variable)
     annotation = keyword.command_type | None if default is None else keyword.command_type
     return inspect.Parameter(parameter.name, parameter.KEYWORD_ONLY, default=info, annotation=annotation)

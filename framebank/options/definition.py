@@ -28,6 +28,7 @@ class Option(NamedTuple):
     """Annotates a field that the command line has too. A field without one is a keyword of Python only."""
 
     help: str | None = None
+    """It names another option by its keyword in braces."""
     placeholder: str | None = None
     """What stands for the value in the help. Without one, the choices are shown."""
     typed_as: Any = None

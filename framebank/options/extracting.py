@@ -89,7 +89,7 @@ class ShotsOptions(Workers, Selection):
 
     sources: SourcesArgument
     out: Annotated[
-        StrPath | None, Option("The table, which `extract --shots` reads.", "FILE.csv", Path, is_required=True)
+        StrPath | None, Option("The table, which `extract {shots}` reads.", "FILE.csv", Path, is_required=True)
     ] = None
     _: KW_ONLY
     store: Annotated[StrPath | None, Option("Reuse this store's shots, and keep new ones.", "DIR")] = None

@@ -21,6 +21,7 @@ from framebank.options.shared import (
 
 if TYPE_CHECKING:
     from framebank.index.search.inputs import Inputs
+    from framebank.index.search.scorer import Scorer
 
 THEN = Option("What must follow; repeat it.", "TEXT", list[str])
 WITHIN = Option("The most seconds between two parts.", "S")
@@ -32,6 +33,14 @@ class SearchRanking(Options):
     _: KW_ONLY
     match: Annotated[str | None, Option("Rescore the top 32 by its matching head.", "MODEL")] = None
     exact: Annotated[bool, Option("Use no index.")] = False
+    scorers: "Sequence[Scorer]" = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scorers:
+            from framebank.index.search.scorer import check_scorers  # which imports NumPy
+
+            check_scorers(self.scorers)
 
 
 class SearchSettings(Ranking, SearchRanking, SelectionOnRay):
@@ -83,7 +92,7 @@ class LocateOptions(Selection):
     within: Annotated[float | None, WITHIN] = None
     model: ModelOption = None
     head: HeadOption = None
-    top: Annotated[int | None, Option("How many hits: 5, or all that reach --min-score.", "K")] = None
+    top: Annotated[int | None, Option("How many hits: 5, or all that reach {min_score}.", "K")] = None
     min_score: Annotated[float | None, Option("The lowest score; try 0.11 with CLIP.", "X")] = None
     plot: Annotated[StrPath | None, Option("Draw the score over time.", "FILE.png", Path)] = None
     clip: Annotated[StrPath | None, Option("Write the best hit as a video.", "FILE.mp4", Path)] = None
@@ -142,8 +151,8 @@ class DuplicatesOptions(SelectionOnRay):
     _: KW_ONLY
     model: ModelOption = None
     against: Annotated[StrPath | None, Option("Find the copies that this store has.", "STORE")] = None
-    keep: Annotated[StrPath | None, Option("Write the ids to keep, for --ids.", "FILE", Path)] = None
-    drop_shared: Annotated[bool, Option("With --against, keep no video that has a pair, however short.")] = False
+    keep: Annotated[StrPath | None, Option("Write the ids to keep, for {ids}.", "FILE", Path)] = None
+    drop_shared: Annotated[bool, Option("With {against}, keep no video that has a pair, however short.")] = False
 
     def check_stores(self) -> None:
         check_store(self.store, self.model)

@@ -28,11 +28,11 @@ ModelOption = Annotated[str | None, Option("A feature or its model, if several f
 ModelsOption = Annotated[Names, Option("A feature or its model; repeat to fuse.", "NAME", list[str])]
 HeadOption = Annotated[StrPath | None, Option("A trained head.", "DIR", Path)]
 HeadsOption = Annotated[Names, Option("A head; repeat to fuse.", "DIR", list[Path])]
-CaptionsOption = Annotated[str | None, Option("A column of metadata, in place of --annotations.", "COLUMN")]
+CaptionsOption = Annotated[str | None, Option("A column of metadata, in place of {annotations}.", "COLUMN")]
 TopicsOption = Annotated[StrPath | None, Option("`NUMBER TEXT` a line, or a table.", "FILE", Path)]
 TagOption = Annotated[str, Option("The run's name in a TREC file.", "NAME")]
 DeviceOption = Annotated[str, Option("auto, cpu, cuda, cuda:N or mps.", "D", check=_check_device)]
-RestoreOption = Annotated[bool, Option("Take removed videos back; with --ids, undo corrections of columns too.")]
+RestoreOption = Annotated[bool, Option("Take removed videos back; with {ids}, undo corrections of columns too.")]
 
 
 class Selection(Options):

@@ -44,7 +44,7 @@ class ExportOptions(Selection):
     out: Annotated[StrPath, Option("Where to write.", "PATH")]
     _: KW_ONLY
     format: Annotated[
-        str | None, Option("That of --out's suffix, or npz.", "npz|npy|h5|parquet|bigfile|moment-detr")
+        str | None, Option("That of {out}'s suffix, or npz.", "npz|npy|h5|parquet|bigfile|moment-detr")
     ] = None
     model: ModelOption = None
     pool: Annotated[str | None, Option("One row per video or shot.", "mean|max")] = None

@@ -55,7 +55,7 @@ class TrainOptions(Selection):
     seed: Annotated[int | None, Option("The seed.", "N")] = None
     settings: Mapping[str, Any] | None = None
     device: DeviceOption = DEFAULT_DEVICE
-    overwrite: Annotated[bool, Option("Replace another head in --out.")] = False
+    overwrite: Annotated[bool, Option("Replace another head in {out}.")] = False
 
     @property
     def named_settings(self) -> dict[str, Any]:

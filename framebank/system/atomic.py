@@ -5,12 +5,14 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from framebank.errors import FramebankError
 
 TEMPORARY_SUFFIX = ".partial"
+_FLUSHES_AT_ONCE = 16
 
 
 @contextmanager
@@ -52,9 +54,20 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
 
 
 def sync_tree(path: Path) -> None:
-    """Flush a file, or a folder and all that is in it, to the disk."""
-    for written in (*path.rglob("*"), path) if path.is_dir() else (path,):
-        sync(written)
+    """Flush a file, or a folder and all that is in it. A disk commits all waiting flushes at once, so threads help."""
+    inside = list(path.rglob("*")) if path.is_dir() else []
+    if len(inside) > _FLUSHES_AT_ONCE:
+        with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
+            shares = [inside[first::_FLUSHES_AT_ONCE] for first in range(_FLUSHES_AT_ONCE)]
+            list(pool.map(_sync_each, shares))
+    else:
+        _sync_each(inside)
+    sync(path)
+
+
+def _sync_each(paths: list[Path]) -> None:
+    for path in paths:
+        sync(path)
 
 
 def sync(path: Path) -> None:

@@ -28,6 +28,18 @@ _SLACK = 1 / 64
 _room_bytes = Counter[tuple[Path, int]]()
 
 
+Stamp = tuple[int, int, int, int]
+
+
+def stamp_of(file: object) -> Stamp:
+    """Return what any write to a file, or replacement of it, changes. `file` is a local path or a descriptor.
+
+    Whatever is kept of a file holds for as long as this does. No program can set back the time of last change.
+    """
+    status = os.stat(file if isinstance(file, int) else str(file))
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def cache_home() -> Path:
     """Return the folder in which programs keep this user's caches."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()

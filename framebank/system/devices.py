@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from framebank.errors import FramebankError, UsageError
+from framebank.errors import FramebankError
 from framebank.spelling import option
 from framebank.system import nvidia
-from framebank.system.resources import usable_cores
+from framebank.system.threads import torch_threads
 
 if TYPE_CHECKING:
     import torch
@@ -22,11 +21,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("framebank")
 
 _chosen = ContextVar("device", default="auto")
-
-
-def check_device_name(device: str) -> None:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
-        raise UsageError(f"unknown device {device!r}; choose auto, cpu, cuda, cuda:N or mps")
 
 
 def local_devices(device: str) -> list[str]:
@@ -46,19 +40,18 @@ def local_devices(device: str) -> list[str]:
             f"{option('device', device)}: torch can use {count} CUDA devices here: {gpus.problem or gpus.summary}"
         )
     if gpus.problem and device in ("auto", "cuda"):
-        _warn_once(f"running on {', '.join(chosen) or 'the CPU'} only: {gpus.problem}")
+        warn_once(f"running on {', '.join(chosen) or 'the CPU'} only: {gpus.problem}")
     return chosen or ["cpu"]
 
 
 def default_device() -> torch.device:
     """Return the device for queries and training: the first that extraction would use.
 
-    torch counts the host's cores, so its threads are also limited here to the container's or job's share.
+    All of them come here before they compute, so this also limits torch's threads.
     """
     import torch
 
-    if torch.get_num_threads() > (cores := _cores()):
-        torch.set_num_threads(cores)
+    torch_threads()
     return torch.device(local_devices(_chosen.get())[0])
 
 
@@ -72,10 +65,6 @@ def on_device(device: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
-# Each query asks for the device, and reading the cgroups takes as long as a small search.
-_cores = functools.cache(usable_cores)
-
-
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     log.warning("%s", message)

@@ -9,9 +9,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-import psutil
-
-_PROCESS = Path("/proc/self")
+PROCESS_FOLDER = Path("/proc/self")
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 # What the kernel cannot reclaim, under the names of version 2 and of version 1. Cached files do not count.
 _HELD_MEMORY = (("anon", "shmem"), ("total_rss", "total_shmem"))
@@ -25,6 +23,8 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """Return the bytes of memory that are free, within the container's or job's limit."""
+    import psutil  # which a wrong call should not wait for
+
     return min([psutil.virtual_memory().available, *_memory_limits()])
 
 
@@ -52,10 +52,10 @@ def _memory_limits() -> Iterator[int]:
 def _cgroups(controller: str) -> Iterator[Path]:
     """Yield the folders of this process's cgroup and of those above it, as far up as they are mounted."""
     paths: dict[str, PurePosixPath] = {}
-    for line in _text(_PROCESS / "cgroup").splitlines():
+    for line in _text(PROCESS_FOLDER / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
-    for line in _text(_PROCESS / "mountinfo").splitlines():
+    for line in _text(PROCESS_FOLDER / "mountinfo").splitlines():
         mount, _, file_system = line.partition(" - ")
         kind, *_, options = file_system.split(" ")
         if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from framebank.errors import FramebankError
 from framebank.pipeline.filters.conditions import cell_of, require_column
-from framebank.pipeline.formats.cells import values_in
+from framebank.pipeline.formats.metadata_cells import values_in
 from framebank.pipeline.formats.tables import (
     NoHeader,
-    Record,
+    TableRow,
     line_error,
     object_record,
     read_json,
@@ -63,7 +63,7 @@ def stored_captions(store: Store, column: str, features: Sequence[Feature], only
     return captions
 
 
-def _records(path: Path) -> Iterator[Record]:
+def _records(path: Path) -> Iterator[TableRow]:
     """Yield a file's entries, whether it is JSON, a table, or lines without a header."""
     if path.suffix.lower() == ".json":
         content = read_json(path)
@@ -80,7 +80,7 @@ def _records(path: Path) -> Iterator[Record]:
         yield from _headerless_records(path)
 
 
-def _headerless_records(path: Path) -> Iterator[Record]:
+def _headerless_records(path: Path) -> Iterator[TableRow]:
     """Read lines of `ID TEXT`. ID may be a caption id such as `video7#enc#3`, or the URL of one of TGIF's GIFs."""
     for number, line in enumerate(read_lines(path), start=1):
         if line.strip() and not line.startswith("#"):
@@ -89,10 +89,10 @@ def _headerless_records(path: Path) -> Iterator[Record]:
                 raise line_error(path, number, "it is not a video id followed by a caption")
             if "://" in name:
                 name = name.rpartition("/")[2].removesuffix(".gif")
-            yield Record(path, number, {"video": name.partition("#")[0], "text": text[0]})
+            yield TableRow(path, number, {"video": name.partition("#")[0], "text": text[0]})
 
 
-def _captions(record: Record) -> Iterator[Caption]:
+def _captions(record: TableRow) -> Iterator[Caption]:
     """Yield an entry's captions. Of MSVD's table, which names clips by start and end, only English is taken."""
     if "language" in record.values and "msvd_start" in record.values:
         if record.text("language").lower() == "english" and record.text("text"):
@@ -103,7 +103,7 @@ def _captions(record: Record) -> Iterator[Caption]:
     if isinstance(texts, str):
         texts = values_in(texts.strip())
     for text in texts if isinstance(texts, list) else [texts]:
-        caption = Record(record.path, record.line, {"caption": text}).required("caption")
+        caption = TableRow(record.path, record.line, {"caption": text}).required("caption")
         yield Caption(record.required("video"), _single_spaced(caption))
 
 

@@ -1,4 +1,4 @@
-"""Moments as data sets distribute them and as people save them. Their known defects are repaired and counted."""
+"""Reading annotated moments, whose known defects are repaired and counted, and other systems' predictions of them."""
 
 import logging
 import math
@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.tables import Record, line_error, read_json, read_lines, read_table
-from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.formats.tables import TableRow, line_error, read_json, read_lines, read_table
+from framebank.pipeline.store.feature import Feature, some_of
 from framebank.spelling import option
 
 log = logging.getLogger("framebank")
@@ -24,6 +24,10 @@ _COLUMNS = {
     "duration": ("duration", "durationsec", "length"),
     "windows": ("relevantwindows",),
     "key": ("qid", "sampleid", "queryid"),
+}
+_PREDICTION_COLUMNS = {
+    "key": ("qid", "sampleid", "queryid", "id"),
+    "spans": ("predrelevantwindows", "windows", "spans"),
 }
 _DIDEMO_CHUNK_SECONDS = 5
 
@@ -60,7 +64,7 @@ def read_moments(path: Path, subset: str | None = None) -> list[Moment]:
     return moments
 
 
-def _from_record(record: Record, duration: float | None = None) -> Moment:
+def _from_record(record: TableRow, duration: float | None = None) -> Moment:
     """Read a moment from a table's row. `duration` is used if the row gives none."""
     windows = record.values.get("windows")
     try:
@@ -93,7 +97,7 @@ def _charades(path: Path) -> Iterator[Moment]:
         if separator and len(video_and_times.split()) == 3:
             is_past_preamble = True
             values = dict(zip(("video", "start", "end"), video_and_times.split(), strict=True))
-            yield _from_record(Record(path, number, values | {"text": text}), durations.get(values["video"]))
+            yield _from_record(TableRow(path, number, values | {"text": text}), durations.get(values["video"]))
         elif separator or (is_past_preamble and line.strip()):
             raise line_error(path, number, "it is not `VIDEO START END##SENTENCE`")
 
@@ -175,3 +179,27 @@ def stored(moments: list[Moment], feature: Feature, only: set[str] | None) -> tu
         moment._replace(duration=moment.duration or end_seconds[moment.video]) for moment in stored_moments
     ]
     return stored_moments, {video for video, name in stored_ids.items() if name is None}
+
+
+def read_predictions(path: Path, keys: list[str]) -> list[list[Span]]:
+    """Read these queries' predicted spans from QVHighlights' JSON Lines, or from a JSON object keyed by query id."""
+    if path.suffix.lower() == ".json":
+        content = read_json(path)
+    else:
+        content = {
+            record.required("key"): record.values.get("spans")
+            for record in read_table(path, _PREDICTION_COLUMNS, ["key"])
+        }
+    if missing := set(keys) - set(content if isinstance(content, dict) else ()):
+        raise FramebankError(f"{path}: lacks {some_of(missing)}")
+    try:
+        return [_predicted_spans(content[key]) for key in keys]
+    except (TypeError, ValueError, LookupError) as error:
+        raise FramebankError(f"{path}: a prediction is not a list of [start, end]") from error
+
+
+def _predicted_spans(prediction: Any) -> list[Span]:
+    """Read a list of spans, or a single one. What follows a span's start and end, such as a score, is ignored."""
+    is_single_span = prediction and not isinstance(prediction[0], list)
+    spans = [prediction] if is_single_span else prediction
+    return [(float(span[0]), float(span[1])) for span in spans]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.span_scorer import MAX_ROWS
+from framebank.heads.moments.timed_rows import TimedRows
 
 _MAX_JOINED_CROPS = 5
 # A moment stays annotated in a crop that holds at least this share of the moment.
@@ -21,9 +21,9 @@ _MAX_HIGHLIGHT = 0.3
 
 
 class Example(NamedTuple):
-    """Footage with its texts, and for each text the true spans in seconds."""
+    """A video's rows with its texts, and for each text the true spans in seconds."""
 
-    footage: Footage
+    footage: TimedRows
     texts: list[str]
     truths: list[np.ndarray]
 
@@ -86,4 +86,4 @@ def _joined(crops: list[Example]) -> Example:
         texts += crop_texts
         truths += [spans + shift for spans in crop_truths]
     rows = torch.cat([crop.footage.rows for crop in crops])
-    return Example(Footage.between(rows, np.array(edges)).coarsened(MAX_ROWS), texts, truths)
+    return Example(TimedRows.between(rows, np.array(edges)).coarsened(MAX_ROWS), texts, truths)

@@ -11,12 +11,12 @@ from torch import nn
 
 from framebank.errors import FramebankError
 from framebank.heads.folder import Card, load_weights, read_card
-from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.mmn import VideoSide, resampled
 from framebank.heads.moments.primitives import CHUNKER
 from framebank.heads.moments.settings import MomentSettings
 from framebank.heads.moments.span_scorer import MAX_ROWS, SpanCues, SpanScorer, span_scores
 from framebank.heads.moments.text_sides import FrozenTextTower, query_side
+from framebank.heads.moments.timed_rows import TimedRows
 from framebank.pipeline.store.store import Store
 
 _CELLS_AT_ONCE = 1 << 14
@@ -27,7 +27,7 @@ _SPANS_PER_WINDOW = 256
 class _WindowWithTexts(NamedTuple):
     """A video, or one window of a long one, with the texts to locate in it."""
 
-    footage: Footage
+    footage: TimedRows
     texts: Sequence[str]
     first_query: int
     """The position of its first text among the texts of all the videos."""
@@ -55,7 +55,7 @@ class MomentHead(nn.Module):
         has_scorer = self.settings.zero_shot and self.tower
         self.scorer = SpanScorer(self.video.cells, self.settings.clips) if has_scorer else None
 
-    def map_rows(self, footage: Footage) -> torch.Tensor:
+    def map_rows(self, footage: TimedRows) -> torch.Tensor:
         """Pool footage into the fixed number of rows that the map takes."""
         count = self.settings.rows
         return footage.pooled(count) if self.settings.own_times else resampled(footage.evenly().rows, count)
@@ -83,7 +83,7 @@ class MomentHead(nn.Module):
         return logits.sigmoid() * agreement**self.settings.gamma
 
     def span_logits(
-        self, videos: Sequence[tuple[Footage, Sequence[str]]], cell_scores: torch.Tensor
+        self, videos: Sequence[tuple[TimedRows, Sequence[str]]], cell_scores: torch.Tensor
     ) -> list[tuple[np.ndarray, torch.Tensor]]:
         """Return each coarsened video's spans in seconds, with the span scorer's logits for each of its texts."""
         assert self.tower
@@ -92,12 +92,12 @@ class MomentHead(nn.Module):
         return list(zip((video.spans for video in cues), self.scorer(cues, cell_scores), strict=True))
 
     @torch.no_grad()
-    def candidates(self, videos: Sequence[tuple[Footage, Sequence[str]]]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def candidates(self, videos: Sequence[tuple[TimedRows, Sequence[str]]]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return spans in seconds and their scores, for each text of each video in turn.
 
         A video more than twice as long as nearly all that the head was trained on is taken in windows.
         """
-        queries: list[tuple[Footage, str]] = []
+        queries: list[tuple[TimedRows, str]] = []
         windows: list[_WindowWithTexts] = []
         for footage, texts in videos:
             timed = footage if self.settings.own_times else footage.evenly()
@@ -138,7 +138,7 @@ class MomentHead(nn.Module):
         ]
 
     def _merge_windows(
-        self, windows: list[tuple[np.ndarray, np.ndarray]], footage: Footage, text: str
+        self, windows: list[tuple[np.ndarray, np.ndarray]], footage: TimedRows, text: str
     ) -> tuple[np.ndarray, np.ndarray]:
         """Join the candidates of a long video's windows, weighting each window by its zero-shot similarity.
 

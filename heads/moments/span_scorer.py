@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.spans import iou
+from framebank.heads.moments.timed_rows import TimedRows
 
 # A video of more rows is coarsened, since the number of spans grows with the square of the number of rows.
 MAX_ROWS = 64
@@ -36,7 +36,7 @@ class SpanCues(NamedTuple):
     """For each text, the logs of how much its cosines vary, how much the rows vary, and the sharpest cut."""
 
     @classmethod
-    def of(cls, footage: Footage, sentences: torch.Tensor) -> "SpanCues":
+    def of(cls, footage: TimedRows, sentences: torch.Tensor) -> "SpanCues":
         """Measure coarsened footage against sentence embeddings of unit length."""
         rows, edges = footage.rows.numpy(), footage.edges
         first, stop = _runs(len(rows))

@@ -7,12 +7,12 @@ import torch
 
 from framebank.heads.datasets.moments import Moment, Span
 from framebank.heads.moments.augmentation import Example, highlighted, joined_examples
-from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.head import MomentHead
 from framebank.heads.moments.mmn import contrastive_losses, iou_loss
 from framebank.heads.moments.span_scorer import MAX_ROWS, span_loss
 from framebank.heads.moments.spans import RANKS, iou, moment_metrics, suppressed
 from framebank.heads.moments.text_sides import Mgqp
+from framebank.heads.moments.timed_rows import TimedRows
 from framebank.heads.training.data import Arrays
 from framebank.heads.training.trainer import TrainingTask
 from framebank.pipeline.queries.encoders import vector_dim
@@ -32,9 +32,9 @@ class AnnotatedVideo(NamedTuple):
     def video_id(self) -> str:
         return self.moments[0].video
 
-    def footage(self) -> Footage:
+    def footage(self) -> TimedRows:
         """Read the video's rows, up to its annotated duration."""
-        return Footage.of(self.feature[self.video_id], vector_dim(self.feature), self.moments[0].duration)
+        return TimedRows.of(self.feature[self.video_id], vector_dim(self.feature), self.moments[0].duration)
 
     @property
     def texts(self) -> list[str]:

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from framebank.extractors.base import ModelCard
-from framebank.extractors.registry import loading
+from framebank.extractors.base import ModelCard, loading
 from framebank.extractors.weights.finding import hub_folder
 from framebank.heads.moments.primitives import parse
 from framebank.heads.moments.settings import MomentSettings

@@ -84,7 +84,7 @@ class Trainer:
         draw_curves(self._folder, history)
         self._task.model.load_state_dict(self._progress.best)
         self._task.model.eval()
-        return self._best_record() | {"epochs_run": len(history) - 1}
+        return self.best_epoch() | {"epochs_run": len(history) - 1}
 
     def step(self, batch: np.ndarray, epoch: int, step_number: int) -> float:
         """Take one optimiser step on a batch, and return its loss."""
@@ -144,13 +144,13 @@ class Trainer:
             record["loss"] = float(np.mean(progress.losses))
         progress.history.append(record)
         progress.losses.clear()
-        if self._best_record() is record:
+        if self.best_epoch() is record:
             progress.best = {
                 name: tensor.to("cpu", copy=True) for name, tensor in self._validated_model.state_dict().items()
             }
         log.info("%s", ", ".join(f"{name} {value:.4g}" for name, value in record.items()))
 
-    def _best_record(self) -> dict[str, float]:
+    def best_epoch(self) -> dict[str, float]:
         return max(self._progress.history, key=lambda record: record[self._task.monitor])
 
     def _epochs_without_gain(self) -> int:

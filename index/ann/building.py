@@ -17,7 +17,7 @@ from framebank.index.ann.description import IndexDescription, SearchParameters, 
 from framebank.index.ann.files import SubindexContents, read_index, write_folder
 from framebank.index.ann.recipe import Projection
 from framebank.index.ann.searcher import Index, Searcher
-from framebank.index.ann.subindex import PartRequest, read_projection
+from framebank.index.ann.subindex import SubindexRequest, read_projection
 from framebank.index.ann.tuning import tuned
 from framebank.index.ann.vectors import batches, with_kind
 from framebank.index.scoring.exact import Scanner, Scanners
@@ -30,12 +30,13 @@ from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
-LEVELS = ("auto", "frames", "shots", "videos")
-PART_ROWS = 2_000_000
+SUBINDEX_ROWS = 2_000_000
 # Every sub-index has all the lists. With more of them, adding a vector would cost more the larger the collection is.
-_LISTS_GROW_UP_TO = PART_ROWS
-# Of so many queries of each kind, the first measure the recall, and the rest fit the projection.
-_PROBES, _MEASURED = 500, 150
+_LISTS_GROW_UP_TO = SUBINDEX_ROWS
+PROBES = 500
+"""So many queries of each kind tune an index. Those that do not measure its recall fit its projection."""
+MEASURED_PROBES = 150
+"""At most so many of the probes measure the recall."""
 _MOST_GIVEN_TEXTS = 2500
 # Rows of one video are alike, so several times more are read for a sample than kept.
 _READ_PER_SAMPLED = 4
@@ -45,7 +46,7 @@ _RETRAIN_AT_GROWTH = 4
 _RETRAIN_AT_LIVE_SHARE = 0.6
 _RETUNE_AT_GROWTH = 1.25
 
-SubindexBuilder = Callable[[Sequence[PartRequest]], Iterable[str]]
+SubindexBuilder = Callable[[Sequence[SubindexRequest]], Iterable[str]]
 T = TypeVar("T")
 
 
@@ -111,7 +112,7 @@ def build(space: Indexable, options: IndexOptions, build_subindexes: SubindexBui
     if previous and kept_videos is not None:
         description, new_videos = replace(previous), np.setdiff1d(np.arange(len(feature)), kept_videos)
         if needs_tuning:
-            probes["picture"] = _sample(space, pool, True, _PROBES).pictures
+            probes["picture"] = _sample(space, pool, True, PROBES).pictures
     else:
         budget_bytes = options.budget_bytes or (previous.budget if previous else 0)
         allowed_bytes = budget_bytes or options.default_budget_bytes
@@ -172,7 +173,7 @@ def _tuned_parameters(
 
 def _measured(probes: np.ndarray) -> int:
     """Return how many of the probes measure the recall."""
-    return min(_MEASURED, math.ceil(len(probes) / 2))
+    return min(MEASURED_PROBES, math.ceil(len(probes) / 2))
 
 
 def _still_indexed(space: Indexable, previous: IndexDescription, options: IndexOptions) -> np.ndarray | None:
@@ -213,7 +214,7 @@ def _text_probes(space: Indexable, texts: Sequence[str] | None) -> dict[str, np.
     # The bank's embeddings are stored, so they take no model.
     bank = space.rule("text", "blend").bank
     probes = [random.permutation(space.encode_texts(given))] if given else []
-    probes.append(random.permutation(bank.vectors if bank else space.encode_texts(SENTENCES))[len(given) : _PROBES])
+    probes.append(random.permutation(bank.vectors if bank else space.encode_texts(SENTENCES))[len(given) : PROBES])
     return {"text": unit_length(np.concatenate(probes))}
 
 
@@ -229,16 +230,18 @@ class _Sample(NamedTuple):
 
 
 def _sample(space: Indexable, pool: str, per_row: bool, size: int) -> _Sample:
-    """Sample about `size` vectors and `_PROBES` pictures, in one pass over some of the videos."""
+    """Sample about `size` vectors and `PROBES` pictures, in one pass over some of the videos."""
     feature, random, rule = space.feature, np.random.default_rng(0), space.rule("text", pool)
     videos = random.permutation(len(feature))
-    videos = videos[: max(_PROBES, np.cumsum(feature.row_counts[videos]).searchsorted(_READ_PER_SAMPLED * size) + 1)]
+    videos = videos[: max(PROBES, np.cumsum(feature.row_counts[videos]).searchsorted(_READ_PER_SAMPLED * size) + 1)]
     # One table of all videos is used as it is mapped. Only for many sub-indexes is a table for each better.
-    scanner = space.scanners.of(feature, space.dim, rule.bank, videos if feature.row_count > 2 * PART_ROWS else None)
+    scanner = space.scanners.of(
+        feature, space.dim, rule.bank, videos if feature.row_count > 2 * SUBINDEX_ROWS else None
+    )
     rows_read, vectors_read, samples, pictures = feature.row_counts[videos].sum(), 0, [], []
     for batch in batches(scanner, videos, rule, per_row):
         # Each batch gives its share of both samples, rounded up.
-        share, picture_share = (-(-wanted * len(batch.directions) // rows_read) for wanted in (size, _PROBES))
+        share, picture_share = (-(-wanted * len(batch.directions) // rows_read) for wanted in (size, PROBES))
         samples.append(batch.vectors[random.permutation(len(batch.vectors))[:share]].astype(np.float16))
         pictures.append(batch.directions[random.permutation(len(batch.directions))[:picture_share]])
         vectors_read += len(batch.vectors)
@@ -282,23 +285,23 @@ def _trained(
     return description, sample.pictures
 
 
-def _subindex_requests(space: Indexable, description: IndexDescription, videos: np.ndarray) -> list[PartRequest]:
+def _subindex_requests(space: Indexable, description: IndexDescription, videos: np.ndarray) -> list[SubindexRequest]:
     """Divide videos among sub-indexes. The last is filled first, so that daily additions do not pile up small ones."""
     if not len(videos):
         return []
     feature, folder, rule = space.feature, space.index_folder, space.rule("text", description.pool)
-    videos, last_rows = feature.sorted_by_disk_position(videos), PART_ROWS
+    videos, last_rows = feature.sorted_by_disk_position(videos), SUBINDEX_ROWS
     if description.subindexes:
         last_rows = (
             len(SubindexContents.read(folder / description.subindexes[-1]).lists)
             * description.rows
             // description.vectors
         )
-    extends = description.subindexes[-1] if last_rows < PART_ROWS else None
-    subindex_of_video = (np.cumsum(feature.row_counts[videos]) + (last_rows if extends else 0) - 1) // PART_ROWS
+    extends = description.subindexes[-1] if last_rows < SUBINDEX_ROWS else None
+    subindex_of_video = (np.cumsum(feature.row_counts[videos]) + (last_rows if extends else 0) - 1) // SUBINDEX_ROWS
     groups = np.split(feature.origins[videos], np.flatnonzero(np.diff(subindex_of_video)) + 1)
     # Only the first request extends an existing sub-index.
     return [
-        PartRequest(folder, description, rule, space.dim, origins, None if number else extends)
+        SubindexRequest(folder, description, rule, space.dim, origins, None if number else extends)
         for number, origins in enumerate(groups)
     ]

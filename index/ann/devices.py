@@ -9,7 +9,7 @@ from typing import NamedTuple
 import faiss
 import numpy as np
 
-from framebank.index.scoring.threads import limit_faiss_threads
+from framebank.system.threads import limit_faiss_threads
 
 log = logging.getLogger("framebank")
 
@@ -77,7 +77,7 @@ def warn_of_gpu(error: Exception, consequence: str) -> None:
     log.warning("FAISS failed on the GPU, so %s on the CPU: %s", consequence, " ".join(str(error).split())[-200:])
 
 
-class PlacedIndex:
+class DeviceIndex:
     """An index on the CPU, and a copy of it on one GPU if that works. The GPUs take turns by `number`."""
 
     def __init__(self, index: faiss.Index, number: int = 0) -> None:

@@ -15,8 +15,8 @@ import numpy as np
 import xxhash
 
 from framebank.pipeline.sequences import bounds_of
-from framebank.pipeline.store.backends.mapping import stamp_of
 from framebank.pipeline.store.format.entries import DIGEST_MASK
+from framebank.system.cache import stamp_of
 
 _ID_BYTES = 8
 _CHECKED_AT_ONCE = 1 << 20

@@ -15,11 +15,12 @@ from faiss.contrib.ivf_tools import add_preassigned
 
 from framebank.errors import FramebankError
 from framebank.index.ann import devices
-from framebank.index.scoring.threads import limit_faiss_threads
 from framebank.index.scoring.vectors import unit_length
 from framebank.spelling import option
+from framebank.system.threads import limit_faiss_threads
 
-_FLAT_UP_TO = 20_000
+FLAT_UP_TO = 20_000
+"""So few vectors go into a single list, in fp16."""
 _MIN_CODE_BYTES = 16
 _MAX_CODE_BYTES = 256
 # A vector's id and list, at most one video's record, and about what fills its list's last block up.
@@ -50,7 +51,7 @@ class IndexRecipe:
     @property
     def sample_size(self) -> int:
         """The number of vectors to train on."""
-        return max(_FLAT_UP_TO, 20 * self.lists)
+        return max(FLAT_UP_TO, 20 * self.lists)
 
 
 def fits(vector_count: int, dim: int, budget_bytes: int) -> bool:
@@ -61,7 +62,7 @@ def fits(vector_count: int, dim: int, budget_bytes: int) -> bool:
 def choose(vectors: int, dim: int, budget_bytes: int) -> IndexRecipe:
     """Choose the type of index for this many vectors, or raise if even the shortest codes exceed the budget."""
     affordable_code_bytes = budget_bytes // max(vectors, 1) - OVERHEAD_BYTES
-    if affordable_code_bytes >= 2 * dim and (vectors <= _FLAT_UP_TO or dim < 2 * _MIN_CODE_BYTES):
+    if affordable_code_bytes >= 2 * dim and (vectors <= FLAT_UP_TO or dim < 2 * _MIN_CODE_BYTES):
         return IndexRecipe(dim, 1, "SQfp16")
     if affordable_code_bytes < _MIN_CODE_BYTES:
         least_bytes = vectors * (_MIN_CODE_BYTES + OVERHEAD_BYTES)

@@ -17,12 +17,12 @@ from framebank.index.scoring.exact import Scanner, Scanners, Selection
 from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.products import products
 from framebank.index.scoring.rule import Rule
-from framebank.index.scoring.threads import one_torch_thread
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.rows import Piece
+from framebank.pipeline.store.row_reader import PickedRows
+from framebank.system.threads import one_torch_thread
 
 _QUERIES_AT_ONCE = 256
 _CANDIDATES_AT_ONCE = 1 << 22
@@ -44,9 +44,9 @@ class Index:
         self._axes = read_projection(folder, description).for_queries.T.copy()
 
     @functools.cached_property
-    def _centroids(self) -> Piece:
+    def _centroids(self) -> PickedRows:
         """All sub-indexes have the same lists. In fp16 a query reads them twice as fast."""
-        return Piece.of(
+        return PickedRows.of(
             self.subindexes[0].faiss_index.index.quantizer.reconstruct_n(0, self.description.lists).astype(np.float16)
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from framebank.index.ann import mapped_lists, recipe
 from framebank.index.ann.description import IndexDescription, reading
-from framebank.index.ann.devices import PlacedIndex
+from framebank.index.ann.devices import DeviceIndex
 from framebank.index.ann.files import SubindexContents, read_arrays, read_index, write_folder
 from framebank.index.ann.recipe import Projection, Sorter
 from framebank.index.ann.vectors import batches
@@ -21,7 +21,7 @@ from framebank.pipeline.store.feature import Feature
 log = logging.getLogger("framebank")
 
 
-class PartRequest(NamedTuple):
+class SubindexRequest(NamedTuple):
     """What a machine needs to index the videos with these `origins`, or to add them to the sub-index `extends`."""
 
     folder: StorePath
@@ -38,7 +38,7 @@ def read_projection(folder: StorePath, description: IndexDescription) -> Project
         return Projection(**read_arrays(folder / description.trained))
 
 
-def build_part(request: PartRequest, feature: Feature, scanners: Scanners | None = None) -> str:
+def build_subindex(request: SubindexRequest, feature: Feature, scanners: Scanners | None = None) -> str:
     """Index those of the requested videos that are still stored into a new sub-index, and return its name."""
     folder, description, rule = request.folder, request.description, request.rule
     projection, (index, earlier) = (
@@ -57,7 +57,7 @@ def build_part(request: PartRequest, feature: Feature, scanners: Scanners | None
         except FileNotFoundError:
             if feature.is_current():
                 raise
-            return build_part(request, feature.reopened(), scanners)  # a compaction has deleted a shard
+            return build_subindex(request, feature.reopened(), scanners)  # a compaction has deleted a shard
         for batch in batches(scanner, videos, rule, description.per_row):
             assigned = sort(projection.vectors(batch.vectors))
             if is_fast_scan:
@@ -84,7 +84,7 @@ class Subindex:
         if self._file:
             with reading(folder):
                 self._file.map_into(index)
-        self.faiss_index = PlacedIndex(index, number)
+        self.faiss_index = DeviceIndex(index, number)
         self.video_bounds = bounds_of(self.contents.counts)
         self.sizes = np.bincount(self.contents.lists, minlength=index.nlist)
         self.deviations = np.sqrt(self.contents.scatters / np.maximum(self.sizes, 1)).astype(np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from framebank.index.duplicates.confirming import DIFFERENT, Confirmer
 from framebank.index.duplicates.keeping import CopyMatch, StoredVideo, redundant_videos
-from framebank.index.duplicates.pairing import Pair, Side, Videos
+from framebank.index.duplicates.pairing import ComparedVideos, Pair, Side
 from framebank.index.duplicates.tracks import Tracks, from_tracks
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.spelling import option
@@ -19,7 +19,7 @@ log = logging.getLogger("framebank")
 _SAME_LENGTH_SECONDS = 0.5
 
 
-def ids_left_out(pairs: Sequence[Pair], videos: Videos, others: Videos | None) -> set[str]:
+def ids_left_out(pairs: Sequence[Pair], videos: ComparedVideos, others: ComparedVideos | None) -> set[str]:
     """Return the ids of `videos` that are copied in the rest of them, or in `others`. Warn of unconfirmed copies."""
     twins = list(_equal_files(videos, others))
     judged_ids, other_ids = ({side[place] for side in (*twins, *_ids_of(pairs))} for place in (0, 1))
@@ -50,12 +50,12 @@ def _ids_of(pairs: Sequence[Pair]) -> Iterator[tuple[str, str]]:
     return ((pair.one.video, pair.other.video) for pair in pairs)
 
 
-def _equal_files(videos: Videos, others: Videos | None) -> Iterator[tuple[str, str]]:
+def _equal_files(videos: ComparedVideos, others: ComparedVideos | None) -> Iterator[tuple[str, str]]:
     """Pair each video with another that has its fingerprint and clip. Among many look-alikes, rows can miss it."""
     fields = ["fingerprint", "size", "clip_start", "clip_end"]
     holders = others or videos
     judged_keys, held_keys = (
-        side.feature.entries[fields][side.feature.heads[side.numbers]] for side in (videos, holders)
+        side.feature.entries[fields][side.feature.first_entries[side.numbers]] for side in (videos, holders)
     )
     fingerprints, counts = np.unique(held_keys["fingerprint"], return_counts=True)
     # Within one store, each video's fingerprint matches itself.
@@ -76,7 +76,7 @@ def _stored(feature: Feature, ids: Iterable[str]) -> dict[str, StoredVideo]:
     def described(tracks: Tracks) -> Iterator[StoredVideo]:
         for track, (video, number) in enumerate(zip(tracks.ids, tracks.numbers.tolist(), strict=True)):
             start, end = tracks.span(track)
-            entry = feature.entries[feature.heads[number]]
+            entry = feature.entries[feature.first_entries[number]]
             row_seconds = (end - start) / entry["total_rows"]
             if feature.spec.shots and entry["size"] >= 0:
                 # The shots may leave some of the video out, and that would be lost with it.

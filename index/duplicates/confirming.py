@@ -15,9 +15,9 @@ from framebank.index.duplicates.keeping import CopyMatch, StoredVideo
 from framebank.index.duplicates.pictures import Glance
 from framebank.index.duplicates.tracks import Tracks, from_tracks
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.images import ImageVideo, StillTimeline
 from framebank.pipeline.decode.opening import reading_video
 from framebank.pipeline.decode.sound import sound_tracks
+from framebank.pipeline.decode.stills_by_pillow import ImageVideo, StillTimeline
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.playback.previews import preview_timeline
 from framebank.pipeline.sources.stored import StoredSource

@@ -23,7 +23,7 @@ _MOST_TO_MEASURE = 200
 _STILL_SHARE_OF_DISTANCE = 0.1
 
 
-class Videos(NamedTuple):
+class ComparedVideos(NamedTuple):
     """Some videos of a feature, and the searcher of their index, if it is used. The index holds no others."""
 
     feature: Feature
@@ -49,7 +49,7 @@ class Pair(NamedTuple):
     score: float
 
 
-def pairs_within(videos: Videos) -> list[Pair]:
+def pairs_within(videos: ComparedVideos) -> list[Pair]:
     """Return the pairs among these videos, each once, with the lower id first."""
     graph, still_distance = SceneGraph(vector_dim(videos.feature)), _still_distance(videos)
 
@@ -62,13 +62,13 @@ def pairs_within(videos: Videos) -> list[Pair]:
     unindexed = _unindexed(videos)
     pairs: dict[tuple[str, str], Pair] = {}
     for numbers, ask in ((unindexed, ask_both), (np.setdiff1d(videos.numbers, unindexed), ask_index)):
-        for pair in _pairs(Videos(videos.feature, numbers), ask, videos.feature, still_distance):
+        for pair in _pairs(ComparedVideos(videos.feature, numbers), ask, videos.feature, still_distance):
             one, other = sorted(pair[:2])
             pairs.setdefault((one.video, other.video), Pair(one, other, pair.score))
     return list(pairs.values())
 
 
-def pairs_between(videos: Videos, others: Videos) -> list[Pair]:
+def pairs_between(videos: ComparedVideos, others: ComparedVideos) -> list[Pair]:
     """Return the pairs of one of `videos` and one of `others`, in that order."""
     graph = SceneGraph(vector_dim(others.feature))
 
@@ -84,11 +84,11 @@ def pairs_between(videos: Videos, others: Videos) -> list[Pair]:
     return _pairs(videos, ask, others.feature, _still_distance(others))
 
 
-def _unindexed(videos: Videos) -> np.ndarray:
+def _unindexed(videos: ComparedVideos) -> np.ndarray:
     return videos.searcher.unindexed if videos.searcher else videos.numbers
 
 
-def _stored_answers(videos: Videos, scenes: Scenes) -> list[Answer]:
+def _stored_answers(videos: ComparedVideos, scenes: Scenes) -> list[Answer]:
     if not videos.searcher:
         return []
     # Most stores are compared without their index, and so without importing its code.
@@ -103,7 +103,7 @@ def _without_self(scenes: Scenes, found: Answer) -> Answer:
 
 
 def _pairs(
-    videos: Videos, ask: Callable[[Scenes], Sequence[Answer]], feature: Feature, still_distance: float
+    videos: ComparedVideos, ask: Callable[[Scenes], Sequence[Answer]], feature: Feature, still_distance: float
 ) -> list[Pair]:
     """Line each video up with its candidates. `ask` gives each index's answer, as numbers in `feature`."""
 
@@ -130,7 +130,7 @@ def _side(tracks: Tracks, track: int, span: tuple[float, float]) -> Side:
     return Side(tracks.ids[track], *span, float(tracks.seconds[track]), bool(tracks.is_timed[track]))
 
 
-def _still_distance(videos: Videos) -> float:
+def _still_distance(videos: ComparedVideos) -> float:
     """Return how far apart two copies of a still picture may lie: less for a model that puts all pictures close."""
     distance = _USUAL_DISTANCE
     if len(videos.numbers) >= _FEWEST_TO_MEASURE:

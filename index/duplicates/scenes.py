@@ -10,8 +10,8 @@ import numpy as np
 
 from framebank.index.duplicates.offsets import MIN_COSINE
 from framebank.index.duplicates.tracks import Tracks, blocks
-from framebank.index.scoring.threads import limit_faiss_threads
 from framebank.index.scoring.vectors import unit_length
+from framebank.system.threads import limit_faiss_threads
 
 _SCENE_COSINE = 0.85
 _SCENE_ROWS_AT_ONCE = 256

@@ -8,12 +8,12 @@ from typing import TypeVar
 import faiss
 import numpy as np
 
-from framebank.index.scoring.threads import limit_faiss_threads
 from framebank.index.scoring.vectors import unit_length
 from framebank.pipeline.queries.encoders import vector_dim
 from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Rows
+from framebank.system.threads import limit_faiss_threads
 
 T = TypeVar("T")
 # Vectors are worked on this many at a time, so that memory does not grow with a video's length.

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+SECOND_STAGE_WEIGHT = 0.6
 RANGE_RANK = 100
 """The range of the models' scores, which a user's scorer is scaled to, reaches at least down to this rank."""
 # Where the models tie, or differ only by rounding, a user's scorer still decides.
@@ -72,3 +73,28 @@ def _standardised_to(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
     if not (scores.std() and others.std()):
         return scores
     return others.mean() + (scores - scores.mean()) * (others.std() / scores.std())
+
+
+def rescored(first: np.ndarray, second: np.ndarray, depth: int) -> np.ndarray:
+    """Blend second-stage scores into those of each query's `depth` best items.
+
+    Both arrays are queries x items, and of equal items the later one comes first. In `first`, -inf marks an item that
+    is not a candidate, and in `second` one that the second stage lacks, which keeps its place among the others.
+    Items past `depth` stay behind the rest, in their old order.
+    """
+    past_depth = np.argsort(first, axis=1, kind="stable")[:, :-depth] if first.shape[1] > depth else None
+    is_past_depth = np.zeros(first.shape, bool)
+    if past_depth is not None:
+        np.put_along_axis(is_past_depth, past_depth, True, axis=1)
+    blended = SECOND_STAGE_WEIGHT * second.astype(float) + (1 - SECOND_STAGE_WEIGHT) * first
+    is_rescored = np.isfinite(first) & ~is_past_depth
+    for query in np.flatnonzero((is_rescored & np.isneginf(second)).any(1)):
+        items, weights = is_rescored[query], np.array([1 - SECOND_STAGE_WEIGHT, SECOND_STAGE_WEIGHT])
+        blended[query, items] = fused(np.stack([first[query, items], second[query, items]]), weights)
+    if past_depth is None:
+        return blended
+    lowest_blended = np.where(is_past_depth | np.isinf(first), np.inf, blended).min(1, keepdims=True)
+    best_past_depth = np.take_along_axis(first, past_depth[:, -1:], 1)
+    # Lower the items past the depth just enough to stay behind. fmin ignores the NaN of inf - inf.
+    with np.errstate(invalid="ignore"):
+        return np.where(is_past_depth, first + np.fmin(0, lowest_blended - best_past_depth - 1e-4), blended)

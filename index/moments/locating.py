@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.folder import Card, read_card
-from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.head import MomentHead, load_moment_head
 from framebank.heads.moments.spans import suppressed
+from framebank.heads.moments.timed_rows import TimedRows
 from framebank.index.moments.appearances import Moments, appearances, once_each, size_of
 from framebank.index.moments.best_hits import BestHits
 from framebank.index.moments.choosing import chosen_timelines
@@ -24,7 +25,6 @@ from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.library import Library
 from framebank.index.search.spaces import Embedded
 from framebank.pipeline.queries.encoders import text_side_of
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import some_of
 from framebank.spelling import option
 from framebank.system.devices import default_device
@@ -104,7 +104,7 @@ class Locator:
                 best.untimed.add(video)
                 continue
             clauses = []
-            for spans, scores in head.candidates([(Footage.of(rows, self.space.dim), query.texts)]):
+            for spans, scores in head.candidates([(TimedRows.of(rows, self.space.dim), query.texts)]):
                 # The clauses of a sequence are chosen from all moments that do not overlap.
                 nms, count = (0, len(scores)) if len(query.texts) > 1 else (head.settings.nms, query.top)
                 kept = sorted(suppressed(spans, scores, nms, count), key=lambda position: spans[position, 0])

@@ -19,8 +19,8 @@ from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.sequences import bounds_of, run_bounds
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.format.entries import digest
-from framebank.pipeline.store.rows import Piece, RowReader, RowSet
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.row_reader import PickedRows, RowReader, RowSet
+from framebank.pipeline.store.video_ids import digests_of
 
 # Scopes are prepared for one of these numbers of queries, so that a few serve all.
 _SCOPE_SIZES = (1, 8, 32, 128, QUERIES_AT_ONCE)
@@ -175,7 +175,7 @@ class Scanner:
         return self.numbers[self.table.video_of_unit[units]], np.concatenate(scores).T
 
     def row_scores(
-        self, queries: np.ndarray, rule: Rule, rows: np.ndarray, pieces: Sequence[Piece] | None = None
+        self, queries: np.ndarray, rule: Rule, rows: np.ndarray, pieces: Sequence[PickedRows] | None = None
     ) -> np.ndarray:
         """Return queries x these ascending rows, scored by a `row` rule. `pieces` are the rows, if they are at hand."""
         scope = Scope(
@@ -194,7 +194,7 @@ class Scanner:
         firsts = np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
         row_set, memo = self._recent_videos.rows(rows, len(firsts), self._rows)
         pieces = list(row_set)
-        features = pieces[0] if len(pieces) == 1 else Piece.of(np.concatenate([piece.rows() for piece in pieces]))
+        features = pieces[0] if len(pieces) == 1 else PickedRows.of(np.concatenate([piece.rows() for piece in pieces]))
         names = [name for name in self.feature.ids_of(self.numbers[owners[firsts]]) if name is not None]
         if len(names) < len(firsts):
             raise FileNotFoundError(f"{self.feature.folder}: a video has been removed and compacted away")

@@ -8,7 +8,7 @@ from framebank.index.scoring.exact import Scanner, ScoredUnits
 from framebank.index.scoring.hits import Matches, unit_keys
 from framebank.index.scoring.rule import QUERIES_AT_ONCE, Rule, Scores, query_groups
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 
 def rescored(scanner: Scanner, queries: np.ndarray, rule: Rule, candidates: Sequence[Matches]) -> list[Matches]:

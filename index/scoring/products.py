@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from framebank.index.scoring.threads import torch_threads
-from framebank.pipeline.store.rows import Piece, row_checks
+from framebank.pipeline.store.row_reader import PickedRows, row_checks
+from framebank.system.threads import torch_threads
 
 kernel: Any
 try:
@@ -22,7 +22,7 @@ _FEW_QUERIES = 6
 _CONVERTED_BYTES = 4 << 20
 
 
-def products(pieces: Iterable[Piece], rows: int, vectors: int, queries: np.ndarray) -> np.ndarray:
+def products(pieces: Iterable[PickedRows], rows: int, vectors: int, queries: np.ndarray) -> np.ndarray:
     """Return the float32 inner products as rows x the vectors of a row x queries."""
     out, first, dim = np.empty((rows, vectors, len(queries)), np.float32), 0, queries.shape[1]
     converted, threads = None, torch_threads()
@@ -39,7 +39,7 @@ def products(pieces: Iterable[Piece], rows: int, vectors: int, queries: np.ndarr
     return out
 
 
-def checks(piece: Piece) -> np.ndarray:
+def checks(piece: PickedRows) -> np.ndarray:
     """Return the `row_checks` of some rows. The kernel spares copying them if they are scattered."""
     if not kernel or piece.matrix.shape[1] % 4:
         return row_checks(piece.rows())

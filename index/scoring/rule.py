@@ -16,7 +16,7 @@ from framebank.index.scoring.vectors import unit_length
 from framebank.index.scoring.windowing import table_of
 from framebank.index.scoring.windows import Runs, WindowTable
 from framebank.pipeline.store.blocks import Block, runs
-from framebank.pipeline.store.rows import Piece
+from framebank.pipeline.store.row_reader import PickedRows
 
 BEST_ROW_WEIGHT = 0.6
 PENALISED_POOLS = ("blend", "peak", "row")
@@ -25,7 +25,7 @@ COSINES_AT_ONCE = 1 << 21
 """So many cosines are in memory at once. They stay in the processor's cache while they are reduced."""
 QUERIES_AT_ONCE = 512
 
-RowSource = Callable[[np.ndarray], Iterable[Piece]]
+RowSource = Callable[[np.ndarray], Iterable[PickedRows]]
 """Gives the table's rows with these ascending numbers."""
 
 
@@ -134,6 +134,6 @@ def _scores_in_memory(block: Block, queries: np.ndarray, rule: Rule, level: str)
     table, groups = rule.windows(table_of(block, queries.shape[1], rule.bank)), query_groups(queries)
     matrix, windows = np.require(block.rows.features, np.float16, ("C", "W")), np.arange(len(table.window_rows))
     prepared = list(
-        scopes(table, windows, table.unit_window_bounds, lambda rows: [Piece(matrix, rows)], len(groups[0]))
+        scopes(table, windows, table.unit_window_bounds, lambda rows: [PickedRows(matrix, rows)], len(groups[0]))
     )
     return np.block([[getattr(scope.scores(group, rule), level).T for scope in prepared] for group in groups])

@@ -8,7 +8,7 @@ import numpy as np
 from framebank.errors import FramebankError
 from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.format.entries import Rows
-from framebank.pipeline.store.rows import Piece, RowSet
+from framebank.pipeline.store.row_reader import PickedRows, RowSet
 
 KEPT_ROWS = 500_000
 """A long-lived process keeps the memos of so many rows. A memo takes about 150 bytes a row."""
@@ -21,7 +21,7 @@ class Timelines(NamedTuple):
     videos: list[str]
     bounds: np.ndarray
     """Video n has the rows from `bounds[n]` up to `bounds[n + 1]`, which are at least one."""
-    features: Piece
+    features: PickedRows
     start: np.ndarray
     end: np.ndarray
     shots: np.ndarray | None
@@ -35,12 +35,14 @@ class Timelines(NamedTuple):
         """Join videos that are in memory, each given as its id, its rows and their scores."""
         names, all_rows, scores = (list(column) for column in zip(*videos, strict=True))
         bounds, rows = np.cumsum([0, *(len(video_rows.start) for video_rows in all_rows)]), Rows.joined(all_rows)
-        return cls(names, bounds, Piece.of(rows.features), rows.start, rows.end, rows.shots, np.concatenate(scores, 1))
+        return cls(
+            names, bounds, PickedRows.of(rows.features), rows.start, rows.end, rows.shots, np.concatenate(scores, 1)
+        )
 
     @classmethod
     def empty(cls, queries: int) -> "Timelines":
         times = np.zeros(0)
-        return cls([], np.zeros(1, int), Piece.of(np.zeros((0, 0))), times, times, None, np.zeros((queries, 0)))
+        return cls([], np.zeros(1, int), PickedRows.of(np.zeros((0, 0))), times, times, None, np.zeros((queries, 0)))
 
     @property
     def have_times(self) -> np.ndarray:
@@ -65,7 +67,7 @@ class Timelines(NamedTuple):
         rows, bounds = np.repeat(is_kept, counts), bounds_of(counts[is_kept])
         return Timelines(videos, bounds, *self._take(rows), self.scores[:, rows])
 
-    def _take(self, rows: slice | np.ndarray) -> tuple[Piece, np.ndarray, np.ndarray, np.ndarray | None]:
+    def _take(self, rows: slice | np.ndarray) -> tuple[PickedRows, np.ndarray, np.ndarray, np.ndarray | None]:
         features = self.features._replace(numbers=self.features.numbers[rows])
         return features, self.start[rows], self.end[rows], None if self.shots is None else self.shots[rows]
 

@@ -21,12 +21,13 @@ from framebank.index.scoring.bank import QueryBank
 from framebank.index.scoring.windowing import table_of
 from framebank.index.scoring.windows import WindowTable
 from framebank.pipeline.store.backends.cache import cached_copy
-from framebank.pipeline.store.backends.mapping import Stamp, may_be_mapped, stamp_of
+from framebank.pipeline.store.backends.mapping import may_be_mapped
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.format.listing import DERIVED
 from framebank.pipeline.store.upkeep.leftovers import WINDOW_FILE
+from framebank.system.cache import Stamp, stamp_of
 
 log = logging.getLogger("framebank")
 

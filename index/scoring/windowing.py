@@ -15,8 +15,8 @@ from framebank.index.scoring.windows import CELL_SECONDS, Runs, WindowTable
 from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.format.entries import to_bytes
-from framebank.pipeline.store.rows import row_checks
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.row_reader import row_checks
+from framebank.pipeline.store.video_ids import digests_of
 
 _VECTORS_AT_ONCE = 2048
 WINDOWS_AT_ONCE = 32

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from framebank.errors import FramebankError, UsageError
+from framebank.heads.retrieval.head_by_kind import load_head
 from framebank.heads.retrieval.laff import twins_of
-from framebank.heads.retrieval.loading import load_head
 from framebank.index.scoring.bank import QueryBank, bank_embeddings
 from framebank.index.scoring.hits import Matches
 from framebank.index.search.head_rows import RULE, head_bank, head_blocks, head_texts
@@ -24,7 +24,7 @@ from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import DERIVED, Label, Store
 from framebank.pipeline.store.upkeep.compaction import SHARD_BYTES, merge_shards, tidy
 from framebank.pipeline.store.upkeep.leftovers import head_hints
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 from framebank.system.devices import default_device
 
 log = logging.getLogger("framebank")

@@ -79,7 +79,7 @@ def pixels_of(image: Item) -> "torch.Tensor":
     """Return an image as uint8 (3, height, width), upright, with anything transparent on white."""
     from PIL import Image
 
-    from framebank.pipeline.playback.stills import read_image
+    from framebank.pipeline.decode.stills_by_pillow import read_image
 
     if isinstance(image, np.ndarray):
         image = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)

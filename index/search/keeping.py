@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from framebank.pipeline.store.backends.paths import StrPath
+from framebank.arguments import StrPath
 from framebank.pipeline.store.store import Store
 
 if TYPE_CHECKING:

@@ -6,22 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from framebank.arguments import Ids, Names, StrPath, Where, listed
 from framebank.errors import UsageError
 from framebank.extractors.registry import ModelChoice
 from framebank.index.scoring.checks import check_pool
 from framebank.index.scoring.hits import Hit, collector_paused
 from framebank.index.search.cluster import Cluster
-from framebank.index.search.names import Names, listed
+from framebank.index.search.matching_head import MatchingHead
 from framebank.index.search.ranking import Ranker
-from framebank.index.search.reranking import MatchingHead
 from framebank.index.search.scorer import Scorer, check_scorers
 from framebank.index.search.spaces import FeatureSpace, Host, Space
-from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.queries.encoders import has_text_side
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids, videos_passing
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
@@ -148,7 +145,7 @@ class Library:
         others = self.store.joined(
             self.store[name]
             for name, label in self.store.labels.items()
-            if has_text_side(label.spec) and len(self.store[name]) and self.store[name] not in reranker.members
+            if has_text_side(label.spec) and len(self.store[name]) and self.store[name] not in reranker.constituents
         )
         return self.feature_space(others[0].name if len(others) == 1 else None)
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.index.fusion.fusing import RANGE_RANK
-from framebank.index.fusion.run_scorer import ListScorer
-from framebank.index.scoring.checks import check_top
+from framebank.index.fusion.list_scorers import ListScorer
+from framebank.index.fusion.loop import Candidates, GroupScorer, candidates_of, final_scores
+from framebank.index.scoring.checks import RERANK_DEPTH, check_top
 from framebank.index.scoring.hits import Hit, Matches, collector_paused, contenders
-from framebank.index.search.reranking import MATCH_DEPTH, RERANK_DEPTH, MatchingHead
+from framebank.index.search.matching_head import MATCH_DEPTH, MatchingHead
 from framebank.index.search.scorer import Scorer
 from framebank.index.search.scorer_hits import listed_by
 from framebank.index.search.spaces import Embedded, Like, Query, Space
-from framebank.index.search.stages import Candidates, GroupScorer, candidates_of, final_scores
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.spelling import option
 
@@ -67,7 +67,7 @@ class Ranker:
     A video that a space or the reranker lacks is ranked by the others.
     """
 
-    members: list[tuple[Space, float]]
+    spaces: list[tuple[Space, float]]
     """The spaces to fuse, with weights that add up to 1."""
     reranker: Space | None = None
     matching_head: MatchingHead | None = None
@@ -81,7 +81,7 @@ class Ranker:
     @property
     def features(self) -> list[Feature]:
         """The features of the spaces that are fused."""
-        return [space.feature for space, _ in self.members]
+        return [space.feature for space, _ in self.spaces]
 
     def search(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None = None) -> list[list[Hit]]:
         """Return each query's `top` hits, best first. Either all queries are texts, or none is."""
@@ -93,7 +93,7 @@ class Ranker:
             return [ranker.search([query], top, ids)[0] for ranker, query in zip(rankers, queries, strict=True)]
         depth = max(top, MATCH_DEPTH) if self.matching_head else top
         if self._is_single_stage:
-            space = self.members[0][0]
+            space = self.spaces[0][0]
             embedded = space.encode(queries)
             matches = space.narrowed(embedded, space.best(embedded, depth, self.pool, ids, self.exact))
         else:
@@ -111,7 +111,7 @@ class Ranker:
         """Return the fused and reranked scores as queries x ids. `ids` must be sorted."""
         if self.scorers:
             raise UsageError(f"{option('scorers')} can be searched with, but not evaluated")
-        embedded = {space: space.encode(queries) for space in self._spaces}
+        embedded = {space: space.encode(queries) for space in self._all_spaces}
         require_in_any(self.features, ids)
         tables = [table_with_gaps(space, embedded[space], ids, pool) for space, pool in self._stages]
         if self._is_single_stage:
@@ -121,11 +121,11 @@ class Ranker:
 
     @property
     def _is_single_stage(self) -> bool:
-        return len(self.members) == 1 and not self.reranker and not self.scorers
+        return len(self.spaces) == 1 and not self.reranker and not self.scorers
 
     @property
     def _weights(self) -> np.ndarray:
-        return np.array([weight for _, weight in self.members])
+        return np.array([weight for _, weight in self.spaces])
 
     @property
     def _bonus_weights(self) -> np.ndarray:
@@ -138,45 +138,45 @@ class Ranker:
         The reranker goes by the best row, less its penalty unless the user has asked for plain cosines.
         """
         reranking = [(self.reranker, "peak" if self.pool == "blend" else "max")] if self.reranker else []
-        return [(space, self.pool) for space, _ in self.members] + reranking
+        return [(space, self.pool) for space, _ in self.spaces] + reranking
 
     @property
-    def _spaces(self) -> list[Space]:
+    def _all_spaces(self) -> list[Space]:
         """The reranker, and then the fused spaces from the heaviest on, each once."""
-        spaces = [space for space, _ in sorted(self.members, key=lambda weighted: -weighted[1])]
+        spaces = [space for space, _ in sorted(self.spaces, key=lambda weighted: -weighted[1])]
         return list(dict.fromkeys([self.reranker, *spaces] if self.reranker else spaces))
 
     def _able_to_encode(self, query: Query) -> "Ranker":
         """Return this ranker, without the spaces that lack the stored video which is the query."""
         if self._is_single_stage or not isinstance(query, Like):
             return self
-        lacking = [space for space in self._spaces if not space.feature.videos_of([query.id])]
-        kept = [(space, weight) for space, weight in self.members if space not in lacking]
+        lacking = [space for space in self._all_spaces if not space.feature.videos_of([query.id])]
+        kept = [(space, weight) for space, weight in self.spaces if space not in lacking]
         if not (lacking and kept):
             return self
         log.warning("%s: lacks %r, and is left out", " and ".join(space.name for space in lacking), query.id)
         total_weight = sum(weight for _, weight in kept)
         kept = [(space, weight / total_weight) for space, weight in kept]
-        return replace(self, members=kept, reranker=None if self.reranker in lacking else self.reranker)
+        return replace(self, spaces=kept, reranker=None if self.reranker in lacking else self.reranker)
 
     def _ids_by_space(self, ids: Iterable[str] | None) -> Sequence[Iterable[str] | None]:
         """Return for each fused space those of the ids that it has, or None for all."""
-        if ids is None or len(self.members) == 1:
-            return [ids] * len(self.members)
+        if ids is None or len(self.spaces) == 1:
+            return [ids] * len(self.spaces)
         return require_in_any(self.features, set(ids))
 
     def _fused_matches(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None) -> list[Matches]:
         """Find, fuse and rerank each query's candidates, and report the videos among them that a space lacks."""
-        embedded, matches = {space: space.encode(queries) for space in self._spaces}, []
+        embedded, matches = {space: space.encode(queries) for space in self._all_spaces}, []
         stages = list(zip(self._stages, [*self._ids_by_space(ids), None], strict=False))
-        lacked = {space: set[str]() for space in self._spaces}
+        lacked = {space: set[str]() for space in self._all_spaces}
         for first in range(0, len(queries), QUERIES_TO_FUSE_AT_ONCE):
             group = slice(first, first + QUERIES_TO_FUSE_AT_ONCE)
             scorers = [
                 SpaceScorer(space, embedded[space].take(group), pool, held_ids, self.exact)
                 for (space, pool), held_ids in stages
             ]
-            models, reranker = scorers[: len(self.members)], scorers[len(self.members) :]
+            models, reranker = scorers[: len(self.spaces)], scorers[len(self.spaces) :]
             texts, units_of = cast(Sequence[str], queries[group]), functools.partial(_whole_units, models)
             lists = [listed_by(scorer, self.store, texts, units_of) for scorer in self.scorers]
             candidates = self._candidates(models, lists, reranker, top)

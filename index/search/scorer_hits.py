@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.index.fusion.run_scorer import ListScorer
+from framebank.index.fusion.list_scorers import ListScorer
 from framebank.index.scoring.hits import Hit, Matches
 from framebank.index.search.scorer import Scorer, is_finite_from_zero, name_of
 

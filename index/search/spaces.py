@@ -24,7 +24,7 @@ from framebank.pipeline.queries.encoders import Encoder, has_text_side, text_sid
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.store import DERIVED, Store
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 if TYPE_CHECKING:
     from framebank.index.ann.searcher import BaseSearcher

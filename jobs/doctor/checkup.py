@@ -15,7 +15,7 @@ from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import Report
 from framebank.options.definition import takes
 from framebank.options.extracting import DoctorOptions
-from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
+from framebank.pipeline.planning.feature_choosing import FeatureOptions, choose_embeddings
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import cast
 
 from framebank.errors import FramebankError, UsageError
-from framebank.heads.datasets.moments import cleaned, read_moments, spellings, stored
-from framebank.heads.datasets.predictions import read_predictions
+from framebank.heads.datasets.moments import cleaned, read_moments, read_predictions, spellings, stored
 from framebank.heads.moments.spans import moment_metrics
 from framebank.heads.moments.task import by_video, measured
 from framebank.index.moments.locating import Locator

@@ -9,12 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from framebank.arguments import listed
+from framebank.arguments import StrPath, listed
 from framebank.errors import FramebankError, UsageError
-from framebank.index.fusion.fusing import fused
+from framebank.index.fusion.fusing import fused, rescored
 from framebank.index.fusion.fusion_file import FUSION, FusionTerm, write_fusion
-from framebank.index.fusion.run_scorer import RunScorer, min_max_scaled
+from framebank.index.fusion.list_scorers import RunScorer, min_max_scaled
+from framebank.index.fusion.loop import Candidates, candidates_of
 from framebank.index.fusion.weights import Scored, learned_weights
+from framebank.index.scoring.checks import RERANK_DEPTH
 from framebank.index.search.library import Library
 from framebank.index.search.ranking import (
     QUERIES_TO_FUSE_AT_ONCE,
@@ -23,9 +25,7 @@ from framebank.index.search.ranking import (
     require_in_any,
     table_with_gaps,
 )
-from framebank.index.search.reranking import RERANK_DEPTH, rescored
 from framebank.index.search.spaces import Space
-from framebank.index.search.stages import Candidates, candidates_of
 from framebank.jobs.hits.hit_files import HIT_FILES
 from framebank.options.definition import takes
 from framebank.options.training import FuseOptions, RerankOptions
@@ -41,7 +41,6 @@ from framebank.pipeline.formats.trec import (
     write_run,
 )
 from framebank.pipeline.outputs import check_output
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.selection import selected_ids, selected_with_shots

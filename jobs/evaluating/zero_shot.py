@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.task import AnnotatedVideo
+from framebank.heads.moments.timed_rows import TimedRows
 from framebank.index.moments.appearances import appearances, once_each
 from framebank.index.moments.choosing import batches
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.spaces import Space
 from framebank.pipeline.store.format.entries import Rows
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 NMS = 0.0
 """No two moments overlap, so non-maximum suppression drops none."""
@@ -41,7 +41,7 @@ def _one_for_each_text(timelines: Timelines, videos: Sequence[AnnotatedVideo], d
     for video in videos:
         number = timelines.number_of(video.video_id)
         rows, first = timelines.rows_of(number), timelines.bounds[number]
-        _, start, end = Footage.of(rows, dim, video.moments[0].duration)
+        _, start, end = TimedRows.of(rows, dim, video.moments[0].duration)
         scores = timelines.scores[len(repeats) : len(repeats) + len(video.moments), None, first : first + len(start)]
         repeats += [
             (video.video_id, Rows(rows.features[: len(start)], start, end), text_scores) for text_scores in scores

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from framebank.arguments import listed
 from framebank.errors import UsageError
-from framebank.jobs.exchange.moment_detr import CLIP_SECONDS, MOMENT_DETR, hand_over
+from framebank.jobs.exchange.moment_detr import CLIP_SECONDS, MOMENT_DETR, write_data_set
 from framebank.options.definition import takes
 from framebank.options.stores import ExportOptions
 from framebank.pipeline.exchange.writing import exporting
@@ -50,4 +50,4 @@ def export(options: ExportOptions) -> int:
         )
     files = [Path(name) for name in listed(annotations)]
     clip_seconds = CLIP_SECONDS if options.clip_length is None else options.clip_length
-    return hand_over(options.store, out, files, options.model, clip_seconds, options.ids, options.where)
+    return write_data_set(options.store, out, files, options.model, clip_seconds, options.ids, options.where)

@@ -17,13 +17,12 @@ from framebank.options.stores import ImportOptions
 from framebank.pipeline.exchange.buckets import downloaded
 from framebank.pipeline.exchange.columns import import_columns, passing_items
 from framebank.pipeline.exchange.description import Description
-from framebank.pipeline.exchange.fingerprints import Fingerprints, imported_hints
-from framebank.pipeline.exchange.intake import Imported, Intake, Origin
+from framebank.pipeline.exchange.import_entries import EntryMaker, ExportPlace, Imported
 from framebank.pipeline.exchange.item_rows import Rate
-from framebank.pipeline.exchange.matching import Matcher
-from framebank.pipeline.exchange.reading.items import items_among
+from framebank.pipeline.exchange.matching import ImportMatcher
+from framebank.pipeline.exchange.provenance import Fingerprints, SentVideos, imported_hints
+from framebank.pipeline.exchange.reading.item_batches import items_among
 from framebank.pipeline.exchange.reading.readers import read_export
-from framebank.pipeline.exchange.senders import SentVideos
 from framebank.pipeline.exchange.writing.ownership import has_rows_as_exported
 from framebank.pipeline.store.backends.bucket import BucketPath
 from framebank.pipeline.store.backends.paths import bucket_path, require_writable
@@ -34,7 +33,7 @@ from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 from framebank.pipeline.store.upkeep.compaction import as_of_now, tidy
-from framebank.pipeline.store.upkeep.settling import settle
+from framebank.pipeline.store.upkeep.unfinished_writes import settle
 from framebank.spelling import option
 
 log = logging.getLogger("framebank")
@@ -56,12 +55,12 @@ def import_features(options: ImportOptions) -> Imported:
     if isinstance(target_store.path, BucketPath):
         require_writable(target_store.path)
     with downloaded(place) if place else nullcontext(Path(os.path.abspath(options.path))) as source:
-        return _import(Origin(source, str(place or source)), target_store, options)
+        return _import(ExportPlace(source, str(place or source)), target_store, options)
 
 
-def _import(origin: Origin, target_store: Store, options: ImportOptions) -> Imported:
+def _import(export_place: ExportPlace, target_store: Store, options: ImportOptions) -> Imported:
     model, fps, where, restore = options.model, options.fps, options.where, options.restore
-    source, path = origin
+    source, path = export_place
     sampling, result, run = Sampling.from_options(fps, None, False), Imported(), new_run_name()
 
     def ids_in_export() -> Iterator[str]:
@@ -73,7 +72,7 @@ def _import(origin: Origin, target_store: Store, options: ImportOptions) -> Impo
         description, items = read_export(source, has_rate=fps is not None)
         if named is not None:
             items = items_among(items, lambda item_id, video: item_id in named or video in named)
-        fingerprints = _fingerprints_of(origin, description, model, wanted)
+        fingerprints = _fingerprints_of(export_place, description, model, wanted)
         if where:
             items, wanted = passing_items(items, where, source, description, target_store), None
         first = next(items, None)
@@ -83,28 +82,30 @@ def _import(origin: Origin, target_store: Store, options: ImportOptions) -> Impo
         label = _with_stored_hints(label, target_store)
         staging_folder = _staging_folder(target_store)
         settle(target_store)
-        matcher = Matcher(target_store, label.spec, run, restore, result.remarks)
+        matcher = ImportMatcher(target_store, label.spec, run, restore, result.remarks)
         generation, rate = target_store.new_generation(), Rate(fps, options.offset or 0.0)
         sent = SentVideos(description)
-        intake = Intake(matcher, generation, rate, result, origin, fingerprints, sent, named)
+        entry_maker = EntryMaker(matcher, generation, rate, result, export_place, fingerprints, sent, named)
         # A file with no name holds the shards until all is read, so a killed import leaves nothing behind.
         with tempfile.TemporaryFile(dir=staging_folder) as staging:
             shard_image_sizes = []
-            for table in intake.shards(itertools.chain([first], items)):
+            for table in entry_maker.shards(itertools.chain([first], items)):
                 shard_image_sizes.append([staging.write(image) for image in encode_shard(label.spec, table)])
-            if missing := wanted and intake.unseen_ids:
+            if missing := wanted and entry_maker.unseen_ids:
                 raise FramebankError(f"{path}: lacks {some_of(missing)}")
             if not result.videos + result.unchanged + result.remarks.removed.count:
                 raise FramebankError(result.failures[0])
             feature = as_of_now(target_store.claim(label))
-            if len(feature) and result.videos and feature.dim != intake.dim:
-                raise FramebankError(f"{path}: its rows have {intake.dim} values, and {feature.name}'s {feature.dim}")
+            if len(feature) and result.videos and feature.dim != entry_maker.dim:
+                raise FramebankError(
+                    f"{path}: its rows have {entry_maker.dim} values, and {feature.name}'s {feature.dim}"
+                )
             # The columns go first, so that no filter meets a video without them.
             import_columns(
                 source,
                 description,
                 target_store,
-                intake.origins_of,
+                entry_maker.origins_of,
                 sent,
                 table=path,
                 run=run,
@@ -135,13 +136,13 @@ def _staging_folder(store: Store) -> Path | None:
 
 
 def _fingerprints_of(
-    origin: Origin, description: Description, model: str, wanted: set[str] | None
+    export_place: ExportPlace, description: Description, model: str, wanted: set[str] | None
 ) -> Fingerprints | None:
     """Return an export's fingerprints, if the rows to import are whole videos just as this model extracted them."""
     if "fingerprints" not in description or description["spec"]["model"] != registry.ModelChoice.parse(model).name:
         return None
-    if not has_rows_as_exported(origin.local, description):
-        log.warning("%s: was changed after the export, so its rows become an imported feature", origin.name)
+    if not has_rows_as_exported(export_place.local, description):
+        log.warning("%s: was changed after the export, so its rows become an imported feature", export_place.name)
         return None
     fingerprints = Fingerprints(description)
     return fingerprints if fingerprints.has_all(wanted or ()) else None

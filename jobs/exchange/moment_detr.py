@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from framebank.arguments import Ids, StrPath, Where
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.datasets.moments import Moment, cleaned, read_moments, stored
 from framebank.pipeline.exchange.description import DESCRIPTION, description_text, file_checksum
 from framebank.pipeline.exchange.writing.exporting import described_feature, write_export
-from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.formats.tables import read_lines
 from framebank.pipeline.queries.encoders import has_text_side, text_side_of
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.format.entries import Rows
-from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
@@ -44,7 +42,7 @@ class _Query(NamedTuple):
     saliency: dict[str, Any]
 
 
-def hand_over(
+def write_data_set(
     store: StrPath,
     out: StrPath,
     annotations: Sequence[Path],

@@ -18,11 +18,10 @@ from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import RunOptions
 from framebank.jobs.runners.report import Report
 from framebank.options.definition import takes
-from framebank.options.extracting import PRECISIONS as PRECISIONS
 from framebank.options.extracting import ExtractOptions
 from framebank.pipeline.filters.conditions import parse_where
-from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
-from framebank.pipeline.planning.filtering import MetadataFilter
+from framebank.pipeline.planning.feature_choosing import FeatureOptions, choose_embeddings
+from framebank.pipeline.planning.source_filter import MetadataFilter
 from framebank.pipeline.queries.encoders import Encoder, has_text_side, vector_dim
 from framebank.pipeline.shots.tables import AUTO, ShotList, Shots
 from framebank.pipeline.sources.finding.listing import Sources

@@ -20,8 +20,8 @@ from framebank.options.extracting import ShotsOptions
 from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.formats.tables import escape_formula
 from framebank.pipeline.outputs import OutputKind, check_output, published_output
-from framebank.pipeline.planning.filtering import MetadataFilter
-from framebank.pipeline.planning.identities import StoredVideos
+from framebank.pipeline.planning.source_filter import MetadataFilter
+from framebank.pipeline.planning.stored_videos import StoredVideos
 from framebank.pipeline.shots.tables import Shot, StoredShots, listed_name, shots_by_video
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.fingerprint import Content
@@ -166,7 +166,7 @@ def _replaced_ns(store: Store, video: str) -> int:
     feature = store.with_spec(ShotFinding.spec)
     if (number := feature.number_of(video)) is None:
         return 0
-    record = feature.entries[feature.heads[number]]
+    record = feature.entries[feature.first_entries[number]]
     return int(record["generation"]) if record["generation"] != record["claimed"] else 0
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from framebank.arguments import StrPath
 from framebank.index.scoring.hits import Hit
 from framebank.jobs.hits.moment_files import CLIP, CLIP_MARK
 from framebank.pipeline.outputs import check_output, published_output
 from framebank.pipeline.playback.clips import write_clip
 from framebank.pipeline.sources.stored import source_of
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import Store
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import av
 
+from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError, VideoError
 from framebank.index.scoring.hits import Hit
 from framebank.jobs.hits.timecodes import DAY_SECONDS, Timecode, has_timecodes
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.opening import open_video
 from framebank.pipeline.sources.stored import source_of
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
 

@@ -14,7 +14,7 @@ from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.pipeline.store.backends.paths import StorePath
 
 
-class PartHolder:
+class SubindexHolder:
     """Searches the sub-indexes that `description` names, and rescores their candidates from the shards.
 
     Each call takes the snapshot to answer for, or None for that of the call before.

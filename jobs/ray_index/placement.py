@@ -7,7 +7,7 @@ from typing import NamedTuple
 from framebank.errors import FramebankError
 
 
-class PartsUnavailable(FramebankError):
+class SubindexUnavailable(FramebankError):
     """Some sub-indexes are on no node, so there is no answer. A later query tries to load them again."""
 
 

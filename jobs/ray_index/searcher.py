@@ -9,7 +9,7 @@ from framebank.index.ann.searcher import BaseSearcher
 from framebank.index.scoring.exact import Selection
 from framebank.index.scoring.hits import Matches, merged
 from framebank.index.scoring.rule import Rule
-from framebank.jobs.ray_index.placement import PartsUnavailable
+from framebank.jobs.ray_index.placement import SubindexUnavailable
 from framebank.jobs.ray_index.shares import Shares
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
@@ -48,7 +48,7 @@ class RaySearcher(BaseSearcher):
         answers = self._shares.ask(self._folder, self.description, self.feature, "best", *request)
         # A node falls back on the shards that it finds if the driver's have been compacted away.
         if (seen := sum(count for _, count in answers)) != len(self.indexed):
-            raise PartsUnavailable(
+            raise SubindexUnavailable(
                 f"{self.feature.folder}: the nodes see {seen:,} of its {len(self.indexed):,} indexed "
                 "videos. If it has just been compacted, try again"
             )

@@ -9,8 +9,8 @@ from typing import Any
 
 from framebank.errors import FramebankError
 from framebank.index.ann.description import IndexDescription, subindex_bytes
-from framebank.jobs.ray_index.holder import PartHolder
-from framebank.jobs.ray_index.placement import Node, PartsUnavailable, assigned
+from framebank.jobs.ray_index.holder import SubindexHolder
+from framebank.jobs.ray_index.placement import Node, SubindexUnavailable, assigned
 from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
@@ -18,8 +18,8 @@ from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
-# For this long after a loss, queries wait for a node with room. After that they fail at once.
-_PATIENCE_SECONDS = 60.0
+PATIENCE_SECONDS = 60.0
+"""For this long after a loss, queries wait for a node with room. After that they fail at once."""
 _SURVEY_SECONDS = 0.5
 # A sub-index that kills its actor would do so for ever.
 _ATTEMPTS = 4
@@ -44,7 +44,7 @@ class Shares:
 
     def __init__(self, ray: Any) -> None:
         self._ray = ray
-        self._actor_class = ray.remote(num_cpus=0)(PartHolder)
+        self._actor_class = ray.remote(num_cpus=0)(SubindexHolder)
         self._shares: list[_Share] = []
         self._last_lost: Node | None = None
         self._wait_until = 0.0
@@ -54,7 +54,7 @@ class Shares:
     def ask(
         self, folder: StorePath, description: IndexDescription, feature: Feature, method: str, *arguments: Any
     ) -> list[Any]:
-        """Call a `PartHolder` method on actors that together hold each sub-index once. Return all answers."""
+        """Call a `SubindexHolder` method on actors that together hold each sub-index once. Return all answers."""
         for share in self._of(folder):
             if not set(share.subindexes) <= set(description.subindexes):
                 self._drop(share)
@@ -75,7 +75,7 @@ class Shares:
                     self._lose(share)
             if answers.keys() >= calls.keys():
                 return list(answers.values())
-        raise PartsUnavailable(
+        raise SubindexUnavailable(
             f"{folder}: parts were lost {_ATTEMPTS} times in one query, last on the node {last_loss}"
         )
 
@@ -101,7 +101,7 @@ class Shares:
             "lost %d of the index's parts on the node %s; loading them again", len(share.subindexes), share.node.address
         )
         self._drop(share)
-        self._last_lost, self._wait_until = share.node, time.monotonic() + _PATIENCE_SECONDS
+        self._last_lost, self._wait_until = share.node, time.monotonic() + PATIENCE_SECONDS
 
     def _start_missing(self, folder: StorePath, description: IndexDescription, suspects: set[Node]) -> None:
         """Start actors for the sub-indexes that no actor holds."""
@@ -138,7 +138,7 @@ class Shares:
             time.sleep(_SURVEY_SECONDS)
         loss = f"the node {self._last_lost.address} was lost, and " if self._last_lost else ""
         free_bytes = sum(node.memory_bytes - used_bytes[node] for node in nodes)
-        raise PartsUnavailable(
+        raise SubindexUnavailable(
             f"{folder}: {loss}the cluster has no room for {len(sizes)} of the parts. They take "
             f"{sum(sizes.values()) / 2**20:,.1f} MiB, and its nodes have {free_bytes / 2**20:,.1f} MiB left; "
             f"add a node, or search without {option('ray')}"

@@ -18,12 +18,15 @@ class Snapshot(NamedTuple):
     @classmethod
     def of(cls, feature: Feature) -> "Snapshot":
         return cls(
-            [(stored.folder, stored.spec, {shard.path.name for shard in stored.shards}) for stored in feature.members]
+            [
+                (stored.folder, stored.spec, {shard.path.name for shard in stored.shards})
+                for stored in feature.constituents
+            ]
         )
 
     def opened(self, earlier: Feature | None = None) -> Feature:
         """Open the feature, reading only the shards that an `earlier` snapshot of it lacks."""
-        known = {stored.folder: stored.shards for stored in earlier.members} if earlier else {}
+        known = {stored.folder: stored.shards for stored in earlier.constituents} if earlier else {}
         features = []
         for folder, spec, names in self.features:
             features.append(Feature(folder, spec, known.get(folder, ()), names))

@@ -27,12 +27,12 @@ from framebank.pipeline.steps.step import Step
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.receipts import lost_entries, restore_from_receipts
-from framebank.pipeline.store.remarks import MAX_LISTED
+from framebank.pipeline.store.job_remarks import MAX_LISTED
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.upkeep.across_features import hide_outdated_rows, repeated_videos
 from framebank.pipeline.store.upkeep.compaction import tidy
-from framebank.pipeline.store.upkeep.reconciling import hide_outdated_rows, repeated_videos
-from framebank.pipeline.store.upkeep.settling import settle
+from framebank.pipeline.store.upkeep.unfinished_writes import settle
 from framebank.pipeline.worker.messages import Setup
 from framebank.system.devices import local_devices
 from framebank.system.resources import usable_cores, usable_memory

@@ -15,7 +15,7 @@ from framebank.pipeline.planning.planner import Tally
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.finding.passed_over import passed_over_summary
 from framebank.pipeline.store.feature import replacement_summary
-from framebank.pipeline.store.remarks import MAX_LISTED, Remarks
+from framebank.pipeline.store.job_remarks import MAX_LISTED, Remarks
 from framebank.pipeline.store.store import RUNS, Store
 
 _LOG_SECONDS = 15

@@ -9,7 +9,7 @@ from typing import cast
 from framebank.errors import UsageError
 from framebank.heads.datasets.captions import read_captions
 from framebank.index.ann.building import IndexOptions, build
-from framebank.index.ann.subindex import PartRequest, build_part
+from framebank.index.ann.subindex import SubindexRequest, build_subindex
 from framebank.index.search.library import Library
 from framebank.jobs.ray_index.cluster import joined_cluster
 from framebank.options.definition import takes
@@ -42,11 +42,11 @@ def build_index(options: IndexingOptions) -> IndexReport:
         options.over, options.pool, budget_bytes, default_budget_bytes, texts, options.rebuild, wanted
     )
 
-    def build_subindexes(requests: Sequence[PartRequest]) -> list[str]:
+    def build_subindexes(requests: Sequence[SubindexRequest]) -> list[str]:
         if options.ray:
             with joined_cluster(options.ray) as cluster:
-                return cluster.map(build_part, space.feature, requests)
-        return [build_part(request, space.feature, space.scanners) for request in requests]
+                return cluster.map(build_subindex, space.feature, requests)
+        return [build_subindex(request, space.feature, space.scanners) for request in requests]
 
     return cast(IndexReport, space.despite_compaction(lambda: build(space, index_options, build_subindexes)))
 

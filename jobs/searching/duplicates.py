@@ -24,13 +24,13 @@ from framebank.results import Duplicate
 from framebank.spelling import option
 
 if TYPE_CHECKING:
-    from framebank.index.duplicates.pairing import Pair, Side, Videos
+    from framebank.index.duplicates.pairing import ComparedVideos, Pair, Side
     from framebank.index.search.spaces import Space
 
 log = logging.getLogger("framebank")
 
-# A temporary index is faster than the stored one, which rescores its hits, but it must fit in this process.
-_MOST_ROWS_WITHOUT_INDEX = 5_000_000
+MOST_ROWS_WITHOUT_INDEX = 5_000_000
+"""A temporary index is faster than the stored one, which rescores its hits, but it must fit in this process."""
 # Without shots, the stored index rescores whole videos, which is too slow for long ones.
 _MOST_ROWS_TO_RESCORE = 64
 
@@ -50,7 +50,7 @@ def duplicates(options: DuplicatesOptions) -> list[Duplicate]:
         id_list = OutputKind("a list of this store's ids", lambda path: _is_id_list(path, Store(store)))
         check_output(keep, id_list, inputs=[options.ids])
 
-    from framebank.index.duplicates.pairing import Videos, pairs_between, pairs_within
+    from framebank.index.duplicates.pairing import ComparedVideos, pairs_between, pairs_within
     from framebank.index.search.library import Library
     from framebank.jobs.searching.library import opened_library
 
@@ -59,7 +59,7 @@ def duplicates(options: DuplicatesOptions) -> list[Duplicate]:
         feature = space.feature
         selected = selected_ids(library.store, options.ids, options.where, [feature])
         numbers = np.arange(len(feature)) if selected is None else _numbers_of(feature, selected)
-        videos, others = Videos(feature, numbers), None
+        videos, others = ComparedVideos(feature, numbers), None
         if against is None:
             is_narrowed = len(numbers) < len(feature)
             pairs = pairs_within(videos if is_narrowed else _all_videos(space, bool(options.ray)))
@@ -71,7 +71,7 @@ def duplicates(options: DuplicatesOptions) -> list[Duplicate]:
                         f"{option('against', against)}: is the store itself; "
                         f"name a part with {option('ids')} or {option('where')}"
                     )
-                others = Videos(feature, np.setdiff1d(np.arange(len(feature)), numbers))
+                others = ComparedVideos(feature, np.setdiff1d(np.arange(len(feature)), numbers))
             else:
                 others = _all_videos(
                     other_library.feature_space(_counterpart(feature, other_library.store).name), bool(options.ray)
@@ -95,14 +95,14 @@ def _numbers_of(feature: Feature, ids: set[str]) -> np.ndarray:
     return np.unique(np.array([feature.number_of(video) for video in feature.require(ids).values()], int))
 
 
-def _all_videos(space: Space, is_on_ray: bool) -> Videos:
+def _all_videos(space: Space, is_on_ray: bool) -> ComparedVideos:
     """Return all videos of a space, with the stored index if they are on Ray or too many for a temporary one."""
-    from framebank.index.duplicates.pairing import Videos
+    from framebank.index.duplicates.pairing import ComparedVideos
 
     feature = space.feature
     has_short_units = feature.spec.shots or feature.row_count <= _MOST_ROWS_TO_RESCORE * len(feature)
-    uses_index = has_short_units and (is_on_ray or feature.row_count > _MOST_ROWS_WITHOUT_INDEX)
-    return Videos(feature, np.arange(len(feature)), space.searcher() if uses_index else None)
+    uses_index = has_short_units and (is_on_ray or feature.row_count > MOST_ROWS_WITHOUT_INDEX)
+    return ComparedVideos(feature, np.arange(len(feature)), space.searcher() if uses_index else None)
 
 
 def _is_same_store(one: Store, other: Store) -> bool:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from framebank.arguments import StrPath
 from framebank.index.search.keeping import library_of
 from framebank.index.search.library import Library
 from framebank.jobs.ray_index.cluster import joined_cluster
-from framebank.pipeline.store.backends.paths import StrPath
 
 
 @contextmanager

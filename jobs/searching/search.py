@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, overload
 
 import framebank
-from framebank.arguments import listed
+from framebank.arguments import StrPath, listed
 from framebank.errors import UsageError
 from framebank.index.search.inputs import (
     Input,
@@ -21,11 +21,11 @@ from framebank.index.search.inputs import (
     pixels_of,
 )
 from framebank.index.search.negation import warn_of_negations
+from framebank.index.search.scorer import Scorer
 from framebank.options.definition import takes
 from framebank.options.searching import SearchKeywords, SearchOptions, SearchRanking, SearchSettings, TopicsOptions
 from framebank.options.shared import Ranking
 from framebank.pipeline.formats.trec import read_topics
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.spelling import option
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _overloaded(_: Callable[Keywords, object]) -> Callable[[Any], _Search[Keywor
 
 
 @_overloaded(SearchKeywords)
-@takes(SearchOptions, Inputs=Inputs)
+@takes(SearchOptions, Inputs=Inputs, Scorer=Scorer)
 def search(options: SearchOptions) -> list["framebank.Hit"] | list[list["framebank.Hit"]]:
     """Return the videos or shots that best match a text, a vector, an image or a stored video, best first.
 
@@ -107,10 +107,10 @@ def search(options: SearchOptions) -> list["framebank.Hit"] | list[list["frameba
     with opened_library(options.store, options.ray) as library:
         ranker = library.ranker(**options.keywords(Ranking, SearchRanking))
         wanted = library.selected(options.ids, options.where, ranker.features)
-        for space, _ in ranker.members if options.ray else ():
+        for space, _ in ranker.spaces if options.ray else ():
             if not (space.index_folder.as_listed() / "index.json").exists():
                 log.warning("%s: has no index for Ray to hold, so this process reads all of its rows", space.name)
-        space = ranker.members[0][0]
+        space = ranker.spaces[0][0]
         kinds = [_kind_of(item, kind, space) for item in items]
         results: list[list[framebank.Hit]] = [[] for _ in items]
         for positions in _groups(items, kinds) if wanted != set() else ():
@@ -121,7 +121,7 @@ def search(options: SearchOptions) -> list["framebank.Hit"] | list[list["frameba
     return results if is_list else results[0]
 
 
-@takes(TopicsOptions)
+@takes(TopicsOptions, Scorer=Scorer)
 def search_topics(options: TopicsOptions) -> dict[str, list["framebank.Hit"]]:
     """Search for each topic of a file, and return the hits by topic number."""
     texts = read_topics(Path(options.topics))

@@ -22,7 +22,7 @@ import framebank
 from framebank.arguments import listed
 from framebank.errors import FramebankError, UsageError
 from framebank.jobs.ray_index.cluster import joined_cluster
-from framebank.jobs.ray_index.placement import PartsUnavailable
+from framebank.jobs.ray_index.placement import SubindexUnavailable
 from framebank.jobs.server.guard import Guard, is_loopback
 from framebank.jobs.server.media import Media, VideoReplaced
 from framebank.jobs.server.media_routes import media_routes
@@ -135,7 +135,7 @@ def _add_refusals(app: FastAPI, store: str) -> None:
     @app.exception_handler(FramebankError)
     async def refused(request: Request, error: FramebankError) -> Response:
         message = for_visitors(str(error), store)
-        if isinstance(error, ServerBusy | PartsUnavailable):
+        if isinstance(error, ServerBusy | SubindexUnavailable):
             return refusal(request, 503, message, {"retry-after": "1"})
         return refusal(request, _STATUSES.get(type(error), 400), message)
 

@@ -23,10 +23,10 @@ from framebank.jobs.server.media import version_of
 from framebank.jobs.server.service import RankingChoice, Service
 from framebank.pipeline.filters.conditions import equality
 from framebank.pipeline.filters.where_syntax import quoted
-from framebank.pipeline.formats.cells import values_in
+from framebank.pipeline.formats.metadata_cells import values_in
 from framebank.pipeline.sources.stored import newest_place
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 # Playback opens at a hit's start if the first frame that the model saw of it follows within this time.
 _LEAD_SECONDS = 1.0
@@ -71,7 +71,7 @@ def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> "
     def ranked(hits: list[Hit]) -> dict[str, Any]:
         ranker, others = service.ranker(choice), [hit for hit in hits if not _is_the_query(hit, asked.query)]
         notes = _notes_on_reranker(service, asked, ranker)
-        return _as_results(service, asked, others, top, ranker.members[0][0], ranker.reranker, notes)
+        return _as_results(service, asked, others, top, ranker.spaces[0][0], ranker.reranker, notes)
 
     # One hit beyond `top` tells whether there are more. In a search, another makes up for the query's own video.
     if as_moments or asked.then or service.is_moment_head(choice.head):
@@ -209,7 +209,7 @@ def _frame_spaces(service: Service, query: Query, choice: RankingChoice) -> list
     if service.is_moment_head(choice.head):
         return [service.locator(choice).space]
     ranker = service.ranker(choice)
-    spaces = [space.frame_space for space in (ranker.reranker, ranker.members[0][0]) if space]
+    spaces = [space.frame_space for space in (ranker.reranker, ranker.spaces[0][0]) if space]
     return [space for space in spaces if _can_encode(space, query)]
 
 

@@ -18,8 +18,8 @@ from framebank.jobs.server.service import ServerBusy
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.playback.clips import write_clip
 from framebank.pipeline.playback.encoding import shown_size
-from framebank.pipeline.playback.stills import pictures_at
-from framebank.pipeline.playback.streaming import Playback, pieces_from
+from framebank.pipeline.playback.snapshots import pictures_at
+from framebank.pipeline.playback.streaming import Playback, segments_from
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.sources.stored import StoredSource, newest_place
@@ -122,14 +122,14 @@ class Media:
     def segment(self, file: CheckedFile, number: int) -> bytes:
         """Return a converted segment, from the conversion that made the one before it if that is still there."""
         playback = self.playback(file)
-        if number >= playback.piece_count:
-            raise UsageError(f"the last piece of {file.video!r} is number {playback.piece_count - 1}")
+        if number >= playback.segment_count:
+            raise UsageError(f"the last piece of {file.video!r} is number {playback.segment_count - 1}")
         with self._conversions_lock:
             conversion = self._conversions.pop((file, number), None)
         with file.reading() as source:
-            conversion = conversion or pieces_from(source, playback, number)
+            conversion = conversion or segments_from(source, playback, number)
             data = next(conversion)
-        if number + 1 < playback.piece_count:
+        if number + 1 < playback.segment_count:
             with self._conversions_lock:
                 self._conversions[file, number + 1] = conversion
         return data

@@ -58,7 +58,7 @@ def _indexed_features(library: Library) -> set[str]:
             IndexDescription.read(store.path.as_listed() / DERIVED / "indexes" / name)
             names.add(name)
     for joint in store.searchable:
-        owner, *others = joint.members
+        owner, *others = joint.constituents
         if others and owner.name in names and (searcher := library.feature_space(joint.name).searcher()):
             held = searcher.feature.id_digests()[searcher.indexed]
             names.update(other.name for other in others if np.isin(other.id_digests(), held).any())

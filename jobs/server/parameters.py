@@ -17,7 +17,7 @@ from framebank.index.search import spaces
 from framebank.jobs.server.cards import PageQuery
 from framebank.jobs.server.service import RankingChoice
 from framebank.options.searching import THEN, WITHIN
-from framebank.pipeline.playback.stills import read_image
+from framebank.pipeline.decode.stills_by_pillow import read_image
 from framebank.pipeline.queries.encoders import check_texts
 
 MAX_QUERY_CHARACTERS = 1000

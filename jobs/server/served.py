@@ -11,11 +11,12 @@ from framebank.errors import FramebankError
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.selection import passing, selected_ids
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 log = logging.getLogger("framebank")
 
-_REFRESH_SECONDS = 1.0
+REFRESH_SECONDS = 1.0
+"""The store is looked at again after so many seconds."""
 _KEPT_SELECTIONS = 8
 
 
@@ -42,7 +43,7 @@ class ServedVideos:
 
     def keep_current(self, at_once: bool = False) -> None:
         """Pick up changes to the store, unless that was done within the last second."""
-        if at_once or time.monotonic() - self._refreshed_at >= _REFRESH_SECONDS:
+        if at_once or time.monotonic() - self._refreshed_at >= REFRESH_SECONDS:
             try:
                 self._refresh()
             except Exception as error:  # the last good snapshot goes on serving

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
+from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.folder import read_card
 from framebank.index.moments.locating import Locator
@@ -25,7 +26,6 @@ from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Embedded, FeatureSpace, Like, Query, Space, Vector
 from framebank.jobs.server.served import ServedVideos
 from framebank.pipeline.queries.encoders import Encoder, has_text_side
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.spelling import Spelling, spelled
 
 REQUEST_SPELLING = Spelling(with_value="{alone} {value}", irregular={"where": "the filter"})
@@ -146,11 +146,11 @@ class Service:
         ranker = self.ranker(choice)
         for like in (query for query in queries if isinstance(query, Like)):
             if not any(feature.videos_of([like.id]) for feature in ranker.features):
-                name = ranker.members[0][0].name
+                name = ranker.spaces[0][0].name
                 raise UsageError(f"{name} has no rows of {like.id!r}, so it cannot find more like it. Choose another")
         ids = self.served.ids_in(ranker.features, choice.where)
         if not (choice.head or choice.rerank) and isinstance(queries[0], str):
-            queries = [Vector(values, "text") for values in self.embedded(ranker.members[0][0], queries).vectors]
+            queries = [Vector(values, "text") for values in self.embedded(ranker.spaces[0][0], queries).vectors]
         return self.library.with_metadata(ranker.search(queries, top, ids))
 
     def embedded(self, space: Space, queries: Sequence[Query]) -> Embedded:

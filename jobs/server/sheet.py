@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from pathlib import Path
 
+from framebank.arguments import StrPath
 from framebank.errors import VideoError
 from framebank.index.scoring.hits import Hit
 from framebank.jobs.server.media import thumbnails
 from framebank.pipeline.outputs import OutputKind, begins_with, check_output, write_output
 from framebank.pipeline.sources.stored import source_of
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")

@@ -8,12 +8,12 @@ from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
 
+from framebank.arguments import StrPath
 from framebank.jobs.searching.duplicates import duplicates
 from framebank.jobs.server.overview import overview
 from framebank.jobs.server.parameters import Id, Seconds, Where
 from framebank.jobs.server.responses import json_from_service, json_numbers, json_response
 from framebank.jobs.server.service import ServerBusy, Service, settle
-from framebank.pipeline.store.backends.paths import StrPath
 
 MAX_VALUES = 4_000_000
 

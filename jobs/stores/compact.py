@@ -6,7 +6,7 @@ from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.upkeep.compaction import merge_shards
 from framebank.pipeline.store.upkeep.leftovers import free_leftovers
-from framebank.pipeline.store.upkeep.settling import settle
+from framebank.pipeline.store.upkeep.unfinished_writes import settle
 
 
 @takes(CompactOptions, StorePath=StorePath)

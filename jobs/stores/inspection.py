@@ -17,7 +17,7 @@ from framebank.pipeline.store.format.receipts import MissingShard, missing_shard
 from framebank.pipeline.store.format.shard import TEXT_DATASETS, DamagedShard, Shard, receipt_path
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.upkeep.reconciling import misnamed_videos
+from framebank.pipeline.store.upkeep.across_features import misnamed_videos
 from framebank.results import FailureInfo, FeatureInfo, StoreInfo
 
 
@@ -45,7 +45,7 @@ def described(store: Store, wanted: Collection[str] | None) -> dict[str, Any]:
 
 
 def _describe(feature: Feature, wanted: Iterable[str] | None) -> FeatureInfo:
-    heads = feature.heads if wanted is None else feature.heads[_numbers(feature, wanted)]
+    heads = feature.first_entries if wanted is None else feature.first_entries[_numbers(feature, wanted)]
     videos = feature.entries[["total_rows", "duration"]][heads]
     return {
         "name": feature.name,
@@ -76,7 +76,7 @@ class Verdict:
 @takes(InspectOptions)
 def verify(options: InspectOptions) -> Verdict:
     """Check that no shard is damaged or lost, and that each id is one video. `ids` narrows it to those videos."""
-    opened, verdict = Store(options.store, catalogued=False), Verdict()
+    opened, verdict = Store(options.store, uses_header_cache=False), Verdict()
     wanted = selected_ids(opened, options.ids, options.where)
     for name in opened.all_labels:
         folder, earlier_problems = opened.path / name, len(verdict.problems)

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 import framebank
-from framebank.arguments import checked
+from framebank.arguments import StrPath, checked
 from framebank.index.search.keeping import Keeper
-from framebank.pipeline.store.access import Features
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.decisions.metadata import Metadata
+from framebank.pipeline.store.python_api import Features
 from framebank.pipeline.store.store import Store
 
 if TYPE_CHECKING:

@@ -28,11 +28,11 @@ from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.receipts import lost_entries
 from framebank.pipeline.store.format.shard_writing import entry_table, write_shard
 from framebank.pipeline.store.id_lists import read_ids
-from framebank.pipeline.store.remarks import counted
+from framebank.pipeline.store.job_remarks import counted
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.upkeep.settling import settle
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.upkeep.unfinished_writes import settle
+from framebank.pipeline.store.video_ids import digests_of
 from framebank.spelling import option
 
 log = logging.getLogger("framebank")
@@ -150,7 +150,7 @@ def _require_removed(store: Store, absent: set[str], only: Feature | None) -> No
         advice = "delete their lines from the table of shots, and extract with that"
         raise FramebankError(f"{store.path}: shots cannot be removed ({some_of(shots)}); {advice}. Nothing was removed")
     records = Removals(store).feature
-    entries = records.entries[records.heads]
+    entries = records.entries[records.first_entries]
     removed = entries["id_digest"][np.isin(entries["shots_digest"], [WHOLE_STORE, scope_of(only) if only else 0])]
     names = np.array(list(absent), object)
     if len(unknown := names[~np.isin(digests_of(names), removed)]):

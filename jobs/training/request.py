@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from framebank.arguments import Where
 from framebank.heads.folder import Card, RequiredFeature, load_weights
 from framebank.heads.training.settings import Settings
-from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.selection import selected_with_shots
 from framebank.pipeline.store.store import Store

@@ -13,8 +13,8 @@ from framebank.extractors import registry
 from framebank.extractors.weights.state import read_state
 from framebank.heads.datasets.captions import read_captions, stored_captions
 from framebank.heads.folder import FORMAT_VERSION, Card, RequiredFeature, TextSide
+from framebank.heads.retrieval.head_by_kind import new_head
 from framebank.heads.retrieval.laff import Laff, LaffSettings, twins_of
-from framebank.heads.retrieval.loading import new_head
 from framebank.heads.retrieval.pairs import WHOLE, CaptionSet, Pairs, captioned_blocks, positions_of
 from framebank.heads.retrieval.tasks import LaffTask, StudentTask, TeacherTask
 from framebank.heads.retrieval.teachclip import TeachClipSettings, Temporal, XClipTeacher

@@ -22,7 +22,7 @@ from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.store import Store
 from framebank.results import TrainingReport
 from framebank.spelling import option
-from framebank.system.devices import local_devices, on_device
+from framebank.system.devices import default_device, on_device
 
 
 class Training(Protocol):
@@ -65,6 +65,8 @@ def train(options: TrainOptions) -> TrainingReport:
         store_names = store_names * len(annotation_files)
     training_sets = [(stores[name], Path(file)) for name, file in zip(store_names, annotation_files, strict=True)]
     validation_sets = [(stores[listed(validation_store or store_names)[0]], Path(validation))] if validation else []
+    with on_device(options.device):
+        device = default_device()
     request = TrainingRequest(
         kind=kind,
         training=training_sets,
@@ -79,7 +81,7 @@ def train(options: TrainOptions) -> TrainingReport:
         captions=options.captions,
         preset=options.preset,
         settings=dict(options.settings or {}) | options.named_settings,
-        device=torch.device(local_devices(options.device)[0]),
+        device=device,
     )
     with on_device(options.device):
         return _trained(request, options.overwrite, began)

@@ -12,6 +12,7 @@ from av.stream import Discard, Disposition, Stream
 from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
+from framebank.arguments import StrPath
 from framebank.errors import VideoError
 from framebank.pipeline.decode.animated_webp import animated_webp_size, lossless_copy
 from framebank.pipeline.decode.packets.file import VideoFile
@@ -19,7 +20,6 @@ from framebank.pipeline.decode.pictures.crop import Crop, container_crop
 from framebank.pipeline.limits import MAX_PIXELS, MAX_SIDE
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.store.backends.paths import StrPath
 
 # In these codecs a keyframe needs nothing from earlier packets. Others may keep a palette, a codebook or a canvas.
 _CODECS_WITH_TRUE_KEYFRAMES = (

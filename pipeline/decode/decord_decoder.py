@@ -16,10 +16,9 @@ import decord
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import Pictures
 from framebank.pipeline.decode.frames import decode_frames
 from framebank.pipeline.decode.pictures import colour
-from framebank.pipeline.decode.pictures.picture import Orientation, Picture, PictureMaker
+from framebank.pipeline.decode.pictures.picture import Orientation, Picture, PictureMaker, Pictures
 from framebank.pipeline.decode.timeline import Timeline
 
 # In levels of 255. Two versions of swscale differ by less; a wrong matrix, range or frame by more.

@@ -8,10 +8,10 @@ import numpy as np
 
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.images import IMAGE_START, NOT_AN_IMAGE, ImageVideo, image_bytes
-from framebank.pipeline.decode.packets.excerpts import Spans
+from framebank.pipeline.decode.packets.remote_excerpts import Spans
 from framebank.pipeline.decode.pictures.picture import Picture
-from framebank.pipeline.decode.single_pictures import still_or_video
+from framebank.pipeline.decode.stills_by_ffmpeg import still_or_video
+from framebank.pipeline.decode.stills_by_pillow import IMAGE_START, NOT_AN_IMAGE, ImageVideo, image_bytes
 from framebank.pipeline.decode.timeline import Timeline, read_timeline
 from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, has_suffix, image_options, is_animation
 from framebank.pipeline.sources.frame_folders import FrameFolder

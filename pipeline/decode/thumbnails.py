@@ -12,8 +12,8 @@ from av.video.reformatter import Interpolation, VideoReformatter
 
 from framebank.pipeline.decode.container import check_picture_size
 from framebank.pipeline.decode.frames import decode_frames
-from framebank.pipeline.decode.images import ImageVideo
 from framebank.pipeline.decode.opening import AnyVideo
+from framebank.pipeline.decode.stills_by_pillow import ImageVideo
 from framebank.pipeline.decode.timeline import Timeline
 
 WIDTH, HEIGHT = 48, 28

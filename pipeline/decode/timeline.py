@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.packets.excerpts import Excerpt, NeedsEveryPacket, Spans, is_worth_excerpting
+from framebank.pipeline.decode.packets.remote_excerpts import Excerpt, NeedsEveryPacket, Spans, is_worth_excerpting
 from framebank.pipeline.decode.packets.scan import MISSING_TIMESTAMP, scan_packets
 from framebank.pipeline.limits import MAX_HOURS
 

@@ -39,8 +39,9 @@ from framebank.pipeline.exchange.writing.ownership import (
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS
 from framebank.pipeline.outputs import check_bucket_output
 from framebank.pipeline.remote import objects
+from framebank.pipeline.remote.network import in_parallel
 from framebank.pipeline.remote.objects import ObjectInfo
-from framebank.pipeline.store.backends.bucket import BucketPath, in_parallel, reporting_faults
+from framebank.pipeline.store.backends.bucket import BucketPath, reporting_faults
 from framebank.pipeline.store.backends.paths import require_writable
 
 _SHARED_FILES = (DESCRIPTION, UNFINISHED, TIMES, *BIGFILE_NAMES)

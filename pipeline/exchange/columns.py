@@ -8,21 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
+from framebank.arguments import Where
 from framebank.pipeline.exchange.description import Description
-from framebank.pipeline.exchange.reading.items import Items, items_among
-from framebank.pipeline.exchange.senders import SentVideos, described_videos
-from framebank.pipeline.filters.conditions import Row, Where, parse_where
-from framebank.pipeline.formats.cells import cell_text
+from framebank.pipeline.exchange.provenance import SentVideos, described_videos
+from framebank.pipeline.exchange.reading.item_batches import Items, items_among
+from framebank.pipeline.filters.conditions import Row, parse_where
+from framebank.pipeline.formats.metadata_cells import cell_text
 from framebank.pipeline.sequences import run_bounds, taken
+from framebank.pipeline.store.decisions.column_updates import exported_column_updates
 from framebank.pipeline.store.decisions.corrections import ExportedLines
-from framebank.pipeline.store.decisions.labelling import exported_column_updates
 from framebank.pipeline.store.decisions.metadata import VIDEOS_AT_ONCE, Metadata, headings_beside
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.shard_writing import in_shards, write_shard
-from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Label, Store
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 PARQUET_COLUMNS = ("id", "video", "start", "end", "features")
 # A search reads the columns of a whole shard for one hit, so these shards are small.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.pipeline.exchange.reading.items import TIMES_MISFIT, ItemArrays, Items
+from framebank.pipeline.exchange.reading.item_batches import TIMES_MISFIT, ItemArrays, Items
 from framebank.pipeline.exchange.reading.row_times import OUT_OF_ORDER
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.format.entries import Rows, are_finite

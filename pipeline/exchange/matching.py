@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.errors import VideoError
-from framebank.pipeline.exchange.senders import SentVideo
-from framebank.pipeline.planning.identities import StoredVideos
+from framebank.pipeline.exchange.provenance import SentVideo
+from framebank.pipeline.planning.stored_videos import StoredVideos
 from framebank.pipeline.sequences import taken
 from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.decisions.removals import Removals, from_whole_store, scope_of
@@ -17,11 +17,11 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, Identity, digest
 from framebank.pipeline.store.format.receipts import restore_from_receipts
 from framebank.pipeline.store.format.shard_writing import EntryTable
-from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.upkeep.namesakes import Evidence, are_different
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.upkeep.imported_ids import VideoFacts, are_different
+from framebank.pipeline.store.video_ids import digests_of
 
 _IDENTITY = ["origin", "claimed"]
 
@@ -46,7 +46,7 @@ class ImportMatch(NamedTuple):
     replaces: bool = False
 
 
-class Matcher:
+class ImportMatcher:
     """Matches an import's videos with those of a store, for the feature with `spec`."""
 
     def __init__(self, store: Store, spec: FeatureSpec, run: str, restore: bool, remarks: Remarks) -> None:
@@ -67,7 +67,7 @@ class Matcher:
 
         `sent` has their records of `SentVideos`. Return the `ImportOutcome` of each video.
         """
-        records, videos = table.records, table.texts["ids"]
+        records, videos = table.entries, table.texts["ids"]
         outcomes, identities = np.full(len(records), ImportOutcome.NEW), records[_IDENTITY].copy()
         # The first feature that has an id gives the identity.
         for feature in reversed(self._others):
@@ -158,9 +158,9 @@ class Matcher:
         video, found = entry.identity.id, None
         for feature in self._others:
             if (number := feature.number_of(video)) is not None and (known := feature.location(number)):
-                evidence = Evidence(self._spec, sent.size, sent.fingerprint, lambda: entry.rows)
+                evidence = VideoFacts(self._spec, sent.size, sent.fingerprint, lambda: entry.rows)
                 is_update = self._is_newer_copy(known, entry, sent) or known.detail("sent_as") == sent.origin
-                if not is_update and are_different(Evidence.stored(feature, number), evidence):
+                if not is_update and are_different(VideoFacts.stored(feature, number), evidence):
                     raise _id_taken(entry, known)
                 found = found or known
         return found
@@ -222,7 +222,7 @@ def _newest(feature: Feature, numbers: np.ndarray) -> np.ndarray:
 
 def _may_differ(spec: FeatureSpec, sent: np.ndarray, feature: Feature, numbers: np.ndarray) -> np.ndarray:
     """Tell for each sent video whether `are_different` could find that it is not the stored video of its id."""
-    stored = feature.entries.take(feature.heads[numbers])
+    stored = feature.entries.take(feature.first_entries[numbers])
     has_other_size = (stored["size"] != sent["size"]) & (np.minimum(stored["size"], sent["size"]) >= 0)
     has_two_files = (sent["fingerprint"] != 0) & (not feature.spec.imported)
     is_same_file = has_two_files & (stored["fingerprint"] == sent["fingerprint"]) & ~stored["sampled"]

@@ -11,7 +11,7 @@ from collections import Counter
 import numpy as np
 
 from framebank.pipeline.filters.quantities import Quantity, read_date, read_number
-from framebank.pipeline.formats.cells import values_in
+from framebank.pipeline.formats.metadata_cells import values_in
 from framebank.pipeline.sequences import taken
 
 _MISSING = frozenset(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from framebank.arguments import Where
 from framebank.errors import UsageError
 from framebank.pipeline.filters.column_types import Column, exact
 from framebank.pipeline.filters.comparisons import DOUBT, YES, comparison
@@ -23,9 +24,6 @@ from framebank.pipeline.filters.where_syntax import (
     shortened,
 )
 from framebank.spelling import option
-
-Where = str | Iterable[str] | None
-"""One filter's text, or several that must all hold."""
 
 Row = tuple[str, Mapping[str, str]]
 """What a message calls a video, and the video's cells by column."""

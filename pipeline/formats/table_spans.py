@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from framebank.errors import FramebankError
 from framebank.pipeline.formats.id_and_time_cells import may_be_time
-from framebank.pipeline.formats.tables import Record
+from framebank.pipeline.formats.tables import TableRow
 from framebank.pipeline.formats.time_headings import SpanColumns, span_columns, unclear_time
 
 
@@ -21,7 +21,7 @@ class SpanReader:
         """The columns that gave the span of the last row that had any times."""
         return [column.heading for column in self._layout.used.values()]
 
-    def read(self, record: Record) -> tuple[float | None, float | None]:
+    def read(self, record: TableRow) -> tuple[float | None, float | None]:
         """Return the row's start and end in seconds; None where it gives none."""
         if not record.times:
             return None, None

@@ -28,7 +28,7 @@ class NoHeader(FramebankError):
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class TableRow:
     """One row of a table, with the file and line that it came from."""
 
     path: Path
@@ -143,7 +143,7 @@ def read_json(path: Path) -> Any:
 
 def read_table(
     path: Path, columns: Columns, required: Sequence[str], with_times: bool = False, with_others: bool = False
-) -> Iterator[Record]:
+) -> Iterator[TableRow]:
     """Stream the rows that are not empty. With no column `required`, the header is the row that names two times."""
     return _READERS.get(path.suffix.lower(), _delimited)(
         path, _TableRequest(columns, required, with_times, with_others)
@@ -157,12 +157,12 @@ def header_line_of(path: Path, columns: Columns, required: Sequence[str]) -> int
     return _find_header(path, read_lines(path), _TableRequest(columns, required)).last_line
 
 
-def object_record(path: Path, line: int, value: Any, columns: Columns) -> Record:
+def object_record(path: Path, line: int, value: Any, columns: Columns) -> TableRow:
     """Return a JSON object as a record, matching its keys as if they were a table's headings."""
     if not isinstance(value, dict):
         raise line_error(path, line, "it is not a JSON object")
     cells = list(value.values())
-    return Record(
+    return TableRow(
         path, line, {name: cells[position] for name, position in _column_positions(path, list(value), columns).items()}
     )
 
@@ -200,15 +200,15 @@ def _no_header(path: Path, wanted: _TableRequest) -> NoHeader:
     return NoHeader(f"{path}: has no header row with these columns: {names}")
 
 
-def _record(path: Path, line: int, header: _HeaderRow, cells: Sequence[Any]) -> Record:
+def _record(path: Path, line: int, header: _HeaderRow, cells: Sequence[Any]) -> TableRow:
     values = {name: cells[position] for name, position in header.positions.items() if position < len(cells)}
     times = {heading: cells[position] if position < len(cells) else None for heading, position in header.times.items()}
     # A line that is cut short says nothing of its last columns, where an empty cell would clear them.
     others = {heading: cells[position] for heading, position in header.others.items() if position < len(cells)}
-    return Record(path, line, values, times, others)
+    return TableRow(path, line, values, times, others)
 
 
-def _json_lines(path: Path, wanted: _TableRequest) -> Iterator[Record]:
+def _json_lines(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
     """Yield the records of a JSON Lines file, whose objects may differ in their keys."""
     header = _HeaderRow([], {}, {}, {})
     for number, line in enumerate(read_lines(path), start=1):
@@ -242,7 +242,7 @@ def _json_text(value: Any) -> str:
     return str(value) if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
 
 
-def _parquet(path: Path, wanted: _TableRequest) -> Iterator[Record]:
+def _parquet(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
     """Yield the records of a Parquet file, reading only the wanted columns."""
     import pyarrow
     import pyarrow.parquet
@@ -287,12 +287,12 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[Record]:
             )
             for number, groups in enumerate(rows, start=1):
                 if any(cell is not None for cells in groups for cell in cells.values()):
-                    yield Record(path, number, *groups)
+                    yield TableRow(path, number, *groups)
     except (OSError, pyarrow.ArrowException) as error:
         raise FramebankError(f"{path}: cannot be read as Parquet: {error}") from error
 
 
-def _delimited(path: Path, wanted: _TableRequest) -> Iterator[Record]:
+def _delimited(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
     """Yield the records of a CSV file, passing over empty rows and repeats of the header."""
     # The limit is the whole process's, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.errors import VideoError
-from framebank.pipeline.planning.identities import RemovedVideos, StoredVideos
+from framebank.pipeline.planning.stored_videos import RemovedVideos, StoredVideos
 from framebank.pipeline.remote.objects import BucketError
 from framebank.pipeline.sources.finding.looking_up import looked_up
 from framebank.pipeline.sources.fingerprint import Content

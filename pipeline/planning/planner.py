@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.errors import VideoError, cause_of
-from framebank.pipeline.planning.identities import RemovedVideos
 from framebank.pipeline.planning.identity_claims import AlreadyListed, Defer, Identities, WasRemoved, identify
 from framebank.pipeline.planning.journal import Journal
 from framebank.pipeline.planning.shot_choosing import ChosenShots, StoredRows, choose_shots
 from framebank.pipeline.planning.source_metadata import MetadataGatherer
+from framebank.pipeline.planning.stored_videos import RemovedVideos
 from framebank.pipeline.planning.task import MissingRows, Task
 from framebank.pipeline.shots.tables import Shots, shots_digest
 from framebank.pipeline.sources.finding.looking_up import looked_up
@@ -20,12 +20,12 @@ from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.steps.shot_finding import FINDING
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.decisions.labelling import column_updates
+from framebank.pipeline.store.decisions.column_updates import column_updates
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.decisions.removals import Removals, scope_of
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Kind, digest
-from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.store import Store
 
 _SOURCES_AT_ONCE = 4096
@@ -197,7 +197,7 @@ class Planner:
         """Raise WasRemoved if a removed video's file has been copied over the file of this stored video."""
         if self._removals and not self._overrides.removals:
             holders = self._identities.stored.holders(identity.origin)
-            states = (FileState.of_record(f.entries[f.catalogue.locations[number]]) for f, number in holders)
+            states = (FileState.of_fields(f.entries[f.catalogue.locations[number]]) for f, number in holders)
             if not any(map(content.is_unchanged_since, states)) and (removal := self._removed.with_bytes(content)):
                 raise WasRemoved(removal)
 
@@ -314,7 +314,7 @@ class Planner:
 
 
 def _stored_rows(feature: Feature, fields: np.void, content: Content) -> StoredRows:
-    state, is_same_clip = FileState.of_record(fields), (fields["clip_start"], fields["clip_end"]) == content.source.clip
+    state, is_same_clip = FileState.of_fields(fields), (fields["clip_start"], fields["clip_end"]) == content.source.clip
     is_current = is_same_clip and content.is_same_as(state)
     return StoredRows(feature, fields, is_current, not (is_current or (is_same_clip and content.resembles(state))))
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from framebank.pipeline.planning.identities import StoredVideos
 from framebank.pipeline.planning.identity_claims import has_given_id
+from framebank.pipeline.planning.stored_videos import StoredVideos
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.store.decisions.removals import hide_entries
 from framebank.pipeline.store.feature import Feature

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 
 from framebank.pipeline.remote.credentials import without_credentials
 from framebank.pipeline.sources.source import Source
+from framebank.pipeline.store.decisions.column_updates import joined_cells
 from framebank.pipeline.store.decisions.corrections import Columns, Line
-from framebank.pipeline.store.decisions.labelling import joined_cells
 
 
 class MetadataGatherer:

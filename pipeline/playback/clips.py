@@ -8,8 +8,8 @@ import av
 import numpy as np
 
 from framebank.errors import VideoError, cause_of
-from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.opening import AnyVideo, open_video, pictures_of, timeline_of
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.playback.encoding import (

@@ -17,7 +17,7 @@ from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.frames import MAX_HELD_BACK, Shown, decode_frames, is_true_keyframe
 from framebank.pipeline.decode.opening import AnyVideo, timeline_of
-from framebank.pipeline.decode.packets.excerpts import Spans
+from framebank.pipeline.decode.packets.remote_excerpts import Spans
 from framebank.pipeline.decode.packets.scan import scan_packets
 from framebank.pipeline.decode.pictures.picture import Picture, PictureMaker
 from framebank.pipeline.decode.timeline import EPSILON, Timeline, decode_packet, is_avi_with_b_frames

@@ -14,7 +14,7 @@ import numpy as np
 
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.opening import AnyVideo, reading_video
-from framebank.pipeline.decode.packets.excerpts import is_worth_excerpting
+from framebank.pipeline.decode.packets.remote_excerpts import is_worth_excerpting
 from framebank.pipeline.decode.pictures.colour import HLG, PQ
 from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks, sound_tracks
 from framebank.pipeline.decode.timeline import Timeline
@@ -70,14 +70,14 @@ class Playback:
         return cls(timeline.duration, media_type, _rate_for(timeline), None if is_excerpt else timeline)
 
     @property
-    def piece_count(self) -> int:
+    def segment_count(self) -> int:
         return max(0, math.floor((self.duration - _SHORTEST_SEGMENT_SECONDS) / SEGMENT_SECONDS)) + 1
 
     def first_frame_of(self, segment: int) -> int:
         """Return the number of a segment's first converted frame. For one past the last, that is the count of all."""
         return (
             segment * SEGMENT_SECONDS * self.rate
-            if segment < self.piece_count
+            if segment < self.segment_count
             else max(1, round(self.duration * self.rate))
         )
 
@@ -89,7 +89,7 @@ class Playback:
         """Return the playlist of all segments, given the address for a segment's number."""
         longest = SEGMENT_SECONDS + _SHORTEST_SEGMENT_SECONDS
         lines = ["#EXTM3U", "#EXT-X-VERSION:3", "#EXT-X-PLAYLIST-TYPE:VOD", f"#EXT-X-TARGETDURATION:{longest}"]
-        for segment in range(self.piece_count):
+        for segment in range(self.segment_count):
             seconds = (self.first_frame_of(segment + 1) - self.first_frame_of(segment)) / self.rate
             lines += [f"#EXTINF:{seconds:.4f},", address_of(segment)]
         return "\n".join([*lines, "#EXT-X-ENDLIST", ""])
@@ -114,12 +114,12 @@ def _rate_for(timeline: Timeline) -> int:
     return min(_HIGHEST_RATE, round(rate / divisor) * math.ceil(_LOWEST_RATE / rate))
 
 
-def pieces_from(source: Source, playback: Playback, first: int) -> Generator[bytes, None, None]:
+def segments_from(source: Source, playback: Playback, first: int) -> Generator[bytes, None, None]:
     """Yield the segments from number `first` on, as MPEG-TS. The decoder goes on from one to the next."""
-    at_once = playback.piece_count if playback.timeline else SEGMENTS_PER_EXCERPT
-    for start in range(first, playback.piece_count, at_once):
+    at_once = playback.segment_count if playback.timeline else SEGMENTS_PER_EXCERPT
+    for start in range(first, playback.segment_count, at_once):
         with reading_video(source) as video:
-            yield from _segments(video, playback, start, min(start + at_once, playback.piece_count))
+            yield from _segments(video, playback, start, min(start + at_once, playback.segment_count))
 
 
 def _segments(video: AnyVideo, playback: Playback, first: int, stop: int) -> Iterator[bytes]:

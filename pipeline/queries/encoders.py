@@ -13,7 +13,6 @@ import numpy as np
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.extractors.base import Checkpoint, Extractor, loading
-from framebank.extractors.weights.digests import stamp
 from framebank.pipeline.queries.text_cache import add_to_cache, read_cached
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
@@ -21,6 +20,7 @@ from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.spec import FeatureSpec, folder_safe
 from framebank.pipeline.store.store import DERIVED, read_label
 from framebank.spelling import option
+from framebank.system.cache import stamp_of
 from framebank.system.devices import default_device
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Encoder:
     def of(cls, feature: Feature, named: str | None = None) -> Encoder:
         """Return a feature's encoder. If the user `named` it as `NAME=PATH`, the weights are read from PATH."""
         # In a joint feature, prefer extracted rows to imported ones: their label says where the weights are.
-        feature = min(feature.members, key=lambda joined: (not joined.spec.weights, joined.spec.imported))
+        feature = min(feature.constituents, key=lambda joined: (not joined.spec.weights, joined.spec.imported))
         spec, label = feature.spec, read_label(feature.folder, as_listed=True)
         path = registry.ModelChoice.parse(named or "").path
         hints = label.hints if label else {}
@@ -93,12 +93,12 @@ class Encoder:
         """
         device = default_device()
         key = self.model, self.checkpoint.digest, device
-        model, stamps = _loaded.get(key, (None, None))
+        model, stamps = loaded_models.get(key, (None, None))
         if model is None or stamps != _stamps(model.checkpoint):
             checkpoint = self._find(self.checkpoint.digest)
             stamps = _stamps(checkpoint)
             model = registry.load(checkpoint, device)
-            _loaded[key] = model, stamps
+            loaded_models[key] = model, stamps
         return model
 
     def encode_texts(self, texts: Sequence[str], cache_in: StorePath | None = None) -> np.ndarray:
@@ -142,7 +142,7 @@ class Encoder:
             return torch.cat([model.encode_text(batch).float().cpu() for batch in batches]).numpy()[np.argsort(order)]
 
 
-_loaded: dict[tuple[str, str, torch.device], tuple[Extractor, object]] = {}
+loaded_models: dict[tuple[str, str, torch.device], tuple[Extractor, object]] = {}
 
 
 def _arithmetic() -> str:
@@ -154,7 +154,7 @@ def _arithmetic() -> str:
 
 
 def _stamps(checkpoint: Checkpoint) -> object:
-    return [stamp(path) for path in checkpoint.weights]
+    return [path.exists() and stamp_of(path) for path in checkpoint.weights]
 
 
 def text_side_of(feature: Feature, named: str | None = None) -> Encoder:

@@ -18,7 +18,7 @@ from framebank.pipeline.store.format.entries import DIGEST_MASK, WHOLE
 
 _COPY_BYTES = 16 << 20
 # A larger remote file is not copied to the worker, for a whole video and for a clip.
-_LARGEST_COPIED_BYTES, _LARGEST_COPIED_FOR_CLIP_BYTES = 256 << 20, 1 << 20
+LARGEST_COPIED_BYTES, _LARGEST_COPIED_FOR_CLIP_BYTES = 256 << 20, 1 << 20
 
 
 class FileInfo(NamedTuple):
@@ -93,7 +93,7 @@ class Source(ABC):
 
     def is_read_in_ranges(self, size: int) -> bool:
         """Tell whether a file of this size is too large to download for this video, and so to fingerprint."""
-        largest = _LARGEST_COPIED_BYTES if self.clip == WHOLE else _LARGEST_COPIED_FOR_CLIP_BYTES
+        largest = LARGEST_COPIED_BYTES if self.clip == WHOLE else _LARGEST_COPIED_FOR_CLIP_BYTES
         return size > largest and self.is_remote()
 
     def content_tag(self) -> str:

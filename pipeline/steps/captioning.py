@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framebank.errors import UsageError
+from framebank.extractors.base import loading
 from framebank.extractors.cards import CAPTIONERS
-from framebank.extractors.registry import ModelChoice, loading
+from framebank.extractors.registry import ModelChoice
 from framebank.pipeline.steps.step import Computation, Step
 from framebank.pipeline.store.format.entries import Record, digest
 from framebank.pipeline.store.spec import FeatureSpec, Sampling

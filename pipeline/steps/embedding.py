@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from framebank.errors import FramebankError
 from framebank.extractors import registry
-from framebank.extractors.base import Checkpoint
+from framebank.extractors.base import Checkpoint, loading
 from framebank.pipeline.steps.step import Computation, Step
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Label
@@ -29,7 +29,7 @@ class Embedding(Step):
         import torch
 
         model = registry.load(self.checkpoint, device, "int8" if self.spec.int8 else self.precision)
-        with registry.loading(self.spec.model, None), torch.inference_mode():
+        with loading(self.spec.model, None), torch.inference_mode():
             model.warm_up()
         return Computation(
             model.encode, model.dim, model.preprocess, model.segment, model.batch_size, model.precision, model.notices

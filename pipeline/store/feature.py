@@ -13,8 +13,8 @@ from framebank.pipeline.sequences import bounds_of, run_bounds
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.catalogue import Catalogue, positions_in
-from framebank.pipeline.store.format.catalogue_files import load_shards
 from framebank.pipeline.store.format.entries import ENTRY, Entry, Rows, all_to_bytes, digest, digests_of_bytes
+from framebank.pipeline.store.format.header_cache import load_shards
 from framebank.pipeline.store.format.listing import listed_shard_names, shard_names
 from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.spec import FeatureSpec
@@ -38,16 +38,16 @@ class Feature:
         spec: FeatureSpec,
         known: Iterable[Shard] = (),
         names: set[str] | None = None,
-        catalogued: bool = True,
+        uses_header_cache: bool = True,
     ) -> None:
         """`known` are shards that need not be read again, and `names` those of a listing that has been made.
 
-        If none are known and `catalogued` is true, the header cache spares opening the shards that are in it.
+        If none are known and `uses_header_cache` is true, the header cache spares opening the shards that are in it.
         """
         self.folder = folder
         self.name = folder.name
         self.spec = spec
-        self.shards = load_shards(folder, spec, known, names, catalogued)
+        self.shards = load_shards(folder, spec, known, names, uses_header_cache)
         for shard in self.shards:
             if shard.spec != spec:
                 raise FramebankError(f"{shard.path}: its rows were not made like the rest of {self.name}")
@@ -80,7 +80,7 @@ class Feature:
         return rows[1]
 
     @property
-    def members(self) -> list["Feature"]:
+    def constituents(self) -> list["Feature"]:
         """The stored features whose rows these are: this one, unless it is a `JointFeature`."""
         return [self]
 
@@ -95,19 +95,19 @@ class Feature:
         return self if is_same else Feature(self.folder, self.spec, self.shards, names)
 
     @functools.cached_property
-    def heads(self) -> np.ndarray:
+    def first_entries(self) -> np.ndarray:
         """Per video, the position in `entries` of the chunk that has its first rows."""
         return self.catalogue.first_entries
 
     @functools.cached_property
     def generations(self) -> np.ndarray:
         """Per video, the generation of its rows. Origin and generation identify a version of the rows."""
-        return self.entries["generation"][self.heads]
+        return self.entries["generation"][self.first_entries]
 
     @functools.cached_property
     def row_counts(self) -> np.ndarray:
         """Per video, the number of its rows."""
-        return self.entries["total_rows"][self.heads].astype(np.int64)
+        return self.entries["total_rows"][self.first_entries].astype(np.int64)
 
     @property
     def origins(self) -> np.ndarray:
@@ -121,7 +121,7 @@ class Feature:
     @functools.cached_property
     def versions(self) -> np.ndarray:
         """Per video, a number that tells its present rows from all others, wherever a compaction puts them."""
-        first_entries, checksums = self.heads, self.entries["checksum"][self.catalogue.chunks]
+        first_entries, checksums = self.first_entries, self.entries["checksum"][self.catalogue.chunks]
         of_chunks = np.add.reduceat(checksums, self.catalogue.bounds[:-1]) if len(first_entries) else checksums
         return (self.origins * _MIXER + self.entries["generation"][first_entries]) * _MIXER + of_chunks
 
@@ -140,7 +140,7 @@ class Feature:
 
     def fingerprints(self) -> np.ndarray:
         """Return for each video the fingerprint of what its rows were made from."""
-        return self.entries["fingerprint"][self.heads]
+        return self.entries["fingerprint"][self.first_entries]
 
     def id_digests(self) -> np.ndarray:
         """Return for each video the digest of the id under which it is read."""
@@ -148,7 +148,7 @@ class Feature:
 
     @functools.cached_property
     def _id_digests(self) -> np.ndarray:
-        digests = self.entries["id_digest"][self.heads]
+        digests = self.entries["id_digest"][self.first_entries]
         renamed = np.flatnonzero(self.catalogue.renamed)
         digests[renamed] = [digest(video or "") for video in self.ids_of(renamed)]
         return digests
@@ -156,12 +156,12 @@ class Feature:
     @staticmethod
     def count_distinct_videos(features: Iterable["Feature"]) -> int:
         """Count the ids that are stored in at least one of these features."""
-        digests = [feature.entries["id_digest"][feature.heads] for feature in features]
+        digests = [feature.entries["id_digest"][feature.first_entries] for feature in features]
         return len(np.unique(np.concatenate(digests))) if digests else 0
 
     def sorted_by_disk_position(self, numbers: np.ndarray) -> np.ndarray:
         """Return these videos in the order in which their rows lie in the shards."""
-        return numbers[np.argsort(self.heads[numbers])]
+        return numbers[np.argsort(self.first_entries[numbers])]
 
     @property
     def highest_generation(self) -> int:
@@ -188,13 +188,13 @@ class Feature:
 
     def texts_of(self, dataset: str, numbers: Iterable[int]) -> list[str | None]:
         """Return the text that one of `TEXT_DATASETS` has for each video's first entry. None is as in `ids_of`."""
-        return self._despite_compaction(lambda now, found: now.texts_at(dataset, now.heads[found]), numbers)
+        return self._despite_compaction(lambda now, found: now.texts_at(dataset, now.first_entries[found]), numbers)
 
     def all_texts_of(self, datasets: Sequence[str], numbers: Iterable[int]) -> list[tuple[Any, ...] | None]:
         """Return each video's generation and its text in each dataset, all from one entry. None is as in `ids_of`."""
 
         def read(now: Feature, found: np.ndarray) -> list[tuple[Any, ...]]:
-            texts = (now.texts_at(dataset, now.heads[found]) for dataset in datasets)
+            texts = (now.texts_at(dataset, now.first_entries[found]) for dataset in datasets)
             return list(zip(now.generations[found].tolist(), *texts, strict=True))
 
         return self._despite_compaction(read, numbers)
@@ -229,7 +229,7 @@ class Feature:
     def index(self, field: str) -> tuple[np.ndarray, np.ndarray]:
         """Return a field of the videos' newest entries, sorted, and the video number of each value."""
         if field not in self._indexes:
-            values = self.entries[field][self.heads if field == "id_digest" else self.catalogue.locations]
+            values = self.entries[field][self.first_entries if field == "id_digest" else self.catalogue.locations]
             order = np.argsort(values)
             self._indexes[field] = values[order], order
         return self._indexes[field]
@@ -359,7 +359,7 @@ class Feature:
         passed = 0
         for group in filter(len, self.in_disk_order(numbers)):
             yield group
-            reached = int(self.shard_bounds.searchsorted(self.heads[group[-1]], "right")) - 1
+            reached = int(self.shard_bounds.searchsorted(self.first_entries[group[-1]], "right")) - 1
             for shard in self.shards[passed:reached]:
                 shard.forget_texts()
             passed = reached
@@ -390,7 +390,7 @@ class Feature:
             runs(firsts, chunk_counts) if len(self.catalogue.chunks) > len(self) else firsts
         ]
         rows, ids = self.rows_at(positions), self._ids_of(numbers)
-        bounds = bounds_of(self.entries["total_rows"][self.heads[numbers]])
+        bounds = bounds_of(self.entries["total_rows"][self.first_entries[numbers]])
         if len(rows.start) > bounds[-1]:
             # A video's chunks overlap where work was done twice. Each gives only the rows that earlier chunks lack.
             counts = self.entries["count"][positions]
@@ -407,7 +407,7 @@ class Feature:
         return [texts[shard][entry] for shard, entry in zip(numbers, entries, strict=True)]
 
     def _ids_of(self, numbers: np.ndarray) -> list[str]:
-        ids = self.texts_at("ids", self.heads[numbers])
+        ids = self.texts_at("ids", self.first_entries[numbers])
         for renamed in np.flatnonzero(self.catalogue.renamed[numbers]):
             ids[renamed] = distinguished(ids[renamed], int(self.catalogue.origins[numbers[renamed]]))
         return ids

@@ -14,18 +14,16 @@ from typing import cast
 
 import numpy as np
 
+from framebank.arguments import Ids, StrPath
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.formats.headings import ID, SHOT, VIDEO
 from framebank.pipeline.formats.tables import NoHeader, header_line_of, read_lines, read_table
 from framebank.pipeline.limits import MAX_ID_BYTES
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
 
 log = logging.getLogger("framebank")
 
-Ids = str | os.PathLike[str] | Iterable[str] | Iterable[os.PathLike[str]]
-"""Ids, or files of them. A path is a file and a string in a list is an id, while a string alone can be either."""
 Collection = Store | StrPath | Callable[[], Iterable[str]] | None
 """What the ids refer to: a store, or a function that lists the ids that exist."""
 

@@ -33,23 +33,23 @@ class JointFeature(Feature):
         self._indexes = {}
 
     @property
-    def members(self) -> list[Feature]:
+    def constituents(self) -> list[Feature]:
         return self._constituents
 
     def reopened(self) -> Feature:
-        return JointFeature([feature.reopened() for feature in self.members])
+        return JointFeature([feature.reopened() for feature in self.constituents])
 
     def is_current(self) -> bool:
-        return all(feature.is_current() for feature in self.members)
+        return all(feature.is_current() for feature in self.constituents)
 
     @functools.cached_property
     def generations(self) -> np.ndarray:
         """A job gives a video one generation in all features, so a digest of the feature's name is mixed in."""
         # The first constituent keeps its generations, so that its index still fits.
-        marks = np.array([0, *(digest(feature.name) for feature in self.members[1:])])
-        ends = np.cumsum([len(feature.entries) for feature in self.members])
-        feature_of_video = ends.searchsorted(self.heads, "right")
-        return self.entries["generation"][self.heads] ^ marks[feature_of_video]
+        marks = np.array([0, *(digest(feature.name) for feature in self.constituents[1:])])
+        ends = np.cumsum([len(feature.entries) for feature in self.constituents])
+        feature_of_video = ends.searchsorted(self.first_entries, "right")
+        return self.entries["generation"][self.first_entries] ^ marks[feature_of_video]
 
 
 def joint_name(names: Sequence[str]) -> str:
@@ -75,7 +75,7 @@ def _entries_that_count(features: Sequence[Feature]) -> list[np.ndarray]:
         np.repeat(np.argsort(np.argsort(names)), sizes),
         -np.concatenate([feature.row_counts for feature in features]),
         np.repeat([feature.spec.int8 for feature in features], sizes),
-        np.concatenate([np.isnan(feature.entries["duration"][feature.heads]) for feature in features]),
+        np.concatenate([np.isnan(feature.entries["duration"][feature.first_entries]) for feature in features]),
         np.repeat([feature.spec.imported for feature in features], sizes),
     )
     by_id = np.argsort(ids)

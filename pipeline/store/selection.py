@@ -7,11 +7,12 @@ from typing import cast
 
 import numpy as np
 
+from framebank.arguments import Ids, Where
 from framebank.errors import FramebankError
-from framebank.pipeline.filters.conditions import BoundFilter, Table, Where, parse_where
+from framebank.pipeline.filters.conditions import BoundFilter, Table, parse_where
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.id_lists import Ids, read_ids
+from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.store import Store
 
 _REMEMBERED_FILTERS = 4
@@ -51,7 +52,7 @@ class _Filtering:
     def _videos_of_features(self, features: tuple[Feature, ...]) -> set[str]:
         """Return the ids in these features or, if there are none, of all videos that are stored or have failed."""
         chosen = features or self._store.features
-        videos = {name for feature in chosen for name in feature.ids_of(np.argsort(feature.heads)) if name}
+        videos = {name for feature in chosen for name in feature.ids_of(np.argsort(feature.first_entries)) if name}
         return videos if features else videos.union(entry.identity.id for f in chosen for entry in f.failures())
 
 

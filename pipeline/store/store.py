@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.registry import ModelChoice, resolve
-from framebank.pipeline.store.backends.paths import StorePath, StrPath, store_path
+from framebank.pipeline.store.backends.paths import StorePath, store_path
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import digest, next_generation
 from framebank.pipeline.store.format.listing import DERIVED, list_store, listed_shard_names, shard_names
@@ -43,13 +44,18 @@ class Store:
     """Those of embeddings, which are what commands mean by features."""
 
     def __init__(
-        self, path: StrPath | StorePath, create: bool = False, *, as_listed: bool = False, catalogued: bool = True
+        self,
+        path: StrPath | StorePath,
+        create: bool = False,
+        *,
+        as_listed: bool = False,
+        uses_header_cache: bool = True,
     ) -> None:
         """With `as_listed`, the store lies inside an open one, whose listing is used for both.
 
-        Unless `catalogued`, every shard's header is read from the shard, and no header cache is used or written.
+        Unless `uses_header_cache`, every shard's header is read from the shard, and no header cache is used or written.
         """
-        self._catalogued = catalogued
+        self._uses_header_cache = uses_header_cache
         self.path = store_path(path)
         if not as_listed:
             list_store(self.path, _is_store_folder)
@@ -84,12 +90,14 @@ class Store:
         """Return the feature with exactly this name, which may be one that `joined` has given."""
         if name not in self.all_labels and len(names := constituent_names(name)) > 1:
             constituents = [self[stored] for stored in names]
-            if name not in self._joints or self._joints[name].members != constituents:
+            if name not in self._joints or self._joints[name].constituents != constituents:
                 self._joints[name] = JointFeature(constituents)
             return self._joints[name]
         if name not in self._features:
             folder, spec = self.path / name, self.all_labels[name].spec
-            self._features[name] = Feature(folder, spec, names=listed_shard_names(folder), catalogued=self._catalogued)
+            self._features[name] = Feature(
+                folder, spec, names=listed_shard_names(folder), uses_header_cache=self._uses_header_cache
+            )
         return self._features[name]
 
     @property

@@ -17,9 +17,8 @@ import torch
 from framebank.errors import FramebankError
 from framebank.extractors.base import Preprocess, Segment
 from framebank.extractors.resize import resize
-from framebank.pipeline.decode.decoders import Decoder
 from framebank.pipeline.decode.opening import AnyVideo, pictures_of
-from framebank.pipeline.decode.pictures.device_picture import DevicePicture, in_groups
+from framebank.pipeline.decode.pictures.device_picture import Decoder, DevicePicture, in_groups
 from framebank.pipeline.decode.pictures.picture import Picture
 from framebank.pipeline.decode.sound import has_sound, mono_spans
 from framebank.pipeline.decode.thumbnails import thumbnails_of

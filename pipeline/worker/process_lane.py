@@ -25,7 +25,7 @@ from typing import NamedTuple
 import torch
 
 from framebank.errors import FramebankError
-from framebank.pipeline.decode.decoders import Decoder
+from framebank.pipeline.decode.pictures.device_picture import Decoder
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.worker.feeds import Feed
 from framebank.pipeline.worker.lane import Lane, Output, ToCompute, Totals

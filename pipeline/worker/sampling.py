@@ -7,7 +7,7 @@ import numpy as np
 
 from framebank.errors import VideoError
 from framebank.extractors.base import Segment
-from framebank.pipeline.decode.images import StillTimeline
+from framebank.pipeline.decode.stills_by_pillow import StillTimeline
 from framebank.pipeline.decode.timeline import EPSILON, Timeline
 from framebank.pipeline.limits import MAX_ROWS
 from framebank.pipeline.shots.tables import Shot

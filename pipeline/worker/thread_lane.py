@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from framebank.errors import VideoError, cause_of
-from framebank.pipeline.decode.decoders import Decoder
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.decode.opening import AnyVideo, open_video, timeline_of
+from framebank.pipeline.decode.pictures.device_picture import Decoder
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.planning.task import Piece, Task
 from framebank.pipeline.remote.network import showing_life

@@ -15,9 +15,10 @@ from typing import NamedTuple
 import torch
 
 from framebank.errors import FramebankError
-from framebank.pipeline.decode.decoders import Decoder, pyav_pictures
 from framebank.pipeline.decode.nvdec.decoder import STREAMS, Nvdec
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
+from framebank.pipeline.decode.pictures.device_picture import Decoder
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.steps.step import Computation, Scan
 from framebank.pipeline.worker.batcher import Batcher, Input

@@ -145,6 +145,7 @@ def test_the_python_page(follow):
     assert cells["batch"]["features"].shape == (6, 3)
     assert (cells["training"]["epochs"], cells["measures"]["queries"]) == (2, 6)
     assert len(cells["brightness"]) == 6
+    assert (cells["notes"], cells["with_notes"][0].video) == ([], "flower")
     assert f"# {cells['message']}\n" in (ROOT / "docs/python.md").read_text()
 
 

@@ -59,6 +59,5 @@ def test_every_public_function_is_defined_in_jobs():
 def test_nothing_below_the_command_line_names_a_flag():
     other_programs = r"sparse|index-url|force-reinstall|no-deps|gpus|mem\b"
     flag = re.compile(rf"(?<![\w-])--(?!{other_programs})[a-z{{]")
-    # The options' definitions hold the commands' help.
-    below = [path for module, path in module_files().items() if not module.startswith(("cli.", "options."))]
+    below = [path for module, path in module_files().items() if not module.startswith("cli.")]
     assert [f"{path}: {line}" for path in below for line in path.read_text().splitlines() if flag.search(line)] == []

@@ -11,9 +11,9 @@ from stand_in_models import word_vector
 import framebank
 from framebank.heads.folder import read_card
 from framebank.heads.moments.augmentation import Example, joined_examples
-from framebank.heads.moments.footage import Footage
 from framebank.heads.moments.head import load_moment_head
 from framebank.heads.moments.settings import MomentSettings
+from framebank.heads.moments.timed_rows import TimedRows
 from framebank.pipeline.store.store import Store
 from tests import released
 from tests.stores import fill
@@ -59,7 +59,7 @@ def biased_head(tmp_path_factory):
 
 
 def best_span(head, rows, edges):
-    [(spans, scores)] = head.candidates([(Footage.between(torch.tensor(rows).float(), np.array(edges)), ["w1"])])
+    [(spans, scores)] = head.candidates([(TimedRows.between(torch.tensor(rows).float(), np.array(edges)), ["w1"])])
     assert 0 <= scores.min() <= scores.max() <= 1.0001
     return spans[scores.argmax()].tolist()
 
@@ -90,7 +90,7 @@ def test_an_hour_of_video_is_taken_in_windows_of_little_memory(biased_head):
 
 
 def test_rows_are_pooled_by_the_time_that_they_last():
-    footage = Footage.between(torch.eye(3), np.array([0, 1, 2, 2.4]))
+    footage = TimedRows.between(torch.eye(3), np.array([0, 1, 2, 2.4]))
     assert footage.pooled(2).numpy() == pytest.approx(np.array([[10, 2, 0], [0, 8, 4]]) / 12)
 
 
@@ -100,7 +100,7 @@ def test_joined_crops_keep_each_text_on_its_own_rows():
         rows = torch.eye(21)[[20] * 12]
         rows[number % 5 : number % 5 + 4] = torch.eye(21)[number]
         truth = np.array([[7.0, 11.0]]) + number % 5
-        examples.append(Example(Footage.equally_spaced(rows, 7, 19), [str(number)], [truth]))
+        examples.append(Example(TimedRows.equally_spaced(rows, 7, 19), [str(number)], [truth]))
     joined = joined_examples(examples, np.random.default_rng(0))
     assert sum(len(example.texts) for example in joined) >= 19
     for footage, texts, truths in joined:

@@ -31,4 +31,4 @@ def install_driver(monkeypatch, version=13000, status=0, capabilities=(90,), tor
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
     # New caches, so that nothing is remembered from the real machine or by later tests.
     monkeypatch.setattr(nvidia, "survey", functools.cache(nvidia.survey.__wrapped__))
-    monkeypatch.setattr(devices, "_warn_once", functools.cache(devices._warn_once.__wrapped__))
+    monkeypatch.setattr(devices, "warn_once", functools.cache(devices.warn_once.__wrapped__))

@@ -39,12 +39,12 @@ class Gpu:
         self._request, self._monkeypatch = request, monkeypatch
         self._survey = nvidia.survey
         monkeypatch.setattr(nvidia, "survey", lambda: nvidia.Gpus({}, "the GPU is switched off"))
-        monkeypatch.setattr(encoders, "_loaded", {})
+        monkeypatch.setattr(encoders, "loaded_models", {})
         # Any request to the hub is then an error, such as transformers' for its GPU kernels.
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     def switch_on(self):
-        encoders._loaded.clear()
+        encoders.loaded_models.clear()
         self._monkeypatch.setattr(nvidia, "survey", self._survey)
         self._fake = self._request.getfixturevalue("fake_cuda") if self._request.param == "fake" else None
         self._work_before = self._work()

@@ -62,7 +62,7 @@ def test_the_trecvid_recipe_runs_on_real_clips_with_small_models(here, monkeypat
     for name, content in files.items():
         (here / "data" / name).write_text(content)
 
-    monkeypatch.setattr(job_file, "_framebank", lambda words, _: app(words, standalone_mode=False) or 0)
+    monkeypatch.setattr(job_file, "run_command", lambda words, _: app(words, standalone_mode=False) or 0)
     assert framebank.run("job.yaml") == 0
     ranking = [item.get("shotId") for item in ElementTree.parse("work/run.xml").iter("item")]
     assert sorted(ranking) == [f"shot0000{video}_{shot}" for video in range(3) for shot in (1, 2)]

@@ -1,10 +1,9 @@
 """A scorer from another package, which finds the notes that a query names among the records of `tone_step`."""
 
 import framebank
-from framebank.index.search.scorer import Scorer
 
 
-class NoteScorer(Scorer):
+class NoteScorer(framebank.Scorer):
     """A video scores the seconds for which the notes sound, and its span is the longest of them."""
 
     def search(self, store, query):

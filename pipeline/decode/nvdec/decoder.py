@@ -18,19 +18,18 @@ from framebank.errors import VideoError
 from framebank.extractors.base import Preprocess
 from framebank.extractors.resize import resize
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.frames import decode_frames
 from framebank.pipeline.decode.nvdec.hardware_frames import NOT_SET_UP, HardwareReader, UnsuitedToDevice
 from framebank.pipeline.decode.pictures import colour
 from framebank.pipeline.decode.pictures.device_picture import Conversion, DevicePicture
-from framebank.pipeline.decode.pictures.picture import Orientation
+from framebank.pipeline.decode.pictures.picture import Orientation, pyav_pictures
 from framebank.pipeline.decode.timeline import Timeline, read_timeline
 
 # One stream keeps one of a GPU's engines (five on an A100, seven on an H100) busy about half of the time.
 STREAMS = 14
 # The standards of these codecs fix every decoded bit. The older codecs' inverse transforms vary between decoders.
 _EXACT_CODECS = ("h264", "hevc", "vp9")
-_MIN_PIXELS = 640 * 360
+MIN_PIXELS = 640 * 360
 """With smaller pictures, a core decodes a clip in less time than NVDEC takes to set up."""
 _PROGRESSIVE_OR_UNKNOWN = (0, 1)
 # In levels of 255, after the resize. x86 differs by 0.01, a wrong matrix or range by more than 2.
@@ -146,7 +145,7 @@ def check_header(video: Video) -> None:
         raise UnsuitedToDevice(f"the pixel format {codec.pix_fmt}")
     if codec.field_order not in _PROGRESSIVE_OR_UNKNOWN:
         raise UnsuitedToDevice("interlaced pictures")
-    if codec.width * codec.height < _MIN_PIXELS:
+    if codec.width * codec.height < MIN_PIXELS:
         raise UnsuitedToDevice("small pictures")
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.packets.excerpts import Excerpt, NeedsEveryPacket
 from framebank.pipeline.decode.packets.parameter_sets import ParameterSets
+from framebank.pipeline.decode.packets.remote_excerpts import Excerpt, NeedsEveryPacket
 from framebank.pipeline.decode.packets.transport_stream import TransportStream
 from framebank.pipeline.decode.packets.truncation import Ending, is_truncated
 from framebank.pipeline.limits import MAX_FRAMES

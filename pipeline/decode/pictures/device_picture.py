@@ -1,14 +1,17 @@
 """Frames on a GPU. They stay as they were decoded until a group of them can share the kernels that convert them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.pictures import colour
 from framebank.pipeline.decode.pictures.crop import Crop
 from framebank.pipeline.decode.pictures.picture import Orientation, Picture, cropped
+from framebank.pipeline.decode.timeline import Timeline
 
 # This is 16 pictures of 1080p. Converting them takes at most 26 bytes a pixel, so under 1 GB.
 _GROUP_PIXELS = 1 << 25
@@ -57,3 +60,7 @@ def in_groups(pictures: Iterable[Picture | DevicePicture]) -> Iterator[Picture |
             group = []
     if group:
         yield group
+
+
+Decoder = Callable[[Video, Timeline, np.ndarray], Generator[Picture | DevicePicture, None, None]]
+"""Yields the pictures of the wanted frames in order, as `pyav_pictures`, `decord_pictures` and `Nvdec` do."""

@@ -4,20 +4,23 @@ A change to what it gives needs a new `PICTURE_RECIPE` in the store's spec.
 """
 
 import struct
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import av.filter
+import numpy as np
 import torch
 from av.sidedata.sidedata import SideDataContainer
 from av.video.frame import VideoFrame
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from framebank.errors import VideoError
-from framebank.pipeline.decode.container import check_picture_size
-from framebank.pipeline.decode.frames import Shown
+from framebank.pipeline.decode.container import Video, check_picture_size
+from framebank.pipeline.decode.frames import Shown, decode_frames
 from framebank.pipeline.decode.pictures import colour
 from framebank.pipeline.decode.pictures.crop import Crop
+from framebank.pipeline.decode.timeline import Timeline
 
 _SQUARE_WITHIN = 0.01
 # FFmpeg's numbers for the matrices that it converts with. Any other tag counts as none.
@@ -33,6 +36,9 @@ class Picture:
     pixels: torch.Tensor
     """uint8 (3, height, width), upright. A group that a GPU converted is fp32 (count, 3, height, width)."""
     pixel_aspect: float
+
+
+Pictures = Generator[Picture, None, None]
 
 
 class Orientation(NamedTuple):
@@ -174,3 +180,10 @@ def _deinterlaced(shown: Shown) -> VideoFrame:
     if before:
         graph.vpull()  # the frame before comes out first
     return graph.vpull()
+
+
+def pyav_pictures(video: Video, timeline: Timeline, wanted: np.ndarray) -> Pictures:
+    """Yield the pictures of the frames numbered `wanted`, decoded by FFmpeg."""
+    make_picture = PictureMaker(video.crop)
+    for shown in decode_frames(video, timeline, wanted):
+        yield make_picture(shown, video.pixel_aspect)

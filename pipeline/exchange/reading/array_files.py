@@ -18,7 +18,7 @@ from framebank.pipeline.exchange.description import TIMES, Description
 from framebank.pipeline.exchange.reading.array_grouping import NamesByRole, array_sets
 from framebank.pipeline.exchange.reading.array_names import feature_names, names_features, names_role
 from framebank.pipeline.exchange.reading.id_tables import IdTables
-from framebank.pipeline.exchange.reading.items import ItemArrays, Items, failing_item, one_item
+from framebank.pipeline.exchange.reading.item_batches import ItemArrays, Items, failing_item, one_item
 from framebank.pipeline.exchange.reading.named_arrays import ArrayReader, Arrays
 from framebank.pipeline.exchange.reading.npz import mapped_array, packed_arrays
 from framebank.pipeline.formats.tables import read_lines

@@ -14,7 +14,14 @@ from framebank.errors import FramebankError
 from framebank.pipeline.exchange.description import DESCRIPTION_KEY
 from framebank.pipeline.exchange.reading.array_grouping import NamesByRole, array_sets
 from framebank.pipeline.exchange.reading.array_names import names_companion, names_features, names_role
-from framebank.pipeline.exchange.reading.items import ItemArrays, Items, NotTogether, check_size, failing_item, rows_at
+from framebank.pipeline.exchange.reading.item_batches import (
+    ItemArrays,
+    Items,
+    NotTogether,
+    check_size,
+    failing_item,
+    rows_at,
+)
 from framebank.pipeline.exchange.reading.named_arrays import ArrayReader, Arrays
 from framebank.pipeline.store.blocks import runs
 

@@ -21,7 +21,7 @@ from framebank.pipeline.exchange.reading.array_names import (
     singular,
     stream_in,
 )
-from framebank.pipeline.exchange.reading.items import (
+from framebank.pipeline.exchange.reading.item_batches import (
     MAX_CELL_BYTES,
     ItemArrays,
     Items,

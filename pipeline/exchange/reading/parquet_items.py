@@ -12,7 +12,7 @@ import pyarrow.parquet
 
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.reading.array_names import feature_names
-from framebank.pipeline.exchange.reading.items import ItemArrays, Items, NotTogether, batch_spans
+from framebank.pipeline.exchange.reading.item_batches import ItemArrays, Items, NotTogether, batch_spans
 from framebank.pipeline.exchange.reading.named_arrays import ArrayReader
 from framebank.pipeline.exchange.reading.row_ids import named, naming_columns
 from framebank.pipeline.exchange.reading.row_times import cell_array

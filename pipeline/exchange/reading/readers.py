@@ -13,7 +13,7 @@ from framebank.errors import FramebankError
 from framebank.pipeline.exchange.description import UNFINISHED, Description, description_of
 from framebank.pipeline.exchange.reading.array_files import exported_items, foreign_items, read_times
 from framebank.pipeline.exchange.reading.hdf5_items import hdf5_items
-from framebank.pipeline.exchange.reading.items import ItemArrays, Items, NotTogether, gathered_items, rows_at
+from framebank.pipeline.exchange.reading.item_batches import ItemArrays, Items, NotTogether, gathered_items, rows_at
 from framebank.pipeline.exchange.reading.npz import ARRAY_SUFFIXES
 from framebank.pipeline.formats.escaping import unescaped
 from framebank.pipeline.formats.tables import read_lines

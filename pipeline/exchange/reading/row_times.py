@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from framebank.pipeline.exchange.reading.array_names import FRAME_NUMBER, singular
-from framebank.pipeline.exchange.reading.items import MAX_CELL_BYTES, TIMES_MISFIT, NotTogether
+from framebank.pipeline.exchange.reading.item_batches import MAX_CELL_BYTES, TIMES_MISFIT, NotTogether
 from framebank.pipeline.formats.headings import plain_heading
 from framebank.pipeline.formats.id_and_time_cells import may_be_time, seconds_in
 from framebank.pipeline.formats.time_headings import (

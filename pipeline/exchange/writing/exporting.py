@@ -3,33 +3,26 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import framebank
-from framebank.errors import FramebankError, UsageError
+from framebank.arguments import StrPath
+from framebank.errors import FramebankError
 from framebank.pipeline.exchange.buckets import Write, export_to_bucket
 from framebank.pipeline.exchange.columns import described_videos_and_columns
 from framebank.pipeline.exchange.description import Description
-from framebank.pipeline.exchange.fingerprints import described_files, described_hints
+from framebank.pipeline.exchange.provenance import described_files, described_hints
 from framebank.pipeline.exchange.writing.ownership import changed_meanwhile, replaceable_files
 from framebank.pipeline.exchange.writing.replacing import replace_folder, staged
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS, write
-from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.outputs import OutputKind, check_output
-from framebank.pipeline.store.backends.paths import StrPath, bucket_path
+from framebank.pipeline.store.backends.paths import bucket_path
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.id_lists import Ids
-from framebank.pipeline.store.selection import selected_ids
-from framebank.pipeline.store.store import Store
-from framebank.spelling import option
 from framebank.system.atomic import sync, sync_tree
-
-_FLUSHES_AT_ONCE = 16
 
 
 def check_export_output(out: StrPath, format: str, inputs: Iterable[object]) -> None:
@@ -37,24 +30,6 @@ def check_export_output(out: StrPath, format: str, inputs: Iterable[object]) -> 
     if not bucket_path(out):
         kind = OutputKind(f"an export as {format}", Path.exists, is_folder=format not in FILE_FORMATS)
         check_output(out, kind, inputs=inputs)
-
-
-def export(
-    store: StrPath,
-    out: StrPath,
-    *,
-    format: str,
-    model: str | None = None,
-    pool: str | None = None,
-    ids: Ids | None = None,
-    where: Where = None,
-) -> int:
-    """Open a store, and write the selected videos of one of its features with `write_feature`."""
-    if pool not in (None, "mean", "max"):
-        raise UsageError(f"unknown {option('pool')} {pool!r}; choose mean or max")
-    opened = Store(store)
-    feature, metadata = opened.feature(model), Metadata(opened)
-    return write_feature(feature, selected_ids(opened, ids, where, [feature]), metadata, out, format, pool)
 
 
 def write_feature(
@@ -115,7 +90,7 @@ def _export_to_disk(out: StrPath, description: Description, write_at: Write) -> 
             if path.exists():
                 shutil.copymode(path, staged_path)
             write_at(staged_path)
-            _sync_side_by_side(staged_path)
+            sync_tree(staged_path)
             if old_files:
                 replace_folder(staged_path, path, old_files)
             elif _state_of(path) == state_before:
@@ -125,17 +100,6 @@ def _export_to_disk(out: StrPath, description: Description, write_at: Write) -> 
                 raise changed_meanwhile(out)
     except OSError as error:
         raise FramebankError(f"{out}: cannot be written: {error.strerror or error}") from error
-
-
-def _sync_side_by_side(path: Path) -> None:
-    """Flush a file or a folder to the disk, on several threads: a disk commits all waiting flushes at once."""
-    if not path.is_dir():
-        return sync_tree(path)
-    children = list(path.iterdir())
-    with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
-        shares = (children[first::_FLUSHES_AT_ONCE] for first in range(_FLUSHES_AT_ONCE))
-        list(pool.map(lambda share: list(map(sync_tree, share)), shares))
-    sync(path)
 
 
 def _state_of(path: Path) -> tuple[int, int] | None:

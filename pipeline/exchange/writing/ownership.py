@@ -21,7 +21,7 @@ from framebank.pipeline.exchange.description import (
     description_text,
     file_checksum,
 )
-from framebank.pipeline.exchange.reading.items import TIMES_MISFIT
+from framebank.pipeline.exchange.reading.item_batches import TIMES_MISFIT
 from framebank.pipeline.exchange.reading.readers import read_export
 from framebank.pipeline.exchange.writing.replacing import Listing, listing_of
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS, rows_checksums

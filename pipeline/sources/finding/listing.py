@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
+from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.limits import MAX_FPS
 from framebank.pipeline.remote.copies import local_copy
@@ -30,7 +31,6 @@ from framebank.pipeline.sources.kinds import inner_source_at, kind_of, source_at
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.sources.remote_file import WebFile
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.store.backends.paths import StrPath
 from framebank.spelling import option
 
 log = logging.getLogger("framebank")

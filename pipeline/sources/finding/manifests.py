@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from framebank.pipeline.formats.cells import cell_text
 from framebank.pipeline.formats.headings import ID, PATH
+from framebank.pipeline.formats.metadata_cells import cell_text
 from framebank.pipeline.formats.table_spans import SpanReader
-from framebank.pipeline.formats.tables import NoHeader, Record, line_error, read_lines, read_table
+from framebank.pipeline.formats.tables import NoHeader, TableRow, line_error, read_lines, read_table
 from framebank.pipeline.remote.copies import url_in
 from framebank.pipeline.sources.finding.video_names import LIST_SUFFIXES, VIDEO_SUFFIXES
 from framebank.pipeline.store.format.entries import WHOLE
@@ -47,7 +47,7 @@ def read_manifest(path: Path, warn: Callable[[str], None]) -> Iterator[ManifestL
         )
 
 
-def _metadata(record: Record, spans: SpanReader) -> dict[str, str]:
+def _metadata(record: TableRow, spans: SpanReader) -> dict[str, str]:
     """Return the cells that say neither which video nor which span of it is meant."""
     times = spans.used_headings
     return {
@@ -55,7 +55,7 @@ def _metadata(record: Record, spans: SpanReader) -> dict[str, str]:
     }
 
 
-def _clip(record: Record, name: str, spans: SpanReader) -> tuple[float, float]:
+def _clip(record: TableRow, name: str, spans: SpanReader) -> tuple[float, float]:
     start, end = spans.read(record)
     start = start or 0.0
     if end is None:
@@ -111,7 +111,7 @@ def _respelled(base: str, name: str) -> str | None:
     return path
 
 
-def _records(path: Path, files: _Files, warn: Callable[[str], None]) -> Iterator[Record]:
+def _records(path: Path, files: _Files, warn: Callable[[str], None]) -> Iterator[TableRow]:
     try:
         yield from read_table(path, _COLUMNS, ["path"], with_times=True, with_others=True)
     except NoHeader:
@@ -126,7 +126,7 @@ def _records(path: Path, files: _Files, warn: Callable[[str], None]) -> Iterator
                 name, label = _path_and_label(path, number, name, files, warn)
             if not is_text and not (name.lower().endswith(VIDEO_SUFFIXES) and not re.search(r"[,;\t|]", name)):
                 raise
-            yield Record(path, number, {"path": name}, others={"label": label} if label else {})
+            yield TableRow(path, number, {"path": name}, others={"label": label} if label else {})
 
 
 def _path_and_label(path: Path, number: int, line: str, files: _Files, warn: Callable[[str], None]) -> tuple[str, str]:

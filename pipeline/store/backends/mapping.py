@@ -1,4 +1,4 @@
-"""Which files may be memory-mapped, and noticing that one has been written to.
+"""Which files may be memory-mapped.
 
 Touching a page that the system cannot read kills the process. That happens on a network file system once another
 machine deletes the file, as a compaction does, and on any file system once the file is cut short.
@@ -13,18 +13,10 @@ from framebank.pipeline.store.backends.paths import LocalPath, StorePath
 
 _LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext3", "ext4", "f2fs", "hfs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 
-Stamp = tuple[int, int, int]
-
 
 def may_be_mapped(path: StorePath) -> bool:
     """Tell whether a file is on a disk of this machine, where a mapping outlives the file's deletion."""
     return isinstance(path, LocalPath) and _is_on_local_disk(os.path.dirname(os.path.realpath(path)))
-
-
-def stamp_of(file: StorePath | int) -> Stamp:
-    """Return the size, inode and time of last change, which no program can set back, of a path or descriptor."""
-    status = os.stat(file if isinstance(file, int) else str(file))
-    return status.st_size, status.st_ino, status.st_ctime_ns
 
 
 @functools.lru_cache(64)

@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar, runtime_checkable
 
+from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.remote.urls import is_bucket_url
 from framebank.pipeline.store.backends.bucket import BucketPath
 from framebank.system.atomic import published, write_atomically
 
-StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 R = TypeVar("R")
 

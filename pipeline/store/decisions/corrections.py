@@ -29,7 +29,7 @@ from framebank.pipeline.store.format.entries import (
     digests_of_bytes,
 )
 from framebank.pipeline.store.format.shard_writing import EntryTable
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 # The latest lines of this many tables are remembered cell by cell. Older lines are only recognised.
 _REMEMBERED_TABLES = 8

@@ -21,7 +21,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, Identity, Kind, digest
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.videos import digests_of, origins_of, video_ids
+from framebank.pipeline.store.video_ids import digests_of, origins_of, video_ids
 
 VIDEOS_AT_ONCE = 16384
 NO_ENTRY, SEVERAL_ENTRIES = -1, -2
@@ -83,7 +83,7 @@ class Metadata:
         removals = self._store.with_spec(REMOVALS)
         details = dict.fromkeys(removals.texts_of("details", range(len(removals))))
         removed = (name for text in details for name in json.loads(text or "{}").get("columns", ()))
-        return list(dict.fromkeys([*self._names_in(np.argsort(self.feature.heads).tolist()), *removed]))
+        return list(dict.fromkeys([*self._names_in(np.argsort(self.feature.first_entries).tolist()), *removed]))
 
     def names_among(self, videos: Iterable[str]) -> list[str]:
         """Return the columns that these videos have, or had before they were cleared."""
@@ -117,7 +117,7 @@ class Metadata:
 
     def last_lines(self, numbers: Any) -> Any:
         """Return the fingerprint of the line that each entry was written for, if all of its cells were taken."""
-        return self.feature.entries["fingerprint"][self.feature.heads[numbers]]
+        return self.feature.entries["fingerprint"][self.feature.first_entries[numbers]]
 
     def aliases_of(self, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the origins that are the same video as one of these, and each one's position in `origins`."""
@@ -179,12 +179,12 @@ class _OriginIndex:
     def __init__(self, feature: Feature) -> None:
         others, numbers = feature.index("shots_digest")
         first = others.searchsorted(0, "right")
-        ones = feature.entries["claimed"][feature.heads[numbers[first:]]]
+        ones = feature.entries["claimed"][feature.first_entries[numbers[first:]]]
         origins, aliases = np.concatenate([ones, others[first:]]), np.concatenate([others[first:], ones])
         order = np.argsort(origins)
         self.aliases = origins[order], aliases[order]
         origins, numbers = feature.index("claimed")
-        holds_cells = feature.entries["shots_digest"][feature.heads[numbers]] == 0 if len(ones) else slice(None)
+        holds_cells = feature.entries["shots_digest"][feature.first_entries[numbers]] == 0 if len(ones) else slice(None)
         self.entries = origins[holds_cells], numbers[holds_cells]
         self.has_format_2 = bool(feature.find("claimed", 0))
 

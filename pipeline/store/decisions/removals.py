@@ -74,7 +74,7 @@ def finish_removals(store: Store, is_dry: bool = False) -> set[str]:
     removals = Removals(store).feature
     if not len(removals):
         return set()
-    listed, due, is_restored = removals.entries[removals.heads], [], np.zeros(len(removals), bool)
+    listed, due, is_restored = removals.entries[removals.first_entries], [], np.zeros(len(removals), bool)
     for feature in store.video_features():
         positions = entries_of_videos(feature)
         entries = feature.entries[positions]
@@ -87,7 +87,7 @@ def finish_removals(store: Store, is_dry: bool = False) -> set[str]:
             is_restored[numbers[: len(feature)][((numbers >= 0) & ~is_due)[: len(feature)]]] = True
     try:
         ids = {video for feature, positions, _ in due for video in feature.texts_at("ids", positions)}
-        restored = (removals, removals.heads[is_restored], np.zeros(is_restored.sum(), np.int64))
+        restored = (removals, removals.first_entries[is_restored], np.zeros(is_restored.sum(), np.int64))
         # The list of removals is changed last, since the columns are found through it.
         due = [hiding for hiding in (*due, _columns_of(store, listed), restored) if len(hiding[1])]
         for hiding in () if is_dry else due:
@@ -126,8 +126,8 @@ def _columns_of(store: Store, listed: np.ndarray) -> tuple[Feature, np.ndarray, 
     aliases, of_removal = metadata.aliases_of(listed["claimed"])
     through_alias = listed[of_removal]
     through_alias["claimed"] = aliases
-    listed, heads = np.concatenate([listed, through_alias]), metadata.feature.heads
-    entries = metadata.feature.entries[heads]
+    listed, first_entries = np.concatenate([listed, through_alias]), metadata.feature.first_entries
+    entries = metadata.feature.entries[first_entries]
     removed_at = np.append(listed["generation"], -1)[_numbers_of(listed, entries["claimed"], WHOLE_STORE)]
     is_due = entries["generation"] < removed_at
-    return metadata.feature, heads[is_due], removed_at[is_due]
+    return metadata.feature, first_entries[is_due], removed_at[is_due]

@@ -10,8 +10,9 @@ import h5py
 import numpy as np
 
 from framebank.errors import FramebankError
+from framebank.pipeline.remote.network import in_parallel
 from framebank.pipeline.store.backends import cache
-from framebank.pipeline.store.backends.bucket import BucketPath, in_parallel
+from framebank.pipeline.store.backends.bucket import BucketPath
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.format.shard import HDF5_ERRORS, DamagedShard, Header, RowLayout, Shard, receipt_path

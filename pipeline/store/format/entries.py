@@ -57,7 +57,7 @@ class FileState(NamedTuple):
         return self.stamp != 0
 
     @classmethod
-    def of_record(cls, fields: np.void) -> "FileState":
+    def of_fields(cls, fields: np.void) -> "FileState":
         """Take the state from an element of an entry table."""
         return cls(*(fields[name].item() for name in cls._fields))
 

@@ -133,7 +133,7 @@ class Shard:
     def size_and_time(path: StorePath) -> list[int]:
         """Return the file's size and modification time, by which the header cache notices an overwritten shard.
 
-        Unlike `mapping.stamp_of`, these are the same on every machine that mounts the store.
+        Unlike `stamp_of`, these are the same on every machine that mounts the store.
         """
         with suppress(OSError):  # opening the shard then reports the cause
             status = os.stat(str(path))
@@ -229,7 +229,7 @@ class Shard:
             Identity(self.texts("ids")[number], int(fields["origin"]), int(fields["claimed"])),
             self.texts("sources")[number],
             (float(fields["clip_start"]), float(fields["clip_end"])),
-            FileState.of_record(fields),
+            FileState.of_fields(fields),
             int(fields["shots_digest"]),
             float(fields["duration"]),
             rows,

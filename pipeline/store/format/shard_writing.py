@@ -40,7 +40,7 @@ class EncodedShard(NamedTuple):
 class EntryTable(NamedTuple):
     """The content of a shard, with no object for each entry."""
 
-    records: np.ndarray
+    entries: np.ndarray
     """An array of `ENTRY`. The `offset` fields are set when the shard is written."""
     texts: dict[str, list[str]]
     """A text for each entry, by the name of one of `TEXT_DATASETS`. A dataset that is left out has empty texts."""
@@ -63,19 +63,19 @@ class EntryTable(NamedTuple):
     def joined(cls, tables: Sequence["EntryTable"]) -> "EntryTable":
         texts: dict[str, list[str]] = {name: [] for table in tables for name in table.texts}
         for table, name in itertools.product(tables, texts):
-            texts[name] += table.texts.get(name) or [""] * len(table.records)
+            texts[name] += table.texts.get(name) or [""] * len(table.entries)
         all_rows = [table.rows for table in tables if table.rows is not None]
         # As bytes, since NumPy copies a structured array field by field.
-        entries = np.concatenate([table.records.view(np.uint8) for table in tables]).view(ENTRY)
+        entries = np.concatenate([table.entries.view(np.uint8) for table in tables]).view(ENTRY)
         return cls(entries, texts, Rows.joined(all_rows) if all_rows else None)
 
     @property
     def bounds(self) -> np.ndarray:
         """Entry n has the rows from `bounds[n]` up to `bounds[n + 1]`."""
-        return bounds_of(self.records["count"])
+        return bounds_of(self.entries["count"])
 
     def take(self, positions: np.ndarray) -> "EntryTable":
-        entries = self.records.take(positions)
+        entries = self.entries.take(positions)
         rows = self.rows and self.rows.take(runs(self.bounds[positions], entries["count"]))
         return EntryTable(entries, {name: taken(texts, positions) for name, texts in self.texts.items()}, rows)
 
@@ -88,9 +88,9 @@ def estimated_bytes(rows: Rows | None, entry_count: int) -> int:
 def in_shards(tables: Iterable[EntryTable], least_bytes: int) -> Iterator[EntryTable]:
     """Join tables into ones of at least this size, except for the last. Empty ones are left out."""
     waiting, size_bytes = [], 0
-    for table in (table for table in tables if len(table.records)):
+    for table in (table for table in tables if len(table.entries)):
         waiting.append(table)
-        if (size_bytes := size_bytes + estimated_bytes(table.rows, len(table.records))) >= least_bytes:
+        if (size_bytes := size_bytes + estimated_bytes(table.rows, len(table.entries))) >= least_bytes:
             table, waiting, size_bytes = EntryTable.joined(waiting), [], 0
             yield table
     if waiting:
@@ -121,7 +121,7 @@ def write_receipt(shard: Shard) -> None:
 
 
 def encode_shard(spec: FeatureSpec, table: EntryTable) -> EncodedShard:
-    rows, entries = table.rows or _NO_ROWS, table.records.view(np.uint8).copy().view(ENTRY)
+    rows, entries = table.rows or _NO_ROWS, table.entries.view(np.uint8).copy().view(ENTRY)
     fits_spec = isinstance(rows, RecordRows) if spec.has_records else rows.features.dtype == np.float16
     if table.rows and not (fits_spec and (spec.has_records or are_finite(rows.features))):
         raise ValueError("rows must be records or finite fp16, as their spec says")

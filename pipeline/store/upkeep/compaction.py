@@ -28,7 +28,7 @@ import numpy as np
 from framebank.pipeline.sequences import bounds_of, taken
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.catalogue_files import prune_header_caches
+from framebank.pipeline.store.format.header_cache import prune_header_caches
 from framebank.pipeline.store.format.listing import announce_deletions, writer_outranking
 from framebank.pipeline.store.format.receipts import update_receipts
 from framebank.pipeline.store.format.shard import RECEIPTS, TEXT_DATASETS, Shard, receipt_path
@@ -80,7 +80,7 @@ def _merge(feature: Feature, shard_numbers: list[int]) -> None:
         except FileNotFoundError:
             continue  # another compaction has taken these
         paths = [feature.shards[number].path for number in group]
-        if len(table.records):
+        if len(table.entries):
             writer = writer_outranking([path.name for path in paths])
             write_shard(feature.folder, feature.spec, _with_chunks_joined(table), writer)
         announce_deletions(feature.folder)
@@ -145,7 +145,7 @@ def _load(feature: Feature, positions: np.ndarray) -> EntryTable:
 
 def _with_chunks_joined(table: EntryTable) -> EntryTable:
     """Make one entry of a video's chunks that follow one another."""
-    before, after = table.records[:-1], table.records[1:]
+    before, after = table.entries[:-1], table.entries[1:]
     continues = (
         (before["count"] > 0) & (after["count"] > 0) & (before["first_row"] + before["count"] == after["first_row"])
     )
@@ -153,7 +153,7 @@ def _with_chunks_joined(table: EntryTable) -> EntryTable:
     if not (table.rows and continues.any()):
         return table
     firsts = np.flatnonzero(np.append(True, ~continues))
-    entries, bounds = table.records.take(firsts), table.bounds[np.append(firsts, -1)]
+    entries, bounds = table.entries.take(firsts), table.bounds[np.append(firsts, -1)]
     entries["count"] = np.diff(bounds)
     entries["checksum"] = np.where(entries["count"], table.rows.checksums(bounds), 0)
     return EntryTable(entries, {name: taken(texts, firsts) for name, texts in table.texts.items()}, table.rows)

@@ -18,7 +18,7 @@ from framebank.pipeline.store.format.receipts import lost_entries
 from framebank.pipeline.store.format.shard_writing import entry_table, write_shard
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import RUNS, Store
-from framebank.pipeline.store.videos import digests_of, origins_of
+from framebank.pipeline.store.video_ids import digests_of, origins_of
 
 _ENTRIES_PER_SHARD = 50_000
 _FILE_FIELDS = ["size", "mtime_ns", "fingerprint", "sampled", "clip_start", "clip_end"]

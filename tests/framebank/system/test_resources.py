@@ -19,7 +19,7 @@ NO_LIMIT_V1 = 9223372036854771712
 @pytest.fixture
 def limits(tmp_path, monkeypatch):
     """Return a function that lays out cgroups on a machine of 64 cores and 500 GiB, and gives what may be used."""
-    monkeypatch.setattr(resources, "_PROCESS", tmp_path)
+    monkeypatch.setattr(resources, "PROCESS_FOLDER", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
     for name in [name for name in os.environ if name.startswith("SLURM_")]:

@@ -7,7 +7,7 @@ import torch
 
 import framebank
 from framebank.index.ann import devices, recipe
-from framebank.index.ann.devices import PlacedIndex, Visit
+from framebank.index.ann.devices import DeviceIndex, Visit
 from framebank.index.search.library import Library
 from tests.indexes import use_the_index
 from tests.stores import fill, scenes
@@ -79,7 +79,7 @@ def raising(error):
 def test_a_gpu_gives_what_the_cpu_does(gpus, monkeypatch, limit, count, lists, searches):
     index, vectors = random_index(8000, 64, 64)
     monkeypatch.setattr(devices, "GPU_LIMIT", limit)
-    placed = PlacedIndex(index)
+    placed = DeviceIndex(index)
     scores, _ = placed.search(visiting(index, vectors[:3], lists), count)
     np.testing.assert_allclose(scores, plain_scores(index, vectors[:3], count, lists), atol=1e-4)
     assert placed.on_gpu.searches == searches
@@ -90,13 +90,13 @@ def test_results_that_one_search_cuts_off_are_found_on_the_cpu(gpus, monkeypatch
     monkeypatch.setattr(devices, "GPU_LIMIT", 50)
     visit = visiting(index, vectors[:1], 4)
     visit.scores[0, 0] += 1000  # so all the best are in one list
-    assert (PlacedIndex(index).search(visit, 100)[0] > 500).all()
+    assert (DeviceIndex(index).search(visit, 100)[0] > 500).all()
 
 
 def test_many_queries_go_in_batches(gpus, monkeypatch):
     index, vectors = random_index(8000, 64, 64)
     monkeypatch.setattr(devices, "SCRATCH_BYTES", 30 * 16 * (12 * 100 + 4 * 64))
-    placed = PlacedIndex(index)
+    placed = DeviceIndex(index)
     scores, _ = placed.search(visiting(index, vectors[:100], 16), 100)
     np.testing.assert_allclose(scores, plain_scores(index, vectors[:100], 100, 16), atol=1e-4)
     assert placed.on_gpu.searches == 4
@@ -104,7 +104,7 @@ def test_many_queries_go_in_batches(gpus, monkeypatch):
 
 def test_each_subindex_is_copied_once_unless_padding_would_swell_it(gpus):
     full, sparse = random_index(8000, 64, 64)[0], random_index(300, 64, 64)[0]
-    subindexes = [PlacedIndex(index, number) for number, index in enumerate([full, full, full, full, sparse])]
+    subindexes = [DeviceIndex(index, number) for number, index in enumerate([full, full, full, full, sparse])]
     assert gpus == [0, 1, 2, 0]
     assert subindexes[-1].on_gpu is None
 
@@ -119,7 +119,7 @@ def test_a_gpu_that_runs_out_of_memory_leaves_the_search_to_the_cpu(gpus, monkey
     index, vectors = random_index(8000, 64, 64)
     owner, name = (devices, "to_gpu") if failing == "copy" else (GpuLikeIndex, "search_preassigned_c")
     monkeypatch.setattr(owner, name, raising(OUT_OF_MEMORY))
-    placed = PlacedIndex(index)
+    placed = DeviceIndex(index)
     for _ in range(2):
         scores, _ = placed.search(visiting(index, vectors[:3], 16), 100)
         np.testing.assert_allclose(scores, plain_scores(index, vectors[:3], 100, 16), atol=1e-4)
@@ -166,10 +166,10 @@ def test_a_subindex_takes_little_more_than_its_bytes_and_a_thousand_queries_take
     index, vectors = random_index(500_000, 384, 4096)
     visit = visiting(index, vectors[:1000], 2048)
     # The first use loads FAISS's kernels and sets its scratch memory aside.
-    first = PlacedIndex(index)
+    first = DeviceIndex(index)
     first.search(visit.take(slice(1), slice(None)), 2048)
     free_bytes = torch.cuda.mem_get_info(0)[0]
-    placed = PlacedIndex(index)
+    placed = DeviceIndex(index)
     scores, _ = placed.search(visit, 2048)
     assert placed.on_gpu is not None
     assert not caplog.messages

@@ -21,9 +21,9 @@ TEXTS = [f"a man {number} running" for number in range(8)]
 
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
-    monkeypatch.setattr(recipe, "_FLAT_UP_TO", 2000)
-    monkeypatch.setattr(building, "_PROBES", 120)
-    monkeypatch.setattr(building, "_MEASURED", 40)
+    monkeypatch.setattr(recipe, "FLAT_UP_TO", 2000)
+    monkeypatch.setattr(building, "PROBES", 120)
+    monkeypatch.setattr(building, "MEASURED_PROBES", 40)
     use_the_index(monkeypatch)
 
 
@@ -44,7 +44,7 @@ def assert_agrees(library, ids, may_be_exact=False, top=50, texts=TEXTS):
 
 @pytest.mark.parametrize("rows_per_shot", [None, 1, 3])
 def test_filters_of_any_breadth_find_what_exact_search_does(monkeypatch, rows_per_shot):
-    monkeypatch.setattr(building, "PART_ROWS", 4000)
+    monkeypatch.setattr(building, "SUBINDEX_ROWS", 4000)
     fill("store", "words", videos := scenes(1000, 12), rows_per_shot)
     assert framebank.build_index("store")["parts"] == 2
     library, names = Library("store"), list(videos)

@@ -11,7 +11,7 @@ from framebank.index.ann import building, recipe
 from framebank.index.scoring.window_files import WindowFiles
 from framebank.index.search.library import Library
 from framebank.index.search.spaces import FeatureSpace, Like, Vector
-from framebank.pipeline.store.rows import RowReader
+from framebank.pipeline.store.row_reader import RowReader
 from tests.indexes import use_the_index
 from tests.stores import fill, scenes
 
@@ -22,9 +22,9 @@ TEXTS = [f"a man {number} running" for number in range(12)]
 
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
-    monkeypatch.setattr(recipe, "_FLAT_UP_TO", 2000)
-    monkeypatch.setattr(building, "_PROBES", 120)
-    monkeypatch.setattr(building, "_MEASURED", 60)
+    monkeypatch.setattr(recipe, "FLAT_UP_TO", 2000)
+    monkeypatch.setattr(building, "PROBES", 120)
+    monkeypatch.setattr(building, "MEASURED_PROBES", 60)
     use_the_index(monkeypatch)
 
 
@@ -129,7 +129,7 @@ def test_rows_of_several_vectors_score_by_the_best():
 
 
 def test_a_stale_index_never_answers_and_is_added_to_without_a_rebuild(monkeypatch):
-    monkeypatch.setattr(building, "PART_ROWS", 1500)
+    monkeypatch.setattr(building, "SUBINDEX_ROWS", 1500)
     fill("store", "words", scenes(600, 8))
     first = framebank.build_index("store")
     best = [hits[0].id for hits in index_and_exact_hits()[1]]

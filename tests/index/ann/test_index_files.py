@@ -26,9 +26,9 @@ EVERY_DIRECTION = np.eye(32, dtype=np.float32)
 @pytest.fixture(autouse=True)
 def small_sizes(here, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(here / "cache"))
-    monkeypatch.setattr(recipe, "_FLAT_UP_TO", 2000)
-    monkeypatch.setattr(building, "_PROBES", 120)
-    monkeypatch.setattr(building, "_MEASURED", 10)
+    monkeypatch.setattr(recipe, "FLAT_UP_TO", 2000)
+    monkeypatch.setattr(building, "PROBES", 120)
+    monkeypatch.setattr(building, "MEASURED_PROBES", 10)
 
 
 @functools.cache
@@ -143,7 +143,7 @@ def test_a_subindex_in_a_bucket_is_mapped_from_the_cache_and_a_damaged_copy_is_f
 
 
 def test_an_addition_reads_only_the_new_videos_and_rewrites_only_the_last_subindex(here, monkeypatch):
-    monkeypatch.setattr(building, "PART_ROWS", 1500)
+    monkeypatch.setattr(building, "SUBINDEX_ROWS", 1500)
     fill("store", "words", scenes(600, 8))
     first = framebank.build_index("store")
     fill("store", "words", scenes(10, 1, prefix="new"))

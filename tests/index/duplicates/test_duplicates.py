@@ -69,7 +69,7 @@ def test_each_pair_is_found_once_with_both_spans(rows_per_shot):
 
 @pytest.mark.parametrize("rows_per_shot", [None, 4])
 def test_an_index_gives_the_same_pairs_also_with_videos_that_it_lacks(rows_per_shot, monkeypatch):
-    monkeypatch.setattr("framebank.jobs.searching.duplicates._MOST_ROWS_WITHOUT_INDEX", 0)
+    monkeypatch.setattr("framebank.jobs.searching.duplicates.MOST_ROWS_WITHOUT_INDEX", 0)
     late = ("a", "a-edited", "b")
     fill(
         "store",

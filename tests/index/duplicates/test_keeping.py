@@ -12,7 +12,7 @@ import framebank
 from framebank import FramebankError
 from framebank.index.duplicates import confirming
 from framebank.pipeline.store.id_lists import read_ids
-from tests.archives import own_cache, pack  # noqa: F401
+from tests.archives import pack, private_cache  # noqa: F401
 from tests.scenes import view
 from tests.stores import fill
 from tests.videos import SHARED, ffmpeg, needs_ffmpeg, needs_shared, write_video

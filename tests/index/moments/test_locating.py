@@ -80,7 +80,7 @@ def test_every_variant_trains_and_loads_again(here, variant):
 
 def test_the_published_network_takes_a_step(here, monkeypatch):
     # One step seldom beats the untrained head, which would then be the one that is kept.
-    monkeypatch.setattr(Trainer, "_best_record", lambda self: self._progress.history[-1])
+    monkeypatch.setattr(Trainer, "best_epoch", lambda self: self._progress.history[-1])
     with_moments("store", here / "train.csv", count=4)
     for name, rate in [("slow", 1e-9), ("fast", 1e-2)]:
         settings = {"epochs": 1, "width": 16, "query_layers": 1, "lr": rate}

@@ -63,7 +63,7 @@ def test_a_video_that_matches_every_text_gives_way_for_texts_only(sentences, mon
     fill("store", "words", videos)
     if has_index:
         use_the_index(monkeypatch, finds_all=True)
-        monkeypatch.setattr(building, "_PROBES", 20)
+        monkeypatch.setattr(building, "PROBES", 20)
         framebank.build_index("store")
     cosines = {name: pytest.approx(normalised(rows[0]) @ embedded(text), abs=1e-3) for name, rows in videos.items()}
     expected = {
@@ -86,7 +86,7 @@ def test_a_video_that_matches_every_text_gives_way_for_texts_only(sentences, mon
 
 def test_an_index_of_another_rule_serves_no_text_until_it_is_made_anew(monkeypatch, caplog):
     use_the_index(monkeypatch)
-    monkeypatch.setattr(building, "_PROBES", 20)
+    monkeypatch.setattr(building, "PROBES", 20)
     fill("store", "words", scenes(300, 3))
     with monkeypatch.context() as patch:
         patch.setattr("framebank.index.search.spaces.PENALISED_POOLS", ())

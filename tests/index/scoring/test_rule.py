@@ -13,7 +13,7 @@ from framebank.index.ann import building
 from framebank.index.scoring import products, rule
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.search.library import Library
-from framebank.pipeline.store import rows as row_reading
+from framebank.pipeline.store import row_reader as row_reading
 from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows, digest
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
@@ -162,7 +162,7 @@ def check_moments(world, store, model, text):
 )
 def test_every_way_of_searching_follows_the_rule(bank, seed, has_shots, steps, ways):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(building, "_PROBES", 40)
+        patch.setattr(building, "PROBES", 40)
         use_the_index(patch, finds_all=True)
         if "no kernel" in ways:
             patch.setattr(products, "kernel", None)
@@ -170,7 +170,7 @@ def test_every_way_of_searching_follows_the_rule(bank, seed, has_shots, steps, w
             patch.setattr(row_reading, "may_be_mapped", lambda _: False)
         if "small scopes" in ways:
             patch.setattr(rule, "COSINES_AT_ONCE", 300)
-            patch.setattr(row_reading, "_PIECE_BYTES", 5000)
+            patch.setattr(row_reading, "READ_BYTES", 5000)
         world = World(f"{folder}/store", seed, has_shots, bank)
         world.add(10)
         store = world.path if "no handle" in ways else framebank.open(world.path)

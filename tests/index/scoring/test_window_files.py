@@ -11,10 +11,10 @@ import pytest
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.scoring import products, window_files
-from framebank.pipeline.store import rows
+from framebank.pipeline.store import row_reader as rows
 from framebank.pipeline.store.backends import mapping
 from framebank.pipeline.store.backends.paths import LocalPath, store_path
-from framebank.pipeline.store.rows import Piece
+from framebank.pipeline.store.row_reader import PickedRows
 from tests.stores import fill, scenes
 from tests.videos import write_colours
 
@@ -167,7 +167,7 @@ def test_a_disk_that_spoils_rows_without_a_trace_is_noticed_within_a_minute(here
     shard = next(here.glob("store/words@*/*.h5"))
     with shard.open("r+b") as file:
         os.pwrite(file.fileno(), b"xx", file.read().index(row))
-    monkeypatch.setattr(rows, "_TRUSTED_SECONDS", 0)
+    monkeypatch.setattr(rows, "TRUSTED_SECONDS", 0)
     with pytest.raises(FramebankError, match="the shard is damaged"):
         store.search("bird")
 
@@ -192,11 +192,13 @@ def test_products_are_those_of_numpy(vectors, dim, queries):
         random.normal(size=(queries, dim)).astype("f4"),
     )
     numbers = np.r_[5:2500, np.sort(random.choice(3000, 99))]
-    found = products.products([Piece(matrix, some) for some in np.split(numbers, [2495])], len(numbers), vectors, asked)
+    found = products.products(
+        [PickedRows(matrix, some) for some in np.split(numbers, [2495])], len(numbers), vectors, asked
+    )
     np.testing.assert_allclose(found, matrix[numbers].reshape(-1, vectors, dim).astype(float) @ asked.T, atol=1e-4)
     if products.kernel:
         with pytest.raises(ValueError, match="do not fit"):
-            products.products([Piece(matrix, np.array([3000]))], 1, vectors, asked[:1])
+            products.products([PickedRows(matrix, np.array([3000]))], 1, vectors, asked[:1])
 
 
 def test_equal_videos_tie_wherever_they_lie():

@@ -60,7 +60,7 @@ def test_search_locate_and_eval_see_each_video_once(here, model):
 
 @pytest.mark.usefixtures("colours")
 def test_a_server_takes_in_a_feature_that_is_extracted_beside_an_imported_one(monkeypatch):
-    monkeypatch.setattr(served, "_REFRESH_SECONDS", 0)
+    monkeypatch.setattr(served, "REFRESH_SECONDS", 0)
     with TestClient(framebank.create_app("store"), "http://localhost:8000") as client:
         assert client.get("/api/locate?q=red&model=colour&video=imported").status_code == 200
         framebank.extract("videos", "store", model="colour")
@@ -72,7 +72,7 @@ def test_a_server_takes_in_a_feature_that_is_extracted_beside_an_imported_one(mo
 
 
 def test_the_scores_are_those_of_one_feature_with_and_without_an_index(monkeypatch):
-    monkeypatch.setattr(building, "_PROBES", 40)
+    monkeypatch.setattr(building, "PROBES", 40)
     use_the_index(monkeypatch, finds_all=True)
     imported, extracted = scenes(120, 6), scenes(10, 40, seed=1, prefix="w") | scenes(5, 6, seed=2)
     fill("together", "words", imported | extracted)

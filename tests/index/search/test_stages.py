@@ -12,8 +12,8 @@ from stand_in_models import word_vector
 
 import framebank
 from framebank.errors import FramebankError, UsageError
+from framebank.index.fusion.fusing import rescored
 from framebank.index.search.ranking import SpaceScorer
-from framebank.index.search.reranking import rescored
 from framebank.pipeline.formats.trec import ranked, read_run
 from tests.indexes import use_the_index
 from tests.stores import fill, scenes, without_penalties

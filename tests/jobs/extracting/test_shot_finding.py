@@ -136,7 +136,7 @@ def test_a_long_video_is_shared_out_and_resumed_without_seams(here, monkeypatch)
 
     # An interrupted job leaves some of the rows.
     feature = Store("store")[SHOTS]
-    part = feature.entry_at(feature.heads[0], feature["v"].take(slice(40, 100)))
+    part = feature.entry_at(feature.first_entries[0], feature["v"].take(slice(40, 100)))
     shutil.rmtree("store")
     folder = Store("store", create=True).claim(ShotFinding().label()).folder
     write_shard(folder, feature.spec, [replace(part, first_row=40)], "interrupted")

@@ -12,7 +12,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.index.ann import access, building, costs, recipe
 from framebank.index.search import cluster as tables
 from framebank.jobs.ray_index import cluster, shares
-from framebank.jobs.ray_index.placement import Node, PartsUnavailable, assigned
+from framebank.jobs.ray_index.placement import Node, SubindexUnavailable, assigned
 from framebank.jobs.searching.library import opened_library
 from tests.buckets import upload
 from tests.heads.world import captioned
@@ -30,11 +30,11 @@ PLENTY = 1 << 30
 def ray(monkeypatch):
     ray = FakeRay({"a": PLENTY, "b": PLENTY, "c": PLENTY})
     monkeypatch.setattr(cluster, "connected", lambda *_: nullcontext(ray))
-    monkeypatch.setattr(shares, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(building, "PART_ROWS", 300)
-    monkeypatch.setattr(building, "_PROBES", 40)
-    monkeypatch.setattr(building, "_MEASURED", 5)
-    monkeypatch.setattr(recipe, "_FLAT_UP_TO", 1000)
+    monkeypatch.setattr(shares, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(building, "SUBINDEX_ROWS", 300)
+    monkeypatch.setattr(building, "PROBES", 40)
+    monkeypatch.setattr(building, "MEASURED_PROBES", 5)
+    monkeypatch.setattr(recipe, "FLAT_UP_TO", 1000)
     use_the_index(monkeypatch, finds_all=True)
     return ray
 
@@ -178,7 +178,7 @@ def test_without_room_a_query_fails_by_name_until_a_node_joins(ray, search, inde
     assert search() == in_one_process()
     ray.switch_off("b")
     for _ in range(2):
-        with pytest.raises(PartsUnavailable, match="the node b was lost, and the cluster has no room"):
+        with pytest.raises(SubindexUnavailable, match="the node b was lost, and the cluster has no room"):
             search()
     ray.memory["d"] = 0.7 * index_bytes
     assert search() == in_one_process()
@@ -186,7 +186,7 @@ def test_without_room_a_query_fails_by_name_until_a_node_joins(ray, search, inde
 
 def test_a_subindex_that_keeps_killing_its_actor_ends_the_query(ray, search):
     ray.before_call = ray.kill
-    with pytest.raises(PartsUnavailable, match=r"lost 4 times in one query, last on the node .: the actor died"):
+    with pytest.raises(SubindexUnavailable, match=r"lost 4 times in one query, last on the node .: the actor died"):
         search()
 
 
@@ -203,7 +203,7 @@ def test_a_node_with_other_videos_than_the_driver_gives_no_answer(ray, index_byt
         framebank.remove("store", [f"v{number:04}" for number in range(0, 600, 2)])
         framebank.compact("store")
         ray.switch_off("a")
-        with pytest.raises(PartsUnavailable, match="of its 600 indexed videos"):
+        with pytest.raises(SubindexUnavailable, match="of its 600 indexed videos"):
             ranker.search(TEXTS, 20)
 
 

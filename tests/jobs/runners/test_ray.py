@@ -163,7 +163,7 @@ def test_a_private_ray_starts_twice_in_one_process_stays_on_loopback_and_leaves_
     fill(tmp_path / "words", "words", scenes(300, 4))
     code = """
 import framebank, framebank.index.ann.building as building
-building.PART_ROWS = 300
+building.SUBINDEX_ROWS = 300
 framebank.extract("videos", "store", model="waiting", ray="local")
 print(framebank.build_index("words", ray="local")["parts"])
 """
@@ -199,7 +199,7 @@ from fastapi.testclient import TestClient
 from framebank.jobs.ray_index import shares
 with TestClient(framebank.create_app({store!r}, ray={head!r}), base_url="http://localhost") as client:
     for patience_seconds in sys.stdin:
-        shares._PATIENCE_SECONDS = float(patience_seconds)
+        shares.PATIENCE_SECONDS = float(patience_seconds)
         answer = client.get("/api/search", params=dict(q="a cat", top=50))
         if answer.is_success:
             cards = client.get("/api/results", params=dict(q="a cat", top=50)).json()["hits"]
@@ -213,9 +213,9 @@ WATCHFUL = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_m
 
 def test_an_index_too_large_for_either_node_is_served_whole_or_not_at_all(tmp_path, network, monkeypatch):
     store = tmp_path / "store"
-    monkeypatch.setattr(building, "PART_ROWS", 500)
-    monkeypatch.setattr(recipe, "_FLAT_UP_TO", 2000)
-    monkeypatch.setattr(building, "_PROBES", 120)
+    monkeypatch.setattr(building, "SUBINDEX_ROWS", 500)
+    monkeypatch.setattr(recipe, "FLAT_UP_TO", 2000)
+    monkeypatch.setattr(building, "PROBES", 120)
     fill(store, "words", scenes(1200, 4))
     memory_bytes = int(0.7 * framebank.build_index(store)["bytes"])
     fill(store, "words", scenes(100, 4, prefix="new", seed=1))
@@ -233,7 +233,7 @@ def test_an_index_too_large_for_either_node_is_served_whole_or_not_at_all(tmp_pa
         return json.loads(server.stdout.readline())
 
     def holders(machine):
-        return [p["pid"] for p in network.processes(machine) if "PartHolder" in "".join(p["cmdline"] or [])]
+        return [p["pid"] for p in network.processes(machine) if "SubindexHolder" in "".join(p["cmdline"] or [])]
 
     ask(0)
     assert answer() == expected

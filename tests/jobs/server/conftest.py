@@ -25,7 +25,7 @@ AUTOPLAY = {"media.autoplay.default": 0, "media.autoplay.block-webaudio": False}
 
 @pytest.fixture(autouse=True)
 def refreshing_at_once(monkeypatch):
-    monkeypatch.setattr(served, "_REFRESH_SECONDS", 0)
+    monkeypatch.setattr(served, "REFRESH_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

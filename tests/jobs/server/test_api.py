@@ -305,7 +305,7 @@ def test_every_route_forgets_a_removed_video_without_a_search_between():
 
 
 def test_a_moved_file_is_found_at_once_and_keeps_its_version(client, here, monkeypatch):
-    monkeypatch.setattr(served, "_REFRESH_SECONDS", 1000)
+    monkeypatch.setattr(served, "REFRESH_SECONDS", 1000)
     version = client.get("/api/playback?video=a/mixed").json()["version"]
     (here / "videos").rename("moved")
     detail = client.get("/api/video?video=a/mixed").json()["detail"]
@@ -336,8 +336,8 @@ def test_only_an_answer_for_one_version_may_be_kept(client):
 
 def test_pieces_in_a_row_come_from_one_conversion(client, monkeypatch):
     framebank.extract(write_colours("long.mp4", *["red"] * 16), "store")
-    firsts, pieces_from = [], media.pieces_from
-    monkeypatch.setattr(media, "pieces_from", lambda *call: firsts.append(call[2]) or pieces_from(*call))
+    firsts, segments_from = [], media.segments_from
+    monkeypatch.setattr(media, "segments_from", lambda *call: firsts.append(call[2]) or segments_from(*call))
     pieces = [client.get(f"/api/piece.ts?video=long&number={number}").content for number in (0, 1, 3, 2, 1)]
     assert firsts == [0, 3, 1]
     assert pieces[1] == pieces[4]

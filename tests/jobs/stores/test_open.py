@@ -11,7 +11,7 @@ import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.index.scoring import window_files
 from framebank.index.search.library import Library
-from framebank.pipeline.store import rows
+from framebank.pipeline.store import row_reader as rows
 from framebank.pipeline.store.format.shard import Shard
 from tests.heads.world import captioned
 from tests.stores import fill, scenes

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from stand_in_models import word_vector
 
 import framebank
-from framebank.heads.retrieval.loading import load_head
+from framebank.heads.retrieval.head_by_kind import load_head
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.index.search import head_rows, head_space
 from framebank.index.search.library import Library

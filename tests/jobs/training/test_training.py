@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import framebank
 from framebank.errors import FramebankError, UsageError
-from framebank.heads.retrieval.loading import load_head
+from framebank.heads.retrieval.head_by_kind import load_head
 from framebank.heads.retrieval.tasks import LaffTask
 from framebank.heads.training import data
 from framebank.index.scoring.sentences import SENTENCES

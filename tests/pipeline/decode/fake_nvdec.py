@@ -66,7 +66,7 @@ def fake_nvdec(fake_cuda, monkeypatch):
     fake, new_decoder = FakeNvdec(), Video.new_decoder
     monkeypatch.setattr(Video, "new_decoder", lambda video, _: _WatchedDecoder(new_decoder(video, None), fake))
     monkeypatch.setattr(decoder, "nv12_planes", fake.planes)
-    monkeypatch.setattr(decoder, "_MIN_PIXELS", 128 * 96)
+    monkeypatch.setattr(decoder, "MIN_PIXELS", 128 * 96)
     return fake
 
 

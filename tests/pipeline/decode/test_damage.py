@@ -7,8 +7,8 @@ import pytest
 from framebank.errors import VideoError
 from framebank.pipeline.decode import container
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.packets import scan
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.timeline import read_timeline
 from tests.videos import ffmpeg, needs_ffmpeg, number_in, textured, write_video
 

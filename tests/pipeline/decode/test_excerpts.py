@@ -7,8 +7,8 @@ import pytest
 import framebank
 from framebank.jobs.server.media import thumbnails
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.decode.packets import excerpts
+from framebank.pipeline.decode.packets import remote_excerpts
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.timeline import read_timeline
 from framebank.pipeline.playback import streaming
 from framebank.pipeline.playback.streaming import Playback
@@ -63,7 +63,7 @@ def test_streaming_needs_little_of_the_file_and_gives_the_same_segments(web, lon
     monkeypatch.setattr(streaming, "SEGMENTS_PER_EXCERPT", 2)
     shutil.copy(long_video, web.folder)
     remote, local = (
-        list(itertools.islice(streaming.pieces_from(source, Playback.of(source), 50), 3))
+        list(itertools.islice(streaming.segments_from(source, Playback.of(source), 50), 3))
         for source in map(source_at, (f"{web.url}/{long_video.name}", str(long_video)))
     )
     assert remote == local
@@ -71,7 +71,7 @@ def test_streaming_needs_little_of_the_file_and_gives_the_same_segments(web, lon
 
 
 def test_the_pieces_of_a_long_video_do_not_each_download_it(web, long_video, monkeypatch):
-    monkeypatch.setattr(source_module, "_LARGEST_COPIED_BYTES", 1 << 20)
+    monkeypatch.setattr(source_module, "LARGEST_COPIED_BYTES", 1 << 20)
     shutil.copy(long_video, web.folder)
     _, feature = extract(f"{web.url}/{long_video.name}", "store")
     assert numbers_in(feature["long"].features) == list(range(5, 3000, 10))
@@ -98,7 +98,7 @@ def shown(source, times):
 
 @needs_ffmpeg
 def test_excerpts_of_awkward_files_show_the_same_pictures(web, monkeypatch):
-    monkeypatch.setattr(excerpts, "READ_WHOLE_BYTES", 0)
+    monkeypatch.setattr(remote_excerpts, "READ_WHOLE_BYTES", 0)
     plain = write_video("plain.mp4", 400, options={"g": "25"})
     sound = ("-f", "lavfi", "-i", "anullsrc=r=8000:cl=mono:d=45")
     remuxed = {
@@ -126,7 +126,7 @@ def test_excerpts_of_awkward_files_show_the_same_pictures(web, monkeypatch):
 @needs_shared
 @pytest.mark.parametrize("name", ["av1_six_minutes.mp4", "screen_recording_vfr.mp4", "two_video_streams.mp4"])
 def test_excerpts_of_real_files_show_the_same_pictures(web, monkeypatch, name):
-    monkeypatch.setattr(excerpts, "READ_WHOLE_BYTES", 0)
+    monkeypatch.setattr(remote_excerpts, "READ_WHOLE_BYTES", 0)
     web.folder = SHARED / "data/formats"
     with Video(web.folder / name) as video:
         times = [0.85 * read_timeline(video).duration]

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.nvdec.decoder import Nvdec
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.decode.pictures.device_picture import DevicePicture, in_groups
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.timeline import read_timeline
 from tests.fake_cuda import CUDA, fake_cuda  # noqa: F401
 from tests.pipeline.decode.fake_nvdec import counting_set_ups, fake_nvdec  # noqa: F401

@@ -12,11 +12,11 @@ from benchmarks.workloads import random_clip_weights
 from framebank.extractors.base import Preprocess
 from framebank.extractors.resize import resize, resize_by_matrices
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
 from framebank.pipeline.decode.nvdec.decoder import Nvdec
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.decode.pictures import colour
 from framebank.pipeline.decode.pictures.device_picture import DevicePicture
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.timeline import read_timeline
 from framebank.pipeline.store.store import Store
 from tests.videos import textured, write_video

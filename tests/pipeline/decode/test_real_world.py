@@ -10,7 +10,7 @@ from PIL import Image
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.timeline import read_timeline
 from tests.videos import ffmpeg, needs_ffmpeg, number_in, numbered, write_video
 

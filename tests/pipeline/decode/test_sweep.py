@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.timeline import read_timeline
-from framebank.pipeline.playback.stills import pictures_at
+from framebank.pipeline.playback.snapshots import pictures_at
 from framebank.pipeline.store.format.entries import WHOLE
 from framebank.pipeline.store.spec import Sampling
 from framebank.pipeline.worker.sampling import plan_rows

@@ -12,9 +12,9 @@ import pytest
 
 import framebank
 from framebank.errors import FramebankError
-from framebank.pipeline.exchange import intake
-from framebank.pipeline.exchange.matching import ImportOutcome, Matcher
-from framebank.pipeline.exchange.reading import items, parquet_items
+from framebank.pipeline.exchange import import_entries
+from framebank.pipeline.exchange.matching import ImportMatcher, ImportOutcome
+from framebank.pipeline.exchange.reading import item_batches, parquet_items
 from framebank.pipeline.store.decisions.corrections import ExportedLines, apply
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.format.entries import Entry
@@ -28,9 +28,9 @@ LAYOUTS = ["parquet", "h5", "npy", "bigfile"]
 @pytest.fixture
 def small_batches(monkeypatch):
     """Batches of about seven items, which end neither where Parquet's do nor where videos do."""
-    monkeypatch.setattr(items, "BATCH_ITEMS", 7)
+    monkeypatch.setattr(item_batches, "BATCH_ITEMS", 7)
     monkeypatch.setattr(parquet_items, "BATCH_ROWS", 5)
-    monkeypatch.setattr(intake, "MATCHED_AT_ONCE_BYTES", 3000)
+    monkeypatch.setattr(import_entries, "MATCHED_AT_ONCE_BYTES", 3000)
 
 
 def random_videos(count, seed=0):
@@ -178,12 +178,14 @@ def history_of_imports(store):
     bring("rows.h5", "m", restore=True)
     fields = ["origin", "id_digest", "source_digest", "size", "fingerprint", "duration", "total_rows", "checksum"]
     features = Store(store).features
-    return summaries, [feature.entries[feature.heads][fields].tolist() for feature in features]
+    return summaries, [feature.entries[feature.first_entries][fields].tolist() for feature in features]
 
 
 def test_matching_many_videos_decides_as_matching_each_does(monkeypatch):
     at_once = history_of_imports("at_once")
-    monkeypatch.setattr(Matcher, "match_in_bulk", lambda _, table, sent: np.full(len(sent), ImportOutcome.UNDECIDED))
+    monkeypatch.setattr(
+        ImportMatcher, "match_in_bulk", lambda _, table, sent: np.full(len(sent), ImportOutcome.UNDECIDED)
+    )
     assert history_of_imports("singly") == at_once
     assert at_once[0][1][0].startswith("imported 2 videos with 4 rows; 10 already stored, 0 failed; 1 replaced")
 
@@ -199,7 +201,7 @@ def test_the_first_lines_of_many_videos_are_stored_as_each_would_be(tables):
             for line in map(lines.line, range(3))
         ]
     )
-    assert table.records.tolist() == expected.records.tolist()
+    assert table.entries.tolist() == expected.entries.tolist()
     assert table.texts == {name: texts for name, texts in expected.texts.items() if any(texts)}
 
 

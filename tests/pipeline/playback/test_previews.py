@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from framebank.pipeline.playback import previews
-from framebank.pipeline.playback.stills import pictures_at
+from framebank.pipeline.playback.snapshots import pictures_at
 from tests.videos import number_in, write_video
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from framebank.pipeline.playback.clips import write_clip
-from framebank.pipeline.playback.streaming import Playback, pieces_from
+from framebank.pipeline.playback.streaming import Playback, segments_from
 from framebank.pipeline.sources.kinds import source_at
 from tests.videos import ffmpeg, needs_ffmpeg, number_in, second_in, write_clock, write_video
 
@@ -31,7 +31,7 @@ CODECS = {
 
 def segments(path, first=0):
     source = source_at(str(path))
-    return pieces_from(source, Playback.of(source), first)
+    return segments_from(source, Playback.of(source), first)
 
 
 def played(here, data):

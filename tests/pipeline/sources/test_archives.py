@@ -20,11 +20,11 @@ from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.store.id_lists import id_problem
 from framebank.pipeline.store.store import Store
-from tests.archives import counts, errors, extract, numbers, own_cache, pack  # noqa: F401
+from tests.archives import counts, errors, extract, numbers, pack, private_cache  # noqa: F401
 from tests.buckets import upload
 from tests.videos import SHARED, needs_shared, write_video
 
-pytestmark = pytest.mark.usefixtures("here", "in_process", "own_cache")
+pytestmark = pytest.mark.usefixtures("here", "in_process", "private_cache")
 
 
 @functools.cache

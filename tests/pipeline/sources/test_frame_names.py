@@ -10,11 +10,11 @@ import pytest
 from framebank.pipeline.sources.finding import series
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.kinds import source_at
-from tests.archives import counts, extract, numbers, own_cache, pack  # noqa: F401
+from tests.archives import counts, extract, numbers, pack, private_cache  # noqa: F401
 from tests.buckets import upload
 from tests.pipeline.sources.test_pictures import files_in, picture
 
-pytestmark = pytest.mark.usefixtures("here", "in_process", "own_cache")
+pytestmark = pytest.mark.usefixtures("here", "in_process", "private_cache")
 
 
 def clock(layout, step=1, start="2023-12-31 23:59:57", count=8):

@@ -7,9 +7,9 @@ import pytest
 
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.kinds import source_at
-from tests.archives import own_cache, pack  # noqa: F401
+from tests.archives import pack, private_cache  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("here", "own_cache")
+pytestmark = pytest.mark.usefixtures("here", "private_cache")
 
 
 def described(*arguments, **options):

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from framebank.errors import VideoError
-from framebank.pipeline.decode.images import StillTimeline
 from framebank.pipeline.decode.opening import open_video, timeline_of
-from framebank.pipeline.playback.stills import pictures_at
+from framebank.pipeline.decode.stills_by_pillow import StillTimeline
+from framebank.pipeline.playback.snapshots import pictures_at
 from tests.archives import extract, numbers
 from tests.videos import needs_ffmpeg, numbered
 

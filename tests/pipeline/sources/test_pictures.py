@@ -15,18 +15,18 @@ from PIL import Image
 import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
-from framebank.pipeline.decode import images
-from framebank.pipeline.playback.stills import read_image
+from framebank.pipeline.decode import stills_by_pillow
+from framebank.pipeline.decode.stills_by_pillow import read_image
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.store.store import Store
-from tests.archives import counts, errors, extract, numbers, own_cache, pack  # noqa: F401
+from tests.archives import counts, errors, extract, numbers, pack, private_cache  # noqa: F401
 from tests.buckets import upload
 from tests.extractors import checkpoints, parity
 from tests.fake_cuda import fake_cuda  # noqa: F401
 from tests.pipeline.decode.fake_nvdec import fake_nvdec  # noqa: F401
 from tests.videos import numbered, write_colours, write_video
 
-pytestmark = pytest.mark.usefixtures("here", "in_process", "own_cache")
+pytestmark = pytest.mark.usefixtures("here", "in_process", "private_cache")
 
 
 def picture(path, number, size=(64, 48), **options):
@@ -63,8 +63,8 @@ def test_frame_folders_anywhere_and_only_wanted_frames_are_read(here, s3, proxy,
     (here / "set/list.csv").write_text("path,id\nframes/v,v\n")
     (here / "set/packed.csv").write_text("path\na.tar::v\n")
     upload("set", s3)
-    decoded, decode = [], images.decode_image
-    monkeypatch.setattr(images, "decode_image", lambda file: decoded.append(file) or decode(file))
+    decoded, decode = [], stills_by_pillow.decode_image
+    monkeypatch.setattr(stills_by_pillow, "decode_image", lambda file: decoded.append(file) or decode(file))
     names = ["frames", "frames/v", "frames/*/*.png", "a.tar", "a.zip", "list.csv", "packed.csv"]
     proxy.reset()
     for number, source in enumerate(f"{root}/{name}" for root in ("set", s3) for name in names):

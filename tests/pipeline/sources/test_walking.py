@@ -8,9 +8,9 @@ from framebank.pipeline.sources.finding.in_archive import archive_folder
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.finding.video_names import is_hidden
 from framebank.pipeline.sources.finding.walking import FlatFolder, walk
-from tests.archives import own_cache, pack  # noqa: F401
+from tests.archives import pack, private_cache  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("own_cache")
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 FOLDERS = ["a", "ab", "a.b", "a-b", "b", "é ü", ".h"]
 FILES = ["x.mp4", "x.mkv", "a.MOV", "ab.mp4", "é.mp4", ".x.mp4", "x.json", "x.jpg", "notes"]

@@ -42,7 +42,7 @@ ROWS, WIDTH = 3, 4
 SPEC = FeatureSpec("simulated", "", Sampling("fps", 1.0), imported=True)
 FILE_EVENTS = {"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.mkdir"}
 # The first release has none.
-CATALOGUES = sys.modules.get("framebank.pipeline.store.format.catalogue_files")
+HEADER_CACHE = sys.modules.get("framebank.pipeline.store.format.header_cache")
 # Earlier releases have it in another module.
 write_shard = compaction.write_shard
 _thread = threading.local()
@@ -146,8 +146,8 @@ class World:
         time.time_ns = clock.__next__
         # From shards that hold two videos to one that holds them all.
         compaction.SHARD_BYTES = self.random.choice([1000, 1500, 2000, 100_000])
-        if CATALOGUES:
-            CATALOGUES._FEWEST_SHARDS = (1, 2, 16)[seed % 3]
+        if HEADER_CACHE:
+            HEADER_CACHE.FEWEST_SHARDS = (1, 2, 16)[seed % 3]
         self.tears_catalogues = seed % 2
         self.versions = itertools.count(100)
         self.store = self.new_store(template)
@@ -198,7 +198,7 @@ class World:
         for video in VIDEOS + "gh":
             assert seen.get(video) in [state.get(video) for state in self.history[began:]], f"{video} read as {seen}"
         catalogues = self.folder.parent / "derived" / "catalogues" / SPEC.name
-        for name in catalogues.names() if CATALOGUES and self.tears_catalogues else ():
+        for name in catalogues.names() if HEADER_CACHE and self.tears_catalogues else ():
             with suppress(FileNotFoundError, FramebankError):
                 (catalogues / name).publish((catalogues / name).read_bytes()[:-50])
 
@@ -296,9 +296,9 @@ def main(first_seed, count, world=World, write_template=write_template, goes_on=
     # Before Python 3.12 all objects share one lock for a cached property, which the processes simulated here do not.
     functools.cached_property.lock = property(lambda _: nullcontext(), lambda *_: None)
     tally = Counter()
-    if CATALOGUES:
-        header = CATALOGUES.Header
-        CATALOGUES.Header = lambda *values: tally.update(catalogued_shards=1) or header(*values)
+    if HEADER_CACHE:
+        header = HEADER_CACHE.Header
+        HEADER_CACHE.Header = lambda *values: tally.update(catalogued_shards=1) or header(*values)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         root, template = Path(scratch, "world"), Path(scratch, "template")

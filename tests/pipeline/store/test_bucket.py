@@ -64,7 +64,7 @@ def test_videos_are_extracted_searched_served_and_removed(store, in_process, mon
     assert framebank.extract("videos", store, model="colour").extracted == 3
     assert framebank.extract("videos", store).unchanged == 3
     assert framebank.search("red", store)[0].video == framebank.locate("red", store)[0].video == "red"
-    monkeypatch.setattr(served, "_REFRESH_SECONDS", 0)
+    monkeypatch.setattr(served, "REFRESH_SECONDS", 0)
     with TestClient(framebank.create_app(store), base_url="http://localhost") as client:
         assert client.get("/api/search?q=green").json()[0]["video"] == "green"
         hit = client.get("/api/results?q=red").json()["hits"][0]

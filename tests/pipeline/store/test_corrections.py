@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import framebank
-from tests.archives import own_cache, pack  # noqa: F401
+from tests.archives import pack, private_cache  # noqa: F401
 from tests.pipeline.store.decisions import FIRST, columns, extract, extract_table, make_collection, shards, stored
 from tests.videos import write_video
 

@@ -84,7 +84,7 @@ def test_its_head_still_serves_and_its_index_is_passed_over(before, caplog):
     assert "`framebank index` makes it anew" in caplog.text
     # That release scored a text as a picture is scored now, with no penalty.
     ranker = Library("trained").ranker(model="words")
-    as_a_picture = Vector(ranker.members[0][0].encode_texts(["w1 w2"])[0], "picture")
+    as_a_picture = Vector(ranker.spaces[0][0].encode_texts(["w1 w2"])[0], "picture")
     found = ranker.search([as_a_picture], 10)[0], framebank.search("w1 w2", "trained", head="head")
     assert ranker.search(["w1 w2"], 10)[0] == framebank.search("w1 w2", "trained", model="words", exact=True)
     assert_same_hits(found, before["hits"])

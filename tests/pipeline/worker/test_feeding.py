@@ -21,8 +21,8 @@ from framebank.extractors.registry import ModelChoice
 from framebank.jobs.runners import scheduler
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import RunOptions
-from framebank.pipeline.decode.nvdec import decoder as nvdec
-from framebank.pipeline.planning.features import FeatureOptions, choose_embeddings
+from framebank.pipeline.decode.nvdec.decoder import Nvdec
+from framebank.pipeline.planning.feature_choosing import FeatureOptions, choose_embeddings
 from framebank.pipeline.steps.step import Computation
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.worker import process_lane, thread_lane, worker
@@ -54,7 +54,7 @@ def threads_for_processes(fake_nvdec, monkeypatch):
     monkeypatch.setattr(
         worker, "ProcessLane", lambda feeds, decoder, can_split, _: ThreadLane(feeds, decoder, can_split)
     )
-    monkeypatch.setattr(nvdec.Nvdec, "self_check", lambda _: None)
+    monkeypatch.setattr(Nvdec, "self_check", lambda _: None)
     monkeypatch.setattr(thread_lane, "MAX_PIECES", 1)
 
 
@@ -186,7 +186,7 @@ def test_nvdec_is_given_few_videos_while_none_suits_it(threads_for_processes):
 
 
 def test_processes_are_limited_by_cores_and_by_memory(fake_cuda, monkeypatch):
-    monkeypatch.setattr(nvdec.Nvdec, "self_check", lambda _: "there is none")
+    monkeypatch.setattr(Nvdec, "self_check", lambda _: "there is none")
     slots = [(16, 1 << 40), (16, 2 << 30), (16, -1), (1, 1 << 40)]
     assert [len(choose_decoders("pyav", CUDA, *slot).per_lane) for slot in slots] == [15, 5, 1, 1]
 
@@ -194,7 +194,7 @@ def test_processes_are_limited_by_cores_and_by_memory(fake_cuda, monkeypatch):
 def test_a_process_that_crashes_or_hangs_costs_only_its_file(fake_cuda, here, monkeypatch):
     monkeypatch.setenv("READ_LOG", str(here / "log"))
     monkeypatch.setattr(process_lane, "ATTEMPTS", 2)
-    monkeypatch.setattr(nvdec.Nvdec, "self_check", lambda _: "there is none")
+    monkeypatch.setattr(Nvdec, "self_check", lambda _: "there is none")
     expected = write_collection(here / "videos", 2)
     for name in ("crashes-always", "never-opens", "crashes-once"):
         write_video(f"videos/{name}.mp4", 10)

@@ -8,7 +8,7 @@ import pytest
 
 import framebank
 from framebank.pipeline.playback.clips import write_clip
-from framebank.pipeline.playback.stills import pictures_at
+from framebank.pipeline.playback.snapshots import pictures_at
 from framebank.pipeline.playback.streaming import Playback
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.store.store import Store

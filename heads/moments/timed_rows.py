@@ -12,7 +12,7 @@ from framebank.pipeline.store.format.entries import Rows
 from framebank.spelling import option
 
 
-class Footage(NamedTuple):
+class TimedRows(NamedTuple):
     """A video's rows, with the second at which each starts and ends."""
 
     rows: torch.Tensor
@@ -20,7 +20,7 @@ class Footage(NamedTuple):
     ends: np.ndarray
 
     @classmethod
-    def of(cls, rows: Rows, dim: int, duration: float | None = None) -> "Footage":
+    def of(cls, rows: Rows, dim: int, duration: float | None = None) -> "TimedRows":
         """Take stored rows up to `duration` seconds, if that is given. Rows with unknown times share it equally."""
         embeddings = torch.from_numpy(rows.features).float().view(len(rows.start), -1, dim).mean(1)
         if not rows.has_times:
@@ -34,12 +34,12 @@ class Footage(NamedTuple):
         )
 
     @classmethod
-    def equally_spaced(cls, rows: torch.Tensor, start: float, end: float) -> "Footage":
+    def equally_spaced(cls, rows: torch.Tensor, start: float, end: float) -> "TimedRows":
         """Give rows equal spans from `start` to `end`."""
         return cls.between(rows, np.linspace(start, end, len(rows) + 1))
 
     @classmethod
-    def between(cls, rows: torch.Tensor, edges: np.ndarray) -> "Footage":
+    def between(cls, rows: torch.Tensor, edges: np.ndarray) -> "TimedRows":
         """Give each row the span from one edge to the next."""
         return cls(rows, edges[:-1], edges[1:])
 
@@ -57,36 +57,36 @@ class Footage(NamedTuple):
         meetings = (self.starts[1:] + np.maximum(self.ends[:-1], self.starts[1:])) / 2
         return np.maximum.accumulate(np.r_[self.start, meetings, self.end])
 
-    def take(self, first: int, stop: int) -> "Footage":
-        return Footage(self.rows[first:stop], self.starts[first:stop], self.ends[first:stop])
+    def take(self, first: int, stop: int) -> "TimedRows":
+        return TimedRows(self.rows[first:stop], self.starts[first:stop], self.ends[first:stop])
 
-    def evenly(self) -> "Footage":
+    def evenly(self) -> "TimedRows":
         """Treat the rows as being of one length, as MMN's code does, even if the last one is short."""
         rows, gaps_seconds = self.rows, np.diff(self.starts)
         if len(gaps_seconds) and np.ptp(gaps_seconds) > 0.01 * gaps_seconds.mean():
             # The rows are unevenly spaced, so each point of a finer, even grid takes the row that it falls in.
             timestamps = self.start + (np.arange(4 * len(rows)) + 0.5) * (self.end - self.start) / (4 * len(rows))
             rows = rows[self.starts.searchsorted(timestamps, "right") - 1]
-        return Footage.equally_spaced(rows, self.start, self.end)
+        return TimedRows.equally_spaced(rows, self.start, self.end)
 
     def pooled(self, count: int) -> torch.Tensor:
         """Average the normalised rows into `count` equal spans, each row by the time that it has in the span."""
         return self._means(np.linspace(self.start, self.end, count + 1))
 
-    def coarsened(self, max_rows: int) -> "Footage":
+    def coarsened(self, max_rows: int) -> "TimedRows":
         """Normalise the rows, and average neighbours so that at most `max_rows` are left."""
         edges = self.edges
         if len(self.rows) <= max_rows:
-            return Footage.between(F.normalize(self.rows), edges)
+            return TimedRows.between(F.normalize(self.rows), edges)
         edges = edges[np.linspace(0, len(self.rows), max_rows + 1).round().astype(int)]
-        return Footage.between(F.normalize(self._means(edges)), edges)
+        return TimedRows.between(F.normalize(self._means(edges)), edges)
 
     def _means(self, bounds: np.ndarray) -> torch.Tensor:
         edges = self.edges
         overlaps = np.minimum(bounds[1:, None], edges[1:]) - np.maximum(bounds[:-1, None], edges[:-1])
         return F.normalize(torch.from_numpy(overlaps.clip(0)).float(), p=1) @ F.normalize(self.rows)
 
-    def windows(self, seconds: float) -> "list[Footage]":
+    def windows(self, seconds: float) -> "list[TimedRows]":
         """Cut the rows into windows of about `seconds` that overlap by half. The last window ends with the last row."""
         row_count = len(self.rows)
         window_rows = min(row_count, max(2, round(seconds * row_count / (self.end - self.start))))

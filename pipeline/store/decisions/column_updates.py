@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from framebank.pipeline.formats.cells import values_in
+from framebank.pipeline.formats.metadata_cells import values_in
 from framebank.pipeline.store.decisions.corrections import Cell, ExportedLines, Line, apply, newest_cells
 from framebank.pipeline.store.decisions.metadata import NO_ENTRY, VIDEOS_AT_ONCE, Metadata
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, next_generation
 from framebank.pipeline.store.format.shard_writing import EntryTable
-from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 
 def column_updates(

@@ -1,4 +1,4 @@
-"""Retrieval heads by their kind."""
+"""Making or loading a retrieval head of the kind that its card names: LAFF or TeachCLIP."""
 
 from pathlib import Path
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from framebank.pipeline.filters.conditions import Filter, Row
-from framebank.pipeline.planning.identities import StoredVideos
 from framebank.pipeline.planning.source_metadata import cells_of, line_of
+from framebank.pipeline.planning.stored_videos import StoredVideos
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.decisions.corrections import Columns, apply, newest_cells
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 
 class MetadataFilter:

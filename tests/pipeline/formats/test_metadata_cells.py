@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framebank.heads.datasets.captions import read_captions
-from framebank.pipeline.formats.cells import values_in
+from framebank.pipeline.formats.metadata_cells import values_in
 
 WRITERS = [
     json.dumps,

@@ -1,17 +1,11 @@
-"""Pictures outside an extraction: those of a stored video, and image files."""
+"""The pictures that a video shows at given times, for thumbnails and for reranking."""
 
 from collections.abc import Iterator, Sequence
-from typing import IO
 
 import numpy as np
-import torch
-from PIL import Image
 
-from framebank.errors import FramebankError, VideoError
-from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.decode.images import decode_image
 from framebank.pipeline.decode.opening import pictures_of, reading_video, timeline_of
-from framebank.pipeline.decode.pictures.picture import Picture
+from framebank.pipeline.decode.pictures.picture import Picture, pyav_pictures
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.playback.previews import preview_timeline, previews
 from framebank.pipeline.sources.source import Source
@@ -35,11 +29,3 @@ def pictures_at(
             pictures = pictures_of(video, timeline, wanted, pyav_pictures)
         for frame, picture in zip(wanted, pictures, strict=True):
             yield np.flatnonzero(frames == frame).tolist(), picture
-
-
-def read_image(file: str | IO[bytes] | Image.Image, name: str) -> torch.Tensor:
-    """Read an image as uint8 (3, height, width), upright, with anything transparent on white."""
-    try:
-        return decode_image(file)
-    except VideoError as error:
-        raise FramebankError(f"{name}: {str(error).removeprefix('it ')}") from error

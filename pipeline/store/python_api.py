@@ -5,12 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from framebank.arguments import check_choice, checked
+from framebank.arguments import Ids, Where, check_choice, checked
 from framebank.errors import FramebankError
-from framebank.pipeline.filters.conditions import Where
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Rows
-from framebank.pipeline.store.id_lists import Ids
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option

@@ -92,7 +92,7 @@ def hide_outdated_rows(store: Store) -> None:
 
 def repeated_videos(feature: Feature, first_generation: int) -> list[str]:
     """Return the ids of the videos claimed from a generation on that have the content of a video claimed before."""
-    entries = feature.entries[feature.heads]
+    entries = feature.entries[feature.first_entries]
     is_new, fields = entries["claimed"] >= first_generation, ["fingerprint", "size", "clip_start", "clip_end"]
     candidates = np.isin(
         entries["fingerprint"], np.intersect1d(*(entries["fingerprint"][n] for n in (is_new, ~is_new)))
@@ -112,12 +112,12 @@ def _contested_claims(features: list[Feature]) -> Iterator[tuple[Identity, Featu
     if len(features) < 2 and not any(feature.catalogue.renamed.any() for feature in features):
         return
     origins = np.concatenate([feature.catalogue.origins for feature in features])
-    ids = np.concatenate([feature.entries["id_digest"][feature.heads] for feature in features])
+    ids = np.concatenate([feature.entries["id_digest"][feature.first_entries] for feature in features])
     shares_id = np.isin(ids, keys_with_two_values(ids, origins))
     contested_origins = np.union1d(keys_with_two_values(origins, ids), origins[shares_id])
     for feature in features:
         for number in np.flatnonzero(np.isin(feature.catalogue.origins, contested_origins)).tolist():
-            yield feature.entry_at(feature.heads[number]).identity, feature, number
+            yield feature.entry_at(feature.first_entries[number]).identity, feature, number
 
 
 def keys_with_two_values(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -133,7 +133,7 @@ def _renamed(feature: Feature, identities: dict[int, Identity]) -> Iterator[Entr
     for number, location in _unchanged_locations(feature, list(identities)).items():
         if video := videos[number]:
             _, rows = video
-            duration = float(feature.entries["duration"][feature.heads[number]])
+            duration = float(feature.entries["duration"][feature.first_entries[number]])
             entry = replace(location, kind=Kind.ROWS, generation=location.generation + 1, identity=identities[number])
             yield replace(entry, rows=rows, first_row=0, total_rows=len(rows.start), duration=duration)
 

@@ -10,19 +10,18 @@ import numpy as np
 
 from framebank.errors import FramebankError, VideoError
 from framebank.extractors import registry
-from framebank.pipeline.exchange.fingerprints import Fingerprints
 from framebank.pipeline.exchange.item_rows import Rate, item_rows
-from framebank.pipeline.exchange.matching import ImportOutcome, Matcher
-from framebank.pipeline.exchange.reading.items import Items
-from framebank.pipeline.exchange.senders import SentVideo, SentVideos, sent_video
+from framebank.pipeline.exchange.matching import ImportMatcher, ImportOutcome
+from framebank.pipeline.exchange.provenance import Fingerprints, SentVideo, SentVideos, sent_video
+from framebank.pipeline.exchange.reading.item_batches import Items
 from framebank.pipeline.sequences import bounds_of, run_bounds, taken
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.feature import replacement_summary
 from framebank.pipeline.store.format.entries import ENTRY, WHOLE, Entry, FileState, Identity, Kind, Rows
 from framebank.pipeline.store.format.shard_writing import EntryTable, entry_table, estimated_bytes, in_shards
-from framebank.pipeline.store.remarks import Remarks
+from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.upkeep.compaction import SHARD_BYTES
-from framebank.pipeline.store.videos import digests_of
+from framebank.pipeline.store.video_ids import digests_of
 
 # A batch that fails is cut into this many and read again, until the item at fault is alone.
 _RETRY_SLICES = 16
@@ -51,7 +50,7 @@ class Imported:
         return f"imported {self.videos:,} videos with {self.rows:,} rows; {counts}{replaced}{self.remarks.summary()}"
 
 
-class Origin(NamedTuple):
+class ExportPlace(NamedTuple):
     """An export's local path, and the path or URL that the user gave. They differ for a download from a bucket."""
 
     local: Path
@@ -62,16 +61,16 @@ class Origin(NamedTuple):
         return str(text).replace(str(self.local), self.name)
 
 
-class Intake:
+class EntryMaker:
     """Makes the entries of one import, and counts the outcomes in `result`."""
 
     def __init__(
         self,
-        matcher: Matcher,
+        matcher: ImportMatcher,
         generation: int,
         rate: Rate,
         result: Imported,
-        place: Origin,
+        place: ExportPlace,
         fingerprints: Fingerprints | None,
         sent: SentVideos,
         named: set[str] | None,
@@ -194,7 +193,7 @@ class Intake:
 
     def _matched(self, table: EntryTable) -> EntryTable:
         """Return the entries that are to be stored, each under its video's identity, and count them all."""
-        records, videos, result = table.records, table.texts["ids"], self._result
+        records, videos, result = table.entries, table.texts["ids"], self._result
         sent, bounds = self._sent.of(records["id_digest"]), table.bounds
         table.texts["details"] = [
             f'{{"sent_as": {origin}, "as_of": {as_of}}}' if origin else ""
@@ -215,14 +214,14 @@ class Intake:
 
     def _match(self, table: EntryTable, number: int, rows: Rows, sent: SentVideo) -> ImportOutcome:
         """ImportMatch one video that could not be decided in bulk, and write its identity into the table."""
-        record, texts = table.records[number], table.texts
+        record, texts = table.entries[number], table.texts
         entry = Entry(
             Kind.ROWS,
             self._generation,
             Identity(texts["ids"][number], 0, self._generation),
             texts["sources"][number],
             (float(record["clip_start"]), float(record["clip_end"])),
-            FileState.of_record(record),
+            FileState.of_fields(record),
             int(record["shots_digest"]),
             float(record["duration"]),
             rows,
@@ -239,5 +238,5 @@ class Intake:
         if not match.entry:
             record["origin"] = match.identity.origin
             return ImportOutcome.UNCHANGED
-        table.records[number], texts["sources"][number] = entry_table([match.entry])[0], match.entry.source
+        table.entries[number], texts["sources"][number] = entry_table([match.entry])[0], match.entry.source
         return ImportOutcome.REPLACES if match.replaces else ImportOutcome.NEW

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from framebank.index.fusion.fusing import fused, with_bonuses
+from framebank.index.fusion.fusing import fused, rescored, with_bonuses
+from framebank.index.scoring.checks import RERANK_DEPTH
 from framebank.index.scoring.hits import Matches
-from framebank.index.search.reranking import RERANK_DEPTH, rescored
 
 
 class GroupScorer(Protocol):

@@ -18,7 +18,7 @@ from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.spec import COLUMNS, FeatureSpec
 from framebank.pipeline.store.store import Label, Store
-from framebank.pipeline.store.upkeep.reconciling import keys_with_two_values, rename
+from framebank.pipeline.store.upkeep.across_features import keys_with_two_values, rename
 
 _COMPARED_ROWS = 256
 # Two copies of one video have a pair of rows with at least this cosine. A few rows may be of different scenes.
@@ -27,7 +27,7 @@ _FEW_ROWS = 4
 _LENGTH_TOLERANCE = 0.1
 
 
-class Evidence(NamedTuple):
+class VideoFacts(NamedTuple):
     """What one feature, or an export, knows about a video."""
 
     spec: FeatureSpec
@@ -38,13 +38,13 @@ class Evidence(NamedTuple):
     rows: Callable[[], Rows | None]
 
     @classmethod
-    def stored(cls, feature: Feature, number: int) -> "Evidence":
-        fields = feature.entries[feature.heads[number]]
+    def stored(cls, feature: Feature, number: int) -> "VideoFacts":
+        fields = feature.entries[feature.first_entries[number]]
         fingerprint = 0 if feature.spec.imported or fields["sampled"] else int(fields["fingerprint"])
         return cls(feature.spec, int(fields["size"]), fingerprint, lambda: (feature.read([number])[0] or (0, None))[1])
 
 
-def are_different(one: Evidence, other: Evidence) -> bool:
+def are_different(one: VideoFacts, other: VideoFacts) -> bool:
     """Tell whether two videos are known to differ: by their files, or else by the rows of one model."""
     if one.size != other.size and min(one.size, other.size) >= 0:
         return True
@@ -71,7 +71,7 @@ def settle_namesakes(store: Store) -> tuple[list[str], list[str]]:
         same = claims[:1]
         for identity in claims[1:]:
             pairs = itertools.product(holders[same[0].origin], holders[identity.origin])
-            if any(are_different(Evidence.stored(*one), Evidence.stored(*other)) for one, other in pairs):
+            if any(are_different(VideoFacts.stored(*one), VideoFacts.stored(*other)) for one, other in pairs):
                 for feature, number in holders[identity.origin]:
                     renamed[feature][number] = identity._replace(id=distinguished(identity.id, identity.origin))
             else:

@@ -1,4 +1,4 @@
-"""Second stages: the best frame of another feature, and a matching head on decoded frames."""
+"""The last stage of a search: a matching head on decoded frames."""
 
 import math
 from collections import defaultdict
@@ -7,43 +7,15 @@ import numpy as np
 import torch
 
 from framebank.errors import UsageError
-from framebank.extractors import registry
-from framebank.extractors.base import Extractor
+from framebank.extractors.base import Extractor, loading
 from framebank.extractors.registry import ModelChoice
 from framebank.extractors.resize import resize
-from framebank.index.fusion.fusing import fused
+from framebank.index.fusion.fusing import rescored
 from framebank.index.scoring.hits import Hit
 from framebank.pipeline.queries.encoders import Encoder
 from framebank.pipeline.store.store import Store
 
-RERANK_DEPTH = 5000
 MATCH_DEPTH = 32
-SECOND_STAGE_WEIGHT = 0.6
-
-
-def rescored(first: np.ndarray, second: np.ndarray, depth: int) -> np.ndarray:
-    """Blend second-stage scores into those of each query's `depth` best items.
-
-    Both arrays are queries x items, and of equal items the later one comes first. In `first`, -inf marks an item that
-    is not a candidate, and in `second` one that the second stage lacks, which keeps its place among the others.
-    Items past `depth` stay behind the rest, in their old order.
-    """
-    past_depth = np.argsort(first, axis=1, kind="stable")[:, :-depth] if first.shape[1] > depth else None
-    is_past_depth = np.zeros(first.shape, bool)
-    if past_depth is not None:
-        np.put_along_axis(is_past_depth, past_depth, True, axis=1)
-    blended = SECOND_STAGE_WEIGHT * second.astype(float) + (1 - SECOND_STAGE_WEIGHT) * first
-    is_rescored = np.isfinite(first) & ~is_past_depth
-    for query in np.flatnonzero((is_rescored & np.isneginf(second)).any(1)):
-        items, weights = is_rescored[query], np.array([1 - SECOND_STAGE_WEIGHT, SECOND_STAGE_WEIGHT])
-        blended[query, items] = fused(np.stack([first[query, items], second[query, items]]), weights)
-    if past_depth is None:
-        return blended
-    lowest_blended = np.where(is_past_depth | np.isinf(first), np.inf, blended).min(1, keepdims=True)
-    best_past_depth = np.take_along_axis(first, past_depth[:, -1:], 1)
-    # Lower the items past the depth just enough to stay behind. fmin ignores the NaN of inf - inf.
-    with np.errstate(invalid="ignore"):
-        return np.where(is_past_depth, first + np.fmin(0, lowest_blended - best_past_depth - 1e-4), blended)
 
 
 class MatchingHead:
@@ -71,7 +43,7 @@ class MatchingHead:
 
     def _probabilities(self, text: str, hits: list[Hit]) -> np.ndarray:
         """Decode the frame at the middle of each hit, and return the probability that it matches the text."""
-        from framebank.pipeline.playback.stills import pictures_at
+        from framebank.pipeline.playback.snapshots import pictures_at
         from framebank.pipeline.sources.stored import source_of
 
         model, ranks_by_video = self._encoder.loaded, defaultdict(list)
@@ -84,6 +56,6 @@ class MatchingHead:
             for positions, picture in pictures_at(source_of(self._store, video), timestamps):
                 hit_ranks = [ranks[position] for position in positions]
                 pixels[hit_ranks] = resize(picture.pixels, model.preprocess, picture.pixel_aspect)
-        with registry.loading(self._encoder.model, None), torch.inference_mode():
+        with loading(self._encoder.model, None), torch.inference_mode():
             batches = pixels.split(model.batch_size)
             return torch.cat([model.match(batch.to(model.device), text).float().cpu() for batch in batches]).numpy()

@@ -12,9 +12,9 @@ from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.receipts import restore_from_receipts
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.upkeep.across_features import settle_ids
+from framebank.pipeline.store.upkeep.imported_ids import settle_namesakes
 from framebank.pipeline.store.upkeep.migration import migrate
-from framebank.pipeline.store.upkeep.namesakes import settle_namesakes
-from framebank.pipeline.store.upkeep.reconciling import settle_ids
 
 log = logging.getLogger("framebank")
 

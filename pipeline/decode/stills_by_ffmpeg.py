@@ -10,9 +10,8 @@ from av.video.frame import VideoFrame
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.decoders import pyav_pictures
-from framebank.pipeline.decode.images import IMAGE_START, ImageVideo, image_bytes
-from framebank.pipeline.decode.pictures.picture import Orientation, Picture, cropped
+from framebank.pipeline.decode.pictures.picture import Orientation, Picture, cropped, pyav_pictures
+from framebank.pipeline.decode.stills_by_pillow import IMAGE_START, ImageVideo, image_bytes
 from framebank.pipeline.decode.timeline import read_timeline
 
 # JPEG's metadata and HEIF's list of items come first, and seldom take more.

@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.pipeline.store.backends.mapping import Stamp, may_be_mapped, stamp_of
+from framebank.pipeline.store.backends.mapping import may_be_mapped
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.shard import DamagedShard, Shard
+from framebank.system.cache import Stamp, stamp_of
 
-_PIECE_BYTES = 8 << 20
+READ_BYTES = 8 << 20
 """At most this many bytes of rows are read and checked at once."""
-_TRUSTED_SECONDS = 60
-"""Rows that were found sound are checked again after this time, since a disk can spoil a file and keep its stamp."""
+TRUSTED_SECONDS = 60
+"""Mapped rows are checked again after so many seconds, since a disk can spoil them without a trace."""
 # Shards that cannot be mapped are held in memory up to this size together, if they will be read again.
 _HELD_BYTES = 1 << 30
-_HELD: Stamp = (0, 0, 0)
+_HELD: Stamp = (0, 0, 0, 0)
 
 
 def row_checks(features: np.ndarray) -> np.ndarray:
@@ -30,14 +31,14 @@ def row_checks(features: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(features).view(f"<u{word_bytes}").sum(1, dtype=np.uint64)
 
 
-class Piece(NamedTuple):
+class PickedRows(NamedTuple):
     """The rows `matrix[numbers]`, in fp16. They are not copied out, since most of a shard may be wanted."""
 
     matrix: np.ndarray
     numbers: np.ndarray
 
     @classmethod
-    def of(cls, matrix: np.ndarray) -> "Piece":
+    def of(cls, matrix: np.ndarray) -> "PickedRows":
         return cls(matrix, np.arange(len(matrix)))
 
     def rows(self) -> np.ndarray:
@@ -85,7 +86,7 @@ class RowReader:
         """Cut ascending rows into stretches of one shard and a bounded size, each with its row numbers there."""
         extents = self._extent_ends.searchsorted(rows, "right")
         shards, numbers = self._extent_shards[extents], rows + self._extent_shifts[extents]
-        size = max(1, _PIECE_BYTES // (2 * self.feature.dim))
+        size = max(1, READ_BYTES // (2 * self.feature.dim))
         bounds = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(rows)]
         return [
             (self.feature.shards[shards[first]], numbers[first : min(first + size, stop)])
@@ -136,15 +137,15 @@ class RowSet:
     """
 
     def __init__(
-        self, reader: RowReader, rows: np.ndarray, checks: np.ndarray, checks_of: Callable[[Piece], np.ndarray]
+        self, reader: RowReader, rows: np.ndarray, checks: np.ndarray, checks_of: Callable[[PickedRows], np.ndarray]
     ) -> None:
         self._reader, self._places, self._checks_of = reader, reader.places(rows), checks_of
         self._checks = np.split(checks, np.cumsum([len(numbers) for _, numbers in self._places[:-1]], dtype=int))
-        self._sound: dict[int, Piece] = {}
+        self._sound: dict[int, PickedRows] = {}
         self._checked_at = time.monotonic()
 
-    def __iter__(self) -> Iterator[Piece]:
-        if time.monotonic() - self._checked_at > _TRUSTED_SECONDS:
+    def __iter__(self) -> Iterator[PickedRows]:
+        if time.monotonic() - self._checked_at > TRUSTED_SECONDS:
             self._sound, self._checked_at = {}, time.monotonic()
         mappings = self._reader.all_mapped(shard for shard, _ in self._places)
         requests = [(shard, (place, mappings[shard])) for place, (shard, _) in enumerate(self._places)]
@@ -157,18 +158,18 @@ class RowSet:
                         self._checked_rows(shard, (place, now))
             return
         # Shards in a bucket are asked several at a time.
-        sizes = np.cumsum([len(checks) for checks in self._checks]) * 2 * self._reader.feature.dim // (8 * _PIECE_BYTES)
+        sizes = np.cumsum([len(checks) for checks in self._checks]) * 2 * self._reader.feature.dim // (8 * READ_BYTES)
         for _, group in itertools.groupby(requests, lambda request: sizes[request[1][0]]):
             yield from self._reader.feature.from_shards(self._checked_rows, list(group))
 
-    def _checked_rows(self, shard: Shard, request: tuple[int, tuple[Stamp, np.ndarray] | None]) -> Piece:
+    def _checked_rows(self, shard: Shard, request: tuple[int, tuple[Stamp, np.ndarray] | None]) -> PickedRows:
         """Return the rows at one of the places, after checking them unless this very mapping was found sound."""
         place, mapping = request
         numbers = self._places[place][1]
         if mapping and (known := self._sound.get(place)) and known.matrix is mapping[1]:
             return known
         for _ in range(2):
-            picked = Piece(mapping[1], numbers) if mapping else _read(shard, numbers)
+            picked = PickedRows(mapping[1], numbers) if mapping else _read(shard, numbers)
             is_wrong = self._checks_of(picked) != self._checks[place]
             if not is_wrong.any():
                 if mapping:
@@ -181,7 +182,7 @@ class RowSet:
         raise DamagedShard(shard.path, "rows do not match their checksum")
 
 
-def _read(shard: Shard, numbers: np.ndarray) -> Piece:
+def _read(shard: Shard, numbers: np.ndarray) -> PickedRows:
     """Read rows, with one read for each run of neighbours."""
     firsts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
-    return Piece.of(shard.unchecked(["features"], numbers[firsts], np.diff(firsts, append=len(numbers)))[0])
+    return PickedRows.of(shard.unchecked(["features"], numbers[firsts], np.diff(firsts, append=len(numbers)))[0])

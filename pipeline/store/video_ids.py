@@ -17,7 +17,7 @@ def digests_of(ids: Iterable[str]) -> np.ndarray:
 def video_ids(store: Store) -> list[str]:
     """Return the id of each video that is stored or has failed."""
     features = list(store.video_features())
-    stored = itertools.chain.from_iterable(feature.ids_of(np.argsort(feature.heads)) for feature in features)
+    stored = itertools.chain.from_iterable(feature.ids_of(np.argsort(feature.first_entries)) for feature in features)
     failed = (entry.identity.id for feature in features for entry in feature.failures())
     return list(filter(None, dict.fromkeys(itertools.chain(stored, failed))))
 

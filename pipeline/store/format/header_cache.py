@@ -22,7 +22,7 @@ from framebank.pipeline.store.format.shard import FORMAT_VERSION, Header, RowLay
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.system.cache import CachedFile
 
-_FEWEST_SHARDS = 16
+FEWEST_SHARDS = 16
 """A feature with fewer shards opens as quickly without a header cache, and gets none."""
 # A header cache is written anew once it differs from the listing in this share of the shards.
 _LAG = 1 / 32
@@ -32,14 +32,14 @@ SizeAndTime = list[int]
 
 
 def load_shards(
-    folder: StorePath, spec: FeatureSpec, known: Iterable[Shard], names: set[str] | None, catalogued: bool
+    folder: StorePath, spec: FeatureSpec, known: Iterable[Shard], names: set[str] | None, uses_header_cache: bool
 ) -> list[Shard]:
     """Return a feature's shards from the lowest rank to the highest. `Feature` explains the arguments."""
     loaded = {shard.path.name: shard for shard in known}
     while True:
         names = shard_names(folder) if names is None else names
         try:
-            if catalogued and not loaded and len(names) >= _FEWEST_SHARDS:
+            if uses_header_cache and not loaded and len(names) >= FEWEST_SHARDS:
                 _open_through_cache(folder, spec, names, loaded)
             else:
                 _open(folder, spec, names, loaded)
@@ -53,7 +53,7 @@ def load_shards(
 
 def prune_header_caches(folder: StorePath, shard_count: int) -> None:
     """Delete a feature's header caches if it has so few shards that nothing reads or replaces them."""
-    if shard_count < _FEWEST_SHARDS:
+    if shard_count < FEWEST_SHARDS:
         with suppress(OSError):  # a reader is writing or deleting one
             _cache_folder(folder).delete_folder()
 
@@ -77,7 +77,7 @@ def _open_through_cache(folder: StorePath, spec: FeatureSpec, names: set[str], s
         files = cache_folder.as_listed().names()
 
     def lags(headers: dict[str, Header]) -> bool:
-        return len(headers.keys() ^ names) >= max(_FEWEST_SHARDS, _LAG * len(names))
+        return len(headers.keys() ^ names) >= max(FEWEST_SHARDS, _LAG * len(names))
 
     headers = _decoded(_read_newest(cache_folder, files), spec, stamps)
     if lags(headers):

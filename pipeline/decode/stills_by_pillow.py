@@ -12,7 +12,7 @@ import torch
 from PIL import Image, PngImagePlugin, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
-from framebank.errors import VideoError, cause_of
+from framebank.errors import FramebankError, VideoError, cause_of
 from framebank.pipeline.decode.container import check_picture_size
 from framebank.pipeline.decode.pictures.picture import Orientation, Picture
 from framebank.pipeline.decode.timeline import Timeline, check_duration
@@ -171,3 +171,11 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def read_image(file: str | IO[bytes] | Image.Image, name: str) -> torch.Tensor:
+    """Decode a query's image as `decode_image` does. An error calls it `name`."""
+    try:
+        return decode_image(file)
+    except VideoError as error:
+        raise FramebankError(f"{name}: {str(error).removeprefix('it ')}") from error

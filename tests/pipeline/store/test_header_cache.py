@@ -11,7 +11,7 @@ import pytest
 import framebank
 from framebank.errors import FramebankError
 from framebank.pipeline.store.backends.paths import LocalPath
-from framebank.pipeline.store.format import catalogue_files
+from framebank.pipeline.store.format import header_cache
 from framebank.pipeline.store.store import Store
 from tests.stores import fill
 
@@ -20,7 +20,7 @@ FIRST = {"a": 0, "b": 1, "c": 2, "d": 3}
 
 @pytest.fixture(autouse=True)
 def small_store(here, monkeypatch):
-    monkeypatch.setattr(catalogue_files, "_FEWEST_SHARDS", 3)
+    monkeypatch.setattr(header_cache, "FEWEST_SHARDS", 3)
     monkeypatch.setenv("XDG_CACHE_HOME", str(here / "cache"))
     put(FIRST)
 
