@@ -23,6 +23,17 @@ settings.register_profile("ci", derandomize=True, deadline=None, database=None, 
 settings.load_profile("ci")
 
 
+# A test that has one of these is slow without saying so.
+SLOW_FIXTURES = {"browser", "network", "first_release", "second_release"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("weights") or SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     # Later collections of garbage need not visit the libraries' objects again.
     gc.freeze()
