@@ -9,7 +9,7 @@ import numpy as np
 from framebank.index.ann import costs
 from framebank.index.ann.description import DESCRIPTION_FILE, IndexDescription, Unusable
 from framebank.index.scoring.bank import VERSION
-from framebank.index.scoring.exact import Scanners, Selection
+from framebank.index.scoring.exact import Scanners, SelectedUnits
 from framebank.index.scoring.hits import Matches, merged
 from framebank.index.scoring.rule import Rule
 from framebank.pipeline.store.backends.paths import StorePath
@@ -48,7 +48,7 @@ class IndexAccess:
         return self._loaded(description, feature) if (description := self._current(feature)) else None
 
     def best(
-        self, feature: Feature, queries: np.ndarray, kind: str, rule: Rule, top: int, selection: Selection | None
+        self, feature: Feature, queries: np.ndarray, kind: str, rule: Rule, top: int, selection: SelectedUnits | None
     ) -> list[Matches] | None:
         """Return each query's best matches in all videos, or None if the index cannot serve or would be slower."""
         if not (description := self._current(feature)) or not self._serves(description, rule):
@@ -82,7 +82,7 @@ class IndexAccess:
         return merged([found, scanner.best(queries, rule, top, selection, newer)], top)
 
     def is_faster(
-        self, feature: Feature, queries: np.ndarray, kind: str, rule: Rule, top: int, selection: Selection | None
+        self, feature: Feature, queries: np.ndarray, kind: str, rule: Rule, top: int, selection: SelectedUnits | None
     ) -> bool:
         """Tell, without loading the index, whether it serves such a search faster than scoring all rows does."""
         if not (description := self._current(feature)) or not self._serves(description, rule):

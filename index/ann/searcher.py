@@ -13,7 +13,7 @@ from framebank.index.ann.description import IndexDescription, SearchParameters
 from framebank.index.ann.probing import FoundVectors, Probe, ranked
 from framebank.index.ann.subindex import Subindex, read_projection
 from framebank.index.ann.vectors import with_kind
-from framebank.index.scoring.exact import Scanner, Scanners, Selection
+from framebank.index.scoring.exact import Scanner, Scanners, SelectedUnits
 from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.products import products
 from framebank.index.scoring.rule import Rule
@@ -78,7 +78,7 @@ class BaseSearcher(ABC):
         self.indexed_rows = int(feature.row_counts[self.indexed].sum())
         self._is_indexed, self._selected = is_indexed, dict[int, tuple[np.ndarray, np.ndarray]]()
 
-    def selected(self, selection: Selection | None) -> tuple[np.ndarray, np.ndarray]:
+    def selected(self, selection: SelectedUnits | None) -> tuple[np.ndarray, np.ndarray]:
         """Return those of the `indexed` and of the `unindexed` videos of which anything is selected."""
         if not selection:
             return self.indexed, self.unindexed
@@ -98,7 +98,7 @@ class BaseSearcher(ABC):
         rule: Rule,
         top: int,
         parameters: SearchParameters | None,
-        selection: Selection | None = None,
+        selection: SelectedUnits | None = None,
     ) -> list[Matches]:
         """Return each query's best matches in the indexed videos. Without parameters, all their rows are scored.
 
@@ -132,7 +132,7 @@ class Searcher(BaseSearcher):
         rule: Rule,
         top: int,
         parameters: SearchParameters | None,
-        selection: Selection | None = None,
+        selection: SelectedUnits | None = None,
     ) -> list[Matches]:
         if not (scanner := self.scanner(queries.shape[1], rule, selection)):
             return [Matches.joined([])] * len(queries)
@@ -150,7 +150,7 @@ class Searcher(BaseSearcher):
         """Tell whether FAISS will search on several threads."""
         return any(subindex.faiss_index.takes_threads(queries, parameters.lists) for subindex in self.index.subindexes)
 
-    def scanner(self, dim: int, rule: Rule, selection: Selection | None = None) -> Scanner | None:
+    def scanner(self, dim: int, rule: Rule, selection: SelectedUnits | None = None) -> Scanner | None:
         """Return a scanner that has the selected ones of the indexed videos, or None if there are none."""
         videos = self.selected(selection)[0]
         return self._scanners.of(self.feature, dim, rule.bank, videos) if len(videos) else None
@@ -161,7 +161,7 @@ class Searcher(BaseSearcher):
         queries: np.ndarray,
         rule: Rule,
         parameters: SearchParameters,
-        selection: Selection | None = None,
+        selection: SelectedUnits | None = None,
     ) -> dict[int, np.ndarray]:
         """Return the ascending windows that are worth scoring, by the number of each query that the index settles."""
         probes, table = self.probes(scanner, rule, selection), rule.windows(scanner.table)
@@ -200,7 +200,7 @@ class Searcher(BaseSearcher):
         windows = np.sort(np.concatenate([kept.firsts(table, self.description.per_row), kept.lasts]))
         return windows[np.append(True, windows[1:] != windows[:-1])]
 
-    def probes(self, scanner: Scanner, rule: Rule, selection: Selection | None = None) -> list[Probe]:
+    def probes(self, scanner: Scanner, rule: Rule, selection: SelectedUnits | None = None) -> list[Probe]:
         """Return a probe for each sub-index that has selected videos. The latest selection's probes are kept."""
         for subindex in self.index.subindexes:
             subindex.check()

@@ -30,7 +30,7 @@ _KEPT_WINDOWS = 8_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class SelectedUnits:
     """Some of a feature's videos and shots, in a form that means the same in every snapshot and on every machine."""
 
     origins: np.ndarray
@@ -45,7 +45,7 @@ class Selection:
     """A digest of what is selected."""
 
     @classmethod
-    def of(cls, feature: Feature, ids: Collection[str]) -> "Selection":
+    def of(cls, feature: Feature, ids: Collection[str]) -> "SelectedUnits":
         """Look up these video and shot ids, and raise if any is not stored."""
         names, digests = np.array(list(ids), object), digests_of(ids)
         order = np.argsort(digests)
@@ -111,7 +111,7 @@ class Scanner:
         """Tell whether the table has the videos with these numbers, or all."""
         return self._has_all or (videos is not None and bool((self.positions[videos] >= 0).all()))
 
-    def units(self, selection: Selection | None = None, videos: np.ndarray | None = None) -> np.ndarray:
+    def units(self, selection: SelectedUnits | None = None, videos: np.ndarray | None = None) -> np.ndarray:
         """Return the ascending units that are selected, among those of all videos or of those with these numbers."""
         table, is_among = self.table, np.zeros(len(self.feature) + 1, bool)
         is_among[slice(-1) if videos is None else videos] = True
@@ -131,7 +131,7 @@ class Scanner:
         queries: np.ndarray,
         rule: Rule,
         top: int,
-        selection: Selection | None = None,
+        selection: SelectedUnits | None = None,
         videos: np.ndarray | None = None,
     ) -> list[Matches]:
         """Return each query's `top` best `units`, with all that tie with the last."""
@@ -141,7 +141,7 @@ class Scanner:
             found += self._matches(_best_of(prepared, group, rule, top), len(group))
         return found
 
-    def whole_units(self, selection: Selection | None, videos: np.ndarray) -> Matches:
+    def whole_units(self, selection: SelectedUnits | None, videos: np.ndarray) -> Matches:
         """Return the `units` as matches that have no scores yet, each spanning all of its rows."""
         units, bounds = self.units(selection, videos), self.table.unit_row_bounds
         firsts, lasts, zeros = bounds[units], bounds[units + 1] - 1, np.zeros(len(units), int)
@@ -164,7 +164,7 @@ class Scanner:
         return self._matches(_best_of(prepared, unit_length(query[None]), rule, top), 1)[0]
 
     def video_scores(
-        self, queries: np.ndarray, rule: Rule, selection: Selection | None
+        self, queries: np.ndarray, rule: Rule, selection: SelectedUnits | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the numbers of the selected videos, and as queries x videos the score of each one's best unit."""
         prepared = self._kept_scopes_of(rule, len(queries), selection, by_video=True)
@@ -183,7 +183,9 @@ class Scanner:
         )
         return scope.scores(unit_length(queries), rule).of_windows.T
 
-    def timelines(self, queries: np.ndarray, rule: Rule, videos: np.ndarray, selection: Selection | None) -> Timelines:
+    def timelines(
+        self, queries: np.ndarray, rule: Rule, videos: np.ndarray, selection: SelectedUnits | None
+    ) -> Timelines:
         """Return the videos with these numbers, in any order, scored by a `row` rule. Of shots, only the selected."""
         table = rule.windows(self.table)
         has_shots = selection and len(selection.shots)
@@ -231,7 +233,7 @@ class Scanner:
         self,
         rule: Rule,
         queries: int,
-        selection: Selection | None,
+        selection: SelectedUnits | None,
         videos: np.ndarray | None = None,
         by_video: bool = False,
     ) -> Iterable[Scope]:

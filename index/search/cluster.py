@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
-from framebank.index.scoring.exact import Scanners, Selection
+from framebank.index.scoring.exact import Scanners, SelectedUnits
 from framebank.index.scoring.named import table_of_scores
 from framebank.index.scoring.rule import Rule
 from framebank.pipeline.store.backends.paths import StorePath
@@ -46,5 +46,5 @@ def score_table_on(cluster: Cluster, feature: Feature, queries: np.ndarray, ids:
 
 
 def _columns(queries: np.ndarray, rule: Rule, ids: list[str], feature: Feature) -> np.ndarray:
-    scanner = Scanners().of(feature, queries.shape[1], rule.bank, Selection.of(feature, ids).videos(feature))
+    scanner = Scanners().of(feature, queries.shape[1], rule.bank, SelectedUnits.of(feature, ids).videos(feature))
     return table_of_scores(scanner, queries, rule, ids)

@@ -12,7 +12,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.extractors.resize import resize
 from framebank.index.ann.access import IndexAccess
 from framebank.index.scoring.bank import VERSION, QueryBank, bank_embeddings
-from framebank.index.scoring.exact import Scanner, Scanners, Selection
+from framebank.index.scoring.exact import Scanner, Scanners, SelectedUnits
 from framebank.index.scoring.hits import Matches
 from framebank.index.scoring.named import rescored, table_of_scores
 from framebank.index.scoring.rule import PENALISED_POOLS, Rule
@@ -89,7 +89,7 @@ class Space(ABC):
         self.scanners = Scanners(host.is_long_lived)
         open_searcher = host.cluster.open_searcher if host.cluster else None
         self._index = IndexAccess(index_folder, self.scanners, host.is_long_lived, open_searcher)
-        self._selected: tuple[Feature, frozenset[str], Selection] | None = None
+        self._selected: tuple[Feature, frozenset[str], SelectedUnits] | None = None
 
     @property
     def dim(self) -> int:
@@ -222,7 +222,7 @@ class Space(ABC):
 
         return self.despite_compaction(score)
 
-    def timelines(self, queries: Embedded, videos: Iterable[str], selection: Selection | None = None) -> Timelines:
+    def timelines(self, queries: Embedded, videos: Iterable[str], selection: SelectedUnits | None = None) -> Timelines:
         """Return the rows and row scores of those of the videos that are stored, in any order.
 
         If the selection has only some shots of a video, the other shots are left out.
@@ -241,11 +241,11 @@ class Space(ABC):
         """Return each query's matches with narrower spans, if the space can tell times more finely than its rows."""
         return matches
 
-    def selection(self, ids: Iterable[str]) -> Selection:
+    def selection(self, ids: Iterable[str]) -> SelectedUnits:
         """Look up these video and shot ids. The latest ones are remembered, which costs least with a frozenset."""
         wanted, latest = frozenset(ids), self._selected
         if not latest or latest[0] is not self.feature or (latest[1] is not wanted and latest[1] != wanted):
-            self._selected = latest = self.feature, wanted, Selection.of(self.feature, wanted)
+            self._selected = latest = self.feature, wanted, SelectedUnits.of(self.feature, wanted)
         return latest[2]
 
     def scanner(self, rule: Rule, videos: Callable[[Feature], np.ndarray] | None = None) -> Scanner | None:

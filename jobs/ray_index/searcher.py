@@ -6,7 +6,7 @@ import numpy as np
 
 from framebank.index.ann.description import IndexDescription, SearchParameters
 from framebank.index.ann.searcher import BaseSearcher
-from framebank.index.scoring.exact import Selection
+from framebank.index.scoring.exact import SelectedUnits
 from framebank.index.scoring.hits import Matches, merged
 from framebank.index.scoring.rule import Rule
 from framebank.jobs.ray_index.placement import SubindexUnavailable
@@ -42,7 +42,7 @@ class RaySearcher(BaseSearcher):
         rule: Rule,
         top: int,
         parameters: SearchParameters | None,
-        selection: Selection | None = None,
+        selection: SelectedUnits | None = None,
     ) -> list[Matches]:
         request = queries, self._shares.shared(rule), top, parameters, selection and self._shares.shared(selection)
         answers = self._shares.ask(self._folder, self.description, self.feature, "best", *request)

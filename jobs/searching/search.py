@@ -40,7 +40,7 @@ _IMAGES_AT_ONCE = 32
 Keywords = ParamSpec("Keywords")
 
 
-class _Search(Protocol[Keywords]):
+class _SearchFunction(Protocol[Keywords]):
     """The type of `search`, whose result is a list of hits for one query, and a list of such lists for several."""
 
     @overload
@@ -67,8 +67,8 @@ class _Search(Protocol[Keywords]):
     ) -> list[Any]: ...
 
 
-def _overloaded(_: Callable[Keywords, object]) -> Callable[[Any], _Search[Keywords]]:
-    """Tell type checkers that a function is a `_Search` with the keywords of a class. It changes nothing."""
+def _overloaded(_: Callable[Keywords, object]) -> Callable[[Any], _SearchFunction[Keywords]]:
+    """Tell type checkers that a function is a `_SearchFunction` with the keywords of a class. It changes nothing."""
     return lambda function: function
 
 

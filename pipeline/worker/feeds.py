@@ -54,7 +54,7 @@ def resize_group(group: PictureGroup, resizings: set[Resizing]) -> Resized:
     return {resizing: resizing.apply(pictures).unbind() for resizing in resizings}
 
 
-class OpenVideo(NamedTuple):
+class VideoInLane(NamedTuple):
     """A task's video, with what its lane lends to the feeds."""
 
     video: AnyVideo
@@ -76,7 +76,7 @@ class Feed(ABC):
 
     @classmethod
     @abstractmethod
-    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: OpenVideo) -> Generator[Output, None, None]:
+    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:
         """Yield what the rows to do need, for all of a task's steps that have this kind of feed."""
 
 
@@ -100,7 +100,7 @@ class FrameFeed(Feed):
     resizing: Resizing
 
     @classmethod
-    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: OpenVideo) -> Generator[Output, None, None]:
+    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:
         """Decode each wanted frame once, and hold its resized copies only until the last input that needs them."""
         inputs_ending_at: dict[int, list[tuple[int, Self, list[int], list[int]]]] = defaultdict(list)
         needed_until: dict[int, dict[Resizing, int]] = defaultdict(dict)
@@ -143,7 +143,7 @@ class ThumbnailFeed(Feed):
     scan: Scan
 
     @classmethod
-    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: OpenVideo) -> Generator[Output, None, None]:
+    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:
         for feed, buffer in steps:
             with closing(feed._rows(buffer, opened.video, opened.timeline)) as rows:
                 for row_number in buffer.todo.tolist():
@@ -181,7 +181,7 @@ class SoundFeed(Feed):
     sound: Sound
 
     @classmethod
-    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: OpenVideo) -> Generator[Output, None, None]:
+    def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:
         for feed, buffer in steps:
             todo, sound = buffer.todo.tolist(), feed.sound
             if feed.spec.has_records and not has_sound(opened.video):

@@ -22,7 +22,7 @@ from framebank.pipeline.shots.tables import shots_digest
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.store.format.entries import WHOLE, Entry, FileState, Kind
 from framebank.pipeline.worker.collector import RowBuffer
-from framebank.pipeline.worker.feeds import Feed, OpenVideo, PictureGroup, Resized, Resizing, resize_group
+from framebank.pipeline.worker.feeds import Feed, PictureGroup, Resized, Resizing, VideoInLane, resize_group
 from framebank.pipeline.worker.lane import Lane, Output, Planned
 from framebank.pipeline.worker.messages import Decoded, Failed, Split
 from framebank.pipeline.worker.sampling import check_shots_fit, plan_rows
@@ -70,7 +70,7 @@ class ThreadLane(Lane):
                 return
             yield Planned(buffers)
             decoding = functools.partial(self._stage, "decode", task)
-            opened = OpenVideo(video, timeline, self._decoder, decoding, self._timed_resize)
+            opened = VideoInLane(video, timeline, self._decoder, decoding, self._timed_resize)
             with closing(self._fed(buffers, opened)) as outputs:
                 yield from itertools.takewhile(lambda _: is_wanted(), outputs)
         with self._stage("open", task):
@@ -117,7 +117,7 @@ class ThreadLane(Lane):
         cuts = cuts[cuts > first_frames[0]].tolist()
         return [Piece(timeline, *span) for span in zip([0, *cuts], [*cuts, len(timeline.times)], strict=True) if cuts]
 
-    def _fed(self, buffers: list[RowBuffer], opened: OpenVideo) -> Generator[Output, None, None]:
+    def _fed(self, buffers: list[RowBuffer], opened: VideoInLane) -> Generator[Output, None, None]:
         """Run each kind of feed once, for all steps that have it, so that those steps share what is decoded."""
         steps_by_kind = defaultdict(list)
         for buffer in buffers:

@@ -14,7 +14,7 @@ from framebank.pipeline.sources.finding.video_names import (
 )
 
 
-class Verdict(Enum):
+class FileVerdict(Enum):
     VIDEO = auto()
     IMAGE = auto()
     """The job takes images, and this is one."""
@@ -33,23 +33,23 @@ class Chooser:
     def __init__(self, wants_images: bool, warn: Callable[[str], None]) -> None:
         self.wants_images, self._warn = wants_images, warn
 
-    def verdict(self, path: str, takes_unknown: bool = False, takes_compressed: bool = False) -> Verdict:
+    def verdict(self, path: str, takes_unknown: bool = False, takes_compressed: bool = False) -> FileVerdict:
         """Judge a file. With `takes_compressed`, a compressed tar is an archive, and later fails by name."""
         if is_video_by_name(path):
-            return Verdict.VIDEO
+            return FileVerdict.VIDEO
         name = path.lower()
         if (is_image := name.endswith(IMAGE_SUFFIXES)) and self.wants_images:
-            return Verdict.IMAGE
+            return FileVerdict.IMAGE
         if needs_first_bytes(name):
-            return Verdict.UNDECIDED
+            return FileVerdict.UNDECIDED
         if is_image:
-            return Verdict.REFUSED
+            return FileVerdict.REFUSED
         if not name.endswith(ARCHIVE_SUFFIXES):
-            return Verdict.VIDEO if takes_unknown else Verdict.UNKNOWN
+            return FileVerdict.VIDEO if takes_unknown else FileVerdict.UNKNOWN
         if name.endswith(COMPRESSED_TAR_SUFFIXES) and not takes_compressed:
             self._warn(f"{path}: passed over: {IS_COMPRESSED}")
-            return Verdict.REFUSED
-        return Verdict.ARCHIVE
+            return FileVerdict.REFUSED
+        return FileVerdict.ARCHIVE
 
 
 def names_extension(glob: str) -> bool:

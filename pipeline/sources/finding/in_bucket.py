@@ -15,7 +15,7 @@ from framebank.pipeline.remote.clients import AccessDenied, split
 from framebank.pipeline.remote.network import in_parallel
 from framebank.pipeline.remote.objects import ObjectInfo
 from framebank.pipeline.sources.bucket_file import BucketFile, require_access
-from framebank.pipeline.sources.finding.choosing import Chooser, Verdict, names_extension
+from framebank.pipeline.sources.finding.choosing import Chooser, FileVerdict, names_extension
 from framebank.pipeline.sources.finding.passed_over import PassedOver
 from framebank.pipeline.sources.finding.video_names import in_claim_order, is_hidden, is_video
 from framebank.pipeline.sources.finding.walking import WILDCARD, FlatFolder, Folder, KnownEntry, walk
@@ -130,14 +130,14 @@ class BucketFinder:
         images_and_archives, doubtful = [], defaultdict(list)
         for file in files:
             verdict = self._chooser.verdict(file.path, self._takes_unknown, self._takes_compressed)
-            if verdict is Verdict.VIDEO:
+            if verdict is FileVerdict.VIDEO:
                 videos[file.path] = file
-            elif verdict in (Verdict.IMAGE, Verdict.ARCHIVE, Verdict.REFUSED):
+            elif verdict in (FileVerdict.IMAGE, FileVerdict.ARCHIVE, FileVerdict.REFUSED):
                 images_and_archives.append((file, verdict))
             else:
                 doubtful[verdict, os.path.splitext(file.path)[1].lower()].append(file)
         for (verdict, suffix), group in doubtful.items():
-            are_videos = self._are_videos(suffix, group) if verdict is Verdict.UNDECIDED else [False] * len(group)
+            are_videos = self._are_videos(suffix, group) if verdict is FileVerdict.UNDECIDED else [False] * len(group)
             for file, is_taken in zip(group, are_videos, strict=True):
                 if is_taken:
                     videos[file.path] = file
@@ -145,7 +145,7 @@ class BucketFinder:
                     self._passed_over.add(file.path)
         yield from (videos[path] for path in in_claim_order(videos))
         for file, verdict in images_and_archives:
-            if verdict is Verdict.REFUSED:
+            if verdict is FileVerdict.REFUSED:
                 self._passed_over.add(file.path)
             else:
                 yield file

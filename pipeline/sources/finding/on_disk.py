@@ -5,14 +5,14 @@ import os
 import stat
 from collections.abc import Collection, Iterator, Sequence
 
-from framebank.pipeline.sources.finding.choosing import Chooser, Verdict, names_extension
+from framebank.pipeline.sources.finding.choosing import Chooser, FileVerdict, names_extension
 from framebank.pipeline.sources.finding.passed_over import PassedOver
 from framebank.pipeline.sources.finding.unpacking import FileGroup
 from framebank.pipeline.sources.finding.video_names import in_claim_order, is_video
 from framebank.pipeline.sources.finding.walking import WILDCARD, Folder, FolderEntry, KnownEntry, UnreadableFolder, walk
 from framebank.pipeline.sources.local import LocalFile
 
-_TAKEN = (Verdict.VIDEO, Verdict.IMAGE, Verdict.ARCHIVE)
+_TAKEN = (FileVerdict.VIDEO, FileVerdict.IMAGE, FileVerdict.ARCHIVE)
 
 
 class DiskFolder(Folder):
@@ -101,7 +101,7 @@ class DiskFinder:
 
     def _takes(self, path: str, takes_any: bool = False) -> bool:
         verdict = self._chooser.verdict(path, takes_any, takes_any)
-        if verdict in _TAKEN or (verdict is Verdict.UNDECIDED and is_video(path)):
+        if verdict in _TAKEN or (verdict is FileVerdict.UNDECIDED and is_video(path)):
             return True
         self._passed_over.add(path)
         return False

@@ -13,7 +13,7 @@ from framebank.pipeline.sources.archives.member import LOST_MEMBERS, ArchiveMemb
 from framebank.pipeline.sources.archives.naming import described, key_test, sample_stem
 from framebank.pipeline.sources.archives.samples import Samples, stem_of
 from framebank.pipeline.sources.archives.scanning import contents_of, scanned_ahead
-from framebank.pipeline.sources.finding.choosing import Chooser, Verdict
+from framebank.pipeline.sources.finding.choosing import Chooser, FileVerdict
 from framebank.pipeline.sources.finding.in_archive import WANTED, member_verdicts, wanted_members
 from framebank.pipeline.sources.finding.passed_over import PassedOver
 from framebank.pipeline.sources.finding.series import Series, in_order, series_among
@@ -207,7 +207,7 @@ class Unpacker:
         for name in contents.members:
             if (verdict := verdicts.get(name)) is None:
                 self._passed_over.add(f"{archive.path}::{name}", "hidden")
-            elif verdict is Verdict.ARCHIVE:
+            elif verdict is FileVerdict.ARCHIVE:
                 yield ArchiveMember.of(archive, name, (Member(0, 0, _IS_NESTED), info))
             elif verdict not in WANTED and name not in samples.used_sidecars:
                 self._passed_over.add(f"{archive.path}::{name}")

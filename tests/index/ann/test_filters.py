@@ -8,7 +8,7 @@ import pytest
 import framebank
 from framebank.errors import FramebankError
 from framebank.index.ann import building, recipe
-from framebank.index.scoring.exact import Scanner, Scanners, Selection
+from framebank.index.scoring.exact import Scanner, Scanners, SelectedUnits
 from framebank.index.search.library import Library
 from framebank.pipeline.store.store import Store
 from tests.indexes import use_the_index
@@ -94,7 +94,7 @@ def test_an_id_that_is_not_stored_is_refused():
 
 def test_a_selection_means_the_same_in_a_later_snapshot():
     fill("store", "words", {"b": np.ones((4, 64)), "c": np.ones((2, 64))}, rows_per_shot=2)
-    selection = pickle.loads(pickle.dumps(Selection.of(Store("store").features[0], {"shotb_2", "c"})))
+    selection = pickle.loads(pickle.dumps(SelectedUnits.of(Store("store").features[0], {"shotb_2", "c"})))
     assert selection.share == 4 / 6
     fill("store", "words", scenes(20, 4), rows_per_shot=2)
     scanner = Scanners().of(Store("store").features[0], 64, None)
