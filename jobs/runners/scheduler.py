@@ -39,7 +39,7 @@ class _PiecesLeft:
 
 
 @dataclass
-class _TaskState:
+class TaskState:
     """What is known of a task from when it leaves the backlog until its rows are on disk."""
 
     task: Task
@@ -54,11 +54,11 @@ class _TaskState:
 class _WorkerState:
     lanes: int = 0
     """0 until the worker is ready."""
-    uncommitted: dict[int, _TaskState] = field(default_factory=dict)
+    uncommitted: dict[int, TaskState] = field(default_factory=dict)
     """The worker's tasks, by number."""
     undecoded: set[int] = field(default_factory=set)
     being_read: set[int] = field(default_factory=set)
-    committed_early: dict[int, _TaskState] = field(default_factory=dict)
+    committed_early: dict[int, TaskState] = field(default_factory=dict)
     """Tasks whose `Committed` has overtaken their `Decoded`, which another thread of the worker sends."""
     needs_flush: bool = False
     silent_seconds: float = 0
@@ -94,7 +94,7 @@ class Scheduler:
         self._frozen_after_seconds = 2 * stall_seconds
         self._workers: dict[WorkerHandle, _WorkerState] = {}
         self._last_heartbeats_of_dead: list[Heartbeat] = []
-        self._waiting: deque[_TaskState] = deque()
+        self._waiting: deque[TaskState] = deque()
         self._task_numbers = itertools.count()
         self._unexplained_deaths = self._most_workers = 0
         self._first_task_began: float | None = None
@@ -132,7 +132,7 @@ class Scheduler:
         for _ in range(10 * wanted):
             if len(self._waiting) >= wanted or (task := self._backlog.take()) is None:
                 return
-            state = _TaskState(task, _PiecesLeft())
+            state = TaskState(task, _PiecesLeft())
             if task.error:
                 self._fail(state, task.error)
             else:
@@ -168,7 +168,7 @@ class Scheduler:
                 worker.needs_flush = False
                 handle.send(Order.FLUSH)
 
-    def _accepts(self, worker: _WorkerState, state: _TaskState, all_lanes: int) -> bool:
+    def _accepts(self, worker: _WorkerState, state: TaskState, all_lanes: int) -> bool:
         # A suspect runs with nothing beside it, so that a death points at it and loses nothing else.
         if state.is_suspect or any(worker.uncommitted[number].is_suspect for number in worker.undecoded):
             return not worker.undecoded
@@ -220,7 +220,7 @@ class Scheduler:
                 worker.release_lane(number)
                 pieces = worker.uncommitted.pop(number).pieces
                 pieces.undecoded = pieces.uncommitted = len(tasks)
-                self._waiting.extendleft(_TaskState(task, pieces) for task in reversed(tasks))
+                self._waiting.extendleft(TaskState(task, pieces) for task in reversed(tasks))
             case messages.Committed(numbers, rows):
                 self._count_committed(worker, numbers, rows)
             case messages.Failed(number, error, stuck):
@@ -234,7 +234,7 @@ class Scheduler:
             case messages.Died():
                 self._handle_death(handle, event)
 
-    def _count_decoded(self, state: _TaskState, video_seconds: float) -> None:
+    def _count_decoded(self, state: TaskState, video_seconds: float) -> None:
         if not state.was_decoded:
             state.was_decoded = True
             state.pieces.undecoded -= 1
@@ -253,7 +253,7 @@ class Scheduler:
                 if state.pieces.uncommitted == 0:
                     self._report.add_stored(state.task)
 
-    def _fail(self, state: _TaskState, error: str) -> None:
+    def _fail(self, state: TaskState, error: str) -> None:
         if not state.pieces.has_failed:
             state.pieces.has_failed = True
             self._report.add_failure(state.task, error)

@@ -21,7 +21,7 @@ os.chdir(sys.argv[1])
 _EPILOGUE = """
 captioned("trained", Path("captions.csv"), count=60)
 framebank.train("laff", "trained", "captions.csv", "head", settings={"epochs": 1})
-building.PROBES, building.MEASURED_PROBES = 120, 20
+building._PROBES, building._MEASURED = 120, 20
 framebank.build_index("trained", model="words")
 hits = [framebank.search("w1 w2", "trained", **ranking) for ranking in ({"model": "words"}, {"head": "head"})]
 print(json.dumps(found | {"hits": [[(hit.video, hit.score) for hit in ranked] for ranked in hits]}))

@@ -118,7 +118,7 @@ class Collection(RuleBasedStateMachine):
 
 @pytest.mark.usefixtures("in_process")
 def test_any_history_leaves_each_video_once():
-    run_state_machine_as_test(Collection, settings=settings(max_examples=20, stateful_step_count=20))
+    run_state_machine_as_test(Collection, settings=settings(max_examples=30, stateful_step_count=20))
 
 
 PARTS = st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(0, 3), st.integers(1, 4))

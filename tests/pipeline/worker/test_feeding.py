@@ -108,7 +108,7 @@ def test_kernels_are_per_batch_and_all_on_one_thread(fake_cuda, threads_for_proc
 
 
 def test_a_video_that_was_open_in_a_dead_worker_is_kept_from_nvdec(fake_nvdec, threads_for_processes, monkeypatch):
-    monkeypatch.setattr(scheduler, "_TaskState", functools.partial(scheduler._TaskState, is_suspect=True))
+    monkeypatch.setattr(scheduler, "TaskState", functools.partial(scheduler.TaskState, is_suspect=True))
     write_video("v.mp4", 20, size=LARGE)
     report = framebank.extract("v.mp4", "store", model="number", device="cuda:0")
     assert (report.cpu_fallbacks, fake_nvdec.packets) == ({"open in a worker that died": 1}, 0)
