@@ -67,6 +67,12 @@ def check_choice(keyword: str, value: str | None, choices: Sequence[str]) -> Non
         raise UsageError(f"unknown {option(keyword)} {value!r}; choose {', '.join(choices)}")
 
 
+def advice_for(unknown: str, names: Sequence[str], suffix: str = "") -> str:
+    """Suggest the name that was probably meant, or else list them all."""
+    close = difflib.get_close_matches(unknown, names, n=1, cutoff=0.7)
+    return f"did you mean {close[0]}{suffix}?" if close else f"it takes {', '.join(names) or 'none'}"
+
+
 def _problem(
     signature: inspect.Signature, hints: Mapping[str, Any], values: Sequence[object], keywords: Mapping[str, object]
 ) -> str | None:
@@ -74,9 +80,7 @@ def _problem(
     names = [name for name in signature.parameters if name != "self"]
     for keyword in keywords:
         if keyword not in names:
-            close = difflib.get_close_matches(keyword, names, n=1, cutoff=0.7)
-            advice = f"did you mean {close[0]}=?" if close else f"it takes {', '.join(names) or 'none'}"
-            return f"there is no keyword {keyword}=; {advice}"
+            return f"there is no keyword {keyword}=; {advice_for(keyword, names, '=')}"
     try:
         arguments = signature.bind(*values, **keywords).arguments
     except TypeError as error:

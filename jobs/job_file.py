@@ -5,13 +5,14 @@ import json
 import logging
 import os
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 import yaml
 
-from framebank.arguments import StrPath, listed
+from framebank.arguments import StrPath, advice_for, listed
 from framebank.errors import SOME_FAILED, FramebankError
 from framebank.options.commands import options_of
 from framebank.options.extracting import ExtractOptions
@@ -140,10 +141,14 @@ def _read(path: Path) -> _Commands:
     except (yaml.YAMLError, RecursionError) as error:
         raise FramebankError(f"{path}: is not valid YAML: {' '.join(str(error).split())[:300]}") from error
     except pydantic.ValidationError as error:
-        problems = (
-            f"{'.'.join(map(str, problem['loc'])) or 'the file'}: {problem['msg']}" for problem in error.errors()[:5]
-        )
-        raise FramebankError(f"{path}: {'; '.join(problems)}") from error
+        raise FramebankError(f"{path}: {'; '.join(map(_in_words, error.errors()[:5]))}") from error
+
+
+def _in_words(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return f"{key}: there is no such key; {advice_for(key, list(JobFile.model_fields))}"
+    return f"{key or 'the file'}: {problem['msg']}"
 
 
 def _expands_past(values: Any, characters_left: int) -> bool:

@@ -24,7 +24,9 @@ def info(options: "InspectOptions", json: JsonOption = False) -> None:
     if json:
         print_json(description)
         return
-    print_table(_INFO_COLUMNS, map(operator.itemgetter(*_INFO_COLUMNS), description["features"]))
+    print_table(
+        _INFO_COLUMNS, map(operator.itemgetter(*_INFO_COLUMNS), description["features"] or description["steps"])
+    )
     if description["failed"]:
         print()
         print_table(["failed", "cause"], ([failure["source"], failure["error"]] for failure in description["failed"]))

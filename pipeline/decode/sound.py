@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import av
@@ -22,6 +22,10 @@ BLOCK_SAMPLES = 1024
 _JITTER_SECONDS = 0.1
 # A seek can land late. It is then repeated from further ahead.
 _NEAR_LEAD_SECONDS, _FAR_LEAD_SECONDS = 1, 15
+# A resampler needs some sound before a span for its first samples to be right.
+_SETTLING_SECONDS = 0.05
+
+_TimedFrame = tuple[float, av.AudioFrame]
 
 
 class _Format(NamedTuple):
@@ -54,35 +58,48 @@ def sound_blocks(video: AnyVideo, timeline: Timeline, start: float) -> Iterator[
 
     It does not disturb the reading of the video's pictures.
     """
-    return _blocks(video, timeline, start, _STEREO)
+    return _blocks(_timed_frames(video, timeline, start), start, _STEREO)
 
 
 def mono_spans(
     video: AnyVideo, timeline: Timeline, start: np.ndarray, end: np.ndarray, sample_rate: int
 ) -> Generator[np.ndarray, None, None]:
-    """Yield the float32 mono samples of each span, in one pass for as long as each span begins after the last."""
+    """Yield the float32 mono samples of each span, decoding in one pass for as long as the spans are in order.
+
+    Each span is placed by the timestamps at its own start, so it does not depend on where a job began or resumed.
+    """
     # FFmpeg keeps a mix of channels within full scale only for integers, which is also how speech models read sound.
-    mono = _Format("s16p", "mono", sample_rate, 1 << 15)
-    blocks: Iterator[np.ndarray] = iter(())
-    origin, position, waiting = math.inf, 0, np.zeros(0, np.float32)
+    mono, lead = _Format("s16p", "mono", sample_rate, 1 << 15), math.ceil(_SETTLING_SECONDS * sample_rate)
+    frames: Iterator[_TimedFrame] = iter(())
+    held: list[_TimedFrame] = []
+    last_begin = math.inf
     for span_start, span_end in zip(start.tolist(), end.tolist(), strict=True):
-        if span_start < origin or round((span_start - origin) * sample_rate) < position:
-            blocks, origin, position, waiting = _blocks(video, timeline, span_start, mono), span_start, 0, waiting[:0]
-        first, stop = (round((seconds - origin) * sample_rate) for seconds in (span_start, span_end))
-        while position + len(waiting) < first:
-            position, waiting = position + len(waiting), next(blocks)[0]
-        more = itertools.islice(blocks, max(0, math.ceil((stop - position - len(waiting)) / BLOCK_SAMPLES)))
-        samples = np.concatenate([waiting, *(block[0] for block in more)])
-        yield samples[first - position : stop - position]
-        position, waiting = stop, samples[stop - position :]
+        begin, stop = span_start - lead / sample_rate, lead + round((span_end - span_start) * sample_rate)
+        if begin < last_begin:
+            frames, held = _timed_frames(video, timeline, begin), []
+        held, last_begin = [timed for timed in held if _reaches(timed, begin)], begin
+        blocks = _blocks(_replayed(held, frames, begin), begin, mono)
+        yield np.concatenate(list(itertools.islice(blocks, math.ceil(stop / BLOCK_SAMPLES))), axis=1)[0, lead:stop]
 
 
-def _blocks(video: AnyVideo, timeline: Timeline, start: float, wanted: _Format) -> Iterator[np.ndarray]:
+def _replayed(held: list[_TimedFrame], frames: Iterator[_TimedFrame], start: float) -> Iterator[_TimedFrame]:
+    """Yield the frames that are held and then new ones, which are added to them, since the next span may need them."""
+    yield from held
+    for timed in frames:
+        if _reaches(timed, start):
+            held.append(timed)
+            yield timed
+
+
+def _reaches(timed: _TimedFrame, start: float) -> bool:
+    seconds, frame = timed
+    return seconds + frame.samples / frame.sample_rate > start
+
+
+def _blocks(frames: Iterable[_TimedFrame], start: float, wanted: _Format) -> Iterator[np.ndarray]:
     silence = wanted.silence()
     waiting = silence[:, :0]
-    for samples in (
-        _with_gaps_filled(video, timeline, start, wanted) if isinstance(video, Video) and has_sound(video) else ()
-    ):
+    for samples in _with_gaps_filled(frames, start, wanted):
         waiting = np.concatenate([waiting, samples], axis=1)
         while waiting.shape[1] >= BLOCK_SAMPLES:
             yield waiting[:, :BLOCK_SAMPLES]
@@ -91,15 +108,13 @@ def _blocks(video: AnyVideo, timeline: Timeline, start: float, wanted: _Format) 
     yield from itertools.repeat(silence)
 
 
-def _with_gaps_filled(video: Video, timeline: Timeline, start: float, wanted: _Format) -> Iterator[np.ndarray]:
+def _with_gaps_filled(frames: Iterable[_TimedFrame], start: float, wanted: _Format) -> Iterator[np.ndarray]:
     """Yield samples from `start` on, with silence for what is missing and without what overlaps."""
-    silence, given_count, resampler, resampled_kind = wanted.silence(), 0, None, None
-    for seconds, frame in _timed_frames(video, timeline, start):
-        if seconds + frame.samples / frame.sample_rate <= start:
-            continue
+    silence, given_count, still_to_skip, resampler, resampled_kind = wanted.silence(), 0, 0, None, None
+    for seconds, frame in (timed for timed in frames if _reaches(timed, start)):
         gap = round((seconds - start) * wanted.sample_rate) - given_count
-        if given_count and abs(gap) <= _JITTER_SECONDS * wanted.sample_rate:
-            gap = 0
+        if resampler and abs(gap) <= _JITTER_SECONDS * wanted.sample_rate:
+            gap = -still_to_skip
         for filled in range(0, gap, BLOCK_SAMPLES):
             yield silence[:, : gap - filled]
         given_count += max(gap, 0)
@@ -108,14 +123,19 @@ def _with_gaps_filled(video: Video, timeline: Timeline, start: float, wanted: _F
         if resampler is None or kind != resampled_kind:
             resampler, resampled_kind = av.AudioResampler(*wanted[:3]), kind
         resampled = [output.to_ndarray() for output in resampler.resample(frame)]
-        samples = np.concatenate([silence[:, :0], *resampled], axis=1)[:, max(-gap, 0) :] / wanted.full_scale
+        made = np.concatenate([silence[:, :0], *resampled], axis=1)
+        samples = made[:, max(-gap, 0) :] / wanted.full_scale
         given_count += samples.shape[1]
+        # A resampler holds its last samples back, and those may still be from before the start.
+        still_to_skip = 0 if given_count else max(-gap - made.shape[1], 0)
         # Damaged sound can decode to infinities, which an encoder refuses.
         yield np.nan_to_num(samples).clip(-1, 1)
 
 
-def _timed_frames(video: Video, timeline: Timeline, start: float) -> Iterator[tuple[float, av.AudioFrame]]:
+def _timed_frames(video: AnyVideo, timeline: Timeline, start: float) -> Iterator[_TimedFrame]:
     """Yield decoded sound from some time before `start`, each frame after its time on the file's clock."""
+    if not (isinstance(video, Video) and has_sound(video)):
+        return
     # Such a timeline closes the jumps of a broadcast's clock, so the sound too must be followed from the start.
     closes_jumps = timeline.packets is None and video.format in SPLICED_FORMATS
     origin, expected = timeline.origin, None

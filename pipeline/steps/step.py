@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from framebank.errors import UsageError
 from framebank.extractors.base import Preprocess, Segment
 from framebank.pipeline.store.format.entries import Record
 from framebank.pipeline.store.spec import FeatureSpec
@@ -21,6 +22,8 @@ from framebank.pipeline.store.store import Label
 if TYPE_CHECKING:
     import torch
 
+
+_LOWEST_SAMPLE_RATE = 1000
 
 Row = np.ndarray | Sequence[Record]
 """What a step makes of one planned span: a vector, or any number of records. Its spec's `row_type` says which."""
@@ -32,6 +35,10 @@ class Sound:
 
     seconds: float
     sample_rate: int = 16_000
+
+    def __post_init__(self) -> None:
+        if not (self.seconds > 0 and self.sample_rate >= _LOWEST_SAMPLE_RATE):
+            raise UsageError(f"{self}: takes seconds above 0, and then a sample rate from {_LOWEST_SAMPLE_RATE:,} up")
 
 
 @dataclass(frozen=True)

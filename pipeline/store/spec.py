@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from framebank.arguments import check_choice
 from framebank.errors import UsageError
 from framebank.pipeline.limits import MAX_FPS, MAX_ROWS
 from framebank.spelling import option
+
+SamplingKind = Literal["fps", "frames", "keyframes", "segments", "rows", "mean", "max"]
 
 PICTURE_RECIPE = 1
 EMBEDDING = "embedding"
@@ -23,9 +25,12 @@ _ONCE_FP16 = (("caption", "blip"), ("caption", "blip2"), ("shots", "auto"))
 class Sampling:
     """How a video is divided into the spans that get a row each."""
 
-    kind: Literal["fps", "frames", "keyframes", "segments", "rows", "mean", "max"]
+    kind: SamplingKind
     """`segments` is a segment model's window and stride; the rest are imported rows, of unknown rate or pooled."""
     value: float = 0
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, get_args(SamplingKind))
 
     @classmethod
     def from_options(cls, fps: float | None, frames: int | None, keyframes: bool) -> "Sampling | None":

@@ -206,8 +206,12 @@ class Store:
         if fitting:
             names = ", ".join(feature.name for feature in fitting)
             raise UsageError(f"{self.path}: several features fit; choose one with {option('model')}: {names}")
-        if name and not named and self.labels:
-            raise UsageError(f"{self.path}: has no feature {name!r}; it has {', '.join(self.labels)}")
+        steps = [feature.name for feature in self.video_features() if feature.name not in self.labels and len(feature)]
+        # A step's folder can be chosen only by its full name.
+        if name and not named and (known := [*self.labels, *(steps if "@" in name else ())]):
+            raise UsageError(f"{self.path}: has no feature {name!r}; it has {', '.join(known)}")
+        if steps and not self.labels:
+            raise FramebankError(f"{self.path}: has no embeddings; its other steps are {', '.join(steps)}")
         raise FramebankError(f"{self.path}: holds no videos yet")
 
     def claim(self, label: Label) -> Feature:

@@ -1,6 +1,8 @@
 """Filling one computation's batches from any number of videos and threads."""
 
+import itertools
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -65,7 +67,9 @@ class Batcher:
     def _computed(self, batch: torch.Tensor, non_blocking: bool = False) -> Any:
         """Return the batch's records, or its vectors as an fp16 tensor on the CPU."""
         rows: Any = self.computation.compute(batch)
-        return rows.to(torch.float16).to("cpu", non_blocking=non_blocking) if self.computation.dim else list(rows)
+        if not self.computation.dim:
+            return list(rows)
+        return torch.as_tensor(rows).to(torch.float16).to("cpu", non_blocking=non_blocking)
 
     def _as_rows(self, computed: Any) -> Sequence[Row]:
         return computed.numpy() if self.computation.dim else computed
@@ -84,10 +88,20 @@ class Batcher:
                 self._batch_size = min(self._batch_size, size // 2)
                 continue
             except Exception as error:
-                raise ComputationError(f"{self._name} failed: {type(error).__name__}: {error}") from error
+                raise ComputationError(
+                    f"{self._name} failed: {type(error).__name__}: {error}{_place_of(error)}"
+                ) from error
             if dim and rows.shape != (size, dim):
                 raise ComputationError(f"{self._name} gave rows of shape {tuple(rows.shape)} for {size} inputs")
             if len(rows) != size:
                 raise ComputationError(f"{self._name} gave {len(rows)} lists of records for {size} inputs")
             yield share, rows
             first += size
+
+
+def _place_of(error: Exception) -> str:
+    """Name the last line of the step's own file in a traceback, which does not survive the way to the driver."""
+    frames = traceback.extract_tb(error.__traceback__)
+    in_step = list(itertools.dropwhile(lambda frame: frame.name != "_computed", frames))[1:]
+    lines = [frame.lineno for frame in in_step if frame.filename == in_step[0].filename]
+    return f" ({in_step[0].filename}, line {lines[-1]})" if lines else ""

@@ -31,6 +31,8 @@ class RowBuffer:
     plan: RowPlan
     todo: np.ndarray
     """The numbers of the rows that this task makes."""
+    input_seconds: float = 0
+    """How much of the video each input of the step stands for, if that is fixed."""
     unwritten: dict[int, Any] = field(default_factory=dict)
     """By row number, a vector or a line of records."""
     made: int = 0
@@ -99,7 +101,7 @@ class Collector:
         spec, plan = self._setup.steps[buffer.step_number].spec, buffer.plan
         try:
             if spec.has_records:
-                lines = [encoded_records(row, plan.start[number], plan.end[number]) for number in row_numbers]
+                lines = [encoded_records(row, plan.start[n], plan.end[n], buffer.input_seconds) for n in row_numbers]
                 values: dict[int, Any] = dict(zip(row_numbers, lines, strict=True))
                 size_bytes = sum(map(len, lines))
             else:

@@ -74,6 +74,11 @@ class Feed(ABC):
     blank: torch.Tensor
     """An example of the step's inputs, for their shape and type."""
 
+    @property
+    def input_seconds(self) -> float:
+        """How much of the video each input stands for, or 0 if that is as much as its row does."""
+        return self.segment.window if self.segment else 0
+
     @classmethod
     @abstractmethod
     def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:
@@ -179,6 +184,10 @@ class SoundFeed(Feed):
     """Each row's sound, for batches. A video with no sound is no failure: it has no records, or vectors of silence."""
 
     sound: Sound
+
+    @property
+    def input_seconds(self) -> float:
+        return self.sound.seconds
 
     @classmethod
     def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:

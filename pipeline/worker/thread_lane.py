@@ -99,7 +99,7 @@ class ThreadLane(Lane):
         if original := task.original:
             state = state._replace(mtime_ns=original.state.mtime_ns, stamp=original.state.stamp)
             entry = replace(entry, source=original.source, state=state)
-        return RowBuffer(task.number, step_number, entry, plan, np.flatnonzero(is_todo))
+        return RowBuffer(task.number, step_number, entry, plan, np.flatnonzero(is_todo), feed.input_seconds)
 
     def _pieces(self, buffers: list[RowBuffer], timeline: Timeline, task: Task) -> list[Piece]:
         """Cut a long video at keyframes, so that no frame is decoded twice. Return nothing if it stays whole."""

@@ -37,7 +37,7 @@ def test_a_job_file_runs_from_its_own_folder_and_resumes(tmp_path, command):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("store: s\nmodel: clip", "model: Extra inputs"),
+        ("store: s\nmodel: clip", "model: there is no such key; did you mean models"),
         ("sources: [a]", "store: Field required"),
         ("store: [", "is not valid YAML"),
         ('store: s\nthen: ["search \'a"]', "No closing quotation"),

@@ -8,11 +8,13 @@ import itertools
 import json
 import math
 from collections.abc import Iterable
-from numbers import Real
+from contextlib import suppress
 
 import numpy as np
 
 from framebank.pipeline.store.format.entries import Record, Rows, digests_of_bytes
+
+_ROUNDING_SECONDS = 0.001
 
 
 class RecordRows(Rows):
@@ -37,31 +39,33 @@ class RecordRows(Rows):
         )
 
 
-def encoded_records(records: object, row_start: float, row_end: float) -> bytes:
-    """Return a row's line, with its records moved onto the video's clock and cut to the row's span.
+def encoded_records(records: object, row_start: float, row_end: float, input_seconds: float = 0) -> bytes:
+    """Return a row's line, with its records moved onto the video's clock and cut at the row's end.
 
-    Raises ValueError, with what is wrong as a noun, for anything but valid records.
+    A step whose inputs all last `input_seconds` cannot tell that a row is shorter, so what it finds after the row's end
+    is dropped. Anything else that is no record of the row raises ValueError, which names the fault as a noun.
     """
-
-    def on_the_clock(seconds: float) -> float:
-        return float(min(row_start + max(float(seconds), 0), row_end))
-
-    if not isinstance(records, list | tuple) or not all(map(_is_record, records)):
+    if not isinstance(records, list | tuple) or not all(isinstance(record, Record) for record in records):
         raise ValueError(f"{records!r:.80} in place of a list of records")
-    objects = []
+    objects, row_seconds = [], row_end - row_start
     for record in records:
-        if not (record.start <= record.end and math.isfinite(record.score or 0)):
-            raise ValueError(f"a record whose times run backwards, or whose numbers are not finite: {record!r:.120}")
-        fields: dict[str, object] = {"start": on_the_clock(record.start), "end": on_the_clock(record.end)}
-        fields |= {"text": record.text} if record.text else {}
-        objects.append(fields if record.score is None else fields | {"score": float(record.score)})
+        start, end, text, score = _with_floats(record)
+        if not 0 <= start <= min(end, max(row_seconds, input_seconds) + _ROUNDING_SECONDS) or math.isnan(end):
+            rule = "its times must be in order, and in seconds from the row's start"
+            raise ValueError(f"a record from {start:g} to {end:g} in a row of {row_seconds:g} s ({rule})")
+        if start <= row_seconds + _ROUNDING_SECONDS:
+            times = {"start": min(row_start + start, row_end), "end": min(row_start + end, row_end)}
+            objects.append(times | ({"text": text} if text else {}) | ({} if score is None else {"score": score}))
     return json.dumps(objects, separators=(",", ":")).encode() + b"\n"
 
 
-def _is_record(value: object) -> bool:
-    if not isinstance(value, Record):
-        return False
-    return isinstance(value.text, str) and all(isinstance(n, Real) for n in (value.start, value.end, value.score or 0))
+def _with_floats(record: Record) -> Record:
+    """Turn a record's numbers, which may be NumPy's or tensors, into Python's."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        score = None if record.score is None else float(record.score)
+        if isinstance(record.text, str) and math.isfinite(score or 0):
+            return Record(float(record.start), float(record.end), record.text, score)
+    raise ValueError(f"{record!r:.120} (its text must be a string, and its times and score finite numbers)")
 
 
 def from_fp16(step: str, rows: Rows) -> RecordRows:

@@ -7,11 +7,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import framebank
 from framebank import FramebankError, Record, UsageError
+from framebank.cli import app
 from framebank.extractors.base import Preprocess
 from framebank.pipeline.steps.step import Computation, Step
 from framebank.pipeline.store.format.entries import Entry, Identity, Kind
@@ -137,10 +139,14 @@ class Giving(Step):
     [
         (Record(text="alone"), "in place of a list of records"),
         ("text", "in place of a list of records"),
-        ([Record("text")], "in place of a list of records"),
-        ([Record(1, 0)], "run backwards"),
-        ([Record(math.nan)], "not finite"),
-        ([Record(score=math.inf)], "not finite"),
+        ([Record("text")], "its times and score finite numbers"),
+        ([Record(0, 1, 0.7)], "its text must be a string"),
+        ([Record(score=math.inf)], "its times and score finite numbers"),
+        ([Record(1, 0)], "from 1 to 0 in a row of 1 s"),
+        ([Record(-1, 1)], "in seconds from the row's start"),
+        ([Record(8000, 16_000)], "in seconds from the row's start"),
+        ([Record(math.nan)], "from nan to inf"),
+        ([Record(0, math.nan)], "from 0 to nan"),
     ],
 )
 def test_a_faulty_record_fails_its_video(row, cause):
@@ -153,3 +159,28 @@ def test_a_step_must_agree_with_its_spec():
         framebank.extract(write_video("v.mp4", 10), "store", steps=[Giving([], dim=3)])
     with pytest.raises(UsageError, match="embeddings are vectors"):
         FeatureSpec("words", "", Sampling("fps", 1.0), row_type="records")
+
+
+def test_a_records_numbers_may_be_tensors():
+    row = [Record(torch.tensor(0.25), np.float32(0.5), score=torch.tensor(2))]
+    framebank.extract(write_video("v.mp4", 10), "store", steps=[Giving(row)])
+    assert read("store") == {"v": [Record(0.25, 0.5, "", 2)]}
+
+
+def test_a_steps_exception_names_its_line():
+    class Failing(Giving):
+        def load(self, device):
+            return Computation(lambda pixels: pixels.reshape(7, 7), 0, TINY)
+
+    with pytest.raises(FramebankError, match=r"words failed: RuntimeError: .*test_records.py, line \d+\)"):
+        framebank.extract(write_video("v.mp4", 10), "store", steps=[Failing([])])
+
+
+def test_a_store_of_records_alone_does_not_look_empty(capsys):
+    store_in_chunks("store", "a", [[]])
+    with pytest.raises(FramebankError, match="has no embeddings; its other steps are heard-words@1fps"):
+        framebank.search("word", "store")
+    with pytest.raises(UsageError, match="has no feature 'heard-words@2fps'; it has heard-words@1fps"):
+        framebank.open("store")["heard-words@2fps"]
+    app(["info", "--store", "store"], standalone_mode=False)
+    assert SPEC.name in capsys.readouterr().out
