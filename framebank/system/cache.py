@@ -28,16 +28,19 @@ _SLACK = 1 / 64
 _room_bytes = Counter[tuple[Path, int]]()
 
 
-Stamp = tuple[int, int, int, int]
+class Stamp(NamedTuple):
+    """What any write to a file, or replacement of it, changes. No program can set back `changed_ns`."""
+
+    size: int
+    inode: int
+    modified_ns: int
+    changed_ns: int
 
 
 def stamp_of(file: object) -> Stamp:
-    """Return what any write to a file, or replacement of it, changes. `file` is a local path or a descriptor.
-
-    Whatever is kept of a file holds for as long as this does. No program can set back the time of last change.
-    """
+    """Return the stamp of a local path or a descriptor. What is kept of a file holds for as long as that does."""
     status = os.stat(file if isinstance(file, int) else str(file))
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Stamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def cache_home() -> Path:

@@ -68,7 +68,7 @@ class ListsFile:
         for values in np.c_[layout.sizes, layout.capacities, layout.offsets[:-1]].tolist():
             place.size, place.capacity, place.offset = values
             lists.lists.push_back(place)
-        lists.totsize, lists.read_only, lists.prefetch_nthread = self._stamp[0], True, 0
+        lists.totsize, lists.read_only, lists.prefetch_nthread = self._stamp.size, True, 0
         lists.do_mmap()
         index.replace_invlists(lists, True)
         lists.this.disown()

@@ -22,7 +22,7 @@ TRUSTED_SECONDS = 60
 """Mapped rows are checked again after so many seconds, since a disk can spoil them without a trace."""
 # Shards that cannot be mapped are held in memory up to this size together, if they will be read again.
 _HELD_BYTES = 1 << 30
-_HELD: Stamp = (0, 0, 0, 0)
+_HELD = Stamp(0, 0, 0, 0)
 
 
 def row_checks(features: np.ndarray) -> np.ndarray:

@@ -39,7 +39,7 @@ ONLY_OPTIONS = {
     "locate": {"format", "out"},
     "train": {"set"},
 }
-ONLY_KEYWORDS = {"extract": {"steps"}, "search": {"kind"}, "train": {"settings"}}
+ONLY_KEYWORDS = {"extract": {"steps"}, "search": {"kind", "scorers"}, "train": {"settings"}}
 
 
 def commands(group, prefix=""):

@@ -94,21 +94,21 @@ def test_a_converted_video_behaves_as_one_video(visit, clock):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("slow_piece", [0, 15], ids=["before the first piece", "while playing"])
-def test_the_last_seek_wins_over_one_that_is_still_converting(visit, clock, monkeypatch, slow_piece):
+@pytest.mark.parametrize("slow_segment", [0, 15], ids=["before the first segment", "while playing"])
+def test_the_last_seek_wins_over_one_that_is_still_converting(visit, clock, monkeypatch, slow_segment):
     framebank.extract(clock, "store", model="colour")
-    is_asked, may_go, piece = threading.Event(), threading.Event(), media.Media.piece
+    is_asked, may_go, segment = threading.Event(), threading.Event(), media.Media.segment
 
     def held(self, file, number):
-        if number == slow_piece:
+        if number == slow_segment:
             is_asked.set()
             may_go.wait(30)
-        return piece(self, file, number)
+        return segment(self, file, number)
 
-    monkeypatch.setattr(media.Media, "piece", held)
+    monkeypatch.setattr(media.Media, "segment", held)
     page = paused_page(visit)
     page.goto("/?q=red&play=clock&at=1")
-    if slow_piece:
+    if slow_segment:
         settled_video(page, 1)
     click_strip(page, 61)
     assert is_asked.wait(30)

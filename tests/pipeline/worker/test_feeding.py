@@ -216,7 +216,7 @@ KILLED_WORKER = """
 import sys
 from moody_source import Moody
 from brightness_step import Brightness
-from framebank.pipeline.decode.decoders import pyav_pictures
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.worker.feeds import feed_of
 from framebank.pipeline.worker.process_lane import ProcessLane
 from framebank.pipeline.planning.task import Task
