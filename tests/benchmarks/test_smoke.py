@@ -189,6 +189,7 @@ def test_a_benchmark_prints_its_figures(call, here, miniature, clips, small_clip
     assert_printed(capfd.readouterr().out, CALLS[call])
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_benchmarks_on_ray_print_their_figures(miniature):
     with closing(Network(1)) as network:

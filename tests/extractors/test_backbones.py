@@ -92,6 +92,7 @@ def tuned_clip(folder, layout):
     return lambda pictures: model.encode_image(inputs(pictures, size, 224, CLIP_MEAN, CLIP_STD))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make", "layout"),
     [
@@ -122,6 +123,7 @@ def video_input(pictures, mean, std):
     return pixels.transpose(0, 1)[None]
 
 
+@pytest.mark.slow
 def test_ircsn_stores_vmzs_rows(clip, tmp_path):
     upstream = checkpoints.ircsn(tmp_path)
     rows, start, end = extracted(clip, "ircsn", tmp_path)
@@ -139,6 +141,7 @@ def test_ircsn_reads_mmaction2s_layout(tmp_path, layout, statistics):
     assert_close(model.encode(pixels_of(model, pictures)[None]), upstream(video_input(pictures, *statistics)), 0.99999)
 
 
+@pytest.mark.slow
 def test_ircsn_is_pytorchvideos(clip, tmp_path):
     csn = pytest.importorskip("pytorchvideo.models.csn")
     upstream = checkpoints.stirred(csn.create_csn(model_depth=50, stem_pool=torch.nn.MaxPool3d))

@@ -43,6 +43,7 @@ def matrix(kind, rows, columns, seed):
     return torch.from_numpy(changed.get(kind, values)).float()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("instruction_set")
 @settings(max_examples=150)
 @given(SIZES, SIZES, SIZES, KINDS, KINDS, SEEDS)
@@ -97,6 +98,7 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads_and_instruction_
             assert torch.equal(int16.PackedLayer(weight, torch.ones(70))(tokens), expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(SIZES, SIZES, SIZES, st.sampled_from(["normal", "constant", "signs"]), SEEDS)
 def test_the_int8_product_is_exact_even_where_sums_pass_16_bits(rows, inputs, outputs, kind, seed):

@@ -111,6 +111,7 @@ def test_a_timm_model_is_timms():
     assert_close(rows_of(model), upstream(torch.stack([transform(image) for image in images()])), 0.9999)
 
 
+@pytest.mark.slow
 def test_clip_l14_336_loads_its_real_architecture(tmp_path):
     """With random weights, and two blocks of the 24."""
     config = open_clip.get_model_config("ViT-L-14-336-quickgelu")
@@ -142,6 +143,7 @@ def test_a_local_open_clip_folder_brings_its_preprocessing(tmp_path, monkeypatch
     assert_close(rows_of(loaded(f"open_clip:{tmp_path}")), expected, 0.9999)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 def test_other_weights_are_another_feature(here):
     write_video("v.mp4")

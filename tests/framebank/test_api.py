@@ -143,6 +143,7 @@ def assert_declared(value, declared):
     assert declared.__required_keys__ <= value.keys() <= declared.__annotations__.keys()
 
 
+@pytest.mark.slow
 def test_results_have_the_declared_keys(here):
     captioned("store", here / "captions.csv", count=20)
     info = framebank.info("store")

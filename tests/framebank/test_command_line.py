@@ -41,6 +41,7 @@ def test_the_help_lists_every_command_once_under_its_job(command):
     assert listed["Export and import"] == ["export", "import"]
 
 
+@pytest.mark.slow
 def test_from_videos_to_an_export(tmp_path, command):
     write_colours(tmp_path / "videos/sub/a b.MP4", "blue", "red")
     write_colours(tmp_path / "videos/c.mp4", "green")
@@ -97,6 +98,7 @@ def test_every_public_name_exists_and_is_documented():
         assert f"`{name}" in page
 
 
+@pytest.mark.slow
 def test_the_worker_needs_neither_ray_nor_faiss():
     code = "import sys, framebank.jobs.extracting.extract, framebank.pipeline.worker.worker; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

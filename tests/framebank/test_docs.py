@@ -111,6 +111,7 @@ def test_the_readme(follow, served, capsys):
     assert served == ["flower"]
 
 
+@pytest.mark.slow
 def test_the_laptop_guide(follow, served):
     follow("docs/guides/laptop.md")
     assert served == ["flower"]
@@ -121,12 +122,14 @@ def test_the_laptop_guide(follow, served):
     assert {hit.video for hit in framebank.search("red", "store")} == {"forest", "sea"}
 
 
+@pytest.mark.slow
 def test_the_cluster_guide(follow):
     follow("docs/guides/cluster.md")
     counts = {feature["name"]: (feature["videos"], feature["rows"]) for feature in framebank.info("store")["features"]}
     assert counts == {"clip-vit-b32@1fps": (3, 5), "siglip-b16@1fps": (3, 5)}
 
 
+@pytest.mark.slow
 def test_the_python_page(follow):
     Image.new("RGB", (40, 30), "lime").save("photo.jpg")
     captions = {"flower": "a red flower", "sea": "the blue sea", "forest": "a green forest"}
@@ -149,6 +152,7 @@ def test_the_python_page(follow):
     assert f"# {cells['message']}\n" in (ROOT / "docs/python.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_sharing_guide(follow):
     small_clip = checkpoints.clip(Path("small-clip"))
     Path("train.csv").write_text("video,start,end,sentence\nflower,1,3,a red flower\n")
@@ -164,6 +168,7 @@ def test_the_sharing_guide(follow):
     assert received.start.tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
 
 
+@pytest.mark.slow
 def test_the_trecvid_guide(follow):
     shots = "startframe\tstarttime\tendframe\tendtime\n0\t0\t1\t1\n2\t1\t3\t2\n"
     write_colours("data/v3c2/videos/00001.mp4", "blue", "red")

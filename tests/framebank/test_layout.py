@@ -30,6 +30,7 @@ def imports():
     return graph
 
 
+@pytest.mark.slow
 def test_a_folder_imports_only_from_those_below_it():
     def level(module):
         return FROM_THE_BOTTOM.index(module.split(".")[0])
@@ -39,6 +40,7 @@ def test_a_folder_imports_only_from_those_below_it():
     ] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [2, None], ids=["subfolders", "modules"])
 def test_there_is_no_import_circle(depth):
     def unit(module):

@@ -35,6 +35,7 @@ def options_of(command, words=()):
         yield from options_of(subcommand, (*words, name))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("here")
 def test_every_option_of_one_value_is_refused_when_it_is_given_twice():
     options = [pair for pair in options_of(typer.main.get_command(app)) if not pair[1].multiple]

@@ -152,6 +152,7 @@ def test_every_option_that_can_name_a_file_is_an_output_of_this_test_or_known_to
     assert writers - {name for name, _ in outputs} == {"write_html"}
 
 
+@pytest.mark.slow
 def test_an_output_replaces_its_own_kind_and_is_refused_before_any_work_for_all_else(monkeypatch):
     kinds = users_files()
     for output in OUTPUTS:
@@ -174,6 +175,7 @@ def test_an_output_replaces_its_own_kind_and_is_refused_before_any_work_for_all_
                 (shutil.rmtree if is_folder else os.remove)(victim)
 
 
+@pytest.mark.slow
 def test_no_output_goes_where_it_cannot_or_must_not_be_written(monkeypatch):
     monkeypatch.setattr(Feature, "read", lambda *_: pytest.fail("the work has begun"))
     for output in OUTPUTS:
@@ -229,6 +231,7 @@ def test_a_clip_or_a_plot_that_was_stored_since_is_kept():
     assert content("new") == before
 
 
+@pytest.mark.slow
 def test_an_empty_file_is_taken_and_a_link_is_followed():
     for output in OUTPUTS:
         if Path(output.name).suffix:
@@ -254,6 +257,7 @@ def test_a_page_from_python_obeys_the_rule():
         framebank.write_html({"red": []}, "store", "page.html")
 
 
+@pytest.mark.slow
 def test_outputs_of_the_last_release_are_replaced(here):
     # A clip and a PDF had nothing that tells them from a user's.
     outputs = [output for output in OUTPUTS if output.kind not in ("clip", "clips", "pdf", "captions")]

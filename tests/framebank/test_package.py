@@ -24,6 +24,7 @@ def build_wheel(folder, *left_out, **environment):
         return wheel.namelist()
 
 
+@pytest.mark.slow
 def test_a_wheel_builds_without_a_compiler_and_with_an_npm_that_fails(tmp_path):
     (tmp_path / "npm").symlink_to(shutil.which("false"))
     names = build_wheel(tmp_path, "hls.js", CC=str(tmp_path / "absent"), PATH=f"{tmp_path}:{os.environ['PATH']}")
@@ -31,6 +32,7 @@ def test_a_wheel_builds_without_a_compiler_and_with_an_npm_that_fails(tmp_path):
     assert not [name for name in names if name.endswith((".so", "hls.js"))]
 
 
+@pytest.mark.slow
 def test_a_built_wheel_has_one_import_name_and_runs_outside_the_checkout(tmp_path):
     names = build_wheel(tmp_path)
     assert ("framebank/extractors/linear/_kernel.abi3.so" in names) == (int16.kernel is not None)

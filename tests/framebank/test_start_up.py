@@ -40,6 +40,7 @@ def import_rows(folder, model, dim):
     framebank.import_features(folder / model, "store", model, fps=1)
 
 
+@pytest.mark.slow
 def test_a_wrong_call_imports_nothing_heavy(here):
     import_rows(here, "mine", 3)
     for call, (status, packages) in run_calls(WRONG_CALLS).items():
@@ -59,6 +60,7 @@ def test_a_text_query_imports_no_model_library(here):
         assert not unwanted & set(packages)
 
 
+@pytest.mark.slow
 def test_extract_says_once_that_it_loads_a_model(here, capsys):
     # With a real worker: one in this process is ready before the first progress line, so there is no wait to explain.
     write_colours(here / "v.mp4", "red")

@@ -64,6 +64,7 @@ def best_span(head, rows, edges):
     return spans[scores.argmax()].tolist()
 
 
+@pytest.mark.slow
 def test_a_head_follows_its_prior_only_where_the_rows_say_little(biased_head):
     blank = showing("w1", 0, 0, 20) + 3 * np.random.default_rng(1).normal(size=64)
     assert best_span(biased_head, blank, np.arange(21.0)) == [0, 5]
@@ -79,6 +80,7 @@ def test_a_video_of_one_row_is_one_moment(biased_head):
     assert best_span(biased_head, showing("w1", 0, 1, 1), [0, 0.04]) == [0, 0.04]
 
 
+@pytest.mark.slow
 def test_an_hour_of_video_is_taken_in_windows_of_little_memory(biased_head):
     rows = showing("w1", 3001, 3008, 3600, 3)
     tracemalloc.start()

@@ -100,6 +100,7 @@ def test_rank_at_n():
     )
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_metric_gives_the_published_values(command):
     files = ["--annotations", DATA / "qvhighlights/highlight_val_release.jsonl"]

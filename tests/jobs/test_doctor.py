@@ -58,6 +58,7 @@ def failures(result):
     return {finding.check: finding.cure for finding in result.findings if finding.status == "failed"}
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_with_random_weights(small, monkeypatch, tmp_path, capsys, caplog):
     monkeypatch.setattr(checkup, "is_cached", lambda card: False)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -128,6 +129,7 @@ def test_a_faulty_default_precision_is_blamed(quick, monkeypatch, wrong):
     assert "precision='fp32'" in failures(result)["precision"]
 
 
+@pytest.mark.slow
 def test_wrong_pictures_are_blamed_on_the_decoder(quick, monkeypatch):
     trial = Job.run
 

@@ -46,6 +46,7 @@ def run_on(runner, job, sources):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 @on_both_runners
 def test_they_get_planning_faults_and_both_runners(here, runner):
     with zipfile.ZipFile("all.zip", "w") as archive:
@@ -64,6 +65,7 @@ def test_they_get_planning_faults_and_both_runners(here, runner):
     assert list(framebank.open("store")["brightness-mean@1fps"]) == ["b"]
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 @on_both_runners
 def test_a_scorer_finds_the_records_that_a_step_made_from_sound(here, runner):

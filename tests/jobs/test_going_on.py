@@ -95,6 +95,7 @@ def train(here, monkeypatch):
     return train
 
 
+@pytest.mark.slow
 @either_end
 @pytest.mark.parametrize("before", ["nothing", "a head", "an unfinished training"])
 def test_a_training_goes_on_to_the_same_head(train, monkeypatch, interrupted, before):
@@ -114,6 +115,7 @@ def test_a_training_goes_on_to_the_same_head(train, monkeypatch, interrupted, be
         assert set(os.listdir("head")) == set(os.listdir("whole"))
 
 
+@pytest.mark.slow
 def test_another_training_does_not_resume_the_teacher_of_the_last(train):
     options = {"kind": "teachclip", "teachers": "xclip", "lr": 0.01}
     train("head", seed=1, **options)
@@ -121,6 +123,7 @@ def test_another_training_does_not_resume_the_teacher_of_the_last(train):
     assert train("head", overwrite=True, **options) == train("whole", **options)
 
 
+@pytest.mark.slow
 @either_end
 @pytest.mark.usefixtures("in_process")
 def test_clips_are_finished(interrupted):
@@ -139,6 +142,7 @@ def test_clips_are_finished(interrupted):
                 assert clip.duration / av.time_base == pytest.approx(hit.end - hit.start, abs=0.2)
 
 
+@pytest.mark.slow
 @either_end
 def test_the_demo_draws_again_what_it_had_not_finished(monkeypatch, interrupted):
     def frame_counts(folder, *_, **__):

@@ -21,6 +21,7 @@ then:
 """
 
 
+@pytest.mark.slow
 def test_a_job_file_runs_from_its_own_folder_and_resumes(tmp_path, command):
     for name in ("red", "blue"):
         write_colours(tmp_path / f"job/videos/{name}.mp4", name)

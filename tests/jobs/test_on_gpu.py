@@ -134,6 +134,7 @@ def test_search_by_text_and_picture_gives_the_cpus_hits(gpu, clip_store):
     assert gpu.was_used()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -158,6 +159,7 @@ def test_a_retrieval_head_trains_there_and_searches_as_on_a_cpu(gpu, here, kind,
     assert framebank.evaluate_retrieval("store", "train.csv", head="head")["queries"] == 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["mgqp", "no-refiner", "no-incorporator", "mmn", "mmn-feature", "coop", "cocoop"])
 def test_a_moment_head_trains_there_and_scores_as_it_validated(gpu, clip_store, tiny_models, variant):
     settings = {"variant": variant, "epochs": 2, "bert": str(tiny_models / "bert"), "frozen_epochs": 1}
@@ -171,6 +173,7 @@ def test_a_moment_head_trains_there_and_scores_as_it_validated(gpu, clip_store, 
     assert report["validation"]["head"].items() <= metrics.items()
 
 
+@pytest.mark.slow
 def test_a_moment_head_locates_as_on_a_cpu(gpu, here):
     with_moments("store", here / "train.csv", count=8)
     framebank.train("mgqp", "store", "train.csv", "head", device="cpu", settings=SMALL_MGQP | {"epochs": 1})
@@ -201,6 +204,7 @@ def train_briefly(kind, out, **options):
     return framebank.train(kind, "store", annotations, out, epochs=1, settings=settings, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "is_usable"), [(61, False), (90, True)], ids=["too old", "usable"])
 def test_search_locate_and_train_use_a_gpu_only_if_torch_can(clip_store, install_gpu, caplog, capability, is_usable):
     fake = install_gpu(capability)
@@ -222,6 +226,7 @@ def test_search_locate_and_train_use_a_gpu_only_if_torch_can(clip_store, install
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["laff", "teachclip", "mgqp"])
 def test_training_on_the_cpu_puts_nothing_on_a_usable_gpu(clip_store, install_gpu, kind):
     fake = install_gpu(90)

@@ -27,6 +27,7 @@ def test_every_command_of_a_recipe_is_a_right_call(recipe):
         command.make_context(recipe.name, words)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.usefixtures("in_process")
 def test_the_trecvid_recipe_runs_on_real_clips_with_small_models(here, monkeypatch, capsys):

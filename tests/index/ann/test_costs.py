@@ -56,6 +56,7 @@ def test_more_hits_or_a_filter_take_a_wider_search():
         assert deeper.candidates >= 10 * deeper.top
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("here")
 def test_a_search_that_does_without_the_index_imports_no_faiss():
     fill("store", "words", scenes(100, 4))

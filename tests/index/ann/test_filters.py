@@ -42,6 +42,7 @@ def assert_agrees(library, ids, may_be_exact=False, top=50, texts=TEXTS):
     assert np.mean(recalls) >= 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows_per_shot", [None, 1, 3])
 def test_filters_of_any_breadth_find_what_exact_search_does(monkeypatch, rows_per_shot):
     monkeypatch.setattr(building, "SUBINDEX_ROWS", 4000)

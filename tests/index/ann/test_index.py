@@ -46,6 +46,7 @@ def assert_agrees(queries=TEXTS, top=100, recall=0.98):
     assert np.mean(recalls) >= recall
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("over", "rows_per_shot", "length"), [("frames", None, 50), ("videos", None, 8), ("shots", 2, 20), (None, 1, 12)]
 )
@@ -66,6 +67,7 @@ def long_videos(count, scene_count, seed=0):
     return {f"long{n}": np.concatenate(themes[n::count]) for n in range(count)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("over", "pool"), [("frames", "blend"), ("videos", "blend"), ("frames", "max"), (None, "mean")]
 )
@@ -80,6 +82,7 @@ def test_of_long_videos_only_some_windows_are_scored(monkeypatch, over, pool):
     assert np.mean(list(map(share_found, found, exact))) >= 0.97
 
 
+@pytest.mark.slow
 def test_a_still_video_that_fills_all_candidates_hides_no_other():
     still = np.random.default_rng(0).normal(size=64)
     fill("store", "words", scenes(500, 8) | {"still": np.tile(still, (6000, 1))})
@@ -128,6 +131,7 @@ def test_rows_of_several_vectors_score_by_the_best():
     assert_agrees()
 
 
+@pytest.mark.slow
 def test_a_stale_index_never_answers_and_is_added_to_without_a_rebuild(monkeypatch):
     monkeypatch.setattr(building, "SUBINDEX_ROWS", 1500)
     fill("store", "words", scenes(600, 8))
@@ -195,6 +199,7 @@ def test_damage_is_never_searched(here, caplog):
         framebank.search(TEXTS[0], "store")
 
 
+@pytest.mark.slow
 def test_the_memory_budget_chooses_the_type(command):
     fill("store", "words", scenes(1000, 12))
     built = json.loads(command("index", "--store", "store", "--memory", "100K", "--json").stdout)

@@ -35,6 +35,7 @@ def spans(store="store", **options):
     return {(p["video"], p["other"]): (p["start"], p["end"], p["other_start"], p["other_end"]) for p in pairs}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FOOTAGE)
 def test_memory_grows_only_by_the_rows_of_the_two_videos_compared(kind):
     def peak_bytes(seconds):

@@ -110,6 +110,7 @@ def test_forms_that_differ_in_one_digit_stay_and_copies_of_one_go():
     assert len(paired()) == 6
 
 
+@pytest.mark.slow
 def test_equal_files_are_found_among_many_look_alikes_without_decoding(monkeypatch):
     for number in range(30):
         form(number, (62, 44)).save(f"v/{number:02}.png")
@@ -118,6 +119,7 @@ def test_equal_files_are_found_among_many_look_alikes_without_decoding(monkeypat
     assert kept_of(images=True) == {f"{number:02}" for number in range(30)}
 
 
+@pytest.mark.slow
 def test_slides_that_differ_for_one_second_stay_in_files_folders_and_archives():
     for name, amounts in {"a": [1, 2, 3, 4, 5, 6], "b": [1, 2, 3, 4, 8, 6]}.items():
         slides = [form(amount) for amount in amounts]
@@ -153,6 +155,7 @@ def test_an_edited_copy_of_footage_goes(edit):
     assert paired() == {"a", "b"}
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 @pytest.mark.parametrize("edit", ["scale=128:-2", "crop=iw*0.8:ih*0.8", "hue=s=0"])
 def test_the_copy_that_shows_more_stays_whatever_its_id(edit):
@@ -162,6 +165,7 @@ def test_the_copy_that_shows_more_stays_whatever_its_id(edit):
     assert kept_of(frames=1) == {"z"}
 
 
+@pytest.mark.slow
 def test_a_mark_in_a_corner_is_an_edit_and_other_words_are_not():
     film("v/marked.mp4", text="TV 7")
     film("v/marked-otherwise.mp4", text="News")
@@ -171,6 +175,7 @@ def test_a_mark_in_a_corner_is_an_edit_and_other_words_are_not():
     assert kept_of() == {"plain", "subtitled"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shots", [None, "auto"])
 def test_excerpts_are_lined_up_to_the_frame(shots):
     film("v/first.mp4", 0, 16)
@@ -194,6 +199,7 @@ def with_sound(path, sound, *options, pictures=("-f", "lavfi", "-i", "color=gray
     ffmpeg(*pictures, *(("-f", "lavfi", "-i", sound) if isinstance(sound, str) else ("-i", sound)), *options, path)
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 def test_one_picture_over_other_sound_is_no_copy(caplog):
     with_sound("v/low.mp4", "sine=440:d=4")
@@ -206,6 +212,7 @@ def test_one_picture_over_other_sound_is_no_copy(caplog):
     assert "unreadable" not in caplog.text
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 def test_sound_after_the_last_picture_and_further_tracks_count():
     with_sound("v/a.mp4", "sine=440:d=4")
@@ -217,6 +224,7 @@ def test_sound_after_the_last_picture_and_further_tracks_count():
     assert paired() == {"a", "b", "c", "d"}
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 def test_footage_with_sound_holds_its_muted_copy_and_not_a_dubbed_one():
     film("v/a-muted.mp4")
@@ -225,6 +233,7 @@ def test_footage_with_sound_holds_its_muted_copy_and_not_a_dubbed_one():
     assert kept_of() == {"b", "c"}
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 @needs_shared
 def test_real_speech_and_music_are_told_apart_and_their_copies_go():
@@ -237,6 +246,7 @@ def test_real_speech_and_music_are_told_apart_and_their_copies_go():
     assert kept_of() == {"a", "b", "c", "voice-over"}
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 @needs_shared
 def test_a_fixed_camera_at_other_times_is_no_copy():
@@ -248,6 +258,7 @@ def test_a_fixed_camera_at_other_times_is_no_copy():
     assert len(paired()) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spoil", [os.remove, lambda path: film(path, scene=1)], ids=["gone", "changed"])
 def test_a_file_that_is_lost_holds_nothing_and_only_a_fingerprint_speaks_for_it(spoil, caplog):
     film("v/a.mp4")
@@ -274,6 +285,7 @@ def test_against_confirms_too_and_names_what_it_keeps(caplog):
     assert kept(against="old", drop_shared=True) == set()
 
 
+@pytest.mark.slow
 def test_only_its_own_list_is_replaced():
     film("v/a.mp4")
     film("v/b.mp4", scene=1)

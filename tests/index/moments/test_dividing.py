@@ -56,6 +56,7 @@ def plain_costs(rows, scores):
     return costs
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None)
 @given(st.integers(0, 10**6), st.sampled_from([0.42, 1, 4]), st.sampled_from([0, 0.3, 5]), st.booleans())
 def test_the_cuts_are_the_cheapest_of_all(seed, row_seconds, noise, has_kernel):
@@ -108,6 +109,7 @@ def test_the_kernel_does_what_numpy_does(monkeypatch, dim, lags):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows_per_shot", [None, 4])
 def test_few_videos_are_divided_and_the_index_finds_what_scoring_every_row_does(monkeypatch, rows_per_shot):
     videos = {
@@ -166,6 +168,7 @@ def test_a_handle_keeps_the_latest_long_videos_and_serves_none_that_has_changed(
     assert store.locate("bird", video="y")[0][3:5] == (300, 309)
 
 
+@pytest.mark.slow
 def test_a_handle_loads_a_moment_head_once_and_again_when_it_is_replaced(here, monkeypatch):
     with_moments("store", here / "train.csv", count=12)
     store, loaded, load = framebank.open("store"), [], locating.load_moment_head

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("here")
 SMALL_SETTINGS = {"rows": 16, "clips": 8, "width": 32, "joint": 32, "query_width": 32, "batch_size": 8, "epochs": 6}
 
 
+@pytest.mark.slow
 def test_a_head_learns_works_on_another_store_and_takes_a_long_video_in_windows(here, command):
     with_moments("store", here / "train.csv")
     with_moments("other", here / "test.csv", count=30, seed=1)
@@ -48,6 +49,7 @@ def test_a_head_learns_works_on_another_store_and_takes_a_long_video_in_windows(
     assert (hit.start, hit.end) == pytest.approx((403, 426), abs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant", ["mgqp", "no-primitives", "no-refiner", "no-incorporator", "mmn", "mmn-feature", "coop", "cocoop"]
 )
@@ -78,6 +80,7 @@ def test_every_variant_trains_and_loads_again(here, variant):
     assert report["validation"]["head"].items() <= metrics.items()
 
 
+@pytest.mark.slow
 def test_the_published_network_takes_a_step(here, monkeypatch):
     # One step seldom beats the untrained head, which would then be the one that is kept.
     monkeypatch.setattr(Trainer, "best_epoch", lambda self: self._progress.history[-1])
@@ -105,6 +108,7 @@ def test_missing_videos_and_unknown_times_are_named(here):
         framebank.locate("w1", "timeless", video="x")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 def test_without_a_video_it_searches_the_store_and_can_draw_and_cut(command):
     write_colours("videos/a.mp4", *["blue"] * 9, *["red"] * 5, *["green"] * 6)

@@ -153,6 +153,7 @@ def check_moments(world, store, model, text):
     assert hits[0].score == pytest.approx(0.6 * scores[seconds >= 0.25].max(initial=mean) + 0.4 * mean, abs=1e-5)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, phases=[Phase.generate])
 @given(
     seed=st.integers(0, 10**6),

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import framebank
 from tests.stores import fill, scenes
 
@@ -31,6 +33,7 @@ for call in (
 """
 
 
+@pytest.mark.slow
 def test_every_thread_that_searches_or_indexes_keeps_to_the_jobs_cores(here):
     fill("store", "plain", scenes(40, 3))
     framebank.build_index("store")

@@ -91,6 +91,7 @@ def test_a_picture_needs_no_text_encoder_and_its_table_goes_once_there_is_one_wi
     assert framebank.search(like="v0001", store="store") == like
 
 
+@pytest.mark.slow
 def test_files_do_not_pile_up_and_go_with_their_videos_and_their_feature(here, prepared):
     for day in range(25):
         fill("store", "words", scenes(2, 5, seed=day, prefix=f"{day}-"))

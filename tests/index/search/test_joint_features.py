@@ -102,6 +102,7 @@ def test_rows_of_unknown_time_score_as_they_do_alone(here):
     ]
 
 
+@pytest.mark.slow
 def test_a_head_reads_them_as_one(here):
     captioned("store", here / "store.csv", count=8)
     framebank.train("laff", "store", "store.csv", "head", settings={"epochs": 1})

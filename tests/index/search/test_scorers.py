@@ -198,6 +198,7 @@ def test_each_of_many_queries_is_asked_once_and_scaled_apart(monkeypatch):
     assert counted.queries == texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ray_address", [None, "auto"])
 @pytest.mark.usefixtures("ray")
 def test_with_an_index_a_hit_is_lifted_from_any_rank(monkeypatch, ray_address):

@@ -56,6 +56,7 @@ def test_items_past_the_depth_stay_behind_in_their_order():
     assert np.argsort(-new_scores).tolist() == [2, 1, 3, 0, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("two_features")
 def test_a_run_file_is_reranked_as_a_search_is(here, command):
     command("search", "--topics", "topics.txt", "--store", "store", "--model", "words", "--out", "first.txt")
@@ -98,6 +99,7 @@ def test_runs_from_elsewhere_are_scaled_per_topic(here):
     assert read_run(here / "mixed.txt")["1731"] == pytest.approx({"b": 0.75, "a": 0.45, "00607": 0.3}, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_learned_weights_favour_the_scorers_that_know(here, command):
     random = np.random.default_rng(0)
     truth = random.random((6, 300)) < 0.1
@@ -145,12 +147,14 @@ def test_the_matching_head_rescores_decoded_frames():
         framebank.search("red", "store", match="number")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("colours")
 def test_an_id_is_no_formula_in_csv(command):
     table = list(csv.DictReader(io.StringIO(command("search", "red", "--store=store", "--format=csv").stdout)))
     assert table[0]["video"] == "'=red"
 
 
+@pytest.mark.slow
 def test_a_fusion_of_indexed_features_goes_only_as_deep_as_it_must(here, monkeypatch):
     use_the_index(monkeypatch, finds_all=True)
     videos, random = scenes(1500, 4), np.random.default_rng(1)

@@ -26,6 +26,7 @@ def middle(path):
         return squashed([list(container.decode(video=0))[10].to_image()])
 
 
+@pytest.mark.slow
 def test_blip_captions_the_middle_frame_and_resumes(here):
     upstream, tokenizer = checkpoints.blip_captioner(here / "blip"), checkpoints.tokenizer(here / "blip")
     out = here / "captions.jsonl"
@@ -40,6 +41,7 @@ def test_blip_captions_the_middle_frame_and_resumes(here):
         assert text.replace(" ", "") == tokenizer.decode(expected).replace(" ", "")
 
 
+@pytest.mark.slow
 def test_blip2_captions_and_a_missing_video_costs_only_itself(here):
     language = {"model_type": "t5", "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     language |= {"vocab_size": len(checkpoints.PIECES), "decoder_start_token_id": 0, "bos_token_id": 1}
@@ -59,6 +61,7 @@ def test_blip2_captions_and_a_missing_video_costs_only_itself(here):
     assert line["caption"] == tokenizer.decode(expected, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_parts_share_one_file_and_caption_nothing_twice(here, monkeypatch):
     checkpoints.blip_captioner(here / "blip"), checkpoints.tokenizer(here / "blip")
     for number in range(2, 6):

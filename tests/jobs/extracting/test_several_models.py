@@ -15,6 +15,7 @@ from tests.videos import textured, write_video
 pytestmark = pytest.mark.usefixtures("in_process")
 
 
+@pytest.mark.slow
 def test_seven_models_in_one_pass_decode_once_and_give_the_rows_of_seven_passes(here, monkeypatch):
     checkpoints.rucmm(here / "weights")
     write_video("videos/v.mp4", 20, paint=textured)

@@ -128,6 +128,7 @@ def test_clips_and_frame_folders(here):
     assert spans(framebank.shots("frames", frame_folders=5)) == {"f": [(0, 1.2), (1.2, 2)]}
 
 
+@pytest.mark.slow
 def test_a_long_video_is_shared_out_and_resumed_without_seams(here, monkeypatch):
     monkeypatch.setattr(feeds, "BLOCK_FRAMES", 100)
     cuts = np.arange(2, 300, 2.0).tolist()

@@ -119,6 +119,7 @@ def test_the_nodes_search_exactly_where_that_is_faster(ray, index_bytes, monkeyp
     assert asked == {"a", "b", "c"}
 
 
+@pytest.mark.slow
 def test_a_store_in_a_bucket_is_indexed_and_searched_on_the_nodes(s3):
     fill("store", "words", scenes(300, 4))
     store = upload("store", f"{s3}/store")
@@ -133,6 +134,7 @@ def test_imported_rows_beside_extracted_ones():
     assert_same_on_ray()
 
 
+@pytest.mark.slow
 def test_heads_fusion_and_eval(monkeypatch):
     monkeypatch.setattr(tables, "LEAST_IDS_PER_CALL", 10)
     captioned("store", Path("captions.csv"), count=100)
@@ -146,6 +148,7 @@ def test_heads_fusion_and_eval(monkeypatch):
         assert on_nodes == pytest.approx(alone)
 
 
+@pytest.mark.slow
 def test_the_actors_follow_the_store_and_a_new_index(ray, search):
     removed = search()[0][0].video
     actors = list(ray.actors)

@@ -14,6 +14,8 @@ import framebank
 from tests.jobs.watching import BRISK, rows_on_disk, stored, wait_until, workers_of, write_collection
 from tests.videos import write_video
 
+pytestmark = pytest.mark.slow
+
 SLOW = {"SECONDS_PER_ROW": "0.05"}
 
 

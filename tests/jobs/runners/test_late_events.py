@@ -83,6 +83,7 @@ def test_a_commit_that_overtakes_the_lane_loses_no_count():
     assert (failed, report.extracted, report.video_seconds, decoded) == ([], 2, 10, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("here", "in_process")
 @pytest.mark.parametrize("seconds", [2, 600], ids=["whole", "in pieces"])
 def test_a_lane_that_wakes_after_it_was_reported_stuck_stores_nothing(monkeypatch, seconds):

@@ -102,6 +102,7 @@ def test_with_ids_the_other_videos_do_not_exist():
             assert client.get(f"/api/{path}", params={"like": "a/mixed", "video": TRICKY}).status_code == 404
 
 
+@pytest.mark.slow
 def test_each_limit_refuses_by_name(client, monkeypatch):
     def refusal(response):
         return f"{response.status_code} {response.json()['detail']}"
@@ -129,6 +130,7 @@ def test_each_limit_refuses_by_name(client, monkeypatch):
     assert [own.result().status_code for own in running] == [200, 200]
 
 
+@pytest.mark.slow
 def test_a_parameter_that_is_given_twice_is_a_list_or_is_refused(client):
     lists, paths = set(), client.get("/openapi.json").json()["paths"]
     for path, method, operation in ((path, *item) for path, methods in paths.items() for item in methods.items()):
@@ -219,6 +221,7 @@ def test_the_pages_searches_are_batched_and_keep_the_version_that_was_searched(m
     assert yellow.result()["hits"][0]["video"] == TRICKY
 
 
+@pytest.mark.slow
 def test_a_search_waits_for_the_moments_of_a_few_rows_only(client, monkeypatch):
     turns, find, search = [], cards.MomentFinder.find, Ranker.search
     videos = ["a/mixed", "absent", TRICKY]
@@ -243,6 +246,7 @@ def two_recent_texts(monkeypatch):
     monkeypatch.setattr(service, "RECENT_TEXTS", 2)
 
 
+@pytest.mark.slow
 def test_a_page_encodes_its_text_once_and_only_recent_texts_are_kept(two_recent_texts, client, monkeypatch):
     encoded, encode = [], Encoder.encode_texts
     monkeypatch.setattr(
@@ -258,6 +262,7 @@ def test_a_page_encodes_its_text_once_and_only_recent_texts_are_kept(two_recent_
     assert encoded == ["red", "green", "blue", "green"]
 
 
+@pytest.mark.slow
 def test_new_videos_are_found_without_a_restart(client):
     framebank.build_index("store")
     assert len(client.get("/api/search?q=red").json()) == 2
@@ -266,6 +271,7 @@ def test_new_videos_are_found_without_a_restart(client):
     assert client.get("/api/thumbnail?video=new").status_code == 200
 
 
+@pytest.mark.slow
 def test_heads_are_offered_by_name(here):
     with_moments("world", here / "moments.csv", count=6, seed=5)
     captioned("world", here / "captions.csv", count=8)
@@ -284,6 +290,7 @@ def test_heads_are_offered_by_name(here):
             assert client.get(f"/api/timeline?q=w1&head={head}&video={video}").json()["score"]
 
 
+@pytest.mark.slow
 def test_embed_gives_the_functions_vectors(client):
     answer = client.get("/api/embed?q=red&q=green+blue").json()
     assert answer == {"feature": "colour@1fps", "vectors": framebank.embed(["red", "green blue"], "store").tolist()}
@@ -291,6 +298,7 @@ def test_embed_gives_the_functions_vectors(client):
     assert client.post("/api/embed", content=png("orange")).json()["vectors"] == expected.tolist()
 
 
+@pytest.mark.slow
 def test_every_route_forgets_a_removed_video_without_a_search_between():
     for options in ({}, {"ids": ["a/mixed", TRICKY]}):
         framebank.extract("videos", "store", restore=True)
@@ -304,6 +312,7 @@ def test_every_route_forgets_a_removed_video_without_a_search_between():
             assert client.get("/api/store").json()["videos"] == 1
 
 
+@pytest.mark.slow
 def test_a_moved_file_is_found_at_once_and_keeps_its_version(client, here, monkeypatch):
     monkeypatch.setattr(served, "REFRESH_SECONDS", 1000)
     version = client.get("/api/playback?video=a/mixed").json()["version"]
@@ -315,6 +324,7 @@ def test_a_moved_file_is_found_at_once_and_keeps_its_version(client, here, monke
     assert client.get(f"/api/video?video=a/mixed&version={version}").status_code == 200
 
 
+@pytest.mark.slow
 def test_rows_of_old_content_never_get_the_new_content(client, monkeypatch):
     """A job that is killed has not yet dropped the other features' rows."""
     monkeypatch.setattr(job, "hide_outdated_rows", lambda store: None)
@@ -334,6 +344,7 @@ def test_only_an_answer_for_one_version_may_be_kept(client):
     assert f"version={version}" in client.get("/api/stream.m3u8?video=a/mixed").text
 
 
+@pytest.mark.slow
 def test_pieces_in_a_row_come_from_one_conversion(client, monkeypatch):
     framebank.extract(write_colours("long.mp4", *["red"] * 16), "store")
     firsts, segments_from = [], media.segments_from
@@ -343,6 +354,7 @@ def test_pieces_in_a_row_come_from_one_conversion(client, monkeypatch):
     assert pieces[1] == pieces[4]
 
 
+@pytest.mark.slow
 def test_tests_of_metadata_narrow_a_request_and_a_server(here):
     def found(client, address):
         answer = client.get(f"/api/{address}").json()
@@ -403,6 +415,7 @@ def test_more_like_a_shot_leaves_out_only_that_shot():
         assert {hit["shot"] for hit in hits} == {"shotw_1", "shotv_1", "shotv_3"}
 
 
+@pytest.mark.slow
 def test_duplicates_are_those_of_the_command_and_follow_the_store(monkeypatch):
     rows = np.random.default_rng(0).normal(size=(20, 64))
     fill("copies", "words", {"one": rows, "part": rows[5:15]} | scenes(5, 10))

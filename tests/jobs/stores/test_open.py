@@ -80,6 +80,7 @@ def test_a_filter_follows_the_columns(here):
     assert [hit.video for hit in store.search("red", where="group=x")] == ["b"]
 
 
+@pytest.mark.slow
 def test_a_handle_follows_a_head_that_is_trained_again_and_the_videos_under_it(here):
     captioned("store", here / "train.csv", count=40)
     store, found = framebank.open("store"), []

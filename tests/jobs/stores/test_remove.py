@@ -24,6 +24,7 @@ def collection(here, in_process):
     make_collection()
 
 
+@pytest.mark.slow
 def test_the_command_lists_what_goes_and_a_dry_run_writes_nothing(command):
     before = shards()
     result = command("remove", "--store=store", "--where=views>10", "--dry-run")
@@ -33,6 +34,7 @@ def test_the_command_lists_what_goes_and_a_dry_run_writes_nothing(command):
     assert (result["removed"], result["removed_earlier"], stored()) == (["b"], ["c"], {"a": 100})
 
 
+@pytest.mark.slow
 def test_the_same_call_finishes_a_removal_that_was_killed_at_any_write():
     extract_table("consent.csv", "id,path,consent\nc,v/three.mp4,no\n", model=["number", "colour"])
     for writes in itertools.count():
@@ -108,6 +110,7 @@ def test_a_removal_outlives_its_feature_and_the_reuse_of_its_first_path():
     assert stored() == NUMBERS | {"c": 900}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["m.csv", "v"])
 def test_restore_gives_a_video_its_id_back_for_good(source):
     framebank.remove("store", ["c"])

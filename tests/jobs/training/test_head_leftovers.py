@@ -2,10 +2,13 @@
 
 import shutil
 
+import pytest
+
 import framebank
 from tests.heads.world import captioned
 
 
+@pytest.mark.slow
 def test_compact_frees_only_the_heads_that_lost_a_feature(here):
     captioned("store", here / "train.csv", count=40)
     derived, made = here / "store/derived", []

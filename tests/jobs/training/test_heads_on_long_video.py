@@ -45,6 +45,7 @@ def birds(here):
     return videos
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["laff", "teachclip"])
 def test_an_untrained_head_finds_a_glimpse_in_a_long_video_as_plain_search_does(here, birds, kind):
     trained(here, kind)
@@ -69,6 +70,7 @@ def test_an_untrained_head_finds_a_glimpse_in_a_long_video_as_plain_search_does(
     assert [hit[1:] for hit in framebank.search("bird", "store", head="head")] == [hit[1:] for hit in hits]
 
 
+@pytest.mark.slow
 def test_a_long_shot_is_found_by_its_best_window(here, birds):
     trained(here, "laff")
     fill("shots", "words", birds, rows_per_shot=290)
@@ -124,6 +126,7 @@ def test_features_of_different_samplings_meet_by_time(here, seconds, row_at):
     assert (hit.score, hit.start, hit.end) == pytest.approx((score, second, second + 1), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_embeddings_and_indexes_that_pooled_whole_videos_are_made_again(here, birds, monkeypatch):
     trained(here, "teachclip")
     with monkeypatch.context() as first_release:
@@ -151,6 +154,7 @@ def with_long_videos(store, path, count, seed):
     path.write_text("\n".join(lines))
 
 
+@pytest.mark.slow
 def test_training_on_long_videos_learns_and_validates_as_eval_does(here):
     with_long_videos("store", here / "train.csv", 60, seed=0)
     with_long_videos("store", here / "test.csv", 15, seed=1)

@@ -28,6 +28,7 @@ def allocated(monkeypatch):
     return arrays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "limit"), [("laff", "--mem"), ("mgqp", "--mem-per-cpu")])
 def test_under_a_slurm_limit_the_data_spills_to_disk_and_gives_the_same_head(here, monkeypatch, allocated, kind, limit):
     if kind == "laff":

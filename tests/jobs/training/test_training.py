@@ -39,6 +39,7 @@ def recall(**ranking):
     return framebank.evaluate_retrieval("store", "test.csv", **ranking)["R@1"]
 
 
+@pytest.mark.slow
 def test_laff_learns_and_says_which_features_matter(here):
     report = train()
     assert recall(head="head") > recall() + 20
@@ -56,28 +57,33 @@ def test_laff_learns_and_says_which_features_matter(here):
     assert len(EventAccumulator("head/tensorboard").Reload().Scalars("validation/R@1")) == report["epochs"] + 1
 
 
+@pytest.mark.slow
 def test_training_that_only_does_harm_keeps_the_zero_shot_start():
     assert train(settings=PLAIN_START | {"lr": 1e4, "epochs": 1, "average": 0}, model="words")["best_epoch"] == 0
     assert recall(head="head") == pytest.approx(recall(), abs=0.5)
 
 
+@pytest.mark.slow
 def test_the_fitted_start_beats_plain_search_before_any_step():
     train(settings={"epochs": 0})
     assert recall(head="head") > recall() + 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["published", "published-ml"])
 def test_the_published_recipe_learns_from_random_weights(preset):
     train(settings={"spaces": 2, "width": 32, "lr": 3e-3, "epochs": 8}, preset=preset)
     assert recall(head="head") > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("teachers", ["frames", "xclip,frames"])
 def test_the_student_beats_mean_pooling(teachers):
     train(kind="teachclip", settings={"lr": 1e-3, "epochs": 6, "batch_size": 32, "teachers": teachers})
     assert recall(head="head") > recall(pool="mean") + 3
 
 
+@pytest.mark.slow
 def test_faiss_ranks_as_the_head_does_and_follows_the_store(here):
     train(settings=QUICK | {"epochs": 2})
     framebank.build_index("store", head="head")
@@ -103,6 +109,7 @@ def test_faiss_ranks_as_the_head_does_and_follows_the_store(here):
     assert len(framebank.search("w1", "store", head="head", rerank="words")) == 10
 
 
+@pytest.mark.slow
 def test_a_head_works_on_shots_and_refuses_features_that_were_made_differently(here):
     captioned("a", here / "a.csv", count=8, weights="")
     framebank.train("laff", "a", "a.csv", "head", settings={"epochs": 1})
@@ -120,6 +127,7 @@ def test_a_head_works_on_shots_and_refuses_features_that_were_made_differently(h
         framebank.search("w1", "shots", head="head")
 
 
+@pytest.mark.slow
 def test_pre_training_on_several_sets_and_then_fine_tuning(here, caplog):
     captioned("second", here / "second.csv", count=50, seed=3)
     (here / "second.csv").write_text((here / "second.csv").read_text() + "\nabsent,w1")
@@ -132,6 +140,7 @@ def test_pre_training_on_several_sets_and_then_fine_tuning(here, caplog):
     assert tuned["validation"]["words@1fps"]["R@1"] == recall()
 
 
+@pytest.mark.slow
 def test_features_that_do_not_fit_in_memory_give_the_same_head(monkeypatch):
     train("in-memory", settings={"epochs": 1})
     monkeypatch.setattr(data, "MEMORY_SHARE", 0)
@@ -141,6 +150,7 @@ def test_features_that_do_not_fit_in_memory_give_the_same_head(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_killed_training_resumes_to_the_same_head(here, command):
     options = [
         "train",
@@ -165,6 +175,7 @@ def test_a_killed_training_resumes_to_the_same_head(here, command):
     torch.testing.assert_close(*(load_file(f"{name}/head.safetensors") for name in ("head", "whole")))
 
 
+@pytest.mark.slow
 def test_a_head_is_not_overwritten_unasked(here):
     first = train(settings={"epochs": 1})
     first_weights = (here / "head/head.safetensors").read_bytes()
@@ -190,6 +201,7 @@ def test_a_head_trained_on_a_gpu_learns(kind):
     assert recall(head="head") > recall(pool="mean") + 3
 
 
+@pytest.mark.slow
 def test_a_lucky_start_does_not_end_a_training_that_is_gaining(monkeypatch):
     results = iter([0.5, 0.1, 0.2, 0.3, 0.6, 0.4, 0.4, 0.9])
     monkeypatch.setattr(LaffTask, "validate", lambda *_: {"mAP": next(results)})

@@ -55,6 +55,7 @@ def test_a_truncated_file_is_refused(tmp_path, name):
             decode_all(path)
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 def test_a_truncated_ogg_file_is_refused(tmp_path):
     ffmpeg("-f", "lavfi", "-i", "testsrc=d=6", path := tmp_path / "v.ogv")

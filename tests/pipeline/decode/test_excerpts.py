@@ -37,6 +37,7 @@ def extract(source, store, **options):
     return report, Store(store).feature()
 
 
+@pytest.mark.slow
 def test_a_clip_reads_only_its_ranges_and_has_the_rows_of_a_local_run(here, web, long_video):
     shutil.copy(long_video, web.folder)
     rows = "path,id,start,end\n{0},first,0,2\n{0},middle,150,153\n{0},last,297,\n{0},beyond,400,401\n"
@@ -78,6 +79,7 @@ def test_the_pieces_of_a_long_video_do_not_each_download_it(web, long_video, mon
     assert web.bytes_sent < 2 * long_video.stat().st_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("long_video", ["mp4"], indirect=True)
 def test_a_stall_in_a_lane_is_blamed_on_the_network(here, web, long_video, quick_retries):
     shutil.copy(long_video, web.folder)
@@ -96,6 +98,7 @@ def shown(source, times):
         return (timeline.times[frames].tolist(), pixels), len(timeline.packets.gaps) if timeline.packets else 0
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 def test_excerpts_of_awkward_files_show_the_same_pictures(web, monkeypatch):
     monkeypatch.setattr(remote_excerpts, "READ_WHOLE_BYTES", 0)

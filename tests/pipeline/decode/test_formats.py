@@ -45,6 +45,7 @@ def ffmpegs_picture(path, number):
     return np.asarray(Image.open(io.BytesIO(data))).astype(int)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_the_frames_are_those_of_the_ffmpeg_command(name):
     path = SHARED / "data/formats" / name

@@ -153,6 +153,7 @@ def chosen():
     return [recipe for recipe in recipes() if everything or zlib.crc32(str(recipe).encode()) % 10 == 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", chosen(), ids=str)
 def test_rows_show_ffmpegs_pictures_at_their_times(tmp_path, recipe):
     path, times, expected = played(recipe, tmp_path)

@@ -181,6 +181,7 @@ def history_of_imports(store):
     return summaries, [feature.entries[feature.first_entries][fields].tolist() for feature in features]
 
 
+@pytest.mark.slow
 def test_matching_many_videos_decides_as_matching_each_does(monkeypatch):
     at_once = history_of_imports("at_once")
     monkeypatch.setattr(

@@ -90,6 +90,7 @@ def test_an_export_replaces_no_other_file_and_leaves_nothing_when_it_fails(here)
     assert sorted(path.name for path in here.iterdir()) == ["out.h5", "store"]
 
 
+@pytest.mark.slow
 def test_a_bad_file_costs_only_itself(here, command):
     (here / "in").mkdir()
     arrays = {"good": np.ones((3, 64)), "narrow": np.ones((3, 5)), "huge": np.full((1, 64), 1e6)}
@@ -135,6 +136,7 @@ def test_imported_and_extracted_rows_share_their_ids():
     assert framebank.extract("red.mp4", "store").unchanged == 1
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_charades_features_are_imported(command):
     folder = SHARED / "data/moments/charades_sta/clip_vit_b32_1fps"
@@ -155,6 +157,7 @@ def test_access_by_id_and_time():
         feature.at("v", 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_loader_workers_read_on_through_a_compaction(start):
     for name, rows in VIDEOS.items():

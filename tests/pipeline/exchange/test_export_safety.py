@@ -74,6 +74,7 @@ def export_until(step, signal_number, format):
     return status != 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_export_leaves_the_old_one_or_the_new_one(either_switch, signal_number):

@@ -147,6 +147,7 @@ def test_the_escape_is_reversible_and_leaves_other_words_alone(name, word):
         assert id_problem(word) or unescaped(word) == word
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.lists(IDS, min_size=1, max_size=8, unique=True))
 def test_any_id_comes_back_from_runs_and_bigfile(tmp_path_factory, names):

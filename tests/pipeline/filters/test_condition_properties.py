@@ -12,6 +12,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -108,6 +109,7 @@ def typed_filter(rows, random, depth=0):
     return text, lambda row: holds(row, operator.eq, 0) == (form == "=")
 
 
+@pytest.mark.slow
 @examples
 @given(RANDOMS)
 def test_a_filter_passes_what_its_meaning_does_on_the_typed_table(random):
@@ -189,6 +191,7 @@ def mangled(random):
     return words
 
 
+@pytest.mark.slow
 @examples
 @given(RANDOMS)
 def test_mangled_text_is_refused_or_means_what_it_says(random):
@@ -201,6 +204,7 @@ def test_mangled_text_is_refused_or_means_what_it_says(random):
             assert passing == meant if meant is not None else passing in readings(words), " ".join(words)
 
 
+@pytest.mark.slow
 @examples
 @given(st.lists(st.sampled_from([*WORDS, " ", " ", '"', "[", "]", "&", "!"]) | st.text(max_size=3), max_size=12))
 def test_any_text_gives_a_result_or_a_refusal(pieces):
@@ -214,6 +218,7 @@ CELLS = """7 07 007 7.0 1.1 1.10 12,5 1,000 1000 1e3 50E06 5E07 1:30 90 2024 202
 03/05/2024 2024-03-05T10:00 2023 true TRUE n/a None a b a,b ['a','7'] [7,2024]""".split()  # noqa: SIM905
 
 
+@pytest.mark.slow
 @examples
 @given(RANDOMS)
 def test_a_filter_means_the_same_once_some_videos_have_gone(random):

@@ -17,6 +17,7 @@ def failed():
     return sorted(os.path.relpath(failure["source"]) for failure in framebank.info("store")["failed"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resolution", ["arrives", "is found in its folder", "has another path", "is removed"])
 def test_a_missing_file_stays_listed_through_other_runs(resolution):
     make_collection()
@@ -41,6 +42,7 @@ def test_another_file_with_the_same_name_resolves_nothing():
     assert failed() == ["monday/cam.mp4"]
 
 
+@pytest.mark.slow
 def test_a_broken_file_that_is_gone_is_forgotten_only_by_a_run_that_looked_for_it():
     for folder in ("disk", "other"):
         write_video(f"{folder}/{folder}.mp4")

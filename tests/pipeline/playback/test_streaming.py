@@ -48,6 +48,7 @@ def seconds_heard(sound):
     return [second_in(sound[first + 9600 : first + 38_400]) for first in range(0, len(sound) - 38_400, 48_000)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CODECS)
 def test_segments_and_clips_have_the_picture_and_sound_of_their_time(here, name):
     path = write_clock(here / name, 12, *CODECS[name].split(), rate=RATE)
@@ -58,6 +59,7 @@ def test_segments_and_clips_have_the_picture_and_sound_of_their_time(here, name)
         assert seconds_heard(sound) == [8, 9, 10, 11]
 
 
+@pytest.mark.slow
 def test_segments_of_different_conversions_join_without_a_gap_or_a_click(here):
     path = write_clock(here / "v.mov", 10, "-c:a", "pcm_s16le", rate=RATE)
     data = b"".join(next(segments(path, number)) for number in range(3))
@@ -71,6 +73,7 @@ def test_segments_of_different_conversions_join_without_a_gap_or_a_click(here):
         assert timestamps == list(range(0, len(timestamps) * ticks, ticks))
 
 
+@pytest.mark.slow
 def test_sound_stays_in_step_where_recordings_are_joined_and_change_their_channels(here):
     recordings = [
         write_clock(f"{count}.ts", 5, "-c:a", "ac3", "-ac", count, rate=RATE).read_bytes() for count in (2, 6)

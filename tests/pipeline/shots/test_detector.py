@@ -29,6 +29,7 @@ def test_cuts_dissolves_and_fades_are_found_to_the_frame_and_flashes_and_pans_ar
     assert (dissolve, fade) == pytest.approx((5, 8), abs=1.01 / rate)
 
 
+@pytest.mark.slow
 def test_a_variable_rate_and_repeated_frames_change_nothing():
     times = np.cumsum([0, *np.random.default_rng(0).choice([17, 33, 100], 280)]).tolist()
     assert with_framebank(write_edit("v.mp4", programme, 0, times=times)) == pytest.approx([2, 5, 8, 11], abs=0.11)
@@ -56,17 +57,20 @@ def test_quick_cuts_and_plain_colours():
     assert with_framebank(write_colours("c.mp4", "red", "green", "blue")) == [1, 2]
 
 
+@pytest.mark.slow
 @needs_shared
 def test_f1_on_labelled_videos():
     videos = labelled_videos().items()
     assert edits.f1(([round(at * rate) for at in with_framebank(path)], true) for path, (rate, true) in videos) >= 85
 
 
+@pytest.mark.slow
 @needs_shared
 def test_no_uncut_clip_gets_a_cut():
     assert [with_framebank(path) for path in (SHARED / "data/demo").iterdir()] == [[]] * 8
 
 
+@pytest.mark.slow
 @needs_shared
 def test_a_bird_that_moves_close_to_the_lens_is_one_shot():
     assert with_framebank(SHARED / "data/formats/cockatoo_720p_444.mp4") == []

@@ -51,6 +51,7 @@ def cut(path, size):
     Path(path).write_bytes(Path(path).read_bytes()[:size])
 
 
+@pytest.mark.slow
 @needs_shared
 def test_real_clips_give_the_rows_of_plain_files_wherever_they_are_packed(here, s3, web):
     clips = {path.name: path.read_bytes() for path in sorted(SHARED.glob("data/msrvtt/**/*.mp4"))[:3]}
@@ -275,6 +276,7 @@ def test_files_that_are_no_readable_archives(here, caplog):
     assert "a.tar.gz: passed over: it is a compressed tar" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.tar", "a.zip"])
 def test_a_remote_archive_is_listed_in_few_requests_and_only_once(s3, proxy, name):
     generator = random.Random(0)

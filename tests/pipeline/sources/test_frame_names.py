@@ -121,6 +121,7 @@ def test_a_sidecar_shows_that_a_number_is_a_key_and_no_second():
     assert list(map(len, listed(pack("keys.tar", frames | {"v/0.cls": "1", "v/1.cls": "2"})))) == [10, 10]
 
 
+@pytest.mark.slow
 def test_no_name_is_lost_or_in_two_series():
     generator = random.Random(0)
     numbers = ["0", "1", "07", "12", "59", "2024", "20240305", "125801", "1700000000", "9" * 40]
@@ -136,6 +137,7 @@ def test_no_name_is_lost_or_in_two_series():
         assert [sorted(series.in_order(one.pattern, names)) for one in found] == [sorted(one.names) for one in found]
 
 
+@pytest.mark.slow
 def test_timed_frames_give_their_rows_anywhere(s3):
     for number, name in enumerate(clock("at_%d-%m-%Y_%H-%M-%S")):
         picture(f"set/v/{name}.png", number)

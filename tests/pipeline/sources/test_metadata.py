@@ -35,6 +35,7 @@ def found(where):
     return sorted(hit.video for hit in framebank.search("red", "store", where=where))
 
 
+@pytest.mark.slow
 def test_columns_come_back_in_hits_and_narrow_commands(collection, command):
     (hit,) = json.loads(command("search", "red", "--store=store", "--top=1", "--where", "split=train", "--json").stdout)
     assert hit["metadata"] == {"Split": "train", "year": "999", "caption": "red"}
@@ -76,6 +77,7 @@ def test_columns_follow_changes_without_extracting(collection, here):
     assert sorted(here.glob("store/*/*.h5")) == shards
 
 
+@pytest.mark.slow
 def test_the_rows_of_one_video_give_it_several_captions(collection, here):
     write_colours("new.mp4", "red")
     rows = [f"{name}.mp4,{text}" for text in ("one", "two") for name in ("red", "new", "green", "blue")]
@@ -88,6 +90,7 @@ def test_the_rows_of_one_video_give_it_several_captions(collection, here):
     assert report["captions"] + report["validation_captions"] == 8
 
 
+@pytest.mark.slow
 def test_a_parquet_export_carries_the_columns_there_and_back(collection, here):
     columns = {"path": ["red.mp4"], "id": ["red"], "Features": [True], "thumbnail": [b"\xff"], "vector": [[0.5]]}
     columns["page"] = ["https://example.org/red.jpg?X-Amz-Signature=secret"]
@@ -108,6 +111,7 @@ def test_a_cell_stays_text_in_a_spreadsheet():
     assert (row["score"], row["metadata_score"]) == ("1.0", "'=1+1")
 
 
+@pytest.mark.slow
 def test_extract_takes_the_videos_that_pass(collection):
     assert framebank.extract("list.csv", "other", model="colour", where="year<1000").extracted == 1
     # These have no columns of their own, so the store's count.
@@ -126,6 +130,7 @@ def test_a_limit_counts_the_videos_that_need_work():
         assert len(framebank.open("store").feature()) == stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [{"fps": 2}, {"frames": 3}])
 def test_a_dry_run_writes_nothing_and_is_near_the_truth(here, sampling):
     for number in range(20):

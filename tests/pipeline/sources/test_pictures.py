@@ -57,6 +57,7 @@ def test_a_frame_folder_gives_the_rows_of_the_same_video(options):
         np.testing.assert_allclose(found, expected)
 
 
+@pytest.mark.slow
 def test_frame_folders_anywhere_and_only_wanted_frames_are_read(here, s3, proxy, monkeypatch):
     frames("set/frames/v/{}.png", 25)
     pack("set/a.tar", files_in("set/frames")), pack("set/a.zip", files_in("set/frames"), zipfile.ZIP_DEFLATED)
@@ -218,6 +219,7 @@ def test_a_stills_row_is_the_models_own_and_the_same_image_finds_it():
     assert (hit.video, hit.score) == ("deep", pytest.approx(1, abs=1e-3))
 
 
+@pytest.mark.slow
 def test_thumbnails_playback_matching_clips_and_captions_from_the_stored_path(here, s3):
     for number, colour in enumerate(("red", "blue", "red")):
         (here / "set/frames").mkdir(parents=True, exist_ok=True)
@@ -244,6 +246,7 @@ def test_thumbnails_playback_matching_clips_and_captions_from_the_stored_path(he
     assert (here / "local.jsonl").read_text() == (here / "remote.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_beside_a_gpu_images_go_to_the_cpus_lanes(fake_cuda, fake_nvdec):  # noqa: F811
     frames("set/v/{}.png", 2), picture("set/still.jpg", 7)
     report = extract(pack("a.tar", files_in("set")), device="cuda:0", frame_folders=1, images=True)

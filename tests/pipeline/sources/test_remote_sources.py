@@ -87,6 +87,7 @@ def test_a_collection_that_moved_into_a_bucket_keeps_its_rows(s3):
     assert (report.moved, report.rows) == (1, 0)
 
 
+@pytest.mark.slow
 def test_ten_thousand_objects_are_described_in_few_requests(web, aws):
     (folder := web.folder / "bucket/videos").mkdir(parents=True)
     for number in range(10_000):
@@ -153,6 +154,7 @@ def test_different_files_behind_one_stored_url_are_not_taken_for_one(web):
         list(looked_up(source_at(web.url + path) for path in web.redirects))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["s3", "http"])
 def test_a_fault_is_retried_and_then_costs_only_its_video(web, aws, monkeypatch, scheme):
     aws(web.url)
@@ -244,6 +246,7 @@ def test_thumbnails_playback_matching_and_clips(here, s3):
     assert (here / "blue.mp4").stat().st_size
 
 
+@pytest.mark.slow
 def test_captions_are_those_of_the_local_file(here, s3):
     objects.write(f"{s3}/a.mp4", write_video("a.mp4"))
     checkpoints.blip_captioner(here / "blip"), checkpoints.tokenizer(here / "blip")
@@ -253,6 +256,7 @@ def test_captions_are_those_of_the_local_file(here, s3):
     assert (here / "local.jsonl").read_text() == (here / "remote.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_beside_a_gpu_both_kinds_of_lane_read_the_one_download(s3, proxy, fake_cuda, fake_nvdec):  # noqa: F811
     write_video("videos/large.mp4", 20, size=(128, 96))
     write_video("videos/small.mp4", 20, first=100)
@@ -262,6 +266,7 @@ def test_beside_a_gpu_both_kinds_of_lane_read_the_one_download(s3, proxy, fake_c
     assert (report.cpu_fallbacks, len(reads(proxy))) == ({"small pictures": 1}, 2)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_real_clips_give_the_rows_of_a_local_run(here, s3, web):
     paths = sorted((SHARED / "data/msrvtt/videos").iterdir())[:100]

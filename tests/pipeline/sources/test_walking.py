@@ -46,6 +46,7 @@ def walked_files(top, pattern):
             yield from walked_files(folder.subfolder(entry), "**")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_glob_finds_what_pythons_does_on_a_disk_in_a_bucket_and_in_an_archive(tmp_path, web, aws, seed):
     aws(web.url)

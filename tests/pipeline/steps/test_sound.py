@@ -55,6 +55,7 @@ def test_a_row_gets_the_samples_of_its_span(channels, rate, error, fps, seconds)
     assert np.abs(rows.features).max() > 0.1
 
 
+@pytest.mark.slow
 def test_records_are_on_the_videos_clock_and_end_with_their_row():
     write_tune("videos/v.mkv", TUNE, 9)
     write_video("videos/mute.mp4", 10)
@@ -103,6 +104,7 @@ def test_what_a_step_finds_in_the_padding_is_dropped():
         Sound(16_000, 2)
 
 
+@pytest.mark.slow
 def test_a_long_video_is_heard_in_pieces_without_seams():
     tune = [("sol", start + 1, start + 3) for start in range(0, 520, 40)]
     write_tune("v.mkv", tune, 520)
@@ -110,6 +112,7 @@ def test_a_long_video_is_heard_in_pieces_without_seams():
     assert notes("v") == tune
 
 
+@pytest.mark.slow
 def test_sound_and_frames_reach_a_gpu_from_another_process(fake_cuda, monkeypatch):  # noqa: F811
     monkeypatch.setattr(Nvdec, "self_check", lambda _: "there is none")
     write_tune("v.mkv", TUNE[:2], 5)

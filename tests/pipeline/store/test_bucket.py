@@ -58,6 +58,7 @@ def requests_of(proxy, action):
     return [f"{request.method} {request.path}" for request in proxy.requests]
 
 
+@pytest.mark.slow
 def test_videos_are_extracted_searched_served_and_removed(store, in_process, monkeypatch):
     for colour in ("red", "green", "blue"):
         write_colours(f"videos/{colour}.mp4", colour, colour)
@@ -83,6 +84,7 @@ def test_videos_are_extracted_searched_served_and_removed(store, in_process, mon
     assert sorted(os.listdir()) == ["cache", "videos"]
 
 
+@pytest.mark.slow
 def test_captions_are_kept_in_the_bucket(store, here, in_process):
     from tests.extractors import checkpoints
 
@@ -92,6 +94,7 @@ def test_captions_are_kept_in_the_bucket(store, here, in_process):
     assert [step["videos"] for step in framebank.info(store)["steps"]] == [1]
 
 
+@pytest.mark.slow
 def test_a_warm_search_is_one_request_with_an_index_a_head_or_neither(store, proxy):
     fill_both(store, videos=100)
     framebank.compact(store)
@@ -110,6 +113,7 @@ def test_a_warm_search_is_one_request_with_an_index_a_head_or_neither(store, pro
     assert [hit.video for hit in framebank.search("a cat", store, head="head", ids=["new"])] == ["new"]
 
 
+@pytest.mark.slow
 def test_a_warm_reader_sees_each_change_at_once(store):
     fill_both(store)
     assert rows_of(store) == rows_of("local")
@@ -204,6 +208,7 @@ def test_the_cache_is_private_and_drops_what_was_unused_for_longest(store, proxy
     assert any(".h5" in request for request in requests_of(proxy, lambda: rows_of(stores[1])))
 
 
+@pytest.mark.slow
 def test_a_feature_too_large_for_the_cache_is_read_in_ranges(store, proxy, monkeypatch):
     fill_both(store, shards=2, videos=150, rows_per_shot=2)
     framebank.build_index(store)

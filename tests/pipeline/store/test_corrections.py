@@ -52,6 +52,7 @@ def test_an_edited_line_changes_only_the_cells_that_were_edited(corrected, name)
     assert columns("b") == {"views": "51", "rights": "pending"}
 
 
+@pytest.mark.slow
 def test_old_lines_are_known_however_many_have_followed(corrected):
     for day in range(12):
         extract_table(f"day{day}.csv", f"id,path,views\na,v/one.mp4,{day}\n")
@@ -60,6 +61,7 @@ def test_old_lines_are_known_however_many_have_followed(corrected):
         assert columns("a")["views"] == "11"
 
 
+@pytest.mark.slow
 def test_a_correction_is_undone_by_editing_its_table_or_by_naming_the_video(corrected):
     for rights in ("ok", "revoked", "ok", "revoked"):
         extract_table("fix.csv", FIX.replace("revoked", rights))
@@ -97,6 +99,7 @@ def test_a_new_file_inherits_no_columns_with_a_removed_video_s_id(corrected, mod
     assert (stored()["a"], columns("a")) == (700, {})
 
 
+@pytest.mark.slow
 def test_columns_follow_their_videos_through_a_clash_of_ids(corrected):
     write_video("other/a.mp4", first=700)
     extract_table("other.csv", "id,path,rights\na,other/a.mp4,theirs\n", "site")
@@ -181,6 +184,7 @@ def test_a_cell_is_stored_as_typed_but_for_real_secrets():
     assert list(columns("a").values()) == [*KEPT, *CLEANED.values()]
 
 
+@pytest.mark.slow
 def test_a_sender_s_exports_count_in_their_order_whatever_they_are_called(corrected):
     for day, rights in enumerate(["revoked", "renewed", "revoked"]):
         extract_table("fix.csv", FIX.replace("revoked", rights))

@@ -62,6 +62,7 @@ def abc(here):
     fill("store", "words", {name: [[1.0] * 64] for name in ("a", "b", "c", "d.txt")})
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("abc")
 @pytest.mark.parametrize(
     "script",

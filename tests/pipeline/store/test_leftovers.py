@@ -50,6 +50,7 @@ def without_catalogues(paths):
     return {path for path in paths if not path.startswith("derived/catalogues/words")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_bucket", [False, True])
 def test_all_that_only_a_deleted_feature_used_is_freed(in_bucket, request):
     add_feature("store", "words", 64)
@@ -77,6 +78,7 @@ def test_all_that_only_a_deleted_feature_used_is_freed(in_bucket, request):
         assert not Path("store/derived/heads/laff-3").exists()
 
 
+@pytest.mark.slow
 def test_a_remaining_head_keeps_its_text_model_and_links_are_not_followed():
     add_feature("store", "words", 64)
     add_feature("store", "colour", 3)
@@ -90,6 +92,7 @@ def test_a_remaining_head_keeps_its_text_model_and_links_are_not_followed():
     assert Path("shared-index/index.json").exists()
 
 
+@pytest.mark.slow
 def test_a_feature_on_a_disk_that_is_away_loses_nothing():
     add_feature("store", "words", 64)
     add_feature("store", "colour", 3)

@@ -129,6 +129,7 @@ def test_a_stray_hdf5_file_blocks_nothing():
     assert stored() == {"a": 0}
 
 
+@pytest.mark.slow
 def test_a_name_can_take_another_width_once_it_is_empty():
     os.mkdir("rows")
     for number in range(300):

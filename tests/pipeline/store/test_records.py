@@ -54,6 +54,7 @@ def read(store):
     return {video: rows.records for video, rows in framebank.open(store)[SPEC.name].items()}
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(st.sampled_from("ab"), st.lists(st.lists(records, max_size=2), min_size=1, max_size=2), min_size=1)
 )
@@ -69,6 +70,7 @@ def test_any_records_come_back_before_and_after_a_compaction(tmp_path_factory, v
     assert framebank.verify(store).problems == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_gb", ["1", "0"], ids=["cached", "in ranges"])
 def test_they_live_in_a_bucket_and_not_in_its_receipts(s3, monkeypatch, here, cache_gb):
     monkeypatch.setenv("XDG_CACHE_HOME", str(here / "cache"))

@@ -116,6 +116,7 @@ class Collection(RuleBasedStateMachine):
         assert not self.store.exists() or framebank.verify(self.store).problems == []
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 def test_any_history_leaves_each_video_once():
     run_state_machine_as_test(Collection, settings=settings(max_examples=30, stateful_step_count=20))

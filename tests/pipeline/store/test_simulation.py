@@ -8,6 +8,8 @@ import pytest
 
 from tests import released
 
+pytestmark = pytest.mark.slow
+
 SIMULATION = Path(__file__).with_name("simulation.py")
 DECISIONS = SIMULATION.with_name("decision_simulation.py")
 IN_A_BUCKET = SIMULATION.with_name("bucket_simulation.py")

@@ -58,6 +58,7 @@ def threads_for_processes(fake_nvdec, monkeypatch):
     monkeypatch.setattr(thread_lane, "MAX_PIECES", 1)
 
 
+@pytest.mark.slow
 def test_both_kinds_of_lane_store_the_rows_of_a_cpu_run(fake_cuda, fake_nvdec):
     for number in range(3):
         write_video(f"videos/large-{number}.mp4", 50, first=100 * number, size=LARGE, options={"g": "12"})
@@ -191,6 +192,7 @@ def test_processes_are_limited_by_cores_and_by_memory(fake_cuda, monkeypatch):
     assert [len(choose_decoders("pyav", CUDA, *slot).per_lane) for slot in slots] == [15, 5, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_process_that_crashes_or_hangs_costs_only_its_file(fake_cuda, here, monkeypatch):
     monkeypatch.setenv("READ_LOG", str(here / "log"))
     monkeypatch.setattr(process_lane, "ATTEMPTS", 2)
@@ -226,6 +228,7 @@ list(lane.run(Task(Moody(sys.argv[1]), None, {}), lambda: True))
 """
 
 
+@pytest.mark.slow
 def test_a_killed_worker_leaves_neither_a_stuck_process_nor_shared_memory(here):
     log, path = here / "log", write_video(here / "never-opens.mp4")
     worker = subprocess.Popen([sys.executable, "-c", KILLED_WORKER, path], env=os.environ | {"READ_LOG": str(log)})

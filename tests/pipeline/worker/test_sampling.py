@@ -146,6 +146,7 @@ def test_shots_that_do_not_fit_fail_their_video(here):
     assert Store("store").feature().ids == ["a"]
 
 
+@pytest.mark.slow
 def test_a_long_video_is_cut_into_pieces_that_join_up():
     write_video("v.mp4", 3000, rate=3, options={"g": "50", "preset": "ultrafast", "bf": "2"})
     report = framebank.extract("v.mp4", "store", model=["number", "number-segments"])
