@@ -44,19 +44,19 @@ def plan_rows(
     if shots is None:
         return RowPlan(*_sample(timeline, sampling, segment, *(shown or (timeline.start, timeline.duration))), None)
     clip_start, clip_end = clip
-    parts, shot_ids, row_count = [], [], 0
+    by_shot, shot_ids, row_count = [], [], 0
     for shot in shots:
         # A shot of no length counts even at the very start of the clip.
         if shot.start < clip_end and (shot.end > clip_start or shot.start >= clip_start):
             span = max(shot.start, clip_start), min(shot.end, clip_end)
             span = _clamp_to_video(timeline, *span, f"the shot {shot.id}", _OVERRUN_SECONDS)
-            parts.append(_sample(timeline, sampling, segment, *span))
+            by_shot.append(_sample(timeline, sampling, segment, *span))
             shot_ids.append(shot.id)
-            row_count = _checked_row_count(row_count + len(parts[-1][0]))
-    if not parts:
+            row_count = _checked_row_count(row_count + len(by_shot[-1][0]))
+    if not by_shot:
         raise VideoError("none of its shots lies within the clip")
-    start, end, frames = (np.concatenate(column) for column in zip(*parts, strict=True))
-    return RowPlan(start, end, frames, np.repeat(np.array(shot_ids, object), [len(part[0]) for part in parts]))
+    start, end, frames = (np.concatenate(column) for column in zip(*by_shot, strict=True))
+    return RowPlan(start, end, frames, np.repeat(np.array(shot_ids, object), [len(of_shot[0]) for of_shot in by_shot]))
 
 
 def check_shots_fit(table: str, earlier_duration: float, duration: float) -> None:

@@ -119,7 +119,8 @@ def _checksum(body: bytes | memoryview, spec: FeatureSpec) -> bytes:
 def _encoded(shards: Mapping[str, Shard], spec: FeatureSpec, stamps: Mapping[str, SizeAndTime]) -> bytes:
     """Return a checksum, a line of JSON about the shards, and their entries."""
     summaries = [
-        [name, stamps[name], shard.version, shard.layout, len(shard.entries)] for name, shard in shards.items()
+        [name, stamps[name], shard.version, list(shard.layout.to_dict().values()), len(shard.entries)]
+        for name, shard in shards.items()
     ]
     body = b"".join([json.dumps(summaries).encode(), b"\n", *(shard.entries.tobytes() for shard in shards.values())])
     return _checksum(body, spec) + body
