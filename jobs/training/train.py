@@ -66,24 +66,22 @@ def train(options: TrainOptions) -> TrainingReport:
     training_sets = [(stores[name], Path(file)) for name, file in zip(store_names, annotation_files, strict=True)]
     validation_sets = [(stores[listed(validation_store or store_names)[0]], Path(validation))] if validation else []
     with on_device(options.device):
-        device = default_device()
-    request = TrainingRequest(
-        kind=kind,
-        training=training_sets,
-        validation=validation_sets,
-        out=folder,
-        init=read_card(Path(init), kind) if init else None,
-        init_folder=Path(init) if init else None,
-        models=listed(options.model),
-        texts=listed(options.text),
-        ids=read_ids(options.ids, *stores.values()),
-        where=options.where,
-        captions=options.captions,
-        preset=options.preset,
-        settings=dict(options.settings or {}) | options.named_settings,
-        device=device,
-    )
-    with on_device(options.device):
+        request = TrainingRequest(
+            kind=kind,
+            training=training_sets,
+            validation=validation_sets,
+            out=folder,
+            init=read_card(Path(init), kind) if init else None,
+            init_folder=Path(init) if init else None,
+            models=listed(options.model),
+            texts=listed(options.text),
+            ids=read_ids(options.ids, *stores.values()),
+            where=options.where,
+            captions=options.captions,
+            preset=options.preset,
+            settings=dict(options.settings or {}) | options.named_settings,
+            device=default_device(),
+        )
         return _trained(request, options.overwrite, began)
 
 

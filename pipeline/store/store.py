@@ -206,13 +206,16 @@ class Store:
         if fitting:
             names = ", ".join(feature.name for feature in fitting)
             raise UsageError(f"{self.path}: several features fit; choose one with {option('model')}: {names}")
-        steps = [feature.name for feature in self.video_features() if feature.name not in self.labels and len(feature)]
         # A step's folder can be chosen only by its full name.
-        if name and not named and (known := [*self.labels, *(steps if "@" in name else ())]):
+        if name and not named and (known := [*self.labels, *(self._filled_steps() if "@" in name else ())]):
             raise UsageError(f"{self.path}: has no feature {name!r}; it has {', '.join(known)}")
-        if steps and not self.labels:
+        if not self.labels and (steps := self._filled_steps()):
             raise FramebankError(f"{self.path}: has no embeddings; its other steps are {', '.join(steps)}")
         raise FramebankError(f"{self.path}: holds no videos yet")
+
+    def _filled_steps(self) -> list[str]:
+        """Name the steps other than embedding that have rows. This opens features, so it is for rare messages."""
+        return [feature.name for feature in self.video_features() if feature.name not in self.labels and len(feature)]
 
     def claim(self, label: Label) -> Feature:
         """Return the feature with this spec, made if it is new. If other weights have its name, append a digest."""
