@@ -87,13 +87,12 @@ class PackedLayer:
         shape = (*tokens.shape[:-1], self._outputs)
         if tokens.shape[-1] != self._inputs:
             raise ValueError(f"the layer takes {self._inputs} inputs, not {tokens.shape[-1]}")
-        adds_in_kernel = add_to is not None and add_to.is_contiguous() and add_to.dtype == torch.float32
-        out = add_to if add_to is not None and adds_in_kernel else torch.empty(shape, dtype=torch.float32)
+        out = torch.empty(shape, dtype=torch.float32) if add_to is None else add_to.float().contiguous()
         array = out.numpy()
         self.on_arrays(
-            _floats(tokens), array if adds_in_kernel else None, activation, norm_eps, array, fixed_step, floor
+            _floats(tokens), None if add_to is None else array, activation, norm_eps, array, fixed_step, floor
         )
-        return out if add_to is None or adds_in_kernel else add_to.add_(out)
+        return out if add_to is None or out is add_to else add_to.copy_(out)
 
     def on_arrays(
         self,
@@ -150,20 +149,20 @@ class Int16Linear:
         self._checking = threading.Lock()
 
     def __call__(self, tokens: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the outputs in fp32, or add them to `add_to` in place and return that."""
+        """Return the outputs in fp32. With `add_to` they are added to that in place, before the activation."""
         if not (self._keeps_fp32 and tokens.requires_grad):
             with self._checking:
                 if not self._is_checked:
                     self._pack_and_check(tokens)
             if self._packed is not None:
                 return self._packed(tokens, self._activation, self._norm_eps, add_to)
-        outputs = self._in_fp32(tokens)
-        return outputs if add_to is None else add_to.add_(outputs)
+        outputs = self._in_fp32(tokens, add_to)
+        return outputs if add_to is None else add_to.copy_(outputs)
 
-    def _in_fp32(self, tokens: torch.Tensor) -> torch.Tensor:
+    def _in_fp32(self, tokens: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
         assert self._fp32 is not None
         norm = None if self._norm_eps is None else Norm(self._norm_eps)
-        return AutogradLinear(self._fp32.to(torch.float32), self._activation, norm)(tokens.float())
+        return AutogradLinear(self._fp32.to(torch.float32), self._activation, norm)(tokens.float(), add_to)
 
     def _pack_and_check(self, tokens: torch.Tensor) -> None:
         assert self._fp32 is not None

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 log = logging.getLogger("framebank")
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 Library = Literal["torch", "mkl", "onednn"]
 # The name and the algorithm by which oneDNN knows each activation. QuickGELU must be folded into SiLU first.
@@ -25,6 +25,7 @@ ONEDNN_ACTIVATIONS: dict[Activation, tuple[str, str]] = {
     "silu": ("swish", ""),
     "gelu": ("gelu", "none"),
     "gelu_tanh": ("gelu", "tanh"),
+    "relu": ("relu", ""),
 }
 # The tokens in a batch on a CPU. With this many, the activations stay in cache.
 CPU_TOKENS = 400
@@ -79,10 +80,9 @@ class AutogradLinear:
         self._norm = norm
 
     def __call__(self, values: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the outputs, or their sum with `add_to` as a new tensor."""
+        """Return the outputs as a new tensor. `add_to` is added to them before the activation."""
         outputs = F.linear(values if self._norm is None else self._norm(values), self._weight, self._bias)
-        outputs = activate(outputs, self._activation)
-        return outputs if add_to is None else add_to + outputs
+        return activate(outputs if add_to is None else add_to + outputs, self._activation)
 
 
 class FloatLinear:
@@ -113,7 +113,8 @@ class FloatLinear:
             self._pack(CPU_TOKENS)
 
     def __call__(self, values: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the outputs, or add them to `add_to` in place and return that."""
+        """Return the outputs, or add them to `add_to` in place and return that, if there is no activation."""
+        assert add_to is None or self._activation == "none"
         outputs = self._outputs(values if self._norm is None else self._norm(values))
         return outputs if add_to is None else add_to.add_(outputs)
 
@@ -151,6 +152,8 @@ def activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
         return values
     if activation == "silu":
         return F.silu(values, inplace=True)
+    if activation == "relu":
+        return F.relu(values, inplace=True)
     if activation == "quick_gelu":
         return values * torch.sigmoid(QUICK_GELU_SLOPE * values)
     # torch's public GELU has no in-place form.

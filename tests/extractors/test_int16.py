@@ -62,7 +62,7 @@ def test_norm_bias_activation_and_residual(rows, inputs, activation, has_norm, a
     tokens, weight = 3 * matrix("normal", rows, inputs, seed) + 1, matrix("normal", 37, inputs, seed + 1) / inputs**0.5
     bias, residual = torch.linspace(-100, 100, 37) ** 3 / 1e4, matrix("normal", rows, 37, seed + 2)
     normed = F.layer_norm(tokens.double(), (inputs,), eps=1e-5) if has_norm else tokens.double()
-    expected = activate(F.linear(normed, weight.double(), bias.double()), activation) + adds * residual
+    expected = activate(F.linear(normed, weight.double(), bias.double()) + adds * residual, activation)
     layer = int16.PackedLayer(weight, bias)
     result = layer(tokens, activation, 1e-5 if has_norm else None, residual if adds else None)
     torch.testing.assert_close(result.double(), expected, atol=4e-3, rtol=1e-5)

@@ -3,7 +3,7 @@
 
 #include "layout.h"
 
-typedef enum { NO_ACTIVATION, SILU, GELU, GELU_TANH, QUICK_GELU } Activation;
+typedef enum { NO_ACTIVATION, SILU, GELU, GELU_TANH, QUICK_GELU, RELU } Activation;
 
 /* e^x, as a power of two times a Taylor series. It is 0 below -88, and infinite from 89 on. */
 AVX2 static inline __m256 exponential(__m256 x) {
@@ -32,6 +32,8 @@ AVX2 static inline __m256 activate(__m256 x, Activation activation) {
             return x / (1 + exponential(-1.59576912f * x * (1 + 0.044715f * x * x)));
         case QUICK_GELU:
             return x / (1 + exponential(-1.702f * x));
+        case RELU: /* In this order a NaN is passed on. */
+            return _mm256_max_ps(_mm256_setzero_ps(), x);
         default:
             return x;
     }

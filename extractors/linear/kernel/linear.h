@@ -234,16 +234,17 @@ AVX2 static inline void add_scaled(
     }
 }
 
-/* Activates one token's totals for one panel, and writes or adds the first `count` of them to `out`. */
+/* Writes the first `count` of one token's totals for one panel to `out`, or adds them to it, and then activates them. */
 AVX2 static inline void write_outputs(const Call *call, const float *totals, int count, float *out) {
     for (int column = 0; column < count; column += 8) {
-        __m256 values = activate(_mm256_loadu_ps(totals + column), call->activation);
+        __m256 values = _mm256_loadu_ps(totals + column);
         if (column + 8 <= count) {
             if (call->adds_to_output) values += _mm256_loadu_ps(out + column);
-            _mm256_storeu_ps(out + column, values);
+            _mm256_storeu_ps(out + column, activate(values, call->activation));
         } else {
-            for (int at = column; at < count; at++)
-                out[at] = values[at - column] + (call->adds_to_output ? out[at] : 0);
+            for (int at = column; call->adds_to_output && at < count; at++) values[at - column] += out[at];
+            values = activate(values, call->activation);
+            for (int at = column; at < count; at++) out[at] = values[at - column];
         }
     }
 }
