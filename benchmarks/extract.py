@@ -5,20 +5,23 @@
     python -m benchmarks.extract --device cuda --random-weights       # 1080p, with nothing to download
 
 Every contender runs in new processes, and none is timed while it starts up. A cosine compares a contender's rows with
-the usual script's. `limits` stands for framebank's decoding alone and its model alone.
+the usual script's. Without decord that script is not timed, and gives its rows through PyAV. The peer first tries each
+engine, and runs on the fastest. `limits` stands for framebank's decoding alone and its model alone.
 """
 
 import argparse
+import importlib.util
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 import framebank
-from benchmarks import limits, peer, usual_script, workloads
+from benchmarks import engines, limits, peer, towers, usual_script, workloads
 from benchmarks.options import new_parser
 from benchmarks.precision import row_cosines, stored_embeddings
 from benchmarks.processes import in_new_process
@@ -32,7 +35,9 @@ _GPU_CONTENDERS = ["usual", "default", "limits"]
 # On a GPU the usual script would take most of the run, and this many videos show its speed.
 _USUAL_VIDEOS_ON_GPU = 8
 _SMALL_CLIPS = "small clips"
-_USUAL, _PEER = "usual script", "peer"
+_USUAL = "usual script"
+# The usual script's stand-in on a machine without decord, which is not timed.
+_REFERENCE, _REFERENCE_VIDEOS = "reference", 2
 _COLUMN_FORMATS = {
     "rows/s": ".1f",
     "x usual": ".2f",
@@ -58,6 +63,7 @@ class Comparison:
     scratch: Path
     model_seconds: float | None
     """How long the model alone is timed, if not as long as suits the device."""
+    chosen_peer: peer.Peer | None
 
     @property
     def model(self) -> str:
@@ -85,11 +91,17 @@ class Comparison:
         videos = sorted(folder.iterdir())
         extractions: dict[str, Extraction] = {}
         figures = defaultdict[str, Figures](dict)
+        scripts: dict[str, Extraction] = {}
+        reference = None
         if "usual" in self.contenders:
             usual_videos = videos if self.device == "cpu" else videos[:_USUAL_VIDEOS_ON_GPU]
-            extractions[_USUAL] = in_new_process({}, usual_script.extract, usual_videos, self.weights, self.device)
-        if "peer" in self.contenders:
-            extractions[_PEER] = peer.extract(videos, self.weights, self.scratch)
+            reference = self._run_usual_script(usual_videos, usual_script.frames_by_decord)
+            extractions[_USUAL] = scripts["x usual"] = reference
+        elif _REFERENCE in self.contenders:
+            reference = self._run_usual_script(videos[:_REFERENCE_VIDEOS], usual_script.frames_by_pyav)
+        if self.chosen_peer:
+            scripts["x peer"] = peer.extract(videos, self.chosen_peer)
+            extractions[f"peer ({self.chosen_peer.engine})"] = scripts["x peer"]
         if model_rates:
             decode_rate = in_new_process(WORKER_ENVIRONMENT, limits.decode_alone, videos, self.device)
         for name, precision in self.precisions.items():
@@ -100,7 +112,10 @@ class Comparison:
                 limit = limits.combined(decode_rate, model_rates[name], self.device)
                 figures[label]["decode alone"], figures[label]["model alone"] = decode_rate, model_rates[name]
                 figures[label]["of the limit"] = extraction.rows_per_second / limit
-        return {label: figures[label] | _against_scripts(label, extractions) for label in extractions}
+        return {label: figures[label] | _compared(each, scripts, reference) for label, each in extractions.items()}
+
+    def _run_usual_script(self, videos: list[Path], read_frames: Callable[[Path], np.ndarray]) -> Extraction:
+        return in_new_process({}, usual_script.extract, videos, self.weights, self.device, read_frames)
 
     def _run_framebank(self, folder: Path, precision: str) -> tuple[Extraction, str]:
         """Extract into a new store, and return the result with the precision that the workers chose."""
@@ -114,15 +129,12 @@ class Comparison:
         return Extraction(embeddings, report.working_seconds), str(report.workers[0]["precision"])
 
 
-def _against_scripts(label: str, extractions: dict[str, Extraction]) -> Figures:
-    """Return a contender's speed, and compare it with whichever of the two scripts ran."""
-    rate = extractions[label].rows_per_second
-    figures = {"rows/s": rate}
-    for column, script in {"x usual": _USUAL, "x peer": _PEER}.items():
-        if script in extractions:
-            figures[column] = rate / extractions[script].rows_per_second
-    if _USUAL in extractions and label != _USUAL:
-        cosines = row_cosines(extractions[label].embeddings, extractions[_USUAL].embeddings)
+def _compared(extraction: Extraction, scripts: dict[str, Extraction], reference: Extraction | None) -> Figures:
+    """Return a contender's speed, its ratio to each of the scripts by column, and its cosines to the reference."""
+    rate = extraction.rows_per_second
+    figures = {"rows/s": rate} | {column: rate / script.rows_per_second for column, script in scripts.items()}
+    if reference and extraction is not reference:
+        cosines = row_cosines(extraction.embeddings, reference.embeddings)
         figures |= {"mean cosine": cosines.mean(), "lowest cosine": cosines.min()}
     return figures
 
@@ -152,6 +164,26 @@ def _make_workloads(options: argparse.Namespace, scratch: Path) -> dict[str, Pat
     return {name: videos_of(name) for name in options.workloads or (["720p", _SMALL_CLIPS] if is_on_cpu else ["1080p"])}
 
 
+def _contenders_that_can_run(options: argparse.Namespace) -> list[str]:
+    """Return the contenders, and say which of those that were asked for are left out."""
+    contenders = options.contenders or (_CONTENDERS if options.device == "cpu" else _GPU_CONTENDERS)
+    if "usual" in contenders and not importlib.util.find_spec("decord"):
+        print("The usual script is left out: it needs decord", file=sys.stderr)
+        contenders = [_REFERENCE if name == "usual" else name for name in contenders]
+    if "peer" in contenders and (obstacle := peer.obstacle(options.device)):
+        print(f"The peer is left out: {obstacle}", file=sys.stderr)
+        contenders = [name for name in contenders if name != "peer"]
+    return contenders
+
+
+def _choose_peer(options: argparse.Namespace, folders: dict[str, Path], weights: Path, scratch: Path) -> peer.Peer:
+    # A workload of reels is copies of one video, and the small clips come last.
+    videos = sorted([*folders.values()][-1].iterdir())
+    seconds = 1 if options.model_seconds is None else options.model_seconds
+    arguments = (engines.installed(options.engines), tuple(options.batch_sizes), videos, weights, scratch, seconds)
+    return in_new_process(WORKER_ENVIRONMENT, peer.choose, *arguments)
+
+
 def main() -> None:
     parser = new_parser(__doc__, keeps_stores=True)
     parser.add_argument("--device", default="cpu")
@@ -163,13 +195,12 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=["720p", "1080p", _SMALL_CLIPS], help="default: by device")
     parser.add_argument("--video-seconds", type=float, default=workloads.REEL_SECONDS, help="at 720p and 1080p")
     parser.add_argument("--model-seconds", type=float, help="for timing the model alone; default: 4, or 2 on a GPU")
+    parser.add_argument("--engines", nargs="+", choices=engines.NAMES, default=engines.NAMES, help="the peer's")
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=towers.CLIP_BATCH_SIZES, help="the peer's")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
 
-    contenders = options.contenders or (_CONTENDERS if options.device == "cpu" else _GPU_CONTENDERS)
-    if "peer" in contenders and (obstacle := peer.obstacle(options.device)):
-        print(f"The peer is left out: {obstacle}", file=sys.stderr)
-        contenders = [name for name in contenders if name != "peer"]
+    contenders = _contenders_that_can_run(options)
     options.scratch.mkdir(parents=True, exist_ok=True)
     if options.random_weights:
         weights = workloads.random_clip_weights(options.scratch)
@@ -177,7 +208,8 @@ def main() -> None:
         weights = registry.resolve("clip-vit-b32").path
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         folders = _make_workloads(options, Path(scratch))
-        comparison = Comparison(contenders, weights, options.device, Path(scratch), options.model_seconds)
+        chosen_peer = _choose_peer(options, folders, weights, Path(scratch)) if "peer" in contenders else None
+        comparison = Comparison(contenders, weights, options.device, Path(scratch), options.model_seconds, chosen_peer)
         _print_table([comparison.run_round(folders) for _ in range(options.rounds)])
 
 

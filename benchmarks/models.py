@@ -1,26 +1,34 @@
 """What models cost: python -m benchmarks.models [cost] [speed] [passes] [--device D]
 
-`cost` times the models that docs/results.md compares, with their published weights. `speed` times each of `rucmm`'s
-seven alone at its full size, with random weights. `passes` extracts 720p video with small instances of the seven, in
-one pass and in seven, which shows what decoding once saves.
+    python -m benchmarks.models speed --depth 0.15                               # against the peer, in some minutes
+    python -m benchmarks.models speed --models beit --engines --precisions auto fp32    # framebank alone
+
+`cost` times the models that docs/results.md compares, with their published weights. `speed` times each model alone
+against the peer's fastest engine, on real frames and one thread, by CPU time. The two take turns, and each figure is
+a median. Its cosines are to the fp32 rows of the model's own library. `passes` extracts 720p video with small
+instances of `rucmm`'s seven models, in one pass and in seven, which shows what decoding once saves.
 """
 
 import argparse
+import functools
 import tempfile
+import time
 from pathlib import Path
-from unittest import mock
 
+import numpy as np
 import torch
 
 import framebank
-from benchmarks import workloads
+from benchmarks import engines, subjects, trials, workloads
 from benchmarks.options import new_parser
+from benchmarks.processes import in_new_process
 from benchmarks.timing import repeated_rate
 from framebank.extractors import registry
-from framebank.extractors.base import Checkpoint, Extractor
+from framebank.extractors.base import Extractor
 from framebank.extractors.cards import RUCMM
+from framebank.jobs.runners.hardware import WORKER_ENVIRONMENT
+from framebank.options.extracting import PRECISIONS
 from tests.extractors import checkpoints
-from tests.extractors.full_size import STATES
 
 COMPARED = (
     "clip-vit-b32",
@@ -35,7 +43,7 @@ def _rows_a_second(model: Extractor, options: argparse.Namespace) -> float:
     with torch.inference_mode():
         model.warm_up()
         pixels = torch.cat([model.test_input()] * (options.batch_size or model.batch_size))
-    return repeated_rate(lambda: len(model.encode(pixels).cpu()), options.seconds)
+    return repeated_rate(lambda: len(model.encode(pixels).cpu()), options.seconds * options.rounds)
 
 
 def cost(_: Path, options: argparse.Namespace) -> None:
@@ -50,34 +58,75 @@ def cost(_: Path, options: argparse.Namespace) -> None:
         print(f"| {name} | {model.precision} | {rate:.3g} | {seconds[name]:.2g} | {ratio:.1f} |", flush=True)
 
 
-def _filled(shapes: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Return tensors of these shapes. Repeating one run of noise is much quicker than drawing a billion numbers."""
-    noise = torch.randn(1_000_003)
-
-    def values(name: str, like: torch.Tensor) -> torch.Tensor:
-        if like.ndim < 2:
-            return torch.full(like.shape, name.endswith(("weight", "running_var")), dtype=like.dtype)
-        return noise.repeat(like.numel() // len(noise) + 1)[: like.numel()].view(like.shape) / like[0].numel() ** 0.5
-
-    return {name: values(name, like) for name, like in shapes.items()}
-
-
 def speed(scratch: Path, options: argparse.Namespace) -> None:
-    checkpoints.tokenizer(scratch)
-    (path := scratch / "random.pth").touch()
-    files = {"vocab.txt": scratch / "vocab.txt", "blip2_pretrained_flant5xxl.pth": path}
-    print("| model | precision | rows a second |\n|---|---|---|")
-    for name in options.models or RUCMM:
-        with torch.device("meta"):
-            shapes = STATES[name]()
-        # CLIP reads its weights only when it first encodes, so the patch lasts until the timing is done.
-        with mock.patch("torch.load", return_value=_filled(shapes)):
-            model = registry.load(
-                Checkpoint(registry.registered()[name], (path,), files, ""), torch.device(options.device)
-            )
-            rate = _rows_a_second(model, options)
-        print(f"| {name} | {model.precision} | {rate:.3g} |", flush=True)
-        del model
+    options.engines = engines.installed(options.engines) if options.device == "cpu" else []
+    in_new_process(WORKER_ENVIRONMENT, _print_speeds, scratch, options)
+
+
+def _print_speeds(scratch: Path, options: argparse.Namespace) -> None:
+    torch.set_num_threads(1)
+    headings = ["model", "weights", "precision", "rows/s", "lowest cosine", "peer", "rows/s", "mean cosine", "x peer"]
+    print(f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
+    others = {}
+    for name in options.models or subjects.DEFAULT:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            others[name] = _print_speed(name, Path(folder), options)
+    for name in filter(others.get, others):
+        print(f"\nThe peer's other trials of {name}:", *others[name], sep="\n- ", flush=True)
+
+
+def _print_speed(name: str, folder: Path, options: argparse.Namespace) -> list[trials.Trial]:
+    """Print a model's line for each precision, and return the trials that the peer did not choose."""
+    subject, device = subjects.subject(name, folder, options.depth), torch.device(options.device)
+    models = [registry.load(subject.checkpoint, device, precision) for precision in options.precisions]
+    with torch.inference_mode():
+        for model in models:
+            model.warm_up()
+    preprocess, segment = models[0].preprocess, models[0].segment
+    batch_sizes = (options.batch_size,) if options.batch_size else subject.batch_sizes
+    frames = segment.frames if segment else 1
+    pixels = trials.sample_pixels(workloads.msrvtt_clips(), preprocess, max(batch_sizes) * frames, frames)
+    pixels = pixels.unflatten(0, (-1, frames)) if segment else pixels
+    encoders = [(functools.partial(_encode, model), options.batch_size or model.batch_size) for model in models]
+    best, others = None, []
+    if subject.tower and options.engines:
+        build = functools.cache(functools.partial(subject.tower, preprocess))
+        peer_model = engines.PeerModel(build, tuple(pixels.shape[1:]), folder / "peer.onnx")
+        expected = trials.own_rows(peer_model, pixels)
+        candidates = engines.candidates(options.engines, batch_sizes)
+        best, encode, others = trials.run_trials(peer_model, candidates, pixels, expected, options.seconds / 2)
+        encoders.append((encode, best.engine.batch_size))
+    rates = _rates_in_turns(encoders, pixels.to(device), options)
+    for number, model in enumerate(models):
+        cells = [name, subject.weights, model.precision, f"{np.median(rates[:, number]):.3g}", *[""] * 5]
+        if best:
+            cells[4:] = [
+                f"{trials.cosines(_encode(model, pixels), expected).min():.5f}",
+                str(best.engine),
+                f"{np.median(rates[:, -1]):.3g}",
+                f"{best.mean_cosine:.5f}",
+                f"{np.median(rates[:, number] / rates[:, -1]):.2f}",
+            ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return others
+
+
+@torch.inference_mode()
+def _encode(model: Extractor, pixels: torch.Tensor) -> np.ndarray:
+    return model.encode(pixels).float().cpu().numpy()
+
+
+def _rates_in_turns(
+    encoders: list[tuple[engines.Encoder, int]], pixels: torch.Tensor, options: argparse.Namespace
+) -> np.ndarray:
+    """Return the rows a second by round and by encoder, each of which comes with its batch size."""
+    clock = time.process_time if options.device == "cpu" else time.perf_counter
+
+    def rate(encode: engines.Encoder, batch_size: int) -> float:
+        batch = pixels[torch.arange(batch_size) % len(pixels)]
+        return repeated_rate(lambda: len(encode(batch)), options.seconds, clock)
+
+    return np.array([[rate(*encoder) for encoder in encoders] for _ in range(options.rounds)])
 
 
 def passes(scratch: Path, options: argparse.Namespace) -> None:
@@ -98,9 +147,13 @@ def main() -> None:
     measures = {"cost": cost, "speed": speed, "passes": passes}
     parser = new_parser(__doc__, measures)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--models", nargs="+", help="any for `cost`, and otherwise some of the seven")
-    parser.add_argument("--seconds", type=float, default=3, help="for which each model alone is timed, at least")
+    parser.add_argument("--models", nargs="+", help="any, except that `passes` takes only some of the seven")
+    parser.add_argument("--seconds", type=float, default=1, help="for which a model is timed in a turn, at least")
     parser.add_argument("--batch-size", type=int, help="if not the model's")
+    parser.add_argument("--rounds", type=int, default=3, help="how many turns each model has")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["auto"], help="for `speed`")
+    parser.add_argument("--engines", nargs="*", choices=engines.NAMES, default=engines.NAMES, help="the peer's")
+    parser.add_argument("--depth", type=float, default=1, help="the share of the largest models' blocks that is kept")
     parser.add_argument("--video-seconds", type=float, default=workloads.REEL_SECONDS, help="for `passes`")
     options = parser.parse_args()
     for name in options.measures:

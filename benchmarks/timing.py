@@ -11,13 +11,13 @@ def seconds_of(work: Callable[[], object], clock: Callable[[], float] = time.per
     return clock() - began
 
 
-def repeated_rate(work: Callable[[], int], seconds: float) -> float:
+def repeated_rate(work: Callable[[], int], seconds: float, clock: Callable[[], float] = time.perf_counter) -> float:
     """Repeat `work`, which returns how many items it did, for at least `seconds`, and return the items a second."""
     import torch
 
     with torch.inference_mode():
-        began = time.perf_counter()
+        began = clock()
         item_count = work()
-        while time.perf_counter() - began < seconds:
+        while clock() - began < seconds:
             item_count += work()
-    return item_count / (time.perf_counter() - began)
+    return item_count / (clock() - began)

@@ -60,6 +60,12 @@ CALLS = {
         "| 720p | usual script | # | # |",
         "| 720p | framebank, default * | # | # | | # | # | #% | # | # |",
     ],
+    "extract --contenders peer default --workloads 720p --videos 1 --video-seconds 0.2 --model-seconds 0 "
+    "--engines torch --batch-sizes 2": [
+        "- torch * x2: # rows/s, mean cosine # (chosen)",
+        "| 720p | peer (torch * x2) | # | | # |",
+        "| 720p | framebank, default * | # | | # |",
+    ],
     "feeding --rows 300 --rows-per-video 30": ["| 30 | # | # |"],
     f"heads folds {SMALL_MODELS}": [f"| {name} | # | #, #, # | # | # |" for name in ("SigLIP", "LAFF", "TeachCLIP")],
     f"heads long {SMALL_MODELS} --arrangements 1": [
@@ -81,8 +87,14 @@ CALLS = {
         "0.02 h, 3 texts: # µs a row; # MiB",
     ],
     "models cost --models number number-segments --seconds 0": ["| number-segments | fp32 | # | # | # |"],
-    # CLIP is the one of the seven that reads its weights late.
-    "models speed --models clip-vit-l14-336 --seconds 0 --batch-size 1": ["| clip-vit-l14-336 | * | # |"],
+    "models speed --models timm:test_resnet colour --precisions auto fp32 --seconds 0 --rounds 1 --batch-size 2": [
+        "| timm:test_resnet | random | fp32 | # | # | * * x2 | # | # | # |",
+        "| colour | published | fp32 | # | | | | | |",
+        "The peer's other trials of timm:test_resnet:\n- * * x2: # rows/s, mean cosine #",
+    ],
+    "models speed --models beit --depth 0.01 --engines torch --seconds 0 --rounds 1 --batch-size 1": [
+        "| beit | random, 1 of 24 blocks | * | # | # | torch * x1 | # | # | # |"
+    ],
     "models passes --models blip beit --video-seconds 0.1": [
         f"{title}: # s without start-up; # core-seconds of decoding; # pictures" for title in ("one pass", "2 passes")
     ],
@@ -96,9 +108,6 @@ CALLS = {
         "| Charades-STA | 12 | # | # | # | # | # |",
     ],
     "precision cosines --stores stores --model colour --clips 1": ["| colour | int8 | 8 | # | # |"],
-    "precision siglip --model colour --rounds 1 --seconds 0": [
-        f"| {what} a second | # | # | # |" for what in ("rows", "texts")
-    ],
     "scale --vectors 1400 --dim 16": [
         *(f"| {count} vectors of 16 values |" for count in ("140", "1,400")),
         "| build, s | # |",
@@ -130,7 +139,7 @@ CALLS = {
 ON_RAY = "cluster ray scaling --model number --videos 1 --workers 1"
 MARKS = {"duplicates quality": needs_ffmpeg, "duplicates keeping": needs_ffmpeg}
 # These must have real processes: one replaces torch's CUDA calls, and the other shows that the pool starts at all.
-WITH_PROCESSES = ("feeding", "precision siglip")
+WITH_PROCESSES = ("feeding", "models speed --models timm")
 
 
 def assert_printed(output, expected):
@@ -187,6 +196,20 @@ def test_a_benchmark_prints_its_figures(call, here, miniature, clips, small_clip
         monkeypatch.setattr(processes, "ProcessPoolExecutor", lambda count, _: ThreadPoolExecutor(count))
     run(*shlex.split(call.format(clips=shlex.quote(str(copy)), small_clip=shlex.quote(small_clip))))
     assert_printed(capfd.readouterr().out, CALLS[call])
+
+
+@needs_shared
+@pytest.mark.weights
+@pytest.mark.usefixtures("in_process")
+def test_without_decord_and_torchcodec_rows_are_still_compared(here, monkeypatch, capfd):
+    for package in ("decord", "torchcodec"):
+        monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setattr(processes, "ProcessPoolExecutor", lambda count, _: ThreadPoolExecutor(count))
+    options = "--workloads 720p --videos 1 --video-seconds 0.2 --scratch scratch"
+    run("extract", "--contenders", "usual", "peer", "default", *options.split())
+    output, notes = capfd.readouterr()
+    assert_printed(output, ["| 720p | framebank, default * | # | | | | | | # | # |"])
+    assert_printed(notes, ["usual script is left out: it needs decord", "peer is left out: it needs torchcodec"])
 
 
 @pytest.mark.slow
