@@ -16,8 +16,8 @@ from framebank.extractors.weights.state import State, built, read_state, renamed
 
 # No config says how fast a model's clips run, so these come from each model's training recipe.
 _XCLIP_SECONDS = 10.0  # X-CLIP's frames sample a whole Kinetics clip
-_VIDEOMAE_FPS = 30 / 4
-_VJEPA2_FPS = 4
+_VIDEOMAE_FPS = 30 / 4  # on Kinetics; Something-Something's 12 / 2 is close, and no config names the data set
+_VJEPA2_FPS = 4  # the encoder's, which stays frozen under the heads that are trained at other rates
 
 
 class _TransformersModel(ModuleExtractor):

@@ -81,7 +81,7 @@ class Repository:
     def checkpoint(self, digest: str = "") -> Checkpoint:
         """Find the weights, once the small files show that the model can be served.
 
-        A repository may hold them in several formats. With a `digest`, the format that has that digest is chosen.
+        A repository may hold them in several formats. With a `digest`, the format that has that digest is preferred.
         """
         companions = {CONFIG: self._config_path, PROCESSOR: self._processor_file()}
         try:
@@ -89,7 +89,7 @@ class Repository:
         except ValueError as error:
             raise self._refusal(str(error)) from error
         companions |= {name: self._file(name) for name in self._tokenizer_files()}
-        found = None
+        first = None
         for path in self._present(_WEIGHTS_FILES):
             shard_names = sorted(set(_read_json(path).get("weight_map", {}).values())) if path.suffix == ".json" else []
             weights = tuple(self._file(Path(name).name) for name in shard_names) or (path,)
@@ -97,10 +97,11 @@ class Repository:
             found_digest = f"{digest_of([*weights, *companions.values()])}.{self.card.architecture}"
             found = Checkpoint(self.card, weights, companions, found_digest)
             if digest in ("", found_digest):
-                break
-        if found is None:
+                return found
+            first = first or found
+        if first is None:
             raise self._refusal(f"it has no {_WEIGHTS_FILES[0]}")
-        return found
+        return first
 
     def _checked_architecture(self, config: dict[str, Any]) -> Architecture:
         model_type = config.get("model_type")
@@ -134,7 +135,8 @@ class Repository:
         """Return the first of these files that the model has."""
         path = next(self._present(names), None)
         if path is None:
-            raise self._refusal(f"it has no {names[0]}")
+            # A mirror answers alike for a file that a repository lacks and for a repository that the mirror lacks.
+            raise self._refusal(f"it has no {names[0]}" + ("" if self._folder else " on the hub, or on its mirror"))
         return path
 
     def _present(self, names: Sequence[str]) -> Iterator[Path]:

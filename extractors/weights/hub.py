@@ -83,8 +83,11 @@ def download(repo: str, name: str, revision: str | None) -> Path:
 
 def lacks_file(error: BaseException | None) -> bool:
     """Return whether a download failed only because the repository has no file of that name."""
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
+    # A mirror's 404 lacks the hub's error code, so the client takes it for an outage, and looks in its cache.
+    if isinstance(error, LocalEntryNotFoundError) and isinstance(error.__cause__, HfHubHTTPError):
+        return error.__cause__.response.status_code == 404
     return isinstance(error, RemoteEntryNotFoundError)
 
 

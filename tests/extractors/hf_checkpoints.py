@@ -1,9 +1,11 @@
-"""Small checkpoints of transformers' architectures, with random weights, as transformers saves them."""
+"""Small checkpoints of transformers' architectures, with random weights, with the tensor names of published ones."""
 
 import json
+import re
 
 import torch
 import transformers as tf
+from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -116,7 +118,22 @@ def save(kind, folder, **options):
             tensor += 0.1 * torch.randn_like(tensor)
     model.save_pretrained(folder, **options)
     processor.save_pretrained(folder)
+    if kind.startswith("videomae"):
+        _save_as_published_videomae(model, folder)
     return model.eval(), processor
+
+
+def _save_as_published_videomae(model, folder):
+    """Published files have `q_bias`, `v_bias` and no bias for keys, whatever the installed transformers would save."""
+    state = {
+        re.sub(r"\.(q)uery\.bias$|\.(v)alue\.bias$", r".\1\2_bias", name): tensor
+        for name, tensor in model.state_dict().items()
+        if not name.endswith(".key.bias")
+    }
+    save_file(state, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("qv_bias", None)
+    (folder / "config.json").write_text(json.dumps(config | {"qkv_bias": True}))
 
 
 def edit(path, **settings):

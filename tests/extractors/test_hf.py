@@ -16,7 +16,9 @@ from safetensors.torch import load_file, save_file
 import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
+from framebank.extractors.base import Segment
 from framebank.extractors.registry import ModelChoice
+from framebank.extractors.weights.hf_models import CONFIG, PROCESSOR
 from framebank.index.scoring.sentences import SENTENCES
 from framebank.pipeline.queries.encoders import Encoder, has_text_side
 from framebank.pipeline.store.store import Store
@@ -49,6 +51,22 @@ def test_a_row_is_that_of_transformers(tmp_path, kind):
         tokens = processor(text=TEXTS, padding=True, truncation=True, max_length=77, return_tensors="pt")
         expected = upstream.get_text_features(**tokens).pooler_output
         assert_close(model.encode_text(TEXTS), expected, 0.99999)
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("videomae", "videomae.encoder.layer.0.attention.attention.{q_bias,v_bias,key.weight}"),
+        ("beit", "beit.encoder.layer.0.{attention.attention.query.bias,intermediate.dense.weight,lambda_1}"),
+        ("dinov2-registers", "encoder.layer.0.{attention.attention.key.bias,layer_scale1.lambda1,mlp.fc1.weight}"),
+        ("dinov2-gated", "encoder.layer.0.{attention.output.dense.weight,mlp.weights_in.weight}"),
+    ],
+)
+def test_the_small_checkpoints_have_the_published_names(tmp_path, kind, names):
+    """These are transformers 4's names, under which the models were published. No test has their real weights."""
+    save(kind, tmp_path)
+    prefix, endings = names.removesuffix("}").split("{")
+    assert {prefix + ending for ending in endings.split(",")} <= load_file(tmp_path / "model.safetensors").keys()
 
 
 @pytest.mark.parametrize("kind", ["clip", "vit", "dinov2"])
@@ -223,6 +241,38 @@ def test_siglip2_is_that_of_transformers_and_understands_german(here):
     assert_close(model.encode_text(texts), output.text_model_output.pooler_output, 0.9999)
 
 
+def on_screen(path, times):
+    shown = dict.fromkeys(times)
+    with av.open(path) as container:
+        for frame in container.decode(video=0):
+            if frame.time > max(shown):
+                break
+            shown |= {time: frame for time in shown if frame.time <= time}
+    return [frame.to_image() for frame in shown.values()]
+
+
+@pytest.mark.weights
+@needs_demo
+@pytest.mark.usefixtures("in_process")
+def test_vjepa2_from_a_video_to_its_segment(here):
+    """A window has 4 frames here, since 64 take minutes. No weight depends on their number: positions are rotary."""
+    name = "hf:facebook/vjepa2-vitl-fpc64-256"
+    assert loaded(name).segment == Segment(frames=64, window=16, stride=16)
+    published = registry.resolve(name)
+    (folder := here / "shorter").mkdir()
+    for path in (published.path, published.companions[PROCESSOR]):
+        (folder / path.name).symlink_to(path)
+    edit(shutil.copy(published.companions[CONFIG], folder / CONFIG), frames_per_clip=4)
+
+    (here / "clips.csv").write_text(f"id,path,start,end\nrabbit,{DEMO}/cartoon_rabbit.mp4,2.01,3.01\n")
+    framebank.extract("clips.csv", "store", model="hf:shorter", pixels="stored")
+    rows = framebank.open("store").feature()["rabbit"]
+    frames = on_screen(DEMO / "cartoon_rabbit.mp4", 2.01 + (np.arange(4) + 0.5) / 4)
+    inputs = tf.AutoVideoProcessor.from_pretrained(published.path.parent)([frames], return_tensors="pt")
+    upstream = tf.AutoModel.from_pretrained(published.path.parent, use_kernels=False).eval()
+    assert_close(torch.from_numpy(rows.features), upstream.get_vision_features(**inputs).mean(1), 0.9999)
+
+
 @pytest.mark.weights
 @needs_demo
 @pytest.mark.usefixtures("in_process", "no_bank")
@@ -234,15 +284,9 @@ def test_xclip_from_a_video_to_its_segments_and_a_search(here):
     rows = framebank.open("store").feature()["cars"]
     np.testing.assert_allclose([rows.start, rows.end], [[1.01, 3.01], [11.01, 13.01]], atol=1e-3)
 
-    on_screen = dict.fromkeys(3.01 + (np.arange(8) + 0.5) * 10 / 8)
-    with av.open(DEMO / "cars.mp4") as container:
-        for frame in container.decode(video=0):
-            if frame.time > max(on_screen):
-                break
-            on_screen |= {time: frame for time in on_screen if frame.time <= time}
     model = Encoder.of(Store("store").feature()).loaded
     upstream, folder = from_transformers(model), model.checkpoint.path.parent
-    frames = [frame.to_image() for frame in on_screen.values()]
+    frames = on_screen(DEMO / "cars.mp4", 3.01 + (np.arange(8) + 0.5) * 10 / 8)
     inputs = tf.VideoMAEImageProcessor.from_pretrained(folder)(frames, return_tensors="pt")
     assert_close(torch.from_numpy(rows.features[1:]), upstream.get_video_features(**inputs).pooler_output, 0.999)
     tokenizer = tf.CLIPTokenizer.from_pretrained(folder)
