@@ -61,6 +61,8 @@ class File(NamedTuple):
     url: str | None = None
     unless_has: tuple[str, ...] = ()
     """Prefixes of tensor names. Local weights that have such a tensor do not need this file."""
+    sha256: str = ""
+    """What the SHA-256 of a download from `url` must begin with."""
 
 
 @dataclass(frozen=True)

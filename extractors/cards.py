@@ -14,6 +14,11 @@ def _file_at(url: str, unless_has: tuple[str, ...] = ()) -> File:
     return File(url.rpartition("/")[2], url=url, unless_has=unless_has)
 
 
+def _checked_file_at(url: str) -> File:
+    """Return a file whose publisher ends its name with the beginning of its SHA-256, as torch.hub does."""
+    return _file_at(url)._replace(sha256=url.removesuffix(".pth").rpartition("-")[2])
+
+
 _EVA = _file_at(f"{_SALESFORCE}/LAVIS/models/BLIP2/eva_vit_g.pth", ("visual_encoder.cls_token", "vision_model."))
 _BLIP2_PRETRAINED = (_file_at(f"{_SALESFORCE}/LAVIS/models/BLIP2/blip2_pretrained.pth"), _EVA, _VOCABULARY)
 
@@ -49,7 +54,7 @@ _IRCSN = ModelCard(
     "segment",
     licence="Apache-2.0",
     files=(
-        _file_at(
+        _checked_file_at(
             "https://download.openmmlab.com/mmaction/recognition/csn/ircsn_from_scratch_r152_ig65m_20200807-771c4135.pth"
         ),
     ),
@@ -101,7 +106,7 @@ BUILT_IN = (
         "framebank.extractors.backbones.wsl:Wsl",
         2048,
         licence="CC-BY-NC-4.0",
-        files=(_file_at("https://download.pytorch.org/models/ig_resnext101_32x48-3e41cc8a.pth"),),
+        files=(_checked_file_at("https://download.pytorch.org/models/ig_resnext101_32x48-3e41cc8a.pth"),),
         size=826,
     ),
     _IRCSN,

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -125,7 +124,7 @@ def fetched(card: ModelCard, file: File, revision: str | None) -> Path:
         )
     with _fetching(card, file.url or f"huggingface.co/{file.repo}/{file.name}"):
         if file.url:
-            return _download(file.url, torch_home() / "hub/checkpoints" / file.name)
+            return _download(file.url, torch_home() / "hub/checkpoints" / file.name, file.sha256)
         return hub.download(str(file.repo), file.name, revision)
 
 
@@ -149,19 +148,16 @@ def _fetching(card: ModelCard, address: str) -> Iterator[None]:
         ) from error
 
 
-def _download(url: str, path: Path) -> Path:
-    """Download a URL to a path, at which the file appears only once it is whole."""
-    import urllib.request
+def _download(url: str, path: Path, sha256: str) -> Path:
+    """Download a URL to a path, at which the file appears only if it is whole and its digest begins with `sha256`."""
+    from huggingface_hub.file_download import http_get
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        renamed_when_whole(path) as temporary,
-        urllib.request.urlopen(url, timeout=30) as response,
-        temporary.open("wb") as file,
-    ):
-        shutil.copyfileobj(response, file)
-        if response.length:
-            raise OSError(f"the connection closed {response.length:,} bytes early")
-        file.flush()
+    with renamed_when_whole(path) as temporary:
+        with temporary.open("wb") as file:
+            # This tries again after a broken connection, from the byte that it had reached. It sends no token.
+            http_get(url, file, headers={"accept-encoding": "identity"}, displayed_filename=path.name)
+        if sha256 and not (found := sha256_of(temporary)).startswith(sha256):
+            raise OSError(f"the SHA-256 of what was served begins with {found[: len(sha256)]}, and not with {sha256}")
         sync(temporary)
     return path
