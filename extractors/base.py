@@ -65,6 +65,18 @@ class File(NamedTuple):
     """What the SHA-256 of a download from `url` must begin with."""
 
 
+class Statistics(NamedTuple):
+    """A mean and a standard deviation of pixels, and the checkpoints of a model that expect them."""
+
+    name: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    tensor: str = ""
+    """A tensor's name in the layout of a library that always uses these statistics."""
+    sha256: tuple[str, ...] = ()
+    """What the digests of published files that expect them begin with."""
+
+
 @dataclass(frozen=True)
 class ModelCard:
     """A model as the registry knows it, without loading it."""
@@ -90,6 +102,8 @@ class ModelCard:
     """How many vectors a row holds side by side. Search scores a row by the best of them."""
     architecture: str | None = None
     """Which architecture to build, for a loader that serves several."""
+    statistics: tuple[Statistics, ...] = ()
+    """For a model whose checkpoints differ in them. The first that fits a checkpoint holds, or else the last."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +116,10 @@ class Checkpoint:
     companions: dict[str, Path]
     """The card's other files, by name."""
     digest: str
-    """A SHA-256 over all of the files, which tells one set of weights from another. `hf:` adds `.MODEL_TYPE`."""
+    """A SHA-256 over all of the files, which tells one set of weights from another.
+
+    `hf:` adds `.MODEL_TYPE`, and a card with `statistics` may put `NAME.` before it.
+    """
 
     @property
     def path(self) -> Path:

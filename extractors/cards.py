@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from framebank.extractors.base import File, ModelCard
+from framebank.extractors.base import IMAGENET_MEAN, IMAGENET_STD, File, ModelCard, Statistics
 
 OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
 
@@ -59,6 +59,19 @@ _IRCSN = ModelCard(
         ),
     ),
     size=29,
+    statistics=(
+        Statistics("pytorchvideo", (0.45,) * 3, (0.225,) * 3, tensor="blocks.0.conv.weight"),
+        # The digests are of mmaction2's conversions of the models that VMZ trained on Sports-1M or on Kinetics alone.
+        Statistics(
+            "vmz",
+            (0.43216, 0.394666, 0.37645),
+            (0.22803, 0.22145, 0.216989),
+            tensor="stem.0.weight",
+            sha256=("bcc9c0dd", "b9b10241", "5c933ae1"),
+        ),
+        # mmaction2's configs have these for every other irCSN: all from IG-65M, and all that it trained itself.
+        Statistics("imagenet", IMAGENET_MEAN, IMAGENET_STD),
+    ),
 )
 _VMZ_IRCSN = "https://github.com/bjuncek/VMZ/releases/download/test_models/irCSN_152_ig65m_from_scratch_f125286141.pth"
 

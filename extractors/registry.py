@@ -21,6 +21,7 @@ from framebank.extractors.base import Checkpoint, Extractor, ModelCard, loading
 from framebank.extractors.cards import BUILT_IN, FORMER, HUB_NAMES, LAVIS_NAMES, OPEN_CLIP_WEIGHTS, RUCMM
 from framebank.extractors.weights import hf_models, hub
 from framebank.extractors.weights.finding import files_of, find_checkpoint, is_cached
+from framebank.extractors.weights.statistics import sha256_in, with_statistics
 
 if TYPE_CHECKING:
     import torch
@@ -147,8 +148,10 @@ def resolve(text: str, digest: str = "", revision: str | None = None) -> Checkpo
         card = _open_clip_card(reference)
     cards = [card, FORMER[card.name]] if card.name in FORMER else [card]
     if reference.path:
-        return _local_checkpoint(cards, reference.path, digest)
-    return _stored_checkpoint(cards, digest, revision) if digest else find_checkpoint(card, None)
+        checkpoint = _local_checkpoint(cards, reference.path, sha256_in(digest))
+    else:
+        checkpoint = _stored_checkpoint(cards, sha256_in(digest), revision) if digest else find_checkpoint(card, None)
+    return with_statistics(checkpoint, digest)
 
 
 def _local_checkpoint(cards: list[ModelCard], path: Path, digest: str) -> Checkpoint:

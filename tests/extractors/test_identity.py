@@ -7,14 +7,17 @@ import time
 
 import huggingface_hub
 import pytest
+import torch
 
 import framebank
 from framebank.errors import FramebankError
 from framebank.extractors import cards, registry
 from framebank.extractors.base import ModelCard
 from framebank.extractors.weights import digests, hub
+from framebank.extractors.weights.statistics import statistics_of
 from framebank.pipeline.queries.encoders import Encoder
 from framebank.pipeline.store.store import Store
+from tests.extractors import checkpoints
 from tests.videos import write_video
 
 
@@ -141,10 +144,44 @@ def test_a_pin_outlasts_new_commits_and_works_on_a_mirror(publisher, monkeypatch
 
 def test_a_store_of_ircsns_former_weights_keeps_them(here, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(here))
-    (folder := here / "hub/checkpoints").mkdir(parents=True)
-    (folder / cards.FORMER["ircsn"].files[0].name).write_bytes(b"former")
-    assert registry.resolve(f"ircsn={folder}").digest == sha256(b"former")
-    (folder / "ircsn_from_scratch_r152_ig65m_20200807-771c4135.pth").write_bytes(b"present")
+    checkpoints.ircsn(folder := here / "hub/checkpoints", "vmz")
+    former = sha256((folder / cards.FORMER["ircsn"].files[0].name).read_bytes())
+    assert registry.resolve(f"ircsn={folder}").digest == former
+    checkpoints.ircsn(folder, "mmaction2")
+    present = sha256((folder / "ircsn_from_scratch_r152_ig65m_20200807-771c4135.pth").read_bytes())
     for reference in ("ircsn", f"ircsn={folder}"):
-        assert registry.resolve(reference).digest == sha256(b"present")
-        assert registry.resolve(reference, sha256(b"former")).digest == sha256(b"former")
+        assert registry.resolve(reference).digest == f"imagenet.{present}"
+        for stored in (former, present, f"imagenet.{present}"):
+            assert registry.resolve(reference, stored).digest == stored
+
+
+# Out of 255, as in mmaction2's configs.
+IMAGENET = [123.675, 116.28, 103.53, 58.395, 57.12, 57.375]
+VMZ = [110.2008, 100.63983, 95.99475, 58.14765, 56.46975, 55.332195]
+PYTORCHVIDEO = [114.75] * 3 + [57.375] * 3
+
+
+@pytest.mark.parametrize(
+    ("tensor", "others", "digest", "by_card", "in_earlier_stores"),
+    [
+        ("blocks.0.conv.weight", {}, "0" * 8, PYTORCHVIDEO, PYTORCHVIDEO),
+        ("stem.0.weight", {}, "0" * 8, VMZ, VMZ),
+        ("stem.0.weight", {"meta": {}}, "0" * 8, VMZ, IMAGENET),
+        ("conv1.conv.weight", {}, "771c4135", IMAGENET, VMZ),
+        ("conv1.conv.weight", {"meta": {}}, "771c4135", IMAGENET, IMAGENET),
+        ("backbone.conv1.conv.weight", {}, "0" * 8, IMAGENET, VMZ),
+        ("backbone.conv1.conv.weight", {"meta": {}}, "0" * 8, IMAGENET, IMAGENET),
+        ("backbone.conv1.conv.weight", {}, "b9b10241", VMZ, VMZ),
+        ("backbone.conv1.conv.weight", {"meta": {}}, "b9b10241", VMZ, IMAGENET),
+    ],
+)
+def test_ircsns_digest_changes_just_where_its_rows_do(here, tensor, others, digest, by_card, in_earlier_stores):
+    # In the hub's cache a file's name is its digest, so this one can stand for a published file.
+    (here / "blobs").mkdir()
+    torch.save({"state_dict": {tensor: torch.zeros(1)}} | others, path := here / "blobs" / (digest * 8))
+    new, earlier = (registry.resolve(f"ircsn={path}", stored) for stored in ("", path.name))
+    for checkpoint, expected in ((new, by_card), (earlier, in_earlier_stores)):
+        statistics = statistics_of(checkpoint)
+        assert [255 * value for value in statistics.mean + statistics.std] == pytest.approx(expected)
+    assert earlier.digest == path.name
+    assert (new.digest == earlier.digest) == (by_card == in_earlier_stores)
