@@ -6,12 +6,13 @@ set -euo pipefail
 : "${RAY_AUTH_TOKEN:?set it to one secret on every node and for the driver}"
 
 # Ray probes cloud metadata addresses unless HOME holds a cluster config, so it gets a HOME of its own.
+# framebank goes back to the user's, for its credentials. Python needs the other two before that.
+export FRAMEBANK_USER_HOME=$HOME
 export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}
-export HF_HOME=${HF_HOME:-$XDG_CACHE_HOME/huggingface}
-export TORCH_HOME=${TORCH_HOME:-$XDG_CACHE_HOME/torch}
-export AWS_CONFIG_FILE=${AWS_CONFIG_FILE:-$HOME/.aws/config}
-export AWS_SHARED_CREDENTIALS_FILE=${AWS_SHARED_CREDENTIALS_FILE:-$HOME/.aws/credentials}
 export PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local}
+# Ray's sockets lie some 70 bytes below its temporary folder, and a socket's path has at most 107.
+temporary=${TMPDIR:-/tmp}
+[ ${#temporary} -le 30 ] || export RAY_TMPDIR=${RAY_TMPDIR:-/tmp}
 home=$(mktemp -d)
 trap 'rm -rf "$home"' EXIT
 echo '{}' >"$home/ray_bootstrap_config.yaml"

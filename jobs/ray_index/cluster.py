@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from framebank.errors import FramebankError
 from framebank.index.ann.description import IndexDescription, Unusable
 from framebank.index.search.cluster import Item, Result
+from framebank.jobs.ray_index.placement import WITHOUT_GPUS
 from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.jobs.runners.private_ray import connected
 from framebank.pipeline.store.backends.paths import StorePath
@@ -42,7 +43,8 @@ class RayCluster:
             raise
 
     def map(self, function: Callable[[Item, Feature], Result], feature: Feature, items: Sequence[Item]) -> list[Result]:
-        task, snapshot = self._ray.remote(num_cpus=1)(_called), self._ray.put(Snapshot.of(feature))
+        task = self._ray.remote(num_cpus=1, runtime_env=WITHOUT_GPUS)(_called)
+        snapshot = self._ray.put(Snapshot.of(feature))
         try:
             return list(self._ray.get([task.remote(function, item, snapshot) for item in items]))
         except self._ray.exceptions.RayError as error:

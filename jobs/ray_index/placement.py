@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from framebank.errors import FramebankError
 
+WITHOUT_GPUS = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
+"""The runtime environment of what reserves no GPU. Ray would show it all, though it has promised them to others."""
+
 
 class SubindexUnavailable(FramebankError):
     """Some sub-indexes are on no node, so there is no answer. A later query tries to load them again."""

@@ -10,7 +10,7 @@ from typing import Any
 from framebank.errors import FramebankError
 from framebank.index.ann.description import IndexDescription, subindex_bytes
 from framebank.jobs.ray_index.holder import SubindexHolder
-from framebank.jobs.ray_index.placement import Node, SubindexUnavailable, assigned
+from framebank.jobs.ray_index.placement import WITHOUT_GPUS, Node, SubindexUnavailable, assigned
 from framebank.jobs.ray_index.snapshot import Snapshot
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.feature import Feature
@@ -44,7 +44,7 @@ class Shares:
 
     def __init__(self, ray: Any) -> None:
         self._ray = ray
-        self._actor_class = ray.remote(num_cpus=0)(SubindexHolder)
+        self._actor_class = ray.remote(num_cpus=0, runtime_env=WITHOUT_GPUS)(SubindexHolder)
         self._shares: list[_Share] = []
         self._last_lost: Node | None = None
         self._wait_until = 0.0

@@ -20,14 +20,17 @@ from pathlib import Path
 from typing import Any
 
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors.weights.finding import torch_home
 from framebank.spelling import option
+from framebank.system import USER_HOME
+from framebank.system.cache import cache_home
 
 _NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 # One per process, since Ray keeps the first that it reads.
 _TOKEN = secrets.token_hex(32)
 # Only paths and timelines pass through it; Ray would otherwise set aside 30% of memory.
 _OBJECT_STORE_BYTES = 512 << 20
+# Ray's sockets lie some 70 bytes below it, and a socket's path has at most 107.
+_LONGEST_TEMPORARY_FOLDER = 30
 
 
 @contextmanager
@@ -112,20 +115,25 @@ def _notices_on_stderr() -> Iterator[None]:
 
 
 def _private_home(home: str) -> dict[str, str]:
-    """Make `home` a private Ray's HOME, and return its environment, which keeps the user's caches."""
-    from huggingface_hub import constants
-
+    """Make `home` a private Ray's HOME, and return its environment. Workers go back to the user's HOME."""
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     return {
         "HOME": home,
-        "HF_HOME": constants.HF_HOME,
-        "TORCH_HOME": str(torch_home()),
+        USER_HOME: str(Path.home()),
+        # A library that is imported before framebank may look for its cache at once.
+        "XDG_CACHE_HOME": str(cache_home()),
+        "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or _short_temporary_folder(),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
+
+
+def _short_temporary_folder() -> str:
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
 
 
 def _init(ray: Any, address: str, options: dict[str, Any]) -> None:

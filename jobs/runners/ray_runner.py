@@ -3,12 +3,13 @@
 So a decoder that crashes or freezes takes down a child, and the actor can still say how it ended.
 """
 
+import functools
 import logging
 import math
 import queue
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -73,8 +74,8 @@ class RayRunner:
 
     def start(self) -> WorkerHandle:
         actor = self._actor_class.options(num_cpus=self._cpus, num_gpus=self._gpus)
-        slot = Slot("cuda:0" if self._on_gpus else "cpu", max(1, self._cpus))
-        handle = _Actor(self._ray, actor.remote(), self._preflight, slot, self.events)
+        slot_on = functools.partial(self._slot_on, self._cpus, self._gpus)
+        handle = _Actor(self._ray, actor.remote(), self._preflight, slot_on, self.events)
         self._actors.add(handle)
         return handle
 
@@ -84,6 +85,16 @@ class RayRunner:
         for actor in self._actors:
             actor.join()
         self._stack.close()
+
+    def _slot_on(self, cpus: int, gpus: float, node_id: str) -> Slot:
+        """Return the slot of a worker that reserved these resources, once Ray has chosen its node.
+
+        A GPU's worker takes its GPU's share of that node's cores. It may have reserved fewer, since it asked before
+        the node had joined, or beside a smaller node.
+        """
+        resources = [node["Resources"] for node in self._nodes() if gpus and node["NodeID"] == node_id]
+        shares = [int(node.get("CPU", 0) * gpus / node["GPU"]) for node in resources]
+        return Slot("cuda:0" if gpus else "cpu", max(1, cpus, *shares))
 
     def _nodes(self) -> list[dict[str, Any]]:
         wanted = "GPU" if self._on_gpus else "CPU"
@@ -166,14 +177,16 @@ class SlotHolder:
 class _Actor:
     """The driver's end of a `SlotHolder`."""
 
-    def __init__(self, ray: Any, actor: Any, preflight: Preflight, slot: Slot, events: Events) -> None:
+    def __init__(
+        self, ray: Any, actor: Any, preflight: Preflight, slot_on: Callable[[str], Slot], events: Events
+    ) -> None:
         self.node: str | None = None
         self.is_dead = False
         self._ray = ray
         self._actor = actor
         self._outbox: queue.SimpleQueue[Task | Order | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, daemon=True)
-        self._reader = threading.Thread(target=self._read, args=(preflight, slot, events), daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(preflight, slot_on, events), daemon=True)
         self._reader.start()
 
     def send(self, message: Task | Order) -> None:
@@ -193,11 +206,11 @@ class _Actor:
             while None not in (messages := _drain(self._outbox)):
                 self._ray.get(self._actor.send.remote(messages))
 
-    def _read(self, preflight: Preflight, slot: Slot, events: Events) -> None:
+    def _read(self, preflight: Preflight, slot_on: Callable[[str], Slot], events: Events) -> None:
         ray, death = self._ray, None
         try:
-            self.node = ray.get(self._actor.node.remote())
-            if problem := ray.get(self._actor.begin.remote(preflight, slot)):
+            self.node = node_id = ray.get(self._actor.node.remote())
+            if problem := ray.get(self._actor.begin.remote(preflight, slot_on(node_id))):
                 events.put((self, Fatal(FramebankError(problem))))
                 death = Died(problem, blameless=True)
             self._writer.start()
