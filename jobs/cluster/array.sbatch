@@ -9,7 +9,15 @@
 #SBATCH --mem=32G
 #SBATCH --time=12:00:00
 #SBATCH --requeue
-#SBATCH --signal=B:TERM@90
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@90
 set -euo pipefail
 
-exec framebank extract "$@" --part "$SLURM_ARRAY_TASK_ID/${PARTS:-$SLURM_ARRAY_TASK_COUNT}"
+framebank extract "$@" --part "$SLURM_ARRAY_TASK_ID/${PARTS:-$SLURM_ARRAY_TASK_COUNT}" &
+driver=$!
+# Near the time limit: commit what is finished, and queue this share again. It resumes where it stopped.
+# Not by SLURM_JOB_ID, which for one of the tasks is that of the whole array.
+task=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+trap 'kill -TERM "$driver"; wait "$driver" || true; scontrol requeue "$task"' USR1
+trap 'kill -TERM "$driver"; wait "$driver"' TERM
+wait "$driver"

@@ -10,6 +10,7 @@
 #SBATCH --time=12:00:00
 #SBATCH --no-kill
 #SBATCH --requeue
+#SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@90
 set -euo pipefail
 
@@ -17,24 +18,28 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 node_script=${RAY_NODE_SCRIPT:-$SLURM_SUBMIT_DIR/jobs/cluster/ray-node.sh}
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-address_of() { getent ahostsv4 "$1" | awk 'NR == 1 { print $1 }'; }
+first_address() { awk 'NR == 1 { print $1 }'; }
+# A host often knows its own name as a loopback address. This runs on the head, so another node looks the head up.
+head_address=$(srun --nodes=1 --ntasks=1 --nodelist="${nodes[-1]}" getent ahostsv4 "${nodes[0]}" | first_address)
 # Ray would otherwise claim the whole machine. Jobs that share a node need different ports.
 port=$((20000 + SLURM_JOB_ID % 10000))
-head=$(address_of "${nodes[0]}"):$port
+head=$head_address:$port
 share=(--num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --min-worker-port=0 --max-worker-port=0)
 memory_bytes=$(python -c 'from framebank.system.resources import usable_memory; print(usable_memory())')
 share+=(--memory="$memory_bytes" --object-store-memory=$((512 << 20)))
 
 start_node() {
   srun --nodes=1 --ntasks=1 --nodelist="$1" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-    "$node_script" --node-ip-address="$(address_of "$1")" "${share[@]}" "${@:2}" &
+    "$node_script" --node-ip-address="$2" "${share[@]}" "${@:3}" &
 }
-start_node "${nodes[0]}" --head --port="$port" --include-dashboard=false
+start_node "${nodes[0]}" "$head_address" --head --port="$port" --include-dashboard=false
 for _ in {1..120}; do
-  (exec 3<>"/dev/tcp/${head%:*}/$port") 2>/dev/null && break
+  (exec 3<>"/dev/tcp/$head_address/$port") 2>/dev/null && break
   sleep 1
 done
-for node in "${nodes[@]:1}"; do start_node "$node" --address="$head"; done
+for node in "${nodes[@]:1}"; do
+  start_node "$node" "$(getent ahostsv4 "$node" | first_address)" --address="$head"
+done
 
 framebank extract "$@" --ray "$head" &
 driver=$!
