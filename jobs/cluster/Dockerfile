@@ -2,10 +2,11 @@
 FROM python:3.12-slim
 
 # torch's wheels hold CUDA, and PyAV's FFmpeg. NVDEC needs the driver's video library too.
+# GKE only mounts the driver, at this path.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     RAY_USAGE_STATS_ENABLED=0 \
-    RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
-    HOME=/home/framebank
+    RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
 
 # KubeRay's health probes call wget, and the install compiles the CPU kernel.
 # hadolint ignore=DL3008
@@ -21,6 +22,8 @@ RUN pip install --no-cache-dir "/src[buckets]" "ray[default]==2.61.0" && rm -rf 
 
 # Ray probes cloud metadata addresses unless HOME holds a cluster config.
 RUN useradd --create-home --uid 1000 framebank && echo '{}' >/home/framebank/ray_bootstrap_config.yaml
+# Not earlier: the install would make this folder, and it would stay root's.
+ENV HOME=/home/framebank
 USER 1000
 WORKDIR /home/framebank
 
