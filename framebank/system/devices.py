@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("framebank")
 
+# Room for a head, a small model, and the workspaces of cuBLAS.
+_LEAST_FREE_BYTES = 1 << 30
 _chosen = ContextVar("device", default="auto")
 
 
@@ -45,14 +47,24 @@ def local_devices(device: str) -> list[str]:
 
 
 def default_device() -> torch.device:
-    """Return the device for queries and training: the first that extraction would use.
+    """Return the device for queries and training: the first that extraction would use, and by default that has room.
 
     All of them come here before they compute, so this also limits torch's threads.
     """
     import torch
 
     torch_threads()
-    return torch.device(local_devices(_chosen.get())[0])
+    device = _chosen.get()
+    return torch.device(next((name for name in local_devices(device) if device != "auto" or had_room(name)), "cpu"))
+
+
+@functools.cache
+def had_room(device: str) -> bool:
+    """Tell whether a device had memory free when it was first asked. What this process takes later does not count."""
+    if device == "cpu" or (free_bytes := nvidia.free_bytes(device)) >= _LEAST_FREE_BYTES:
+        return True
+    log.warning("%s is passed over, since only %d MiB of its memory are free", device, free_bytes >> 20)
+    return False
 
 
 @contextmanager

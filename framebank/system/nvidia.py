@@ -9,7 +9,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # The driver's CUresult and CUdevice_attribute values, from cuda.h.
@@ -23,6 +23,8 @@ _START_CURES = {
 }
 # Within a major version of CUDA, any driver from the first one on will do.
 _FIRST_DRIVER = {12: 525, 13: 580}
+# torch's build for CUDA 12.6 has no code for GPUs from this compute capability on, and that for 13 has.
+_BLACKWELL = 100
 
 
 class Problem(NamedTuple):
@@ -45,6 +47,8 @@ class Gpus:
     """The versions of CUDA, or why there is no GPU."""
     problem: Problem | None = None
     """It is set if a GPU is there, or seems to be, that torch cannot use."""
+    capabilities: dict[str, int] = field(default_factory=dict)
+    """The compute capability of each GPU in `names`, as in 86 for 8.6."""
 
 
 @functools.cache
@@ -72,28 +76,57 @@ def _usable_by_torch(driver: ctypes.CDLL) -> Gpus:
     driver_major, driver_minor = divmod(_integer(driver.cuDriverGetVersion) // 10, 100)
     summary = f"the driver has CUDA {driver_major}.{driver_minor}, and torch {torch.__version__} "
     summary += f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    gpus = [_describe(driver, number) for number in range(_integer(driver.cuDeviceGetCount))]
+    # No release of torch that framebank runs on is built for a CUDA before 12.
+    least_major = 13 if any(capability >= _BLACKWELL for _, capability in gpus) else 12
     if not torch.version.cuda:
-        return Gpus({}, summary, Problem(summary, f"Run {_torch_for(driver_major)}."))
+        return Gpus({}, summary, Problem(summary, f"{_install(max(driver_major, least_major), driver_major)}."))
     needed_major = int(torch.version.cuda.split(".")[0])
     if driver_major < needed_major:
-        update = f"Update the driver to {_FIRST_DRIVER.get(needed_major, f'one for CUDA {needed_major}')} or later"
-        # No release of torch that framebank runs on is built for a CUDA before 12.
-        cure = f"{update}, or run {_torch_for(driver_major)}." if driver_major >= 12 else f"{update}."
+        other_way = f", or run {_torch_for(driver_major)}" if driver_major >= least_major else ""
+        cure = f"{_driver_update(max(needed_major, least_major))}{other_way}."
         return Gpus({}, summary, Problem(f"NVIDIA's driver is too old: {summary}", cure))
 
-    built_for = [int(number) for number in re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))]
-    names, problem = {}, None
-    for number in range(_integer(driver.cuDeviceGetCount)):
-        name, capability = _describe(driver, number)
-        if capability >= min(built_for, default=0):
-            names[f"cuda:{number}"] = name
+    built_for = [(kind, int(code)) for kind, code in re.findall(r"([a-z]+)_(\d+)", str(torch.cuda.get_arch_list()))]
+    names, capabilities, problem = {}, {}, None
+    for number, (name, capability) in enumerate(gpus):
+        # Machine code runs within its major version. PTX, which is listed as `compute`, runs on every later GPU.
+        if not built_for or any(
+            code <= capability and (kind == "compute" or code // 10 == capability // 10) for kind, code in built_for
+        ):
+            names[f"cuda:{number}"], capabilities[f"cuda:{number}"] = name, capability
         else:
+            codes = [code / 10 for _, code in built_for]
             cause = (
                 f"cuda:{number}, {name}, has compute capability {capability / 10}, "
-                f"and torch {torch.__version__} needs {min(built_for) / 10}"
+                f"and torch {torch.__version__} needs {min(codes)} to {max(codes)}"
             )
-            problem = Problem(cause, f"Run {_torch_for(12)}, or hide this GPU with CUDA_VISIBLE_DEVICES.")
-    return Gpus(names, summary, problem)
+            install = _install(13 if capability >= _BLACKWELL else 12, driver_major)
+            problem = Problem(cause, f"{install}, or hide this GPU with CUDA_VISIBLE_DEVICES.")
+    return Gpus(names, summary, problem, capabilities)
+
+
+def free_bytes(device: str) -> int:
+    """Return the free memory of a GPU that torch can use. Asking opens a context there, which takes some itself."""
+    import torch
+
+    try:
+        return torch.cuda.mem_get_info(device)[0]
+    except RuntimeError:  # there is no room for the context, or another program has the GPU to itself
+        return 0
+
+
+def video_library_problem() -> Problem | None:
+    """Say so if the driver's library for NVDEC is missing."""
+    try:
+        ctypes.CDLL("libnvcuvid.so.1")
+    except OSError:
+        return Problem(
+            "The driver's libnvcuvid.so.1 is missing",
+            "In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility,video; "
+            "elsewhere install the driver's decoding package.",
+        )
+    return None
 
 
 def _describe(driver: ctypes.CDLL, number: int) -> tuple[str, int]:
@@ -111,6 +144,16 @@ def _integer(function: Callable[..., int], *arguments: int) -> int:
     answer = ctypes.c_int()
     function(ctypes.pointer(answer), *arguments)
     return answer.value
+
+
+def _install(cuda_major: int, driver_major: int) -> str:
+    """Say how to get torch for a version of CUDA, and first a driver for it if this one is older."""
+    first = f"{_driver_update(cuda_major)}, and run" if driver_major < cuda_major else "Run"
+    return f"{first} {_torch_for(cuda_major)}"
+
+
+def _driver_update(cuda_major: int) -> str:
+    return f"Update the driver to {_FIRST_DRIVER.get(cuda_major, f'one for CUDA {cuda_major}')} or later"
 
 
 def _torch_for(cuda_major: int) -> str:

@@ -1,14 +1,15 @@
 """Searching one FAISS index, on a GPU if faiss-gpu is installed and the index suits it."""
 
-import functools
+import itertools
 import logging
 import math
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
 
+from framebank.system import nvidia
 from framebank.system.threads import limit_faiss_threads
 
 log = logging.getLogger("framebank")
@@ -18,6 +19,10 @@ GPU_LIMIT = 2048
 MAX_GPU_OVERHEAD = 1.5
 """An index that would take more than this many times its bytes stays on the CPU."""
 SCRATCH_BYTES = 256 << 20
+# The scratch, and as much again for cuBLAS and FAISS's kernels.
+_BYTES_TO_START = 4 * SCRATCH_BYTES
+# faiss-gpu's wheel has code from this compute capability on.
+_LEAST_CAPABILITY = 70
 # On a GPU, a list's codes are padded to whole blocks of vectors, and its codes and ids are an allocation each.
 _GPU_BLOCK, _GPU_ALLOCATION = 32, 512
 _ID_BYTES = 8
@@ -29,6 +34,8 @@ _QUERIES_SHARE_A_LIST = 11
 _BYTES_FOR_THREADS = 16 << 20
 # FAISS's GPU resources must not be used by two threads at once.
 _gpu_lock = threading.Lock()
+gpu_resources: dict[int, Any] = {}
+"""FAISS's resources by the number of their GPU, or None for a GPU that is tried no more."""
 
 Neighbours = tuple[np.ndarray, np.ndarray]
 """Scores and ids, as queries x results, best first. Missing results have the id -1."""
@@ -46,21 +53,40 @@ class Visit(NamedTuple):
 
 
 def gpu_count() -> int:
-    """Count the GPUs that FAISS can use, which is none with faiss-cpu."""
-    return int(faiss.get_num_gpus())
+    """Count the GPUs that FAISS can use, from the first up to one that it cannot. CUDA lists the fastest first.
+
+    FAISS aborts the process on a driver that does not start, and on a GPU that it has no code for, so it is asked last.
+    """
+    if not hasattr(faiss, "StandardGpuResources"):
+        return 0
+    capabilities = nvidia.survey().capabilities
+    count = next(number for number in itertools.count() if capabilities.get(f"cuda:{number}", 0) < _LEAST_CAPABILITY)
+    return count and min(count, int(faiss.get_num_gpus()))
 
 
-def to_gpu(index: faiss.Index, number: int) -> faiss.Index:
-    """Copy an index to the GPU with this number."""
-    return faiss.index_cpu_to_gpu(_resources(number), number, index)
+def check_room(number: int) -> None:
+    """Raise MemoryError if a GPU is too full for FAISS to start on it, where FAISS might abort the process."""
+    if (free_bytes := nvidia.free_bytes(f"cuda:{number}")) < _BYTES_TO_START:
+        raise MemoryError(f"only {free_bytes >> 20} MiB of the memory of cuda:{number} are free")
 
 
-@functools.cache
-def _resources(_number: int) -> object:
-    resources = faiss.StandardGpuResources()
-    # By default FAISS sets aside up to 1.5 GiB. Twice the scratch leaves room for the results and for merging them.
-    resources.setTempMemory(2 * SCRATCH_BYTES)
-    return resources
+def to_gpu(index: faiss.Index, number: int) -> faiss.Index | None:
+    """Copy an index to the GPU with this number, or return None if a copy to it has failed before.
+
+    Resources that could not get their scratch memory crash the process when they are used again.
+    """
+    is_first_use = number not in gpu_resources
+    resources, gpu_resources[number] = gpu_resources.get(number), None
+    if is_first_use:
+        check_room(number)
+        resources = faiss.StandardGpuResources()
+        # By default FAISS sets aside up to 1.5 GiB. Twice the scratch leaves room for the results and for merging them.
+        resources.setTempMemory(2 * SCRATCH_BYTES)
+    if resources is None:
+        return None
+    copy = faiss.index_cpu_to_gpu(resources, number, index)
+    gpu_resources[number] = resources
+    return copy
 
 
 def cpu_and_gpu_bytes(index: faiss.Index) -> tuple[int, int]:
@@ -94,7 +120,7 @@ class DeviceIndex:
                 with _gpu_lock:
                     self.on_gpu = to_gpu(index, number % gpus)
             except (RuntimeError, MemoryError) as error:
-                warn_of_gpu(error, "a part of the index stays")
+                warn_of_gpu(error, "its share of the index stays")
 
     def takes_threads(self, queries: int, lists: int) -> bool:
         """Tell whether a search of so many lists for each query is worth several threads."""

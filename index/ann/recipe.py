@@ -166,6 +166,8 @@ def trained(recipe: IndexRecipe, sample: np.ndarray, for_lists: np.ndarray) -> f
 def _centroids(sample: np.ndarray, count: int, gpus: int) -> np.ndarray:
     """Cluster a sample on these many GPUs, or else on the CPU."""
     try:
+        for number in range(gpus):
+            devices.check_room(number)
         means = faiss.Kmeans(sample.shape[1], count, niter=4, seed=0, min_points_per_centroid=1, gpu=gpus)
         means.train(sample)
     except (RuntimeError, MemoryError) as error:

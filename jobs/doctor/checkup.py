@@ -1,6 +1,5 @@
 """The checkup: look at the machine, run a trial extraction on it, and check the rows."""
 
-import ctypes
 import logging
 import tempfile
 from pathlib import Path
@@ -128,14 +127,8 @@ def nvdec_finding(report: Report, devices: list[str]) -> Finding:
     detail = f"{on_gpu:,} of {sum(report.pictures.values()):,} pictures were decoded on the GPU"
     if on_gpu and not report.cpu_fallbacks:
         return Finding("nvdec", "ok", detail)
-    try:
-        ctypes.CDLL("libnvcuvid.so.1")
-        cure = "Update the driver and PyAV. Until then the CPU decodes, so give the job more cores."
-    except OSError:
-        cure = (
-            "The driver's libnvcuvid.so.1 is missing. In a container, set "
-            "NVIDIA_DRIVER_CAPABILITIES=compute,utility,video; elsewhere install the driver's decoding package."
-        )
+    problem = nvidia.video_library_problem()
+    cure = str(problem or "Update the driver and PyAV. Until then the CPU decodes, so give the job more cores.")
     cause = ", ".join(report.cpu_fallbacks) or f"it decodes with {report.workers[0]['decoder']}"
     return Finding("nvdec", "warning", f"{detail}; {cause}", cure)
 

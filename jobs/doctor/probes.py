@@ -127,16 +127,17 @@ def faiss_probe(device: str) -> Iterator[Finding]:
     """Check that a small index finds each of its vectors, on the GPU if there is one and FAISS can use it."""
     import faiss
 
-    wants_gpu = device.startswith("cuda")
-    on_gpu = wants_gpu and faiss.get_num_gpus() > 0
+    from framebank.index.ann.devices import gpu_count, to_gpu
+
+    wants_gpu, number = device.startswith("cuda"), int(device.partition(":")[2] or 0)
+    on_gpu = wants_gpu and number < gpu_count()
     vectors = np.random.default_rng(0).standard_normal((2000, 128), np.float32)
     index = faiss.index_factory(vectors.shape[1], "IVF8,SQ4", faiss.METRIC_INNER_PRODUCT)
     index.train(vectors)
     index.add(vectors)
     index.nprobe = 8
     if on_gpu:
-        resources = faiss.StandardGpuResources()
-        index = faiss.index_cpu_to_gpu(resources, int(device.partition(":")[2]), index)
+        index = to_gpu(index, number)
     best = index.search(vectors[:100], 1)[1][:, 0]
 
     detail = f"{faiss.__version__} on {device if on_gpu else 'the CPU'}"

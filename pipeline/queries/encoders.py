@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from framebank.errors import FramebankError, UsageError
+from framebank.errors import DoesNotFit, FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.extractors.base import Checkpoint, Extractor, loading
 from framebank.pipeline.queries.text_cache import add_to_cache, read_cached
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger("framebank")
+
+Result = TypeVar("Result")
 
 MAX_TEXT_CHARACTERS = 10_000
 TEXT_VERSION = 2
@@ -92,14 +94,29 @@ class Encoder:
         digest is checked, and the model is loaded again.
         """
         device = default_device()
-        key = self.model, self.checkpoint.digest, device
-        model, stamps = loaded_models.get(key, (None, None))
-        if model is None or stamps != _stamps(model.checkpoint):
-            checkpoint = self._find(self.checkpoint.digest)
-            stamps = _stamps(checkpoint)
-            model = registry.load(checkpoint, device)
-            loaded_models[key] = model, stamps
+        model, stamps = loaded_models.get((self.model, self.checkpoint.digest, device), (None, None))
+        if model is not None and stamps == _stamps(model.checkpoint):
+            return model
+        try:
+            return self._load(device)
+        except DoesNotFit as error:
+            return self._load_on_cpu_after(error, device)
+
+    def _load(self, device: torch.device) -> Extractor:
+        checkpoint = self._find(self.checkpoint.digest)
+        stamps = _stamps(checkpoint)
+        model = registry.load(checkpoint, device)
+        loaded_models[self.model, checkpoint.digest, default_device()] = model, stamps
         return model
+
+    def _load_on_cpu_after(self, error: DoesNotFit, device: torch.device) -> Extractor:
+        """Put a copy on the CPU in the place of the model that `device` has no room for."""
+        import torch
+
+        if device.type == "cpu":
+            raise error
+        log.warning("%s, so it runs on the CPU", error)
+        return self._load(torch.device("cpu"))
 
     def encode_texts(self, texts: Sequence[str], cache_in: StorePath | None = None) -> np.ndarray:
         """Return the texts' float32 embeddings, which are not normalised.
@@ -121,17 +138,24 @@ class Encoder:
             batch = uncached[first : first + _TEXTS_PER_FILE]
             if len(uncached) > _TEXTS_PER_FILE:
                 log.info("%s: encoding texts, %s of %s done", self.model, f"{first:,}", f"{len(uncached):,}")
-            vectors = self._encode(batch)
+            vectors = self.computed(functools.partial(self._encode, batch))
             batch_keys = [keys[text] for text in batch]
             embeddings.update(zip(batch_keys, vectors, strict=True))
             if cache:
                 add_to_cache(cache, np.array(batch_keys, np.int64), vectors)
         return np.stack([embeddings[keys[text]] for text in texts])
 
-    def _encode(self, texts: list[str]) -> np.ndarray:
+    def computed(self, work: Callable[[Extractor], Result]) -> Result:
+        """Return what a function makes of the model. A tower loads on first use, and may then not fit its GPU."""
+        model = self.loaded
+        try:
+            return work(model)
+        except DoesNotFit as error:
+            return work(self._load_on_cpu_after(error, model.device))
+
+    def _encode(self, texts: list[str], model: Extractor) -> np.ndarray:
         import torch
 
-        model = self.loaded
         size, order = _CPU_BATCH if model.keeps_texts_apart else 1, list(range(len(texts)))
         if model.device.type != "cpu":
             # Texts of similar length go together, since a batch is padded to its longest.

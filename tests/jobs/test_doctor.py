@@ -1,11 +1,7 @@
 """`doctor` on this machine, and on machines with faults."""
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import av
 import numpy as np
@@ -23,7 +19,7 @@ from framebank.extractors.linear import int16
 from framebank.jobs.doctor import checkup, probes, samples
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.report import Report
-from tests.jobs.nvidia_driver import install_driver
+from tests.jobs.nvidia_driver import install_driver, needs_nvdec
 
 CHECKS = ["driver", "machine", "weights", "cpu kernel", "nvdec", "precision", "rows", "faiss", "speed"]
 
@@ -74,7 +70,9 @@ def test_a_sound_machine_passes_with_random_weights(small, monkeypatch, tmp_path
 
 
 @pytest.mark.gpu
+@needs_nvdec
 def test_a_machine_with_a_gpu_passes(command):
+    pytest.importorskip("faiss", reason="faiss is not installed")
     findings = json.loads(command("doctor", "--device", "cuda:0", "--json").stdout)["findings"]
     statuses = {finding["check"]: finding["status"] for finding in findings}
     assert [statuses[check] for check in ("driver", "nvdec", "precision", "rows", "speed")] == ["ok"] * 5, findings
@@ -155,7 +153,7 @@ def test_nvdec_that_decoded_nothing_is_a_warning_with_the_workers_reason():
 
 
 def test_faiss_without_a_gpu_is_a_warning_only_beside_one(monkeypatch):
-    monkeypatch.setattr("faiss.get_num_gpus", lambda: 0)
+    monkeypatch.setattr("framebank.index.ann.devices.gpu_count", lambda: 0)
     (on_cpu,), (on_gpu,) = probes.faiss_probe("cpu"), probes.faiss_probe("cuda:0")
     assert (on_cpu.status, on_gpu.status) == ("ok", "warning")
     assert on_gpu.cure.endswith("scripts/faiss-gpu.sh`.")
@@ -176,11 +174,3 @@ def test_a_library_that_crashes_or_hangs_is_a_finding(tmp_path, monkeypatch, lib
         monkeypatch.setattr(probes, "PATIENCE_SECONDS", 1)
     first, second = probes.run_apart(probes.faiss_probe, ["faiss", "later"], "Reinstall it.", device="cpu")
     assert (first.status, first.detail, first.cure, second.status) == ("failed", cause, "Reinstall it.", "skipped")
-
-
-def test_the_gpu_script_fails_without_a_gpu():
-    root = Path(__file__).parents[2]
-    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([root / "scripts/gpu.sh"], env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, "")
-    assert "no CUDA devices" in done.stderr

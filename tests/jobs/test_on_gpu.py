@@ -6,6 +6,7 @@ None needs a download: the models are real architectures, tiny and with random w
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,9 +16,12 @@ from PIL import Image
 
 import framebank
 from framebank.extractors import registry
+from framebank.extractors.backbones.clip import Clip
+from framebank.extractors.text.clip_text import ClipText
 from framebank.heads.training.data import held_out
 from framebank.pipeline.queries import encoders
 from framebank.system import nvidia
+from framebank.system.devices import on_device
 from tests.extractors import checkpoints
 from tests.extractors.parity import assert_close
 from tests.fake_cuda import fake_cuda  # noqa: F401
@@ -195,6 +199,35 @@ def install_gpu(request, monkeypatch):
         return fake
 
     return install
+
+
+@pytest.mark.parametrize("fault", ["no context", "little memory", "the model", "its text tower"])
+def test_search_takes_the_cpu_where_the_gpu_is_full(clip_store, install_gpu, monkeypatch, caplog, fault):
+    with on_device("cpu"):
+        expected = framebank.search(QUERY, "store")
+    monkeypatch.setattr(encoders, "loaded_models", {})
+    fake = install_gpu(90)
+
+    def full_on_a_gpu(function):
+        def call(*arguments):
+            if any(isinstance(argument, torch.device) and argument.type == "cuda" for argument in arguments):
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return function(*arguments)
+
+        return call
+
+    owner, name, replacement = {
+        "no context": (torch.cuda, "mem_get_info", mock.Mock(side_effect=RuntimeError("CUDA error: out of memory"))),
+        "little memory": (torch.cuda, "mem_get_info", lambda device: (100 << 20, 16 << 30)),
+        "the model": (Clip, "__init__", full_on_a_gpu(Clip.__init__)),
+        "its text tower": (ClipText, "__init__", full_on_a_gpu(ClipText.__init__)),
+    }[fault]
+    monkeypatch.setattr(owner, name, replacement)
+    for _ in range(2):
+        assert_same_hits(framebank.search(QUERY, "store"), expected)
+    assert fake.kernels.total() == 0
+    (notice,) = caplog.messages
+    assert "cuda:0 is passed over" in notice or "so it runs on the CPU" in notice
 
 
 def train_briefly(kind, out, **options):

@@ -97,7 +97,7 @@ def test_a_slurm_that_enforces_nothing_is_still_obeyed(limits, monkeypatch, vari
 
 
 def test_a_driver_of_the_same_major_version_will_do(monkeypatch, caplog):
-    install_driver(monkeypatch, version=12020, torch_cuda="12.8", capabilities=[80, 121])
+    install_driver(monkeypatch, version=12020, torch_cuda="12.6", capabilities=[80, 89])
     assert local_devices("auto") == local_devices("cuda") == ["cuda:0", "cuda:1"]
     assert local_devices("cuda:1") == ["cuda:1"]
     with pytest.raises(FramebankError, match="can use 2 CUDA devices"):
@@ -112,6 +112,13 @@ def test_a_driver_of_the_same_major_version_will_do(monkeypatch, caplog):
         ({"version": 11080}, r"too old.*Update the driver to 580 or later\.$"),
         ({"torch_cuda": None}, r"built without CUDA.*pip install"),
         ({"capabilities": [70]}, r"capability 7\.0.*needs 7\.5.*whl/cu126"),
+        ({"version": 12080, "capabilities": [120]}, r"too old.*Update the driver to 580 or later\.$"),
+        (
+            {"version": 12080, "capabilities": [120], "torch_cuda": "12.6"},
+            r"capability 12\.0.*needs 5\.0 to 9\.0\. Update the driver to 580 or later, and run `[^`]*torchvision`",
+        ),
+        ({"version": 12080, "capabilities": [100], "torch_cuda": None}, r"driver to 580.*, and run `[^`]*torchvision`"),
+        ({"capabilities": [100], "torch_cuda": "12.6"}, r"needs 5\.0 to 9\.0\. Run `[^`]*torchvision`"),
         ({"status": 803}, r"error 803.*Reboot"),
     ],
 )
@@ -121,6 +128,11 @@ def test_an_unusable_gpu_is_passed_over_or_refused_with_its_cure(monkeypatch, ca
     with pytest.raises(FramebankError, match=words) as refusal:
         local_devices("cuda")
     assert caplog.messages == [f"running on the CPU only: {str(refusal.value).partition('here: ')[2]}"]
+
+
+def test_ptx_serves_gpus_that_came_after_torch(monkeypatch):
+    install_driver(monkeypatch, capabilities=[121, 130])
+    assert local_devices("auto") == ["cuda:0", "cuda:1"]
 
 
 def test_an_old_gpu_does_not_hide_a_new_one(monkeypatch):

@@ -9,13 +9,16 @@ import framebank
 from framebank.index.ann import devices, recipe
 from framebank.index.ann.devices import DeviceIndex, Visit
 from framebank.index.search.library import Library
+from framebank.system import nvidia
 from tests.indexes import use_the_index
+from tests.jobs.nvidia_driver import install_driver
 from tests.stores import fill, scenes
 
 pytestmark = pytest.mark.usefixtures("here")
-needs_faiss_gpu = pytest.mark.skipif(not faiss.get_num_gpus(), reason="faiss-gpu is not installed")
+needs_faiss_gpu = pytest.mark.skipif(not hasattr(faiss, "StandardGpuResources"), reason="faiss-gpu is not installed")
 
 OUT_OF_MEMORY = RuntimeError("Error: 'err == cudaSuccess' failed: StandardGpuResources: alloc fail (out of memory [2])")
+ABORT = AssertionError("FAISS would end the process here")
 
 
 class GpuLikeIndex:
@@ -38,6 +41,7 @@ def gpus(monkeypatch):
     """Pretend that there are three GPUs, and return the number of the one that each index was copied to."""
     numbers, kmeans = [], faiss.Kmeans
     monkeypatch.setattr(devices, "gpu_count", lambda: 3)
+    monkeypatch.setattr(nvidia, "free_bytes", lambda device: 16 << 30)
     monkeypatch.setattr(devices, "to_gpu", lambda index, number: numbers.append(number) or GpuLikeIndex(index))
     monkeypatch.setattr(faiss, "Kmeans", lambda *arguments, gpu, **options: kmeans(*arguments, **options))
     return numbers
@@ -128,13 +132,65 @@ def test_a_gpu_that_runs_out_of_memory_leaves_the_search_to_the_cpu(gpus, monkey
     assert "out of memory" in notice
 
 
-def test_a_gpu_that_runs_out_of_memory_leaves_the_training_to_the_cpu(monkeypatch, caplog):
+@pytest.mark.parametrize(("free_bytes", "error"), [(16 << 30, OUT_OF_MEMORY), (100 << 20, ABORT)])
+def test_a_gpu_that_runs_out_of_memory_leaves_the_training_to_the_cpu(monkeypatch, caplog, free_bytes, error):
     expected = random_index(1000, 16, 8)[0]
     monkeypatch.setattr(devices, "gpu_count", lambda: 2)
-    monkeypatch.setattr(faiss, "index_cpu_to_all_gpus", raising(OUT_OF_MEMORY))
+    monkeypatch.setattr(nvidia, "free_bytes", lambda device: free_bytes)
+    monkeypatch.setattr(faiss, "index_cpu_to_all_gpus", raising(error))
     index = random_index(1000, 16, 8)[0]
     np.testing.assert_array_equal(index.quantizer.reconstruct_n(0, 8), expected.quantizer.reconstruct_n(0, 8))
     assert "trained on the CPU" in caplog.text
+
+
+class Resources:
+    """FAISS's, which stay marked as ready when they could not get their scratch memory."""
+
+    has_failed = False
+
+    def setTempMemory(self, size):
+        pass
+
+
+@pytest.fixture
+def faiss_gpu(monkeypatch):
+    monkeypatch.setattr(faiss, "StandardGpuResources", Resources, raising=False)
+    monkeypatch.setattr(devices, "gpu_resources", {})
+
+
+@pytest.mark.parametrize("free_bytes", [16 << 30, 100 << 20], ids=["filled meanwhile", "full from the start"])
+def test_a_gpu_that_faiss_cannot_start_on_is_tried_no_more(faiss_gpu, monkeypatch, caplog, free_bytes):
+    def copy(resources, number, index):
+        if resources.has_failed or nvidia.free_bytes(f"cuda:{number}") < 200 << 20:
+            raise ABORT
+        if number == 0:
+            resources.has_failed = True
+            raise OUT_OF_MEMORY
+        return GpuLikeIndex(index)
+
+    index = random_index(8000, 64, 64)[0]
+    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+    monkeypatch.setattr(nvidia, "free_bytes", {"cuda:0": free_bytes, "cuda:1": 16 << 30}.get)
+    monkeypatch.setattr(faiss, "index_cpu_to_gpu", copy, raising=False)
+    assert [DeviceIndex(index, number).on_gpu is not None for number in range(4)] == [False, True, False, True]
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("machine", "count"),
+    [
+        ({"status": 802}, 0),
+        ({"status": 803}, 0),
+        ({"status": 804}, 0),
+        ({"capabilities": [61], "torch_cuda": "12.6"}, 0),
+        ({"capabilities": [86, 70, 61], "torch_cuda": "12.6"}, 2),
+        ({"capabilities": [90, 90, 90]}, 3),
+    ],
+)
+def test_faiss_is_kept_from_a_driver_or_a_gpu_that_it_would_abort_on(faiss_gpu, monkeypatch, machine, count):
+    install_driver(monkeypatch, **machine)
+    monkeypatch.setattr(faiss, "get_num_gpus", raising(ABORT) if "status" in machine else lambda: 3)
+    assert devices.gpu_count() == count
 
 
 def assert_finds_the_exact_hits(top, ids=None):
