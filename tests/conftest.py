@@ -1,13 +1,14 @@
 import gc
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from framebank.jobs.runners import job
 from framebank.pipeline.worker.messages import Died, Order
@@ -19,8 +20,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests/plugin"
 # A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-settings.load_profile("ci")
+# A host that runs only scripts/gpu.sh may lack it.
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("ci")
 
 
 # A test that has one of these is slow without saying so.
@@ -67,14 +74,23 @@ def fail_if_skipped(report):
     return report
 
 
+def skip_if_absent(report):
+    """With FRAMEBANK_SKIP_ABSENT=1, which scripts/gpu.sh sets, what fails for lack of a package is skipped."""
+    if report.failed and os.environ.get("FRAMEBANK_SKIP_ABSENT") == "1":
+        for package in re.findall(r"No module named '(\w+)'", str(report.longrepr))[-1:]:
+            if not find_spec(package):
+                report.outcome, report.longrepr = "skipped", (report.nodeid, None, f"{package} is not installed")
+    return report
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return fail_if_skipped((yield))
+    return fail_if_skipped(skip_if_absent((yield)))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
-    return fail_if_skipped((yield))
+    return fail_if_skipped(skip_if_absent((yield)))
 
 
 class InProcessRunner:

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import framebank
-from benchmarks.workloads import random_clip_weights
 from framebank.extractors.base import Preprocess
 from framebank.extractors.resize import resize, resize_by_matrices
+from framebank.jobs.doctor.samples import write_random_weights
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.nvdec.decoder import Nvdec
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
@@ -19,6 +19,8 @@ from framebank.pipeline.decode.pictures.device_picture import DevicePicture
 from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.timeline import read_timeline
 from framebank.pipeline.store.store import Store
+from framebank.system import nvidia
+from tests.jobs.nvidia_driver import needs_nvdec
 from tests.videos import textured, write_video
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -52,11 +54,13 @@ def test_resize_by_matrices_is_the_cpus(device, interpolation, size, aspect):
 
 
 @pytest.mark.gpu
+@needs_nvdec
 def test_this_gpu_passes_the_self_check():
     assert Nvdec(torch.device("cuda:0")).self_check() is None
 
 
 @pytest.mark.gpu
+@needs_nvdec
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -83,6 +87,7 @@ def test_nvdec_gives_the_cpus_pictures_with_a_new_decoder_and_a_kept_one(tmp_pat
 
 
 @pytest.mark.gpu
+@needs_nvdec
 def test_a_stream_that_the_hardware_cannot_take_is_refused(tmp_path):
     """No NVDEC decodes H.264 this wide."""
     with Video(write_video(tmp_path / "v.mp4", 3, size=(8704, 64))) as video, pytest.raises(UnsuitedToDevice):
@@ -90,18 +95,27 @@ def test_a_stream_that_the_hardware_cannot_take_is_refused(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_gpu_run_stores_what_a_cpu_run_does(tmp_path):
+def test_a_job_through_nvdec_and_fp16_stores_the_cpus_rows(tmp_path):
+    """scripts/gpu.sh begins with this, so it needs no package that an extraction does not."""
     for number in range(20):
         write_video(tmp_path / f"videos/{number}.mp4", 30, first=7 * number, size=LARGE, paint=textured)
     for number in range(6):
         write_video(tmp_path / f"videos/small-{number}.mp4", 30, first=7 * number, size=(320, 240), paint=textured)
-    model = f"clip-vit-b32={random_clip_weights(tmp_path)}"
+    write_random_weights(tmp_path / "random.safetensors")
+    model = f"clip-vit-b32={tmp_path}/random.safetensors"
     report = framebank.extract(tmp_path / "videos", tmp_path / "gpu", model=model, device="cuda:0")
-    framebank.extract(tmp_path / "videos", tmp_path / "cpu", model=model, device="cpu", workers=1)
-    assert report.pictures["gpu"] > 0 and report.pictures["cpu"] > 0
-    assert set(report.cpu_fallbacks) <= {"small pictures"}
+    framebank.extract(tmp_path / "videos", tmp_path / "cpu", model=model, device="cpu", precision="fp32", workers=1)
+    assert report.workers[0]["precision"] == "fp16"
     on_gpu, on_cpu = (Store(tmp_path / name).feature() for name in ("gpu", "cpu"))
     assert on_gpu.ids == on_cpu.ids
-    for video in on_cpu.ids:
-        rows = [torch.from_numpy(feature[video].features).float() for feature in (on_gpu, on_cpu)]
-        assert torch.cosine_similarity(*rows).min() >= 0.9999
+    rows, expected = (
+        np.concatenate([feature[video].features for video in feature.ids]) for feature in (on_gpu, on_cpu)
+    )
+    cosines = torch.cosine_similarity(torch.tensor(rows).float()[:, None], torch.tensor(expected).float(), dim=2)
+    assert cosines.diagonal().min() >= 0.9999
+    # Random weights tell these pictures apart, so the row of another frame would not pass.
+    assert (cosines >= 0.9999).sum() == len(rows) == 78
+    if problem := nvidia.video_library_problem():
+        pytest.skip(f"the rows are right, but no GPU decoder made them. {problem}")
+    assert report.pictures.get("gpu") and report.pictures.get("cpu"), report.workers
+    assert set(report.cpu_fallbacks) <= {"small pictures"}
