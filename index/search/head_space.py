@@ -83,7 +83,7 @@ class HeadSpace(Space):
         return self._sources[self._timing_feature]
 
     def part_read(self, text: str) -> str:
-        return min((encoder.loaded.part_read(text) for encoder in self._encoders), key=len)
+        return min((encoder.part_read(text) for encoder in self._encoders), key=len)
 
     def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
         return self.encode(texts).vectors

@@ -1,5 +1,6 @@
 """The last stage of a search: a matching head on decoded frames."""
 
+import functools
 import math
 from collections import defaultdict
 
@@ -56,6 +57,9 @@ class MatchingHead:
             for positions, picture in pictures_at(source_of(self._store, video), timestamps):
                 hit_ranks = [ranks[position] for position in positions]
                 pixels[hit_ranks] = resize(picture.pixels, model.preprocess, picture.pixel_aspect)
+        return self._encoder.computed(functools.partial(self._matched, text, pixels))
+
+    def _matched(self, text: str, pixels: torch.Tensor, model: Extractor) -> np.ndarray:
         with loading(self._encoder.model, None), torch.inference_mode():
             batches = pixels.split(model.batch_size)
             return torch.cat([model.match(batch.to(model.device), text).float().cpu() for batch in batches]).numpy()

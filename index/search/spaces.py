@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from framebank.errors import FramebankError, UsageError
-from framebank.extractors.resize import resize
 from framebank.index.ann.access import IndexAccess
 from framebank.index.scoring.bank import VERSION, QueryBank, bank_embeddings
 from framebank.index.scoring.exact import Scanner, Scanners, SelectedUnits
@@ -298,7 +297,7 @@ class FeatureSpace(Space):
         self.feature = store[self.name]
 
     def part_read(self, text: str) -> str:
-        return self.encoder.loaded.part_read(text)
+        return self.encoder.part_read(text)
 
     def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
         if not self.has_text_side:
@@ -311,11 +310,7 @@ class FeatureSpace(Space):
     def encode_picture(self, pixels: torch.Tensor) -> np.ndarray:
         if self.feature.spec.imported and not self.has_text_side and not self.encoder.weights:
             raise UsageError(f"{self.name} was imported, and its model is unknown, so it cannot be searched by image")
-        model = self.encoder.loaded
-        pixels = resize(pixels, model.preprocess).to(model.device)
-        with torch.inference_mode():
-            row = model.encode((pixels.expand(model.segment.frames, -1, -1, -1) if model.segment else pixels)[None])
-        return unit_length(row.float().cpu().numpy().reshape(-1, self.dim)).mean(0)
+        return unit_length(self.encoder.encode_picture(pixels).reshape(-1, self.dim)).mean(0)
 
     def _checked_width(self, vectors: np.ndarray) -> np.ndarray:
         """Return the embeddings if they have the width of the rows, and raise otherwise."""

@@ -145,6 +145,23 @@ class Encoder:
                 add_to_cache(cache, np.array(batch_keys, np.int64), vectors)
         return np.stack([embeddings[keys[text]] for text in texts])
 
+    def encode_picture(self, pixels: torch.Tensor) -> np.ndarray:
+        """Return a picture's float32 row. A segment model sees the picture in each of its frames."""
+        import torch
+
+        from framebank.extractors.resize import resize
+
+        def row_of(model: Extractor) -> torch.Tensor:
+            with loading(self.model, None), torch.inference_mode():
+                frame = resize(pixels, model.preprocess).to(model.device)
+                return model.encode((frame.expand(model.segment.frames, -1, -1, -1) if model.segment else frame)[None])
+
+        return self.computed(row_of)[0].float().cpu().numpy()
+
+    def part_read(self, text: str) -> str:
+        """Return as much of a text as the model reads."""
+        return self.computed(lambda model: model.part_read(text))
+
     def computed(self, work: Callable[[Extractor], Result]) -> Result:
         """Return what a function makes of the model. A tower loads on first use, and may then not fit its GPU."""
         model = self.loaded

@@ -13,12 +13,14 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from stand_in_models import Colour
 
 import framebank
 from framebank.extractors import registry
 from framebank.extractors.backbones.clip import Clip
 from framebank.extractors.text.clip_text import ClipText
 from framebank.heads.training.data import held_out
+from framebank.index.search.library import Library
 from framebank.pipeline.queries import encoders
 from framebank.system import nvidia
 from framebank.system.devices import on_device
@@ -28,6 +30,7 @@ from tests.fake_cuda import fake_cuda  # noqa: F401
 from tests.heads.world import captioned, with_moments
 from tests.jobs.nvidia_driver import install_driver
 from tests.stores import fill
+from tests.videos import write_colours
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -201,20 +204,24 @@ def install_gpu(request, monkeypatch):
     return install
 
 
+def full_on_a_gpu(function):
+    """Make a function run out of memory when it is given a GPU, or a model on one."""
+
+    def call(*arguments):
+        devices = [getattr(argument, "device", argument) for argument in arguments]
+        if any(isinstance(device, torch.device) and device.type == "cuda" for device in devices):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return function(*arguments)
+
+    return call
+
+
 @pytest.mark.parametrize("fault", ["no context", "little memory", "the model", "its text tower"])
 def test_search_takes_the_cpu_where_the_gpu_is_full(clip_store, install_gpu, monkeypatch, caplog, fault):
     with on_device("cpu"):
         expected = framebank.search(QUERY, "store")
     monkeypatch.setattr(encoders, "loaded_models", {})
     fake = install_gpu(90)
-
-    def full_on_a_gpu(function):
-        def call(*arguments):
-            if any(isinstance(argument, torch.device) and argument.type == "cuda" for argument in arguments):
-                raise torch.OutOfMemoryError("CUDA out of memory")
-            return function(*arguments)
-
-        return call
 
     owner, name, replacement = {
         "no context": (torch.cuda, "mem_get_info", mock.Mock(side_effect=RuntimeError("CUDA error: out of memory"))),
@@ -228,6 +235,37 @@ def test_search_takes_the_cpu_where_the_gpu_is_full(clip_store, install_gpu, mon
     assert fake.kernels.total() == 0
     (notice,) = caplog.messages
     assert "cuda:0 is passed over" in notice or "so it runs on the CPU" in notice
+
+
+def test_a_picture_takes_the_cpu_where_its_tower_does_not_fit(clip_store, install_gpu, monkeypatch, caplog):
+    Image.radial_gradient("L").convert("RGB").save("picture.png")
+    with on_device("cpu"):
+        expected = framebank.search(None, "store", image="picture.png")
+    monkeypatch.setattr(encoders, "loaded_models", {})
+    install_gpu(90)
+    monkeypatch.setattr(Clip, "encode", full_on_a_gpu(Clip.encode))
+    assert_same_hits(framebank.search(None, "store", image="picture.png"), expected)
+    assert "so it runs on the CPU" in caplog.text
+
+
+def test_the_part_that_is_read_of_a_text_is_found_on_a_full_gpu(clip_store, install_gpu, monkeypatch):
+    monkeypatch.setattr(encoders, "loaded_models", {})
+    install_gpu(90)
+    monkeypatch.setattr(ClipText, "__init__", full_on_a_gpu(ClipText.__init__))
+    assert Library("store").feature_space(None).part_read(QUERY) == QUERY
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_matching_head_takes_the_cpu_where_the_gpu_is_full(install_gpu, monkeypatch, caplog):
+    with on_device("cpu"):
+        videos = [write_colours(Path(f"{colour}.mp4"), colour) for colour in ("red", "blue")]
+        framebank.extract(videos, "store", model="colour", device="cpu")
+        expected = framebank.search("red", "store", match="colour")
+    monkeypatch.setattr(encoders, "loaded_models", {})
+    install_gpu(90)
+    monkeypatch.setattr(Colour, "match", full_on_a_gpu(Colour.match))
+    assert_same_hits(framebank.search("red", "store", match="colour"), expected)
+    assert "so it runs on the CPU" in caplog.text
 
 
 def train_briefly(kind, out, **options):
