@@ -28,12 +28,12 @@ def packages() -> list[str]:
     return sorted({*find_packages(include=["framebank*"]), *(f"framebank.{name}" for name in beside)})
 
 
-def kernel(name: str, source: str) -> Extension:
+def kernel(name: str, folder: str) -> Extension:
     """Optional: without a compiler, or on another kind of processor, torch does its work in fp32."""
     return Extension(
         name,
-        sources=[source],
-        depends=sorted(header.as_posix() for header in Path(source).parent.glob("*.h")),
+        sources=sorted(source.as_posix() for source in Path(folder).glob("*.c")),
+        depends=sorted(header.as_posix() for header in Path(folder).glob("*.h")),
         extra_compile_args=["-O3", "-fopenmp"],
         extra_link_args=["-fopenmp"],
         py_limited_api=True,
@@ -78,9 +78,9 @@ class BuildWithHls(build_py):
 setup(
     packages=packages(),
     ext_modules=[
-        kernel("framebank.extractors.linear._kernel", "extractors/linear/kernel/module.c"),
-        kernel("framebank.index.scoring._dots", "index/scoring/dots.c"),
-        kernel("framebank.index.moments._loops", "index/moments/loops.c"),
+        kernel("framebank.extractors.linear._kernel", "extractors/linear/kernel"),
+        kernel("framebank.index.scoring._dots", "index/scoring"),
+        kernel("framebank.index.moments._loops", "index/moments"),
     ],
     cmdclass={"build_py": BuildWithHls},
     # Where npm is needed and not installed, pip provides one for the time of the build.

@@ -154,6 +154,7 @@ class Extractor(ABC):
 
         from framebank.extractors.linear import int16
         from framebank.extractors.linear.layers import cpu_has, cpu_has_bf16, dtype_of
+        from framebank.extractors.transformer.mixes import measured_mix
 
         self.notices: list[str] = []
         """What the user should hear once, however many workers load the model."""
@@ -165,6 +166,8 @@ class Extractor(ABC):
             # With AVX-512, int16 and bf16 are equally fast, and int16 is the more exact. AMX speeds up bf16 alone.
             if self.bf16_is_safe and cpu_has_bf16() and (precision == "fp32" or cpu_has("amx_bf16")):
                 precision = "bf16"
+            elif precision == "int16" and measured_mix(checkpoint.digest):
+                precision = "mixed"
             elif self.has_int16 and int16.missing_reason() == int16.NOT_BUILT:
                 self.notices.append(f"models run in fp32, at about 60% of the speed: {int16.NOT_BUILT}")
         elif precision == "int16":
@@ -176,6 +179,10 @@ class Extractor(ABC):
             precision = "fp16" if device.type == "cuda" and self.half_is_safe else "fp32"
         if precision == "int8" and not self.has_int8:
             raise UsageError(f"{checkpoint.card.name} has no int8 path; use {option('precision', 'fp32')}")
+        if precision == "int8" and self.has_int16 and (obstacle := int16.missing_reason()):
+            # A store's int8 feature must go on taking videos on any machine, and exact rows do it no harm.
+            self.notices.append(f"int8 models run in fp32, which is slower: {obstacle}")
+            precision = "fp32"
         self.checkpoint = checkpoint
         self.device = device
         self.precision = precision

@@ -1,14 +1,13 @@
-"""BLIP on transformers' modules, from a checkpoint in LAVIS's layout or in transformers'."""
+"""BLIP, from a checkpoint in LAVIS's layout or in transformers'. Its text side runs on transformers' modules."""
 
 import functools
 from collections.abc import Sequence
 
 import torch
-from transformers import BlipTextConfig, BlipTextModel, BlipVisionConfig, BlipVisionModel
+from transformers import BlipTextConfig, BlipTextModel
 
 from framebank.extractors.backbones import lavis
-from framebank.extractors.backbones.modules import ModuleExtractor
-from framebank.extractors.base import Checkpoint
+from framebank.extractors.base import Checkpoint, loading
 from framebank.extractors.weights.state import State, built, check_nothing_left, linear_from, read_state, renamed, take
 
 # Momentum copies, queues, the temperature and the caption decoder serve training only.
@@ -23,33 +22,26 @@ def text_config(state: State, vision_width: int) -> BlipTextConfig:
     return BlipTextConfig(**settings, encoder_hidden_size=vision_width, bos_token_id=settings["vocab_size"] - 2)
 
 
-def vision_tower(state: State, side: int | None) -> BlipVisionModel:
-    """Remove the vision transformer's tensors from the state, and build it for pictures of `side` pixels."""
-    tensors = take(state, "vision_model.")
-    config = BlipVisionConfig(**lavis.vision_settings(tensors, head_width=64, side=side))
-    return built(lambda: BlipVisionModel(config), tensors)
-
-
-class Blip(ModuleExtractor):
+class Blip(lavis.LavisExtractor):
     """BLIP's image and text encoders, and its matching head."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         super().__init__(checkpoint, device, precision)
-        state = renamed(read_state(checkpoint.weights), lavis.VISION_NAMES, _FOR_TRAINING)
-        self.vision = vision_tower(state, checkpoint.card.side)
+        state = self._state()
+        self.preprocess, vision_width = lavis.vision_input(state, checkpoint.card.side)
+        take(state, "vision_model.")
         text = take(state, "text_encoder.")
-        config = text_config(text, self.vision.config.hidden_size)
+        config = text_config(text, vision_width)
         self.text = built(lambda: BlipTextModel(config, add_pooling_layer=False), text)
         self.vision_proj, self.text_proj, self.itm_head = (
             linear_from(state, name).to(device, torch.float32) for name in ("vision_proj", "text_proj", "itm_head")
         )
         check_nothing_left(state)
         self.dim = self.vision_proj.out_features
-        self.preprocess = lavis.squashed(self.vision.config.image_size)
         self._tokenizer = lavis.Tokenizer(checkpoint.companions["vocab.txt"], device)
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self.vision_proj(self._image_tokens(pixels)[:, 0])
+        return self.vision_proj(self._class_token_tower(pixels)[:, 0])
 
     def encode_text(self, texts: Sequence[str]) -> torch.Tensor:
         ids, mask = self._tokenizer([lavis.cleaned(text) for text in texts], self.text.config.max_position_embeddings)
@@ -65,20 +57,22 @@ class Blip(ModuleExtractor):
         ids, mask = self._tokenizer([lavis.cleaned(text)] * len(pixels), _MATCH_TOKENS)
         # transformers would leave [CLS] here, but the head was trained on [ENC].
         ids[:, 0] = self.text.config.vocab_size - 1
-        tokens = self._placed_text_model()(
-            ids, mask, encoder_hidden_states=self._image_tokens(pixels)
-        ).last_hidden_state
+        tokens = self._placed_text_model()(ids, mask, encoder_hidden_states=self._whole_tower(pixels)).last_hidden_state
         return self.itm_head(tokens[:, 0]).softmax(1)[:, 1]
 
-    def _image_tokens(self, pixels: torch.Tensor) -> torch.Tensor:
-        # Never `pooler_output`, which is normed twice.
-        with self.lowered():
-            return self._placed_vision(self.normalised(pixels)).last_hidden_state.float()
+    def _state(self) -> State:
+        return renamed(read_state(self.checkpoint.weights), lavis.VISION_NAMES, _FOR_TRAINING)
+
+    # Each is built on first use, so that a search by text reads neither.
+    @functools.cached_property
+    def _class_token_tower(self) -> lavis.VisionTower:
+        with loading(self.checkpoint.card.name, self.checkpoint.path):
+            return lavis.VisionTower(self, self._state(), keeps_patches=False)
 
     @functools.cached_property
-    def _placed_vision(self) -> BlipVisionModel:
-        """Place the vision transformer on first use, so that a search by text never reads it."""
-        return self.placed(self.vision)
+    def _whole_tower(self) -> lavis.VisionTower:
+        with loading(self.checkpoint.card.name, self.checkpoint.path):
+            return lavis.VisionTower(self, self._state())
 
     def _placed_text_model(self) -> BlipTextModel:
         """Return the text model on the device. Placing it on first use spares an extraction from reading it."""

@@ -1,17 +1,16 @@
-"""BLIP-2's first stage on transformers' modules, from a checkpoint in LAVIS's layout or in transformers'."""
+"""BLIP-2's first stage, from a checkpoint in LAVIS's layout or in transformers', whose Q-Former it runs on."""
 
 import functools
-import re
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from transformers import Blip2QFormerConfig, Blip2QFormerModel, Blip2VisionConfig, Blip2VisionModel
+from transformers import Blip2QFormerConfig, Blip2QFormerModel
 
 from framebank.extractors.backbones import lavis
-from framebank.extractors.backbones.modules import ModuleExtractor
-from framebank.extractors.base import Checkpoint
+from framebank.extractors.base import Checkpoint, loading
 from framebank.extractors.weights.state import State, built, check_nothing_left, linear_from, read_state, renamed, take
 
 QFORMER_NAMES = (
@@ -34,23 +33,7 @@ def first_stage_state(weights: Sequence[Path], eva: Path | None, discard: str) -
     The vision transformer comes from the `eva` file, unless the checkpoint holds a fine-tuned one.
     """
     state = renamed(read_state([eva]), [("^", "visual_encoder.")], _EVA_SURPLUS) if eva else {}
-    state = renamed(state | read_state(weights), (*lavis.VISION_NAMES, *QFORMER_NAMES, *_PROJECTION_NAMES), discard)
-    # EVA has biases for queries and values only, where transformers has one for all three projections.
-    for name in [name for name in state if re.search(r"\.q_bias$", name)]:
-        prefix = name.removesuffix("q_bias")
-        query, value = state.pop(name), state.pop(f"{prefix}v_bias")
-        state[f"{prefix}qkv.bias"] = torch.cat([query, torch.zeros_like(query), value])
-    return state
-
-
-def vision_tower(state: State, side: int | None) -> Blip2VisionModel:
-    """Remove the vision transformer's tensors from the state, and build it for pictures of `side` pixels."""
-    tensors = take(state, "vision_model.")
-    config = Blip2VisionConfig(**lavis.vision_settings(tensors, _EVA_HEAD_WIDTH, side), attn_implementation="sdpa")
-    tower = built(lambda: Blip2VisionModel(config), tensors)
-    # LAVIS's last norm has torch's default epsilon, where transformers gives it that of the blocks.
-    tower.post_layernorm.eps = 1e-5
-    return tower
+    return renamed(state | read_state(weights), (*lavis.VISION_NAMES, *QFORMER_NAMES, *_PROJECTION_NAMES), discard)
 
 
 def qformer(state: State, prefix: str, cross_attention_frequency: int) -> Blip2QFormerModel:
@@ -65,25 +48,26 @@ def qformer(state: State, prefix: str, cross_attention_frequency: int) -> Blip2Q
     return built(lambda: Blip2QFormerModel(config), tensors)
 
 
-class FirstStage(ModuleExtractor):
-    """The vision transformer and the Q-Former. Only the vision transformer may run in half precision, as in LAVIS."""
+class FirstStage(lavis.LavisExtractor):
+    """The vision transformer and the Q-Former."""
+
+    @abstractmethod
+    def read_first_stage(self) -> State:
+        """Read the checkpoint's tensors with `first_stage_state`."""
 
     def load_first_stage(self, state: State) -> None:
-        """Build the vision transformer, the Q-Former and its queries, removing their tensors from the state."""
-        self.unplaced_vision = vision_tower(state, self.checkpoint.card.side)
+        """Build the Q-Former and its queries. Their tensors and the vision transformer's are removed from the state."""
+        self.preprocess, _ = lavis.vision_input(state, self.checkpoint.card.side)
+        take(state, "vision_model.")
         self.qformer = self.placed(qformer(state, "qformer.", cross_attention_frequency=2), keeps_weights=True)
         self.queries = state.pop("query_tokens").to(self.device, torch.float32)
-        self.preprocess = lavis.squashed(self.unplaced_vision.config.image_size)
 
     @functools.cached_property
-    def _vision(self) -> Blip2VisionModel:
-        """Place the vision transformer on first use, so that a search by text never reads its billion weights."""
-        return self.placed(self.unplaced_vision)
-
-    def image_tokens(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Return the vision transformer's tokens in fp32."""
-        with self.lowered():
-            return self._vision(self.normalised(pixels)).last_hidden_state.float()
+    def image_tokens(self) -> lavis.VisionTower:
+        """Build the vision transformer on first use, so that a search by text never reads its billion weights."""
+        with loading(self.checkpoint.card.name, self.checkpoint.path):
+            # LAVIS's last norm has torch's default epsilon, where transformers gives it that of the blocks.
+            return lavis.VisionTower(self, self.read_first_stage(), _EVA_HEAD_WIDTH, last_eps=1e-5)
 
     def query_outputs(self, pixels: torch.Tensor) -> torch.Tensor:
         """Return the Q-Former's output for each picture and each learned query."""
@@ -96,7 +80,7 @@ class Blip2Queries(FirstStage):
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         super().__init__(checkpoint, device, precision)
-        state = first_stage_state(checkpoint.weights, checkpoint.companions.get("eva_vit_g.pth"), _FOR_TRAINING)
+        state = self.read_first_stage()
         self.load_first_stage(state)
         words, self.positions = (
             state.pop(f"embeddings.{kind}_embeddings.weight").to(device, torch.float32) for kind in ("word", "position")
@@ -109,6 +93,10 @@ class Blip2Queries(FirstStage):
         check_nothing_left(state)
         self.dim = self.queries.shape[1] * self.vision_projection.out_features
         self._tokenizer = lavis.Tokenizer(checkpoint.companions["vocab.txt"], device)
+
+    def read_first_stage(self) -> State:
+        eva = self.checkpoint.companions.get("eva_vit_g.pth")
+        return first_stage_state(self.checkpoint.weights, eva, _FOR_TRAINING)
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         return F.normalize(self.vision_projection(self.query_outputs(pixels)), dim=-1).flatten(1)

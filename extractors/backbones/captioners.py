@@ -32,19 +32,20 @@ class BlipCaptioner(Captioner):
 
     def __init__(self, card: ModelCard, local: Path | None, device: torch.device) -> None:
         checkpoint = find_checkpoint(card, local)
+        self.checkpoint, self.device, self.precision = checkpoint, device, "fp32"
         # A pre-training checkpoint has the retrieval layers too.
         unused = r"^\w+_m\.|queue|^temp$|position_ids$|^(text_encoder|vision_proj|text_proj|itm_head)\."
         state = renamed(read_state(checkpoint.weights), lavis.VISION_NAMES, unused)
-        self._vision = blip.vision_tower(state, None).to(device, torch.float32)
+        self.preprocess, vision_width = lavis.vision_input(state, None)
+        self._vision = lavis.VisionTower(self, state)
         text = take(state, "text_decoder.")
         check_nothing_left(state)
         # safetensors keeps one of each pair of tied tensors.
         text.setdefault("cls.predictions.decoder.weight", text["bert.embeddings.word_embeddings.weight"])
         text.setdefault("cls.predictions.decoder.bias", text["cls.predictions.bias"])
-        config = blip.text_config(take(dict(text), "bert."), self._vision.config.hidden_size)
+        config = blip.text_config(take(dict(text), "bert."), vision_width)
         self._decoder = built(lambda: BlipTextLMHeadModel(config), text).to(device, torch.float32)
         self._tokenizer = lavis.Tokenizer(checkpoint.companions["vocab.txt"], device)
-        self.preprocess = lavis.squashed(self._vision.config.image_size)
 
     def __call__(self, pixels: torch.Tensor) -> list[str]:
         ids, _ = self._tokenizer([self._PROMPT] * len(pixels), _MAX_TOKENS)
@@ -54,7 +55,7 @@ class BlipCaptioner(Captioner):
         caption_ids = self._decoder.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            encoder_hidden_states=self._vision(normalised(pixels, self.preprocess)).last_hidden_state,
+            encoder_hidden_states=self._vision(pixels),
             num_beams=3,
             min_length=10,
             max_length=_MAX_TOKENS,

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.backbones.modules import ModuleExtractor, replace_linears
 from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Checkpoint, Extractor, Preprocess, loading
-from framebank.extractors.linear.layers import Affine, exact_dtype
+from framebank.extractors.linear.layers import INTEGER_PRECISIONS, Affine, exact_dtype
 from framebank.extractors.text.clip_text import ClipText, clip_block
 from framebank.extractors.transformer.block import TransformerShape
 from framebank.extractors.transformer.vit import VisionTransformer
@@ -173,7 +173,7 @@ class OpenClip(ModuleExtractor):
             self.batch_size = self._image_encoder.transformer.batch_size
             self._model.visual = torch.nn.Identity()
         self._model.to(device).requires_grad_(False)
-        if self.precision == "int16":
+        if self.precision in INTEGER_PRECISIONS:
             replace_linears(self._model, "int16", device, keeps_weights=True)
         self.dim = settings["embed_dim"]
 

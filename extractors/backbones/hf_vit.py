@@ -1,7 +1,5 @@
 """ViT and DINOv2 from checkpoints in transformers' layout, on the fast transformer. A row is the normed class token."""
 
-import math
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +8,7 @@ import torch.nn.functional as F
 from framebank.extractors.base import Checkpoint, Extractor
 from framebank.extractors.linear.layers import Activation, Affine, exact_dtype
 from framebank.extractors.transformer.block import BlockWeights, TransformerShape
-from framebank.extractors.transformer.vit import VisionTransformer
+from framebank.extractors.transformer.vit import VisionTransformer, resized_positions
 from framebank.extractors.weights.hf_models import check_setting, config_of, preprocess_for
 from framebank.extractors.weights.state import TensorReader, read_state, renamed
 
@@ -94,15 +92,8 @@ class Dinov2(Vit):
     _defaults: ClassVar[dict[str, Any]] = Vit._defaults | {"layer_norm_eps": 1e-6}
 
     def _fitted(self, positions: torch.Tensor, patch_size: int) -> torch.Tensor:
-        side = math.isqrt(len(positions) - 1)
-        grid = positions[1:].T.reshape(1, -1, side, side)
-        grid = F.interpolate(grid, [length // patch_size for length in self.preprocess.size], mode="bicubic")
-        return torch.cat([positions[:1], grid[0].flatten(1).T])
+        return resized_positions(positions, [length // patch_size for length in self.preprocess.size])
 
     def _block(self, tensors: TensorReader, prefix: str) -> BlockWeights:
-        def scaled(layer: Affine, number: int) -> Affine:
-            scale = tensors[f"{prefix}.layer_scale{number}.lambda1"]
-            return Affine(layer.weight * scale[:, None], layer.bias * scale)
-
-        block = super()._block(tensors, prefix)
-        return replace(block, out=scaled(block.out, 1), down=scaled(block.down, 2))
+        scales = (tensors[f"{prefix}.layer_scale{number}.lambda1"] for number in (1, 2))
+        return super()._block(tensors, prefix).with_scaled_branches(*scales)

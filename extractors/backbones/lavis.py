@@ -1,5 +1,6 @@
 """What BLIP and BLIP-2 share: LAVIS's tensor names, its treatment of text, and the vision transformer."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -7,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from tokenizers import BertWordPieceTokenizer
 
-from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Preprocess
-from framebank.extractors.weights.state import State, count_of
+from framebank.extractors.backbones.modules import ModuleExtractor
+from framebank.extractors.base import CLIP_MEAN, CLIP_STD, Extractor, Preprocess
+from framebank.extractors.linear.layers import Norm
+from framebank.extractors.transformer.block import BlockWeights, TransformerShape
+from framebank.extractors.transformer.vit import VisionModel, VisionTransformer, resized_positions
+from framebank.extractors.weights.state import State, TensorReader, check_nothing_left, count_of, take
 
 VISION_NAMES = (
     (r"^visual_encoder\.cls_token", "vision_model.embeddings.class_embedding"),
@@ -23,32 +27,69 @@ VISION_NAMES = (
     (r"^(visual_encoder\.blocks\.\d+)\.attn\.", r"\1.self_attn."),
     (r"^visual_encoder\.blocks\.", "vision_model.encoder.layers."),
 )
-_POSITIONS = "embeddings.position_embedding"
 _MAX_WORDS = 50
+_PATCHES = "vision_model.embeddings.patch_embedding"
+_POSITIONS = "vision_model.embeddings.position_embedding"
+_BLOCKS = "vision_model.encoder.layers."
+_EPS = 1e-6
 
 
-def vision_settings(state: State, head_width: int, side: int | None) -> dict[str, Any]:
-    """Return transformers' config for these tensors, and resize the position embeddings in `state` to `side` pixels.
+def vision_input(state: State, side: int | None) -> tuple[Preprocess, int]:
+    """Return the preprocessing and the width of the state's vision transformer, by default at the checkpoint's side."""
+    width, _, patch, _ = state[f"{_PATCHES}.weight"].shape
+    return squashed(patch * (side // patch if side else math.isqrt(state[_POSITIONS].shape[1] - 1))), width
+
+
+class VisionTower:
+    """The vision transformer and its last norm, from uint8 pixels to fp32 tokens. It takes its tensors from the state.
 
     Nothing is taken from a config file: published ones have carried wrong head counts and epsilons.
     """
-    width, _, patch, _ = state["embeddings.patch_embedding.weight"].shape
-    grid_side = math.isqrt(state[_POSITIONS].shape[1] - 1)
-    if side and side // patch != grid_side:
-        class_position, patch_positions = state[_POSITIONS].float().split([1, grid_side * grid_side], dim=1)
-        patch_positions = patch_positions.unflatten(1, (grid_side, grid_side)).permute(0, 3, 1, 2)
-        grid_side = side // patch
-        patch_positions = F.interpolate(patch_positions, (grid_side, grid_side), mode="bicubic", align_corners=False)
-        state[_POSITIONS] = torch.cat([class_position, patch_positions.flatten(2).transpose(1, 2)], dim=1)
-    return {
-        "hidden_size": width,
-        "intermediate_size": len(state["encoder.layers.0.mlp.fc1.weight"]),
-        "num_hidden_layers": count_of(state, "encoder.layers."),
-        "num_attention_heads": width // head_width,
-        "image_size": grid_side * patch,
-        "patch_size": patch,
-        "layer_norm_eps": 1e-6,
-    }
+
+    def __init__(
+        self, model: VisionModel, state: State, head_width: int = 64, last_eps: float = _EPS, keeps_patches: bool = True
+    ) -> None:
+        depth, tensors = count_of(state, _BLOCKS), TensorReader(state)
+        patches = tensors.affine(_PATCHES)
+        width, _, patch, _ = patches.weight.shape
+        self._transformer = VisionTransformer(
+            model,
+            TransformerShape(width // head_width, _EPS, "gelu"),
+            patches,
+            resized_positions(tensors[_POSITIONS][0], [length // patch for length in model.preprocess.size]),
+            read_block=functools.partial(_block, tensors),
+            depth=depth,
+            class_token=tensors["vision_model.embeddings.class_embedding"].flatten(),
+            keeps_patches=keeps_patches,
+            sums_in_fp32=True,
+        )
+        self._norm = Norm(last_eps, tensors.affine("vision_model.post_layernorm").to(model.device, copy=True))
+        check_nothing_left(take(state, "vision_model."))
+
+    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self._norm(self._transformer(pixels))
+
+
+def _block(tensors: TensorReader, number: int) -> BlockWeights:
+    prefix = f"{_BLOCKS}{number}"
+    return BlockWeights(
+        attention_norm=tensors.affine(f"{prefix}.layer_norm1"),
+        qkv=(tensors.qkv(f"{prefix}.self_attn"),),
+        out=tensors.affine(f"{prefix}.self_attn.projection"),
+        mlp_norm=tensors.affine(f"{prefix}.layer_norm2"),
+        up=tensors.affine(f"{prefix}.mlp.fc1"),
+        down=tensors.affine(f"{prefix}.mlp.fc2"),
+    )
+
+
+class LavisExtractor(ModuleExtractor):
+    """A model with a `VisionTower`, which alone runs in half precision or in int8."""
+
+    has_int8 = True
+
+    def _in_fp32(self) -> Extractor:
+        # A tower is built for one precision.
+        return Extractor._in_fp32(self)
 
 
 def bert_settings(state: State, intermediate: str = "intermediate") -> dict[str, Any]:

@@ -38,9 +38,10 @@ class ModuleExtractor(Extractor):
         module = module.to(self.device, torch.float32)
         if self.precision == "int16" and not any(type(layer) is torch.nn.Linear for layer in module.modules()):
             self.precision = "fp32"  # a convolutional network
-        packs_fp32 = self.precision == "fp32" and not keeps_weights and layers.gains_by_packing(self.device)
-        if self.precision == "int16" or packs_fp32:
-            replace_linears(module, self.precision, self.device, keeps_weights)
+        if self.precision in layers.INTEGER_PRECISIONS:
+            replace_linears(module, "int16", self.device, keeps_weights)
+        elif self.precision == "fp32" and not keeps_weights and layers.gains_by_packing(self.device):
+            replace_linears(module, "fp32", self.device, keeps_weights)
         return module
 
     def lowered(self) -> AbstractContextManager[object]:

@@ -4,7 +4,7 @@ import torch
 
 from framebank.extractors.backbones import blip2
 from framebank.extractors.base import Checkpoint, Segment
-from framebank.extractors.weights.state import check_nothing_left, read_state, renamed
+from framebank.extractors.weights.state import State, check_nothing_left, read_state, renamed
 
 _TO_THE_LANGUAGE_MODEL = r"^(t5_proj|llama_proj|llama_model)\.|position_ids$"
 
@@ -17,10 +17,7 @@ class VideoLlama(blip2.FirstStage):
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         super().__init__(checkpoint, device, precision)
-        frame_weights = [checkpoint.companions["blip2_pretrained_flant5xxl.pth"]]
-        state = blip2.first_stage_state(
-            frame_weights, checkpoint.companions.get("eva_vit_g.pth"), _TO_THE_LANGUAGE_MODEL
-        )
+        state = self.read_first_stage()
         state |= renamed(read_state(checkpoint.weights), blip2.QFORMER_NAMES, _TO_THE_LANGUAGE_MODEL)
         self.load_first_stage(state)
         self.video_qformer = self.placed(blip2.qformer(state, "video_qformer.", cross_attention_frequency=1))
@@ -31,6 +28,11 @@ class VideoLlama(blip2.FirstStage):
         check_nothing_left(state)
         self.dim = self.video_queries.shape[-1]
         self.batch_size = max(1, self.batch_size // self.segment.frames)
+
+    def read_first_stage(self) -> State:
+        files = self.checkpoint.companions
+        frame_weights = [files["blip2_pretrained_flant5xxl.pth"]]
+        return blip2.first_stage_state(frame_weights, files.get("eva_vit_g.pth"), _TO_THE_LANGUAGE_MODEL)
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         clips, frames = pixels.shape[:2]

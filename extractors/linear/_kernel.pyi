@@ -3,20 +3,21 @@
 import numpy as np
 
 def supports(instruction_set: str, /) -> bool:
-    """Tell whether this processor runs the `avx2`, `avx_vnni` or `avx512_vnni` loop."""
+    """Tell whether this processor runs the loops of that name."""
 
 def pack(
     matrix: np.ndarray,
     bias: np.ndarray,
-    scales: np.ndarray,
+    norm: np.ndarray,
+    gains: np.ndarray,
+    levels: int,
     instruction_set: str,
     threads: int,
-    norm: np.ndarray = ...,
     /,
 ) -> object:
-    """Return a packed layer: in int16 if `scales` is empty, and otherwise of an int8 `matrix` with those scales.
+    """Return a packed layer: in int16 if `gains` is empty, and otherwise in int8, with weights up to `levels`.
 
-    `norm` is empty, or has the scales and then the shifts of the LayerNorm before the layer.
+    `norm` is empty, or has the scales and then the shifts of the LayerNorm before a layer in int16.
     """
 
 def apply(
@@ -26,12 +27,27 @@ def apply(
     adds_to_output: bool,
     activation: int,
     norm_eps: float,
-    fixed_step: float,
-    floor: float,
+    picture_tokens: int,
+    class_tokens: int,
     threads: int,
     /,
 ) -> None:
-    """Apply a packed layer. `Call` in kernel/linear.h explains the arguments."""
+    """Apply a packed layer. `Call` in kernel/layout.h explains the arguments."""
+
+def attend_all(
+    queries: np.ndarray,
+    keys_and_values: np.ndarray,
+    bias: np.ndarray | bytes,
+    out: np.ndarray,
+    pictures: int,
+    query_count: int,
+    key_count: int,
+    heads: int,
+    instruction_set: str,
+    threads: int,
+    /,
+) -> None:
+    """Compute attention within each picture. `PictureAttention` in kernel/layout.h explains the arguments."""
 
 def attend(
     queries: np.ndarray,
@@ -44,4 +60,4 @@ def attend(
     threads: int,
     /,
 ) -> None:
-    """Compute attention. `Attention` in kernel/attention.h explains `seen` and `bounds`, which are int64."""
+    """Compute attention. `Attention` in kernel/masked_attention.h explains `seen` and `bounds`, which are int64."""

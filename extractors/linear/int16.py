@@ -8,7 +8,8 @@ import functools
 import importlib
 import logging
 import threading
-from typing import TYPE_CHECKING
+import timeit
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -26,12 +27,10 @@ else:
 
 log = logging.getLogger("framebank")
 
-INSTRUCTION_SETS = ("avx512_vnni", "avx_vnni", "avx2")
-"""The fastest first."""
+INSTRUCTION_SETS = ("avx512_vnni", "avx512_vnni_winograd", "avx_vnni", "avx2")
+"""The kernel's loops, which all give the same bits. The fastest come first, but the first two depend on the core."""
 NOT_BUILT = "the int16 kernel was not built; install a C compiler with OpenMP, such as gcc, and reinstall framebank"
 
-# A layer's error is typically 1.4e-4 of its output. This bound is bf16's rounding step.
-_MAX_RELATIVE_ERROR = 4e-3
 _CHECKED_TOKENS = 16
 _ABSENT = np.zeros(0, np.float32)
 
@@ -39,7 +38,23 @@ _ABSENT = np.zeros(0, np.float32)
 @functools.cache
 def instruction_set() -> str | None:
     """Return the instruction set that the layers use, or None if they cannot run here."""
-    return next(filter(kernel.supports, INSTRUCTION_SETS), None) if kernel else None
+    supported = list(filter(kernel.supports, INSTRUCTION_SETS)) if kernel else []
+    if supported[:2] == list(INSTRUCTION_SETS[:2]):
+        return quickest_of(supported[:2])
+    return next(iter(supported), None)
+
+
+def quickest_of(instruction_sets: list[str]) -> str:
+    """Time a small layer with each of these loops, for a few milliseconds in all, and return the quickest."""
+    weight, tokens = torch.ones(256, 512), np.ones((128, 512), np.float32)
+    layers = {name: PackedLayer(weight, weight[:, 0], loops=name) for name in instruction_sets}
+    # They take turns, since a core's clock changes as its wide units wake.
+    turns = [
+        (timeit.timeit(functools.partial(layer.on_arrays, tokens), number=1), name)
+        for _ in range(12)
+        for name, layer in layers.items()
+    ]
+    return min(turns)[1]
 
 
 def missing_reason() -> str | None:
@@ -58,21 +73,34 @@ def _floats(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().float().contiguous().numpy()
 
 
-class PackedLayer:
-    """A layer in the kernel's layout: in int16, or in int8 if `weight` has int8 levels and their `scales` are given.
+class Int8Rounding(NamedTuple):
+    """What makes a layer one in int8. `Layer` and `Call` in kernel/layout.h explain these."""
 
-    A call with `norm_eps` applies a LayerNorm first, and `norm` is that LayerNorm's scale and shift.
+    gains: torch.Tensor
+    levels: int
+    class_tokens: int
+
+
+class PackedLayer:
+    """A layer in the layout of the kernel's `loops`, by default the fastest.
+
+    A call with `norm_eps` applies a LayerNorm first. In int16, `norm` may give that LayerNorm a scale and a shift.
     """
 
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor, scales: torch.Tensor | None = None, norm: Affine | None = None
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+        norm: Affine | None = None,
+        int8: Int8Rounding | None = None,
+        loops: str | None = None,
     ) -> None:
-        matrix = _floats(weight) if scales is None else weight.contiguous().numpy()
-        row_scales = _ABSENT if scales is None else _floats(scales)
         norm_rows = _ABSENT if norm is None else np.stack([_floats(norm.weight), _floats(norm.bias)])
-        threads = torch.get_num_threads()
-        self._layer = kernel.pack(matrix, _floats(bias), row_scales, str(instruction_set()), threads, norm_rows)
+        rounding = (_ABSENT, 0) if int8 is None else (_floats(int8.gains), int8.levels)
+        machine = (loops or str(instruction_set()), torch.get_num_threads())
+        self._layer = kernel.pack(_floats(weight), _floats(bias), norm_rows, *rounding, *machine)
         self._outputs, self._inputs = weight.shape
+        self._class_tokens = None if int8 is None else int8.class_tokens
 
     def __call__(
         self,
@@ -80,19 +108,15 @@ class PackedLayer:
         activation: Activation = "none",
         norm_eps: float | None = None,
         add_to: torch.Tensor | None = None,
-        fixed_step: float = 0,
-        floor: float = 0,
     ) -> torch.Tensor:
-        """Apply the layer. `fixed_step` and `floor` are for int8; see `Call` in kernel/linear.h."""
-        shape = (*tokens.shape[:-1], self._outputs)
+        """Return the outputs. With `add_to` they are added to that in place, before the activation."""
         if tokens.shape[-1] != self._inputs:
             raise ValueError(f"the layer takes {self._inputs} inputs, not {tokens.shape[-1]}")
-        out = torch.empty(shape, dtype=torch.float32) if add_to is None else add_to.float().contiguous()
-        array = out.numpy()
-        self.on_arrays(
-            _floats(tokens), None if add_to is None else array, activation, norm_eps, array, fixed_step, floor
-        )
-        return out if add_to is None or out is add_to else add_to.copy_(out)
+        if add_to is None:
+            return torch.from_numpy(self.on_arrays(_floats(tokens), None, activation, norm_eps))
+        sums = add_to.float().contiguous()
+        self.on_arrays(_floats(tokens), sums.numpy(), activation, norm_eps)
+        return add_to if sums is add_to else add_to.copy_(sums)
 
     def on_arrays(
         self,
@@ -100,18 +124,12 @@ class PackedLayer:
         add_to: np.ndarray | None = None,
         activation: Activation = "none",
         norm_eps: float | None = None,
-        out: np.ndarray | None = None,
-        fixed_step: float = 0,
-        floor: float = 0,
     ) -> np.ndarray:
-        """Add the outputs to `add_to`, or else write them to `out` or to a new array. Return that array."""
-        if add_to is not None:
-            out = add_to
-        elif out is None:
-            out = np.empty((len(tokens), self._outputs), np.float32)
-        eps = -1.0 if norm_eps is None else norm_eps
-        options = (add_to is not None, ACTIVATIONS.index(activation), eps, fixed_step, floor, torch.get_num_threads())
-        kernel.apply(self._layer, tokens, out, *options)
+        """Do what a call does, on contiguous float32 arrays."""
+        out = np.empty((*tokens.shape[:-1], self._outputs), np.float32) if add_to is None else add_to
+        options = (add_to is not None, ACTIVATIONS.index(activation), -1.0 if norm_eps is None else norm_eps)
+        pictures = (1, 0) if self._class_tokens is None else (tokens.shape[-2], self._class_tokens)
+        kernel.apply(self._layer, tokens, out, *options, *pictures, torch.get_num_threads())
         return out
 
 
@@ -136,6 +154,9 @@ class Int16Linear:
     The first call packs the weights, and checks the kernel against fp32 on that call's tokens. A layer that fails the
     check stays in fp32. With `keeps_fp32` the fp32 weights are kept, and are used for tokens that need gradients.
     """
+
+    # A layer's error is typically 1.4e-4 of its output. This bound is bf16's rounding step.
+    max_relative_error = 4e-3
 
     def __init__(
         self, layer: Affine, activation: Activation = "none", norm_eps: float | None = None, keeps_fp32: bool = False
@@ -164,13 +185,16 @@ class Int16Linear:
         norm = None if self._norm_eps is None else Norm(self._norm_eps)
         return AutogradLinear(self._fp32.to(torch.float32), self._activation, norm)(tokens.float(), add_to)
 
+    def _pack(self, layer: Affine) -> PackedLayer:
+        return PackedLayer(layer.weight, layer.bias)
+
     def _pack_and_check(self, tokens: torch.Tensor) -> None:
         assert self._fp32 is not None
-        packed = PackedLayer(self._fp32.weight, self._fp32.bias)
+        packed = self._pack(self._fp32)
         sample = tokens.flatten(end_dim=-2)[:_CHECKED_TOKENS] if tokens.ndim > 1 else tokens
         expected = self._in_fp32(sample)
         error = (packed(sample, self._activation, self._norm_eps) - expected).norm()
-        if error <= _MAX_RELATIVE_ERROR * expected.norm():
+        if error <= self.max_relative_error * expected.norm():
             self._packed = packed
             self._fp32 = self._fp32 if self._keeps_fp32 else None
         else:
@@ -181,4 +205,4 @@ class Int16Linear:
 @functools.cache
 def warn_of_fp32_layers() -> None:
     """Warn that a layer has failed its check, once in a process."""
-    log.warning("some of the model's layers run in fp32, since in int16 they differ too much from it")
+    log.warning("some of the model's layers run in fp32, since in integers they differ too much from it")

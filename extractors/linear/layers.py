@@ -30,6 +30,8 @@ ONEDNN_ACTIVATIONS: dict[Activation, tuple[str, str]] = {
 # The tokens in a batch on a CPU. With this many, the activations stay in cache.
 CPU_TOKENS = 400
 QUICK_GELU_SLOPE = 1.702
+# In `mixed`, which only `auto` chooses, some layers are in int8. Whatever is not in int8 is in int16.
+INTEGER_PRECISIONS = ("int16", "mixed", "int8")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Affine:
     def after_norm(self, norm: "Affine") -> "Affine":
         """Return this layer with the scale and shift of the LayerNorm before it folded in."""
         return Affine(self.weight * norm.weight, self.bias + self.weight @ norm.bias)
+
+    def scaled(self, scales: torch.Tensor) -> "Affine":
+        """Return the linear layer whose outputs are these times as large."""
+        return Affine(self.weight * scales[:, None], self.bias * scales)
 
     def outputs(self, channels: slice) -> "Affine":
         """Return the layer that computes only the given output channels."""
@@ -167,11 +173,11 @@ def dtype_of(precision: str) -> torch.dtype:
 
 
 def exact_dtype(precision: str) -> torch.dtype:
-    """Return the dtype for folding a model's weights, and for its last small layers.
+    """Return the dtype for a model's last small layers.
 
-    int8 rows must be the same on every machine and in every batch, and in float64 the order of summation does not show.
+    Rows with int8 in them are the same in every batch, since in float64 the order of summation does not show.
     """
-    return torch.float64 if precision == "int8" else torch.float32
+    return torch.float64 if precision in ("mixed", "int8") else torch.float32
 
 
 def cpu_has(capability: str) -> bool:
@@ -229,7 +235,7 @@ def kernel_fault(run: Callable[[Affine, Activation, torch.Tensor], torch.Tensor]
     for activation in ONEDNN_ACTIVATIONS:
         expected = activate(F.linear(tokens, layer.weight, layer.bias), activation)
         try:
-            # The bound admits the rounding of bf16 and int8. A misread argument is off by far more.
+            # The bound admits the rounding of bf16. A misread argument is off by far more.
             if not torch.allclose(run(layer, activation, tokens).float(), expected.float(), atol=0.1):
                 return "its results are wrong"
         except Exception as error:  # a private call may raise any class of error

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from framebank.extractors.linear import int8, int16
+from framebank.extractors.linear import int16
 from framebank.extractors.linear.layers import Activation, Affine, AutogradLinear, FloatLinear, Norm, dtype_of
 
 Layer = Callable[..., Any]
@@ -19,17 +19,16 @@ def linear_layer(
     device: torch.device,
     norm: Norm | None = None,
     activation: Activation = "none",
-    inputs: Literal["tokens", "activations", "pixels"] = "tokens",
     keeps_fp32: bool = False,
 ) -> Layer:
     """Return a layer that applies the norm, the weights and the activation.
 
-    `precision` is a model's, or one of the two in which texts are encoded:
+    `precision` is a floating-point one, `int16`, or one of the two in which texts are encoded:
     - `autograd` is fp32 on the weights as they are, so it costs no time to build and passes gradients.
     - `int16_arrays` is the int16 kernel on NumPy arrays. For the few tokens of a query, tensors cost a tenth more.
 
     Only those two take a norm with a scale and a shift; for the others, fold them in with `Affine.after_norm`.
-    int8 rounds each kind of `inputs` in another way. `Int16Linear` explains `keeps_fp32`.
+    `Int16Linear` explains `keeps_fp32`.
     """
     eps, scale_and_shift = (norm.eps, norm.scale_and_shift) if norm else (None, None)
     if precision == "autograd":
@@ -44,8 +43,4 @@ def linear_layer(
     assert scale_and_shift is None
     if precision == "int16":
         return int16.Int16Linear(weights, activation, eps, keeps_fp32)
-    if precision != "int8":
-        return FloatLinear(weights, device, dtype_of(precision), activation, eps)
-    if eps is not None:
-        return int8.QuantisedNormLinear(weights, eps, activation)
-    return int8.PixelLinear(weights) if inputs == "pixels" else int8.QuantisedLinear(weights, inputs == "activations")
+    return FloatLinear(weights, device, dtype_of(precision), activation, eps)

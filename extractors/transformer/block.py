@@ -1,19 +1,19 @@
 """The pre-norm transformer block that every vision and text tower here is built of."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from framebank.extractors.linear.layers import QUICK_GELU_SLOPE, Activation, Affine, Norm
 from framebank.extractors.linear.precision import Layer, linear_layer
 
 # Texts in the int16 kernel are arrays, and all other tokens are tensors.
 Tokens = TypeVar("Tokens", torch.Tensor, np.ndarray)
+Int8Layers = Mapping[str, Callable[[Affine, Activation, float | None], Layer]]
+"""What makes a layer in int8 from its weights, its activation and its norm's epsilon, by its name in `BlockWeights`."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,13 @@ class BlockWeights:
     mlp_norm: Affine | None
     up: Affine
     down: Affine
+    attention_bias: torch.Tensor | None = None
+    """What a vision transformer adds to the scores, by head, query and key."""
 
-    def to(self, target: torch.device | torch.dtype) -> "BlockWeights":
-        """Return the weights on another device, or in another dtype."""
-        return BlockWeights(
+    def to(self, target: torch.device) -> "BlockWeights":
+        """Return the layers on another device."""
+        return replace(
+            self,
             attention_norm=self.attention_norm and self.attention_norm.to(target),
             qkv=tuple(layer.to(target) for layer in self.qkv),
             out=self.out.to(target),
@@ -65,6 +68,10 @@ class BlockWeights:
         qkv = tuple(layer.after_norm(self.attention_norm) for layer in self.qkv)
         return replace(self, attention_norm=None, qkv=qkv, mlp_norm=None, up=self.up.after_norm(self.mlp_norm))
 
+    def with_scaled_branches(self, attention_scale: torch.Tensor, mlp_scale: torch.Tensor) -> "BlockWeights":
+        """Return the weights with a scale for each channel of either branch's output folded in."""
+        return replace(self, out=self.out.scaled(attention_scale), down=self.down.scaled(mlp_scale))
+
     def with_quick_gelu_as_silu(self) -> "BlockWeights":
         """Return weights with which SiLU computes QuickGELU, in one pass instead of three.
 
@@ -78,17 +85,29 @@ class TransformerBlock(Generic[Tokens]):
     """Self-attention and an MLP, each after a LayerNorm and each added to the tokens.
 
     `precision` is one that `linear_layer` takes. In all but `autograd`, a call overwrites the tokens.
+    The `int8_layers` are in int8 instead, and their norms must be folded.
     """
 
-    def __init__(self, weights: BlockWeights, shape: TransformerShape, precision: str, device: torch.device) -> None:
-        make_layer = functools.partial(linear_layer, precision=precision, device=device)
+    def __init__(
+        self,
+        weights: BlockWeights,
+        shape: TransformerShape,
+        precision: str,
+        device: torch.device,
+        int8_layers: Int8Layers | None = None,
+    ) -> None:
+        def make_layer(name: str, layer: Affine, norm: Norm | None = None, activation: Activation = "none") -> Layer:
+            if int8_layers and name in int8_layers:
+                return int8_layers[name](layer, activation, norm and norm.eps)
+            return linear_layer(layer, precision, device, norm, activation)
+
         norm = Norm(shape.eps, weights.attention_norm)
         # The faster layers apply the norm themselves. torch's plain ones share a single result of it.
         self._shared_norm: Layer | None = norm if precision == "autograd" else None
-        self._qkv = [make_layer(layer, norm=None if self._shared_norm else norm) for layer in weights.qkv]
-        self._out = make_layer(weights.out)
-        self._up = make_layer(weights.up, norm=Norm(shape.eps, weights.mlp_norm), activation=shape.activation)
-        self._down = make_layer(weights.down, inputs="activations")
+        self._qkv = [make_layer("qkv", layer, None if self._shared_norm else norm) for layer in weights.qkv]
+        self._out = make_layer("out", weights.out)
+        self._up = make_layer("up", weights.up, Norm(shape.eps, weights.mlp_norm), shape.activation)
+        self._down = make_layer("down", weights.down)
 
     def __call__(
         self, tokens: Tokens, attend: Callable[..., Tokens], pool: Callable[[Tokens], Tokens] | None = None
@@ -109,17 +128,3 @@ class TransformerBlock(Generic[Tokens]):
             projections = [queries, *(layer(inputs) for layer in others)]
         tokens = self._out(attend(*projections), tokens)
         return self._down(self._up(tokens), tokens)
-
-
-def torch_attention(*projections: torch.Tensor, heads: int, mask: torch.Tensor | None = None) -> torch.Tensor:
-    """Return the attention of queries, keys and values, each as (batch, token, channel).
-
-    If fewer than three tensors are given, the last has the remaining projections side by side.
-    """
-    *separate, last = projections
-    joined = 3 - len(separate)
-    by_head = [projection.unflatten(-1, (heads, -1)).transpose(1, 2) for projection in separate]
-    last = last.unflatten(-1, (joined * heads, -1)).transpose(1, 2)
-    by_head += last.chunk(joined, 1) if joined > 1 else [last]
-    query, key, value = by_head
-    return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)

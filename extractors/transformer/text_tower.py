@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from framebank.extractors.linear import int16
 from framebank.extractors.linear.layers import Affine, Norm
 from framebank.extractors.linear.precision import linear_layer
-from framebank.extractors.transformer.block import BlockWeights, TransformerBlock, TransformerShape, torch_attention
+from framebank.extractors.transformer.attention import torch_attention
+from framebank.extractors.transformer.block import BlockWeights, TransformerBlock, TransformerShape
 
 log = logging.getLogger("framebank")
 

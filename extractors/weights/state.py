@@ -89,6 +89,13 @@ class TensorReader:
         """Read the weight and bias of the layer with this name."""
         return Affine(self[f"{name}.weight"], self[f"{name}.bias"])
 
+    def qkv(self, name: str) -> Affine:
+        """Read the joined projections of the attention with this name. BEiT's and EVA's have no bias for keys."""
+        if f"{name}.q_bias" not in self:
+            return self.affine(f"{name}.qkv")
+        query, value = self[f"{name}.q_bias"], self[f"{name}.v_bias"]
+        return Affine(self[f"{name}.qkv.weight"], torch.cat([query, torch.zeros_like(query), value]))
+
     def check_all_read(self) -> None:
         """Raise ValueError if the checkpoint has a tensor that was never read."""
         check_nothing_left(self._unread)

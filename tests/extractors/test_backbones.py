@@ -1,5 +1,7 @@
 """The model zoo against other implementations with the same weights, from a real clip to stored rows."""
 
+import re
+
 import av
 import numpy as np
 import pytest
@@ -187,21 +189,33 @@ def test_blip2s_text_side_and_matching_head(tmp_path):
 
 
 def test_the_mistakes_of_published_configs_are_not_taken_over(tmp_path):
-    upstream = checkpoints.blip(tmp_path / "blip", "transformers")
-    upstream.config.text_config.num_attention_heads, upstream.config.vision_config.layer_norm_eps = 8, 1e-5
-    upstream.config.save_pretrained(tmp_path / "blip")
-    model = loaded(f"blip={tmp_path / 'blip'}")
-    assert model.text.config.num_attention_heads == 128 // 64
-    assert {module.eps for module in model.vision.modules() if hasattr(module, "eps")} == {1e-6}
+    def rows_and_texts(name):
+        model = loaded(f"{name}={tmp_path / name}")
+        return torch.cat([rows_of(model, images()[:1]), model.encode_text(TEXTS)])
 
-    upstream = checkpoints.blip2(tmp_path / "blip2", "transformers")
-    expected = loaded(f"blip2={tmp_path / 'blip2'}").encode_text(TEXTS)
-    upstream.config.image_token_index = 5
-    upstream.config.save_pretrained(tmp_path / "blip2")
-    model = loaded(f"blip2={tmp_path / 'blip2'}")
-    assert torch.equal(model.encode_text(TEXTS), expected)
-    assert model.unplaced_vision.post_layernorm.eps == 1e-5
-    assert model.unplaced_vision.encoder.layers[0].layer_norm1.eps == 1e-6
+    for name in ("blip", "blip2"):
+        config = getattr(checkpoints, name)(tmp_path / name, "transformers").config
+        expected = rows_and_texts(name)
+        config.text_config.num_attention_heads, config.vision_config.layer_norm_eps = 8, 1e-5
+        config.image_token_index = 5
+        config.save_pretrained(tmp_path / name)
+        assert torch.equal(rows_and_texts(name), expected)
+
+
+@pytest.mark.parametrize(("name", "make"), [("blip", blip), ("blip2", blip2), ("beit", beit)])
+def test_each_precision_and_each_norms_epsilon(tmp_path, monkeypatch, name, make):
+    def faint(model, stirred=checkpoints.stirred):
+        """Tokens of this size make an epsilon show."""
+        for key, tensor in stirred(model).state_dict().items():
+            if re.search(r"(^|vision_model\.)(embeddings\.(class|pos|patch)|patch_embed|cls_token)|fc2|n\.proj", key):
+                tensor *= 1e-3
+        return model
+
+    monkeypatch.setattr(checkpoints, "stirred", faint)
+    pictures = [images()[0].resize((256, 256) if name == "beit" else (32, 32))]
+    expected = make(tmp_path, "transformers")(pictures)
+    for precision, cosine in {"fp32": 0.99999, "auto": 0.99999, "int8": 0.999, "bf16": 0.999}.items():
+        assert_close(rows_of(loaded(f"{name}={tmp_path}", precision), pictures), expected, cosine)
 
 
 def test_lavis_names_choose_the_checkpoint_and_its_picture_size(tmp_path):
@@ -239,7 +253,7 @@ def test_loading_is_strict(tmp_path, name, fault):
         del state[victim], state["surplus"]
     torch.save(content, path)
     with pytest.raises(FramebankError, match=f"{path.name}: cannot be loaded as {name}: the tensor .* is {fault}"):
-        loaded(f"{name}={tmp_path}")
+        loaded(f"{name}={tmp_path}").warm_up()
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framebank.extractors.linear import int8, int16
+from framebank.extractors.linear import int16
 from framebank.extractors.linear.layers import ACTIVATIONS, Affine, activate
+from framebank.extractors.transformer.attention import kernel_attention
 
 if int16.instruction_set() is None:
     pytest.skip(int16.missing_reason(), allow_module_level=True)
@@ -18,6 +19,7 @@ if int16.instruction_set() is None:
 SIZES = st.one_of(st.integers(1, 40), st.sampled_from([255, 256, 257, 511, 513, 769]))
 SEEDS = st.integers(0, 2**32 - 1)
 KINDS = st.sampled_from(["normal", "zeros", "sparse", "outliers", "constant", "signs", "huge", "tiny"])
+HEAD_WIDTHS = st.sampled_from([1, 12, 64, 72, 88])
 AVAILABLE = [name for name in int16.INSTRUCTION_SETS if int16.kernel.supports(name)]
 
 
@@ -98,32 +100,6 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads_and_instruction_
             assert torch.equal(int16.PackedLayer(weight, torch.ones(70))(tokens), expected)
 
 
-@pytest.mark.slow
-@settings(max_examples=60)
-@given(SIZES, SIZES, SIZES, st.sampled_from(["normal", "constant", "signs"]), SEEDS)
-def test_the_int8_product_is_exact_even_where_sums_pass_16_bits(rows, inputs, outputs, kind, seed):
-    levels = (matrix(kind, outputs, inputs, seed) * (30 if kind == "normal" else 63)).round().clamp(-63, 63)
-    tokens = (matrix(kind, rows, inputs, seed + 1) * 200).round()
-    layer = int16.PackedLayer(levels.to(torch.int8), torch.zeros(outputs), torch.ones(outputs))
-    assert torch.equal(layer(tokens, fixed_step=1).double(), tokens.clamp(-128, 127).double() @ levels.double().T)
-
-
-@pytest.mark.parametrize("kind", ["norm", "even", "after activation"])
-def test_int8_rounds_as_it_does_through_onednn(monkeypatch, kind):
-    layer = Affine(matrix("normal", 48, 600, 0) / 25, torch.ones(48))
-    tokens = F.silu(matrix("normal", 50, 600, 1))
-
-    def outputs(has_avx512):
-        monkeypatch.setattr(int16, "instruction_set", lambda: "avx2")
-        monkeypatch.setattr(int8, "cpu_has", lambda _: has_avx512)
-        if kind == "norm":
-            return int8.QuantisedNormLinear(layer, 1e-5, "silu")(tokens.clone())
-        return int8.QuantisedLinear(layer, kind == "after activation")(tokens.clone(), torch.ones(50, 48))
-
-    # A value half way between two levels may go either way, which moves its token a little.
-    assert ((outputs(False) - outputs(True)).abs().amax(1) < 1e-5).sum() >= 48
-
-
 @pytest.mark.usefixtures("instruction_set")
 @given(SIZES, SIZES.filter(lambda size: size > 8), SEEDS)
 def test_a_norm_has_its_scale_and_shift(rows, inputs, seed):
@@ -145,7 +121,7 @@ def test_layers_keep_their_weights_while_others_come_and_go():
 
 
 @settings(max_examples=80)
-@given(st.integers(1, 20), st.integers(1, 70), st.integers(1, 3), st.sampled_from([1, 12, 64, 72]), SEEDS)
+@given(st.integers(1, 20), st.integers(1, 70), st.integers(1, 3), HEAD_WIDTHS, SEEDS)
 def test_attention_is_that_of_float64_and_ignores_unseen_tokens(query_count, key_count, heads, head_width, seed):
     queries = matrix("normal", query_count, heads * head_width, seed) * (30 if seed % 3 else 1)
     keys, values = (matrix("normal", key_count, heads * head_width, seed + number) for number in (1, 2))
@@ -158,6 +134,32 @@ def test_attention_is_that_of_float64_and_ignores_unseen_tokens(query_count, key
     seen = mask[-1]
     alone = int16.Attention(mask[-1:, seen], heads)(queries.numpy()[-1:], keys.numpy()[seen], values.numpy()[seen])
     np.testing.assert_array_equal(alone, result[-1:])
+
+
+@pytest.mark.usefixtures("instruction_set")
+@settings(max_examples=60)
+@given(st.sampled_from([1, 2, 7, 50, 197]), st.integers(1, 3), HEAD_WIDTHS, st.booleans(), st.booleans(), SEEDS)
+def test_attention_in_pictures_is_that_of_float64_in_any_batch(count, heads, head_width, is_pooled, has_bias, seed):
+    width = heads * head_width
+    qkv = matrix("normal", 3 * count, 3 * width, seed).view(3, count, -1) * (6 if seed % 3 else 1)
+    queries, keys, values = qkv.double().unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    projections = [qkv]
+    if is_pooled:
+        queries, projections = queries[:, :, :1], [qkv[:, :1, :width].contiguous(), qkv[:, :, width:].contiguous()]
+    bias = matrix("normal", heads * queries.shape[2], count, seed + 1).view(heads, -1, count) * has_bias
+    expected = ((queries @ keys.mT / head_width**0.5 + bias).softmax(-1) @ values).transpose(1, 2).flatten(2)
+    options = {"heads": heads, "mask": bias if has_bias else None}
+    result = kernel_attention(*projections, **options)
+    torch.testing.assert_close(result.double(), expected, atol=5e-4, rtol=0)
+    assert torch.equal(kernel_attention(*(projection[1:2] for projection in projections), **options), result[1:2])
+
+
+def test_attention_in_pictures_keeps_a_nan_in_its_picture_and_refuses_what_does_not_fit():
+    qkv = torch.ones(2, 5, 24)
+    qkv[1, 2, 9] = np.nan
+    assert kernel_attention(qkv, heads=1).isnan().flatten(1).tolist() == [[False] * 40, [True] * 40]
+    with pytest.raises(ValueError, match="do not fit"):
+        kernel_attention(qkv, heads=1, mask=torch.ones(1, 5, 4))
 
 
 def test_attention_passes_a_nan_on_and_refuses_what_does_not_fit():

@@ -1,11 +1,10 @@
-"""A release of torch may drop or change its private calls. That costs speed or gives a clear error."""
+"""A release of torch may drop or change its private calls. That costs only speed."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from framebank.errors import UsageError
-from framebank.extractors.linear import int8, layers
+from framebank.extractors.linear import layers
 from framebank.extractors.linear.layers import cpu_has_bf16
 from tests.extractors.parity import assert_close, images, loaded, make_fastest, rows_of
 from tests.extractors.test_models import TINY_VIT, open_clip_folder
@@ -61,7 +60,6 @@ def test_the_installed_kernels_pass_their_trial():
     assert layers.kernel_works("mkl", torch.float32)
     assert layers.kernel_works("onednn", torch.float32)
     assert not cpu_has_bf16() or layers.kernel_works("onednn", torch.bfloat16)
-    int8.check_kernels()
 
 
 @pytest.mark.parametrize("change", ["removed", "other arguments"])
@@ -92,13 +90,6 @@ def test_rows_stay_right_without_capabilities_or_gelu_in_place(tiny_clip, monkey
     reference, expected = tiny_clip
     assert not cpu_has_bf16()
     assert_close(rows_of(loaded(reference)), expected, 0.9999)
-
-
-@pytest.mark.parametrize("call", ["qlinear_prepack", "qlinear_pointwise"])
-def test_int8_is_refused_without_its_kernel(tiny_clip, monkeypatch, call):
-    remove(monkeypatch, "onednn", call)
-    with pytest.raises(UsageError, match=f"int8 kernels of torch .*{call}.*precision='fp32'"):
-        loaded(tiny_clip[0], "int8")
 
 
 def test_the_trial_draws_none_of_the_callers_random_numbers():

@@ -12,6 +12,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 # To the digits that are published. Video-LLaMA's count leaves out its language model, and is the sum of its modules.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "published", "within", "unused", "dim"),
     [

@@ -1,65 +1,82 @@
-/* The Python binding of the integer linear layers and attention. extractors/linear/int16.py is its only caller. */
+/* The Python binding of the integer linear layers and attention. _kernel.pyi describes it. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <cpuid.h>
 
-#include "attention.h"
 #include "linear.h"
+#include "masked_attention.h"
+#include "packing.h"
+#include "picture_attention.h"
 
 static const char LAYER[] = "framebank.extractors.linear._kernel.Layer";
+static const Routines NARROW_ROUTINES = {apply_layer, attend_pictures};
 
-/* Returns the int16 tile of an instruction set, or NULL if this processor lacks it. */
-static Tile *int16_tile(const char *name) {
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NULL;
-    if (!strcmp(name, "avx2")) return winograd_tile;
-    if (!strcmp(name, "avx512_vnni") && __builtin_cpu_supports("avx512vnni")) return avx512_vnni_tile;
-#ifdef HAS_AVX_VNNI_TILE
+typedef struct {
+    Tile *int16_tile, *int8_tile, *narrow_int8_tile;
+    const Routines *routines;
+} Loops;
+
+/* Returns the loops of an instruction set, which are NULL if this processor lacks it. */
+static Loops loops_of(const char *name) {
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return (Loops){0};
+    if (!strcmp(name, "avx2")) return (Loops){winograd_tile, int8_tile, narrow_int8_tile, &NARROW_ROUTINES};
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
+        if (!strcmp(name, "avx512_vnni")) return (Loops){avx512_vnni_tile, avx512_int8_tile, NULL, &WIDE_ROUTINES};
+        if (!strcmp(name, "avx512_vnni_winograd")) return (Loops){avx512_winograd_tile, avx512_int8_tile, NULL, &WIDE_ROUTINES};
+    }
+#ifdef HAS_AVX_VNNI_TILES
     unsigned eax, ebx, ecx, edx;
     if (!strcmp(name, "avx_vnni") && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & bit_AVXVNNI)
-        return avx_vnni_tile;
+        return (Loops){avx_vnni_tile, avx_vnni_int8_tile, NULL, &NARROW_ROUTINES};
 #endif
-    return NULL;
+    return (Loops){0};
 }
 
 static PyObject *supports(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *name;
-    return PyArg_ParseTuple(arguments, "s", &name) ? PyBool_FromLong(int16_tile(name) != NULL) : NULL;
+    return PyArg_ParseTuple(arguments, "s", &name) ? PyBool_FromLong(loops_of(name).routines != NULL) : NULL;
+}
+
+/* Releases the buffers up to a NULL, and returns `result`. */
+static PyObject *releasing(Py_buffer **buffers, PyObject *result) {
+    for (; *buffers; buffers++) PyBuffer_Release(*buffers);
+    return result;
 }
 
 static void free_capsule(PyObject *capsule) { free_layer(PyCapsule_GetPointer(capsule, LAYER)); }
 
 static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Py_buffer matrix, bias, scales, norm = {0};
+    Py_buffer matrix, bias, norm, gains;
     const char *instruction_set;
-    int threads;
-    if (!PyArg_ParseTuple(arguments, "y*y*y*si|y*", &matrix, &bias, &scales, &instruction_set, &threads, &norm))
+    int levels, threads;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*y*isi", &matrix, &bias, &norm, &gains, &levels, &instruction_set, &threads))
         return NULL;
-    const bool is_int8 = scales.len > 0;
-    const int64_t outputs = bias.len / 4, row_bytes = outputs ? matrix.len / outputs : 0;
-    const int64_t inputs = is_int8 ? row_bytes : row_bytes / 4;
-    Tile *tile = int16_tile(instruction_set);
+    const int64_t outputs = bias.len / 4, inputs = outputs ? matrix.len / 4 / outputs : 0;
+    const Loops loops = loops_of(instruction_set);
     PyObject *capsule = NULL;
-    if (!tile) {
+    if (!loops.routines) {
         PyErr_Format(PyExc_ValueError, "this processor lacks %s", instruction_set);
-    } else if (!inputs || matrix.len != outputs * inputs * (is_int8 ? 1 : 4) || (is_int8 && scales.len != bias.len)) {
+    } else if (!inputs || matrix.len != 4 * outputs * inputs) {
         PyErr_SetString(PyExc_ValueError, "the weights do not fit the bias");
-    } else if (norm.len && norm.len != 2 * 4 * inputs) {
+    } else if (norm.len && (norm.len != 2 * 4 * inputs || gains.len)) {
         PyErr_SetString(PyExc_ValueError, "the weights do not fit the norm");
+    } else if (gains.len && (gains.len != 4 * inputs || levels < 1 || levels > INT8_MAX)) {
+        PyErr_SetString(PyExc_ValueError, "the weights do not fit the gains or the levels");
     } else {
-        Layer *layer = new_layer(inputs, outputs, bias.buf, is_int8 ? 4 : 2, is_int8 ? int8_tile : tile);
-        bool has_memory = layer && (!norm.len || set_norm(layer, norm.buf));
+        Layer *exact = new_layer(inputs, outputs, bias.buf, loops.int16_tile, NULL);
+        Tile *tile = levels <= NARROW_LEVELS && loops.narrow_int8_tile ? loops.narrow_int8_tile : loops.int8_tile;
+        Layer *layer = exact && gains.len ? new_layer(inputs, outputs, bias.buf, tile, exact) : exact;
+        bool has_memory = layer && (!norm.len || (layer->norm = padded_copy(norm.buf, 2 * inputs, 2 * inputs))) &&
+                          (!gains.len || (layer->gains = padded_copy(gains.buf, inputs, padded_inputs(layer))));
         Py_BEGIN_ALLOW_THREADS
-        if (has_memory && is_int8) has_memory = pack_int8(layer, matrix.buf, scales.buf);
-        else if (has_memory) pack_int16(layer, matrix.buf, threads < 1 ? 1 : threads);
+        if (has_memory) layer->levels = levels, pack_weights(layer, matrix.buf, threads < 1 ? 1 : threads);
         Py_END_ALLOW_THREADS
         capsule = has_memory ? PyCapsule_New(layer, LAYER, free_capsule) : PyErr_NoMemory();
-        if (!capsule) free_layer(layer);
+        if (capsule) PyCapsule_SetContext(capsule, (void *)loops.routines);
+        else free_layer(layer);
     }
-    PyBuffer_Release(&matrix);
-    PyBuffer_Release(&bias);
-    PyBuffer_Release(&scales);
-    PyBuffer_Release(&norm);
-    return capsule;
+    Py_buffer *buffers[] = {&matrix, &bias, &norm, &gains, NULL};
+    return releasing(buffers, capsule);
 }
 
 static PyObject *apply(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -67,26 +84,60 @@ static PyObject *apply(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer in, out;
     Call call;
     int activation, adds_to_output;
-    if (!PyArg_ParseTuple(arguments, "Oy*w*pifffi", &capsule, &in, &out, &adds_to_output, &activation,
-                          &call.norm_eps, &call.fixed_step, &call.floor, &call.threads))
+    if (!PyArg_ParseTuple(arguments, "Oy*w*pifiii", &capsule, &in, &out, &adds_to_output, &activation, &call.norm_eps,
+                          &call.picture_tokens, &call.class_tokens, &call.threads))
         return NULL;
     call.activation = (Activation)activation;
     call.adds_to_output = adds_to_output;
     if (call.threads < 1) call.threads = 1;
     const Layer *layer = PyCapsule_GetPointer(capsule, LAYER);
     const int64_t rows = layer ? in.len / 4 / layer->inputs : 0;
-    if (layer && (in.len != 4 * rows * layer->inputs || out.len != 4 * rows * layer->outputs)) {
+    const bool are_pictures = call.class_tokens >= 0 && call.picture_tokens > 0 && rows % call.picture_tokens == 0;
+    if (layer && (in.len != 4 * rows * layer->inputs || out.len != 4 * rows * layer->outputs || !are_pictures)) {
         PyErr_SetString(PyExc_ValueError, "the tokens do not fit the layer");
     } else if (layer) {
+        const Routines *routines = PyCapsule_GetContext(capsule);
         bool has_memory;
         Py_BEGIN_ALLOW_THREADS
-        has_memory = apply_layer(layer, &call, in.buf, rows, out.buf);
+        has_memory = routines->apply_layer(layer, &call, in.buf, rows, out.buf);
         Py_END_ALLOW_THREADS
         result = has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
     }
-    PyBuffer_Release(&in);
-    PyBuffer_Release(&out);
-    return result;
+    Py_buffer *buffers[] = {&in, &out, NULL};
+    return releasing(buffers, result);
+}
+
+static PyObject *attend_all(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer queries, keys, bias, out;
+    int pictures, query_count, key_count, heads, threads;
+    const char *instruction_set;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*w*iiiisi", &queries, &keys, &bias, &out, &pictures, &query_count, &key_count,
+                          &heads, &instruction_set, &threads))
+        return NULL;
+    PictureAttention call = {
+        queries.buf, keys.buf, bias.len ? bias.buf : NULL, pictures, query_count, key_count, .heads = heads, .threads = threads
+    };
+    if (pictures > 0 && query_count > 0 && key_count > 0 && heads > 0 && threads > 0) {
+        call.query_stride = queries.len / 4 / pictures / query_count, call.key_stride = keys.len / 4 / pictures / key_count;
+        call.head_width = out.len / 4 / pictures / query_count / heads;
+    }
+    const int64_t width = call.head_width * heads;
+    const Routines *routines = loops_of(instruction_set).routines;
+    PyObject *result = NULL;
+    if (!routines) {
+        PyErr_Format(PyExc_ValueError, "this processor lacks %s", instruction_set);
+    } else if (!width || call.query_stride < width || call.key_stride < 2 * width ||
+               (bias.len && bias.len != 4 * call.heads * query_count * key_count)) {
+        PyErr_SetString(PyExc_ValueError, "the queries do not fit the keys");
+    } else {
+        bool has_memory;
+        Py_BEGIN_ALLOW_THREADS
+        has_memory = routines->attend_pictures(&call, out.buf);
+        Py_END_ALLOW_THREADS
+        result = has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    }
+    Py_buffer *buffers[] = {&queries, &keys, &bias, &out, NULL};
+    return releasing(buffers, result);
 }
 
 static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -100,7 +151,7 @@ static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const int64_t token_bytes = 4 * attention.head_width * heads;
     attention.key_count = token_bytes ? keys.len / token_bytes : 0;
     PyObject *result = NULL;
-    if (!int16_tile("avx2")) {
+    if (!loops_of("avx2").routines) {
         PyErr_SetString(PyExc_ValueError, "this processor lacks avx2");
     } else if (!attention.key_count || queries.len != attention.query_count * token_bytes || out.len != queries.len ||
                keys.len % token_bytes || values.len != keys.len || !sees_only_keys(&attention, seen.len / 8)) {
@@ -112,9 +163,8 @@ static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *arguments) {
         Py_END_ALLOW_THREADS
         result = has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
     }
-    Py_buffer *buffers[] = {&queries, &keys, &values, &seen, &bounds, &out};
-    for (size_t number = 0; number < sizeof buffers / sizeof *buffers; number++) PyBuffer_Release(buffers[number]);
-    return result;
+    Py_buffer *buffers[] = {&queries, &keys, &values, &seen, &bounds, &out, NULL};
+    return releasing(buffers, result);
 }
 
 static PyMethodDef FUNCTIONS[] = {
@@ -122,6 +172,7 @@ static PyMethodDef FUNCTIONS[] = {
     {"pack", pack, METH_VARARGS, NULL},
     {"apply", apply, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
+    {"attend_all", attend_all, METH_VARARGS, NULL},
     {0},
 };
 

@@ -10,7 +10,7 @@
 enum { HUGE_PAGE_BYTES = 2 << 20, SLAB_BYTES = 32 << 20, LINE_BYTES = 64 };
 
 /* A slab's header, which takes the slab's first cache line. */
-typedef struct {
+typedef struct Slab {
     int64_t size, used, users;
 } Slab;
 

@@ -1,12 +1,12 @@
-/* Attention in fp32. A query's result depends only on its own keys and values and on their order, so it has the same
+/* Attention in fp32 under a mask, for texts. A query's result depends only on its own keys and values and on their order, so it has the same
  * bits whatever other tokens are in the call, and on any number of threads. */
 #pragma once
 
-#include <stdbool.h>
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "activations.h"
-#include "rounding.h"
 
 /* A head's channels are padded with zeros to whole strips, each of which fits the registers. */
 enum { STRIP = 32 };
@@ -19,14 +19,14 @@ typedef struct {
 } Attention;
 
 /* Returns the sum of each vector's lanes. */
-AVX2 static inline __m256 sums_of_eight(const __m256 *lanes) {
+SIMD static inline __m256 sums_of_eight(const __m256 *lanes) {
     __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(lanes[0], lanes[1]), _mm256_hadd_ps(lanes[2], lanes[3]));
     __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(lanes[4], lanes[5]), _mm256_hadd_ps(lanes[6], lanes[7]));
     return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
 }
 
 /* Writes the softmax of a query's scores, times a factor that it returns. `shares` has room for 7 more. */
-AVX2 static float softmax_of_scores(
+SIMD static float softmax_of_scores(
     const float *query, const float *keys, int64_t width, float scale, const int64_t *seen, int64_t count, float *shares
 ) {
     __m256 lanes = _mm256_set1_ps(-INFINITY);
@@ -48,8 +48,7 @@ AVX2 static float softmax_of_scores(
     for (int64_t first = 0; first < count; first += 8) {
         __m256 gaps = _mm256_loadu_ps(shares + first) - largest;
         __m256 is_key = (__m256)((__v8si){0, 1, 2, 3, 4, 5, 6, 7} < (int)smaller(8, count - first));
-        /* The floor keeps out subnormal numbers, which are slow. Adding 0 times the gap passes a NaN on. */
-        __m256 powers = _mm256_and_ps(is_key, exponential(_mm256_max_ps(gaps, _mm256_set1_ps(-50))) + 0 * gaps);
+        __m256 powers = _mm256_and_ps(is_key, softmax_power(gaps));
         totals += powers;
         _mm256_storeu_ps(shares + first, powers);
     }
@@ -57,7 +56,7 @@ AVX2 static float softmax_of_scores(
 }
 
 /* Writes the sum of the values, each times its share, divided by `total`. */
-AVX2 static void mix_values(
+SIMD static void mix_values(
     const float *values, int64_t width, const int64_t *seen, int64_t count, const float *shares, float total, float *out
 ) {
     for (int64_t strip = 0; strip < width; strip += STRIP) {
