@@ -139,7 +139,8 @@ def _fetching(card: ModelCard, address: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the clients raise many classes of error: the hub's, HTTP libraries' and the system's
-        cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:120]}"
+        reason = hub.underlying(error)
+        cause = f"{type(reason).__name__}: {(str(reason).strip().splitlines() or [''])[0][:120]}"
         names = ", ".join(file.name for file in files_of(card)) or "its files"
         raise FramebankError(
             f"the weights of {card.name} are not cached, and {address} could not be fetched ({cause}). Run "

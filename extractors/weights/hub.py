@@ -81,6 +81,13 @@ def download(repo: str, name: str, revision: str | None) -> Path:
     return path
 
 
+def underlying(error: BaseException) -> BaseException:
+    """Return why a download failed. Of an outage or a refusal, the client says only that its cache lacks the file."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    return (isinstance(error, LocalEntryNotFoundError) and error.__cause__) or error
+
+
 def lacks_file(error: BaseException | None) -> bool:
     """Return whether a download failed only because the repository has no file of that name."""
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError

@@ -131,7 +131,7 @@ def test_only_a_mirrors_404_means_that_a_file_is_absent(mirror, server):
         registry.resolve("hf:maker/mine")
     save("vjepa2", mirror)
     server.statuses["preprocessor_config.json"] = 403
-    with pytest.raises(FramebankError, match=r"/preprocessor_config\.json could not be fetched"):
+    with pytest.raises(FramebankError, match=r"/preprocessor_config\.json could not be fetched .*403 Forbidden"):
         registry.resolve("hf:maker/mine")
 
 
