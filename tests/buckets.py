@@ -58,6 +58,16 @@ def upload(folder, prefix_url):
     return prefix_url
 
 
+def refusal(status, code):
+    """An error as S3 and Azure send it."""
+    return status, {}, f"<Error><Code>{code}</Code></Error>".encode()
+
+
+def write_keys(path, key_id):
+    """Write a file of AWS credentials in place, as the tools that renew keys do."""
+    Path(path).write_text(f"[default]\naws_access_key_id = {key_id}\naws_secret_access_key = {SECRET_KEY}\n")
+
+
 class Request(NamedTuple):
     method: str
     path: str
@@ -85,6 +95,8 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(server.latency)
         if isinstance(fault, int):
             status, headers, body = fault, {}, b""
+        elif isinstance(fault, tuple):
+            (status, headers, body), fault = fault, None
         elif fault in ("reset", "stall"):
             return self._break_off(fault)
         else:
@@ -141,6 +153,7 @@ class Server(ThreadingHTTPServer):
         """Spoil the requests in whose `METHOD /path?query` a pattern is found, but for the first `after` of them.
 
         A fault is a status, "reset", "stall", "short" (half the body), "stalled body", or "lost" (done, not answered).
+        It can also be a whole answer, as `refusal` makes.
         """
         self._faults.append({"fault": fault, "matching": matching, "after": after, "until": after + times, "seen": 0})
 
@@ -160,13 +173,17 @@ class Server(ThreadingHTTPServer):
 
 
 class Proxy(Server):
-    """Passes requests on to another server."""
+    """Passes requests on to another server. If `valid_key` is set, it returns the only key id that has not expired."""
 
     def __init__(self, upstream, host="127.0.0.1"):
         self._upstream = urlsplit(upstream).netloc
+        self.valid_key, self.refused = None, 0
         super().__init__(host)
 
     def answer(self, request, sent):
+        if self.valid_key and f"Credential={self.valid_key()}/" not in request.headers.get("authorization", ""):
+            self.refused += 1
+            return refusal(400, "ExpiredToken")
         connection = http.client.HTTPConnection(self._upstream)
         try:
             connection.request(request.method, request.path, sent, request.headers)

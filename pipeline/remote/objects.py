@@ -4,13 +4,14 @@
 |---|---|
 | FileNotFoundError | the object is missing |
 | `ObjectChanged`, an OSError | it does not have the `etag` that was asked for |
-| any other OSError | a fault outlasted the retries |
+| any other OSError | a fault outlasted the retries, or the object is archived |
 | `BucketError`, a FramebankError | the bucket, access, credentials or the extra are missing |
 
 No message quotes a server's answer, which can hold a key.
 """
 
 import errno
+import functools
 import itertools
 import os
 import re
@@ -19,10 +20,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from framebank.pipeline.remote.clients import AccessDenied, BucketError, client_for, follow_to_region, split
+from framebank.pipeline.remote.clients import (
+    AccessDenied,
+    BucketError,
+    KeysRefused,
+    client_for,
+    follow_to_region,
+    forget_clients,
+    split,
+)
 from framebank.pipeline.remote.network import (
     Result,
+    Silence,
     Transient,
+    Unreachable,
     changed,
     is_transient,
     missing,
@@ -34,9 +45,18 @@ _PART_BYTES = 8 << 20
 # S3 takes 10,000 parts.
 _MAX_PARTS = 9000
 _PARTS_AT_ONCE = 4
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 18
+# A write of less is over as quickly as a read, so it needs no longer time limit.
+_UPLOAD_BYTES = 256 << 10
+_ARCHIVED = ("InvalidObjectState", "BlobArchived", "BlobBeingRehydrated")
 _MISSING_BUCKET = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName")
-_BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired")
+_BAD_CREDENTIALS = (
+    "ExpiredToken",
+    "InvalidToken",
+    "InvalidAccessKeyId",
+    "TokenRefreshRequired",
+    "SignatureDoesNotMatch",
+)
 _WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
 _known_buckets: set[str] = set()
@@ -118,7 +138,10 @@ def read(url: str, start: int = 0, stop: int | None = None, etag: str | None = N
 
 
 def download(url: str, file: IO[bytes] | str | os.PathLike[str], etag: str | None = None) -> ObjectInfo:
-    """Copy a whole object into an empty, seekable file, or to a path, where nothing is left if this fails."""
+    """Copy a whole object into an empty, seekable file, or to a path, where nothing is left if this fails.
+
+    A download that breaks off is resumed, and raises `ObjectChanged` if the object was replaced meanwhile.
+    """
     if isinstance(file, str | os.PathLike):
         try:
             with open(file, "wb") as stream:
@@ -127,16 +150,33 @@ def download(url: str, file: IO[bytes] | str | os.PathLike[str], etag: str | Non
             Path(file).unlink(missing_ok=True)
             raise
 
+    info: ObjectInfo | None = None
+
     def attempt(client: Any, key: str) -> ObjectInfo:
-        answer = _get(client, key, url, etag, {})
-        info = _info(split(url)[0], answer.meta)
-        file.seek(0)
-        _check_length(sum(map(file.write, answer.stream(_CHUNK_BYTES))), info.size)
+        nonlocal info
+        if info and info.etag and 0 < file.tell() < info.size:
+            answer = _get(client, key, url, info.etag, {"range": {"offset": file.tell()}})
+        else:
+            file.seek(0)
+            answer = _get(client, key, url, etag, {})
+            info = _info(split(url)[0], answer.meta)
+        file.writelines(answer.stream(_CHUNK_BYTES))
+        _check_length(file.tell(), info.size)
         file.truncate()
         file.flush()
         return info
 
-    return _request(url, attempt)
+    return with_retries(url, functools.partial(_attempt, url, attempt), file.tell)
+
+
+def try_reading(url: str) -> None:
+    """Ask once for an object's first byte, with no retry."""
+    _attempt(url, lambda client, key: client.get_range(key, start=0, end=1))
+
+
+def try_listing(url: str) -> None:
+    """Ask once for the first objects under a prefix, with no retry."""
+    _attempt(url, lambda client, key: next(client.list(key or None, chunk_size=1), None))
 
 
 def write(url: str, content: bytes | str | os.PathLike[str], if_absent: bool = False) -> str:
@@ -155,7 +195,9 @@ def write(url: str, content: bytes | str | os.PathLike[str], if_absent: bool = F
         return _quoted(client.put(key, data, mode="create" if if_absent else "overwrite", **options)["e_tag"])
 
     try:
-        return _request(url, attempt, for_writing=True, retries_parts=not if_absent)
+        return _request(
+            url, attempt, for_upload=size > _UPLOAD_BYTES, retries_parts=size > _PART_BYTES and not if_absent
+        )
     except FileExistsError:
         # An earlier attempt may have arrived, and only its answer been lost.
         if attempts > 1 and read(url) == (data.read_bytes() if isinstance(data, Path) else data):
@@ -191,57 +233,76 @@ def _quoted(etag: str | None) -> str:
     return f'"{etag}"' if etag and not etag.endswith('"') else etag or ""
 
 
-def _request(
-    url: str, call: Callable[[Any, str], Result], for_writing: bool = False, retries_parts: bool = False
-) -> Result:
-    """Call obstore with the URL's client and key, with retries, and translate its errors."""
+def _request(url: str, call: Callable[[Any, str], Result], **purpose: bool) -> Result:
+    """Make `_attempt` with retries."""
+    return with_retries(url, functools.partial(_attempt, url, call, **purpose))
+
+
+def _attempt(url: str, call: Callable[[Any, str], Result], **purpose: bool) -> Result:
+    """Call obstore with the URL's client and key, and translate its errors. `purpose` is for `client_for`."""
     bucket, key = split(url)
-
-    def attempt() -> Result:
-        client = client_for(bucket, for_writing, retries_parts)
-        try:
-            result = call(client, key)
-        except Exception as error:
-            is_obstores = type(error).__module__.split(".")[0] in ("obstore", "pyo3_object_store")
-            if is_obstores or "Debug source:" in str(error) or "Could not parse path" in str(error):
-                raise _translated(error, url) from None
-            raise
-        _known_buckets.add(bucket)
-        return result
-
-    return with_retries(url, attempt)
+    client = client_for(bucket, **purpose)
+    try:
+        result = call(client, key)
+    except Exception as error:
+        is_obstores = type(error).__module__.split(".")[0] in ("obstore", "pyo3_object_store")
+        if is_obstores or "Debug source:" in str(error) or "Could not parse path" in str(error):
+            raise _translated(error, url, client) from None
+        raise
+    _known_buckets.add(bucket)
+    return result
 
 
-def _translated(error: Exception, url: str) -> Exception:
+def _translated(error: Exception, url: str, client: Any) -> Exception:
     """Translate an error of obstore's. Those have no attributes, so the HTTP status and code come from the text."""
     bucket, text, kind = split(url)[0], str(error), type(error).__name__
     status = int(found[1]) if (found := re.search(r"status code: (\d{3})", text)) else 0
     code = found[1] if (found := re.search(r"<Code>(\w+)</Code>", text)) else ""
     answer = " ".join(filter(None, (str(status or ""), code)))
+    if re.search(r"source: (TokenRequest|Credential) ?[{(]|credentials cannot be loaded", text):
+        # Until the bucket has answered, a token server that cannot be reached means that this is no cloud machine.
+        if is_transient(status) or (not status and bucket in _known_buckets):
+            return Transient("the credentials cannot be renewed")
+        return BucketError(f"{bucket}: no credentials were found, or they cannot be renewed")
     if code in _MISSING_BUCKET:
         return BucketError(f"{bucket}: there is no such bucket")
+    if code in _ARCHIVED:
+        return OSError(errno.EIO, "the object is archived; restore it first", url)
+    if is_transient(status) or code in (
+        "RequestTimeout",
+        "ConditionalRequestConflict",
+        "OperationAborted",
+        "InternalError",
+        "SlowDown",
+    ):
+        return Transient(f"the server answered {answer}")
     if isinstance(error, FileNotFoundError):
         return missing(url)
-    if kind == "AlreadyExistsError":
+    # obstore gives this kind to every 409, whatever was asked for.
+    if kind == "AlreadyExistsError" and not re.search(r"Error performing (GET|HEAD|DELETE)", text):
         return FileExistsError(errno.EEXIST, "the object exists", url)
     if kind == "PreconditionError":
         return changed(url)
     if kind in ("InvalidPathError", "ValueError"):
         key = found[0] if (found := re.search(r'(?<=Path )"[^\n]*"', text)) else "a key"
         return OSError(errno.EINVAL, f"{key} has an empty part, a part . or .., or a control character", url)
-    if status in (401, 403) or code in _BAD_CREDENTIALS or kind == "UnauthenticatedError":
-        return AccessDenied(f"{url}: access is denied ({answer}); check the credentials and what they may do")
-    if code in _WRONG_REGION or "redirect without LOCATION" in text or (status == 400 and not code):
-        if follow_to_region(bucket):
+    # An answer to HEAD has no code, and is 400 both in the wrong region and for a token that has expired.
+    is_bare_400 = status == 400 and not code
+    if code in _WRONG_REGION or "redirect without LOCATION" in text or is_bare_400:
+        if follow_to_region(bucket, client):
             return Transient(f"the server answered {answer or 'with a redirect'}")
-        if status != 400 or code:
+        if not is_bare_400:
             return BucketError(f"{bucket}: is in another region; set AWS_REGION to it")
-    if re.search(r"source: (TokenRequest|Credential) ?[{(]", text):
-        return BucketError(f"{bucket}: no credentials were found, or they cannot be renewed")
-    if is_transient(status) or code in ("RequestTimeout", "ConditionalRequestConflict", "InternalError", "SlowDown"):
-        return Transient(f"the server answered {answer}")
+    denial = f"{url}: access is denied ({answer}); check the credentials and what they may do"
+    if code in _BAD_CREDENTIALS:
+        forget_clients()
+        return KeysRefused(denial)
+    if status in (401, 403) or kind == "UnauthenticatedError" or (is_bare_400 and "Error performing HEAD" in text):
+        return AccessDenied(denial)
     if status:
         return OSError(errno.EIO, f"the server answered {answer}", url)
+    if "InvalidCertificate" in text:
+        return BucketError(f"{bucket}: the server's certificate is not trusted; see AWS_CA_BUNDLE or SSL_CERT_FILE")
     if re.search(r"kind: Timeout|TimedOut", text):
-        return Transient("the server does not answer in time")
-    return Transient("the server cannot be reached" if "kind: Connect" in text else "the connection broke")
+        return Silence()
+    return Unreachable() if "kind: Connect" in text else Transient("the connection broke")

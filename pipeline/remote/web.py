@@ -5,17 +5,28 @@ An `address` may hold secrets. Errors name it without them, and quote nothing fr
 
 import errno
 import functools
+import io
 import logging
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from framebank.pipeline.remote.network import Transient, changed, is_transient, missing, timeout_seconds, with_retries
+from framebank.pipeline.remote.network import (
+    Silence,
+    Transient,
+    Unreachable,
+    changed,
+    is_transient,
+    missing,
+    timeout_seconds,
+    with_retries,
+)
 from framebank.pipeline.remote.urls import without_secrets
 
 if TYPE_CHECKING:
@@ -53,28 +64,28 @@ def look_up(address: str) -> RemoteInfo:
         with _get(address) as answer:
             return _receive(answer, address, len)
 
-    return with_retries(without_secrets(address), attempt)
+    return with_retries(address, attempt)
 
 
 def read(address: str, start: int, stop: int, found: RemoteInfo) -> bytes:
     """Return a range of the bytes of a file that must still be as it was found."""
+    data = io.BytesIO()
+    with_retries(address, lambda: _append_range(address, data, start, stop, found), data.tell)
+    return data.getvalue()
 
-    def attempt() -> bytes:
-        with _get(address, f"{start}-{stop - 1}") as answer:
-            _check_unchanged(answer, address, found)
-            if not answer.headers.get("content-range", "").startswith(f"bytes {start}-{stop - 1}/"):
-                raise Transient("the server did not send the range that was asked for")
-            if len(data := answer.read()) != stop - start:
-                raise Transient("the server's answer ended early")
-            return data
 
-    return with_retries(without_secrets(address), attempt)
+def try_reading(address: str) -> None:
+    """Ask once for a file's first byte, with no retry."""
+    with _get(address, "0-0"):
+        pass
 
 
 def download(address: str, file: IO[bytes], found: RemoteInfo | None = None) -> None:
     """Copy a whole file into an empty, seekable one. With `found`, the file must still be that version."""
 
     def attempt() -> None:
+        if found is not None and found.has_ranges and file.tell():
+            return _append_range(address, file, 0, found.size, found)
         with _get(address) as answer:
             by_digest = found is not None and found.version.startswith(_DIGEST)
             if found is not None and not by_digest:
@@ -82,11 +93,29 @@ def download(address: str, file: IO[bytes], found: RemoteInfo | None = None) -> 
             file.seek(0)
             received = _receive(answer, address, file.write)
         if found is not None and (received.size != found.size or (by_digest and received.version != found.version)):
+            file.seek(0)
             raise Transient("the server's answer ended early, or is not the file that was found")
-        file.truncate()
-        file.flush()
 
-    with_retries(without_secrets(address), attempt)
+    with_retries(address, attempt, file.tell)
+    file.truncate()
+    file.flush()
+
+
+def _append_range(address: str, file: IO[bytes], start: int, stop: int, found: RemoteInfo) -> None:
+    """Add to a file what it still lacks of a range. A server may send only the beginning of what it is asked for."""
+    while (first := start + file.tell()) < stop:
+        with _get(address, f"{first}-{stop - 1}") as answer:
+            _check_unchanged(answer, address, found)
+            sent = re.match(rf"bytes {first}-(\d{{1,18}})/", answer.headers.get("content-range", ""))
+            if not sent or not first < (end := int(sent[1]) + 1) <= stop:
+                raise Transient("the server did not send the range that was asked for")
+            for chunk in answer.iter_bytes():
+                if start + file.tell() + len(chunk) > end:
+                    file.seek(first - start)
+                    raise Transient("the server sent more than the range that it announced")
+                file.write(chunk)
+        if start + file.tell() < end:
+            raise Transient("the server's answer ended early")
 
 
 def _receive(answer: "httpx.Response", address: str, take: Callable[[bytes], int]) -> RemoteInfo:
@@ -114,6 +143,19 @@ def _stated_size(answer: "httpx.Response") -> int | None:
     return int(size[1]) if size else None
 
 
+def _retry_after_seconds(answer: "httpx.Response") -> float:
+    """Return how long the server asks to be left alone. It gives seconds, or a date on its own clock."""
+    from email.utils import mktime_tz, parsedate_tz
+
+    if re.fullmatch(r"\d{1,18}", text := answer.headers.get("retry-after", "")):
+        return int(text)
+    until, now = parsedate_tz(text), parsedate_tz(answer.headers.get("date", ""))
+    try:
+        return max(0, mktime_tz(until) - (mktime_tz(now) if now else time.time())) if until else 0
+    except (ValueError, OverflowError):
+        return 0
+
+
 def _check_unchanged(answer: "httpx.Response", address: str, found: RemoteInfo) -> None:
     if _version(answer) != found.version or (found.size and _stated_size(answer) not in (None, found.size)):
         raise changed(without_secrets(address), ", or the server gives it another ETag or date with each answer")
@@ -135,12 +177,12 @@ def _get(address: str, span: str | None = None) -> Iterator["httpx.Response"]:
             if status in (401, 403):
                 raise PermissionError(errno.EACCES, f"access is denied ({status}); a signature may have expired", url)
             if is_transient(status):
-                raise Transient(f"the server answered {status}")
+                raise Transient(f"the server answered {status}", _retry_after_seconds(answer))
             if status not in ((200, 206, 416) if span else (200,)):
                 raise OSError(errno.EIO, f"the server answered {status}", url)
             yield answer
     except httpx.TimeoutException:
-        raise Transient("the server does not answer in time") from None
+        raise Silence from None
     except (httpx.UnsupportedProtocol, httpx.InvalidURL, UnicodeError):
         raise OSError(errno.EINVAL, "it is not a valid http(s) URL, or redirects to one that is not", url) from None
     except httpx.TooManyRedirects:
@@ -148,7 +190,7 @@ def _get(address: str, span: str | None = None) -> Iterator["httpx.Response"]:
     except httpx.ConnectError as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             raise OSError(errno.EIO, "the server's certificate is not trusted; see SSL_CERT_FILE", url) from None
-        raise Transient("the server cannot be reached") from None
+        raise Unreachable from None
     except httpx.HTTPError:
         raise Transient("the connection broke") from None
 
