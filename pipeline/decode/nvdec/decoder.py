@@ -5,6 +5,7 @@ import threading
 from collections.abc import Generator, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import av
 import numpy as np
@@ -13,6 +14,7 @@ from av.codec.hwaccel import HWAccel
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import VideoFrame
 from av.video.reformatter import ColorRange
+from av.video.stream import VideoStream
 
 from framebank.errors import VideoError
 from framebank.extractors.base import Preprocess
@@ -34,6 +36,15 @@ MIN_PIXELS = 640 * 360
 _PROGRESSIVE_OR_UNKNOWN = (0, 1)
 # In levels of 255, after the resize. x86 differs by 0.01, a wrong matrix or range by more than 2.
 _SELF_CHECK_TOLERANCE = 0.2
+_X264 = "keyint=8:scenecut=0"
+# The encoder, its options, the colour matrix and the range of each clip of the self-check.
+_TEST_CLIPS = (
+    ("libx264", {"preset": "veryfast", "x264-params": _X264}, 2, 1),
+    ("libx264", {"preset": "veryfast", "x264-params": f"{_X264}:crop-rect=6,4,2,0"}, 1, 1),
+    ("libx264", {"preset": "veryfast", "x264-params": _X264}, 1, 2),
+    ("libx265", {"preset": "ultrafast", "x265-params": f"{_X264}:pools=none:frame-threads=1:log-level=none"}, 1, 1),
+    ("libvpx-vp9", {"g": "8", "deadline": "realtime", "cpu-used": "8"}, 1, 1),
+)
 
 
 class Nvdec:
@@ -52,14 +63,16 @@ class Nvdec:
         self._idle: list[tuple[Hashable, VideoCodecContext]] = []
         """Decoders that wait for another video, the oldest first, each with the settings that it was made for."""
         self._busy_count = 0
+        self._lacking: set[str] = set()
+        """The codecs for which the self-check could not set a decoder up, as on older GPUs."""
         self._lock = threading.Lock()
 
     def __call__(self, video: Video, timeline: Timeline, wanted: np.ndarray) -> Generator[DevicePicture, None, None]:
         """Yield the pictures of the frames numbered `wanted`."""
-        # A CUDA call makes torch's context this thread's current one.
-        torch.cuda.set_device(self._device)
-        torch.cuda.current_stream().query()
         try:
+            # A CUDA call makes torch's context this thread's current one.
+            torch.cuda.set_device(self._device)
+            torch.cuda.current_stream().query()
             yield from self._pictures(video, timeline, wanted)
         except (VideoError, av.FFmpegError) as error:
             # Only the CPU's decoder may declare a file damaged, so the video is sent there.
@@ -70,6 +83,8 @@ class Nvdec:
     def _pictures(self, video: Video, timeline: Timeline, wanted: np.ndarray) -> Iterator[DevicePicture]:
         if timeline.packets is None:
             raise UnsuitedToDevice("frames without usable timestamps")
+        if video.codec.name in self._lacking:
+            raise UnsuitedToDevice(f"this GPU lacks the codec {video.codec.name}")
         reader, header = HardwareReader(video, timeline, wanted), _header_settings(video.codec)
         # Only a decoded frame shows the container's rotation, which a decoder keeps for all later videos.
         first_frame = next(decode_frames(video, timeline, np.array([0]))).frame
@@ -96,7 +111,10 @@ class Nvdec:
             place = next((place for place, (other, _) in enumerate(self._idle) if other == settings), None)
             kept = None if place is None else self._idle.pop(place)[1]
             self._busy_count += 1
-            del self._idle[: max(0, len(self._idle) + self._busy_count - STREAMS)]
+            excess = max(0, len(self._idle) + self._busy_count - STREAMS)
+            pushed_out, self._idle = self._idle[:excess], self._idle[excess:]
+        # Freeing a decoder waits for the GPU, which under the lock would hold up all lanes.
+        del pushed_out
         cpu_decoder = video.codec
         try:
             video.codec = self._new_decoder(video) if kept is None else kept
@@ -114,25 +132,36 @@ class Nvdec:
 
     def self_check(self) -> str | None:
         """Return why this GPU's pictures cannot be trusted, or None if they match the CPU's."""
-        preprocess = Preprocess((224, 224), 224, "bicubic", (0, 0, 0), (1, 1, 1))
         try:
             for path in _test_clips():
-                # The second pass reuses the decoder of the first, so that reuse is checked too.
-                for wanted in (np.array([1, 6, 11]), np.array([2, 9])):
-                    with Video(path) as video:
-                        timeline = read_timeline(video)
-                        on_cpu = [picture.pixels for picture in pyav_pictures(video, timeline, wanted)]
-                        on_gpu = DevicePicture.converted(list(self(video, timeline, wanted))).pixels
-                    expected = torch.stack([resize(pixels, preprocess) for pixels in on_cpu])
-                    difference = (resize(on_gpu, preprocess).cpu().float() - expected).abs().mean()
-                    if difference > _SELF_CHECK_TOLERANCE:
-                        return f"its pictures differ from the CPU's by {difference:.2f} levels"
+                if problem := self._problem_with(path):
+                    return problem
         except UnsuitedToDevice as error:
             return str(error)
         except Exception as error:  # an untried driver can fail in any way
             return f"{type(error).__name__}: {error}"
         finally:
             self._idle.clear()
+        return None
+
+    def _problem_with(self, path: str) -> str | None:
+        preprocess = Preprocess((224, 224), 224, "bicubic", (0, 0, 0), (1, 1, 1))
+        # The second pass reuses the decoder of the first, so that reuse is checked too.
+        for wanted in (np.array([1, 6, 11]), np.array([2, 9])):
+            with Video(path) as video:
+                timeline, codec = read_timeline(video), video.codec.name
+                on_cpu = [picture.pixels for picture in pyav_pictures(video, timeline, wanted)]
+                try:
+                    on_gpu = DevicePicture.converted(list(self(video, timeline, wanted))).pixels
+                except UnsuitedToDevice as error:
+                    if codec == "h264" or str(error) != NOT_SET_UP:
+                        raise
+                    self._lacking.add(codec)
+                    return None
+            expected = torch.stack([resize(pixels, preprocess) for pixels in on_cpu])
+            difference = (resize(on_gpu, preprocess).cpu().float() - expected).abs().mean()
+            if difference > _SELF_CHECK_TOLERANCE:
+                return f"its pictures differ from the CPU's by {difference:.2f} levels, in {codec}"
         return None
 
 
@@ -196,14 +225,13 @@ def nv12_planes(frame: VideoFrame) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _test_clips() -> Iterator[str]:
-    """Yield the paths of clips of moving colour noise with B-frames and cropped edges, in each matrix and range."""
+    """Yield the paths of clips of moving colour noise in each codec, matrix and range, with B-frames and a crop."""
     noise = np.random.default_rng(0).integers(0, 256, (90, 60, 3), np.uint8).repeat(6, 0).repeat(6, 1)
     with tempfile.TemporaryDirectory() as folder:
-        for matrix, colour_range, crop in ((2, 1, "0,0,0,0"), (1, 1, "6,4,2,0"), (1, 2, "0,0,0,0")):
-            path = str(Path(folder, f"{matrix}-{colour_range}.mp4"))
+        for position, (encoder_name, options, matrix, colour_range) in enumerate(_TEST_CLIPS):
+            path = str(Path(folder, f"{position}.mp4"))
             with av.open(path, "w") as container:
-                options = {"preset": "veryfast", "x264-params": f"keyint=8:scenecut=0:crop-rect={crop}"}
-                stream = container.add_stream("libx264", 25, options)
+                stream = cast(VideoStream, container.add_stream(encoder_name, 25, dict(options)))
                 encoder = stream.codec_context
                 encoder.width, encoder.height, encoder.pix_fmt = 360, 264, "yuv420p"
                 encoder.colorspace, encoder.color_range = matrix, colour_range

@@ -155,6 +155,35 @@ def test_the_self_check_notices_one_level(fake_nvdec, monkeypatch, offset, verdi
     assert problem.startswith(verdict) if verdict else problem is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("codec", ["hevc", "vp9"])
+def test_the_self_check_covers_the_other_codecs(fake_nvdec, monkeypatch, codec):
+    new_decoder, latest = Video.new_decoder, []
+
+    def planes(frame):
+        luma, chroma = fake_nvdec.planes(frame)
+        return luma.clamp(max=254) + (latest[-1] == codec), chroma
+
+    monkeypatch.setattr(Video, "new_decoder", lambda v, on: latest.append(v.codec.name) or new_decoder(v, on))
+    monkeypatch.setattr("framebank.pipeline.decode.nvdec.decoder.nv12_planes", planes)
+    assert Nvdec(CUDA).self_check().endswith(f"levels, in {codec}")
+
+
+@pytest.mark.slow
+def test_a_gpu_that_lacks_a_codec_decodes_the_others(fake_nvdec, monkeypatch, tmp_path):
+    new_decoder = Video.new_decoder
+
+    def without_vp9(video, hardware):
+        fake_nvdec.fails_after = 0 if video.codec.name == "vp9" else None
+        return new_decoder(video, hardware)
+
+    monkeypatch.setattr(Video, "new_decoder", without_vp9)
+    nvdec, path = Nvdec(CUDA), write_video(tmp_path / "v.webm", 3, codec="libvpx-vp9")
+    assert nvdec.self_check() is None
+    with Video(path) as video, pytest.raises(UnsuitedToDevice, match="lacks the codec vp9"):
+        list(nvdec(video, read_timeline(video), np.array([1])))
+
+
 @pytest.mark.parametrize(("height", "width", "sizes"), [(1080, 1920, [16, 16, 8]), (2160, 3840, [4] * 10)])
 def test_larger_pictures_come_in_smaller_groups(height, width, sizes):
     plane = torch.empty(height, width, device="meta")
