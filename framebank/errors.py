@@ -16,8 +16,21 @@ class DoesNotFit(FramebankError):
     """The models ran out of device memory. Fewer at a time may fit."""
 
 
+class GpuFault(FramebankError):
+    """A GPU has failed, and its process cannot use it again. In a job, that costs only the worker."""
+
+
+class StillAway(FramebankError):
+    """A job has given up waiting for its store or its sources."""
+
+
 class VideoError(FramebankError):
     """One video cannot be used; the rest of the job goes on."""
+
+
+def causes_of(error: BaseException | None) -> list[BaseException]:
+    """Return an error, and those that it was raised from."""
+    return [] if error is None else [error, *causes_of(error.__cause__)]
 
 
 def cause_of(error: Exception) -> str:

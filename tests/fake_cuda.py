@@ -69,6 +69,17 @@ class FakeCuda(TorchFunctionMode):
         self.threads = set()
         """The threads that launched kernels."""
 
+    def fail(self):
+        """Raise as after an illegal address, and have streams do so from now on."""
+        _Finished.fault = (
+            "CUDA error: an illegal memory access was encountered\nCUDA kernel errors might be reported later"
+        )
+        raise RuntimeError(_Finished.fault)
+
+    def restart(self):
+        """Forget the fault, as a new process does."""
+        _Finished.fault = None
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name in ("_parse_to", "device"):
@@ -161,7 +172,12 @@ class _Finished:
     def __init__(self, *_, **__):
         pass
 
+    fault = None
+    """The error that the GPU gives since `FakeCuda.fail`."""
+
     def query(self):
+        if self.fault:
+            raise RuntimeError(self.fault)
         return True
 
     def is_capturing(self):
@@ -227,4 +243,5 @@ def fake_cuda(monkeypatch):
     _forget_cached_tensors()
     with mode:
         yield mode
+    mode.restart()
     _forget_cached_tensors()

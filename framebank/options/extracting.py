@@ -46,7 +46,7 @@ class Execution(Options):
     """How a job goes through its videos, whatever it computes. The runners get these as `RunOptions`."""
 
     _: KW_ONLY
-    decoder: Annotated[str, Option("The decoder.", choices=("pyav", "decord"))] = "pyav"
+    decoder: Annotated[str, Option("pyav-cpu is pyav without NVDEC.", choices=("pyav", "pyav-cpu", "decord"))] = "pyav"
     limit: Annotated[
         int | None, Option("Stop after N videos, as a trial.", "N", check=functools.partial(_at_least_one, "limit"))
     ] = None

@@ -1,5 +1,6 @@
 """The scheduler's queue of tasks. They are planned ahead and kept on disk, so any number needs no memory."""
 
+import contextvars
 import pickle
 import tempfile
 import threading
@@ -23,7 +24,7 @@ class Backlog:
         self._read_offset = self._write_offset = 0
         self._lock = threading.Lock()
         self._changed = threading.Event()
-        self._thread = threading.Thread(target=self._plan, args=(tasks,), daemon=True)
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._plan, tasks), daemon=True)
         self._thread.start()
 
     def __len__(self) -> int:

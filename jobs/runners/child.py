@@ -4,12 +4,14 @@ import faulthandler
 import os
 import pickle
 import signal
+import socket
 import threading
 from contextlib import suppress
+from dataclasses import replace
 
 from framebank.errors import FramebankError
 from framebank.jobs.runners import hardware
-from framebank.pipeline.worker.messages import Event, Fatal, Heartbeat, Order
+from framebank.pipeline.worker.messages import CheckingNvdec, Event, Fatal, Heartbeat, Order, Seated, Slot
 from framebank.spelling import set_spelling
 
 _ORPHAN_GRACE_SECONDS = 60
@@ -28,13 +30,23 @@ def main() -> None:
     lock = threading.Lock()
 
     def emit(event: Event) -> None:
-        if isinstance(event, Heartbeat):
+        if isinstance(event, Heartbeat | CheckingNvdec):
             # Ends this process if a decoder freezes the interpreter and no driver is left to kill it.
             faulthandler.dump_traceback_later(10 * setup.stall_seconds + _ORPHAN_GRACE_SECONDS, exit=True)
         with lock, suppress(BrokenPipeError):
             pickle.dump(event, outbox)
             outbox.flush()
 
+    if slot.device.startswith("cuda"):
+        emit(Seated(_gpu_name(slot)))
+        try:
+            order = pickle.load(inbox)
+        except EOFError:
+            return
+        if order is Order.STOP:
+            return
+        if order is Order.BEGIN_WITHOUT_NVDEC:
+            setup = replace(setup, decoder="pyav-cpu")
     slot = hardware.with_spare_memory(slot, setup.steps)
 
     from framebank.pipeline.worker.worker import Worker
@@ -53,6 +65,13 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     worker.stopped.wait()
+
+
+def _gpu_name(slot: Slot) -> str:
+    """Name a slot's GPU as its machine numbers it. Ray makes each worker's GPU its `cuda:0`."""
+    number = int(slot.device.partition(":")[2] or 0)
+    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    return f"GPU {visible[number] if number < len(visible) else number} of {socket.gethostname()}"
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 
-from framebank.errors import DoesNotFit, FramebankError, UsageError
+from framebank.errors import DoesNotFit, FramebankError, StillAway, UsageError
 from framebank.jobs.runners import hardware
 from framebank.jobs.runners.local import LocalRunner
 from framebank.jobs.runners.options import RunOptions
+from framebank.jobs.runners.outage_notices import OutageNotices
 from framebank.jobs.runners.report import ProgressLine, Report, ReportWriter, save_report
 from framebank.jobs.runners.runner import Runner
 from framebank.jobs.runners.scheduler import Scheduler
@@ -19,8 +20,12 @@ from framebank.pipeline.planning.journal import DryJournal, Journal
 from framebank.pipeline.planning.planner import Overrides, Planner
 from framebank.pipeline.planning.resolved_failures import forget_resolved_failures
 from framebank.pipeline.planning.task import Task
+from framebank.pipeline.remote.network import guarded_by
+from framebank.pipeline.remote.outages import Patience, outage_seconds
+from framebank.pipeline.remote.urls import is_bucket_url
 from framebank.pipeline.shots.tables import Shots
 from framebank.pipeline.sources.finding.listing import Sources
+from framebank.pipeline.sources.remote_file import address_of
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.steps.shot_finding import FINDING, FoundShots
 from framebank.pipeline.steps.step import Step
@@ -70,6 +75,22 @@ class Job:
 
     def run(self) -> Report:
         """Return when every video is stored or has failed. FramebankError means that the job could not go on."""
+        self._notices = OutageNotices(outage_seconds())
+        self._patience = Patience(
+            str(self.store.path), outage_seconds(), functools.partial(self._notices.note, "driver")
+        )
+        # `Sources` has listed the buckets that the arguments name.
+        for argument in filter(is_bucket_url, self.sources.arguments if isinstance(self.sources, Sources) else ()):
+            self._patience.note_listed(argument)
+        try:
+            with guarded_by(self._patience.guard):
+                report = self._run()
+        finally:
+            self._patience.end()  # for threads that an interruption has left waiting
+        self._notices.announce_end()
+        return report
+
+    def _run(self) -> Report:
         began = time.monotonic()
         passes = list(self._steps_by_device())
         settle(self.store)
@@ -192,13 +213,15 @@ class Job:
         try:
             with ExitStack() as stack:
                 stack.callback(line.clear)
-                stack.callback(journal.commit)
+                stack.push(lambda _, error, __: self._commit_last(journal, error))
                 report_writer.write("running")
                 runner = stack.enter_context(closing(self._runner(setup, device)))
                 report.runner = runner.name
-                scheduler = Scheduler(runner, self.tasks(planner), report, record_failure, options.stall_seconds)
+                tasks = self._pausing_for_disks(self.tasks(planner))
+                scheduler = Scheduler(runner, tasks, report, record_failure, options.stall_seconds, self._notices)
 
                 def on_tick() -> None:
+                    self._notices.announce_end()
                     journal.commit_if_due()
                     line.show(report, scheduler.decoded_videos, scheduler.is_all_planned)
                     report_writer.write_if_due()
@@ -208,11 +231,33 @@ class Job:
             for feature in journal.written_to.union(features if report.rows else ()):
                 tidy(feature, run, others_too=options.part is None)
         except BaseException as error:
+            self._stop_waiting_after(error)
             with suppress(FramebankError):
                 report_writer.write("interrupted" if isinstance(error, KeyboardInterrupt) else "error")
             raise
         report_writer.write("done")
         return report
+
+    def _commit_last(self, journal: Journal, error: BaseException | None) -> None:
+        self._stop_waiting_after(error)
+        try:
+            journal.commit()
+        except StillAway:
+            if error is None:  # or else that error is the one to tell of
+                raise
+
+    def _stop_waiting_after(self, error: BaseException | None) -> None:
+        """Keep the last writes of a job that is interrupted, or has failed, from waiting for a store that is away."""
+        if error is not None and not isinstance(error, DoesNotFit):
+            self._patience.end()
+
+    def _pausing_for_disks(self, tasks: Generator[Task, None, None]) -> Generator[Task, None, None]:
+        """Hold the planner while the sources' disk is away. Requests over the network wait by themselves."""
+        with closing(tasks):
+            for task in tasks:
+                if not task.source.is_remote():
+                    (self._patience.outlast if task.error else self._patience.note_listed)(address_of(task.source))
+                yield task
 
     def _is_selected(self, source: Source) -> bool:
         names, part = source.ids(), self.options.part

@@ -1,4 +1,4 @@
-"""What a Ray node checks before it works: that it sees the driver's store, sources and weights, and its device."""
+"""What a Ray node checks before it works: that it sees the driver's store, sources and weights."""
 
 import itertools
 import socket
@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from framebank import __version__
-from framebank.errors import FramebankError, VideoError
+from framebank.errors import FramebankError, VideoError, causes_of
+from framebank.pipeline.remote.clients import KeysRefused
+from framebank.pipeline.remote.network import Transient
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.store import RUNS
 from framebank.pipeline.worker.messages import Setup
 from framebank.spelling import spelled
-from framebank.system.devices import local_devices
 
 _SAMPLED_ARGUMENTS = 32
 _SAMPLED_PER_ARGUMENT = 8
@@ -41,20 +42,26 @@ class Preflight:
         sample = [source for source in sample if not source.is_remote()] + remote
         return cls(setup, [(source, size) for source in sample if (size := _size_or_none(source)) is not None])
 
-    def check(self, device: str = "cpu") -> Setup:
-        """Return the setup with this node's paths to the steps' files, or raise FramebankError."""
+    def check(self, before_worker: bool = False) -> Setup:
+        """Return the setup with this node's paths to the steps' files, or raise FramebankError.
+
+        `before_worker` says that a worker is about to start. An outage then passes, since the worker waits it out.
+        """
         try:
             with spelled(self.setup.spelling):
-                return self._checked(device)
+                return self._checked(before_worker)
         except FramebankError as error:
             raise FramebankError(f"the node {socket.gethostname()} cannot take part: {error}") from error
 
-    def _checked(self, device: str) -> Setup:
+    def _checked(self, before_worker: bool) -> Setup:
         if self.version != __version__:
             raise FramebankError(f"it has framebank {__version__}, and the driver {self.version}")
-        local_devices(device)
-        self._check_store()
-        self._check_access()
+        try:
+            self._check_store()
+            self._check_access()
+        except FramebankError as error:
+            if not (before_worker and any(isinstance(cause, Transient | KeysRefused) for cause in causes_of(error))):
+                raise
         for source, size in self.source_sizes:
             if not source.is_remote() and _size_or_none(source) != size:
                 raise FramebankError(f"it does not see the source {source.path}; mount it at that path on every node")
@@ -68,17 +75,17 @@ class Preflight:
                 with source.open_range(0, 1) as stream:
                     stream.read()
             except PermissionError as error:
-                refusal = f"it may not read {source.path}: {error.strerror}"
+                refusal = error
                 continue
             except (OSError, VideoError):
                 pass  # a fault that may pass, or that costs only this video
             return
         if refusal:
-            raise FramebankError(refusal)
+            raise FramebankError(f"it may not read {refusal.filename}: {refusal.strerror}") from refusal
 
     def _check_store(self) -> None:
         """Look for this very run's report, which proves that the store is the driver's and not one of the same name."""
-        store = self.setup.folders[0].parent
+        store = self.setup.store
         give_up_at = time.monotonic() + _VISIBLE_WITHIN_SECONDS
         while f"{self.setup.run}.json" not in (store / RUNS).names():
             if time.monotonic() > give_up_at:

@@ -160,7 +160,7 @@ class SlotHolder:
     def begin(self, preflight: Preflight, slot: Slot) -> str | None:
         """Check the node, which may have joined late, and start the worker. Return the problem, if there is one."""
         try:
-            self._runner = LocalRunner(preflight.check(slot.device), [slot])
+            self._runner = LocalRunner(preflight.check(before_worker=True), [slot])
         except FramebankError as error:
             return str(error)
         self._child = self._runner.start()

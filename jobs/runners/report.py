@@ -5,12 +5,11 @@ import json
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
 from rich import filesize
 
-from framebank.errors import FramebankError
+from framebank.errors import FramebankError, StillAway
 from framebank.pipeline.planning.planner import Tally
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.finding.passed_over import passed_over_summary
@@ -206,9 +205,12 @@ class ReportWriter:
 
     def write_if_due(self) -> None:
         if time.monotonic() - self._written > _REPORT_SECONDS:
-            # A bucket that is away for a moment must not end the job over a report.
-            with suppress(FramebankError):
+            try:
                 self.write("running")
+            except StillAway:
+                raise
+            except FramebankError:
+                pass  # a report is not worth the job
 
     def write(self, status: str) -> None:
         report, self._written = self._report, time.monotonic()

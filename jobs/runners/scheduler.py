@@ -4,21 +4,26 @@ import itertools
 import logging
 import queue
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from framebank.errors import FramebankError
+from framebank.errors import FramebankError, GpuFault, StillAway
 from framebank.jobs.runners.backlog import Backlog
+from framebank.jobs.runners.gpu_roster import GpuRecord, GpuRoster, keeps_failing
+from framebank.jobs.runners.outage_notices import OutageNotices
 from framebank.jobs.runners.report import Report
 from framebank.jobs.runners.runner import Runner, WorkerHandle
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.worker import messages
 from framebank.pipeline.worker.messages import Heartbeat, Order, tasks_ahead
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
+NVDEC_CHECK_SECONDS = 60
+"""How long NVDEC's self-check may take. It needs a few seconds."""
 # A video is blamed when it has been the only one open in a worker that died, this many times.
 _STRIKES = 3
 _STRIKES_IF_FROZEN = 2
@@ -48,6 +53,8 @@ class TaskState:
     is_suspect: bool = False
     """Whether the video was open in a worker that died."""
     was_decoded: bool = False
+    failed_gpus: list[GpuRecord] = field(default_factory=list)
+    """The GPU of each fault that came while it had no other video."""
 
 
 @dataclass
@@ -66,6 +73,11 @@ class _WorkerState:
     """When to kill the worker, once it has been told to stop."""
     is_frozen: bool = False
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    gpu: GpuRecord | None = None
+    is_parked: bool = False
+    """Whether it has not been told to begin, and only keeps Ray from giving its retired GPU to another worker."""
+    is_checking_nvdec: bool = False
+    gpu_fault: str | None = None
 
     def release_lane(self, task_number: int) -> None:
         self.undecoded.discard(task_number)
@@ -84,6 +96,7 @@ class Scheduler:
         report: Report,
         record_failure: Callable[[Task, str], None],
         stall_seconds: float,
+        notices: OutageNotices | None = None,
     ) -> None:
         self.decoded_videos = 0
         self._runner = runner
@@ -95,6 +108,10 @@ class Scheduler:
         self._workers: dict[WorkerHandle, _WorkerState] = {}
         self._last_heartbeats_of_dead: list[Heartbeat] = []
         self._waiting: deque[TaskState] = deque()
+        self._notices = notices or OutageNotices(0)
+        self._gpus = GpuRoster()
+        self._accused: dict[GpuRecord, list[tuple[TaskState, str]]] = defaultdict(list)
+        """The videos on which each GPU failed every time, with the cause. They fail once it stores another video."""
         self._task_numbers = itertools.count()
         self._unexplained_deaths = self._most_workers = 0
         self._first_task_began: float | None = None
@@ -116,6 +133,7 @@ class Scheduler:
                     self._kill_overdue()
                     self._update_report()
                     on_tick()
+                self._settle_accused()
             finally:
                 self._stop_all()
 
@@ -141,12 +159,16 @@ class Scheduler:
     def _start_workers(self) -> None:
         if not self._waiting:
             return
-        idle = sum(1 for worker in self._workers.values() if not worker.undecoded and worker.kill_at is None)
+        idle = sum(1 for w in self._workers.values() if not w.undecoded and w.kill_at is None and not w.is_parked)
         for _ in range(min(self._runner.room(), self._tasks_left() - idle)):
             self._workers[self._runner.start()] = _WorkerState()
         self._most_workers = max(self._most_workers, len(self._workers))
 
     def _dispatch(self) -> None:
+        for handle, worker in self._workers.items():
+            if worker.is_parked and worker.gpu and not worker.gpu.is_retired:
+                worker.is_parked = False
+                handle.send(Order.BEGIN if worker.gpu.has_nvdec else Order.BEGIN_WITHOUT_NVDEC)
         ready = [
             (handle, worker) for handle, worker in self._workers.items() if worker.lanes and worker.kill_at is None
         ]
@@ -154,6 +176,9 @@ class Scheduler:
         all_lanes = sum(worker.lanes for _, worker in ready)
         all_lanes += len(self._workers) - len(ready) + (self._runner.room() if self._waiting else 0)
         for handle, worker in sorted(ready, key=lambda pair: len(pair[1].undecoded) / pair[1].lanes):
+            # The rows of a worker that waits for the store pile up in its memory.
+            if self._notices.is_waiting(handle):
+                continue
             while self._waiting and self._accepts(worker, self._waiting[0], all_lanes):
                 state, number = self._waiting.popleft(), next(self._task_numbers)
                 if state.pieces.has_failed:
@@ -164,14 +189,23 @@ class Scheduler:
                 worker.undecoded.add(number)
                 worker.needs_flush = True
                 handle.send(state.task._replace(number=number, spare_lanes=spare_lanes, is_suspect=state.is_suspect))
-            if worker.needs_flush and not worker.undecoded and not self._backlog:
+            # An idle worker leaves a task waiting only because of a suspect.
+            if worker.needs_flush and not worker.undecoded and (self._waiting or not self._backlog):
                 worker.needs_flush = False
                 handle.send(Order.FLUSH)
 
     def _accepts(self, worker: _WorkerState, state: TaskState, all_lanes: int) -> bool:
+        # Another GPU shows whether the video or the GPU is at fault.
+        if worker.gpu in state.failed_gpus and any(
+            other.lanes and other.kill_at is None and other.gpu not in state.failed_gpus
+            for other in self._workers.values()
+        ):
+            return False
+        # A GPU computes while its lanes go on, so there a video is not done with until it is committed.
+        unfinished = worker.uncommitted if worker.gpu else worker.undecoded
         # A suspect runs with nothing beside it, so that a death points at it and loses nothing else.
-        if state.is_suspect or any(worker.uncommitted[number].is_suspect for number in worker.undecoded):
-            return not worker.undecoded
+        if state.is_suspect or any(worker.uncommitted[number].is_suspect for number in itertools.islice(unfinished, 1)):
+            return not unfinished
         # One task in reserve hides the round trip, but near the end it would wait while another lane idles.
         reserve = 1 if self._tasks_left() > 2 * all_lanes else 0
         if state.task.source.is_remote():
@@ -200,8 +234,14 @@ class Scheduler:
         match event:
             case messages.Started(number) | messages.Split(number) if number not in worker.uncommitted:
                 pass  # the task has failed meanwhile, as when its lane was reported stuck and then woke
+            case messages.Seated(gpu):
+                worker.gpu, worker.is_parked = self._gpus.record_of(gpu), True
+            case messages.CheckingNvdec():
+                worker.is_checking_nvdec = True
+            case messages.Waiting(place, fault):
+                self._notices.note(handle, place, fault)
             case messages.Ready(lanes, description, warnings):
-                worker.lanes = lanes
+                worker.lanes, worker.is_checking_nvdec = lanes, False
                 for warning in warnings:
                     if warning not in self._shown_warnings:
                         self._shown_warnings.add(warning)
@@ -229,6 +269,11 @@ class Scheduler:
                     self._fail(worker.uncommitted.pop(number), error)
                 if stuck:
                     self._stop(handle, worker)
+            case messages.Fatal(GpuFault() as fault):
+                worker.gpu_fault = worker.gpu_fault or str(fault)
+                self._stop(handle, worker)
+            case messages.Fatal(error) if worker.gpu_fault or (worker.kill_at and isinstance(error, StillAway)):
+                log.debug("while a worker stops: %s", error)
             case messages.Fatal(error):
                 raise error
             case messages.Died():
@@ -250,6 +295,9 @@ class Scheduler:
                 worker.release_lane(number)
                 state.pieces.uncommitted -= 1
                 self._unexplained_deaths = 0
+                if worker.gpu:
+                    worker.gpu.note_stored()
+                    self._fail_accused(worker.gpu)
                 if state.pieces.uncommitted == 0:
                     self._report.add_stored(state.task)
 
@@ -263,13 +311,23 @@ class Scheduler:
         """Queue a dead worker's tasks again. Those whose files it had open become suspects, and in the end fail."""
         worker = self._workers.pop(handle)
         self._last_heartbeats_of_dead.append(worker.heartbeat)
+        self._notices.forget(handle)
+        # To Ray, an actor that the driver has killed looks like one whose machine went away.
+        is_blameless = death.blameless and worker.kill_at is None
+        if worker.gpu and is_blameless:
+            self._acquit_accused(worker.gpu)
+            self._gpus.note_gone(worker.gpu)
         suspects = []
-        if worker.is_frozen or worker.kill_at is None:
+        if worker.gpu and worker.is_checking_nvdec and not is_blameless:
+            self._switch_nvdec_off(worker, worker.gpu, death)
+        elif worker.gpu_fault:
+            self._handle_gpu_fault(worker, worker.gpu or self._gpus.record_of("the GPU"), worker.gpu_fault)
+        elif worker.is_frozen or worker.kill_at is None:
             self._report.workers_lost += 1
             cause = f"no sign of life in {self._frozen_after_seconds:g} s" if worker.is_frozen else death.cause
             log.warning("a worker died (%s); its unfinished videos run again", cause)
-            suspects = [] if death.blameless else [worker.uncommitted.pop(number) for number in worker.being_read]
-            self._unexplained_deaths += not suspects and not death.blameless
+            suspects = [] if is_blameless else [worker.uncommitted.pop(number) for number in worker.being_read]
+            self._unexplained_deaths += not suspects and not is_blameless
             if self._unexplained_deaths >= _UNEXPLAINED_DEATHS + self._most_workers:
                 raise FramebankError(f"workers keep dying ({cause}) with no video to blame; is memory short?")
         self._waiting.extendleft(reversed(worker.uncommitted.values()))
@@ -282,13 +340,55 @@ class Scheduler:
             else:
                 self._waiting.appendleft(state)
 
+    def _switch_nvdec_off(self, worker: _WorkerState, gpu: GpuRecord, death: messages.Died) -> None:
+        if worker.is_frozen or worker.gpu_fault or worker.kill_at is None:
+            gpu.has_nvdec = False
+            cause = f"no end in {NVDEC_CHECK_SECONDS:g} s" if worker.is_frozen else worker.gpu_fault or death.cause
+            advice = f"{option('decoder', 'pyav-cpu')} skips the check"
+            log.warning("%s: NVDEC's self-check failed (%s), so the CPU decodes for it; %s", gpu.name, cause, advice)
+
+    def _handle_gpu_fault(self, worker: _WorkerState, gpu: GpuRecord, cause: str) -> None:
+        """Make suspects of the videos that had begun. The fault counts against the GPU, unless one video repeats it."""
+        self._report.workers_lost += 1
+        log.warning("%s failed (%s); its worker is replaced, and its unfinished videos run again", gpu.name, cause)
+        begun = [n for n in worker.uncommitted if n in worker.being_read or n not in worker.undecoded]
+        for number in begun:
+            worker.uncommitted[number].is_suspect = True
+        if len(begun) == 1:
+            (state := worker.uncommitted[begun[0]]).failed_gpus.append(gpu)
+            if len(state.failed_gpus) >= _STRIKES:
+                self._accused[gpu].append((worker.uncommitted.pop(begun[0]), cause))
+            if len(state.failed_gpus) > 1:
+                return
+        self._gpus.note_fault(gpu, cause, at_start=not worker.lanes)
+        if gpu.is_retired:
+            self._acquit_accused(gpu)
+
+    def _acquit_accused(self, gpu: GpuRecord) -> None:
+        for state, _ in self._accused.pop(gpu, ()):
+            state.failed_gpus.clear()
+            self._waiting.appendleft(state)
+
+    def _fail_accused(self, gpu: GpuRecord) -> None:
+        for state, cause in self._accused.pop(gpu, ()):
+            state.failed_gpus[0].excuse()
+            self._fail(state, f"it makes the GPU fail: {cause}, in each of {_STRIKES} attempts")
+
+    def _settle_accused(self) -> None:
+        """Blame the videos that are still accused at the end, unless their GPU has failed on all of several."""
+        for gpu, accused in list(self._accused.items()):
+            if len(accused) > 1 and not gpu.has_stored:
+                raise keeps_failing(gpu, accused[0][1])
+            self._fail_accused(gpu)
+
     def _kill_overdue(self) -> None:
         now = time.monotonic()
         # Time in which the driver itself did not run is not the workers' silence.
         passed_seconds, self._last_check = min(now - self._last_check, 5 * _TICK_SECONDS), now
         for handle, worker in self._workers.items():
-            worker.silent_seconds += passed_seconds if worker.lanes else 0
-            if worker.kill_at is None and worker.silent_seconds > self._frozen_after_seconds:
+            worker.silent_seconds += passed_seconds if worker.lanes or worker.is_checking_nvdec else 0
+            limit = NVDEC_CHECK_SECONDS if worker.is_checking_nvdec else self._frozen_after_seconds
+            if worker.kill_at is None and worker.silent_seconds > limit:
                 worker.is_frozen, worker.kill_at = True, now
             if worker.kill_at is not None and now >= worker.kill_at:
                 handle.kill()

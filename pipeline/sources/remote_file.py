@@ -108,6 +108,12 @@ class WebFile(RemoteFile):
         return result_of(in_background(read_from_copy))
 
 
+def address_of(source: Source) -> str:
+    """Return the path or URL at which a source's file is read, or its archive. A URL may hold secrets."""
+    file = source.underlying()
+    return file.address if isinstance(file, WebFile) else file.path.partition("::")[0]
+
+
 @functools.lru_cache(_KEPT_COPIES)
 def _whole_copy(address: str, found: RemoteInfo) -> IO[bytes]:
     """Download a file from a server that sends no ranges. The copy goes when it leaves the cache."""

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from framebank.errors import FramebankError
+from framebank.errors import FramebankError, GpuFault, causes_of
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.nvdec.decoder import Nvdec, check_header
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
@@ -44,10 +44,29 @@ class Gpu:
         self.room = threading.Semaphore(_BATCHES_UNDER_WAY)
         self.launcher = ThreadPoolExecutor(1, "launcher", torch.cuda.set_device, (device,))
         self.receiver = ThreadPoolExecutor(1, "receiver", torch.cuda.set_device, (device,))
+        self.awaited: object | None = None
+        """A token that is new for each batch whose rows the receiver waits for."""
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Run a function on the thread that launches kernels, and return its result."""
         return self.launcher.submit(function, *arguments).result()
+
+
+def check_gpu(device: torch.device, error: BaseException | None = None) -> None:
+    """Raise `GpuFault` if the device is a GPU that has failed, or if `error` came from CUDA itself.
+
+    After an illegal address or a failed launch, every call to CUDA gives that error until the process ends.
+    """
+    if device.type != "cuda":
+        return
+    # Older versions of torch have no class for CUDA's errors.
+    faults = [e for e in causes_of(error) if isinstance(e, RuntimeError) and str(e).startswith("CUDA error")]
+    try:
+        torch.cuda.default_stream(device).query()
+    except RuntimeError as lasting:
+        faults.append(lasting)
+    if faults:
+        raise GpuFault(str(faults[0]).partition("\n")[0]) from error
 
 
 class NvdecLane(ThreadLane):
@@ -70,6 +89,8 @@ class NvdecLane(ThreadLane):
             return self._gpu.call(resize_group, group, resizings)
         except torch.OutOfMemoryError as error:
             raise UnsuitedToDevice("the GPU's memory is full") from error
+        except RuntimeError as error:  # such as a fault of the GPU, for which the video must not fail
+            raise UnsuitedToDevice("the GPU could not resize its pictures") from error
 
 
 @dataclass
@@ -166,6 +187,7 @@ class GpuBatcher(Batcher):
         return shares, finished
 
     def _receive(self, batch: _Batch, launched: Future[tuple[list[Any], torch.cuda.Event]]) -> None:
+        self._gpu.awaited = object()
         try:
             shares, finished = launched.result()
             finished.synchronize()
@@ -178,5 +200,7 @@ class GpuBatcher(Batcher):
             self._error = error
         except Exception as error:  # CUDA reports a kernel's fault at the next call that waits
             self._error = ComputationError(f"{self._name} failed: {type(error).__name__}: {error}")
+            self._error.__cause__ = error
         finally:
+            self._gpu.awaited = None
             self._gpu.room.release()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from framebank.errors import FramebankError
 from framebank.pipeline.planning.task import Task
+from framebank.pipeline.remote.outages import outage_seconds
 from framebank.pipeline.steps.step import Step
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.spelling import Spelling, current_spelling
@@ -25,6 +26,12 @@ class Setup:
     stall_seconds: float
     spelling: Spelling = field(default_factory=current_spelling)
     """The driver's, for the options that a worker's messages name."""
+    outage_seconds: float = field(default_factory=outage_seconds)
+    """The driver's limit on waiting for the store or the sources."""
+
+    @property
+    def store(self) -> StorePath:
+        return self.folders[0].parent
 
 
 class Slot(NamedTuple):
@@ -42,8 +49,22 @@ def tasks_ahead(lanes: int) -> int:
 
 
 class Order(Enum):
+    BEGIN = "the answer to `Seated`: load the steps"
+    BEGIN_WITHOUT_NVDEC = "likewise, and leave NVDEC alone"
     FLUSH = "nothing more is coming for now: finish the batches and commit"
     STOP = "commit what is finished, and end"
+
+
+@dataclass
+class Seated:
+    """A worker's process names its GPU, and waits to be told to begin. On a retired GPU it only keeps the slot."""
+
+    gpu: str
+
+
+@dataclass
+class CheckingNvdec:
+    """NVDEC's self-check begins. It ends with `Ready`."""
 
 
 @dataclass
@@ -88,6 +109,16 @@ class Failed:
     error: str
     stuck: bool = False
     """The decoder still holds a lane, so the worker has to be replaced."""
+    may_pass: bool = False
+    """The error may come from an outage, which the worker rules out before it tells the driver."""
+
+
+@dataclass
+class Waiting:
+    """The worker begins to wait for a place that has this fault or, with None, has ended that wait."""
+
+    place: str
+    fault: str | None
 
 
 @dataclass
@@ -101,7 +132,7 @@ class Heartbeat:
 
 @dataclass
 class Fatal:
-    """Something that no video is to blame for ends the job."""
+    """Something that no video is to blame for ends the job or, if it is a `GpuFault`, this worker."""
 
     error: FramebankError
 
@@ -115,4 +146,6 @@ class Died:
     """Its machine went away, which says nothing about its videos."""
 
 
-Event = Ready | Started | Decoded | Split | Committed | Failed | Heartbeat | Fatal | Died
+Event = (
+    Seated | CheckingNvdec | Ready | Started | Decoded | Split | Committed | Failed | Waiting | Heartbeat | Fatal | Died
+)

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import IO, NamedTuple
 
-from framebank.errors import cause_of
+from framebank.errors import StillAway, cause_of
 from framebank.pipeline.planning.task import Task
-from framebank.pipeline.worker.messages import Failed, tasks_ahead
+from framebank.pipeline.remote.network import Guard, guarded_by
+from framebank.pipeline.worker.messages import Failed, Fatal, tasks_ahead
 from framebank.system.environment import setting
 
 _MEBIBYTES_PER_LANE, _FEWEST_MEBIBYTES, _MOST_MEBIBYTES = 128, 512, 2048
@@ -26,13 +27,20 @@ class _Copy(NamedTuple):
 class Prefetcher:
     """Copies remote videos into temporary files, within a budget of bytes, and then hands their tasks on.
 
-    A task whose file is read in ranges is handed on at once, and one whose file cannot be had fails.
+    A task whose file is read in ranges is handed on at once, and one whose file cannot be had fails. `guard` is
+    that of `guarded_by`, for the downloads.
     """
 
-    def __init__(self, lanes: int, hand_on: Callable[[Task], None], fail: Callable[[Failed], None]) -> None:
+    def __init__(
+        self,
+        lanes: int,
+        hand_on: Callable[[Task], None],
+        fail: Callable[[Failed | Fatal], None],
+        guard: Guard | None = None,
+    ) -> None:
         mebibytes = min(max(_MEBIBYTES_PER_LANE * lanes, _FEWEST_MEBIBYTES), _MOST_MEBIBYTES)
         self._budget = self._free = int(setting("FRAMEBANK_PREFETCH_MB", mebibytes) * 2**20)
-        self._hand_on, self._fail = hand_on, fail
+        self._hand_on, self._fail, self._guard = hand_on, fail, guard
         self._copies: dict[int, _Copy] = {}
         self._room = threading.Condition()
         self._is_closed = False
@@ -58,9 +66,12 @@ class Prefetcher:
 
     def _fetch(self, task: Task) -> None:
         try:
-            size = task.source.describe().size
-            if task.piece is None and size <= self._budget and not task.source.is_read_in_ranges(size):
-                task = task._replace(copy=self._copy(task, size))
+            with guarded_by(self._guard):
+                size = task.source.describe().size
+                if task.piece is None and size <= self._budget and not task.source.is_read_in_ranges(size):
+                    task = task._replace(copy=self._copy(task, size))
+        except StillAway as error:
+            self._fail(Fatal(error))
         except Exception as error:  # whatever a source does costs only its video
             self._fail(Failed(task.number, cause_of(error)))
         else:

@@ -18,6 +18,7 @@ from framebank.pipeline.decode.pictures.device_picture import Decoder
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.planning.task import Piece, Task
 from framebank.pipeline.remote.network import showing_life
+from framebank.pipeline.remote.outages import may_pass
 from framebank.pipeline.shots.tables import shots_digest
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.store.format.entries import WHOLE, Entry, FileState, Kind
@@ -52,7 +53,7 @@ class ThreadLane(Lane):
         except UnsuitedToDevice:
             raise
         except Exception as error:  # whatever a file does to a decoder costs only that file
-            yield Failed(task.number, cause_of(error))
+            yield Failed(task.number, cause_of(error), may_pass=may_pass(error))
 
     def _run(self, task: Task, is_wanted: Callable[[], bool]) -> Iterator[Output]:
         with self._stage("open", task):

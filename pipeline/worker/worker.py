@@ -14,19 +14,23 @@ from typing import NamedTuple
 
 import torch
 
-from framebank.errors import FramebankError
+from framebank.errors import FramebankError, GpuFault
 from framebank.pipeline.decode.nvdec.decoder import STREAMS, Nvdec
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.decode.pictures.device_picture import Decoder
 from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.planning.task import Task
+from framebank.pipeline.remote.network import guarded_by
+from framebank.pipeline.remote.outages import Patience
+from framebank.pipeline.sources.remote_file import address_of
 from framebank.pipeline.steps.step import Computation, Scan
 from framebank.pipeline.worker.batcher import Batcher, Input
 from framebank.pipeline.worker.collector import Collector, RowBuffer
 from framebank.pipeline.worker.feeds import Feed, feed_of
-from framebank.pipeline.worker.gpu import Gpu, GpuBatcher, NvdecLane
+from framebank.pipeline.worker.gpu import Gpu, GpuBatcher, NvdecLane, check_gpu
 from framebank.pipeline.worker.lane import Computed, Lane, Planned, ToCompute, Totals
 from framebank.pipeline.worker.messages import (
+    CheckingNvdec,
     Decoded,
     Event,
     Failed,
@@ -38,17 +42,21 @@ from framebank.pipeline.worker.messages import (
     Slot,
     Split,
     Started,
+    Waiting,
 )
 from framebank.pipeline.worker.prefetch import Prefetcher
 from framebank.pipeline.worker.process_lane import ProcessLane
 from framebank.pipeline.worker.task_queue import TaskQueue
 from framebank.pipeline.worker.thread_lane import ThreadLane
+from framebank.system import nvidia
 
 # Python, torch and a decoder for 1080p, without the libraries that all processes share.
 _LANE_PROCESS_BYTES = 400 << 20
 _HEARTBEAT_SECONDS = 0.5
 # A lane that reads a remote file in ranges waits for the network, and meanwhile others can have its core.
 _RANGE_LANES_PER_CORE = 3
+# A GPU counts as hung when one batch takes this many times as long as a decoder may stall.
+_STALLS_PER_BATCH = 5
 
 
 class Worker:
@@ -68,23 +76,34 @@ class Worker:
         self._stage_seconds = {"model": 0.0, "store": 0.0}
         self._cpu_fallbacks = Counter[str]()
         self._counting = threading.Lock()
+        self._patience = Patience(str(setup.store), setup.outage_seconds, lambda *wait: emit(Waiting(*wait)))
+        self._tasks_in_lanes: dict[Lane, Task] = {}
 
-        device = _usable_device(slot.device)
+        self._device = device = _usable_device(slot.device)
         torch.set_num_threads(1)
         # TF32 keeps ten bits, which is not what fp32 promises.
         torch.backends.cudnn.allow_tf32 = False
-        gpu = Gpu(device) if device.type == "cuda" else None
-        self._feeds, self._batchers = _load(setup, device, gpu)
+        try:
+            self._gpu = gpu = Gpu(device) if device.type == "cuda" else None
+            self._feeds, self._batchers = _load(setup, device, gpu)
+        except Exception as error:
+            check_gpu(device, error)
+            raise
+        if gpu and setup.decoder == "pyav":
+            emit(CheckingNvdec())
         decoding = choose_decoders(setup.decoder, device, slot.cores, slot.spare_bytes)
+        check_gpu(device)
         lanes = [self._new_lane(decoder, gpu) for decoder in decoding.per_lane]
         range_decoders = [] if gpu else decoding.per_lane * _RANGE_LANES_PER_CORE
         self._range_lanes = [self._new_lane(decoder, gpu) for decoder in range_decoders]
         self._lanes = [*lanes, *self._range_lanes]
-        self._prefetcher = Prefetcher(len(lanes), self._queue, emit)
+        self._prefetcher = Prefetcher(len(lanes), self._queue, emit, self._patience.guard)
         for lane in self._lanes:
             self._start_thread(self._run_lane, lane, self._tasks if lane in lanes else self._range_tasks)
         self._start_thread(self._commit_regularly)
         self._start_thread(self._watch_lanes)
+        if gpu:
+            self._start_thread(self._watch_gpu, gpu)
 
         host = socket.gethostname()
         computations = [batcher.computation for batcher in self._batchers.values()]
@@ -102,8 +121,12 @@ class Worker:
 
     def receive(self, message: Task | Order) -> None:
         if isinstance(message, Order):
+            if message is Order.STOP:
+                self._patience.end()
             self._orders.put(message)
-        elif message.source.is_remote():
+            return
+        self._patience.note_listed(address_of(message.source))
+        if message.source.is_remote():
             self._prefetcher.put(message)
         else:
             self._queue(message)
@@ -118,7 +141,7 @@ class Worker:
             self._tasks.put(task)
 
     def _new_lane(self, decoder: Decoder, gpu: Gpu | None) -> Lane:
-        feeds, can_split = self._feeds, self._setup.decoder == "pyav"
+        feeds, can_split = self._feeds, self._setup.decoder != "decord"
         if gpu is None:
             return ThreadLane(feeds, decoder, can_split)
         if isinstance(decoder, Nvdec):
@@ -130,12 +153,20 @@ class Worker:
             try:
                 loop(*arguments)
             except Exception as error:
-                if self._tasks.is_closed:
-                    return  # a lane whose process was ended under it
-                fault = FramebankError(f"a worker failed: {error!r}")
-                self._emit(Fatal(error if isinstance(error, FramebankError) else fault))
+                if not self._tasks.is_closed:  # or else it is a lane whose process was ended under it
+                    self._give_up(error)
 
         threading.Thread(target=guarded, daemon=True).start()
+
+    def _give_up(self, error: Exception) -> None:
+        """Tell the driver of an error that no video is to blame for. It answers with the order to stop."""
+        try:
+            # Asking a GPU that hangs could hang too.
+            if not isinstance(error, GpuFault):
+                check_gpu(self._device, error)
+        except GpuFault as fault:
+            error = fault
+        self._emit(Fatal(error if isinstance(error, FramebankError) else FramebankError(f"a worker failed: {error!r}")))
 
     def _run_lane(self, lane: Lane, tasks: TaskQueue) -> None:
         lane.start()
@@ -144,10 +175,11 @@ class Worker:
             while (task := tasks.take(for_nvdec=lane.uses_nvdec)) is not None:
                 idle_seconds = time.perf_counter() - idle_since
                 try:
-                    self._run_task(lane, task)
+                    self._run_through_outages(lane, task)
                     if lane.uses_nvdec:
                         self._tasks.note_nvdec(has_refused=False)
                 except UnsuitedToDevice as cause:
+                    check_gpu(self._device)
                     self._tasks.note_nvdec(has_refused=True)
                     # A task that is no longer open has failed meanwhile.
                     if self._collector.drop(task.number):
@@ -158,10 +190,23 @@ class Worker:
                 # A lane that stood idle during the download was waiting for storage.
                 lane.totals.stage_seconds["open"] += min(idle_seconds, self._prefetcher.release(task))
 
-    def _run_task(self, lane: Lane, task: Task) -> None:
-        """Take what the lane makes of a task to the batchers, the collector and the driver."""
+    def _run_through_outages(self, lane: Lane, task: Task) -> None:
+        """Run a task, and fail it only if neither the GPU nor an outage of the sources is the cause."""
+        address = address_of(task.source)
+        may_retry = self._patience.retrying(address)
+        while failed := self._run_task(lane, task):
+            check_gpu(self._device)
+            if not (self._collector.is_open(task.number) and may_retry(failed.may_pass)):
+                self._collector.fail(task.number, failed.error)
+                return
+        self._patience.note_read(address)
+
+    def _run_task(self, lane: Lane, task: Task) -> Failed | None:
+        """Take what the lane makes of a task to the batchers, the collector and the driver, but return a failure."""
+        failed = None
         collector = self._collector
         buffers: dict[int, RowBuffer] = {}
+        self._tasks_in_lanes[lane] = task
         self._emit(Started(task.number))
         collector.begin(task.number)
         with closing(lane.run(task, functools.partial(collector.is_open, task.number))) as outputs:
@@ -183,8 +228,9 @@ class Worker:
                     case Split():
                         collector.drop(task.number)
                         self._emit(output)
-                    case Failed(_, error):
-                        collector.fail(task.number, error)
+                    case Failed():
+                        failed = output
+        return failed
 
     def _pass_to_cpu(self, task: Task, cause: str) -> None:
         """Have a lane that decodes on the CPU do the task from its start."""
@@ -204,17 +250,17 @@ class Worker:
                     order = None
                 began = time.perf_counter()
                 if order is Order.FLUSH:
-                    for batcher in dict.fromkeys(self._batchers.values()):
-                        batcher.flush()
+                    self._flush()
                 flushed, due = time.perf_counter(), time.monotonic() + interval
-                self._collector.commit(chunks_after_seconds=0 if order is Order.STOP else interval / 2)
+                with guarded_by(self._patience.guard):
+                    self._collector.commit(chunks_after_seconds=0 if order is Order.STOP else interval / 2)
                 self._stage_seconds["model"] += flushed - began
                 self._stage_seconds["store"] += time.perf_counter() - flushed
                 if order is Order.STOP:
                     self._emit(self._heartbeat())
                     return
         except FramebankError as error:
-            self._emit(Fatal(error))
+            self._give_up(error)
         finally:
             self._tasks.close()
             self._range_tasks.close()
@@ -222,6 +268,22 @@ class Worker:
             for lane in self._lanes:
                 lane.close()
             self.stopped.set()
+
+    def _flush(self) -> None:
+        try:
+            for batcher in dict.fromkeys(self._batchers.values()):
+                batcher.flush()
+        except FramebankError as error:  # what is finished is still committed
+            self._give_up(error)
+
+    def _watch_gpu(self, gpu: Gpu) -> None:
+        seconds = _STALLS_PER_BATCH * self._setup.stall_seconds
+        beats, last_awaited = 0, None
+        while not self.stopped.wait(_HEARTBEAT_SECONDS):
+            awaited = gpu.awaited
+            beats, last_awaited = beats + 1 if awaited is not None and awaited is last_awaited else 0, awaited
+            if beats * _HEARTBEAT_SECONDS >= seconds:
+                raise GpuFault(f"a batch has not ended in {seconds:g} s")
 
     def _watch_lanes(self) -> None:
         """Fail a task whose decoder is stuck. It counts beats, so that a suspended job does not blame its videos."""
@@ -235,14 +297,26 @@ class Worker:
                 beats_without_progress[lane] = beats_without_progress[lane] + 1 if is_still else 0
                 last_ticks[lane] = ticks
                 is_stuck = beats_without_progress[lane] == max(1, round(stall_seconds / _HEARTBEAT_SECONDS))
-                if task_number is not None and is_stuck:
-                    error = f"it hangs the decoder: no progress in {stall_seconds:g} s"
-                    if lane.abandon(task_number, error):
-                        continue
-                    # Once the task is closed, a lane that wakes stores none of its rows.
-                    if self._collector.drop(task_number) or lane.reading_task == task_number:
-                        self._emit(Failed(task_number, error, stuck=True))
+                if is_stuck and (task := self._tasks_in_lanes[lane]).number == task_number:
+                    self._start_thread(self._handle_stall, lane, task)
             self._emit(self._heartbeat())
+
+    def _handle_stall(self, lane: Lane, task: Task) -> None:
+        # A read from an NFS server that is down just waits. A request over the network gives signs of life.
+        if not task.source.is_remote() and self._patience.outlast(address_of(task.source)):
+            lane.progress_ticks += 1
+            return
+        if lane.reading_task != task.number:
+            return  # it has woken meanwhile
+        cause = f"no progress in {self._setup.stall_seconds:g} s"
+        if lane.uses_nvdec:
+            raise GpuFault(f"NVDEC makes {cause}")
+        error = f"it hangs the decoder: {cause}"
+        if lane.abandon(task.number, error):
+            return
+        # Once the task is closed, a lane that wakes stores none of its rows.
+        if self._collector.drop(task.number) or lane.reading_task == task.number:
+            self._emit(Failed(task.number, error, stuck=True))
 
     def _heartbeat(self) -> Heartbeat:
         totals = Totals()
@@ -259,7 +333,10 @@ def _usable_device(name: str) -> torch.device:
     try:
         return torch.zeros(1, device=torch.device(name)).device
     except (RuntimeError, AssertionError) as error:
-        raise FramebankError(f"the device {name} cannot be used: {str(error).splitlines()[0]}") from error
+        cause = str(error).splitlines()[0]
+        if name.startswith("cuda"):
+            raise GpuFault(f"it cannot be used: {nvidia.survey().problem or cause}") from error
+        raise FramebankError(f"the device {name} cannot be used: {cause}") from error
 
 
 def _load(setup: Setup, device: torch.device, gpu: Gpu | None) -> tuple[list[Feed], dict[int, Batcher]]:
@@ -309,7 +386,7 @@ def choose_decoders(name: str, device: torch.device, cores: int, spare_bytes: fl
 
         return Decoding([decord_pictures] * cpu_lanes, name)
     on_cpu: list[Decoder] = [pyav_pictures] * cpu_lanes
-    if device.type != "cuda":
+    if device.type != "cuda" or name == "pyav-cpu":
         return Decoding(on_cpu, name)
     on_gpu = Nvdec(device)
     if problem := on_gpu.self_check():

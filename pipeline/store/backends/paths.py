@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol, Self, TypeVar, runtime_checkable
 
 from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError
+from framebank.pipeline.remote.network import guarded
 from framebank.pipeline.remote.urls import is_bucket_url
 from framebank.pipeline.store.backends.bucket import BucketPath
 from framebank.system.atomic import published, write_atomically
@@ -143,8 +144,11 @@ class LocalPath(_ConcretePath):
         return [function(item) for item in items]
 
     def publish(self, data: bytes | memoryview) -> None:
-        self._make_parent()
-        write_atomically(self, data)
+        def write() -> None:
+            self._make_parent()
+            write_atomically(self, data)
+
+        guarded(str(self), write)
 
     def publish_folder(self, files: Mapping[str, bytes | memoryview]) -> bool:
         self._make_parent()
