@@ -22,6 +22,10 @@ holds() { "$python" -c "$1" 2>/dev/null; }
 # This is the first import of torch, which takes long from a cold disk.
 part "the GPU" 120 -c '
 import sys
+from importlib.util import find_spec
+needed = "torch transformers timm h5py pyarrow typer pytest av cachetools psutil xxhash".split()
+if absent := [name for name in needed if not find_spec(name)]:
+    sys.exit("error: the first job needs " + ", ".join(absent))
 from framebank.errors import FramebankError
 from framebank.system import devices, nvidia
 try:

@@ -67,6 +67,12 @@ def test_without_a_gpu_it_gets_as_far_as_asking_for_one(host):
     assert "the first job" not in done.stdout
 
 
+def test_what_the_first_job_lacks_is_named_before_a_gpu_is_asked_for(host):
+    for name in ("av", "cachetools"):
+        (host.site / name).unlink()
+    assert host.run("scripts/gpu.sh", status=1).stderr == "error: the first job needs av, cachetools\n"
+
+
 def test_with_the_fewest_packages_it_passes_on_stand_ins_and_names_what_it_skips(host):
     (host.site / "sitecustomize.py").write_text(STAND_IN_DRIVER)
     # The others need more than the stand-ins can do, or run on them in any case.
