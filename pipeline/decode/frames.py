@@ -1,7 +1,7 @@
 """Decoding only what the wanted frames depend on.
 
 The quick way enters at the last keyframe before a wanted frame, has the decoder drop unwanted frames that
-nothing refers to, and stops at the last wanted one. It assumes one packet, one whole frame. When that
+no wanted one depends on, and stops at the last. It assumes one packet, one whole frame. When that
 fails (interlacing, hidden frames, damage, a false keyframe) the rest of the video is read the careful way:
 from some seconds (the lead) before each wanted frame to just after it, dropping nothing.
 """
@@ -18,6 +18,7 @@ from av.video.frame import PictureType, VideoFrame
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.packets.hevc_references import HevcReferences
 from framebank.pipeline.decode.seeking import PacketCursor
 from framebank.pipeline.decode.timeline import MAX_LOST_SECONDS, PacketTable, Timeline, all_frames, decode_packet
 
@@ -90,6 +91,7 @@ class FrameReader:
         self._cursor = PacketCursor(video, table)
         self._frame_pts = table.pts[table.of_frame]
         self._can_drop = _can_drop_unreferenced(video.codec)
+        self._hevc_references = HevcReferences(video.codec) if video.codec.name == "hevc" else None
         self._primed = False
 
     def frames(self, wanted: np.ndarray, lead_seconds: float) -> Iterator[Shown]:
@@ -128,12 +130,19 @@ class FrameReader:
     def _decode_packets(self, first: int, last: int, needed_packets: set[int] | None) -> Iterator[VideoFrame]:
         """Decode a stretch of packets afresh. Given `needed_packets`, other frames are dropped where they can be."""
         self._video.codec.flush_buffers()
-        for number, packet in self._cursor.read(first, last):
+        packets = self._cursor.read(first, last)
+        marked: Iterator[tuple[int, av.Packet, bool]] = ((number, packet, False) for number, packet in packets)
+        if self._hevc_references and needed_packets is not None:
+            marked = self._hevc_references.marked(packets, needed_packets)
+        for number, packet, is_needless in marked:
             self._on_packet(packet)
-            if self._can_drop:
-                self._video.codec.skip_frame = (
-                    "DEFAULT" if needed_packets is None or number in needed_packets else "NONREF"
-                )
+            if is_needless:
+                # The decoder still reads its parameter sets and its header, by which it counts pictures.
+                self._video.codec.skip_frame = "NONKEY"
+            elif self._can_drop and needed_packets is not None and number not in needed_packets:
+                self._video.codec.skip_frame = "NONREF"
+            else:
+                self._video.codec.skip_frame = "DEFAULT"
             frames = decode_packet(self._video, packet)
             if frames is None and needed_packets is not None:
                 raise NeedsLead

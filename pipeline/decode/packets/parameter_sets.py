@@ -11,6 +11,7 @@ _FRONT_BYTES = 4096
 _HEVC_SET_TYPES = (32, 33, 34)  # VPS, SPS, PPS
 _H264_SET_TYPES = (7, 8)  # SPS, PPS
 _H264_IDR_TYPE = 5
+_HVCC_ARRAYS_AT = 23
 
 
 class ParameterSets:
@@ -41,7 +42,7 @@ class ParameterSets:
     def is_idr(self, keyframe: av.Packet) -> bool:
         """Tell whether this is an IDR frame of H.264, which makes a decoder forget all earlier frames."""
         is_h264 = self._applies and not self._is_hevc
-        return is_h264 and any(unit[0] & 31 == _H264_IDR_TYPE for unit in self._units(_front(keyframe)) if unit)
+        return is_h264 and any(unit[0] & 31 == _H264_IDR_TYPE for unit in self.units(_front(keyframe)) if unit)
 
     def _note_sets_in(self, packet: av.Packet) -> bool:
         """Compare the packet's parameter sets with the header's, and return whether it has any."""
@@ -51,13 +52,26 @@ class ParameterSets:
 
     def _sets_in(self, data: bytes) -> Iterator[bytes]:
         """Yield the NAL units that are parameter sets, without trailing zeros."""
-        for unit in filter(None, self._units(data)):
+        for unit in filter(None, self.units(data)):
             # HEVC keeps the unit's type above the lowest bit of the first byte, H.264 in its low five bits.
             is_parameter_set = unit[0] >> 1 in _HEVC_SET_TYPES if self._is_hevc else unit[0] & 31 in _H264_SET_TYPES
             if is_parameter_set:
                 yield unit.rstrip(b"\0")
 
-    def _units(self, data: bytes) -> Iterator[bytes]:
+    def header_units(self) -> Iterator[bytes]:
+        """Yield the NAL units in the header of an HEVC stream. An hvcC record has them in arrays, each of one type."""
+        header, position = self._in_header, _HVCC_ARRAYS_AT
+        if not self._length_bytes:
+            yield from self.units(header)
+            return
+        while position + 3 <= len(header):
+            count, position = int.from_bytes(header[position + 1 : position + 3]), position + 3
+            for _ in range(count):
+                start = position + 2
+                position = start + int.from_bytes(header[position:start])
+                yield header[start:position]
+
+    def units(self, data: bytes) -> Iterator[bytes]:
         """Split a packet into NAL units, by start codes or by their lengths."""
         if not self._length_bytes:
             yield from data.split(_START_CODE)[1:]
