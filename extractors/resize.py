@@ -19,13 +19,30 @@ def resize(pixels: torch.Tensor, preprocess: Preprocess, pixel_aspect: float = 1
     if pixels.device.type != "cpu":
         return resize_by_matrices(pixels, preprocess, pixel_aspect)
     size = _resized_size(pixels, preprocess, pixel_aspect)
-    # torch's uint8 kernel is PIL's algorithm, vectorised; it is fastest on interleaved channels.
-    batch = pixels[None].contiguous(memory_format=torch.channels_last)
-    resized = F.interpolate(batch, size, mode=preprocess.interpolation, antialias=preprocess.antialias)[0]
     rows, columns = (
         _centre_crop(length, crop_length, preprocess) for length, crop_length in zip(size, preprocess.size, strict=True)
     )
-    return resized[:, rows, columns]
+
+    def interpolated(values: torch.Tensor, height: int, width: int) -> torch.Tensor:
+        # torch's uint8 kernel is PIL's algorithm, vectorised. It is fastest on interleaved channels.
+        batch = values.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
+        return F.interpolate(batch, (height, width), mode=preprocess.interpolation, antialias=preprocess.antialias)[0]
+
+    pixels = _with_padding(pixels)
+    if preprocess.antialias and pixels.stride(1) < pixels.stride(2):
+        # Turning a picture that is stored on its side would take longer than the resize. Each pass rounds, so the two
+        # must come in the order that they have for an upright picture: first along its width.
+        narrowed = interpolated(pixels.mT, size[1], pixels.shape[1])[:, columns]
+        return interpolated(narrowed, narrowed.shape[1], size[0]).mT[:3, rows].contiguous()
+    return interpolated(pixels, *size)[:3, rows, columns].contiguous()
+
+
+def _with_padding(pixels: torch.Tensor) -> torch.Tensor:
+    """Where each pixel is padded to four bytes, as Pillow's are, take the fourth for a channel. That spares a copy."""
+    _, height, width = pixels.shape
+    is_padded = pixels.stride() in ((1, 4 * width, 4), (1, 4, 4 * height))
+    is_within_storage = pixels.storage_offset() + 4 * height * width <= pixels.untyped_storage().nbytes()
+    return pixels.as_strided((4, height, width), pixels.stride()) if is_padded and is_within_storage else pixels
 
 
 def resize_by_matrices(pixels: torch.Tensor, preprocess: Preprocess, pixel_aspect: float) -> torch.Tensor:

@@ -121,13 +121,27 @@ def decode_image(file: str | IO[bytes] | Image.Image) -> torch.Tensor:
             _skip_previews(image)
             check_picture_size(*image.size)
             _scale_transparent_colour(image)
-            image.load()
-            pixels = torch.from_numpy(np.array(_as_rgb(image))).permute(2, 0, 1)
-            return _orientation(image).upright(pixels, 1.0).pixels
+            pixels = torch.from_numpy(_decoded(image)).permute(2, 0, 1)
+            return _orientation(image).upright(pixels, 1.0).pixels[:3]
     except Image.UnidentifiedImageError as error:
         raise VideoError(f"it {NOT_AN_IMAGE}, or is a damaged one or a kind that Pillow does not read") from error
     except Exception as error:  # a damaged file fails in any layer of its decoder
         raise VideoError(cause_of(error)) from error
+
+
+def _decoded(image: Image.Image) -> np.ndarray:
+    """Return an image's RGB as (height, width, 3), or with a fourth channel that means nothing.
+
+    Copying pixels out of Pillow takes about as long as decoding a photo. So the usual kinds are decoded into an array,
+    by the means with which Pillow maps a file into memory.
+    """
+    memory = values = None
+    if image.mode == "RGB" and image.format in ("JPEG", "MPO", "PNG"):
+        values = np.zeros((image.height, image.width, 4), np.uint8)
+        image.im = memory = Image.core.map_buffer(values, image.size, "raw", 0, ("RGB", 0, 1))
+    image.load()
+    rgb = _as_rgb(image)
+    return values if values is not None and rgb.im is memory else np.array(rgb)
 
 
 def _skip_previews(image: Image.Image) -> None:

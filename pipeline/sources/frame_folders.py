@@ -1,6 +1,7 @@
 """A series of numbered images as a video. Its path is the pattern of their names and a rate: `v/img_*.jpg::25fps`."""
 
 import errno
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -56,8 +57,8 @@ class FrameFolder(Source):
         """List the images in the order of their numbers or times."""
         folder, pattern = folder_and_name(self.pattern.path)
         beginning = replace(self.pattern, path=f"{folder}{pattern.partition('*')[0]}*")
-        files = {folder_and_name(file.path)[1]: file for file in beginning.siblings()}
-        frames = [files[name] for name in in_order(pattern, files)]
+        files = {file.path: file for file in beginning.siblings()}
+        frames = [files[path] for path in _paths_in_order(pattern, tuple(files))]
         if not frames:
             raise FileNotFoundError(errno.ENOENT, "no image has such a name", self.path)
         if self.listed is not None and self.listed != self.description_of(frames):
@@ -81,6 +82,13 @@ class FrameFolder(Source):
     def open(self) -> IO[bytes]:
         """Open a stream that stands for the content in a fingerprint. Decoders read the `frames`."""
         return cast(IO[bytes], _FrameDigests(self.frames(), self.fps))
+
+
+@functools.lru_cache(4)
+def _paths_in_order(pattern: str, paths: tuple[str, ...]) -> list[str]:
+    """Sort the paths whose names match. A folder is listed anew for each check of it, and seldom differs."""
+    by_name = {folder_and_name(path)[1]: path for path in paths}
+    return [by_name[name] for name in in_order(pattern, by_name)]
 
 
 class _FrameDigests(SizedReader):

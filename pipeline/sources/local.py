@@ -38,7 +38,8 @@ class LocalFile(Source):
         # A folder that has just changed can change again without getting another time stamp.
         is_settled = time.time_ns() - status.st_ctime_ns > _COARSEST_TIME_STAMP_NS
         names = (_file_names if is_settled else _file_names.__wrapped__)(folder, status.st_ctime_ns)
-        return [LocalFile(os.path.join(folder, name)) for name in beginning_like(pattern, names)]
+        prefix = os.path.join(folder, "")
+        return [LocalFile(prefix + name) for name in beginning_like(pattern, names)]
 
     def is_gone(self) -> bool:
         return not os.path.lexists(self.path) or os.path.isdir(self.path)
