@@ -14,11 +14,11 @@ from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_soun
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.playback.encoding import (
     TICKS_PER_SECOND,
+    YuvConverter,
     aac_packets,
     add_aac,
     add_h264,
     h264_packets,
-    yuv_frames,
 )
 from framebank.pipeline.sources.source import Source
 from framebank.system.atomic import published
@@ -56,7 +56,7 @@ def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target
     ticks = np.maximum.accumulate(ticks - np.arange(len(ticks))) + np.arange(len(ticks))
     durations = dict(zip(ticks[:-1].tolist(), np.diff(ticks).tolist(), strict=True))
 
-    frames = yuv_frames(pictures_of(video, timeline, wanted, pyav_pictures))
+    frames = map(YuvConverter().from_picture, pictures_of(video, timeline, wanted, pyav_pictures))
     first_frame = next(frames)
     rate = Fraction(len(wanted) * TICKS_PER_SECOND, int(ticks[-1])).limit_denominator(1001)
     pictures = add_h264(target, first_frame, max(rate, Fraction(1)), _H264_OPTIONS)

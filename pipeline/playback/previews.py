@@ -42,12 +42,17 @@ def previews(video: AnyVideo, timeline: Timeline, wanted: np.ndarray, side: int)
     """Yield the frames numbered `wanted` in a `preview_timeline`. A longer side may be shrunk to `side` pixels."""
     if not isinstance(video, Video):
         return video.pictures(wanted)
+    make_picture = PictureMaker(video.crop, side)
+    return (make_picture(shown, video.pixel_aspect) for shown in preview_frames(video, timeline, wanted))
+
+
+def preview_frames(video: Video, timeline: Timeline, wanted: np.ndarray) -> Iterator[Shown]:
+    """Yield the frames numbered `wanted` in a `preview_timeline`, as they are decoded."""
     decode = _by_decoding_time if is_avi_with_b_frames(video) else decode_frames
     # A decoder with threads releases frames later, which does no harm only if they are found by presentation time.
     if len(wanted) > 1 and timeline.packets is not None and not video.codec.is_open:
         video.codec.thread_count, video.codec.thread_type = _DECODER_THREADS, "AUTO"
-    make_picture = PictureMaker(video.crop, side)
-    return (make_picture(shown, video.pixel_aspect) for shown in decode(video, timeline, wanted))
+    return decode(video, timeline, wanted)
 
 
 def _by_decoding_time(video: Video, timeline: Timeline, wanted: np.ndarray) -> Iterator[Shown]:

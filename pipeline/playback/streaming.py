@@ -15,26 +15,23 @@ import numpy as np
 from framebank.pipeline.decode.container import Video
 from framebank.pipeline.decode.opening import AnyVideo, reading_video
 from framebank.pipeline.decode.packets.remote_excerpts import is_worth_excerpting
-from framebank.pipeline.decode.pictures.colour import HLG, PQ
 from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks, sound_tracks
 from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.playback.continuity import with_whole_counter_cycles
 from framebank.pipeline.playback.encoding import (
     TICKS_PER_SECOND,
     aac_packets,
     add_aac,
     add_h264,
     h264_packets,
-    yuv_frames,
 )
-from framebank.pipeline.playback.previews import preview_timeline, previews
+from framebank.pipeline.playback.previews import preview_timeline
+from framebank.pipeline.playback.shrinking import shrunk_frames
 from framebank.pipeline.sources.source import Source
 
 SEGMENT_SECONDS = 4
 # A shorter remainder at the end is added to the segment before it.
 _SHORTEST_SEGMENT_SECONDS = 1
-_SIDE_PIXELS = 960
-# Tone mapping costs more than all else, and must keep up with playing.
-_HDR_SIDE_PIXELS = 640
 # Browsers take a long wait between two frames for a gap, so slower videos have their frames repeated.
 _LOWEST_RATE, _HIGHEST_RATE = 10, 30
 _H264_OPTIONS = {"preset": "ultrafast", "crf": "26", "threads": "1"}
@@ -127,8 +124,7 @@ def _segments(video: AnyVideo, playback: Playback, first: int, stop: int) -> Ite
     middles = (np.arange(playback.first_frame_of(first), playback.first_frame_of(stop)) + 0.5) / playback.rate
     timeline = playback.timeline or preview_timeline(video, [(middles[0], middles[-1])])
     wanted, repeats = np.unique(timeline.frames_at(middles), return_counts=True)
-    side = _HDR_SIDE_PIXELS if isinstance(video, Video) and video.codec.color_trc in (PQ, HLG) else _SIDE_PIXELS
-    converted = yuv_frames(previews(video, timeline, wanted, side), side)
+    converted = shrunk_frames(video, timeline, wanted)
     frames = itertools.chain.from_iterable(map(itertools.repeat, converted, repeats))
     sound_start = (playback.first_block_of(first) - _MARGIN_BLOCKS) * BLOCK_SAMPLES / SAMPLE_RATE
     all_blocks, blocks = sound_blocks(video, timeline, sound_start), list[np.ndarray]()
@@ -145,7 +141,7 @@ def _encoded(playback: Playback, segment: int, frames: Iterator[av.VideoFrame], 
     """Encode a segment from the next of `frames`, and from its `blocks` of sound with their margins, if any."""
     first_frame, first_block = playback.first_frame_of(segment), playback.first_block_of(segment)
     data = io.BytesIO()
-    with av.open(data, "w", "mpegts", {"mpegts_copyts": "1", "mpegts_flags": "initial_discontinuity"}) as target:
+    with av.open(data, "w", "mpegts", {"mpegts_copyts": "1"}) as target:
         frame = next(frames)
         pictures = add_h264(target, frame, playback.rate, _H264_OPTIONS)
         if blocks:
@@ -156,4 +152,4 @@ def _encoded(playback: Playback, segment: int, frames: Iterator[av.VideoFrame], 
             frame = frame if number == first_frame else next(frames)
             target.mux(h264_packets(pictures, frame, round(number * TICKS_PER_SECOND / playback.rate)))
         target.mux(pictures.encode())
-    return data.getvalue()
+    return with_whole_counter_cycles(data.getvalue())

@@ -1,7 +1,8 @@
-"""Colour arithmetic on tensors, the same on every device."""
+"""Colour arithmetic: the conversion to RGB for any device, and tone mapping."""
 
 import functools
 
+import numpy as np
 import torch
 
 PQ, HLG = 16, 18
@@ -9,13 +10,13 @@ _BT2020, _UNTAGGED = 9, 2
 # The red and blue shares of luma, by FFmpeg's number for the matrix. Untagged video is BT.601.
 _BT601 = (0.299, 0.114)
 LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601, 9: (0.2627, 0.0593)}
-_BT2020_TO_BT709 = (
-    (1.660491, -0.587641, -0.072850),
-    (-0.124550, 1.132900, -0.008349),
-    (-0.018151, -0.100579, 1.118730),
+_BT2020_TO_BT709 = np.array(
+    [(1.660491, -0.587641, -0.072850), (-0.124550, 1.132900, -0.008349), (-0.018151, -0.100579, 1.118730)], np.float32
 )
 # Light is in units of 100 nits; 1,000 nits becomes white.
 _PEAK = 10.0
+# A picture is tone-mapped in bands of lines, whose planes stay in the processor's cache from one operation to the next.
+_BAND_PIXELS = 1 << 14
 
 
 def nv12_to_rgb(luma: torch.Tensor, chroma: torch.Tensor, matrix: int, full_range: bool) -> torch.Tensor:
@@ -52,23 +53,30 @@ def _coefficients(
     return gain, torch.tensor([-black * gain]).to(device), weights.to(device), (-128 * weights).to(device)
 
 
-def tone_map(signal: torch.Tensor, transfer: int, primaries: int) -> torch.Tensor:
-    """Convert 16-bit PQ or HLG to uint8 (H, W, 3) in BT.709, by Hable's curve on the brightest channel."""
-    light = _light(transfer, signal.device)[signal.int()]
-    if primaries in (_BT2020, _UNTAGGED):
-        light = light @ light.new_tensor(_BT2020_TO_BT709).T
-    brightest = light.amax(-1, keepdim=True).clamp_min_(1e-6)
-    light *= _hable(brightest) / (brightest * _hable(light.new_tensor(_PEAK)))
-    return light.clamp_(0, 1).pow_(1 / 2.4).mul_(255).round_().to(torch.uint8)
+def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
+    """Convert 16-bit PQ or HLG (H, W, 3) to uint8 in BT.709, by Hable's curve on the brightest channel."""
+    pixels = np.empty(signal.shape, np.uint8)
+    lines = max(1, _BAND_PIXELS // signal.shape[1])
+    for top in range(0, len(signal), lines):
+        light = _light(transfer).take(signal[top : top + lines].transpose(2, 0, 1), mode="clip")
+        if primaries in (_BT2020, _UNTAGGED):
+            light = (_BT2020_TO_BT709 @ light.reshape(3, -1)).reshape(light.shape)
+        brightest = light.max(0, initial=1e-6)
+        light *= _hable(brightest) / (brightest * _hable(np.float32(_PEAK)))
+        # This is the power 1 / 2.4, which numpy would take several times as long for. The floor still gives black.
+        light = np.exp(np.log(light.clip(1e-9, 1)) / 2.4)
+        for channel, levels in enumerate(np.rint(light * 255)):
+            pixels[top : top + lines, :, channel] = levels
+    return pixels
 
 
-def _hable(light: torch.Tensor) -> torch.Tensor:
+def _hable(light: np.ndarray) -> np.ndarray:
     """Apply Hable's filmic tone curve to linear light."""
     return (light * (0.15 * light + 0.05) + 0.004) / (light * (0.15 * light + 0.5) + 0.06) - 0.02 / 0.3
 
 
 @functools.cache
-def _light(transfer: int, device: torch.device) -> torch.Tensor:
+def _light(transfer: int) -> np.ndarray:
     """Tabulate the linear light of each 16-bit level, by ITU-R BT.2100."""
     # swscale widens 8-bit white to 0xFF00, not to 0xFFFF.
     level = (torch.arange(65536, dtype=torch.float64) / 65280).clamp_(max=1)
@@ -78,4 +86,4 @@ def _light(transfer: int, device: torch.device) -> torch.Tensor:
     else:
         bright = (torch.exp((level - 0.55991073) / 0.17883277) + 0.28466892) / 12
         light = 10 * torch.where(level <= 0.5, level**2 / 3, bright) ** 1.2
-    return light.float().to(device)
+    return light.float().numpy()

@@ -86,8 +86,11 @@ class PictureMaker:
     With `preview_side`, a longer side may be shrunk to that many pixels. That is much quicker, but not for models.
     """
 
-    def __init__(self, crop: Crop, preview_side: int | None = None) -> None:
+    def __init__(
+        self, crop: Crop, preview_side: int | None = None, interpolation: Interpolation = Interpolation.BICUBIC
+    ) -> None:
         self._crop = crop
+        self._interpolation = interpolation
         # A crop is measured in stored pixels, so a cropped picture is not shrunk.
         self._preview_side = None if any(crop) else preview_side
         self._reformatter = VideoReformatter()
@@ -98,30 +101,38 @@ class PictureMaker:
         check_picture_size(frame.width, frame.height)
         return Orientation.of(frame).upright(cropped(self._pixels(shown), self._crop), pixel_aspect)
 
-    def _pixels(self, shown: Shown) -> torch.Tensor:
-        """Deinterlace, convert and tone-map a frame to uint8 RGB (3, height, width)."""
+    def progressive(self, shown: Shown) -> VideoFrame:
+        """Return the frame, deinterlaced if it needs that, and tagged with a matrix that FFmpeg converts with."""
         for nearby_frame in shown:
             if nearby_frame is not None and nearby_frame.colorspace not in _USABLE_MATRICES:
                 nearby_frame.colorspace = _UNTAGGED
-        # At half the height or less, a preview blends the two fields anyway.
-        needs_deinterlacing = shown.frame.interlaced_frame and 2 * self._size_for(shown.frame)[1] > shown.frame.height
-        frame = _deinterlaced(shown) if needs_deinterlacing else shown.frame
+        if not shown.frame.interlaced_frame:
+            return shown.frame
+        if 2 * self._size_for(shown.frame)[1] > shown.frame.height:
+            return _deinterlaced(shown)
+        # Shrinking this much blends the two fields, unless the frame is flagged: then FFmpeg scales each by itself.
+        graph = _graph(_layout(shown.frame), "setfield", "prog")
+        graph.vpush(shown.frame)
+        return graph.vpull()
+
+    def _pixels(self, shown: Shown) -> torch.Tensor:
+        """Deinterlace, convert and tone-map a frame to uint8 RGB (3, height, width)."""
+        frame = self.progressive(shown)
         is_hdr = frame.color_trc in (colour.PQ, colour.HLG)
         try:
             rgb = self._converted(frame, "rgb48le") if is_hdr else self._rgb(frame)
         except av.FFmpegError as error:
             raise VideoError(f"its {frame.format.name} pixels cannot be converted to RGB") from error
         values = rgb.to_ndarray()
-        # A bottom-up picture has a negative stride, which torch refuses.
-        pixels = torch.from_numpy(values if values.strides[0] > 0 else values.copy())
         if is_hdr:
-            pixels = colour.tone_map(pixels, frame.color_trc, frame.color_primaries)
-        return pixels.permute(2, 0, 1)
+            values = colour.tone_map(values, frame.color_trc, frame.color_primaries)
+        # A bottom-up picture has a negative stride, which torch refuses.
+        return torch.from_numpy(values if values.strides[0] > 0 else values.copy()).permute(2, 0, 1)
 
     def _converted(self, frame: VideoFrame, pixel_format: str) -> VideoFrame:
         width, height = self._size_for(frame)
         return self._reformatter.reformat(
-            frame, width, height, pixel_format, interpolation=Interpolation.BICUBIC, threads=1
+            frame, width, height, pixel_format, interpolation=self._interpolation, threads=1
         )
 
     def _size_for(self, frame: VideoFrame) -> tuple[int, int]:

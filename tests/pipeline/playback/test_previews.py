@@ -18,3 +18,13 @@ def test_an_avi_with_b_frames_shows_the_models_frames_from_a_keyframe_on(tmp_pat
         decoded.clear()
         assert [number_in(picture.pixels) for _, picture in pictures_at(path, [time], 64)] == [number]
         assert 0 < len(decoded) < 45
+
+
+def test_a_small_preview_of_interlaced_video_blends_the_two_fields(tmp_path):
+    def black_and_white_fields(_, size):
+        return np.tile(np.array([0, 255], np.uint8)[:, None, None], (size[1] // 2, size[0], 3))
+
+    options = {"x264-params": "tff=1"}
+    path = write_video(tmp_path / "v.mp4", 3, size=(128, 96), options=options, paint=black_and_white_fields)
+    ((_, picture),) = pictures_at(str(path), [0.15], 32)
+    assert picture.pixels[:, 2:-2].numpy() == pytest.approx(128, abs=8)

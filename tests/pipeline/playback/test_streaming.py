@@ -8,11 +8,14 @@ import av
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from framebank.pipeline.playback.clips import write_clip
+from framebank.pipeline.playback.encoding import shown_size
+from framebank.pipeline.playback.snapshots import pictures_at
 from framebank.pipeline.playback.streaming import Playback, segments_from
 from framebank.pipeline.sources.kinds import source_at
-from tests.videos import ffmpeg, needs_ffmpeg, number_in, second_in, write_clock, write_video
+from tests.videos import SHARED, ffmpeg, needs_ffmpeg, needs_shared, number_in, second_in, write_clock, write_video
 
 pytestmark = [needs_ffmpeg, pytest.mark.usefixtures("here")]
 
@@ -71,6 +74,58 @@ def test_segments_of_different_conversions_join_without_a_gap_or_a_click(here):
         with av.open(io.BytesIO(data)) as joined:
             timestamps = [packet.pts for packet in joined.demux(**{kind: 0}) if packet.size]
         assert timestamps == list(range(0, len(timestamps) * ticks, ticks))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [1, 10])
+def test_continuity_counters_run_on_through_segments_of_different_conversions(here, seconds):
+    path = write_clock(here / "v.mov", seconds, "-c:a", "pcm_s16le")
+    count = Playback.of(source_at(str(path))).segment_count
+    packets = np.frombuffer(b"".join(next(segments(path, number)) for number in range(count)), np.uint8).reshape(
+        -1, 188
+    )
+    pids, has_payload = (packets[:, 1].astype(int) & 31) << 8 | packets[:, 2], packets[:, 3] & 16 > 0
+    assert set(packets[:, 0]) == {0x47} and len(set(pids)) == 5
+    for pid in set(pids):
+        counters = packets[(pids == pid) & has_payload, 3] & 15
+        assert counters.tolist() == list(range(16)) * (len(counters) // 16)
+    has_flags = (packets[:, 3] & 32 > 0) & (packets[:, 4] > 0)
+    assert not (packets[has_flags, 5] & 128).any(), "a discontinuity is flagged"
+    numbers, sound = played(here, packets.tobytes())
+    assert numbers == list(range(10 * seconds)) and seconds_heard(sound) == list(range(seconds))
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        "-pix_fmt yuv420p",
+        "-vf scale=out_color_matrix=bt709 -colorspace bt709 -pix_fmt yuv420p10le",
+        "-vf scale=out_range=pc -color_range pc -pix_fmt yuvj422p",
+        "-c:v png",
+    ],
+)
+def test_a_segment_has_the_colours_of_its_video(here, encoding):
+    ffmpeg("-f", "lavfi", "-i", "color=0x20C040:64x48:d=0.2,format=rgb24", *encoding.split(), "v.mkv")
+    (here / "segment.ts").write_bytes(next(segments(here / "v.mkv")))
+    pixels = np.frombuffer(ffmpeg("-i", "segment.ts", "-f", "rawvideo", "-pix_fmt", "rgb24", "-"), np.uint8)
+    assert np.abs(pixels.reshape(-1, 3) - np.array([0x20, 0xC0, 0x40])).max() <= 6
+
+
+@pytest.mark.slow
+@needs_shared
+@pytest.mark.parametrize(
+    "name", ["interlaced_1080i.mts", "iphone_dolby_vision.MOV", "rotated_and_mirrored.mp4", "starts_at_10s.mp4"]
+)
+def test_a_segment_shows_what_the_models_see(name):
+    path = SHARED / "data/formats" / name
+    with av.open(io.BytesIO(next(segments(path)))) as segment:
+        *_, last = itertools.islice(segment.decode(video=0), 25)
+        seconds = last.time + 0.5 / Playback.of(source_at(str(path))).rate
+    ((_, picture),) = pictures_at(str(path), [seconds])
+    assert (last.width, last.height) == pytest.approx(shown_size(picture, max(last.width, last.height)), abs=2)
+    images = last.to_image(), Image.fromarray(picture.pixels.permute(1, 2, 0).numpy())
+    shown, expected = (np.asarray(image.resize((64, 64)), float) for image in images)
+    assert np.abs(shown - expected).mean() < 3
 
 
 @pytest.mark.slow
