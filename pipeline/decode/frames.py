@@ -137,7 +137,8 @@ class FrameReader:
         for number, packet, is_needless in marked:
             self._on_packet(packet)
             if is_needless:
-                # The decoder still reads its parameter sets and its header, by which it counts pictures.
+                # The decoder still reads the packet's parameter sets. If a damaged header misled us, FFmpeg gives no
+                # frame that lacks a reference, and the careful way takes over.
                 self._video.codec.skip_frame = "NONKEY"
             elif self._can_drop and needed_packets is not None and number not in needed_packets:
                 self._video.codec.skip_frame = "NONREF"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.frames import FrameReader
+from framebank.pipeline.decode.frames import FrameReader, decode_frames
 from framebank.pipeline.decode.packets.hevc_references import MAX_PACKETS_AHEAD, HevcReferences
 from framebank.pipeline.decode.timeline import read_timeline
 from tests.videos import SHARED, needs_shared, textured, write_video
@@ -45,15 +45,23 @@ def needless(path, wanted, change=lambda number, packet: packet):
         return [mark for _, _, mark in HevcReferences(video.codec).marked(enumerate(packets), wanted)]
 
 
-def assert_frames_are_exact(path, patterns):
+def hashes(frames):
+    return [hash(frame.to_ndarray().tobytes()) for frame in frames]
+
+
+def all_hashes(path):
     with av.open(path) as container:
-        expected = [hash(frame.to_ndarray().tobytes()) for frame in container.decode(video=0)]
+        return hashes(container.decode(video=0))
+
+
+def assert_frames_are_exact(path, patterns, undamaged=None):
+    expected = all_hashes(undamaged or path)
     for wanted in map(list, patterns):
         with Video(str(path)) as video:
             timeline = read_timeline(video)
             # Without a lead the reader fails at a missing frame, where `decode_frames` would try again.
             shown = FrameReader(video, timeline, timeline.packets).frames(np.array(wanted), lead_seconds=0)
-            assert [hash(one.frame.to_ndarray().tobytes()) for one in shown] == [expected[frame] for frame in wanted]
+            assert hashes(one.frame for one in shown) == [expected[frame] for frame in wanted]
 
 
 @pytest.mark.parametrize(("name", "parameters"), STREAMS.values(), ids=STREAMS)
@@ -81,6 +89,30 @@ def test_nothing_is_left_out_before_a_packet_that_is_not_understood(tmp_path):
     for rubbish in (b"\0\0\0\4\2\1\x80\0", b"\0\0\0\1\2", b"\xff" * 9, b"\0\0\0\3\x42\1\1"):
         marks = needless(path, {40}, lambda number, packet, data=rubbish: av.Packet(data) if number == 20 else packet)
         assert len(marks) == 90 and not any(marks[:21])
+
+
+def test_damage_to_needless_pictures_changes_no_wanted_frame(tmp_path):
+    path = write_hevc(tmp_path / "v.mp4")
+    data = bytearray(path.read_bytes())
+    with av.open(path) as container:
+        for packet in itertools.compress(container.demux(video=0), needless(path, {89})):
+            for position in range(packet.pos + 16, packet.pos + packet.size):  # after the slice's header
+                data[position] = 0xFF
+    (damaged := tmp_path / "damaged.mp4").write_bytes(data)
+    assert all_hashes(damaged) != all_hashes(path)
+    assert_frames_are_exact(damaged, [[89]], undamaged=path)
+
+
+@pytest.mark.parametrize("mistaken", [1, 2, 5, 37])
+def test_a_picture_that_is_left_out_by_mistake_changes_no_frame(tmp_path, monkeypatch, mistaken):
+    def marked(self, packets, wanted):
+        return ((number, packet, number == mistaken) for number, packet in packets)
+
+    monkeypatch.setattr(HevcReferences, "marked", marked)
+    path, wanted = write_hevc(tmp_path / "v.mp4"), np.array([3, 7, 39, 89])
+    with Video(str(path)) as video:
+        shown = hashes(one.frame for one in decode_frames(video, read_timeline(video), wanted))
+    assert shown == np.array(all_hashes(path))[wanted].tolist()
 
 
 def test_few_packets_are_held_back(tmp_path):
