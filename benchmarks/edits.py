@@ -83,7 +83,7 @@ def write(path: Path, pictures: Sequence[np.ndarray], rate: int, **options: str)
     """Encode pictures as H.264. `options` are x264's."""
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", rate, {"preset": "veryfast", "threads": "1"} | options)
-        stream.height, stream.width = pictures[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
         for number, picture in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
             frame.pts, frame.time_base = number, Fraction(1, rate)

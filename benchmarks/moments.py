@@ -81,7 +81,8 @@ def joined_domain(scratch: Path, clips_per_video: int) -> Domain:
 def _join(clips: list[str], seconds: list[int], path: Path) -> None:
     with av.open(path, "w") as target:
         stream = target.add_stream("libx264", 3, {"crf": "18", "preset": "veryfast"})
-        stream.width, stream.height, stream.pix_fmt = 298, 224, "yuv420p"
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = 298, 224, "yuv420p"
         for clip, length in zip(clips, seconds, strict=True):
             with av.open(data(f"msrvtt/videos/{clip}.mp4")) as source:
                 for frame in list(source.decode(video=0))[: 3 * length]:

@@ -57,10 +57,11 @@ def write_video(
     tick = 1 / Fraction(rate) if times is None else Fraction(1, 1000)
     with av.open(path.absolute(), "w", options=muxer_options) as container:
         stream = container.add_stream(codec, rate, options)
-        stream.width, stream.height, stream.pix_fmt = *size, pix_fmt
-        stream.codec_context.time_base, stream.codec_context.thread_count = tick, 1
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = *size, pix_fmt
+        encoder.time_base, encoder.thread_count = tick, 1
         for name, value in tags.items():
-            setattr(stream.codec_context, name, value)
+            setattr(encoder, name, value)
         colours = {"dst_colorspace": tags.get("colorspace"), "dst_color_range": tags.get("color_range")}
         for number, pts in zip(itertools.count(first), range(frames) if times is None else times):
             frame = av.VideoFrame.from_ndarray(paint(number, size), "rgb24").reformat(format=pix_fmt, **colours)

@@ -14,7 +14,7 @@ from framebank.index.duplicates.footage import SAMPLE_SECONDS, OpenVideo, as_ima
 from framebank.index.duplicates.keeping import CopyMatch, StoredVideo
 from framebank.index.duplicates.pictures import Glance
 from framebank.index.duplicates.tracks import Tracks, from_tracks
-from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.container import Video, size_of
 from framebank.pipeline.decode.opening import reading_video
 from framebank.pipeline.decode.sound import sound_tracks
 from framebank.pipeline.decode.stills_by_pillow import ImageVideo, StillTimeline
@@ -104,7 +104,7 @@ class Confirmer:
             timeline = self._timelines.pop(video, None) or preview_timeline(opened, [video.span])
             self._timelines = dict([*self._timelines.items(), (video, timeline)][-_REMEMBERED_TIMELINES:])
             if isinstance(opened, Video):
-                width, height = opened.stream.width, opened.stream.height
+                width, height = size_of(opened.stream)
             else:
                 width, height, _ = self._glance(video)
             yield OpenVideo(opened, timeline, width * height)

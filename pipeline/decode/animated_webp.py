@@ -44,8 +44,9 @@ def _write_frames(file: VideoFile, copy: IO[bytes]) -> None:
         raise VideoError("the file is truncated or damaged: it is not a whole animated WebP") from error
     with image, av.open(copy, "w", "mov") as container:
         stream = container.add_stream("png", 1000, {"compression_level": "1"})
-        stream.width, stream.height, stream.pix_fmt = *image.size, "rgb24"
-        stream.codec_context.time_base, stream.codec_context.thread_count = _MILLISECOND, 1
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = *image.size, "rgb24"
+        encoder.time_base, encoder.thread_count = _MILLISECOND, 1
         elapsed_milliseconds = 0
         for picture in ImageSequence.Iterator(image):
             file.tick()

@@ -1,6 +1,7 @@
 """A file's main video stream, its packets and its decoder."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 
@@ -141,6 +142,11 @@ def demuxed(
         return
 
 
+def size_of(stream: VideoStream) -> tuple[int, int]:
+    """Return the width and height of a stream's frames, as they are stored."""
+    return stream.codec_context.width, stream.codec_context.height
+
+
 def check_picture_size(width: int, height: int) -> None:
     """Raise `VideoError` if a picture of this size is past the limits."""
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
@@ -176,10 +182,10 @@ def _main_stream(container: InputContainer) -> VideoStream:
     stream = max(streams, key=_preference)
     if stream.frames == 1 and any(other.disposition & Disposition.dependent for other in streams):
         raise VideoError("it is a still picture made of tiles, which cannot be read")
-    check_picture_size(stream.width, stream.height)
+    check_picture_size(*size_of(stream))
     return stream
 
 
 def _preference(stream: VideoStream) -> tuple[bool, bool, int]:
     """Rank a stream: moving pictures come first, then the default stream, then the largest."""
-    return stream.frames != 1, bool(stream.disposition & Disposition.default), stream.width * stream.height
+    return stream.frames != 1, bool(stream.disposition & Disposition.default), math.prod(size_of(stream))

@@ -9,7 +9,7 @@ import torch
 from av.video.frame import VideoFrame
 
 from framebank.errors import VideoError
-from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.container import Video, size_of
 from framebank.pipeline.decode.pictures.picture import Orientation, Picture, cropped, pyav_pictures
 from framebank.pipeline.decode.stills_by_pillow import IMAGE_START, ImageVideo, image_bytes
 from framebank.pipeline.decode.timeline import read_timeline
@@ -41,7 +41,7 @@ def still_or_video(video: Video) -> Video | ImageVideo:
 def _is_still(video: Video) -> bool:
     if video.format == "mov":
         return video.stream.frames == 1 and video.file.read(8, 4) in _HEIF_BRANDS
-    if not (video.format.endswith("_pipe") or video.format in ("mjpeg", "ico")):
+    if not (video.format.endswith("_pipe") or video.format in ("mjpeg", "jpeg_mpf", "ico")):
         return False
     if video.codec.name == "mjpeg" and any(map(video.file.read(0, _HEAD_BYTES).__contains__, _MULTI_PICTURE_MARKERS)):
         return True
@@ -62,7 +62,7 @@ def _opacity(video: Video) -> torch.Tensor | None:
     # HEIF keeps alpha as a second, grey picture.
     with video.file.open_container() as container:
         for other in container.streams.video:
-            if other.index != stream.index and (other.width, other.height) == (stream.width, stream.height):
+            if other.index != stream.index and size_of(other) == size_of(stream):
                 return _channel(video, next(container.decode(other)), "rgb24", 0)
     raise VideoError("its transparency is kept in a form that cannot be read; convert it to PNG")
 

@@ -17,10 +17,11 @@ from framebank.pipeline.sources.byte_range import SizedReader
 _VIDEO_FORMATS = """
     4xm anm apng apv argo_brp asf av1 avi avs avs2 avs3 bethsoftvid bfi bink bmv c93 cavsvideo cdg cdxl cine dhav
     dfa dirac dnxhd dsicin dv dxa ea evc film_cpk filmstrip fits flic flv frm gdv gif gxf h261 h263 h264 hevc hnm
-    hxvs ico idcin iff ifv ingenient ipmovie ipu iv8 ivf ivr jpegxl_anim jv kux live_flv lmlm4 lvf lxf m4v matroska
-    mgsts mjpeg mjpeg_2000 mm mods moflex mov mpeg mpegts mpegvideo mpjpeg msnwctcp mtv mv mvi mxf mxg nc nsv nut
-    nuv obu ogg paf pdv pmp psxstr pva r3d rl2 rm roq rpl sdr2 ser sga siff simbiosis_imx smjpeg smk smush swf thp
-    tiertexseq tmv ty usm vc1 vc1test vividas vivo vmd vvc wc3movie webp_anim wsvqa wtv xmv yop yuv4mpegpipe
+    hxvs ico idcin iff ifv ingenient ipmovie ipu iv8 ivf ivr jpeg_mpf jpegxl_anim jv kux live_flv lmlm4 lvf lxf m4v
+    matroska mgsts mjpeg mjpeg_2000 mm mods moflex mov mpeg mpegts mpegvideo mpjpeg msnwctcp mtv mv mvi mxf mxg nc
+    nsv nut nuv obu ogg paf pdv pmp psxstr pva r3d rl2 rm roq rpl sdr2 ser sga siff simbiosis_imx smjpeg smk
+    smush swf thp tiertexseq tmv ty usm vc1 vc1test vividas vivo vmd vvc wc3movie webp_anim wsvqa wtv xmv yop
+    yuv4mpegpipe
 """
 # One picture, or several back to back in one file, as a camera's raw MJPEG is.
 _PICTURE_FORMATS = """
@@ -29,15 +30,17 @@ _PICTURE_FORMATS = """
 """
 # These are here only so that such a file is reported as having no video.
 _AUDIO_FORMATS = "mp3 wav flac aac"
-_CONTAINER_OPTIONS = {
-    "format_whitelist": ",".join(
-        [*_VIDEO_FORMATS.split(), *(f"{name}_pipe" for name in _PICTURE_FORMATS.split()), *_AUDIO_FORMATS.split()]
-    ),
+_FORMATS = ",".join(
+    [*_VIDEO_FORMATS.split(), *(f"{name}_pipe" for name in _PICTURE_FORMATS.split()), *_AUDIO_FORMATS.split()]
+)
+# These go to whichever demuxer or decoder knows them. PyAV warns of a container option that the demuxer lacks.
+_OFFERED_OPTIONS = {
+    "max_pixels": str(MAX_PIXELS),
     # For transport streams: follow the video onto a new PID, and read past padding of any length.
     "merge_pmt_versions": "1",
     "resync_size": str(2**31 - 1),
 }
-_OPEN_OPTIONS: dict[str, Any] = {"options": {"max_pixels": str(MAX_PIXELS)}}
+_OPEN_OPTIONS: dict[str, Any] = {"options": _OFFERED_OPTIONS}
 if int(av.__version__.split(".")[0]) < 19:
     _OPEN_OPTIONS["metadata_errors"] = "replace"
 _SEARCH_BYTES = 1 << 16
@@ -140,5 +143,5 @@ class _CursorForFfmpeg(_FileCursor):
 
 
 def _open(source: Any, protocols: str, hardware: HWAccel | None) -> InputContainer:
-    options = _CONTAINER_OPTIONS | {"protocol_whitelist": protocols}
-    return av.open(source, "r", hwaccel=hardware, container_options=options, **_OPEN_OPTIONS)
+    whitelists = {"format_whitelist": _FORMATS, "protocol_whitelist": protocols}
+    return av.open(source, "r", hwaccel=hardware, container_options=whitelists, **_OPEN_OPTIONS)

@@ -62,7 +62,7 @@ def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
         if primaries in (_BT2020, _UNTAGGED):
             light = (_BT2020_TO_BT709 @ light.reshape(3, -1)).reshape(light.shape)
         brightest = light.max(0, initial=1e-6)
-        light *= _hable(brightest) / (brightest * _hable(np.float32(_PEAK)))
+        light *= _hable(brightest) / (brightest * _hable(np.array(_PEAK, np.float32)))
         # This is the power 1 / 2.4, which numpy would take several times as long for. The floor still gives black.
         light = np.exp(np.log(light.clip(1e-9, 1)) / 2.4)
         for channel, levels in enumerate(np.rint(light * 255)):

@@ -60,7 +60,9 @@ def _mp4_crop(file: VideoFile, stream: VideoStream) -> Crop:
         for meta in _descendants(mp4_boxes, file, whole, b"meta"):
             items = meta._replace(start=meta.start + _META_FIELDS)
             for box in _descendants(mp4_boxes, file, items, b"iprp", b"ipco", b"clap"):
-                return _clean_aperture(file.read(box.start, 32), stream.width, stream.height)
+                return _clean_aperture(
+                    file.read(box.start, 32), stream.codec_context.width, stream.codec_context.height
+                )
         return Crop()
     for track in _descendants(mp4_boxes, file, movie, b"trak"):
         if _track_id(file, track) != stream.id:

@@ -3,6 +3,7 @@
 A change to what it gives needs a new `PICTURE_RECIPE` in the store's spec.
 """
 
+import itertools
 import struct
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -111,7 +112,7 @@ class PictureMaker:
         if 2 * self._size_for(shown.frame)[1] > shown.frame.height:
             return _deinterlaced(shown)
         # Shrinking this much blends the two fields, unless the frame is flagged: then FFmpeg scales each by itself.
-        graph = _graph(_layout(shown.frame), "setfield", "prog")
+        graph = _graph(_layout(shown.frame), {"setfield": "prog"})
         graph.vpush(shown.frame)
         return graph.vpull()
 
@@ -142,7 +143,8 @@ class PictureMaker:
     def _rgb(self, frame: VideoFrame) -> VideoFrame:
         """Convert a frame to 8-bit RGB as the ffmpeg command does.
 
-        Where chroma is interpolated, PyAV heeds its tagged position. FFmpeg's filter, the reference, does not.
+        Where chroma is interpolated, PyAV heeds its tagged position. The recipe takes it for centred, as FFmpeg's
+        filter did by itself before version 9.
         """
         pixel_format = frame.format
         is_subsampled = pixel_format.chroma_width(64) < 64 or pixel_format.chroma_height(64) < 64
@@ -152,7 +154,7 @@ class PictureMaker:
         frame.color_trc = frame.color_primaries = _UNTAGGED  # the filter refuses reserved values
         layout = _layout(frame)
         if self._converter is None or self._converter[0] != layout:
-            self._converter = layout, _graph(layout, "format", "rgb24")
+            self._converter = layout, _graph(layout, {"scale": "in_chroma_loc=center", "format": "rgb24"})
         graph = self._converter[1]
         graph.vpush(frame)
         return graph.vpull()
@@ -168,12 +170,12 @@ def _layout(frame: VideoFrame) -> dict[str, str]:
     }
 
 
-def _graph(layout: dict[str, str], name: str, arguments: str | None = None) -> av.filter.Graph:
-    """Set up one of FFmpeg's filters for frames of the given layout."""
+def _graph(layout: dict[str, str], filters: dict[str, str | None]) -> av.filter.Graph:
+    """Set up a chain of FFmpeg's filters, each with its arguments, for frames of the given layout."""
     graph = av.filter.Graph()
     graph.threads = 1
     source = graph.add("buffer", None, time_base="1/25", **layout)
-    graph.link_nodes(source, graph.add(name, arguments), graph.add("buffersink")).configure()
+    graph.link_nodes(source, *itertools.starmap(graph.add, filters.items()), graph.add("buffersink")).configure()
     return graph
 
 
@@ -185,7 +187,7 @@ def _deinterlaced(shown: Shown) -> VideoFrame:
         [other] if other is not None and (other.width, other.height, other.format.name) == layout else []
         for other in (shown.before, shown.after)
     )
-    graph = _graph(_layout(frame), "yadif")
+    graph = _graph(_layout(frame), {"yadif": None})
     for nearby_frame in (*before, frame, *after, None):
         graph.vpush(nearby_frame)
     if before:

@@ -142,7 +142,8 @@ def test_a_clip_begins_at_the_frame_on_screen(here):
 def test_a_clip_is_upright_and_keeps_its_sound(here, name, size):
     write_clip(str(SHARED / "data/formats" / name), 0.5, 1.5, here / "clip.mp4")
     with av.open("clip.mp4") as clip:
-        assert size in (None, (clip.streams.video[0].width, clip.streams.video[0].height))
+        codec = clip.streams.video[0].codec_context
+        assert size in (None, (codec.width, codec.height))
         assert sum(frame.samples for frame in clip.decode(audio=0)) / 48_000 == pytest.approx(1, abs=0.15)
 
 

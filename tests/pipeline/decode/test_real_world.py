@@ -148,6 +148,12 @@ def test_chroma_is_interpolated_as_the_ffmpeg_command_does_it(tmp_path, pixel_fo
     assert np.abs(pixels.permute(1, 2, 0).flatten().numpy().astype(int) - expected).mean() < 0.1
 
 
+@pytest.mark.parametrize("name", ["v.mp4", "v.ts", "v.mkv", "v.webp"])
+def test_reading_gives_no_warning(tmp_path, recwarn, name):
+    pictures_each_second(make(tmp_path / name, "testsrc2=s=64x48:r=2:d=1"))
+    assert [str(warning.message) for warning in recwarn] == []
+
+
 def joined(folder, *options):
     first = make(folder / "a.ts", "color=red:s=64x48:r=10:d=3", "-c:v", "libx264")
     moved = ("-mpegts_start_pid", 0x200, "-tables_version", 1, "-output_ts_offset", 3.2)
@@ -183,15 +189,21 @@ def test_a_frame_in_avi_stays_until_the_next(tmp_path):
         np.testing.assert_allclose(read_timeline(video).times, [0, 0.1, 2, 2.1, 2.9])
 
 
-@pytest.mark.parametrize("codec", ["libx264", "libx265"])
-def test_settings_that_change_once_are_kept_when_frames_are_skipped(tmp_path, codec):
+@pytest.mark.parametrize(
+    ("codec", "options"),
+    [
+        ("libx264", {"g": "10", "bf": "0"}),
+        ("libx265", {"x265-params": "log-level=none:keyint=10:open-gop=0:bframes=0"}),
+    ],
+)
+def test_settings_that_change_once_are_kept_when_frames_are_skipped(tmp_path, codec, options):
     """Two recordings joined without encoding: the second's parameter sets stand only before its first frame."""
-    options = {"g": "10", "bf": "0", "x265-params": "log-level=none:open-gop=0:bframes=0"}
     first = write_video(tmp_path / "a.mp4", 30, codec=codec, options=options)
     second = write_video(tmp_path / "b.mp4", 30, first=30, size=(128, 96), codec=codec, options=options)
     with av.open(first) as one, av.open(second) as other, av.open(path := tmp_path / "v.mkv", "w") as target:
         stream = target.add_stream_from_template(one.streams[0])
-        bare = ffmpeg("-i", second, "-c", "copy", "-f", other.streams[0].codec.canonical_name, "-frames:v", 1, "-")
+        name = other.streams[0].codec_context.codec.canonical_name
+        bare = ffmpeg("-i", second, "-c", "copy", "-f", name, "-frames:v", 1, "-")
         units = [unit.rstrip(b"\0") for unit in bare.split(b"\0\0\1")[1:]]
         packets = [packet for source in (one, other) for packet in source.demux() if packet.size]
         packets[30] = av.Packet(b"".join(len(unit).to_bytes(4) + unit for unit in units))
