@@ -13,11 +13,11 @@
 #SBATCH --signal=B:USR1@90
 set -euo pipefail
 
-framebank extract "$@" --part "$SLURM_ARRAY_TASK_ID/${PARTS:-$SLURM_ARRAY_TASK_COUNT}" &
-driver=$!
+# The traps come before the driver, `$!`, so that it never runs without them.
 # Near the time limit: commit what is finished, and queue this share again. It resumes where it stopped.
 # Not by SLURM_JOB_ID, which for one of the tasks is that of the whole array.
 task=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-trap 'kill -TERM "$driver"; wait "$driver" || true; scontrol requeue "$task"' USR1
-trap 'kill -TERM "$driver"; wait "$driver"' TERM
-wait "$driver"
+trap 'kill -TERM $!; wait $! || true; scontrol requeue "$task"' USR1
+trap 'kill -TERM $!; wait $!' TERM
+framebank extract "$@" --part "$SLURM_ARRAY_TASK_ID/${PARTS:-$SLURM_ARRAY_TASK_COUNT}" &
+wait $!

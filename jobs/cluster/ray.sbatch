@@ -41,9 +41,9 @@ for node in "${nodes[@]:1}"; do
   start_node "$node" "$(getent ahostsv4 "$node" | first_address)" --address="$head"
 done
 
-framebank extract "$@" --ray "$head" &
-driver=$!
+# The traps come before the driver, `$!`, so that it never runs without them.
 # Near the time limit: commit what is finished, and queue the job again. It resumes where it stopped.
-trap 'kill -TERM "$driver"; wait "$driver" || true; scontrol requeue "$SLURM_JOB_ID"' USR1
-trap 'kill -TERM "$driver"; wait "$driver"' TERM
-wait "$driver"
+trap 'kill -TERM $!; wait $! || true; scontrol requeue "$SLURM_JOB_ID"' USR1
+trap 'kill -TERM $!; wait $!' TERM
+framebank extract "$@" --ray "$head" &
+wait $!
