@@ -79,6 +79,7 @@ setup(
     packages=packages(),
     ext_modules=[
         kernel("framebank.extractors.linear._kernel", "extractors/linear/kernel"),
+        kernel("framebank.extractors.convolution._kernel", "extractors/convolution/kernel"),
         kernel("framebank.index.scoring._dots", "index/scoring"),
         kernel("framebank.index.moments._loops", "index/moments"),
     ],

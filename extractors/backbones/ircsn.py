@@ -4,10 +4,11 @@ import torch
 from torch import nn
 
 from framebank.extractors.backbones.modules import ModuleExtractor
-from framebank.extractors.base import IMAGENET_MEAN, IMAGENET_STD, Checkpoint, Preprocess, Segment
-from framebank.extractors.weights.state import built, count_of, read_file, read_state, renamed
+from framebank.extractors.base import Checkpoint, Preprocess, Segment
+from framebank.extractors.convolution.network import in_int16
+from framebank.extractors.weights.state import built, count_of, read_state, renamed
+from framebank.extractors.weights.statistics import statistics_of
 
-_VMZ_MEAN, _VMZ_STD = (0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989)
 # irCSN was trained on every other frame of 64, at 30 frames a second.
 _WINDOW_SECONDS = 64 / 30
 
@@ -85,24 +86,22 @@ class IrCsn(ModuleExtractor):
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
         super().__init__(checkpoint, device, precision)
         state = read_state(checkpoint.weights)
-        mean: tuple[float, ...]
-        std: tuple[float, ...]
         if "blocks.0.conv.weight" in state:
-            state = renamed(state, _FROM_PYTORCHVIDEO, discard=r"^blocks\.5\.")
-            mean, std, eps = (0.45,) * 3, (0.225,) * 3, 1e-5
+            state, eps = renamed(state, _FROM_PYTORCHVIDEO, discard=r"^blocks\.5\."), 1e-5
         else:
-            state = renamed(state, _FROM_MMACTION, discard=r"^(fc|cls_head)\.")
-            # A checkpoint that mmaction2 trained has `meta` and expects ImageNet's mean and deviation.
-            # One that mmaction2 converted from VMZ has no `meta`, and expects VMZ's.
-            is_fine_tuned = "meta" in read_file(checkpoint.path)
-            mean, std, eps = (IMAGENET_MEAN, IMAGENET_STD, 1e-3) if is_fine_tuned else (_VMZ_MEAN, _VMZ_STD, 1e-3)
-        self.preprocess = Preprocess((224, 224), 256, "bilinear", mean, std, antialias=False)
+            state, eps = renamed(state, _FROM_MMACTION, discard=r"^(fc|cls_head)\."), 1e-3
+        statistics = statistics_of(checkpoint)
+        self.preprocess = Preprocess((224, 224), 256, "bilinear", statistics.mean, statistics.std, antialias=False)
         blocks_per_stage = [count_of(state, f"layer{stage}.") for stage in range(1, 5)]
-        self.model = self.placed(built(lambda: Network(blocks_per_stage, eps), state))
-        self.model.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        network = built(lambda: Network(blocks_per_stage, eps), state)
+        # A corner of some frames passes through every weight, in a fiftieth of the time.
+        fast = in_int16(self, network, self._clips(self.test_input()[:, :8, :, :64, :64]))
+        self.model = fast or self.placed(network).to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         self.batch_size = 1 if device.type == "cpu" else 8
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        clips = self.normalised(pixels).transpose(1, 2).contiguous(memory_format=torch.channels_last_3d)
         with self.lowered():
-            return self.model(clips).float().mean((2, 3, 4))
+            return self.model(self._clips(pixels)).float().mean((2, 3, 4))
+
+    def _clips(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.normalised(pixels).transpose(1, 2).contiguous(memory_format=torch.channels_last_3d)

@@ -9,6 +9,7 @@ from timm.data import resolve_model_data_config
 from framebank.errors import UsageError
 from framebank.extractors.backbones.modules import ModuleExtractor
 from framebank.extractors.base import Checkpoint, Preprocess
+from framebank.extractors.convolution.network import in_int16
 
 
 def default_repo(architecture: str) -> str:
@@ -42,7 +43,11 @@ class Timm(ModuleExtractor):
             tuple(settings["mean"]),
             tuple(settings["std"]),
         )
-        self._model = self.placed(model.eval().requires_grad_(False), keeps_weights=True)
+        model.eval().requires_grad_(False)
+        # A transformer has one convolution, for its patches.
+        is_convolutional = sum(isinstance(layer, torch.nn.Conv2d) for layer in model.modules()) > 1
+        fast = in_int16(self, model, self.normalised(self.test_input())) if is_convolutional else None
+        self._model = fast or self.placed(model, keeps_weights=True)
         with torch.inference_mode():
             self.dim = self.encode(self.test_input()).shape[1]
 

@@ -8,6 +8,7 @@ from torchvision.models.resnet import Bottleneck, ResNet
 
 from framebank.extractors.backbones.modules import ModuleExtractor
 from framebank.extractors.base import IMAGENET_MEAN, IMAGENET_STD, Checkpoint, Preprocess
+from framebank.extractors.convolution.network import in_int16
 from framebank.extractors.weights.state import built, count_of, read_state, renamed
 
 
@@ -30,7 +31,10 @@ class Wsl(ModuleExtractor):
             model.fc = torch.nn.Identity()
             return model
 
-        self.model = self.placed(built(make, state)).to(memory_format=torch.channels_last)
+        network = built(make, state)
+        # A corner of the picture passes through every weight, in a twelfth of the time.
+        fast = in_int16(self, network, self.normalised(self.test_input()[..., :64, :64]))
+        self.model = fast or self.placed(network).to(memory_format=torch.channels_last)
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         with self.lowered():

@@ -133,13 +133,10 @@ def test_ircsn_stores_vmzs_rows(clip, tmp_path):
     assert_close(rows[-1:], upstream(video_input(segment(clip, start[-1], end[-1], 32), *VMZ)), 0.99999)
 
 
-@pytest.mark.parametrize(
-    ("layout", "statistics"),
-    [("mmaction2-backbone", VMZ), ("mmaction2", VMZ), ("mmaction2-tuned", (IMAGENET_MEAN, IMAGENET_STD))],
-)
-def test_ircsn_reads_mmaction2s_layout(tmp_path, layout, statistics):
+@pytest.mark.parametrize("layout", ["mmaction2-backbone", "mmaction2", "mmaction2-tuned"])
+def test_ircsn_reads_mmaction2s_layout_with_its_statistics(tmp_path, layout):
     upstream, model = checkpoints.ircsn(tmp_path, layout), loaded(f"ircsn={tmp_path}")
-    pictures = [images()[0]] * 4
+    pictures, statistics = [images()[0]] * 4, (IMAGENET_MEAN, IMAGENET_STD)
     assert_close(model.encode(pixels_of(model, pictures)[None]), upstream(video_input(pictures, *statistics)), 0.99999)
 
 

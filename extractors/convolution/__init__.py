@@ -1,0 +1,1 @@
+"""Convolutional networks on a CPU, in 16-bit integers."""
