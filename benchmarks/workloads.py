@@ -8,9 +8,11 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
+from PIL import Image
 
 import framebank
 
@@ -22,6 +24,16 @@ CHARADES_MOMENTS = "moments/charades_sta/charades_sta_test.txt"
 FOOTAGE = ("formats/cockatoo_720p_444.mp4", "demo/cartoon_rabbit.mp4", "demo/flower.mp4", "demo/cars.mp4")
 REEL_SECONDS = 30
 _REEL_FPS = 30
+
+
+class Encoder(NamedTuple):
+    codec: str
+    options: dict[str, str]
+
+
+H264 = Encoder("libx264", {})
+# x265's default preset would take minutes. This one too has B-frames in a pyramid, and a keyframe every 250 frames.
+HEVC = Encoder("libx265", {"preset": "ultrafast", "x265-params": "log-level=none"})
 
 
 def data(name: str) -> Path:
@@ -92,17 +104,18 @@ def small_clips(folder: Path, count: int) -> Path:
     return folder
 
 
-def reels(folder: Path, count: int, height: int, footage: list[Path], seconds: float) -> Path:
+def reels(folder: Path, count: int, height: int, footage: list[Path], seconds: float, encoder: Encoder = H264) -> Path:
     """Fill a folder with `count` copies of one video, and return it.
 
-    The video shows `footage`, or a generated pan if there is none, as 30 fps H.264 with x264's defaults.
+    The video shows `footage`, or a generated pan if there is none, at 30 frames a second.
     """
     folder.mkdir(parents=True, exist_ok=True)
     reel, width = folder.with_suffix(".mp4"), height * 16 // 9
     if not reel.exists():
         with av.open(reel, "w") as container:
-            stream = container.add_stream("libx264", _REEL_FPS)
-            stream.width, stream.height, stream.pix_fmt, stream.thread_type = width, height, "yuv420p", "FRAME"
+            stream = container.add_stream(encoder.codec, _REEL_FPS, encoder.options)
+            codec = stream.codec_context
+            codec.width, codec.height, codec.pix_fmt, codec.thread_type = width, height, "yuv420p", "FRAME"
             for pixels in itertools.islice(_frames(footage, width, height), round(seconds * _REEL_FPS)):
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "yuv420p")))
             container.mux(stream.encode())
@@ -110,6 +123,12 @@ def reels(folder: Path, count: int, height: int, footage: list[Path], seconds: f
         if not (copy := folder / f"{number:05}.mp4").exists():
             copy.hardlink_to(reel)
     return folder
+
+
+def images(count: int, width: int, height: int, footage: list[Path]) -> Iterator[Image.Image]:
+    """Yield every tenth frame of what `reels` shows, `count` in all."""
+    for pixels in itertools.islice(_frames(footage, width, height), 0, 10 * count, 10):
+        yield av.VideoFrame.from_ndarray(pixels, "yuv420p").to_image()
 
 
 def _frames(footage: list[Path], width: int, height: int) -> Iterator[np.ndarray]:

@@ -78,6 +78,10 @@ CALLS = {
         "| one query, top 100 | # | # | # | #% |",
         "| 5% of the videos | # | # | # | #% |",
     ],
+    "inputs photos jpegs pngs folders tars clips msrvtt h264 hevc --scales 0.01 --video-seconds 0.1": [
+        f"| {title} | # | * | # | # | # |"
+        for title in ("12 MP JPEGs", "folders of 250 JPEGs", "360p JPEGs in tar shards", "1080p HEVC")
+    ],
     "locate occurrences matching order absent scale --video-seconds 30 --pairs 3 --hours 0.02": [
         "mAP at IoU 0.5 is #, for 6 queries",
         "marked moments at IoU 0.5: recall #%, precision #%",
