@@ -5,13 +5,13 @@ kernel/dense.h explains the convolutions, and kernel/products.h the rounding to 
 
 import functools
 import importlib
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from framebank.extractors.convolution.memory import Recycler, new_array
 from framebank.extractors.linear import int16
 from framebank.extractors.linear.layers import ACTIVATIONS, Activation
 
@@ -31,7 +31,6 @@ BatchNorm = nn.BatchNorm2d | nn.BatchNorm3d
 _ABSENT = np.zeros(0, np.float32)
 # The kernel computes up to this many outputs at once, so it takes narrower groups several at a time.
 _PANEL = 32
-_LINE_FLOATS = 16
 
 
 class Shape(NamedTuple):
@@ -64,6 +63,7 @@ class KernelLayer(nn.Module):
 
     def __init__(self, layer: TorchConvolution | TorchPool) -> None:
         super().__init__()
+        self.recycler = Recycler()
         axes = 2 if isinstance(layer, nn.Conv2d | nn.MaxPool2d) else 3
         self._window = [
             (first,) * (3 - axes) + tuple(np.broadcast_to(sizes, axes).tolist())
@@ -80,7 +80,7 @@ class KernelLayer(nn.Module):
         out_size = _out_size(shape, in_size)
         out_shape = (items, *out_size[-len(size) :], shape.groups * shape.outputs)
         added = _ABSENT if residual is None else _channels_last(residual.expand(items, out_shape[-1], *out_shape[1:-1]))
-        out = added if self.overwrites_residual else _new_array(out_shape)
+        out = added if self.overwrites_residual else self.recycler.array(out_shape)
         settings = (items, in_size, out_size, ACTIVATIONS.index(self.activation), torch.get_num_threads())
         kernel.apply(shape, self._weights, self._bias, pixels, added, out, *settings)
         return torch.from_numpy(out.transpose(0, -1, *range(1, out.ndim - 1)))
@@ -107,12 +107,12 @@ class Convolution(KernelLayer):
         self._bias = bias.detach().numpy().copy()
         if layer.groups == layer.in_channels == layer.out_channels:
             self._layer = self._shape(layer.groups, 1, 1)
-            self._weights = _new_array((weight[0].numel(), len(weight)))
+            self._weights = new_array((weight[0].numel(), len(weight)))
             self._weights[:] = (weight.flatten(1).T * factors).detach()
             return
         weight, groups = _with_wide_groups(weight, layer.groups)
         self._layer = self._shape(groups, weight.shape[1], len(weight) // groups)
-        self._weights = _new_array((kernel.packed_size(self._layer),))
+        self._weights = new_array((kernel.packed_size(self._layer),))
         arrays = (weight.contiguous().numpy(), factors.detach().numpy(), self._weights)
         kernel.pack(self._layer, *arrays, torch.get_num_threads())
 
@@ -141,10 +141,3 @@ def _with_wide_groups(weight: torch.Tensor, groups: int) -> tuple[torch.Tensor, 
     wide = weight.new_zeros(len(weight), joined, *weight.shape[1:])
     wide[torch.arange(len(weight)), place] = weight
     return wide.flatten(1, 2), groups // joined
-
-
-def _new_array(shape: tuple[int, ...]) -> np.ndarray:
-    """Return an array that begins at a cache line. Unlike torch, NumPy asks for huge pages, which fault in faster."""
-    memory = np.empty(math.prod(shape) + _LINE_FLOATS, np.float32)
-    first = -memory.ctypes.data // 4 % _LINE_FLOATS
-    return memory[first : first - _LINE_FLOATS].reshape(shape)

@@ -17,6 +17,7 @@ from torch import fx, nn
 from framebank.extractors.base import Extractor
 from framebank.extractors.convolution import layers
 from framebank.extractors.convolution.layers import BatchNorm, Convolution, KernelLayer, MaxPool, TorchPool
+from framebank.extractors.convolution.memory import Recycler
 from framebank.extractors.linear.int16 import NOT_BUILT
 from framebank.extractors.linear.layers import Activation, Affine
 from framebank.extractors.linear.precision import linear_layer
@@ -100,12 +101,15 @@ class _Fusion:
         for node in self._graph.nodes:
             if type(self._module(node)) in (nn.Identity, nn.Dropout):
                 self._remove(node, node.args[0])
+        recycler = Recycler()
         for node in self._graph.nodes:
             layer = self._module(node)
             if type(layer) is nn.Linear:
                 self._replace(node, _Linear(layer, self._take_activation(node)))
             elif layers.can_replace(layer):
-                self._replace(node, MaxPool(layer) if isinstance(layer, TorchPool) else self._convolution(node))
+                replacement = MaxPool(layer) if isinstance(layer, TorchPool) else self._convolution(node)
+                replacement.recycler = recycler
+                self._replace(node, replacement)
         # A new module holds only the layers that are still called, so the others' weights can be freed.
         return fx.GraphModule(self._network, self._graph)
 

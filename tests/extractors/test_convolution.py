@@ -123,6 +123,17 @@ def test_an_item_has_the_same_bits_in_any_batch_on_any_threads(side):
         layer(values[:, 1:])
 
 
+def test_a_large_outputs_memory_is_used_again_only_when_no_view_of_it_is_left():
+    layer, values = layers.Convolution(nn.Conv2d(1, 512, 1)), noise(1, 1, 128, 128)
+    view = layer(values)[0, :, :2]
+    address, expected = view.data_ptr(), view.clone()
+    other = layer(-values)
+    assert other.data_ptr() != address
+    assert torch.equal(view, expected)
+    del view
+    assert layer(values).data_ptr() == address
+
+
 def timm_model(folder, architecture):
     upstream = checkpoints.stirred(timm.create_model(architecture))
     save_file(upstream.state_dict(), folder / "model.safetensors")
