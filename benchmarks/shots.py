@@ -4,8 +4,10 @@
     python -m benchmarks.shots --part edits     # edits of ../shared/data/demo, at 10 to 60 frames a second
     python -m benchmarks.shots --part lectures  # slides, and uncut takes with subtitles, a clock or a cursor
     python -m benchmarks.shots --part memory    # shots, extract and locate, on ten minutes and on two hours
+    python -m benchmarks.shots --part together  # extract --shots auto, against shots and then extract --shots FILE
 
-Times are processor seconds on one thread, from opening a file to its boundaries, and the best of several rounds.
+A detector's times are processor seconds on one thread, from opening a file to its boundaries, and the best of several
+rounds. Those of `together` are on the clock, but for its last column.
 """
 
 import csv
@@ -13,6 +15,7 @@ import functools
 import importlib.util
 import itertools
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -25,7 +28,8 @@ import av
 import psutil
 import torch
 
-from benchmarks import edits, lectures
+import framebank
+from benchmarks import edits, lectures, workloads
 from benchmarks.options import new_parser
 from benchmarks.workloads import data
 from framebank.pipeline.decode.pictures.picture import pyav_pictures
@@ -39,6 +43,8 @@ from framebank.pipeline.worker.lane import Computed, Planned
 from framebank.pipeline.worker.thread_lane import ThreadLane
 
 _ROUNDS = 5
+_WORKLOADS = ("clips", "edited", "360p", "720p", "1080p", "2160p")
+_SAMPLINGS = {"fps": 1, "frames": 1, "keyframes": True}
 
 Detector = Callable[[Path], list[float]]
 """From a video to the seconds at which its shots meet."""
@@ -142,6 +148,50 @@ def compare_memory(folder: Path, minutes: list[float], model: str) -> None:
             print(f"{length:5g} min {command[0]:8} {mebibytes:6} MiB {time.perf_counter() - began:6.1f} s")
 
 
+def compare_together(folder: Path, videos: dict[str, Path], samplings: list[str], model: str) -> None:
+    """Print how many times as fast `extract --shots auto` is as the two commands in turn."""
+    print("| workload | sampling | rows | in turn, s | together, s | x | x, without start-up | x, processor time |")
+    print("|---|---|---|---|---|---|---|---|")
+    for (workload, sources), sampling in itertools.product(videos.items(), samplings):
+        out, options = folder / f"{workload}-{sampling}", {"model": model, sampling: _SAMPLINGS[sampling]}
+        out.mkdir()
+        # It goes first, so that whatever is still cold counts against it.
+        began = _processor_seconds()
+        together = framebank.extract(sources, out / "together", shots="auto", **options)
+        between = _processor_seconds()
+        finding = framebank.shots(sources, out / "shots.csv").report
+        embedding = framebank.extract(sources, out / "in-turn", shots=out / "shots.csv", **options)
+        if together.rows != embedding.rows:
+            sys.exit(f"{workload}: {together.rows} rows together, and {embedding.rows} in turn")
+        in_turn = finding.seconds + embedding.seconds
+        ratios = (
+            in_turn / together.seconds,
+            (finding.working_seconds + embedding.working_seconds) / together.working_seconds,
+            (_processor_seconds() - between) / (between - began),
+        )
+        cells = f"{in_turn:.1f} | {together.seconds:.1f} | " + " | ".join(f"{ratio:.2f}" for ratio in ratios)
+        print(f"| {workload} | {sampling} | {together.rows} | {cells} |", flush=True)
+
+
+def together_videos(folder: Path, names: list[str], count: int, seconds: float) -> dict[str, Path]:
+    """Return a folder for each name. A reel of 720p lasts `seconds`, and any other has as many pixels in all."""
+    videos = {}
+    for name in names:
+        if name == "clips":
+            videos[name] = workloads.small_clips(folder / name, 5 * count)
+        elif name == "edited":
+            videos[name] = data("shots")
+        else:
+            height, footage = int(name.removesuffix("p")), workloads.present_footage()
+            videos[name] = workloads.reels(folder / name, count, height, footage, seconds * (720 / height) ** 2)
+    return videos
+
+
+def _processor_seconds() -> float:
+    """Return the processor time of this process and of its workers that have ended."""
+    return sum(os.times()[:4])
+
+
 def _peak_bytes(command: list[str]) -> int:
     """Run a command, and sample its processes. The kernel's peak would include this process, from before the exec."""
     peak = 0
@@ -176,7 +226,7 @@ def _repeated(minute: Path, count: int, out: Path) -> Path:
 
 def main() -> None:
     parser = new_parser(__doc__)
-    parser.add_argument("--part", choices=("labelled", "edits", "lectures", "memory"), default="labelled")
+    parser.add_argument("--part", choices=("labelled", "edits", "lectures", "memory", "together"), default="labelled")
     parser.add_argument(
         "--seed", type=int, default=100, help="of generated videos; those below 300 were used to set thresholds"
     )
@@ -185,6 +235,10 @@ def main() -> None:
     parser.add_argument("--lectures", type=int, default=50)
     parser.add_argument("--minutes", type=float, nargs="+", default=[10, 120])
     parser.add_argument("--model", default="clip-vit-b32")
+    parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=["clips", "edited", "720p"])
+    parser.add_argument("--videos", type=int, default=4, help="reels of each size; there are five times as many clips")
+    parser.add_argument("--video-seconds", type=float, default=workloads.REEL_SECONDS, help="of a reel of 720p")
+    parser.add_argument("--samplings", nargs="+", choices=_SAMPLINGS, default=["fps"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.part == "labelled":
@@ -193,6 +247,9 @@ def main() -> None:
             compare(edited_videos(Path(folder), options.seed, options.rates, options.shots), 1)
         elif options.part == "lectures":
             compare(lecture_videos(Path(folder), options.seed, options.lectures), 1)
+        elif options.part == "together":
+            videos = together_videos(Path(folder), options.workloads, options.videos, options.video_seconds)
+            compare_together(Path(folder), videos, options.samplings, options.model)
         else:
             compare_memory(Path(folder), options.minutes, options.model)
 

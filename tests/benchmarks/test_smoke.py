@@ -128,6 +128,9 @@ CALLS = {
     "shots --part memory --minutes 1 --model colour": [
         f"1 min {command} # MiB # s" for command in ("shots", "extract", "locate")
     ],
+    "shots --part together --workloads edited 720p --videos 1 --video-seconds 0.1 --model colour": [
+        f"| {workload} | fps | # | # | # | # | # | # |" for workload in ("edited", "720p")
+    ],
     "stages {clips}": [f"| {name} indexes | # | #x | #x |" for name in ("without", "with")],
     "startup --repeats 1 --model colour": ["# # # # import torch", "# # # # search dog --store store --model colour"],
     "streaming": ["PAL MPEG-2: #x real time", "1080p HDR HEVC: #x real time"],
