@@ -92,14 +92,12 @@ class Job:
 
     def _run(self) -> Report:
         began = time.monotonic()
-        passes = list(self._steps_by_device())
+        first_pass, *passes = self._steps_by_device()
         settle(self.store)
         first_generation = self.store.highest_generation + 1
         self._folder_names = {step.spec: self.store.claim(step.label()).name for step in (*self._finding, *self.steps)}
-        shots_report = self._one_pass(self._finding, "cpu") if self._finding else None
-        report = functools.reduce(Report.followed_by, [self._in_passes(steps, device) for steps, device in passes])
-        if shots_report:
-            report = report.after_finding_shots(shots_report)
+        report = self._with_shots(*first_pass) if self._finding else self._in_passes(*first_pass)
+        report = functools.reduce(Report.followed_by, [self._in_passes(*later) for later in passes], report)
         self._finish(report, first_generation)
         report.seconds = time.monotonic() - began
         if self._unmatched_ids and self.options.limit is None:
@@ -163,8 +161,9 @@ class Job:
 
     def _shots_of(self, steps: Sequence[Step], is_dry: bool = False) -> dict[int, Shots]:
         """Return where each step that samples per shot looks its shots up, by the step's position."""
+        retries = steps[0] in self._finding
         return {
-            number: self._lookups[step.spec] if step.spec in self._lookups else FoundShots(self.store, is_dry)
+            number: self._lookups[step.spec] if step.spec in self._lookups else FoundShots(self.store, is_dry, retries)
             for number, step in enumerate(steps)
             if step.spec.shots
         }
@@ -172,12 +171,23 @@ class Job:
     def _steps_by_device(self) -> Iterator[tuple[list[Step], str]]:
         """Give steps that need the CPU a pass of their own, where the others may have a GPU."""
         device = self.options.device
-        has_only_cpu = not self.options.joins_cluster and local_devices(device) == ["cpu"]
+        has_only_cpu = self._has_only_cpu(device)
         on_cpu = [step for step in self.steps if step.needs_cpu() and not has_only_cpu]
         if others := [step for step in self.steps if step not in on_cpu]:
             yield others, device
         if on_cpu:
             yield on_cpu, "cpu"
+
+    def _has_only_cpu(self, device: str) -> bool:
+        return device == "cpu" or (not self.options.joins_cluster and local_devices(device) == ["cpu"])
+
+    def _with_shots(self, steps: list[Step], device: str) -> Report:
+        """Find shots in the steps' own pass if that is on CPUs, and otherwise in a pass before it."""
+        if self._has_only_cpu(device) and any(step.spec.shots for step in steps):
+            with suppress(DoesNotFit):
+                return self._one_pass([*self._finding, *steps], device)
+        shots_report = self._one_pass(self._finding, "cpu")
+        return self._in_passes(steps, device).after_finding_shots(shots_report)
 
     def _in_passes(self, steps: list[Step], device: str) -> Report:
         """Make one pass over the videos if the models fit together, and otherwise one for each half of them."""
@@ -200,11 +210,20 @@ class Job:
         journal = Journal(store, features, run, options.commit_seconds)
         planner = Planner(store, features, self._shots_of(steps), lost, journal, self._overrides())
         folders = tuple(feature.folder for feature in features)
-        setup = Setup(run, tuple(steps), folders, options.decoder, options.commit_seconds, options.stall_seconds)
+        finds_first = len(steps) > 1 and steps[0] in self._finding
+        setup = Setup(
+            run,
+            tuple(steps),
+            folders,
+            options.decoder,
+            options.commit_seconds,
+            options.stall_seconds,
+            finds_shots_first=finds_first,
+        )
 
-        report = Report(run, names)
+        report = Report(run, names[1:] if finds_first else names)
         report_writer = ReportWriter(store, report, planner.tally)
-        line = ProgressLine(options.progress, finds_shots=steps[0].spec.step == FINDING)
+        line = ProgressLine(options.progress, finds_shots=steps[-1].spec.step == FINDING)
 
         def record_failure(task: Task, error: str) -> None:
             self.name_failure(task, error)
@@ -228,7 +247,7 @@ class Job:
 
                 scheduler.run(on_tick)
             self.note_passed_over(report)
-            for feature in journal.written_to.union(features if report.rows else ()):
+            for feature in journal.written_to.union(features if report.rows or report.shots_found else ()):
                 tidy(feature, run, others_too=options.part is None)
         except BaseException as error:
             self._stop_waiting_after(error)

@@ -118,6 +118,7 @@ class Report:
             failures=failures,
             remarks=self.remarks.merged(other.remarks),
             rows=self.rows + other.rows,
+            shots_found=self.shots_found + other.shots_found,
             working_seconds=self.working_seconds + other.working_seconds,
             cpu_fallbacks=dict(Counter(self.cpu_fallbacks) | Counter(other.cpu_fallbacks)),
             workers=self.workers + other.workers,

@@ -1,4 +1,4 @@
-"""Handing tasks to workers as they finish, and deciding what to do when one dies. It knows nothing of any step."""
+"""Handing tasks to workers as they finish, and deciding what to do when one dies. It runs no step."""
 
 import itertools
 import logging
@@ -30,6 +30,8 @@ _STRIKES_IF_FROZEN = 2
 # Deaths in a row that no video can be blamed for, beyond one per worker, after which the job gives up.
 _UNEXPLAINED_DEATHS = 3
 _STOP_GRACE_SECONDS = 20
+# A task is early while this many more wait for each lane.
+_EARLY_TASKS = 16
 _TICK_SECONDS = 0.2
 _STAGES_OF_LIMIT = {"decode": ("decode", "resize"), "model": ("model",), "storage": ("open", "store")}
 
@@ -41,6 +43,8 @@ class _PiecesLeft:
     undecoded: int = 1
     uncommitted: int = 1
     has_failed: bool = False
+    edges: set[float] = field(default_factory=set)
+    """What the pieces have found, if they find the video's shots."""
 
 
 @dataclass
@@ -188,7 +192,8 @@ class Scheduler:
                 worker.uncommitted[number] = state
                 worker.undecoded.add(number)
                 worker.needs_flush = True
-                handle.send(state.task._replace(number=number, spare_lanes=spare_lanes, is_suspect=state.is_suspect))
+                task = state.task._replace(number=number, spare_lanes=spare_lanes, is_suspect=state.is_suspect)
+                handle.send(task._replace(is_early=self._tasks_left() >= _EARLY_TASKS * all_lanes))
             # An idle worker leaves a task waiting only because of a suspect.
             if worker.needs_flush and not worker.undecoded and (self._waiting or not self._backlog):
                 worker.needs_flush = False
@@ -232,7 +237,9 @@ class Scheduler:
             return
         worker.silent_seconds = 0
         match event:
-            case messages.Started(number) | messages.Split(number) if number not in worker.uncommitted:
+            case messages.Started(number) | messages.Split(number) | messages.Found(number) if (
+                number not in worker.uncommitted
+            ):
                 pass  # the task has failed meanwhile, as when its lane was reported stuck and then woke
             case messages.Seated(gpu):
                 worker.gpu, worker.is_parked = self._gpus.record_of(gpu), True
@@ -261,6 +268,8 @@ class Scheduler:
                 pieces = worker.uncommitted.pop(number).pieces
                 pieces.undecoded = pieces.uncommitted = len(tasks)
                 self._waiting.extendleft(TaskState(task, pieces) for task in reversed(tasks))
+            case messages.Found(number, edges):
+                worker.uncommitted[number].pieces.edges.update(edges)
             case messages.Committed(numbers, rows):
                 self._count_committed(worker, numbers, rows)
             case messages.Failed(number, error, stuck):
@@ -280,7 +289,7 @@ class Scheduler:
                 self._handle_death(handle, event)
 
     def _count_decoded(self, state: TaskState, video_seconds: float) -> None:
-        if not state.was_decoded:
+        if not state.was_decoded and not state.task.only_finds_shots:
             state.was_decoded = True
             state.pieces.undecoded -= 1
             self._report.video_seconds += video_seconds
@@ -299,7 +308,15 @@ class Scheduler:
                     worker.gpu.note_stored()
                     self._fail_accused(worker.gpu)
                 if state.pieces.uncommitted == 0:
-                    self._report.add_stored(state.task)
+                    self._finish(state)
+
+    def _finish(self, state: TaskState) -> None:
+        """Count a video whose last piece is on disk, or queue the steps that have waited for its shots."""
+        self._report.shots_found += state.task.finding is not None
+        if state.task.only_finds_shots:
+            self._waiting.appendleft(TaskState(state.task.after_finding(state.pieces.edges), _PiecesLeft()))
+        else:
+            self._report.add_stored(state.task)
 
     def _fail(self, state: TaskState, error: str) -> None:
         if not state.pieces.has_failed:

@@ -13,7 +13,7 @@ from framebank.pipeline.planning.journal import Journal
 from framebank.pipeline.planning.shot_choosing import ChosenShots, StoredRows, choose_shots
 from framebank.pipeline.planning.source_metadata import MetadataGatherer
 from framebank.pipeline.planning.stored_videos import RemovedVideos
-from framebank.pipeline.planning.task import MissingRows, Task
+from framebank.pipeline.planning.task import Finding, MissingRows, Task
 from framebank.pipeline.shots.tables import Shots, shots_digest
 from framebank.pipeline.sources.finding.looking_up import looked_up
 from framebank.pipeline.sources.fingerprint import Content
@@ -71,6 +71,7 @@ class Planner:
         self._store = store
         self._features = features
         self._shots = shots
+        self._finding_step = next((n for n, f in enumerate(features) if shots and f.spec.step == FINDING), None)
         self._journal = journal
         self._overrides = overrides
         self._generation = store.new_generation()
@@ -211,8 +212,9 @@ class Planner:
         wanted = {
             number: feature for number, feature in enumerate(self._features) if self._wants(number, identity, stored)
         }
+        finding_step = self._finding_step if self._lacks_found_shots(identity, wanted, stored) else None
         shots = {
-            step_number: self._chosen_shots(step_number, identity, content, stored)
+            step_number: self._chosen_shots(step_number, identity, content, stored, finding_step is not None)
             for step_number in wanted.keys() & self._shots.keys()
         }
         current, moved = set(), False
@@ -233,13 +235,14 @@ class Planner:
             remarks.copies.add(identity.id)
         if any(rows.shots_made_for for rows in missing.values()):
             remarks.old_shots.add(identity.id)
-        digests = {self._features[step_number]: chosen.digest for step_number, chosen in shots.items()}
+        digests = {self._features[step_number]: chosen.digest for step_number, chosen in shots.items() if chosen.shots}
         if any(is_current and digests.get(f, r["shots_digest"]) != r["shots_digest"] for f, r, is_current, _ in stored):
             remarks.other_shots.add(identity.id)
         if missing:
             state = content.state() if original or any(rows.already_stored for rows in missing.values()) else None
             replaces = any(rows.is_outdated for rows in stored)
-            yield Task(source, identity, missing, state, original=original, replaces=replaces)
+            task = Task(source, identity, missing, state, original=original, replaces=replaces)
+            yield task if finding_step is None else self._with_finding(task, finding_step, shots)
         elif moved:
             self.tally.moved += 1
         else:
@@ -259,8 +262,28 @@ class Planner:
         has_shots = any(rows.is_current and rows.has_shots for rows in stored)
         return not has_shots or identity.origin in self._failing[feature.name]
 
+    def _lacks_found_shots(self, identity: Identity, wanted: dict[int, Feature], stored: list[StoredRows]) -> bool:
+        """Tell whether this pass has a step that finds shots for the others, and must do it for this video."""
+        if self._finding_step not in wanted:
+            return False
+        feature = wanted[self._finding_step]
+        is_stored = any(rows.feature is feature and rows.is_current for rows in stored)
+        return not (is_stored and self._keeps_rows(feature, identity, 0, {}))
+
+    def _with_finding(self, task: Task, step_number: int, shots: dict[int, ChosenShots]) -> Task:
+        """Have the task's other steps wait for the step that finds its shots."""
+        finding = Finding(step_number, tuple(number for number, chosen in shots.items() if chosen.shots is None))
+        feature, missing = self._features[step_number], task.missing[step_number]
+        if missing.already_stored:
+            try:
+                rows = feature.rows_at(self._newest_chunks(step_number, task.identity))
+                finding = finding._replace(stored_boundaries=tuple(record.start for record in rows.records))
+            except FileNotFoundError:  # another job has compacted them away
+                task = task._replace(missing=task.missing | {step_number: MissingRows(self._generation)})
+        return task._replace(finding=finding)
+
     def _chosen_shots(
-        self, step_number: int, identity: Identity, content: Content, stored: list[StoredRows]
+        self, step_number: int, identity: Identity, content: Content, stored: list[StoredRows], finds: bool
     ) -> ChosenShots:
         # A job that replaced the video without this feature has hidden the old rows, which name the old shots.
         hidden = [
@@ -269,7 +292,8 @@ class Planner:
             if (found := positions_in(entries["origin"], np.array([identity.origin]))[0]) >= 0
         ]
         lookup, feature = self._shots[step_number], self._features[step_number]
-        return choose_shots(lookup, feature, identity.id, content.source.path, stored + hidden, self._overrides.rows)
+        source, redo = content.source.path, self._overrides.rows
+        return choose_shots(lookup, feature, identity.id, source, stored + hidden, redo, finds)
 
     def _keeps_rows(
         self, feature: Feature, identity: Identity, stored_shots: int, shots: dict[int, ChosenShots]
@@ -296,13 +320,11 @@ class Planner:
 
     def _missing_rows(self, step_number: int, identity: Identity, content: Content, chosen: ChosenShots) -> MissingRows:
         """Resume the chunks that an interrupted job left, if they are of this very file."""
-        feature, origins, shots = self._features[step_number], self._unfinished[step_number], chosen.shots
+        feature, shots = self._features[step_number], chosen.shots
         all_rows = MissingRows(self._generation, shots, shots_made_for=chosen.made_for)
-        span = slice(origins.searchsorted(identity.origin), origins.searchsorted(identity.origin, "right"))
-        if span.start == span.stop or (step_number, identity.origin) in self._lost:
+        chunks = feature.entries[self._newest_chunks(step_number, identity)]
+        if not len(chunks) or (step_number, identity.origin) in self._lost:
             return all_rows
-        chunks = feature.entries[feature.catalogue.unfinished[span]]
-        chunks = chunks[chunks["generation"] == chunks["generation"][-1]]
         made_from = chunks[["id_digest", "fingerprint", "shots_digest", "clip_start", "clip_end"]][0].tolist()
         failures = feature.entries[feature.catalogue.failures]
         failed_since = failures["generation"][failures["origin"] == identity.origin] > chunks["generation"][0]
@@ -311,6 +333,16 @@ class Planner:
             return all_rows
         ranges = zip(chunks["first_row"].tolist(), (chunks["first_row"] + chunks["count"]).tolist(), strict=True)
         return MissingRows(int(chunks["generation"][0]), shots, tuple(ranges))
+
+    def _newest_chunks(self, step_number: int, identity: Identity) -> np.ndarray:
+        """Return the positions in the feature's entries of the chunks that the last interrupted job left of a video."""
+        feature, origins = self._features[step_number], self._unfinished[step_number]
+        span = slice(origins.searchsorted(identity.origin), origins.searchsorted(identity.origin, "right"))
+        positions = feature.catalogue.unfinished[span]
+        if not len(positions):
+            return positions
+        generations = feature.entries[positions]["generation"]
+        return np.asarray(positions[generations == generations[-1]])
 
 
 def _stored_rows(feature: Feature, fields: np.void, content: Content) -> StoredRows:

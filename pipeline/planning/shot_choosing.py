@@ -36,9 +36,12 @@ class ChosenShots(NamedTuple):
 
 
 def choose_shots(
-    lookup: Shots, feature: Feature, video: str, source: str, stored: Sequence[StoredRows], redo: bool
+    lookup: Shots, feature: Feature, video: str, source: str, stored: Sequence[StoredRows], redo: bool, finds: bool
 ) -> ChosenShots:
-    """Return the shots for one feature's rows of a video, or raise VideoError."""
+    """Return the shots for one feature's rows of a video, or raise VideoError.
+
+    If the video's task `finds` its shots, and those are the ones to use, there are none yet.
+    """
     current = [rows for rows in stored if rows.is_current and rows.has_shots]
     current.sort(key=lambda rows: (rows.feature is feature, rows.fields["generation"]), reverse=True)
     if isinstance(lookup, FoundShots):
@@ -48,6 +51,8 @@ def choose_shots(
                 return _stored_shots(rows, video)
             if not redo:
                 return ChosenShots(found[digest], digest)
+        if finds:
+            return ChosenShots()
     try:
         shots = lookup.of(video, source)
     except NoShots:

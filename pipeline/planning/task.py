@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from framebank.pipeline.shots.tables import Shot
 from framebank.pipeline.sources.source import Source
+from framebank.pipeline.steps.shot_finding import shots_between
 from framebank.pipeline.store.format.entries import Entry, FileState, Identity
 
 if TYPE_CHECKING:
@@ -21,6 +23,16 @@ class MissingRows(NamedTuple):
     """Ranges of row numbers that an interrupted job left under this generation."""
     shots_made_for: tuple[str, float] | None = None
     """If a table's shots may be those of the file's earlier content: the table, and that content's duration."""
+
+
+class Finding(NamedTuple):
+    """The finding of a video's shots, which its other steps wait for."""
+
+    step_number: int
+    for_steps: tuple[int, ...]
+    """The steps that sample those shots."""
+    stored_boundaries: tuple[float, ...] = ()
+    """Those in the rows that an interrupted job left."""
 
 
 class Piece(NamedTuple):
@@ -47,12 +59,16 @@ class Task(NamedTuple):
     """Set if the source is a copy of a stored file. The rows are stored under that file."""
     replaces: bool = False
     """Whether the store has rows of other content under this id."""
+    finding: Finding | None = None
+    """Set if one of the missing steps finds the video's shots, in a pass that has other steps too."""
 
     # From the scheduler, when it sends the task.
     number: int = -1
     """The worker's events refer to the task by this."""
     spare_lanes: int = 0
     """How many lanes would otherwise be idle, and could share this video."""
+    is_early: bool = False
+    """Whether so many tasks wait behind this one that a long video leaves no tail at the job's end."""
     is_suspect: bool = False
     """Whether the video was open in a worker that died."""
 
@@ -61,3 +77,20 @@ class Task(NamedTuple):
     """Set, with `state`, on each of the tasks into which a lane has split a long video."""
     copy: str | None = None
     """The path of the worker's download of a remote source."""
+
+    @property
+    def only_finds_shots(self) -> bool:
+        """Whether this is a piece of a long video whose other steps follow when all its pieces are done."""
+        return self.finding is not None and self.piece is not None
+
+    def after_finding(self, edges: Iterable[float]) -> Task:
+        """Return the task for the other steps. `edges` are the video's start, its end, and the new boundaries."""
+        assert self.finding
+        step_number, for_steps, stored_boundaries = self.finding
+        shots = shots_between([*edges, *stored_boundaries], self.identity.id)
+        missing = {
+            number: rows._replace(shots=shots) if number in for_steps else rows
+            for number, rows in self.missing.items()
+            if number != step_number
+        }
+        return self._replace(missing=missing, finding=None, piece=None)

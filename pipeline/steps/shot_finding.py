@@ -7,7 +7,7 @@ resumed. Each boundary in a row's span is a record of no length.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,10 @@ _DETECTOR_VERSION = "2"
 _SHORTEST_SHOT_SECONDS = 0.06
 _MOST_BOUNDARIES_PER_ROW = 16
 _SPEC = FeatureSpec("auto", _DETECTOR_VERSION, Sampling("fps", 0.5), step=FINDING, row_type="records")
+QUEUE_BYTES = 128 << 20
+"""The memory for the frames that the scan has last decoded, where they may serve other steps."""
+KEPT_BYTES = 144 << 20
+"""The memory for those that are then kept, resized. It holds a thousand of 224 x 224."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class ShotFinding(Step):
 
         return Scan(_rows_of_boundaries, CONTEXT_SECONDS)
 
+    def memory_bytes(self) -> int:
+        return QUEUE_BYTES + KEPT_BYTES
+
     def needs_cpu(self) -> bool:
         return True
 
@@ -47,14 +54,16 @@ class ShotFinding(Step):
 class FoundShots:
     """The shots that `ShotFinding` has put into a store.
 
-    With `may_lack`, as in a dry run, a video whose shots are still to be found has none.
+    With `may_lack`, as in a dry run, a video whose shots are still to be found has none. With `retries`, the same pass
+    finds whatever is missing, so stored failures do not count.
     """
 
-    def __init__(self, store: Store, may_lack: bool = False) -> None:
+    def __init__(self, store: Store, may_lack: bool = False, retries: bool = False) -> None:
         self._feature = feature = store.with_spec(ShotFinding.spec)
         self._all_versions = [store[name] for name, label in store.all_labels.items() if label.spec.step == FINDING]
         self._may_lack = may_lack
-        self._errors = {(entry.identity.id, entry.source): entry.error for entry in feature.failures()}
+        failures = [] if retries else feature.failures()
+        self._errors = {(entry.identity.id, entry.source): entry.error for entry in failures}
 
     def by_any_version(self, video: str) -> list[list[Shot]]:
         """Return the shots that each version of the detector has found in a video."""
@@ -85,9 +94,17 @@ def _rows_of_boundaries(
 
 
 def shots_in(rows: Rows, video: str) -> list[Shot]:
-    """Return shots that cover the rows' time. A boundary that would leave a mere flicker of a shot is dropped."""
-    found = np.array([record.start for record in rows.records])
-    start, end = rows.start[0], rows.end[-1]
+    """Return shots that cover the rows' time."""
+    return shots_between([rows.start[0], *(record.start for record in rows.records), rows.end[-1]], video)
+
+
+def shots_between(edges: Iterable[float], video: str) -> list[Shot]:
+    """Return the shots from the first of these times to the last, which meet at the others.
+
+    A boundary that would leave a mere flicker of a shot is dropped.
+    """
+    times = np.sort(list(edges))
+    start, found, end = times[0], times[1:-1], times[-1]
     is_kept = np.minimum(np.diff(found, prepend=start), end - found) >= _SHORTEST_SHOT_SECONDS
     spans = itertools.pairwise(np.round([start, *found[is_kept], end], 6).tolist())
     return [Shot(*span, qualified_shot_id(video, number)) for number, span in enumerate(spans, start=1)]

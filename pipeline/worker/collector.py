@@ -36,6 +36,8 @@ class RowBuffer:
     unwritten: dict[int, Any] = field(default_factory=dict)
     """By row number, a vector or a line of records."""
     made: int = 0
+    is_checked: bool = False
+    """Whether the file is known not to have changed under these rows, though the task goes on."""
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -121,10 +123,13 @@ class Collector:
         """Write finished videos, and the finished rows of those that have been running for a while."""
         with self._writing:
             finished, entries = self._take(began_by=time.monotonic() - chunks_after_seconds)
-            for step_number, chunks in entries.items():
+            # Shots are found by the first step, and no row of a shot may be on disk before they are.
+            for step_number, chunks in sorted(entries.items()):
                 if chunks:
                     spec = self._setup.steps[step_number].spec
                     write_shard(self._setup.folders[step_number], spec, chunks, self._setup.run)
+            if self._setup.finds_shots_first:
+                entries.pop(0, None)
             rows = sum(len(chunk.rows.start) for chunks in entries.values() for chunk in chunks if chunk.rows)
             if finished or rows:
                 self._emit(Committed(finished, rows))
@@ -141,7 +146,9 @@ class Collector:
                     self._decoded.remove(task_number)
                 for buffer in buffers:
                     # The last rows wait for the check that the file did not change under the decoder.
-                    if is_finished or (buffer.began <= began_by and (is_decoded or not buffer.is_full)):
+                    if is_finished or (
+                        buffer.began <= began_by and (is_decoded or buffer.is_checked or not buffer.is_full)
+                    ):
                         entries[buffer.step_number] += buffer.take_chunks(
                             self._setup.steps[buffer.step_number].spec.has_records
                         )

@@ -3,10 +3,11 @@
 A new kind of input needs a `Feed`, and a case in `feed_of`. No feed's memory grows with a video's length.
 """
 
+import heapq
 import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -21,7 +22,7 @@ from framebank.pipeline.decode.opening import AnyVideo, pictures_of
 from framebank.pipeline.decode.pictures.device_picture import Decoder, DevicePicture, in_groups
 from framebank.pipeline.decode.pictures.picture import Picture
 from framebank.pipeline.decode.sound import has_sound, mono_spans
-from framebank.pipeline.decode.thumbnails import thumbnails_of
+from framebank.pipeline.decode.thumbnails import ScannedFrame, scanned_frames
 from framebank.pipeline.decode.timeline import EPSILON, Timeline
 from framebank.pipeline.steps.step import Computation, Row, Scan, Sound
 from framebank.pipeline.store.spec import FeatureSpec
@@ -44,6 +45,7 @@ class Resizing(NamedTuple):
 
 PictureGroup = Picture | list[DevicePicture]
 Resized = dict[Resizing, Sequence[torch.Tensor]]
+ResizedFrame = dict[Resizing, torch.Tensor]
 
 
 def resize_group(group: PictureGroup, resizings: set[Resizing]) -> Resized:
@@ -63,6 +65,10 @@ class VideoInLane(NamedTuple):
     decoding: Callable[[], AbstractContextManager[None]]
     """Times what is done inside it, and has the watchdog blame a stall there on the file."""
     resize: Callable[[PictureGroup, set[Resizing]], Resized]
+    on_scanned: Callable[[ScannedFrame], None] = lambda _: None
+    """Is given each frame that a scan decodes."""
+    take_kept: Callable[[Mapping[int, set[Resizing]]], dict[int, ResizedFrame]] = lambda _: {}
+    """Returns those of the wanted frames that were kept from a scan, and need no decoding."""
 
 
 @dataclass(frozen=True)
@@ -115,22 +121,35 @@ class FrameFeed(Feed):
                 for frame in frames:
                     needed_until[frame][feed.resizing] = max(needed_until[frame].get(feed.resizing, 0), frames[-1])
 
-        wanted, done_count = sorted(needed_until), 0
+        wanted = {frame: set(resizings) for frame, resizings in needed_until.items()}
+        with opened.decoding():
+            kept = opened.take_kept(wanted)
         held: dict[tuple[int, Resizing], torch.Tensor] = {}
-        with closing(pictures_of(opened.video, opened.timeline, np.array(wanted), opened.decoder)) as pictures:
-            groups = in_groups(pictures)
-            while done_count < len(wanted):
-                with opened.decoding():
-                    group = next(groups)
-                count = 1 if isinstance(group, Picture) else len(group)
-                decoded, done_count = wanted[done_count : done_count + count], done_count + count
-                resized = opened.resize(group, {resizing for frame in decoded for resizing in needed_until[frame]})
-                for position, frame in enumerate(decoded):
-                    held.update(((frame, resizing), resized[resizing][position]) for resizing in needed_until[frame])
-                    for step_number, feed, frames, row_numbers in inputs_ending_at.pop(frame, ()):
-                        pixels = [held[number, feed.resizing] for number in frames]
-                        yield ToCompute(step_number, row_numbers, torch.stack(pixels) if feed.segment else pixels[0])
-                held = {key: pixels for key, pixels in held.items() if needed_until[key[0]][key[1]] > decoded[-1]}
+        with closing(_decoded({frame: wanted[frame] for frame in wanted.keys() - kept.keys()}, opened)) as decoded:
+            for frame, resized in heapq.merge(sorted(kept.items()), decoded):
+                held.update(((frame, resizing), resized[resizing]) for resizing in wanted[frame])
+                for step_number, feed, frames, row_numbers in inputs_ending_at.pop(frame, ()):
+                    pixels = [held[number, feed.resizing] for number in frames]
+                    yield ToCompute(step_number, row_numbers, torch.stack(pixels) if feed.segment else pixels[0])
+                held = {key: pixels for key, pixels in held.items() if needed_until[key[0]][key[1]] > frame}
+
+
+def _decoded(
+    wanted: Mapping[int, set[Resizing]], opened: VideoInLane
+) -> Generator[tuple[int, ResizedFrame], None, None]:
+    """Yield the wanted frames in order, each with its number."""
+    if not (numbers := sorted(wanted)):
+        return
+    with closing(pictures_of(opened.video, opened.timeline, np.array(numbers), opened.decoder)) as pictures:
+        groups, done_count = in_groups(pictures), 0
+        while done_count < len(numbers):
+            with opened.decoding():
+                group = next(groups)
+            count = 1 if isinstance(group, Picture) else len(group)
+            in_group, done_count = numbers[done_count : done_count + count], done_count + count
+            resized = opened.resize(group, {resizing for frame in in_group for resizing in wanted[frame]})
+            for position, frame in enumerate(in_group):
+                yield frame, {resizing: resized[resizing][position] for resizing in wanted[frame]}
 
 
 def _distinct_inputs(buffer: RowBuffer) -> Iterator[tuple[list[int], list[int]]]:
@@ -150,15 +169,15 @@ class ThumbnailFeed(Feed):
     @classmethod
     def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:
         for feed, buffer in steps:
-            with closing(feed._rows(buffer, opened.video, opened.timeline)) as rows:
+            with closing(feed._rows(buffer, opened)) as rows:
                 for row_number in buffer.todo.tolist():
                     with opened.decoding():
                         row = next(rows)
                     yield Computed(buffer.step_number, row_number, row)
 
-    def _rows(self, buffer: RowBuffer, video: AnyVideo, timeline: Timeline) -> Generator[Row, None, None]:
+    def _rows(self, buffer: RowBuffer, opened: VideoInLane) -> Generator[Row, None, None]:
         """Yield the rows to do, scanning a block of them at a time."""
-        plan, todo, context = buffer.plan, buffer.todo, self.scan.context_seconds
+        timeline, plan, todo, context = opened.timeline, buffer.plan, buffer.todo, self.scan.context_seconds
         # The context stays within the clip, since a remote file's timeline may be right only there.
         first_frames = timeline.frames_at(np.maximum(plan.start - context, plan.start[0]))
         last_frames = timeline.frames_at(np.minimum(plan.end + context, plan.end[-1] - 2 * EPSILON))
@@ -166,13 +185,15 @@ class ThumbnailFeed(Feed):
         blocks = np.split(todo, np.flatnonzero(begins_block) + 1)
         ranges = [(int(first_frames[rows[0]]), int(last_frames[rows[-1]]) + 1) for rows in blocks]
 
-        wanted = np.unique(np.concatenate([np.arange(*frames) for frames in ranges]))
+        wanted = np.unique(np.concatenate([np.arange(*span) for span in ranges]))
         held: list[np.ndarray] = []
         held_from = 0
-        with closing(thumbnails_of(video, timeline, wanted)) as thumbnails:
+        with closing(scanned_frames(opened.video, timeline, wanted)) as frames:
             for rows, (first, stop) in zip(blocks, ranges, strict=True):
                 held, held_from = held[first - held_from :], first
-                held += itertools.islice(thumbnails, stop - first - len(held))
+                for frame in itertools.islice(frames, stop - first - len(held)):
+                    held.append(frame.thumbnail)
+                    opened.on_scanned(frame)
                 scanned = self.scan.compute(
                     np.stack(held), timeline.times[first:stop], plan.start[rows], plan.end[rows]
                 )

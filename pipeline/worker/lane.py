@@ -14,7 +14,7 @@ import torch
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.steps.step import Row
 from framebank.pipeline.worker.collector import RowBuffer
-from framebank.pipeline.worker.messages import Decoded, Failed, Split
+from framebank.pipeline.worker.messages import Decoded, Failed, Found, Split
 
 
 class Planned(NamedTuple):
@@ -39,8 +39,11 @@ class Computed(NamedTuple):
     row: Row
 
 
-Output = Planned | ToCompute | Computed | Split | Decoded | Failed
-"""A task gives `Planned`, its `ToCompute` or `Computed` and `Decoded`, or else `Split`. `Failed` can end it early."""
+Output = Planned | ToCompute | Computed | Split | Found | Decoded | Failed
+"""A task gives `Planned`, its `ToCompute` or `Computed` and `Decoded`, or else `Split`. `Failed` can end it early.
+
+One that first finds shots then gives `Planned` again, with all its rows, or `Found` if it is a piece.
+"""
 
 
 @dataclass

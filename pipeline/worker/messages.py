@@ -28,6 +28,8 @@ class Setup:
     """The driver's, for the options that a worker's messages name."""
     outage_seconds: float = field(default_factory=outage_seconds)
     """The driver's limit on waiting for the store or the sources."""
+    finds_shots_first: bool = False
+    """Whether the first step only finds shots for the others, so that its rows are not counted."""
 
     @property
     def store(self) -> StorePath:
@@ -98,6 +100,15 @@ class Split:
 
 
 @dataclass
+class Found:
+    """What a piece of a long video has found, for the task that follows its pieces. It comes before `Committed`."""
+
+    task_number: int
+    edges: list[float]
+    """Those of `Task.after_finding`."""
+
+
+@dataclass
 class Committed:
     task_numbers: list[int]
     rows: int
@@ -147,5 +158,17 @@ class Died:
 
 
 Event = (
-    Seated | CheckingNvdec | Ready | Started | Decoded | Split | Committed | Failed | Waiting | Heartbeat | Fatal | Died
+    Seated
+    | CheckingNvdec
+    | Ready
+    | Started
+    | Decoded
+    | Split
+    | Found
+    | Committed
+    | Failed
+    | Waiting
+    | Heartbeat
+    | Fatal
+    | Died
 )

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
@@ -15,6 +16,7 @@ from framebank.errors import VideoError, cause_of
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
 from framebank.pipeline.decode.opening import AnyVideo, open_video, timeline_of
 from framebank.pipeline.decode.pictures.device_picture import Decoder
+from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.planning.task import Piece, Task
 from framebank.pipeline.remote.network import showing_life
@@ -22,10 +24,12 @@ from framebank.pipeline.remote.outages import may_pass
 from framebank.pipeline.shots.tables import shots_digest
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.store.format.entries import WHOLE, Entry, FileState, Kind
+from framebank.pipeline.store.format.records import RecordRows, encoded_records
 from framebank.pipeline.worker.collector import RowBuffer
 from framebank.pipeline.worker.feeds import Feed, PictureGroup, Resized, Resizing, VideoInLane, resize_group
-from framebank.pipeline.worker.lane import Lane, Output, Planned
-from framebank.pipeline.worker.messages import Decoded, Failed, Split
+from framebank.pipeline.worker.kept_frames import KeptFrames, feeds_to_keep_for
+from framebank.pipeline.worker.lane import Computed, Lane, Output, Planned
+from framebank.pipeline.worker.messages import Decoded, Failed, Found, Split
 from framebank.pipeline.worker.sampling import check_shots_fit, plan_rows
 
 # A longer video is cut into pieces, so that it leaves no tail at the end of a job.
@@ -34,18 +38,27 @@ MAX_PIECES = 256
 """The most pieces that one video is cut into."""
 # A piece with fewer rows is not worth opening the file again.
 _MIN_PIECE_ROWS = 16
-# The pieces of a video that has been downloaded fetch their bytes again, so they are this many times as long.
-_LONGER_IF_COPIED = 4
+# The pieces of a video that has been downloaded fetch their bytes again, and those that find shots keep no frames for
+# the other steps. So they are this many times as long.
+_LONGER_IF_COSTLY = 4
 
 
 class ThreadLane(Lane):
-    """`feeds` has one for each step of the job. `can_split` says whether the decoder can take a piece of a video."""
+    """`feeds` has one for each step of the job. `can_split` says whether the decoder can take a piece of a video.
 
-    def __init__(self, feeds: list[Feed], decoder: Decoder, can_split: bool) -> None:
+    Of the lanes that share a `keeper`, the first to want it keeps frames from its scans, and never hands that right on:
+    a thread holds on to the memory that it has freed, and a worker's memory is counted with one lane's frames.
+    """
+
+    def __init__(
+        self, feeds: list[Feed], decoder: Decoder, can_split: bool, keeper: "threading.RLock | None" = None
+    ) -> None:
         super().__init__()
         self._feeds = feeds
         self._decoder = decoder
         self._can_split = can_split
+        self._keeper = keeper
+        self._timed_seconds = 0.0
 
     def run(self, task: Task, is_wanted: Callable[[], bool]) -> Generator[Output, None, None]:
         try:
@@ -65,14 +78,15 @@ class ThreadLane(Lane):
                 _check_unchanged(task, state)
                 spans = None if task.source.clip == WHOLE else [task.source.clip]
                 timeline = task.piece.timeline if task.piece else timeline_of(video, spans)
-            buffers = [self._plan(task, step_number, timeline, state) for step_number in task.missing]
-            if task.piece is None and (pieces := self._pieces(buffers, timeline, task)):
+            buffers = self._plan_next(task, timeline, state)
+            if task.piece is None and (pieces := self._pieces_of_task(buffers, timeline, task, state)):
                 yield Split(task.number, [task._replace(state=state, piece=piece, copy=None) for piece in pieces])
                 return
             yield Planned(buffers)
             decoding = functools.partial(self._stage, "decode", task)
             opened = VideoInLane(video, timeline, self._decoder, decoding, self._timed_resize)
-            with closing(self._fed(buffers, opened)) as outputs:
+            fed = self._after_shots(task, buffers[0], opened, state) if task.finding else self._fed(buffers, opened)
+            with closing(fed) as outputs:
                 yield from itertools.takewhile(lambda _: is_wanted(), outputs)
         with self._stage("open", task):
             _check_unchanged(task, state)
@@ -80,6 +94,45 @@ class ThreadLane(Lane):
 
     def _admit(self, video: AnyVideo) -> None:
         """Raise `UnsuitedToDevice` if the header shows that the video is for another kind of lane."""
+
+    def _after_shots(
+        self, task: Task, scan: RowBuffer, opened: VideoInLane, state: FileState
+    ) -> Generator[Output, None, None]:
+        """Find the video's shots, and then run its other steps, on frames that are kept from that decode."""
+        assert task.finding
+        plan, edges = scan.plan, _span_of(scan)
+        keeping = self._keeping_frames(task, opened, *edges)
+        for output in self._fed([scan], keeping):
+            assert isinstance(output, Computed)
+            # By way of the stored form, so that the shots are exactly those that a later job reads.
+            start, end = plan.start[[output.row_number]], plan.end[[output.row_number]]
+            stored = RecordRows.of([encoded_records(output.row, start[0], end[0])], start, end, None)
+            edges += (record.start for record in stored.records)
+            yield output
+        if task.piece:
+            yield Found(task.number, edges)
+            return
+        with self._stage("open", task):
+            _check_unchanged(task, state)
+        scan.is_checked = True
+        buffers = self._plan_next(task.after_finding(edges), opened.timeline, state)
+        yield Planned([scan, *buffers])
+        yield from self._fed(buffers, opened._replace(take_kept=keeping.take_kept))
+
+    def _keeping_frames(self, task: Task, opened: VideoInLane, start: float, end: float) -> VideoInLane:
+        """Return the video with a place where its scan keeps frames for the task's other steps, if it can and may."""
+        assert task.finding
+        feeds = feeds_to_keep_for(self._feeds[step_number] for step_number in task.finding.for_steps)
+        can_keep = feeds and task.piece is None and self._decoder is pyav_pictures
+        if not (can_keep and self._keeper and self._keeper.acquire(blocking=False)):
+            return opened
+        kept = KeptFrames(feeds, opened, start, end)
+        return opened._replace(on_scanned=kept.add, take_kept=kept.finish)
+
+    def _plan_next(self, task: Task, timeline: Timeline, state: FileState) -> list[RowBuffer]:
+        """Plan the task's steps, or only the finding of shots if the others wait for that."""
+        step_numbers = [task.finding.step_number] if task.finding else task.missing
+        return [self._plan(task, step_number, timeline, state) for step_number in step_numbers]
 
     def _plan(self, task: Task, step_number: int, timeline: Timeline, state: FileState) -> RowBuffer:
         """Work out a step's rows for this video, and which of them this task has to make."""
@@ -102,14 +155,24 @@ class ThreadLane(Lane):
             entry = replace(entry, source=original.source, state=state)
         return RowBuffer(task.number, step_number, entry, plan, np.flatnonzero(is_todo), feed.input_seconds)
 
+    def _pieces_of_task(
+        self, buffers: list[RowBuffer], timeline: Timeline, task: Task, state: FileState
+    ) -> list[Piece]:
+        """Cut a video also for the sake of the rows that wait for its shots, counting them as if it were one shot."""
+        pieces = self._pieces(buffers, timeline, task)
+        if pieces or not task.finding:
+            return pieces
+        later = self._plan_next(task.after_finding(_span_of(buffers[0])), timeline, state)
+        return self._pieces(later, timeline, task)
+
     def _pieces(self, buffers: list[RowBuffer], timeline: Timeline, task: Task) -> list[Piece]:
         """Cut a long video at keyframes, so that no frame is decoded twice. Return nothing if it stays whole."""
-        first_frames = np.sort(np.concatenate([buffer.plan.frames[buffer.todo, 0] for buffer in buffers]))
         can_seek = timeline.packets is not None and len(timeline.packets.entries) and self._can_split
-        if not can_seek or not len(first_frames):
+        if not can_seek or not any(len(buffer.todo) for buffer in buffers):
             return []
+        first_frames = np.sort(np.concatenate([buffer.plan.frames[buffer.todo, 0] for buffer in buffers]))
         seconds = timeline.times[first_frames[-1]] - timeline.times[first_frames[0]]
-        longer = _LONGER_IF_COPIED if task.copy else 1
+        longer = _LONGER_IF_COSTLY if task.copy or (task.finding and task.is_early) else 1
         wanted = max(math.ceil(seconds / (longer * _PIECE_SECONDS)), 2 * task.spare_lanes)
         count = min(wanted, len(first_frames) // (longer * _MIN_PIECE_ROWS), MAX_PIECES)
         even_cuts = first_frames[np.arange(1, count) * len(first_frames) // max(count, 1)]
@@ -142,16 +205,21 @@ class ThreadLane(Lane):
 
     @contextmanager
     def _stage(self, name: str, reading: Task | None = None) -> Iterator[None]:
-        """Time a stage. While it is `reading` a task's file, the worker's watchdog blames a stall on that file."""
-        began = time.perf_counter()
+        """Time a stage, less those inside it. While it is `reading` a task's file, a stall is blamed on that file."""
+        began, outer_task = time.perf_counter() - self._timed_seconds, self.reading_task
         self._tick()
         self.reading_task = reading.number if reading else None
         try:
             with showing_life(self._tick):
                 yield
         finally:
-            self.reading_task = None
-            self.totals.stage_seconds[name] += time.perf_counter() - began
+            self.reading_task, seconds = outer_task, time.perf_counter() - self._timed_seconds - began
+            self._timed_seconds += seconds
+            self.totals.stage_seconds[name] += seconds
+
+
+def _span_of(buffer: RowBuffer) -> list[float]:
+    return [float(buffer.plan.start[0]), float(buffer.plan.end[-1])]
 
 
 def _check_unchanged(task: Task, state: FileState) -> None:

@@ -35,6 +35,7 @@ from framebank.pipeline.worker.messages import (
     Event,
     Failed,
     Fatal,
+    Found,
     Heartbeat,
     Order,
     Ready,
@@ -93,7 +94,8 @@ class Worker:
             emit(CheckingNvdec())
         decoding = choose_decoders(setup.decoder, device, slot.cores, slot.spare_bytes)
         check_gpu(device)
-        lanes = [self._new_lane(decoder, gpu) for decoder in decoding.per_lane]
+        keeper = threading.RLock()
+        lanes = [self._new_lane(decoder, gpu, keeper) for decoder in decoding.per_lane]
         range_decoders = [] if gpu else decoding.per_lane * _RANGE_LANES_PER_CORE
         self._range_lanes = [self._new_lane(decoder, gpu) for decoder in range_decoders]
         self._lanes = [*lanes, *self._range_lanes]
@@ -140,10 +142,10 @@ class Worker:
         else:
             self._tasks.put(task)
 
-    def _new_lane(self, decoder: Decoder, gpu: Gpu | None) -> Lane:
+    def _new_lane(self, decoder: Decoder, gpu: Gpu | None, keeper: "threading.RLock | None" = None) -> Lane:
         feeds, can_split = self._feeds, self._setup.decoder != "decord"
         if gpu is None:
-            return ThreadLane(feeds, decoder, can_split)
+            return ThreadLane(feeds, decoder, can_split, keeper)
         if isinstance(decoder, Nvdec):
             return NvdecLane(feeds, decoder, gpu)
         return ProcessLane(feeds, decoder, can_split, self._setup.stall_seconds)
@@ -227,6 +229,8 @@ class Worker:
                         self._emit(output)
                     case Split():
                         collector.drop(task.number)
+                        self._emit(output)
+                    case Found():
                         self._emit(output)
                     case Failed():
                         failed = output
