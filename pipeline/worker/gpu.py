@@ -4,10 +4,11 @@ Three streams are in use. NVDEC's frames and their conversion are on the default
 models on a third, which waits for the other two before each batch.
 """
 
+import ctypes
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ Deliver = Callable[[Row], None]
 
 # One batch is in the model, one is on its way up, and the rows of one are on their way down.
 _BATCHES_UNDER_WAY = 3
+_CU_CTX_SCHED_BLOCKING_SYNC = 4
 
 
 class Gpu:
@@ -50,6 +52,18 @@ class Gpu:
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Run a function on the thread that launches kernels, and return its result."""
         return self.launcher.submit(function, *arguments).result()
+
+
+def sleep_while_waiting(device: torch.device) -> None:
+    """Have this process's threads sleep while they wait for a GPU, where CUDA's default has each spin on a core.
+
+    NVDEC's lanes wait for every frame, and would take the cores of the CPU's lanes. FFmpeg sets this flag only on
+    contexts of its own, and here it shares torch's.
+    """
+    with suppress(OSError):  # torch says what is wrong with the driver
+        driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        if not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.pointer(handle), device.index or 0)):
+            driver.cuDevicePrimaryCtxSetFlags_v2(handle.value, _CU_CTX_SCHED_BLOCKING_SYNC)
 
 
 def check_gpu(device: torch.device, error: BaseException | None = None) -> None:

@@ -27,7 +27,7 @@ from framebank.pipeline.steps.step import Computation, Scan
 from framebank.pipeline.worker.batcher import Batcher, Input
 from framebank.pipeline.worker.collector import Collector, RowBuffer
 from framebank.pipeline.worker.feeds import Feed, feed_of
-from framebank.pipeline.worker.gpu import Gpu, GpuBatcher, NvdecLane, check_gpu
+from framebank.pipeline.worker.gpu import Gpu, GpuBatcher, NvdecLane, check_gpu, sleep_while_waiting
 from framebank.pipeline.worker.lane import Computed, Lane, Planned, ToCompute, Totals
 from framebank.pipeline.worker.messages import (
     CheckingNvdec,
@@ -335,6 +335,8 @@ class Worker:
 
 def _usable_device(name: str) -> torch.device:
     try:
+        if name.startswith("cuda"):
+            sleep_while_waiting(torch.device(name))
         return torch.zeros(1, device=torch.device(name)).device
     except (RuntimeError, AssertionError) as error:
         cause = str(error).splitlines()[0]

@@ -32,6 +32,8 @@ def install_driver(monkeypatch, version=13000, status=0, capabilities=(90,), tor
         cuDeviceGet=answering(lambda ordinal: ordinal),
         cuDeviceGetAttribute=answering(lambda key, device: divmod(capabilities[device], 10)[{75: 0, 76: 1}[key]]),
         cuDeviceGetName=lambda buffer, length, device: setattr(buffer, "value", b"Stand-in GPU"),
+        cuDevicePrimaryCtxSetFlags_v2=(context_flags := {}).__setitem__,
+        context_flags=context_flags,
     )
     load = ctypes.CDLL
     monkeypatch.setattr(ctypes, "CDLL", lambda name, *a, **k: driver if name == "libcuda.so.1" else load(name, *a, **k))
@@ -41,3 +43,4 @@ def install_driver(monkeypatch, version=13000, status=0, capabilities=(90,), tor
     monkeypatch.setattr(nvidia, "survey", functools.cache(nvidia.survey.__wrapped__))
     monkeypatch.setattr(devices, "had_room", functools.cache(devices.had_room.__wrapped__))
     monkeypatch.setattr(devices, "warn_once", functools.cache(devices.warn_once.__wrapped__))
+    return driver

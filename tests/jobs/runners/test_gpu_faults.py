@@ -31,6 +31,7 @@ from framebank.pipeline.worker.messages import (
 )
 from tests.conftest import InProcessRunner
 from tests.fake_cuda import fake_cuda  # noqa: F401
+from tests.jobs.nvidia_driver import install_driver
 from tests.jobs.watching import stored
 from tests.pipeline.decode.fake_nvdec import fake_nvdec  # noqa: F401
 from tests.pipeline.worker.test_feeding import LARGE, threads_for_processes  # noqa: F401
@@ -224,6 +225,17 @@ def test_nvdec_can_be_switched_off(restarting, fake_nvdec, monkeypatch):
     monkeypatch.setattr(Nvdec, "__init__", None)
     report = extract(decoder="pyav-cpu")
     assert (stored("store"), report.pictures["gpu"], report.workers[0]["decoder"]) == (restarting, 0, "pyav-cpu")
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    return install_driver(monkeypatch)
+
+
+def test_a_worker_asks_the_driver_to_sleep_while_it_waits(driver, restarting):
+    """In cuda.h, CU_CTX_SCHED_BLOCKING_SYNC is 4."""
+    extract(decoder="pyav-cpu", limit=1)
+    assert driver.context_flags == {0: 4}
 
 
 @pytest.mark.slow
