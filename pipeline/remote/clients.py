@@ -75,8 +75,9 @@ def client_for(bucket: str, for_upload: bool = False, retries_parts: bool = Fals
             f"{bucket}: cannot be reached from a forked process; start it with 'spawn', "
             "as in DataLoader(..., multiprocessing_context='spawn')"
         )
-    # botocore reads keys from a file only once, and tools that sign a user in write new ones there every hour.
-    settings = *map(os.environ.get, _SETTINGS), _version_of(*_CONFIG_FILE), _version_of(*_CREDENTIALS_FILE)
+    # A client reads keys from a file only once, and tools that sign a user in write new ones there every hour.
+    files = (_CONFIG_FILE, _CREDENTIALS_FILE) if bucket.startswith("s3://") else (_GOOGLE_FILE,)
+    settings = *map(os.environ.get, _SETTINGS), *(_version_of(*file) for file in files)
     with _lock:
         client = _new_client(bucket, for_upload, retries_parts, timeout_seconds(), _regions.get(bucket), settings)
     _process_with_clients = os.getpid()

@@ -96,8 +96,8 @@ class Patience:
             try:
                 result = request()
             except (OSError, BucketError) as error:
-                if isinstance(error.__cause__, Unreachable) and is_web_url(address):
-                    self._unreached_urls[_place_of(address)] += 1
+                if isinstance(error.__cause__, Unreachable | Silence):
+                    self._note_unreached(address, error.__cause__)
                 if not may_retry(may_pass(error)):
                     raise
             else:
@@ -134,13 +134,21 @@ class Patience:
             witnesses.outages += self._wait_while(_place_of(address), lambda: self._fault_of_all(address, witnesses))
             return witnesses.outages > earlier
 
+    def _note_unreached(self, address: str, fault: Transient) -> None:
+        """Raise `BucketError` if a bucket has never answered, since its other objects would fail in the same way."""
+        place = _place_of(address)
+        if is_web_url(address):
+            self._unreached_urls[place] += 1
+        elif place not in self._known_hosts:
+            raise BucketError(f"{place}: {fault}; check its endpoint and the network") from fault
+
     def _fail_if_mistyped(self, address: str) -> None:
         """Raise OSError if the host seems not to exist. Retries for each of a manifest's URLs would take hours."""
         host = _place_of(address)
         if host not in self._known_hosts and self._unreached_urls[host] >= _URLS_TO_GIVE_UP:
             try:
                 web.try_reading(address)
-            except Unreachable as fault:
+            except (Unreachable, Silence) as fault:
                 raise OSError(errno.EIO, str(fault), without_secrets(address)) from fault
             except (Transient, OSError):
                 pass  # something is there after all

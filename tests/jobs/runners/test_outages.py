@@ -187,6 +187,28 @@ def test_a_mistyped_host_does_not_get_retries_for_each_url(web, caplog):
     assert 32 <= sum("after 6 retries" in failure["error"] for failure in report.failures) < 64
 
 
+@pytest.mark.parametrize("place", ["store", "sources", "manifest"])
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("bucket", "there is no such bucket"), ("host", "cannot be reached"), ("keys", "access is denied")],
+)
+def test_a_mistake_at_the_start_is_not_waited_for(s3, proxy, aws, caplog, place, mistake, message):
+    expected = write_collection(Path("videos"), 4, seconds=2)
+    upload("videos", s3)
+    bucket = f"{s3}-mistyped" if mistake == "bucket" else s3
+    Path("list.txt").write_text("".join(f"{bucket}/{video}.mp4\n" for video in expected))
+    arguments = {"store": ("videos", f"{bucket}/store"), "sources": (bucket,), "manifest": ("list.txt",)}[place]
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        if mistake == "host":
+            aws(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        if mistake == "keys":
+            proxy.valid_key = lambda: "another"
+        with pytest.raises(FramebankError, match=message):
+            extract(*arguments)
+    assert notices(caplog) == (0, 0)
+
+
 def test_a_denied_object_that_is_all_that_is_left_just_fails(s3, proxy, caplog):
     write_collection(Path("videos"), 2, seconds=2)
     upload("videos", s3)

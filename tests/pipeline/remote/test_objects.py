@@ -187,9 +187,13 @@ def test_a_failed_request_for_a_token_is_retried(web, quick_retries, monkeypatch
     assert [request.method for request in web.requests] == ["POST", "GET", "POST", "POST", "GET"]
 
 
-def test_federated_google_credentials_are_named(tmp_path, monkeypatch):
-    (tmp_path / "google.json").write_text('{"type": "external_account"}')
+def test_googles_file_is_read_again_and_federated_credentials_are_named(tmp_path, monkeypatch):
+    """Making a client sends no request."""
+    user = {"type": "authorized_user", "client_id": "a", "client_secret": "b", "refresh_token": "c"}
+    (tmp_path / "google.json").write_text(json.dumps(user))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "google.json"))
+    assert objects.client_for("gs://federated") is objects.client_for("gs://federated")
+    (tmp_path / "google.json").write_text('{"type": "external_account"}')
     with pytest.raises(BucketError, match="the type external_account cannot be used"):
         objects.client_for("gs://federated")
 
