@@ -21,6 +21,7 @@ from tests.jobs.watching import wait_until
 NODE_SCRIPT = Path(__file__).parents[2] / "jobs/cluster/ray-node.sh"
 HEAD = "10.77.0.1:6379"
 S3 = "http://10.77.0.1:9000"
+GATE_HOST = "10.77.0.9"
 
 
 def ip(*arguments):
@@ -104,6 +105,27 @@ class Network:
         self._nodes.append(server := self._python(code, stderr=subprocess.DEVNULL))
         with server.stdout:
             return server.stdout.readline().strip()
+
+    def start_gate(self, key_file):
+        """Put a proxy with an address of its own before the S3 server, and return its URL.
+
+        It refuses every key but the one whose id is in `key_file`.
+        """
+        self.connect_gate()
+        code = f"""if True:
+            import pathlib, threading, tests.buckets
+            gate = tests.buckets.Proxy("{S3}", "{GATE_HOST}")
+            gate.valid_key = pathlib.Path("{key_file}").read_text
+            print(gate.url, flush=True)
+            threading.Event().wait()
+        """
+        self._nodes.append(server := self._python(code, stderr=subprocess.DEVNULL))
+        with server.stdout:
+            return server.stdout.readline().strip()
+
+    def connect_gate(self, is_connected=True):
+        """Give or take the gate's address. Without it, open connections go silent and new ones find no host."""
+        ip("-n", self._names[0], "address", "add" if is_connected else "delete", f"{GATE_HOST}/32", "dev", "eth0")
 
     def python(self, code):
         """Run Python on the first machine, and return what it prints."""
