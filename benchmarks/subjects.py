@@ -82,6 +82,9 @@ def subject(name: str, folder: Path, depth: float) -> Subject:
     if name == "clip-vit-b32":
         return Subject(checkpoint, lambda _: towers.clip_b32(checkpoint.path), batch_sizes=towers.CLIP_BATCH_SIZES)
     if name in SIGLIPS:
+        # transformers would list the text side's tensors in the middle of the table.
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         model = transformers.SiglipVisionModel.from_pretrained(checkpoint.path.parent)
         return Subject(checkpoint, lambda preprocess: towers.SiglipTower(model, preprocess))
     return Subject(checkpoint, None)
