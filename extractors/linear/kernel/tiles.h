@@ -124,13 +124,13 @@ SIMD static void int8_tile(const TokenBlock *tokens, const WeightBlock *weights,
 
 /* With VNNI one instruction multiplies and adds. The AVX-512 loops take a whole tile, two words A and B at a time, and
  * are unrolled so that the sums stay in registers. */
-#define AVX512_TILE(name, PRODUCT) \
+#define AVX512_TILE(name, START, PRODUCT) \
     __attribute__((target("avx512f,avx512bw,avx512vnni"))) static void name( \
         const TokenBlock *tokens, const WeightBlock *weights, int words, int rows, Ahead ahead, Sums sums \
     ) { \
         (void)rows; \
         __m512i low[TILE_TOKENS], high[TILE_TOKENS]; \
-        _Pragma("GCC unroll 8") for (int token = 0; token < TILE_TOKENS; token++) low[token] = high[token] = _mm512_setzero_si512(); \
+        _Pragma("GCC unroll 8") for (int token = 0; token < TILE_TOKENS; token++) low[token] = START(0), high[token] = START(16); \
         int word = 0; \
         do { \
             /* A whole block has as many words as it has turns in the AVX2 loops. */ \
@@ -155,12 +155,20 @@ SIMD static void int8_tile(const TokenBlock *tokens, const WeightBlock *weights,
 #define DOT(instruction, first, second, sum) __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(first), "v"(second));
 #define AVX512_SHORTS(w_a, w_b, sum) DOT("vpdpwssd", x_a, w_a, sum) DOT("vpdpwssd", x_b, w_b, sum)
 #define AVX512_BYTES(w_a, w_b, sum) DOT("vpdpbusd", w_a, x_a, sum) DOT("vpdpbusd", w_b, x_b, sum)
-/* This gains where a core can add on pipes that cannot multiply. */
-#define AVX512_WINOGRAD(w_a, w_b, sum) DOT("vpdpwssd", _mm512_add_epi16(x_a, w_b), _mm512_add_epi16(x_b, w_a), sum)
+#define AT_ZERO(column) _mm512_setzero_si512()
+/* Winograd's product gains where a core can add on pipes that cannot multiply. All four pipes are busiest if some tokens
+ * do without it. Their sums start at its terms, which are then taken off all alike. */
+enum { WINOGRAD_TOKENS = 5 };
+#define AT_TERMS(column) \
+    (token < WINOGRAD_TOKENS ? AT_ZERO(column) \
+                             : _mm512_add_epi32(_mm512_loadu_si512(&weights->terms[column]), _mm512_set1_epi32((int)tokens->terms[token])))
+#define AVX512_WINOGRAD(w_a, w_b, sum) \
+    if (token < WINOGRAD_TOKENS) { DOT("vpdpwssd", _mm512_add_epi16(x_a, w_b), _mm512_add_epi16(x_b, w_a), sum) } \
+    else { AVX512_SHORTS(w_a, w_b, sum) }
 
-AVX512_TILE(avx512_vnni_tile, AVX512_SHORTS)
-AVX512_TILE(avx512_winograd_tile, AVX512_WINOGRAD)
-AVX512_TILE(avx512_int8_tile, AVX512_BYTES)
+AVX512_TILE(avx512_vnni_tile, AT_ZERO, AVX512_SHORTS)
+AVX512_TILE(avx512_winograd_tile, AT_TERMS, AVX512_WINOGRAD)
+AVX512_TILE(avx512_int8_tile, AT_ZERO, AVX512_BYTES)
 
 /* Assemblers from before 2021 do not know AVX-VNNI. */
 #if __GNUC__ >= 11 || __clang_major__ >= 12
