@@ -66,8 +66,6 @@ class Clip(Extractor):
     text_tokens = 77
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str) -> None:
-        # The error of bf16 has been measured on these weights only.
-        self.bf16_is_safe = checkpoint.card.name == "clip-vit-b32"
         super().__init__(checkpoint, device, precision)
         state = self._vision_state()
         patch = state["conv1.weight"].shape[-1]

@@ -96,9 +96,9 @@ class PackedLayer:
         loops: str | None = None,
     ) -> None:
         norm_rows = _ABSENT if norm is None else np.stack([_floats(norm.weight), _floats(norm.bias)])
-        rounding = (_ABSENT, 0) if int8 is None else (_floats(int8.gains), int8.levels)
+        gains, levels = (_ABSENT, 0) if int8 is None else (_floats(int8.gains), int8.levels)
         machine = (loops or str(instruction_set()), torch.get_num_threads())
-        self._layer = kernel.pack(_floats(weight), _floats(bias), norm_rows, *rounding, *machine)
+        self._layer = kernel.pack(_floats(weight), _floats(bias), norm_rows, gains, levels, *machine)
         self._outputs, self._inputs = weight.shape
         self._class_tokens = None if int8 is None else int8.class_tokens
 
@@ -128,8 +128,8 @@ class PackedLayer:
         """Do what a call does, on contiguous float32 arrays."""
         out = np.empty((*tokens.shape[:-1], self._outputs), np.float32) if add_to is None else add_to
         options = (add_to is not None, ACTIVATIONS.index(activation), -1.0 if norm_eps is None else norm_eps)
-        pictures = (1, 0) if self._class_tokens is None else (tokens.shape[-2], self._class_tokens)
-        kernel.apply(self._layer, tokens, out, *options, *pictures, torch.get_num_threads())
+        picture_tokens, class_tokens = (1, 0) if self._class_tokens is None else (tokens.shape[-2], self._class_tokens)
+        kernel.apply(self._layer, tokens, out, *options, picture_tokens, class_tokens, torch.get_num_threads())
         return out
 
 

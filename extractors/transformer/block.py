@@ -98,7 +98,7 @@ class TransformerBlock(Generic[Tokens]):
     ) -> None:
         def make_layer(name: str, layer: Affine, norm: Norm | None = None, activation: Activation = "none") -> Layer:
             if int8_layers and name in int8_layers:
-                return int8_layers[name](layer, activation, norm and norm.eps)
+                return int8_layers[name](layer, activation, norm.eps if norm else None)
             return linear_layer(layer, precision, device, norm, activation)
 
         norm = Norm(shape.eps, weights.attention_norm)

@@ -1,17 +1,32 @@
-"""For which weights the default precision is a mix of int8 and int16, and which layers are then in int8."""
+"""For which weights the default precision is a mix of int8 and int16, and which layers are then in int8.
 
-from collections.abc import Container, Mapping
+Later blocks amplify an early block's error, for a few pictures a hundredfold, so a mix begins in int16. Where int8 may
+begin depends on the weights, and is measured: docs/internals.md gives the method.
+"""
+
+from typing import NamedTuple
 
 from framebank.extractors.linear import int8
 
-Mix = Mapping[str, Container[int]]
-"""The numbers of the blocks in which each layer of `BlockWeights` is in int8."""
 
-EVERY_LAYER: Mix = dict.fromkeys(("qkv", "out", "up", "down"), range(1000))
+class Mix(NamedTuple):
+    """The first block in which each layer of `BlockWeights` is in int8."""
 
-_MIXES: dict[tuple[str, int], Mix] = {}
+    qkv: int
+    out: int
+    up: int
+    down: int
 
 
-def measured_mix(digest: str) -> Mix:
-    """Return the mix for the weights with this digest on this processor, which is empty if none was measured."""
-    return _MIXES.get((digest, int8.weight_bits()), {})
+EVERY_LAYER = Mix(0, 0, 0, 0)
+
+# By the digest of the weights, and then by the bits of an int8 weight.
+_MIXES = {
+    # clip-vit-b32
+    "e6d1bd7789aa45192b3bf90570a789b478bae1b74ebcce7eddd908e83a2b7c31": {8: Mix(5, 4, 4, 4), 7: Mix(7, 6, 7, 7)},
+}
+
+
+def measured_mix(digest: str) -> Mix | None:
+    """Return the mix for the weights with this digest on this processor, if one was measured."""
+    return _MIXES.get(digest, {}).get(int8.weight_bits())

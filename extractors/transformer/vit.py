@@ -65,11 +65,11 @@ class VisionTransformer:
         self._class_token = None if class_token is None else class_token.to(model.device, self._dtype, copy=True)
         input_norm = input_norm and input_norm.to(model.device, self._dtype, copy=True)
         self._input_norm = None if input_norm is None else Norm(shape.eps, input_norm)
-        mix = _int8_layers_of(model)
+        mix = _mix_of(model)
         in_int8 = functools.partial(int8.Int8Linear, class_tokens=int(class_token is not None))
         self._blocks = []
         for number in range(depth):
-            int8_layers = {name: in_int8 for name, blocks in mix.items() if number in blocks}
+            int8_layers = {name: in_int8 for name, first in mix._asdict().items() if number >= first} if mix else {}
             is_pooled = number == depth - 1 and class_token is not None and not keeps_patches
             self._blocks.append(self._fast_block(read_block(number), shape, int8_layers, is_pooled))
         batch_tokens = layers.CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS
@@ -127,10 +127,10 @@ def resized_positions(positions: torch.Tensor, grid: Sequence[int]) -> torch.Ten
     return torch.cat([positions[:1], resized[0].flatten(1).T])
 
 
-def _int8_layers_of(model: VisionModel) -> Mix:
+def _mix_of(model: VisionModel) -> Mix | None:
     if model.precision == "mixed":
         return measured_mix(model.checkpoint.digest)
-    return EVERY_LAYER if model.precision == "int8" else {}
+    return EVERY_LAYER if model.precision == "int8" else None
 
 
 def _fold_normalisation(patches: Affine, mean: tuple[float, ...], std: tuple[float, ...]) -> Affine:

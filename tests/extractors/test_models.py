@@ -2,6 +2,7 @@
 
 import json
 
+import av
 import numpy as np
 import open_clip
 import pytest
@@ -14,8 +15,9 @@ import framebank
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.extractors.linear import int16
+from tests import released
 from tests.extractors.parity import TEXTS, assert_close, assert_reads_words, images, loaded, make_fastest, rows_of
-from tests.videos import write_video
+from tests.videos import SHARED, needs_shared, textured, write_video
 
 TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 1, "layers": 1}
 TINY_VIT = {"image_size": 64, "layers": 2, "width": 128, "patch_size": 16}
@@ -76,14 +78,56 @@ def test_without_the_kernel_models_run_in_fp32_as_the_same_feature_and_say_so_on
     assert_close(*rows, 0.9999)
     with pytest.raises(FramebankError, match="precision='int16': the int16 kernel was not built"):
         framebank.extract("b.mp4", "store", model=model, precision="int16", redo=True)
+    assert framebank.extract("b.mp4", "store", model=model, precision="int8").workers[0]["precision"] == "fp32"
+    assert caplog.text.count("int8 models run in fp32") == 1
 
 
 @pytest.mark.weights
 def test_int8_is_close_and_depends_on_nothing_but_the_picture(upstream_clip):
     rows = rows_of(loaded("clip-vit-b32", "int8"))
-    assert torch.cosine_similarity(rows.float(), upstream_clip[0]).mean() >= 0.995
+    assert torch.cosine_similarity(rows.float(), upstream_clip[0]).mean() >= 0.9995
     again = loaded("clip-vit-b32", "int8")
     assert torch.equal(rows.half(), torch.cat([rows_of(again, [image]) for image in images()]).half())
+
+
+def touchy_frames():
+    """Of 4,000 frames of MSR-VTT, the three whose CLIP rows int8 changes most: to cosines from 0.9958 to 0.9988."""
+    for clip, eighth in (("video7358", 5), ("video8909", 2), ("video9681", 3)):
+        with av.open(SHARED / f"data/msrvtt/videos/{clip}.mp4") as container:
+            frames = list(container.decode(video=0))
+        yield frames[int((eighth + 0.5) * len(frames) / 8)].to_image()
+
+
+@needs_shared
+@pytest.mark.weights
+@pytest.mark.skipif(not int16.beats_fp32(), reason="the default is not in integers here")
+@pytest.mark.parametrize("bits", ["7", "8"])
+def test_clips_default_is_a_mix_that_keeps_the_bound_and_depends_on_the_picture_alone(monkeypatch, bits):
+    monkeypatch.setenv("FRAMEBANK_INT8_BITS", bits)
+    model, pictures = loaded("clip-vit-b32", "auto"), [*touchy_frames(), *images()[-4:], Image.new("RGB", (64, 48))]
+    rows = rows_of(model, pictures)
+    assert model.precision == "mixed"
+    assert_close(rows, rows_of(loaded("clip-vit-b32"), pictures), 0.9993)
+    assert torch.equal(rows.half(), torch.cat([rows_of(model, [picture]) for picture in pictures]).half())
+
+
+def test_weights_that_were_never_measured_have_no_int8_by_default(tmp_path):
+    assert loaded(f"open_clip:{open_clip_folder(tmp_path / 'mine', TINY_VIT)}", "auto").precision in ("int16", "fp32")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
+def test_an_int8_feature_of_the_last_release_goes_on_taking_videos(second_release, here):
+    for name in ("old.mp4", "new.mp4"):
+        write_video(name, paint=textured)
+    model = f"open_clip:{open_clip_folder(here / 'mine', TINY_VIT)}"
+    arguments = ["extract", "old.mp4", "--store", "store", "--model", model, "--precision", "int8", "--workers", 1]
+    result = released.python(second_release, "-m", "framebank", *arguments)
+    assert result.returncode == 0, result.stderr
+    (name,) = framebank.extract(["old.mp4", "new.mp4"], "store").features
+    feature = framebank.open("store").feature()
+    assert name.endswith("-int8") and sorted(feature) == ["new", "old"]
+    assert_close(*(torch.from_numpy(feature[video].features) for video in ("old", "new")), 0.995)
 
 
 @pytest.mark.weights
