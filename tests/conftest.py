@@ -39,6 +39,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("weights") or SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
+    # The soak test waits for minutes, which other tests can use only if it starts first.
+    items.sort(key=lambda item: item.path.name != "test_soak.py")
 
 
 def pytest_collection_finish():
