@@ -95,7 +95,7 @@ def model_probe(model: str, device: str, video: str, store: str) -> Iterator[Fin
     cure = None
     if cosine < _MIN_COSINE:
         cure = (
-            f"The pictures are wrong: extract with {option('decoder', 'decord')}."
+            f"The pictures are wrong: extract with {option('decoder', 'decord' if device == 'cpu' else 'pyav-cpu')}."
             if is_precise
             else "Mend the precision first."
         )
