@@ -56,17 +56,19 @@ def _opacity(video: Video) -> torch.Tensor | None:
     video.reopen()
     stream, pixel_format = video.stream, video.codec.format
     if pixel_format and (pixel_format.has_palette or any(component.is_alpha for component in pixel_format.components)):
-        return _channel(video, next(video.container.decode(stream)), "rgba", 3)
+        frame = next(video.container.decode(stream))
+        return _channel(video, frame, "rgba", 3, Orientation.of(frame))
     if video.format != "mov" or not any(map(video.file.read(0, _HEAD_BYTES).__contains__, _HEIF_ALPHA_TYPES)):
         return None
-    # HEIF keeps alpha as a second, grey picture.
+    # HEIF keeps alpha as a second, grey picture. Older writers say only of the colours how they are turned.
+    orientation = Orientation.of(next(video.container.decode(stream)))
     with video.file.open_container() as container:
         for other in container.streams.video:
             if other.index != stream.index and size_of(other) == size_of(stream):
-                return _channel(video, next(container.decode(other)), "rgb24", 0)
+                return _channel(video, next(container.decode(other)), "rgb24", 0, orientation)
     raise VideoError("its transparency is kept in a form that cannot be read; convert it to PNG")
 
 
-def _channel(video: Video, frame: VideoFrame, pixel_format: str, number: int) -> torch.Tensor:
+def _channel(video: Video, frame: VideoFrame, pixel_format: str, number: int, orientation: Orientation) -> torch.Tensor:
     values = torch.from_numpy(frame.to_ndarray(format=pixel_format)[None, :, :, number].copy())
-    return Orientation.of(frame).upright(cropped(values, video.crop), 1.0).pixels
+    return orientation.upright(cropped(values, video.crop), 1.0).pixels

@@ -58,6 +58,18 @@ def test_a_still_and_its_transparency_are_turned_alike(kind, orientation):
     assert_shows("a.data", shown.transpose(Image.Transpose[turn[orientation]]))
 
 
+def test_transparency_is_turned_with_the_colours_where_only_they_say_so():
+    """libavif wrote that before version 1.4."""
+    (exif := Image.Exif())[0x0112] = 6
+    halves((*BLUE, 0), (*RED, 255), "RGBA").save("a.avif", exif=exif, subsampling="4:4:4")
+    data = bytearray(Path("a.avif").read_bytes())
+    # The box ends with the last property of the alpha's item, which is the rotation. 0 stands for none.
+    box = data.index(b"ipma") - 4
+    data[box + int.from_bytes(data[box : box + 4]) - 1] = 0
+    Path("a.avif").write_bytes(data)
+    assert_shows("a.avif", halves(WHITE, RED).transpose(Image.Transpose.ROTATE_270))
+
+
 @pytest.mark.parametrize("name", ["a.mpo", "a.jpg", "a"])
 def test_a_stereo_photo_is_its_first_picture(name):
     halves(RED, WHITE).save(name, "MPO", save_all=True, append_images=[halves(BLUE, BLUE)])
