@@ -159,7 +159,8 @@ def _scale_transparent_colour(image: Image.Image) -> None:
         stored_mode = image.tile[0][3]
         if stored_mode == "RGB;16B":
             image.info["transparency"] = tuple(sample >> 8 for sample in colour)
-        elif stored_mode in ("L;2", "L;4"):
+        # Recent releases of Pillow scale these themselves, to 17 or more.
+        elif stored_mode in ("L;2", "L;4") and colour < 17:
             image.info["transparency"] = colour * (85 if stored_mode == "L;2" else 17)
 
 
