@@ -23,7 +23,7 @@ holds() { "$python" -c "$1" 2>/dev/null; }
 part "the GPU" 120 -c '
 import sys
 from importlib.util import find_spec
-needed = "torch transformers timm h5py pyarrow typer pytest av cachetools psutil xxhash".split()
+needed = "torch transformers timm h5py pyarrow typer pytest av psutil xxhash".split()
 if absent := [name for name in needed if not find_spec(name)]:
     sys.exit("error: the first job needs " + ", ".join(absent))
 from framebank.errors import FramebankError

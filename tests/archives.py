@@ -16,7 +16,7 @@ from tests.videos import numbers_in
 @pytest.fixture
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
-    scanning.scans_in_memory.clear()
+    scanning.scans_in_memory().clear()
 
 
 def pack(path, members, compression=zipfile.ZIP_STORED, mode="w", **options):

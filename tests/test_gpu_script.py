@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 # As CONTRIBUTING.md lists them.
 FOR_THE_FIRST_JOB = ["torch", "transformers", "timm", "h5py", "pyarrow", "typer", "pytest"]
-FOR_THE_FIRST_JOB += ["av", "cachetools", "psutil", "xxhash"]
+FOR_THE_FIRST_JOB += ["av", "psutil", "xxhash"]
 FOR_THE_TESTS = ["open-clip-torch", "pydantic", "textblob", "matplotlib", "tensorboard"]
 STAND_IN_DRIVER = """
 from framebank.system import nvidia
@@ -68,9 +68,9 @@ def test_without_a_gpu_it_gets_as_far_as_asking_for_one(host):
 
 
 def test_what_the_first_job_lacks_is_named_before_a_gpu_is_asked_for(host):
-    for name in ("av", "cachetools"):
+    for name in ("av", "psutil"):
         (host.site / name).unlink()
-    assert host.run("scripts/gpu.sh", status=1).stderr == "error: the first job needs av, cachetools\n"
+    assert host.run("scripts/gpu.sh", status=1).stderr == "error: the first job needs av, psutil\n"
 
 
 def test_with_the_fewest_packages_it_passes_on_stand_ins_and_names_what_it_skips(host):

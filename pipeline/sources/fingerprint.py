@@ -1,13 +1,12 @@
 """Telling whether a source holds the content that was stored."""
 
-import threading
+import functools
 from collections.abc import Callable
 from typing import IO
 
 import xxhash
-from cachetools import LRUCache, cached
 
-from framebank.pipeline.sources.source import Source
+from framebank.pipeline.sources.source import FileInfo, Source
 from framebank.pipeline.store.format.entries import DIGEST_MASK, FileState, digest
 
 _READ_BYTES = 1 << 20
@@ -15,6 +14,12 @@ _FORMAT_1_SAMPLES = 16
 _FORMAT_1_SAMPLE_BYTES = 1 << 16
 # The clips that a manifest cuts from one file should cost one reading of it.
 _REMEMBERED_FILES = 4096
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _known_fingerprints(path: str, info: FileInfo) -> dict[bool, int]:
+    """Return the place for a file's fingerprints, by whether they are sampled."""
+    return {}
 
 
 class Content:
@@ -56,9 +61,11 @@ class Content:
         """Tell whether the file at the stored path has the stored size and time stamp, or else fingerprint."""
         return (self.info.size, self.info.mtime_ns) == (stored.size, stored.mtime_ns) or self.resembles(stored)
 
-    @cached(LRUCache(_REMEMBERED_FILES), lambda self, sampled: (self.source.path, self.info, sampled), threading.Lock())
     def _fingerprint(self, sampled: bool) -> int:
-        return self._digest_of_samples() if sampled else self._digest_of_every_byte()
+        known = _known_fingerprints(self.source.path, self.info)
+        if sampled not in known:
+            known[sampled] = self._digest_of_samples() if sampled else self._digest_of_every_byte()
+        return known[sampled]
 
     def _open(self) -> IO[bytes]:
         return open(self._copy, "rb") if self._copy else self.source.open()

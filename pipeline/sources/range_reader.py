@@ -2,10 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from concurrent.futures import Future
-
-from cachetools import LRUCache
 
 from framebank.pipeline.remote.network import in_background, result_of
 from framebank.pipeline.sources.byte_range import SizedReader
@@ -20,8 +18,14 @@ _READ_AHEAD_AFTER = 64
 _SKIPPABLE = 2
 _LARGE_READ = 32
 
-_cache: LRUCache[tuple[Hashable, int], bytes] = LRUCache(_CACHED)
 _cache_lock = threading.Lock()
+
+
+@functools.cache
+def _cache() -> MutableMapping[tuple[Hashable, int], bytes]:
+    from cachetools import LRUCache  # which a host that runs only scripts/gpu.sh may lack
+
+    return LRUCache(_CACHED)
 
 
 class RangeReader(SizedReader):
@@ -66,16 +70,18 @@ class RangeReader(SizedReader):
         length = min(max(1, min(len(self._run), _DOUBLING_UP_TO), len(self._run) // 4), _LONGEST_REQUEST)
         is_small = self._block_count <= _DOUBLING_UP_TO
         stop = self._block_count if is_small else min(max(needed_until, first + length), self._block_count)
-        return range(first, next((number for number in range(first + 1, stop) if (self._key, number) in _cache), stop))
+        return range(
+            first, next((number for number in range(first + 1, stop) if (self._key, number) in _cache()), stop)
+        )
 
     def _cached(self, number: int) -> bytes | None:
         with _cache_lock:
-            return _cache.get((self._key, number))
+            return _cache().get((self._key, number))
 
     def _fetch_blocks(self, numbers: range) -> dict[int, bytes]:
         start, stop = numbers.start * _BLOCK_BYTES, min(numbers.stop * _BLOCK_BYTES, self.size)
         data = self._fetch(self._start + start, self._start + stop)
         blocks = {number: data[at * _BLOCK_BYTES : (at + 1) * _BLOCK_BYTES] for at, number in enumerate(numbers)}
         with _cache_lock:
-            _cache.update(((self._key, number), block) for number, block in blocks.items())
+            _cache().update(((self._key, number), block) for number, block in blocks.items())
         return blocks

@@ -6,10 +6,8 @@ import json
 import threading
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import fields
-
-from cachetools import LRUCache
 
 from framebank.errors import VideoError
 from framebank.pipeline.remote.network import in_background, result_of
@@ -35,8 +33,14 @@ def _counted_bytes(contents: ArchiveContents) -> int:
     return min(estimate, _MEMORY_BYTES // _ALWAYS_IN_MEMORY)
 
 
-scans_in_memory: LRUCache[str, ArchiveContents] = LRUCache(_MEMORY_BYTES, _counted_bytes)
-"""The latest scans. Clearing it is safe between jobs: the cache on disk has them too."""
+@functools.cache
+def scans_in_memory() -> MutableMapping[str, ArchiveContents]:
+    """Return the latest scans. Clearing them is safe between jobs: the cache on disk has them too."""
+    from cachetools import LRUCache  # which a host that runs only scripts/gpu.sh may lack
+
+    return LRUCache(_MEMORY_BYTES, _counted_bytes)
+
+
 _memory_lock = threading.Lock()
 # Threads that want the same archive share a lock, so that one of them scans it.
 _scan_locks = [threading.Lock() for _ in range(61)]
@@ -59,7 +63,7 @@ def _load_or_scan(archive: Source, key: str) -> ArchiveContents:
             contents = _scan(archive)
             cached.write(_encoded(contents))
         with _memory_lock:
-            scans_in_memory[key] = contents
+            scans_in_memory()[key] = contents
         return contents
 
 
@@ -90,7 +94,7 @@ def _scan(archive: Source) -> ArchiveContents:
 
 def _recalled(key: str) -> ArchiveContents | None:
     with _memory_lock:
-        return scans_in_memory.get(key)
+        return scans_in_memory().get(key)
 
 
 def _decoded(data: bytes | None) -> ArchiveContents | None:

@@ -290,7 +290,7 @@ def test_a_remote_archive_is_listed_in_few_requests_and_only_once(s3, proxy, nam
     proxy.reset()
     first = [(source.stamp(), source.metadata["txt"]) for source in Sources(s3)]
     assert len(first) == 200 and len(reads()) <= 15
-    scanning.scans_in_memory.clear()
+    scanning.scans_in_memory().clear()
     proxy.reset()
     assert [(source.stamp(), source.metadata["txt"]) for source in Sources(s3)] == first
     assert not reads()
