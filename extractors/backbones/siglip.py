@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from framebank.extractors.base import Checkpoint, Extractor, loading
-from framebank.extractors.linear.layers import Affine, exact_dtype
+from framebank.extractors.linear.layers import INTEGER_PRECISIONS, Activation, Affine, Norm, exact_dtype
+from framebank.extractors.linear.precision import Layer, linear_layer
 from framebank.extractors.text.siglip_text import SiglipText, siglip_block, siglip_shape
 from framebank.extractors.transformer.block import TransformerShape
 from framebank.extractors.transformer.vit import VisionTransformer
@@ -27,9 +28,9 @@ _DEFAULTS = {
 class _AttentionPool:
     """SigLIP's pooling head, in which one learned query attends to all tokens and an MLP follows."""
 
-    def __init__(
-        self, tensors: TensorReader, shape: TransformerShape, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, tensors: TensorReader, shape: TransformerShape, device: torch.device, precision: str) -> None:
+        dtype = exact_dtype(precision)
+
         def on_device(layer: Affine) -> tuple[torch.Tensor, torch.Tensor]:
             return layer.weight.to(device, dtype, copy=True), layer.bias.to(device, dtype, copy=True)
 
@@ -42,10 +43,16 @@ class _AttentionPool:
         # The query is constant, so it folds into the keys; their bias cancels in the softmax.
         self._scorer = torch.einsum("hd,hdw->hw", query, key_weight) / query.shape[1] ** 0.5
         self._token_norm = on_device(tensors.affine("post_layernorm"))
-        self._out = on_device(tensors.affine("head.attention.out_proj"))
-        self._norm = on_device(tensors.affine("head.layernorm"))
-        self._up = on_device(tensors.affine("head.mlp.fc1"))
-        self._down = on_device(tensors.affine("head.mlp.fc2"))
+        # These layers' time goes into reading their weights, which are smallest in int16.
+        in_layers = "int16" if precision in INTEGER_PRECISIONS else "autograd"
+
+        def layer(weights: Affine, norm: Norm | None = None, activation: Activation = "none") -> Layer:
+            return linear_layer(weights.to(device, torch.float32, copy=True), in_layers, device, norm, activation)
+
+        self._out = layer(tensors.affine("head.attention.out_proj"))
+        up = tensors.affine("head.mlp.fc1").after_norm(tensors.affine("head.layernorm"))
+        self._up = layer(up, Norm(shape.eps), "gelu_tanh")
+        self._down = layer(tensors.affine("head.mlp.fc2"))
         self._eps = shape.eps
         self.dim = weight.shape[1]
 
@@ -53,9 +60,8 @@ class _AttentionPool:
         tokens = F.layer_norm(tokens.to(self._scorer.dtype), (self.dim,), *self._token_norm, self._eps)
         means = (tokens @ self._scorer.T).softmax(1).transpose(1, 2) @ tokens
         values = torch.einsum("bhw,hdw->bhd", means, self._value_weight) + self._value_bias
-        pooled = F.linear(values.flatten(1), *self._out)
-        hidden = F.linear(F.layer_norm(pooled, (self.dim,), *self._norm, self._eps), *self._up)
-        return pooled + F.linear(F.gelu(hidden, approximate="tanh"), *self._down)
+        pooled = self._out(values.flatten(1).float())
+        return self._down(self._up(pooled), pooled)
 
 
 class Siglip(Extractor):
@@ -118,6 +124,6 @@ class Siglip(Extractor):
                 read_block=functools.partial(siglip_block, tensors),
                 depth=config["num_hidden_layers"],
             )
-            pool = _AttentionPool(tensors, shape, self.device, exact_dtype(self.precision))
+            pool = _AttentionPool(tensors, shape, self.device, self.precision)
             tensors.check_all_read()
         return transformer, pool

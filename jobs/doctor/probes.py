@@ -104,12 +104,13 @@ def model_probe(model: str, device: str, video: str, store: str) -> Iterator[Fin
 
 
 def cpu_kernel_finding(device: str) -> Finding:
-    """Say whether the int16 kernel is there. Its absence is a warning only where it would be used."""
+    """Say whether the CPU kernels are there. Their absence is a warning only where they would be used."""
+    from framebank.extractors.convolution import layers
     from framebank.extractors.linear import int16
 
-    if instructions := int16.instruction_set():
+    if (instructions := int16.instruction_set()) and layers.kernel:
         return Finding("cpu kernel", "ok", f"int16 with {instructions}", figures={"instruction_set": instructions})
-    reason = str(int16.missing_reason())
+    reason = int16.missing_reason() or int16.NOT_BUILT
     if device != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
         return Finding("cpu kernel", "skipped", reason)
     cure = "With AVX2, install gcc and Python's headers, and then framebank with `--force-reinstall --no-deps`."

@@ -90,8 +90,7 @@ def _embedding(
 ) -> Embedding:
     """Make the step for a feature like `template`. If it `follows_store`, it must find the stored weights."""
     weights = template.hints.get("weights", str(model)) if follows_store else str(model)
-    stored_digest = template.spec.weights if follows_store else ""
-    checkpoint = registry.resolve(weights, stored_digest, template.hints.get("revision"))
+    checkpoint = registry.resolve(weights, template.spec.weights, template.hints.get("revision"))
     if follows_store and checkpoint.digest != template.spec.weights:
         raise FramebankError(
             f"{checkpoint.path}: these are not the weights that {template.spec.name} was made with. "

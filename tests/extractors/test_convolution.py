@@ -175,7 +175,7 @@ def test_a_store_of_the_last_release_takes_more_videos_and_gives_them_the_same_r
     code = f"import framebank; framebank.extract('old.mp4', 'store', model={models}, device='cpu')"
     done = released.python(second_release, "-c", code)
     assert done.returncode == 0, done.stderr
-    framebank.extract("new.mp4", "store", precision="int16")
+    framebank.extract("new.mp4", "store", model=models, precision="int16")
     features = Store("store").features
     assert len(features) == 3
     for feature in features:
