@@ -178,7 +178,7 @@ class Extractor(ABC):
         elif precision == "auto":
             precision = "fp16" if device.type == "cuda" and self.half_is_safe else "fp32"
         if precision == "int8" and not self.has_int8:
-            raise UsageError(f"{checkpoint.card.name} has no int8 path; use {option('precision', 'fp32')}")
+            raise UsageError(f"{checkpoint.card.name} has no int8 path; leave out {option('precision')}")
         if precision == "int8" and self.has_int16 and (obstacle := int16.missing_reason()):
             # A store's int8 feature must go on taking videos on any machine, and exact rows do it no harm.
             self.notices.append(f"int8 models run in fp32, which is slower: {obstacle}")

@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from framebank.errors import UsageError
+from framebank.errors import FramebankError
 from framebank.extractors.linear import int16
 from framebank.extractors.linear.layers import Activation, Affine
 
@@ -19,7 +19,7 @@ def weight_bits() -> int:
     """
     bits = os.environ.get("FRAMEBANK_INT8_BITS") or ("7" if int16.instruction_set() == "avx2" else "8")
     if bits not in ("7", "8"):
-        raise UsageError(f"FRAMEBANK_INT8_BITS must be 7 or 8, not {bits!r}")
+        raise FramebankError(f"FRAMEBANK_INT8_BITS must be 7 or 8, not {bits!r}")
     return int(bits)
 
 

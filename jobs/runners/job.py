@@ -242,7 +242,7 @@ class Job:
                 def on_tick() -> None:
                     self._notices.announce_end()
                     journal.commit_if_due()
-                    line.show(report, scheduler.decoded_videos, scheduler.is_all_planned)
+                    line.show(report, scheduler.decoded_videos, scheduler.is_all_planned, self._notices.has_wait)
                     report_writer.write_if_due()
 
                 scheduler.run(on_tick)
@@ -267,6 +267,8 @@ class Job:
 
     def _stop_waiting_after(self, error: BaseException | None) -> None:
         """Keep the last writes of a job that is interrupted, or has failed, from waiting for a store that is away."""
+        if isinstance(error, KeyboardInterrupt):
+            self._notices.announce_stop()
         if error is not None and not isinstance(error, DoesNotFit):
             self._patience.end()
 

@@ -16,6 +16,7 @@ class OutageNotices:
         self._limit = datetime.timedelta(seconds=round(limit_seconds))
         self._waits = Counter[object]()
         self._began: float | None = None
+        self._is_stopping = False
         self._lock = threading.Lock()
 
     def note(self, waiter: object, place: str, fault: str | None) -> None:
@@ -32,6 +33,16 @@ class OutageNotices:
 
     def is_waiting(self, waiter: object) -> bool:
         return self._waits[waiter] > 0
+
+    @property
+    def has_wait(self) -> bool:
+        return self._began is not None
+
+    def announce_stop(self) -> None:
+        """Say what an interruption costs, if the job waits."""
+        if self.has_wait and not self._is_stopping:
+            self._is_stopping = True
+            log.warning("stopping. Rows that wait for the store are dropped; the same command does what is left")
 
     def announce_end(self) -> None:
         """Say that the job goes on, if it has waited and nobody does now.

@@ -164,7 +164,7 @@ class ProgressLine:
         self._due = time.monotonic() + (0 if self._in_place else _LOG_SECONDS)
         self._has_said_loading = False
 
-    def show(self, report: Report, decoded: int, all_planned: bool) -> None:
+    def show(self, report: Report, decoded: int, all_planned: bool, is_waiting: bool = False) -> None:
         if self._enabled and not report.workers and report.to_extract > report.failed:
             if not self._has_said_loading:
                 self._has_said_loading = True
@@ -173,9 +173,9 @@ class ProgressLine:
                 loading = f"loading the {noun} for {', '.join(report.features)}"
                 print("finding shots" if self._finds_shots else loading, file=sys.stderr, flush=True)
         elif self._enabled and time.monotonic() >= self._due:
-            self._draw(report, decoded, all_planned)
+            self._draw(report, decoded, all_planned, is_waiting)
 
-    def _draw(self, report: Report, decoded: int, all_planned: bool) -> None:
+    def _draw(self, report: Report, decoded: int, all_planned: bool, is_waiting: bool) -> None:
         self._due = time.monotonic() + (0.25 if self._in_place else _LOG_SECONDS)
         done = min(decoded + report.failed, report.to_extract)
         figures = [f"{done:,}/{report.to_extract:,}{'' if all_planned else '+'} videos"]
@@ -183,7 +183,9 @@ class ProgressLine:
             speed = report.video_seconds / report.working_seconds
             figures += [f"{report.video_seconds / 3600:,.2f} h of video", f"{speed:,.1f}x real time"]
         figures.append(f"{report.failed:,} failed")
-        if all_planned and decoded:
+        if is_waiting:
+            figures.append("waiting for the sources or the store")
+        elif all_planned and decoded:
             left = (report.to_extract - done) * report.working_seconds / decoded
             figures.append(f"{datetime.timedelta(seconds=round(left))} left")
         self.clear()

@@ -138,6 +138,9 @@ class Scheduler:
                     self._update_report()
                     on_tick()
                 self._settle_accused()
+            except KeyboardInterrupt:
+                self._notices.announce_stop()
+                raise
             finally:
                 self._stop_all()
 

@@ -15,15 +15,13 @@ from framebank.errors import FramebankError
 from framebank.pipeline.remote.network import timeout_seconds
 from framebank.pipeline.remote.urls import without_secrets
 
-# A change in one of these makes a new client.
-_SETTINGS = (
-    "AWS_ENDPOINT_URL",
-    "AWS_ENDPOINT_URL_S3",
-    "AWS_ACCESS_KEY_ID",
-    "AWS_PROFILE",
-    "AWS_SKIP_SIGNATURE",
-    "AWS_CA_BUNDLE",
+_ENDPOINT_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT")
+_ENDPOINT = re.compile(
+    r"https?://([\w.~%:+-]+@)?([\w.-]+|\[[\da-f:.]+\])(:(?P<port>\d+))?(/[\w.~%/:=+-]*)?", re.I | re.ASCII
 )
+_HEADER_SETTINGS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
+# A change in one of these makes a new client.
+_SETTINGS = (*_ENDPOINT_SETTINGS, *_HEADER_SETTINGS, "AWS_PROFILE", "AWS_SKIP_SIGNATURE", "AWS_CA_BUNDLE")
 _CONFIG_FILE = "AWS_CONFIG_FILE", "~/.aws/config"
 _CREDENTIALS_FILE = "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"
 _GOOGLE_FILE = "GOOGLE_APPLICATION_CREDENTIALS", "~/.config/gcloud/application_default_credentials.json"
@@ -126,6 +124,7 @@ def _new_client(
     if scheme == "s3":
         options |= _private_authority()
         common |= _aws_settings(bucket) | {"disable_bulk_delete": True} | ({"region": region} if region else {})
+        _check_aws_settings(common.get("endpoint"))
     try:
         return {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}[scheme](name, **common)
     except Exception:  # its message may quote a file of keys
@@ -135,6 +134,18 @@ def _new_client(
                 "`gcloud auth application-default login`, or the machine's or pod's own account"
             ) from None
         raise BucketError(f"{bucket}: its account, credentials or endpoint are missing or not valid") from None
+
+
+def _check_aws_settings(profile_endpoint: str | None) -> None:
+    """Raise BucketError for a setting that cannot go into a request, at which obstore would panic."""
+    for name in _HEADER_SETTINGS:
+        if re.search(r"[^!-~]", os.environ.get(name, "")):
+            raise BucketError(f"{name} has a space, a line ending or another character that it cannot have")
+    endpoints = {name: os.environ.get(name) for name in _ENDPOINT_SETTINGS}
+    for name, endpoint in (endpoints | {"the profile's endpoint_url": profile_endpoint}).items():
+        parts = _ENDPOINT.fullmatch(endpoint or "")
+        if endpoint and not (parts and int(parts["port"] or 0) < 2**16):
+            raise BucketError(f"{name} must be a URL such as http://minio:9000, with no spaces or quotes")
 
 
 def _path_of(variable: str, default: str) -> Path:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framebank.errors import UsageError
+from framebank.errors import FramebankError
 from framebank.extractors.linear import int8, int16
 from framebank.extractors.linear.layers import ACTIVATIONS, Affine, activate
 from tests.extractors.test_int16 import AVAILABLE, KINDS, SEEDS, SIZES, matrix
@@ -98,5 +98,5 @@ def test_weights_have_8_bits_with_vnni_unless_the_user_says_otherwise(monkeypatc
     monkeypatch.setenv("FRAMEBANK_INT8_BITS", "7")
     assert int8.weight_bits() == 7
     monkeypatch.setenv("FRAMEBANK_INT8_BITS", "seven")
-    with pytest.raises(UsageError, match="must be 7 or 8, not 'seven'"):
+    with pytest.raises(FramebankError, match="must be 7 or 8, not 'seven'"):
         int8.weight_bits()

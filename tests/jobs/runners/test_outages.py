@@ -128,6 +128,7 @@ def test_ctrl_c_ends_a_job_that_waits(s3, proxy, outage, caplog, here, monkeypat
     outage(lambda: proxy.fail(503, request_line), interrupt, at=0)
     with pytest.raises(KeyboardInterrupt):
         extract(f"{s3}/videos", f"{s3}/store")
+    assert caplog.text.count("the same command does what is left") == 1
     proxy.reset()
     assert extract(f"{s3}/videos", f"{s3}/store").failed == 1
     assert stored(f"{s3}/store") == expected

@@ -244,6 +244,21 @@ def test_a_download_does_not_join_two_versions(web, aws, quick_retries):
         objects.download("s3://bucket/a", io.BytesIO())
 
 
+@pytest.mark.parametrize(
+    ("name", "mistyped"),
+    [
+        *(("AWS_ENDPOINT_URL", url) for url in ("127.0.0.1:9", "http:/127.0.0.1:9", "http://127.0.0.1:99999")),
+        *(("AWS_ENDPOINT_URL", url) for url in ("http://127.0.0.1:9 ", '"http://127.0.0.1:9"')),
+        ("AWS_ACCESS_KEY_ID", "key\r"),
+        ("AWS_REGION", "us-east-1\r"),
+    ],
+)
+def test_a_mistyped_setting_is_named(s3, monkeypatch, name, mistyped):
+    monkeypatch.setenv(name, mistyped)
+    with pytest.raises(BucketError, match=f"^{name} "):
+        objects.read(f"{s3}/a")
+
+
 def test_a_private_authority_is_trusted_by_aws_ca_bundle(web, aws, tmp_path, monkeypatch):
     (web.folder / "private").mkdir()
     (web.folder / "private/a").write_bytes(b"content")
