@@ -21,6 +21,8 @@ R = TypeVar("R")
 
 # `Path` makes one slash of a URL's two.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(//?)(.*)", re.DOTALL)
+# Taken for a folder, this would put a job's rows on the disk of a machine that may not last.
+_URL_WITHOUT_COLON = re.compile(r"(s3|gs|az);?//", re.IGNORECASE)
 
 
 @runtime_checkable
@@ -184,6 +186,8 @@ class LocalPath(_ConcretePath):
 
 def scheme_of(location: StrPath) -> str | None:
     """Return the scheme of a URL in lower case, or None for a local path."""
+    if mistyped := _URL_WITHOUT_COLON.match(os.fspath(location)):
+        raise UsageError(f"{mistyped[0]}...: a bucket's URL begins with {mistyped[1].lower()}://, and a folder with ./")
     if not (url := _URL.match(os.fspath(location))):
         return None
     scheme = url[1].lower()

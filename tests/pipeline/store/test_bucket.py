@@ -277,6 +277,7 @@ def test_a_read_only_bucket_is_searched_and_refuses_writers_before_any_work(stor
         (Path("hdfs://x/store"), "hdfs:// URL cannot be used"),
         ("s3://name:hidden@bucket/store", "takes no credentials"),
         ("s3://", "is not of the form"),
+        ("s3//bucket/store", "begins with s3://"),
     ],
 )
 def test_an_unusable_store_is_refused(store, place, cause):
