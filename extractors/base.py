@@ -154,7 +154,7 @@ class Extractor(ABC):
 
         from framebank.extractors.linear import int16
         from framebank.extractors.linear.layers import cpu_has, cpu_has_bf16, dtype_of
-        from framebank.extractors.transformer.mixes import measured_mix
+        from framebank.extractors.mixes import measured_mix
 
         self.notices: list[str] = []
         """What the user should hear once, however many workers load the model."""

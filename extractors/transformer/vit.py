@@ -13,9 +13,9 @@ from framebank.extractors.base import Checkpoint, Preprocess
 from framebank.extractors.linear import int8, layers
 from framebank.extractors.linear.layers import Affine, Norm
 from framebank.extractors.linear.precision import linear_layer
+from framebank.extractors.mixes import EVERY_LAYER, Mix, measured_mix
 from framebank.extractors.transformer.attention import kernel_attention, torch_attention
 from framebank.extractors.transformer.block import BlockWeights, Int8Layers, TransformerBlock, TransformerShape
-from framebank.extractors.transformer.mixes import EVERY_LAYER, Mix, measured_mix
 
 # The tokens in a batch on a GPU, which is fully used from about this many.
 _GPU_TOKENS = 6400

@@ -144,7 +144,8 @@ CALLS = {
     ],
 }
 ON_RAY = "cluster ray scaling --model number --videos 1 --workers 1"
-MARKS = {"duplicates quality": needs_ffmpeg, "duplicates keeping": needs_ffmpeg}
+# The peer's torchcodec decodes with the system's FFmpeg.
+MARKS = dict.fromkeys(["duplicates quality", "duplicates keeping", "extract"], needs_ffmpeg)
 # These must have real processes: one replaces torch's CUDA calls, and the other shows that the pool starts at all.
 WITH_PROCESSES = ("feeding", "models speed --models timm")
 

@@ -51,7 +51,7 @@ class Numbers(Step):
 class InlineScheduler:
     """Does each task in the thread of the job, so that the schedule decides when it writes."""
 
-    def __init__(self, runner, tasks, report, record_failure, _):
+    def __init__(self, runner, tasks, report, record_failure, *_):
         self.setup, self.tasks, self.report, self.record_failure = runner.setup, tasks, report, record_failure
 
     def run(self, _):
@@ -61,17 +61,23 @@ class InlineScheduler:
                 self.report.add_failure(task, task.error)
                 self.record_failure(task, task.error)
                 continue
-            for number, missing in task.missing.items():
-                rows, state = rows_of(task.source.path, missing.shots), Content(task.source).state()
-                entry = Entry(
-                    *(Kind.ROWS, missing.generation, task.identity, task.source.path, task.source.clip, state),
-                    *(shots_digest(missing.shots), 2.0, rows, 0, len(rows.start)),
-                )
-                simulation.write_shard(
-                    self.setup.folders[number], self.setup.steps[number].spec, [entry], self.setup.run
-                )
-                self.report.rows += len(rows.start)
+            rest = task
+            if finding := getattr(task, "finding", None):  # the second release finds shots in a pass of their own
+                self.write(task, finding.step_number)
+                rest = task.after_finding([0.0, 2.0])
+            for number in rest.missing:
+                self.report.rows += self.write(rest, number)
             self.report.add_stored(task)
+
+    def write(self, task, number):
+        missing = task.missing[number]
+        rows, state = rows_of(task.source.path, missing.shots), Content(task.source).state()
+        entry = Entry(
+            *(Kind.ROWS, missing.generation, task.identity, task.source.path, task.source.clip, state),
+            *(shots_digest(missing.shots), 2.0, rows, 0, len(rows.start)),
+        )
+        simulation.write_shard(self.setup.folders[number], self.setup.steps[number].spec, [entry], self.setup.run)
+        return len(rows.start)
 
 
 def rows_of(path, shots):
