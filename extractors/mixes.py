@@ -27,7 +27,7 @@ _MIXES = {
     # siglip-b16
     "ed1eb98ec6d7f1c1ca1b1b974e14bb258d6b03143d4aa905bda995c17190ade2": {8: Mix(6, 4, 5, 5)},
     # hf:google/siglip2-base-patch16-224
-    "daea99fd2c6208717c979bac5734ff668a82a66a5ad2233c01388d87a6fe497b.siglip": {8: Mix(8, 4, 5, 5)},
+    "daea99fd2c6208717c979bac5734ff668a82a66a5ad2233c01388d87a6fe497b.siglip": {8: Mix(8, 7, 7, 7)},
 }
 
 

@@ -101,13 +101,17 @@ def touchy_frames():
 @needs_shared
 @pytest.mark.weights
 @pytest.mark.skipif(not int16.beats_fp32(), reason="the default is not in integers here")
-@pytest.mark.parametrize("bits", ["7", "8"])
-def test_clips_default_is_a_mix_that_keeps_the_bound_and_depends_on_the_picture_alone(monkeypatch, bits):
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [("clip-vit-b32", "7"), ("clip-vit-b32", "8"), ("siglip-b16", "8"), ("hf:google/siglip2-base-patch16-224", "8")],
+)
+def test_the_default_is_a_mix_that_keeps_the_bound_and_depends_on_the_picture_alone(monkeypatch, name, bits):
     monkeypatch.setenv("FRAMEBANK_INT8_BITS", bits)
-    model, pictures = loaded("clip-vit-b32", "auto"), [*touchy_frames(), *images()[-4:], Image.new("RGB", (64, 48))]
+    monkeypatch.setattr("framebank.extractors.linear.layers.cpu_has_bf16", lambda: False)  # with AMX, SigLIP takes bf16
+    model, pictures = loaded(name, "auto"), [*touchy_frames(), *images()[-4:], Image.new("RGB", (64, 48))]
     rows = rows_of(model, pictures)
     assert model.precision == "mixed"
-    assert_close(rows, rows_of(loaded("clip-vit-b32"), pictures), 0.9993)
+    assert_close(rows, rows_of(loaded(name), pictures), 0.9993)
     assert torch.equal(rows.half(), torch.cat([rows_of(model, [picture]) for picture in pictures]).half())
 
 
