@@ -25,7 +25,7 @@ _MIXES = {
     # clip-vit-b32
     "e6d1bd7789aa45192b3bf90570a789b478bae1b74ebcce7eddd908e83a2b7c31": {8: Mix(5, 4, 4, 4), 7: Mix(7, 6, 7, 7)},
     # siglip-b16
-    "ed1eb98ec6d7f1c1ca1b1b974e14bb258d6b03143d4aa905bda995c17190ade2": {8: Mix(6, 4, 5, 5)},
+    "ed1eb98ec6d7f1c1ca1b1b974e14bb258d6b03143d4aa905bda995c17190ade2": {8: Mix(8, 7, 7, 7)},
     # hf:google/siglip2-base-patch16-224
     "daea99fd2c6208717c979bac5734ff668a82a66a5ad2233c01388d87a6fe497b.siglip": {8: Mix(8, 7, 7, 7)},
 }
