@@ -146,8 +146,9 @@ CALLS = {
 ON_RAY = "cluster ray scaling --model number --videos 1 --workers 1"
 # The peer's torchcodec decodes with the system's FFmpeg.
 MARKS = dict.fromkeys(["duplicates quality", "duplicates keeping", "extract"], needs_ffmpeg)
-# These must have real processes: one replaces torch's CUDA calls, and the other shows that the pool starts at all.
-WITH_PROCESSES = ("feeding", "models speed --models timm")
+# These must have real processes. One replaces torch's CUDA calls, and one shows that the pool starts at all.
+# torchcodec's PNG decoder can fail with a zlib error in a process that other tests have used.
+WITH_PROCESSES = ("feeding", "models speed --models timm", "inputs")
 
 
 def assert_printed(output, expected):

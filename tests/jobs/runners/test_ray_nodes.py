@@ -15,9 +15,12 @@ from framebank.jobs.runners import ray_runner
 from framebank.pipeline.worker.messages import Setup
 from tests.buckets import SECRET_KEY
 from tests.jobs.fake_ray import RayError
-from tests.jobs.network import HEAD, NODE_SCRIPT, S3, Network
+from tests.jobs.network import NODE_SCRIPT, S3, Network
 from tests.jobs.watching import write_collection
 
+# This head uses /tmp, where Ray may find an earlier run's address and take another test's head on that port for it.
+PORT = 6390
+HEAD = f"10.77.0.1:{PORT}"
 JOB = """
 import json, os, sys, framebank
 from framebank.jobs.ray_index.cluster import joined_cluster
@@ -63,7 +66,7 @@ def test_workers_have_the_users_profile_and_home_under_a_long_tmpdir(tmp_path, n
 
     if address == HEAD:
         head = ["--head", "--include-dashboard=false", "--node-ip-address=10.77.0.1", "--num-cpus=1"]
-        command = [*network.on(0), NODE_SCRIPT, *head, "--object-store-memory=100000000"]
+        command = [*network.on(0), NODE_SCRIPT, *head, f"--port={PORT}", "--object-store-memory=100000000"]
         node = subprocess.Popen(command, stdout=subprocess.PIPE, **options)
         assert any("runtime started" in line for line in node.stdout)
     done = subprocess.run([*network.on(0), sys.executable, "-c", JOB, bucket, address], capture_output=True, **options)
