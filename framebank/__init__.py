@@ -17,6 +17,7 @@ _HOMES = {
     "build_index": "jobs.searching.build_index",
     "caption": "jobs.extracting.caption",
     "compact": "jobs.stores.compact",
+    "copy": "jobs.stores.copy",
     "create_app": "jobs.server.app",
     "doctor": "jobs.doctor.checkup",
     "duplicates": "jobs.searching.duplicates",
@@ -30,16 +31,19 @@ _HOMES = {
     "fuse": "jobs.evaluating.runs",
     "import_features": "jobs.exchange.import_features",
     "info": "jobs.stores.inspection",
+    "list_videos": "jobs.stores.listing",
     "locate": "jobs.searching.locate",
     "models": "jobs.extracting.models",
     "open": "jobs.stores.open",
     "pull": "jobs.extracting.models",
+    "relocate": "jobs.stores.relocate",
     "remove": "jobs.stores.remove",
     "rerank": "jobs.evaluating.runs",
     "run": "jobs.job_file",
     "search": "jobs.searching.search",
     "search_topics": "jobs.searching.search",
     "serve": "jobs.server.app",
+    "set_metadata": "jobs.stores.metadata",
     "shots": "jobs.extracting.shots",
     "train": "jobs.training.train",
     "verify": "jobs.stores.inspection",
@@ -78,9 +82,13 @@ if TYPE_CHECKING:
     from framebank.jobs.server.app import serve as serve
     from framebank.jobs.server.sheet import write_html as write_html
     from framebank.jobs.stores.compact import compact as compact
+    from framebank.jobs.stores.copy import copy as copy
     from framebank.jobs.stores.inspection import info as info
     from framebank.jobs.stores.inspection import verify as verify
+    from framebank.jobs.stores.listing import list_videos as list_videos
+    from framebank.jobs.stores.metadata import set_metadata as set_metadata
     from framebank.jobs.stores.open import open as open
+    from framebank.jobs.stores.relocate import relocate as relocate
     from framebank.jobs.stores.remove import remove as remove
     from framebank.jobs.training.train import train as train
     from framebank.pipeline.store.format.entries import Record as Record

@@ -10,7 +10,7 @@ from framebank.cli.output import log
 from framebank.errors import SOME_FAILED
 
 if TYPE_CHECKING:
-    from framebank.options.stores import ExportOptions, ImportOptions
+    from framebank.options.exchange import ExportOptions, ImportOptions
 
 _HEADING = "Export and import"
 

@@ -8,9 +8,12 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
+
+import typer
 
 import framebank
+from framebank.errors import SOME_FAILED
 from framebank.options.definition import Option
 
 if TYPE_CHECKING:
@@ -26,6 +29,25 @@ JsonOption = Annotated[bool, JSON]
 def print_json(value: Any) -> None:
     """Print a value as indented JSON."""
     print(json.dumps(value, indent=2))
+
+
+class Outcome(Protocol):
+    """What a function that changes something returns."""
+
+    def summary(self) -> str:
+        """Return the line that the command prints at its end."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `--json` prints: the `run`, whether anything `changed`, the ids by outcome, and what `failed`."""
+
+
+def finish(outcome: Outcome, as_json: bool) -> None:
+    """Print an outcome, and end the command with the status that says whether some inputs failed."""
+    content = outcome.as_json()
+    if as_json:
+        print_json(content)
+    log.info("%s", outcome.summary())
+    raise typer.Exit(SOME_FAILED if content["failed"] else 0)
 
 
 def print_lines(values: Iterable[str]) -> None:

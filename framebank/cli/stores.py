@@ -7,11 +7,18 @@ import typer
 
 import framebank
 from framebank.cli.commands import command
-from framebank.cli.output import JsonOption, log, print_json, print_lines, print_table
+from framebank.cli.output import JsonOption, finish, log, print_json, print_lines, print_table
 from framebank.options.definition import Option
 
 if TYPE_CHECKING:
-    from framebank.options.stores import CompactOptions, InspectOptions, RemoveOptions
+    from framebank.options.stores import (
+        CompactOptions,
+        CopyOptions,
+        InspectOptions,
+        MetadataOptions,
+        RelocateOptions,
+        RemoveOptions,
+    )
 
 _HEADING = "Look after a store"
 _INFO_COLUMNS = ("name", "dim", "videos", "rows", "hours", "unfinished", "shards")
@@ -42,6 +49,12 @@ def verify(options: "InspectOptions") -> None:
     raise typer.Exit(1 if verdict.problems else 0)
 
 
+@command("metadata", _HEADING)
+def metadata(options: "MetadataOptions", json: JsonOption = False) -> None:
+    """Set the columns of videos and shots by id. An empty cell clears its column."""
+    finish(framebank.set_metadata(**options.keywords()), json)
+
+
 @command("remove", _HEADING)
 def remove(
     options: "RemoveOptions",
@@ -57,6 +70,18 @@ def remove(
     else:
         print_lines(removed.ids)
     log.info("%s", removed.summary(options.dry_run))
+
+
+@command("relocate", _HEADING)
+def relocate(options: "RelocateOptions", json: JsonOption = False) -> None:
+    """Follow the videos' files to a new mount or bucket. It checks their content, and extracts nothing."""
+    finish(framebank.relocate(**options.keywords()), json)
+
+
+@command("copy", _HEADING)
+def copy(options: "CopyOptions", json: JsonOption = False) -> None:
+    """Merge a store, or part of it, into another. A second run copies only what is new."""
+    finish(framebank.copy(**options.keywords()), json)
 
 
 @command("compact", _HEADING)

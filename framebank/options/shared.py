@@ -32,6 +32,8 @@ CaptionsOption = Annotated[str | None, Option("A column of metadata, in place of
 TopicsOption = Annotated[StrPath | None, Option("`NUMBER TEXT` a line, or a table.", "FILE", Path)]
 TagOption = Annotated[str, Option("The run's name in a TREC file.", "NAME")]
 DeviceOption = Annotated[str, Option("auto, cpu, cuda, cuda:N or mps.", "D", check=_check_device)]
+SinceOption = Annotated[str | None, Option("Only what changed after this run, or from this time on.", "RUN|TIME")]
+DryRunOption = Annotated[bool, Option("Change nothing; say what would be done.")]
 RestoreOption = Annotated[bool, Option("Take removed videos back; with {ids}, undo corrections of columns too.")]
 
 

@@ -1,4 +1,4 @@
-"""The options of the functions that look after a store, export from it and import into it."""
+"""The options of the functions that look after a store."""
 
 from dataclasses import KW_ONLY
 from pathlib import Path
@@ -6,16 +6,51 @@ from typing import TYPE_CHECKING, Annotated
 
 from framebank.arguments import Ids, Names, StrPath, Where
 from framebank.options.definition import Option, Options
-from framebank.options.shared import IDS, STORE, WHERE, ModelOption, RestoreOption, Selection, StoreOption
+from framebank.options.shared import (
+    IDS,
+    STORE,
+    WHERE,
+    DryRunOption,
+    ModelOption,
+    Selection,
+    SinceOption,
+    StoreOption,
+)
 
 if TYPE_CHECKING:
     from framebank.pipeline.store.backends.paths import StorePath
+
+DeletedOption = Annotated[Names, Option("With {missing}: this folder is gone for good.", "FOLDER", list[str])]
 
 
 class InspectOptions(Selection):
     """The options of `info` and `verify`."""
 
     store: StoreOption
+
+
+class ListOptions(Selection):
+    """The options of `list_videos`."""
+
+    store: StoreOption
+    _: KW_ONLY
+    shots: Annotated[bool, Option("A line for each shot.")] = False
+    since: SinceOption = None
+    missing: Annotated[bool, Option("Only the videos whose files are gone.")] = False
+    deleted: DeletedOption = None
+    removed: Annotated[bool, Option("What was removed, instead of what is stored.")] = False
+    out: Annotated[
+        StrPath | None, Option("A .csv, .tsv, .json, .jsonl or .parquet; or .txt for ids.", "FILE", Path)
+    ] = None
+
+
+class MetadataOptions(Options):
+    """The options of `set_metadata`."""
+
+    table: Annotated[StrPath, Option("A table with `id` and the columns.", "TABLE", Path, is_argument=True)]
+    store: StoreOption
+    _: KW_ONLY
+    dry_run: DryRunOption = False
 
 
 class RemoveOptions(Options):
@@ -25,8 +60,31 @@ class RemoveOptions(Options):
     ids: Annotated[Ids | None, IDS] = None
     _: KW_ONLY
     where: Annotated[Where, WHERE] = None
+    missing: Annotated[bool, Option("The videos whose files are gone.")] = False
+    deleted: DeletedOption = None
     model: Annotated[str | None, Option("From this feature only.", "NAME")] = None
-    dry_run: Annotated[bool, Option("Remove nothing; list what would go.")] = False
+    all: Annotated[bool, Option("With {model}: the whole feature, and what was derived from it.")] = False
+    dry_run: DryRunOption = False
+
+
+class RelocateOptions(Selection):
+    """The options of `relocate`."""
+
+    old: Annotated[StrPath, Option("The folder or URL where the files were.", "OLD", is_argument=True)]
+    new: Annotated[StrPath, Option("Where they are now.", "NEW", is_argument=True)]
+    store: StoreOption
+    _: KW_ONLY
+    dry_run: DryRunOption = False
+
+
+class CopyOptions(Selection):
+    """The options of `copy`."""
+
+    store: StoreOption
+    to: Annotated[StrPath, Option("The store to merge into; it is made if it is new.", "DIR")]
+    _: KW_ONLY
+    prefix: Annotated[str | None, Option("Put this before each id, as in site-b/.", "TEXT")] = None
+    dry_run: DryRunOption = False
 
 
 class CompactOptions(Options):
@@ -35,30 +93,3 @@ class CompactOptions(Options):
     store: Annotated["StrPath | StorePath", STORE]
     _: KW_ONLY
     model: ModelOption = None
-
-
-class ExportOptions(Selection):
-    """The options of `export`."""
-
-    store: StoreOption
-    out: Annotated[StrPath, Option("Where to write.", "PATH")]
-    _: KW_ONLY
-    format: Annotated[
-        str | None, Option("That of {out}'s suffix, or npz.", "npz|npy|h5|parquet|bigfile|moment-detr")
-    ] = None
-    model: ModelOption = None
-    pool: Annotated[str | None, Option("One row per video or shot.", "mean|max")] = None
-    annotations: Annotated[Names, Option("For moment-detr; repeat it.", "FILE", list[Path])] = None
-    clip_length: Annotated[int | None, Option("For moment-detr: seconds a row; 2.", "S")] = None
-
-
-class ImportOptions(Selection):
-    """The options of `import_features`."""
-
-    path: Annotated[StrPath, Option("An export, or a folder of <id>.npy.", "PATH", is_argument=True)]
-    store: StoreOption
-    model: Annotated[str, Option("A known model's name gives the rows its text side.", "NAME")]
-    _: KW_ONLY
-    fps: Annotated[float | None, Option("Rows a second, if the file gives no times.", "F")] = None
-    offset: Annotated[float | None, Option("Where the first row's span begins.", "S")] = None
-    restore: RestoreOption = False

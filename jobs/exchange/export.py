@@ -7,7 +7,7 @@ from framebank.arguments import listed
 from framebank.errors import UsageError
 from framebank.jobs.exchange.moment_detr import CLIP_SECONDS, MOMENT_DETR, write_data_set
 from framebank.options.definition import takes
-from framebank.options.stores import ExportOptions
+from framebank.options.exchange import ExportOptions
 from framebank.pipeline.exchange.writing import exporting
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS, FORMATS
 from framebank.pipeline.formats.suffixes import chosen_format

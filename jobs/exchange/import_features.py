@@ -13,7 +13,7 @@ from pathlib import Path
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.options.definition import takes
-from framebank.options.stores import ImportOptions
+from framebank.options.exchange import ImportOptions
 from framebank.pipeline.exchange.buckets import downloaded
 from framebank.pipeline.exchange.columns import import_columns, passing_items
 from framebank.pipeline.exchange.description import Description

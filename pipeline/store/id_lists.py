@@ -33,8 +33,11 @@ _CONTROL = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 _STANDARD_INPUT = ("-", "/dev/stdin")
 
 
-def read_ids(ids: Ids | None, *collections: Collection) -> set[str] | None:
-    """Return all the ids that are given, and that the given files list. A pipe can be read only once."""
+def read_ids(ids: Ids | None, *collections: Collection, may_be_empty: bool = False) -> set[str] | None:
+    """Return all the ids that are given, and that the given files list. A pipe can be read only once.
+
+    `may_be_empty` is for the commands of a daily job, to which an empty list means that there is nothing to do.
+    """
     if ids is None:
         return None
     if isinstance(ids, str) and _is_one_id(ids, collections):
@@ -43,7 +46,9 @@ def read_ids(ids: Ids | None, *collections: Collection) -> set[str] | None:
     found = {item for item in given if isinstance(item, str)}
     for path in (Path(item) for item in given if not isinstance(item, str)):
         with _rereadable(path) as file:
-            found |= _listed_in(file, path, collections)
+            if not ((listed := _listed_in(file, path, collections)) or may_be_empty):
+                raise FramebankError(f"{file}: names no ids")
+            found |= listed
     return found
 
 
@@ -97,8 +102,6 @@ def _listed_in(path: Path, name: Path, collections: Sequence[Collection]) -> set
             log.warning("%s: took %s for a title above the heading %r", name, str(titles)[1:-1], top_lines[-1])
     else:
         found = set(_lines(path)) - {""}
-    if not found:
-        raise FramebankError(f"{path}: names no ids")
     return found
 
 

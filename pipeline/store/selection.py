@@ -81,7 +81,7 @@ def selected_ids(
 
     Without `ids`, `where` chooses among the videos of `features`, or else among all that are stored or have failed.
     """
-    wanted, texts = read_ids(ids, store), parse_where(where).texts
+    wanted, texts = read_ids(ids, store, may_be_empty=may_be_empty), parse_where(where).texts
     if not texts:
         return wanted
     if wanted is not None:

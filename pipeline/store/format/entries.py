@@ -186,6 +186,7 @@ ENTRY = np.dtype(
         ("total_rows", "<i4"),
         ("checksum", "<i8"),
         ("sampled", "?"),
+        ("written", "<i8"),
     ]
 )
 

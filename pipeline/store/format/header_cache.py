@@ -113,7 +113,7 @@ def _save(data: bytes, cache_folder: StorePath, replaced: list[str], in_user_cac
 
 def _checksum(body: bytes | memoryview, spec: FeatureSpec) -> bytes:
     """Seed the digest with the spec, so that the cache of another feature or format version fails the check too."""
-    return digest(body, digest(f"{FORMAT_VERSION} {spec.to_json()}")).to_bytes(8, "little")
+    return digest(body, digest(f"{FORMAT_VERSION} {ENTRY} {spec.to_json()}")).to_bytes(8, "little")
 
 
 def _encoded(shards: Mapping[str, Shard], spec: FeatureSpec, stamps: Mapping[str, SizeAndTime]) -> bytes:

@@ -92,12 +92,14 @@ def receipt_path(shard_path: P) -> P:
     return shard_path.parent / RECEIPTS / (shard_path.name.removesuffix(".h5") + RECEIPT_SUFFIX)
 
 
-def _from_format_1(stored: np.ndarray) -> np.ndarray:
-    """Add the one field that format 1 lacks, which comes last."""
+def _with_later_fields(stored: np.ndarray) -> np.ndarray:
+    """Add the fields that an earlier format lacks, which come last."""
     entries = np.zeros(len(stored), ENTRY)
     as_bytes = entries.view(np.uint8).reshape(len(stored), ENTRY.itemsize)
     as_bytes[:, : stored.itemsize] = stored.view(np.uint8).reshape(len(stored), stored.itemsize)
-    entries["sampled"] = entries["size"] > FORMAT_1_SAMPLED_ABOVE_BYTES
+    if "sampled" not in (stored.dtype.names or ()):
+        entries["sampled"] = entries["size"] > FORMAT_1_SAMPLED_ABOVE_BYTES
+    entries["written"] = entries["generation"]
     return entries
 
 
@@ -149,7 +151,7 @@ class Shard:
             raise FramebankError(f"{self.path}: format version {version} needs a newer framebank")
         spec = FeatureSpec.from_dict(json.loads(file.attrs["spec"]))
         entries = self._checked(file, "entries", file["entries"][()])
-        entries = _from_format_1(entries) if version == 1 else entries
+        entries = entries if entries.dtype == ENTRY else _with_later_fields(entries)
         return Header(version, spec, entries, self._layout_in(file, entries))
 
     def _layout_in(self, file: h5py.File, entries: np.ndarray) -> RowLayout:

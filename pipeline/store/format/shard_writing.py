@@ -12,7 +12,15 @@ import numpy as np
 from framebank.pipeline.sequences import bounds_of, codes_of, run_bounds, taken
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.blocks import runs
-from framebank.pipeline.store.format.entries import ENTRY, Entry, Rows, all_to_bytes, are_finite, digest
+from framebank.pipeline.store.format.entries import (
+    ENTRY,
+    Entry,
+    Rows,
+    all_to_bytes,
+    are_finite,
+    digest,
+    next_generation,
+)
 from framebank.pipeline.store.format.listing import new_shard_name
 from framebank.pipeline.store.format.records import RecordRows
 from framebank.pipeline.store.format.shard import (
@@ -41,7 +49,7 @@ class EntryTable(NamedTuple):
     """The content of a shard, with no object for each entry."""
 
     entries: np.ndarray
-    """An array of `ENTRY`. The `offset` fields are set when the shard is written."""
+    """An array of `ENTRY`. `offset` and `written` are set when the shard is written."""
     texts: dict[str, list[str]]
     """A text for each entry, by the name of one of `TEXT_DATASETS`. A dataset that is left out has empty texts."""
     rows: Rows | None = None
@@ -120,12 +128,14 @@ def write_receipt(shard: Shard) -> None:
     receipt_path(shard.path).publish(_with_rows(_hdf5_image(shard.spec, tables), _NO_ROWS, shard.layout)[0])
 
 
-def encode_shard(spec: FeatureSpec, table: EntryTable) -> EncodedShard:
+def encode_shard(spec: FeatureSpec, table: EntryTable, is_merged: bool = False) -> EncodedShard:
+    """Encode a table. If it `is_merged` from the feature's own shards, its entries keep the times of their writing."""
     rows, entries = table.rows or _NO_ROWS, table.entries.view(np.uint8).copy().view(ENTRY)
     fits_spec = isinstance(rows, RecordRows) if spec.has_records else rows.features.dtype == np.float16
     if table.rows and not (fits_spec and (spec.has_records or are_finite(rows.features))):
         raise ValueError("rows must be records or finite fp16, as their spec says")
     entries["offset"] = table.bounds[:-1]
+    entries["written"] = np.where(is_merged & (entries["written"] != 0), entries["written"], next_generation(0))
     tables: dict[str, Any] = {name: [b""] * len(entries) for name in TEXT_DATASETS if name != "details"}
     tables |= {name: list(all_to_bytes(texts)) for name, texts in table.texts.items() if any(texts)}
     if rows.shots is not None:
@@ -204,7 +214,7 @@ def entry_table(entries: Sequence[Entry]) -> np.ndarray:
                 *(digest(entry.identity.id), digest(entry.source), *entry.clip),
                 *(state.size, state.mtime_ns, state.fingerprint, state.stamp),
                 *(entry.shots_digest, entry.duration, offset, count, entry.first_row, entry.total_rows, checksum),
-                state.sampled,
+                *(state.sampled, 0),
             )
         )
         offset += count

@@ -32,7 +32,7 @@ from framebank.pipeline.store.format.header_cache import prune_header_caches
 from framebank.pipeline.store.format.listing import announce_deletions, writer_outranking
 from framebank.pipeline.store.format.receipts import update_receipts
 from framebank.pipeline.store.format.shard import RECEIPTS, TEXT_DATASETS, Shard, receipt_path
-from framebank.pipeline.store.format.shard_writing import EntryTable, write_shard
+from framebank.pipeline.store.format.shard_writing import EntryTable, encode_shard, publish_shard
 from framebank.system.atomic import TEMPORARY_SUFFIX
 
 SHARD_BYTES = 128 << 20
@@ -82,7 +82,9 @@ def _merge(feature: Feature, shard_numbers: list[int]) -> None:
         paths = [feature.shards[number].path for number in group]
         if len(table.entries):
             writer = writer_outranking([path.name for path in paths])
-            write_shard(feature.folder, feature.spec, _with_chunks_joined(table), writer)
+            publish_shard(
+                feature.folder, encode_shard(feature.spec, _with_chunks_joined(table), is_merged=True), writer
+            )
         announce_deletions(feature.folder)
         feature.folder.each(_delete_shard, paths)
     for folder in (feature.folder, feature.folder / RECEIPTS, feature.folder.parent):
@@ -155,5 +157,8 @@ def _with_chunks_joined(table: EntryTable) -> EntryTable:
     firsts = np.flatnonzero(np.append(True, ~continues))
     entries, bounds = table.entries.take(firsts), table.bounds[np.append(firsts, -1)]
     entries["count"] = np.diff(bounds)
+    # A run may have seen any of the chunks without the others, so the joined entry counts as written now.
+    written = table.entries["written"]
+    entries["written"][np.minimum.reduceat(written, firsts) != np.maximum.reduceat(written, firsts)] = 0
     entries["checksum"] = np.where(entries["count"], table.rows.checksums(bounds), 0)
     return EntryTable(entries, {name: taken(texts, firsts) for name, texts in table.texts.items()}, table.rows)
