@@ -6,7 +6,7 @@ from typing import Annotated
 
 from framebank.arguments import Names, StrPath
 from framebank.options.definition import Option
-from framebank.options.shared import ModelOption, RestoreOption, Selection, StoreOption
+from framebank.options.shared import HeadOption, ModelOption, RestoreOption, Selection, StoreOption
 
 
 class ExportOptions(Selection):
@@ -20,6 +20,7 @@ class ExportOptions(Selection):
     ] = None
     model: ModelOption = None
     pool: Annotated[str | None, Option("One row per video or shot.", "mean|max")] = None
+    head: HeadOption = None
     annotations: Annotated[Names, Option("For moment-detr; repeat it.", "FILE", list[Path])] = None
     clip_length: Annotated[int | None, Option("For moment-detr: seconds a row; 2.", "S")] = None
 

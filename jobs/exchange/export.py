@@ -5,6 +5,7 @@ from pathlib import Path
 
 from framebank.arguments import listed
 from framebank.errors import UsageError
+from framebank.jobs.exchange.head_export import export_head
 from framebank.jobs.exchange.moment_detr import CLIP_SECONDS, MOMENT_DETR, write_data_set
 from framebank.options.definition import takes
 from framebank.options.exchange import ExportOptions
@@ -28,6 +29,8 @@ def export(options: ExportOptions) -> int:
     their token features, and their videos as a row per `clip_length` seconds, which is 2 if left out.
     It replaces nothing but an unchanged export of the same feature.
     """
+    if options.head:
+        return export_head(options)
     out, annotations = options.out, options.annotations
     format = chosen_format(out, options.format, (*FORMATS, MOMENT_DETR), default="npz")
     exporting.check_export_output(out, format, [*listed(annotations), options.ids])
