@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from framebank.pipeline.store.format.header_cache import load_shards
 from framebank.pipeline.store.format.listing import listed_shard_names, shard_names
 from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.spec import FeatureSpec
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 T = TypeVar("T")
 BLOCK_BYTES = 32 << 20
@@ -405,6 +408,27 @@ class Feature:
         numbers, entries = shards.tolist(), (positions - self.shard_bounds[shards]).tolist()
         texts = {shard: self.shards[shard].texts(dataset) for shard in dict.fromkeys(numbers)}
         return [texts[shard][entry] for shard, entry in zip(numbers, entries, strict=True)]
+
+    def text_array(self, dataset: str, positions: np.ndarray) -> "pa.Array":
+        """Return `texts_at` as an Arrow array, with no object for each. A compacted shard raises FileNotFoundError."""
+        import pyarrow as pa
+
+        is_used = np.zeros(len(self.shards), bool)
+        is_used[shards := self.shard_bounds.searchsorted(positions, "right") - 1] = True
+        used = [(shard, dataset) for shard in itertools.compress(self.shards, is_used)]
+        texts = pa.concat_arrays([pa.array([], pa.large_string()), *self.from_shards(Shard.text_array, used)])
+        skipped = np.cumsum(np.diff(self.shard_bounds) * ~is_used)
+        return texts.take(positions - skipped[shards])
+
+    def id_array(self, numbers: np.ndarray) -> "pa.Array":
+        """Return these videos' ids as `text_array` does."""
+        import pyarrow.compute
+
+        ids, is_renamed = self.text_array("ids", self.first_entries[numbers]), self.catalogue.renamed[numbers]
+        if is_renamed.any():
+            new_ids = pyarrow.array(self._ids_of(numbers[is_renamed]), ids.type)
+            return pyarrow.compute.replace_with_mask(ids, is_renamed, new_ids)
+        return ids
 
     def _ids_of(self, numbers: np.ndarray) -> list[str]:
         ids = self.texts_at("ids", self.first_entries[numbers])

@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import h5py
 import numpy as np
@@ -30,6 +30,9 @@ from framebank.pipeline.store.format.entries import (
 )
 from framebank.pipeline.store.format.records import RecordRows, from_fp16
 from framebank.pipeline.store.spec import FeatureSpec
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 FORMAT_VERSION = 3
 RECEIPTS = "receipts"
@@ -103,8 +106,11 @@ def _with_later_fields(stored: np.ndarray) -> np.ndarray:
     return entries
 
 
-def table_checksum(values: np.ndarray | list[bytes]) -> int:
-    return digest(b"\0".join(values) if isinstance(values, list) else values.tobytes())
+def table_checksum(values: np.ndarray | list[bytes] | bytes) -> int:
+    """Return the digest of an array, or of texts, which may be joined already."""
+    return digest(
+        b"\0".join(values) if isinstance(values, list) else values if isinstance(values, bytes) else values.tobytes()
+    )
 
 
 class Shard:
@@ -118,6 +124,7 @@ class Shard:
         """With a `header` that was read from this very file earlier, nothing is read now."""
         self.path = path
         self._texts: dict[str, np.ndarray] = {}
+        self._arrays: dict[str, pa.Array] = {}
         path.drop_copy()
         self._take(header or self._read_hdf5(self._header_in))
 
@@ -175,20 +182,38 @@ class Shard:
 
     def texts(self, name: str) -> np.ndarray:
         """Return one of `TEXT_DATASETS`, which have a text per entry, or `shot_ids`."""
-
-        def read(file: h5py.File) -> np.ndarray:
-            if name in _OPTIONAL_TEXTS and name not in file and name not in json.loads(file.attrs["checksums"]):
-                return np.broadcast_to(np.array("", object), len(self.entries))
-            raw = self._checked(file, name, file[name][()].tolist())
-            return np.fromiter(b"\0".join(raw).decode("utf-8", "surrogateescape").split("\0"), object, len(raw))
-
         if (texts := self._texts.get(name)) is None:
-            self._texts[name] = texts = self._read_hdf5(read)
+            joined = self.joined_texts(name).decode("utf-8", "surrogateescape")
+            if joined.strip("\0") or name == "shot_ids":
+                texts = np.array(joined.split("\0"), object)
+            else:
+                texts = np.broadcast_to(np.array("", object), len(self.entries))
+            self._texts[name] = texts
         return texts
+
+    def text_array(self, name: str) -> "pa.Array":
+        """Return `texts` as an Arrow array, with no object for each. A file's name in it need not be valid UTF-8."""
+        import pyarrow as pa
+        import pyarrow.compute
+
+        if (array := self._arrays.get(name)) is None:
+            joined = pa.array([self.joined_texts(name)], pa.large_binary())
+            self._arrays[name] = array = pyarrow.compute.split_pattern(joined, b"\0").values.view(pa.large_string())
+        return array
+
+    def joined_texts(self, name: str) -> bytes:
+        """Read a dataset of texts, and return them with a NUL between each two."""
+
+        def read(file: h5py.File) -> bytes:
+            if name in _OPTIONAL_TEXTS and name not in file and name not in json.loads(file.attrs["checksums"]):
+                return bytes(len(self.entries) - 1)
+            return self._checked(file, name, b"\0".join(file[name][()].tolist()))
+
+        return self._read_hdf5(read)
 
     def forget_texts(self) -> None:
         """Free the texts, and which shot each row is of. They are read again when they are next needed."""
-        self._texts = {}
+        self._texts, self._arrays = {}, {}
         vars(self).pop("shot_of_row", None)
 
     def rows(self, entries: np.ndarray) -> Rows:

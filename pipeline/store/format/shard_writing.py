@@ -35,6 +35,7 @@ from framebank.pipeline.store.format.shard import (
 )
 from framebank.pipeline.store.spec import FeatureSpec
 
+_OVERHEAD_OF_A_VARYING_STRING = 36
 _NO_ROWS = Rows(np.zeros((0, 0), "<f2"), np.zeros(0), np.zeros(0))
 
 
@@ -173,11 +174,19 @@ def _hdf5_image(spec: FeatureSpec, tables: dict[str, Any]) -> bytes:
         for name, values in tables.items():
             if type(values) is not list:
                 file.create_dataset(name, data=values)
+            elif any(values):
+                file.create_dataset(name, data=_as_strings(values))
             else:
                 # Texts that were never written take no room, and are read as empty.
-                data = np.array(values, h5py.string_dtype()) if any(values) else None
-                file.create_dataset(name, (len(values),), h5py.string_dtype(), data)
+                file.create_dataset(name, (len(values),), h5py.string_dtype(length=1))
     return image.getvalue()
+
+
+def _as_strings(texts: list[bytes]) -> np.ndarray:
+    """Return HDF5 strings: of one width, which are read and written many times as fast, unless that wastes room."""
+    lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+    is_even = lengths.max() <= 2 * lengths.mean() + _OVERHEAD_OF_A_VARYING_STRING
+    return np.array(texts, h5py.string_dtype(length=int(lengths.max()) if is_even else None))
 
 
 def _with_rows(tables_image: bytes, rows: Rows, shard_layout: RowLayout | None = None) -> tuple[bytes, RowLayout]:
