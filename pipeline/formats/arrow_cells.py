@@ -1,12 +1,29 @@
 """The cells of a Parquet column as Python values, with every digit that the file has and none that it lacks."""
 
 import itertools
+import shlex
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute
+import pyarrow.parquet
+
+from framebank.errors import FramebankError
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+# Each file gets a numbered folder, since the names in one table need not differ.
+_UNPACKING_PROGRAM = """import sys, pathlib, pyarrow as pa, pyarrow.parquet as pq
+name, column = sys.argv[1:]
+table, paths = pq.read_table(name), []
+for number, cell in enumerate(table[column]):
+    data, path = cell["bytes"].as_py(), cell["path"].as_py()
+    if data is not None:
+        path = pathlib.Path(f"{name}.files/{number}", pathlib.Path(path or f"{number}.mp4").name).absolute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    paths.append(str(path))
+pq.write_table(table.drop_columns(column).append_column(column, pa.array(paths)), f"{name}.paths.parquet")"""
 
 
 def is_list(arrow_type: pa.DataType) -> bool:
@@ -27,6 +44,22 @@ def is_textual(arrow_type: pa.DataType) -> bool:
     if arrow_type.num_fields:
         return all(is_textual(arrow_type.field(number).type) for number in range(arrow_type.num_fields))
     return "binary" not in str(arrow_type)
+
+
+def file_names_in(path: Path, file: pyarrow.parquet.ParquetFile, column: str) -> str | None:
+    """Return the part to read of a column that is Hugging Face's struct of `bytes` and `path`, and otherwise None.
+
+    Raises FramebankError if the table holds the files themselves, since `path` is then only a name that they had.
+    """
+    kind = file.schema_arrow.field(column).type
+    if not pa.types.is_struct(kind) or {field.name for field in kind} != {"bytes", "path"}:
+        return None
+    for batch in file.iter_batches(64, columns=[f"{column}.bytes"]):
+        if batch[column].flatten()[0].null_count < len(batch):
+            command = shlex.join(["python", "-c", _UNPACKING_PROGRAM, str(path), column])
+            cause = f"its column {column!r} holds the files themselves, which cannot be read in place"
+            raise FramebankError(f"{path}: {cause}. This writes them out, with {path}.paths.parquet:\n{command}")
+    return f"{column}.path"
 
 
 def cells_of(column: pa.Array, exact: bool = False) -> list[Any]:

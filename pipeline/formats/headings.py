@@ -22,6 +22,18 @@ VIDEO = ("videoid", "video", "vid", "videoname")
 SHOT = ("shotid", "shot")
 """The shot that a row is about."""
 
+LISTED = frozenset(("id", "video", "path", "duration", "added", "features"))
+"""The headings by which a table that `framebank list` wrote is known."""
+LISTED_TIMES = ("start", "end")
+_PREFIXED = re.compile(rf"metadata_((?:metadata_)*(?i:{'|'.join((*LISTED, *LISTED_TIMES))}))")
+
+
+def listed_column(heading: str) -> str | None:
+    """Return the user's column that a heading of `framebank list` stands for, or None if it is the list's own."""
+    if heading in LISTED or heading in LISTED_TIMES:
+        return None
+    return prefixed[1] if (prefixed := _PREFIXED.fullmatch(heading)) else heading
+
 
 def plain_heading(heading: str) -> str:
     """Return a heading in lower case, without spaces, punctuation and text in parentheses."""

@@ -17,6 +17,8 @@ def text_in(cell: Any) -> str:
         if 2**53 < abs(cell) < math.inf:
             raise ValueError(f", {cell}, is a floating-point number that has lost digits; save it as text")
         cell = None if math.isnan(cell) else int(cell) if cell.is_integer() else cell
+    if isinstance(cell, dict) and cell.keys() - {"bytes"} == {"path"} and cell.get("bytes") is None:
+        cell = cell["path"]  # as Hugging Face's datasets name a file
     if isinstance(cell, list | tuple | dict):
         raise ValueError(" is not text")
     try:

@@ -1,4 +1,4 @@
-"""Reading tables as people and spreadsheets save them: CSV with any usual separator, JSON Lines, Parquet."""
+"""Reading tables as people and spreadsheets save them: CSV with any usual separator, JSON, Parquet."""
 
 import csv
 import io
@@ -7,19 +7,21 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.headings import Columns, column_positions
+from framebank.pipeline.formats.headings import LISTED, LISTED_TIMES, Columns, column_positions, listed_column
 from framebank.pipeline.formats.id_and_time_cells import seconds_in, text_in
+from framebank.pipeline.formats.table_files import format_suffix, unpacked
 from framebank.pipeline.formats.time_headings import time_heading
 from framebank.pipeline.limits import MAX_JSON_BYTES, MAX_LINE_CHARACTERS
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 30
+_FORMULA = re.compile(r"\s*[=+\-@]")
 _Value = TypeVar("_Value")
 
 
@@ -38,6 +40,8 @@ class TableRow:
     """The cells that may be times, by their heading as written, if the table was read `with_times`."""
     others: dict[str, Any] = field(default_factory=dict)
     """The cells that are not in `values`, by their heading as written, if it was read `with_others`."""
+    is_listed: bool = False
+    """Whether `framebank list` wrote the table. `others` then has the user's columns, and none of them is a time."""
 
     def error(self, cause: str) -> FramebankError:
         """Return an error that names this row's file and line."""
@@ -95,22 +99,28 @@ class _HeaderRow(NamedTuple):
     """The position of each remaining column, by its heading, if the table is read `with_others`."""
     separator: str = ""
     last_line: int = 0
+    is_listed: bool = False
 
 
 def line_error(path: Path, line: int, cause: str) -> FramebankError:
-    """Return an error that names a file, a line and a cause."""
-    return FramebankError(f"{path}, line {line}: {cause}")
+    """Return an error that names a file, a line or an item of a JSON array, and a cause."""
+    return FramebankError(f"{path}, {'item' if format_suffix(path) == '.json' else 'line'} {line}: {cause}")
 
 
 def escape_formula(text: str) -> str:
     """Prefix an apostrophe to text that begins like a formula, which a spreadsheet would run even if quoted."""
-    return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _unescaped(text: str) -> str:
+    """Undo `escape_formula`."""
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text, 1) else text
 
 
 def read_lines(path: Path, longest: int | None = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """Yield a UTF-8 file's lines with their line ends, refusing any of more than `longest` characters."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with unpacked(path) as stream, io.TextIOWrapper(stream, "utf-8-sig", newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(longest + 1 if longest else -1), ""), start=1):
                 if longest and len(line) > longest:
                     raise line_error(path, number, f"it is longer than {longest:,} characters")
@@ -119,8 +129,6 @@ def read_lines(path: Path, longest: int | None = MAX_LINE_CHARACTERS) -> Iterato
                 yield line
     except UnicodeError as error:
         raise FramebankError(f"{path}: is not UTF-8 text; save it as UTF-8") from error
-    except OSError as error:
-        raise FramebankError(f"{path}: cannot be read: {error.strerror}") from error
 
 
 def parse_json(text: str | bytes, where: object, number: type[str] = str) -> Any:
@@ -131,28 +139,34 @@ def parse_json(text: str | bytes, where: object, number: type[str] = str) -> Any
         raise FramebankError(f"{where}: is not valid JSON ({str(error)[:100]})") from error
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, number: type[str] = str) -> Any:
     """Read a JSON file as `parse_json` does, refusing one that is too large."""
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise FramebankError(f"{path}: is larger than {MAX_JSON_BYTES >> 30} GiB; use JSON Lines")
-        return parse_json(path.read_bytes(), path)
-    except OSError as error:
-        raise FramebankError(f"{path}: cannot be read: {error.strerror}") from error
+    with unpacked(path) as stream:
+        size, blocks = path.stat().st_size, []
+        if size <= MAX_JSON_BYTES:  # a compressed file shows its size only as it is read
+            size = 0
+            while size <= MAX_JSON_BYTES and (block := stream.read(1 << 20)):
+                blocks.append(block)
+                size += len(block)
+    if size > MAX_JSON_BYTES:
+        raise FramebankError(f"{path}: is larger than {MAX_JSON_BYTES >> 30} GiB; use JSON Lines")
+    text = b"".join(blocks)
+    del blocks
+    return parse_json(text, path, number)
 
 
 def read_table(
     path: Path, columns: Columns, required: Sequence[str], with_times: bool = False, with_others: bool = False
 ) -> Iterator[TableRow]:
     """Stream the rows that are not empty. With no column `required`, the header is the row that names two times."""
-    return _READERS.get(path.suffix.lower(), _delimited)(
+    return _READERS.get(format_suffix(path), _delimited)(
         path, _TableRequest(columns, required, with_times, with_others)
     )
 
 
 def header_line_of(path: Path, columns: Columns, required: Sequence[str]) -> int:
     """Return the number of the line that holds the headings, or 0 for a format that has no such line."""
-    if path.suffix.lower() in _READERS:
+    if format_suffix(path) in _READERS:
         return 0
     return _find_header(path, read_lines(path), _TableRequest(columns, required)).last_line
 
@@ -179,6 +193,8 @@ def _column_positions(path: Path, headings: Sequence[str], columns: Columns) -> 
 
 
 def _header(path: Path, cells: list[str], wanted: _TableRequest) -> _HeaderRow:
+    if LISTED.issubset(cells):
+        return _listed_header(path, cells, wanted)
     times = {cell: position for position, cell in enumerate(cells) if wanted.with_times and time_heading(cell)}
     if repeated := [cell for position, cell in enumerate(cells) if times.get(cell, position) != position]:
         raise FramebankError(f"{path}: two columns are headed {repeated[0]!r}")
@@ -188,6 +204,18 @@ def _header(path: Path, cells: list[str], wanted: _TableRequest) -> _HeaderRow:
         if cell.strip() and position not in positions.values():
             others[f"{cell} ({position + 1})" if cell in others else cell] = position
     return _HeaderRow(cells, positions, times, others)
+
+
+def _listed_header(path: Path, cells: list[str], wanted: _TableRequest) -> _HeaderRow:
+    """Read the headings of `framebank list`, whose own outrank a user's column such as `video_id` or `start_frame`."""
+    names = [listed_column(_unescaped(cell)) for cell in cells]
+    own = [cell if name is None else "" for cell, name in zip(cells, names, strict=True)]
+    positions = _column_positions(path, own, wanted.columns)
+    lacking = {column: aliases for column, aliases in wanted.columns.items() if column not in positions}
+    positions |= _column_positions(path, [name or "" for name in names], lacking)
+    times = {cell: position for position, cell in enumerate(cells) if wanted.with_times and cell in LISTED_TIMES}
+    others = {name: at for at, name in enumerate(names) if wanted.with_others and name and at not in positions.values()}
+    return _HeaderRow(cells, positions, times, others, is_listed=True)
 
 
 def _is_complete(header: _HeaderRow, wanted: _TableRequest) -> bool:
@@ -205,26 +233,52 @@ def _record(path: Path, line: int, header: _HeaderRow, cells: Sequence[Any]) -> 
     times = {heading: cells[position] if position < len(cells) else None for heading, position in header.times.items()}
     # A line that is cut short says nothing of its last columns, where an empty cell would clear them.
     others = {heading: cells[position] for heading, position in header.others.items() if position < len(cells)}
-    return TableRow(path, line, values, times, others)
+    return TableRow(path, line, values, times, others, header.is_listed)
 
 
 def _json_lines(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
-    """Yield the records of a JSON Lines file, whose objects may differ in their keys."""
+    """Yield the records of a JSON Lines file."""
+    kind = _Number if wanted.with_others else str
+    lines = ((number, line) for number, line in enumerate(read_lines(path), start=1) if line.strip())
+    rows = ((number, parse_json(line, f"{path}, line {number}", kind)) for number, line in lines)
+    return _json_records(path, rows, wanted)
+
+
+def _json_array(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
+    """Yield the records of an array of objects. Where one column is enough, the array may be of its cells."""
+    try:
+        rows = read_json(path, _Number if wanted.with_others else str)
+    except FramebankError as error:
+        if "Extra data" in str(error.__cause__):
+            raise NoHeader(f"{error}; if it has an object on each line, end its name in .jsonl") from error
+        raise
+    if not isinstance(rows, list):
+        advice = "take one out with `jq .KEY`, or write it with pandas' to_json(orient='records')"
+        raise NoHeader(f"{path}: is not a JSON array with an object for each row; {advice}")
+    if len(wanted.required) == 1 and all(isinstance(row, str) for row in rows):
+        rows = [{wanted.columns[wanted.required[0]][0]: row} for row in rows]
+    if rows and not (isinstance(rows[0], dict) and _is_complete(_header(path, list(rows[0]), wanted), wanted)):
+        raise _no_header(path, wanted)
+    yield from _json_records(path, enumerate(rows, start=1), wanted)
+
+
+def _json_records(path: Path, rows: Iterable[tuple[int, Any]], wanted: _TableRequest) -> Iterator[TableRow]:
+    """Yield the records of numbered JSON objects, which may differ in their keys."""
     header = _HeaderRow([], {}, {}, {})
-    for number, line in enumerate(read_lines(path), start=1):
-        if line.strip():
-            row = parse_json(line, f"{path}, line {number}", _Number if wanted.with_others else str)
-            if not isinstance(row, dict):
-                raise line_error(path, number, "it is not a JSON object")
-            if list(row) != header.cells:
-                header = _header(path, list(row), wanted)
-            record = _record(path, number, header, list(row.values()))
-            for heading, cell in record.others.items():
-                try:
-                    record.others[heading] = _json_cell(cell)
-                except RecursionError:
-                    raise record.error(f"its {heading} is nested too deeply") from None
-            yield record
+    for number, row in rows:
+        if not isinstance(row, dict):
+            raise line_error(path, number, "it is not a JSON object")
+        if list(row) != header.cells:
+            header = _header(path, list(row), wanted)
+        record = _record(path, number, header, list(row.values()))
+        if header.is_listed and isinstance(record.others.get("metadata"), dict):
+            record.others.update(record.others.pop("metadata"))
+        for heading, cell in record.others.items():
+            try:
+                record.others[heading] = _json_cell(cell)
+            except RecursionError:
+                raise record.error(f"its {heading} is nested too deeply") from None
+        yield record
 
 
 def _json_cell(cell: Any) -> Any:
@@ -247,7 +301,7 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
     import pyarrow
     import pyarrow.parquet
 
-    from framebank.pipeline.formats.arrow_cells import cells_of, is_textual
+    from framebank.pipeline.formats.arrow_cells import cells_of, file_names_in, is_textual
 
     def rows_of(batch: pyarrow.RecordBatch, headings: dict[str, str], exact: bool) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = [{} for _ in range(len(batch))]
@@ -269,11 +323,11 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
             values = {name: header.cells[position] for name, position in header.positions.items()}
             times = {heading: heading for heading in header.times}
             others = {
-                column.name: column.name
-                for column in file.schema_arrow
-                if column.name in header.others and is_textual(column.type)
+                name: header.cells[position]
+                for name, position in header.others.items()
+                if is_textual(file.schema_arrow[position].type)
             }
-            read = {*values.values(), *times, *others}
+            read = {*values.values(), *times, *others.values()}
             if repeated := [heading for heading in read if header.cells.count(heading) > 1]:
                 raise FramebankError(f"{path}: two columns are headed {min(repeated)!r}")
             rows = itertools.chain.from_iterable(
@@ -283,11 +337,11 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
                     rows_of(batch, others, False),
                     strict=True,
                 )
-                for batch in file.iter_batches(4096, columns=list(read))
+                for batch in file.iter_batches(4096, columns=[file_names_in(path, file, name) or name for name in read])
             )
             for number, groups in enumerate(rows, start=1):
                 if any(cell is not None for cells in groups for cell in cells.values()):
-                    yield TableRow(path, number, *groups)
+                    yield TableRow(path, number, *groups, header.is_listed)
     except (OSError, pyarrow.ArrowException) as error:
         raise FramebankError(f"{path}: cannot be read as Parquet: {error}") from error
 
@@ -314,7 +368,7 @@ def _delimited(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
                 continue
             if len(cells) > width and "".join(cells[width:]).strip():
                 raise line_error(path, line, f"it has more cells than the header; quote any with {separator!r}")
-            yield _record(path, line, header, cells)
+            yield _record(path, line, header, list(map(_unescaped, cells)) if header.is_listed else cells)
     except csv.Error as error:
         # Lines come whole and the reader is not strict, so its one complaint is a quoted cell past the limit.
         cause = (
@@ -382,4 +436,4 @@ def _best_header(path: Path, line: str, wanted: _TableRequest) -> _HeaderRow:
     return max(readings, key=lambda header: (len(header.positions) + len(header.times), len(header.cells)))
 
 
-_READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".parquet": _parquet}
+_READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_array, ".parquet": _parquet}

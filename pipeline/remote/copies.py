@@ -1,6 +1,5 @@
 """Local copies of remote tables, for the readers that take a path."""
 
-import os
 import posixpath
 import tempfile
 from collections.abc import Iterator
@@ -29,7 +28,8 @@ class _DownloadedPath(PosixPath):
 @contextmanager
 def local_copy(url: str) -> Iterator[Path]:
     """Download a file, and yield a path to it that has its extension and prints as its URL."""
-    with tempfile.NamedTemporaryFile(prefix="framebank-", suffix=os.path.splitext(without_query(url))[1]) as file:
+    suffixes = "".join(PosixPath(without_query(url)).suffixes[-2:])[-32:]  # two, for `.csv.gz`
+    with tempfile.NamedTemporaryFile(prefix="framebank-", suffix=suffixes) as file:
         try:
             (objects.download if is_bucket_url(url) else web.download)(url, file)
         except OSError as error:

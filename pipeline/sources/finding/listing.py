@@ -9,6 +9,8 @@ from pathlib import Path
 
 from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError
+from framebank.pipeline.formats.table_files import TABLE_SUFFIXES
+from framebank.pipeline.formats.tables import NoHeader
 from framebank.pipeline.limits import MAX_FPS
 from framebank.pipeline.remote.copies import local_copy
 from framebank.pipeline.remote.urls import is_url, without_secrets
@@ -22,7 +24,6 @@ from framebank.pipeline.sources.finding.passed_over import PassedOver, passed_ov
 from framebank.pipeline.sources.finding.unpacking import Unpacker
 from framebank.pipeline.sources.finding.video_names import (
     IMAGE_SUFFIXES,
-    MANIFEST_SUFFIXES,
     has_suffix,
     image_options,
     mp4_first,
@@ -59,6 +60,7 @@ class Sources:
         self.passed_over = PassedOver()
         """The files that the latest iteration did not take for videos."""
         self._warnings: set[str] = set()
+        self._has_lines = False
         for argument in self.arguments:
             first, *others = expand_braces(argument)
             # A request for each of a pattern's shards would be slow. One that is missing fails by name.
@@ -79,7 +81,10 @@ class Sources:
         return (name for source in self for name in source.ids())
 
     def require_any(self) -> None:
+        """Raise if there is no video, unless every argument is a manifest without rows, as on a quiet day."""
         if next(iter(self), None) is None:
+            if self.arguments and all(map(_names_manifests, self.arguments)) and not self._has_lines:
+                return
             counts = self.passed_over.by_extension
             hint = "" if counts.keys().isdisjoint(IMAGE_SUFFIXES) else f". {image_options()}"
             arguments = ", ".join(map(without_secrets, self.arguments))
@@ -144,11 +149,18 @@ class Sources:
 
     def _lines(self, manifest: str) -> Iterator[Source]:
         listed_in = without_secrets(manifest) if is_url(manifest) else os.path.abspath(manifest)
-        with local_copy(manifest) if is_url(manifest) else nullcontext(Path(manifest)) as path:
-            for line, (location, given_id, clip, metadata) in enumerate(read_manifest(path, self._warn_once), start=1):
-                source = source_at(location, given_id, clip)
-                source.metadata, source.listed_in, source.line = (source.metadata or {}) | metadata, listed_in, line
-                yield source
+        try:
+            with local_copy(manifest) if is_url(manifest) else nullcontext(Path(manifest)) as path:
+                for line, (location, given_id, clip, metadata) in enumerate(read_manifest(path, self._warn_once), 1):
+                    source, self._has_lines = source_at(location, given_id, clip), True
+                    source.metadata, source.listed_in, source.line = (source.metadata or {}) | metadata, listed_in, line
+                    yield source
+        except NoHeader as error:
+            # A shell's `videos/*` also names the JSON that lies beside videos. Such a file fails, and not the job.
+            if len(self.arguments) == 1 or not has_suffix(manifest, ".json"):
+                raise
+            self._warn_once(str(error))
+            yield source_at(manifest)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
@@ -158,7 +170,7 @@ class Sources:
 
 def _names_manifests(argument: str) -> bool:
     is_built_in = kind_of(argument) in (LocalFile, BucketFile, WebFile)
-    return is_built_in and has_suffix(argument, MANIFEST_SUFFIXES) and not os.path.isdir(argument)
+    return is_built_in and has_suffix(argument, TABLE_SUFFIXES) and not os.path.isdir(argument)
 
 
 def _names_one_file(argument: str) -> bool:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from framebank.pipeline.formats.headings import ID, PATH
 from framebank.pipeline.formats.metadata_cells import cell_text
+from framebank.pipeline.formats.table_files import LIST_SUFFIXES, format_suffix
 from framebank.pipeline.formats.table_spans import SpanReader
 from framebank.pipeline.formats.tables import NoHeader, TableRow, line_error, read_lines, read_table
 from framebank.pipeline.remote.copies import url_in
-from framebank.pipeline.sources.finding.video_names import LIST_SUFFIXES, VIDEO_SUFFIXES
+from framebank.pipeline.sources.finding.video_names import VIDEO_SUFFIXES
 from framebank.pipeline.store.format.entries import WHOLE
 from framebank.pipeline.store.id_lists import id_problem, unquoted
 
@@ -37,6 +38,9 @@ def read_manifest(path: Path, warn: Callable[[str], None]) -> Iterator[ManifestL
     """Stream a manifest's rows. `warn` is called for columns that are not used, maybe more than once."""
     files, spans = _Files(path), SpanReader(warn)
     for record in _records(path, files, warn):
+        if record.is_listed and not record.text("path"):
+            warn(f"{path}: passed over the videos without a path, whose rows were imported")
+            continue
         name = record.required("path")
         given_id = record.text("id") or None
         if given_id and (problem := id_problem(given_id)):
@@ -49,7 +53,7 @@ def read_manifest(path: Path, warn: Callable[[str], None]) -> Iterator[ManifestL
 
 def _metadata(record: TableRow, spans: SpanReader) -> dict[str, str]:
     """Return the cells that say neither which video nor which span of it is meant."""
-    times = spans.used_headings
+    times = [] if record.is_listed else spans.used_headings
     return {
         " ".join(heading.split()): cell_text(cell) for heading, cell in record.others.items() if heading not in times
     }
@@ -115,9 +119,9 @@ def _records(path: Path, files: _Files, warn: Callable[[str], None]) -> Iterator
     try:
         yield from read_table(path, _COLUMNS, ["path"], with_times=True, with_others=True)
     except NoHeader:
-        if path.suffix.lower() == ".parquet":
+        if format_suffix(path) in (".parquet", ".json"):
             raise
-        is_text = path.suffix.lower() in LIST_SUFFIXES
+        is_text, has_paths = format_suffix(path) in LIST_SUFFIXES, False
         for number, line in enumerate(read_lines(path), start=1):
             name, label = unquoted(line), ""
             if not name.lower().endswith(VIDEO_SUFFIXES):
@@ -126,7 +130,10 @@ def _records(path: Path, files: _Files, warn: Callable[[str], None]) -> Iterator
                 name, label = _path_and_label(path, number, name, files, warn)
             if not is_text and not (name.lower().endswith(VIDEO_SUFFIXES) and not re.search(r"[,;\t|]", name)):
                 raise
+            has_paths = True
             yield TableRow(path, number, {"path": name}, others={"label": label} if label else {})
+        if not (is_text or has_paths):  # a table without even a header is more likely a broken copy than a quiet day
+            raise
 
 
 def _path_and_label(path: Path, number: int, line: str, files: _Files, warn: Callable[[str], None]) -> tuple[str, str]:
