@@ -54,7 +54,8 @@ class _ColumnUpdater:
         sole = self._metadata.sole_entries(lines.origins, digests_of(lines.videos))
         (texts, fingerprints), is_later = lines.as_json(), sole != NO_ENTRY
         first = np.flatnonzero(~is_later)
-        for n in first[self._are_stored(lines.origins[first])].tolist():
+        of_videos = lines.origins if lines.video_origins is None else lines.video_origins
+        for n in first[self._are_stored(of_videos[first])].tolist():
             self._remark(lines.videos[n], [name for name, column in lines.cells.items() if column[n]])
         is_later[sole >= 0] = self._metadata.last_lines(sole[sole >= 0]) != fingerprints[sole >= 0]
         later = list(self.entries([[lines.line(n)] for n in np.flatnonzero(is_later).tolist()]))
@@ -64,7 +65,7 @@ class _ColumnUpdater:
     def entries(self, group: Sequence[Sequence[Line]]) -> Iterator[Entry]:
         """Yield the entries for these videos' lines."""
         metadata, origins = self._metadata, np.array([lines[0].origin for lines in group], np.int64)
-        is_stored = self._are_stored(origins)
+        is_stored = self._are_stored(np.array([lines[0].video_origin or lines[0].origin for lines in group], np.int64))
         entries = metadata.entries_of(origins, digests_of(lines[0].video for lines in group))
         # This spares a rerun from reading any text.
         new = [
@@ -82,7 +83,7 @@ class _ColumnUpdater:
                     histories = [*(other for other in histories if other.headings != history.headings), history]
                     fingerprint = 0 if effect.outranked else line.fingerprint
                     generation = max(self._generation, line.as_of + len(lines))
-                    entry = history.entry(line.video, line.origin, generation, fingerprint)
+                    entry = history.entry(line.video, line.origin, generation, fingerprint, line.video_origin)
                     entries_by_key[entry.identity.origin] = entry
             yield from entries_by_key.values()
             if is_stored[position]:

@@ -2,7 +2,8 @@
 
 A video has an entry for each set of headings that has described it. The entry holds the cells that such lines have set,
 the generation at which each was set, and a memory of the lines. A column's value is its newest cell in any entry, so
-jobs with different tables can write at once and lose nothing.
+jobs with different tables can write at once and lose nothing. The same holds for a shot. The entries of `set_metadata`
+are *direct*: they remember no lines, since it sets each cell whatever was read before.
 """
 
 import functools
@@ -19,6 +20,7 @@ import numpy as np
 
 from framebank.pipeline.sequences import taken
 from framebank.pipeline.store.format.entries import (
+    DIGEST_MASK,
     ENTRY,
     WHOLE,
     Entry,
@@ -35,7 +37,7 @@ from framebank.pipeline.store.video_ids import digests_of
 _REMEMBERED_TABLES = 8
 _FOLDER_BITS = 24
 _DROPPED_BITS = 20
-_AS_OF = re.compile(r'\{"as_of": (\d+),')
+_AS_OF = re.compile(r'\{"as_of": (\d+)')
 
 Columns = dict[str, str]
 """A video's cells as text, by column."""
@@ -57,6 +59,8 @@ class Line(NamedTuple):
     """Whether the line clears the columns that its table no longer has, as a line from an archive does."""
     is_exported: bool = False
     """Whether the line is from an export: those come in the order of `as_of`, and an empty cell was cleared."""
+    video_origin: int = 0
+    """For a line about a shot, its video's origin. `video` is then the shot's id, and `origin` from `shot_origins`."""
 
     @property
     def fingerprint(self) -> int:
@@ -72,10 +76,12 @@ class ExportedLines(NamedTuple):
     """By column. None stands where a line has no such cell, and each line has some cell."""
     tables: list[str]
     as_of: np.ndarray
+    video_origins: np.ndarray | None = None
 
     def line(self, n: int) -> Line:
         cells = {name: text for name, column in self.cells.items() if (text := column[n]) is not None}
-        return Line(self.videos[n], int(self.origins[n]), cells, self.tables[n], int(self.as_of[n]), is_exported=True)
+        line = Line(self.videos[n], int(self.origins[n]), cells, self.tables[n], int(self.as_of[n]), is_exported=True)
+        return line if self.video_origins is None else line._replace(video_origin=int(self.video_origins[n]))
 
     def as_json(self) -> tuple[list[str], np.ndarray]:
         """Return each line's cells as `json.dumps` writes them, and its `Line.fingerprint`."""
@@ -98,12 +104,10 @@ class ExportedLines(NamedTuple):
         videos, origins, as_of = taken(self.videos, which), self.origins[which], self.as_of[which]
         headings = functools.cache(lambda has: _headings_key(itertools.compress(self.cells, has)))
         has_cell = ([text is not None for text in taken(column, which)] for column in self.cells.values())
-        entries = np.zeros(len(which), ENTRY)
+        entries = column_entries(origins, digests_of(videos))
         entries["origin"] = digests_of_bytes(map(headings, zip(*has_cell, strict=True)), origins.tolist())
-        entries["claimed"], entries["generation"] = origins, np.maximum(generation, as_of + 1)
-        entries["id_digest"], entries["source_digest"] = digests_of(videos), digest("")
-        entries["size"], entries["fingerprint"] = FileState().size, fingerprints[which]
-        entries["clip_start"], entries["clip_end"] = WHOLE
+        entries["generation"], entries["fingerprint"] = np.maximum(generation, as_of + 1), fingerprints[which]
+        entries["stamp"] = 0 if self.video_origins is None else self.video_origins[which]
         details = [
             f'{{"as_of": {at}, "lines": [[{table}, {at}, {{}}]]}}'
             for table, at in zip(_table_keys(taken(self.tables, which)), map(str, as_of.tolist()), strict=True)
@@ -111,11 +115,42 @@ class ExportedLines(NamedTuple):
         return EntryTable(entries, {"ids": videos, "metadata": taken(texts, which), "details": details})
 
 
+def column_entries(origins: np.ndarray, id_digests: np.ndarray) -> np.ndarray:
+    """Return an array of `ENTRY` for the columns of videos or shots. Each still needs its `origin` and generation."""
+    blank = np.zeros(1, ENTRY)
+    blank["source_digest"], blank["size"], (blank["clip_start"], blank["clip_end"]) = (
+        digest(""),
+        FileState().size,
+        WHOLE,
+    )
+    entries = np.tile(blank.view(np.uint8), len(origins)).view(ENTRY)
+    entries["claimed"], entries["id_digest"] = origins, id_digests
+    return entries
+
+
+def paired(origins: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    """Return a digest of each origin together with another digest. It is SplitMix64's mixing."""
+    mixed = origins.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + digests.astype(np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
+    return mixed.view(np.int64) & DIGEST_MASK
+
+
+def headings_digest(headings: Iterable[str]) -> int:
+    """Return what is `paired` with a video's origin to give the `origin` of its direct entry with these columns."""
+    return digest(_headings_key(headings))
+
+
+def direct_details(generation: int) -> str:
+    return json.dumps({"as_of": generation})
+
+
 class Cell(NamedTuple):
     generation: int
     text: str
     is_migrated: bool = False
     """Whether the cell was stored in format 2, which remembered no lines."""
+    is_direct: bool = False
 
 
 class _Reading(NamedTuple):
@@ -146,17 +181,33 @@ class History:
             return cls({name: Cell(generation, text, True) for name, text in texts.items()}, [reading])
         details = json.loads(details_text)
         set_at, migrated = details.get("set_at", {}), details.get("migrated", ())
+        if "lines" not in details:
+            return cls({name: Cell(details["as_of"], text, is_direct=True) for name, text in texts.items()})
         cells = {name: Cell(set_at.get(name, details["as_of"]), text, name in migrated) for name, text in texts.items()}
         readings = [_Reading(table, at, _digests(texts) | differing) for table, at, differing in details["lines"]]
         return cls(cells, readings, details.get("older_lines", []), details.get("corrections", []))
 
     @property
     def headings(self) -> set[str]:
-        return set(self.readings[0].cells)
+        """The headings of its lines, of which a direct entry has none."""
+        return set(self.readings[0].cells if self.readings else ())
 
-    def entry(self, video: str, origin: int, generation: int, fingerprint: int = 0) -> Entry:
+    def entry(self, video: str, origin: int, generation: int, fingerprint: int = 0, video_origin: int = 0) -> Entry:
         """Return the entry that stores the history. What `of` can infer is left out, as most videos have one line."""
         texts = {name: cell.text for name, cell in self.cells.items()}
+        if not self.readings:
+            as_of = max(cell.generation for cell in self.cells.values())
+            identity = Identity(video, paired(np.array([origin]), np.array([headings_digest(texts)])).item(), origin)
+            state = FileState(mtime_ns=as_of, stamp=video_origin)
+            return Entry(
+                Kind.ROWS,
+                generation,
+                identity,
+                "",
+                state=state,
+                metadata=json.dumps(texts),
+                details=direct_details(as_of),
+            )
         digests, as_of = _digests(texts), self.readings[-1].generation
         details = {
             "as_of": as_of,
@@ -171,7 +222,7 @@ class History:
             generation,
             Identity(video, digest(_headings_key(self.headings), origin), origin),
             "",
-            state=FileState(fingerprint=fingerprint),
+            state=FileState(fingerprint=fingerprint, stamp=video_origin),
             metadata=json.dumps(texts),
             details=json.dumps({key: value for key, value in details.items() if value or key == "as_of"}),
         )
@@ -216,10 +267,10 @@ def apply(line: Line, histories: Sequence[History], overrules: bool = False) -> 
     newly_set, changed, outranked = dict[str, Cell](), Columns(), list[str]()
     for name, text in texts.items():
         now = current.get(name, Cell(-1, ""))
-        # Format 2 remembered no lines, so only a table's age can tell that another has corrected it.
+        # Such cells come with no memory of lines, so only a table's age can tell that they have corrected it.
         is_from_table = any(reading[:2] == (table, now.generation) for reading in readings)
         is_older = line.as_of < now.generation
-        is_older |= now.is_migrated and not is_from_table and 0 < line.written_ns < now.generation
+        is_older |= (now.is_migrated or now.is_direct) and not is_from_table and 0 < line.written_ns < now.generation
         if earlier.get(name) == cells[name] or (is_older and not overrules):
             outranked += [name] if text != now.text else []
         elif text or now.text or line.is_exported:
@@ -266,9 +317,11 @@ def _predecessor(
     digest_of_line = _line_digest(cells) if readings else 0
     is_repeated = any(digest_of_line in history.older_lines for history in histories)
     is_repeated |= any(reading.cells == cells for reading in moved or readings)
-    # A cell is often corrected to one value twice, each time by a new file.
+    # A cell is often corrected to one value twice, each time by a new file. A copy of the first file looks the same,
+    # so it does not count against a direct cell.
     is_new_correction = any(digest_of_line in history.corrections for history in histories) and all(
-        line.written_ns > current[name].generation for name in cells.keys() & current.keys()
+        line.written_ns > current[name].generation and not current[name].is_direct
+        for name in cells.keys() & current.keys()
     )
     if is_repeated and not is_new_correction and not (line.is_exported and of_table):
         return cells

@@ -2,29 +2,42 @@
 
 Columns belong to a video's origin, and not to its id or to a feature, so they have a separate folder. The entries there
 hold no rows, and have the video's origin as `claimed`. They are replaced, removed, compacted and verified as rows are.
-Two origins that turn out to be one video are *aliases*, and share their columns.
+Two origins that turn out to be one video are *aliases*, and share their columns. A shot's own columns have
+its `shot_origins` as `claimed`, and its video's origin as `stamp`.
 """
 
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from framebank.pipeline.sequences import bounds_of, taken
 from framebank.pipeline.store.blocks import runs
-from framebank.pipeline.store.decisions.corrections import Columns, History, common_generation, newest_cells
+from framebank.pipeline.store.decisions.corrections import Columns, History, common_generation, newest_cells, paired
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, Identity, Kind, digest
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.video_ids import digests_of, origins_of, video_ids
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 VIDEOS_AT_ONCE = 16384
 NO_ENTRY, SEVERAL_ENTRIES = -1, -2
+
+
+def shot_origins(origins: np.ndarray, shots: Iterable[str] | np.ndarray) -> np.ndarray:
+    """Return what stands for each shot as an origin does for a video, or -1 where its video's origin is -1.
+
+    `shots` are ids, or an array of their digests.
+    """
+    are_digests = isinstance(shots, np.ndarray) and shots.dtype == np.int64
+    return np.where(origins < 0, -1, paired(origins, np.asarray(shots) if are_digests else digests_of(shots)))
 
 
 class Metadata:
@@ -60,10 +73,100 @@ class Metadata:
         distinct = list(dict.fromkeys(names))
         return list(map(dict(zip(distinct, self._of_distinct(distinct), strict=True)).__getitem__, names))
 
-    def dated(self, videos: list[str]) -> tuple[list[Columns], np.ndarray]:
-        """Return each video's columns with the cleared ones, and the generation at which its newest cell was set."""
-        id_digests = digests_of(videos)
-        origins = origins_of(self._store, id_digests)
+    @property
+    def has_shots(self) -> bool:
+        """Whether any shot has cells of its own."""
+        return bool(self) and len(self._index.of_shots) > 0
+
+    def of_shots(self, videos: Sequence[str], shots: Sequence[str]) -> list[Columns]:
+        """Return each shot's own cells laid over those of its video. An id that is the video's own gets the video's."""
+        of_videos = self.of(videos)
+        if not self.has_shots:
+            return of_videos
+        own = self._columns_of(*self._keys(videos, shots))
+        return [lower | upper if upper else lower for lower, upper in zip(of_videos, own, strict=True)]
+
+    def table(self, origins: np.ndarray, id_digests: np.ndarray, names: Collection[str] | None = None) -> "pa.Table":
+        """Return a row for each video, with a column of strings for each column, or each of `names`, that any has.
+
+        A cell that is absent or cleared is null. With `shot_origins` and the digests of shots, it is their own cells.
+        """
+        from framebank.pipeline.store.decisions.cell_tables import without_cleared
+
+        return without_cleared(self.table_with_cleared(origins, id_digests, names))
+
+    def table_of_shots(
+        self,
+        origins: np.ndarray,
+        id_digests: np.ndarray,
+        shot_digests: np.ndarray,
+        names: Collection[str] | None = None,
+    ) -> "pa.Table":
+        """Return `of_shots` as a `table`. `origins` and `id_digests` are those of each shot's video."""
+        from framebank.pipeline.store.decisions.cell_tables import laid_over
+
+        _, firsts, video_of_shot = np.unique(origins, return_index=True, return_inverse=True)
+        of_videos = self.table(origins[firsts], id_digests[firsts], names)
+        of_videos = of_videos.take(video_of_shot) if of_videos.num_columns else self.table(origins, id_digests, ())
+        if not self.has_shots:
+            return of_videos
+        return laid_over(self.table(shot_origins(origins, shot_digests), shot_digests, names), of_videos)
+
+    def table_with_cleared(
+        self, origins: np.ndarray, id_digests: np.ndarray, names: Collection[str] | None = None
+    ) -> "pa.Table":
+        """Return a `table` in which a cleared cell is an empty string."""
+        from framebank.pipeline.store.decisions import cell_tables
+
+        if not self or (names is not None and not names):
+            return cell_tables.table_of({}, len(origins))
+        feature, (numbers, counts) = self.feature, self._entries(origins, id_digests)
+        positions, owners = feature.first_entries[numbers], np.arange(len(origins)).repeat(counts)
+        is_fresh, columns = self._index.is_fresh[numbers], {}
+
+        def set_at(name: str, rows: np.ndarray) -> np.ndarray:
+            details = feature.text_array("details", positions[rows])
+            return cell_tables.cell_generations(details, name, feature.generations[numbers[rows]])
+
+        try:
+            table = cell_tables.parsed_cells(feature.text_array("metadata", positions), names)
+            if (counts == 1).all():
+                return table
+            for name, cells in zip(table.column_names, table.columns, strict=True):
+                newest = cell_tables.newest_in(cells, owners, is_fresh, functools.partial(set_at, name))
+                rows = np.full(len(origins), -1)
+                rows[owners[newest]] = newest
+                columns[name] = cell_tables.at(cells, rows)
+        except FileNotFoundError:  # a compaction has replaced a shard
+            return Metadata(self._store, feature.reopened()).table_with_cleared(origins, id_digests, names)
+        return cell_tables.table_of(columns, len(origins))
+
+    def counts(self, origins: np.ndarray, id_digests: np.ndarray) -> tuple[dict[str, int], dict[str, int]]:
+        """Count by column the videos among these that have a cell, and then their shots that have one of their own."""
+        if not self:
+            return {}, {}
+        shots = self.shots_with_cells(origins)[1]
+        of_shots = self.feature.entries[self.feature.first_entries[shots]]
+        tables = self.table(origins, id_digests), self.table(of_shots["claimed"], of_shots["id_digest"])
+        of_videos, own = ({name: len(t) - t[name].null_count for name in t.column_names} for t in tables)
+        return of_videos, own
+
+    def shots_with_cells(self, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return for each shot of these videos that has entries its video's position in `origins`, and one's number."""
+        index = self._index
+        aliases, of_alias = self.aliases_of(origins)
+        numbers, found = _look_up(index.videos_of_shots, index.of_shots, np.append(origins, aliases))
+        videos = np.append(np.arange(len(origins)), of_alias)[found]
+        id_digests = self.feature.entries["id_digest"][self.feature.first_entries[numbers]]
+        firsts = np.unique(paired(videos, id_digests), return_index=True)[1]
+        return videos[firsts], numbers[firsts]
+
+    def dated(self, videos: Sequence[str], shots: Sequence[str] | None = None) -> tuple[list[Columns], np.ndarray]:
+        """Return each video's columns with the cleared ones, and the generation at which its newest cell was set.
+
+        With `shots`, one for each of `videos`, return the same of the shots' own cells.
+        """
+        origins, id_digests = self._keys(videos, shots)
         sole = self.sole_entries(origins, id_digests)
         texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), sole[sole >= 0])]
         # The place -1 picks the appended default, for the videos that have no sole entry.
@@ -128,8 +231,18 @@ class Metadata:
         return list(dict.fromkeys(itertools.chain.from_iterable(_parsed(list(texts)))))
 
     def _of_distinct(self, videos: list[str]) -> list[Columns]:
+        return self._columns_of(*self._keys(videos))
+
+    def _keys(self, videos: Iterable[str], shots: Iterable[str] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the origins and the ids' digests of videos, or of a shot of each."""
         id_digests = digests_of(videos)
-        numbers, counts = self._entries(origins_of(self._store, id_digests), id_digests)
+        origins = origins_of(self._store, id_digests)
+        if shots is None:
+            return origins, id_digests
+        return shot_origins(origins, shot_digests := digests_of(shots)), shot_digests
+
+    def _columns_of(self, origins: np.ndarray, id_digests: np.ndarray) -> list[Columns]:
+        numbers, counts = self._entries(origins, id_digests)
         found = _parsed(self.feature.texts_of("metadata", numbers))
         if not (counts == 1).all():
             found = self._merged(found, numbers, counts)
@@ -137,13 +250,13 @@ class Metadata:
 
     def _merged(self, all_cells: list[Columns], numbers: np.ndarray, counts: np.ndarray) -> list[Columns]:
         """Return each video's columns, merged from its `counts` entries, which have these cells and numbers."""
-        found, disputed = [], {}
+        found, disputed, is_fresh = [], {}, self._index.is_fresh[numbers].tolist()
         for position, (first, stop) in enumerate(itertools.pairwise(bounds_of(counts).tolist())):
             found.append(cells := Columns())
-            for of_entry in all_cells[first:stop]:
-                cells |= of_entry
-            if stop - first > 1 and not all(of_entry.items() <= cells.items() for of_entry in all_cells[first:stop]):
-                disputed[position] = numbers[first:stop].tolist()
+            for n in range(first, stop):
+                if cells and not is_fresh[n] and any(cells.get(k, text) != text for k, text in all_cells[n].items()):
+                    disputed[position] = numbers[first:stop].tolist()
+                cells |= all_cells[n]
         # Only where tables disagree do the cells' generations have to be read.
         for position, histories in zip(disputed, self.histories(list(disputed.values())), strict=True):
             found[position] = {name: cell.text for name, cell in newest_cells(histories).items()}
@@ -181,8 +294,22 @@ class _OriginIndex:
         first = others.searchsorted(0, "right")
         ones = feature.entries["claimed"][feature.first_entries[numbers[first:]]]
         origins, aliases = np.concatenate([ones, others[first:]]), np.concatenate([others[first:], ones])
+        stamps = feature.entries["stamp"][feature.first_entries]
+        self.of_shots = np.flatnonzero(stamps)
+        """The entries of shots, in the order of `videos_of_shots`."""
+        self.of_shots = self.of_shots[np.argsort(stamps[self.of_shots])]
+        self.videos_of_shots = stamps[self.of_shots]
+        # Where a video has an alias, so has each of its shots.
+        of_shots, pairs = _look_up(self.videos_of_shots, self.of_shots, origins)
+        shots = feature.entries[feature.first_entries[of_shots]]
+        of_aliases, claimed = np.unique(
+            np.stack([shot_origins(aliases[pairs], shots["id_digest"]), shots["claimed"]]), axis=1
+        )
+        origins, aliases = np.append(origins, of_aliases), np.append(aliases, claimed)
         order = np.argsort(origins)
         self.aliases = origins[order], aliases[order]
+        self.is_fresh = feature.entries["mtime_ns"][feature.first_entries] == feature.generations
+        """Per entry, whether all its cells were set at its own generation, which a direct entry says as `mtime_ns`."""
         origins, numbers = feature.index("claimed")
         holds_cells = feature.entries["shots_digest"][feature.first_entries[numbers]] == 0 if len(ones) else slice(None)
         self.entries = origins[holds_cells], numbers[holds_cells]
