@@ -21,7 +21,7 @@ from framebank.pipeline.limits import MAX_JSON_BYTES, MAX_LINE_CHARACTERS
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 30
-_FORMULA = re.compile(r"\s*[=+\-@]")
+_ESCAPED = re.compile(r"'+\s*[=+\-@]")
 _Value = TypeVar("_Value")
 
 
@@ -109,12 +109,12 @@ def line_error(path: Path, line: int, cause: str) -> FramebankError:
 
 def escape_formula(text: str) -> str:
     """Prefix an apostrophe to text that begins like a formula, which a spreadsheet would run even if quoted."""
-    return f"'{text}" if _FORMULA.match(text) else text
+    return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
 
 
 def _unescaped(text: str) -> str:
-    """Undo `escape_formula`."""
-    return text[1:] if text[:1] == "'" and _FORMULA.match(text, 1) else text
+    """Take off the apostrophe that `framebank list` puts before what a spreadsheet would run."""
+    return text[1:] if _ESCAPED.match(text) else text
 
 
 def read_lines(path: Path, longest: int | None = MAX_LINE_CHARACTERS) -> Iterator[str]:

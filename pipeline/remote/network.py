@@ -91,14 +91,20 @@ def with_retries(address: str, attempt: Callable[[], Result], received: Callable
                     faults, furthest = [], received()
                 faults.append(fault)
             retried = len(faults) - 1
+            # A server that limits its rate may turn a request away many times. Only the time that it asks for counts.
+            asked_seconds = sum(max(1, fault.retry_after_seconds) for fault in faults if fault.retry_after_seconds)
             if (
-                retried >= retries
+                sum(not fault.retry_after_seconds for fault in faults) > retries
                 or sum(isinstance(fault, Silence) for fault in faults) > _RETRIED_SILENCES
-                or sum(fault.retry_after_seconds for fault in faults) > _MOST_RETRY_AFTER_SECONDS
+                or asked_seconds > _MOST_RETRY_AFTER_SECONDS
             ):
-                url = without_secrets(address)
-                raise OSError(errno.EIO, f"{faults[-1]}, after {retried} retries", url) from faults[-1]
+                cause = f"{faults[-1]}, after {retried} retries"
+                if asked_seconds > _MOST_RETRY_AFTER_SECONDS:
+                    cause += f"; it asks to wait {asked_seconds:,.0f} s, and the limit is {_MOST_RETRY_AFTER_SECONDS} s"
+                raise OSError(errno.EIO, cause, without_secrets(address)) from faults[-1]
             pause = min(_FIRST_PAUSE_SECONDS * 2**retried, timeout_seconds() / 2) * random.uniform(0.5, 1)
+            if faults[-1].retry_after_seconds:  # the pause then only spreads out the requests that wait alike
+                pause = min(pause, random.uniform(0, faults[-1].retry_after_seconds))
             time.sleep(faults[-1].retry_after_seconds + pause)
 
     request = functools.partial(guarded, address, keep_trying)

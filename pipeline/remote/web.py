@@ -1,6 +1,9 @@
 """Files on web servers. Only GET is used, since a presigned URL allows nothing else and some servers lack HEAD.
 
 An `address` may hold secrets. Errors name it without them, and quote nothing from httpx, which would repeat it.
+
+Some servers give one content several ETags or dates. Ranges are joined only if their answers agree in those. One
+answer with the whole file cannot mix two versions, so it need only have the size that was found.
 """
 
 import errno
@@ -11,13 +14,15 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 import xxhash
 
 from framebank.pipeline.remote.network import (
+    ObjectChanged,
     Silence,
     Transient,
     Unreachable,
@@ -27,6 +32,7 @@ from framebank.pipeline.remote.network import (
     timeout_seconds,
     with_retries,
 )
+from framebank.pipeline.remote.signatures import denial_cause, expiry_cause
 from framebank.pipeline.remote.urls import without_secrets
 
 if TYPE_CHECKING:
@@ -35,7 +41,15 @@ if TYPE_CHECKING:
 # A server that states no length may be sending a live stream.
 MAX_UNSTATED_BYTES = 4 << 30
 _DIGEST = "digest of content: "
+# A video up to this size is read in one answer, and known by its bytes.
+_ONE_ANSWER_BYTES = 1 << 20
+# Each try has a new connection, which may reach another of a host's mirrors.
+_TRIES_AT_MIRRORS = 8
+# A host that has kept to one version for this many files is not tested further.
+_STEADY_FILES = 4
+_SAME_MOMENT_SECONDS = 2
 _client_lock = threading.Lock()
+_steady_files, _varying_hosts = Counter[str](), set[str]()
 
 
 class RemoteInfo(NamedTuple):
@@ -48,9 +62,9 @@ class RemoteInfo(NamedTuple):
 
 
 def look_up(address: str) -> RemoteInfo:
-    """Ask for a file's first byte. Where that does not tell its size and version, read it all."""
+    """Ask for a file's first byte. Where that does not tell its size and a version that lasts, read it all."""
 
-    def attempt() -> RemoteInfo:
+    def attempt() -> RemoteInfo | None:
         with _get(address, "0-0") as answer:
             if answer.status_code == 416:
                 return RemoteInfo(0, _version(answer))
@@ -59,18 +73,47 @@ def look_up(address: str) -> RemoteInfo:
                 if is_range:
                     answer.read()  # which leaves the connection fit for the next request
                 return RemoteInfo(size, version, is_range)
-            if not is_range:
-                return _receive(answer, address, len)
+            return None if is_range else _receive(answer, address, len)
+
+    found = with_retries(address, attempt)
+    return look_up_by_content(address) if found is None or _varies(address, found) else found
+
+
+def look_up_by_content(address: str) -> RemoteInfo:
+    """Read a whole file, for its size and a digest as its version."""
+
+    def attempt() -> RemoteInfo:
         with _get(address) as answer:
             return _receive(answer, address, len)
 
     return with_retries(address, attempt)
 
 
+def _varies(address: str, found: RemoteInfo) -> bool:
+    """Tell whether a large file's version differs between answers. Each rerun would then take it for a new file."""
+    host = "/".join(without_secrets(address).split("/")[:3])
+    is_trusted = host not in _varying_hosts and _steady_files[host] >= _STEADY_FILES
+    if is_trusted or found.size <= _ONE_ANSWER_BYTES or found.version.startswith(_DIGEST):
+        return False
+
+    def version() -> str:
+        with _get(address, "0-0") as answer:  # leaving the body unread closes the connection
+            return _version(answer)
+
+    if any(with_retries(address, version) != found.version for _ in range(_TRIES_AT_MIRRORS)):
+        _varying_hosts.add(host)
+        return True
+    _steady_files[host] += 1
+    return False
+
+
 def read(address: str, start: int, stop: int, found: RemoteInfo) -> bytes:
     """Return a range of the bytes of a file that must still be as it was found."""
     data = io.BytesIO()
-    with_retries(address, lambda: _append_range(address, data, start, stop, found), data.tell)
+    if (start, stop) == (0, found.size):
+        download(address, data, found)
+    else:
+        with_retries(address, lambda: _append_range(address, data, start, stop, found), data.tell)
     return data.getvalue()
 
 
@@ -81,15 +124,19 @@ def try_reading(address: str) -> None:
 
 
 def download(address: str, file: IO[bytes], found: RemoteInfo | None = None) -> None:
-    """Copy a whole file into an empty, seekable one. With `found`, the file must still be that version."""
+    """Copy a whole file into an empty, seekable one. With `found`, the file must still have that size or digest."""
+    is_found_version = False
 
     def attempt() -> None:
-        if found is not None and found.has_ranges and file.tell():
-            return _append_range(address, file, 0, found.size, found)
+        nonlocal is_found_version
+        if found is not None and found.has_ranges and is_found_version and file.tell():
+            with suppress(ObjectChanged):  # the rest cannot be had, so the download begins again
+                return _append_range(address, file, 0, found.size, found)
         with _get(address) as answer:
             by_digest = found is not None and found.version.startswith(_DIGEST)
             if found is not None and not by_digest:
-                _check_unchanged(answer, address, found)
+                _check_size(answer, address, found)
+                is_found_version = _version(answer) == found.version
             file.seek(0)
             received = _receive(answer, address, file.write)
         if found is not None and (received.size != found.size or (by_digest and received.version != found.version)):
@@ -103,9 +150,15 @@ def download(address: str, file: IO[bytes], found: RemoteInfo | None = None) -> 
 
 def _append_range(address: str, file: IO[bytes], start: int, stop: int, found: RemoteInfo) -> None:
     """Add to a file what it still lacks of a range. A server may send only the beginning of what it is asked for."""
+    other_versions = 0
     while (first := start + file.tell()) < stop:
         with _get(address, f"{first}-{stop - 1}") as answer:
-            _check_unchanged(answer, address, found)
+            _check_size(answer, address, found)
+            if _version(answer) != found.version:
+                if (other_versions := other_versions + 1) < _TRIES_AT_MIRRORS:
+                    continue
+                raise changed(without_secrets(address), ", or the server gives it another ETag or date each time")
+            other_versions = 0
             sent = re.match(rf"bytes {first}-(\d{{1,18}})/", answer.headers.get("content-range", ""))
             if not sent or not first < (end := int(sent[1]) + 1) <= stop:
                 raise Transient("the server did not send the range that was asked for")
@@ -131,7 +184,23 @@ def _receive(answer: "httpx.Response", address: str, take: Callable[[bytes], int
 
 
 def _version(answer: "httpx.Response") -> str:
-    return (answer.headers.get("etag") or answer.headers.get("last-modified") or "").removeprefix("W/")
+    """Return the ETag, or else the file's date. A date that is that of the answer itself says nothing."""
+    if etag := answer.headers.get("etag"):
+        return etag.removeprefix("W/")
+    modified = answer.headers.get("last-modified", "")
+    return "" if abs((_unix_time(modified) or 0) - _server_time(answer)) <= _SAME_MOMENT_SECONDS else modified
+
+
+def _unix_time(http_date: str) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz
+
+    with suppress(ValueError, OverflowError):
+        return mktime_tz(parsed) if (parsed := parsedate_tz(http_date)) else None
+    return None
+
+
+def _server_time(answer: "httpx.Response") -> float:
+    return _unix_time(answer.headers.get("date", "")) or time.time()
 
 
 def _stated_size(answer: "httpx.Response") -> int | None:
@@ -145,20 +214,14 @@ def _stated_size(answer: "httpx.Response") -> int | None:
 
 def _retry_after_seconds(answer: "httpx.Response") -> float:
     """Return how long the server asks to be left alone. It gives seconds, or a date on its own clock."""
-    from email.utils import mktime_tz, parsedate_tz
-
     if re.fullmatch(r"\d{1,18}", text := answer.headers.get("retry-after", "")):
         return int(text)
-    until, now = parsedate_tz(text), parsedate_tz(answer.headers.get("date", ""))
-    try:
-        return max(0, mktime_tz(until) - (mktime_tz(now) if now else time.time())) if until else 0
-    except (ValueError, OverflowError):
-        return 0
+    return max(0, (_unix_time(text) or 0) - _server_time(answer))
 
 
-def _check_unchanged(answer: "httpx.Response", address: str, found: RemoteInfo) -> None:
-    if _version(answer) != found.version or (found.size and _stated_size(answer) not in (None, found.size)):
-        raise changed(without_secrets(address), ", or the server gives it another ETag or date with each answer")
+def _check_size(answer: "httpx.Response", address: str, found: RemoteInfo) -> None:
+    if found.size and _stated_size(answer) not in (None, found.size):
+        raise changed(without_secrets(address))
 
 
 @contextmanager
@@ -172,10 +235,13 @@ def _get(address: str, span: str | None = None) -> Iterator["httpx.Response"]:
     try:
         with client.stream("GET", address, headers=headers, timeout=timeout_seconds()) as answer:
             status = answer.status_code
+            # Google answers 400, and nginx 410, which would pass for a file that is gone.
+            if status in (400, 401, 403, 410) and (cause := expiry_cause(address, _server_time(answer))):
+                raise PermissionError(errno.EACCES, cause, url)
             if status in (404, 410):
                 raise missing(url)
             if status in (401, 403):
-                raise PermissionError(errno.EACCES, f"access is denied ({status}); a signature may have expired", url)
+                raise PermissionError(errno.EACCES, denial_cause(address, status), url)
             if is_transient(status):
                 raise Transient(f"the server answered {status}", _retry_after_seconds(answer))
             if status not in ((200, 206, 416) if span else (200,)):

@@ -11,7 +11,7 @@ from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.clients import split
 from framebank.pipeline.remote.network import in_parallel, missing
 from framebank.pipeline.remote.objects import KEYS_PER_PAGE, AccessDenied
-from framebank.pipeline.remote.web import RemoteInfo
+from framebank.pipeline.remote.web import RemoteInfo, look_up_by_content
 from framebank.pipeline.sources.archives.member import ArchiveMember
 from framebank.pipeline.sources.bucket_file import BucketFile, remote_info_of, require_access
 from framebank.pipeline.sources.remote_file import RemoteFile, WebFile
@@ -109,12 +109,20 @@ def _describe_each(sources: list[Source]) -> None:
 
 def _refuse_lookalikes(sources: list[Source]) -> None:
     """Raise if URLs that are stored alike hold different files, since the second would pass for a repeated line."""
-    seen: dict[object, RemoteInfo] = {}
+    seen: dict[object, WebFile] = {}
     for file in sources:
         if isinstance(file, WebFile) and isinstance(file.found, RemoteInfo):
-            first = seen.setdefault((file.path, file.given_id, file.clip), file.found)
-            if (first.size, first.version) != (file.found.size, file.found.version):
+            first = seen.setdefault((file.path, file.given_id, file.clip), file)
+            if first.describe() != file.describe() and not _have_same_bytes(first, file):
                 raise FramebankError(
                     f"{file.path}: two URLs that differ only in a signature or token hold different files; "
                     "give each an id in a manifest"
                 )
+
+
+def _have_same_bytes(first: WebFile, second: WebFile) -> bool:
+    """Compare two files whose descriptions differ, as they may where a server gives one content several ETags."""
+    with suppress(OSError):
+        is_same_size = first.describe().size == second.describe().size
+        return is_same_size and look_up_by_content(first.address) == look_up_by_content(second.address)
+    return False
