@@ -15,6 +15,7 @@ from framebank.extractors.weights.state import State, read_state, renamed, take
 # What transformers assumes where a config is silent.
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 _DEFAULT_HEADS = {"text": 8, "vision": 12}
+_VISUAL_PROJECTION = "visual_projection.weight"
 _TO_OPENAI = (
     (r"embeddings\.position_embedding\.weight", "positional_embedding"),
     (r"embeddings\.patch_embedding", "conv1"),
@@ -41,10 +42,23 @@ class HfClip(Clip):
         return config["num_attention_heads"], config["hidden_act"] == "quick_gelu"
 
     def _vision_state(self) -> State:
-        return _side_state(self.checkpoint, "vision_model.", "visual_projection.weight", "proj")
+        return _side_state(self.checkpoint, "vision_model.", _VISUAL_PROJECTION, "proj")
 
     def _load_text_tower(self) -> ClipText:
         return text_tower_of(self.checkpoint, self.device, self.texts_in_int16)
+
+
+class HfClipVision(HfClip):
+    """CLIP's image tower alone. A row of a `CLIPVisionModel`, which has no projection, is its pooled output."""
+
+    def _vision_state(self) -> State:
+        state = renamed(read_state(self.checkpoint.weights), [(r"^vision_model\.", "")])
+        is_projected = "CLIPVisionModelWithProjection" in (config_of(self.checkpoint).get("architectures") or ())
+        if is_projected or _VISUAL_PROJECTION in state:
+            projection = state.pop(_VISUAL_PROJECTION).T
+        else:
+            projection = torch.eye(len(state["post_layernorm.weight"]))
+        return renamed(state, _TO_OPENAI, discard="position_ids$") | {"proj": projection}
 
 
 def text_tower_of(checkpoint: Checkpoint, device: torch.device, in_int16: bool) -> ClipText:
@@ -70,6 +84,8 @@ def _side_config(checkpoint: Checkpoint, side: str) -> dict[str, Any]:
     saved = config_of(checkpoint)
     # Early checkpoints have both keys, and transformers then follows the first.
     of_side = saved.get(f"{side}_config_dict") or saved.get(f"{side}_config") or {}
+    if saved["model_type"] == "clip_vision_model":
+        of_side = saved
     config = _DEFAULTS | {"num_attention_heads": _DEFAULT_HEADS[side]} | of_side
     check_setting(config, "hidden_act", "quick_gelu", "gelu")
     check_setting(config, "layer_norm_eps", 1e-5)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from framebank.extractors.text.siglip_text import SiglipText, siglip_block, sigl
 from framebank.extractors.transformer.block import TransformerShape
 from framebank.extractors.transformer.vit import VisionTransformer
 from framebank.extractors.weights.hf_models import check_setting, config_of, preprocess_for
-from framebank.extractors.weights.state import TensorReader, read_state, take
+from framebank.extractors.weights.state import State, TensorReader, read_state, renamed, take
 
 # What transformers assumes for either side where a checkpoint's config is silent.
 _DEFAULTS = {
@@ -77,7 +78,7 @@ class Siglip(Extractor):
         self.bf16_is_safe = checkpoint.card.name == "siglip-b16"
         super().__init__(checkpoint, device, precision)
         config = config_of(checkpoint)
-        self._vision_config = _DEFAULTS | config.get("vision_config", {})
+        self._vision_config = _DEFAULTS | self._vision_settings()
         self._text_config = _DEFAULTS | config.get("text_config", {})
         for side in (self._vision_config, self._text_config):
             check_setting(side, "hidden_act", "gelu_pytorch_tanh")
@@ -113,7 +114,7 @@ class Siglip(Extractor):
         config = self._vision_config
         shape = siglip_shape(config)
         with loading(self.checkpoint.card.name, self.checkpoint.path):
-            state = take(read_state(self.checkpoint.weights), "vision_model.")
+            state = self._vision_state()
             state.pop("embeddings.position_ids", None)
             tensors = TensorReader(state)
             transformer = VisionTransformer(
@@ -127,3 +128,19 @@ class Siglip(Extractor):
             pool = _AttentionPool(tensors, shape, self.device, self.precision)
             tensors.check_all_read()
         return transformer, pool
+
+    def _vision_settings(self) -> dict[str, Any]:
+        return config_of(self.checkpoint).get("vision_config", {})
+
+    def _vision_state(self) -> State:
+        return take(read_state(self.checkpoint.weights), "vision_model.")
+
+
+class SiglipVision(Siglip):
+    """SigLIP's image tower alone."""
+
+    def _vision_settings(self) -> dict[str, Any]:
+        return config_of(self.checkpoint)
+
+    def _vision_state(self) -> State:
+        return renamed(read_state(self.checkpoint.weights), [(r"^vision_model\.", "")])

@@ -39,6 +39,8 @@ class Architecture(NamedTuple):
 ARCHITECTURES = {
     "clip": Architecture("hf_clip:HfClip", "CLIP", text=True),
     "siglip": Architecture("siglip:Siglip", "Siglip", text=True),
+    "clip_vision_model": Architecture("hf_clip:HfClipVision", "CLIP"),
+    "siglip_vision_model": Architecture("siglip:SiglipVision", "Siglip"),
     "vit": Architecture("hf_vit:Vit", "ViT"),
     "dinov2": Architecture("hf_vit:Dinov2", "Bit"),
     "dinov2_with_registers": Architecture("hf_modules:ImageModel", "Bit"),
@@ -111,7 +113,7 @@ class Repository:
             raise self._refusal("its weights are quantised; name the model that they were made from")
         if "pretrained_cfg" in config:
             raise self._refusal(f"it is a timm model; name it as timm:{self._folder or self.card.repo}")
-        if model_type == "siglip2":
+        if model_type in ("siglip2", "siglip2_vision_model"):
             raise self._refusal("NaFlex gives each picture a shape of its own; take a SigLIP 2 of a fixed size")
         if model_type not in ARCHITECTURES:
             raise self._refusal(f"its model_type is {model_type!r}, and not one of {', '.join(ARCHITECTURES)}")

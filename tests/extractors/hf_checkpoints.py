@@ -60,6 +60,21 @@ def _videomae(model_class, **settings):
 KINDS = {
     "clip": (lambda: _clip("quick_gelu"), _image_features),
     "clip-gelu": (lambda: _clip("gelu"), _image_features),
+    "tower-of-clip": (
+        lambda: (
+            tf.CLIPVisionModelWithProjection(tf.CLIPVisionConfig(**PICTURE, projection_dim=24, hidden_act="gelu")),
+            tf.CLIPImageProcessor(**CROPPED),
+        ),
+        lambda model, inputs: model(**inputs).image_embeds,
+    ),
+    "tower-of-clip-unprojected": (
+        lambda: (tf.CLIPVisionModel(tf.CLIPVisionConfig(**PICTURE)), tf.CLIPImageProcessor(**CROPPED)),
+        _pooled,
+    ),
+    "tower-of-siglip": (
+        lambda: (tf.SiglipVisionModel(tf.SiglipVisionConfig(**PICTURE)), tf.SiglipImageProcessor(size=SQUARE)),
+        _pooled,
+    ),
     "vit": (
         lambda: (tf.ViTModel(tf.ViTConfig(**PICTURE, qkv_bias=False)), tf.ViTImageProcessor(size=SQUARE)),
         _class_token,

@@ -127,6 +127,15 @@ def test_a_missing_file_is_named(tmp_path, name):
         registry.resolve(f"hf:{tmp_path}")
 
 
+def test_a_tower_that_has_lost_its_projection_is_refused(tmp_path):
+    save("tower-of-clip", tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    del state["visual_projection.weight"]
+    save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(FramebankError, match="visual_projection"):
+        loaded(f"hf:{tmp_path}")
+
+
 def test_a_pooler_that_was_never_trained_is_refused(tmp_path):
     save("beit", tmp_path)
     tf.BeitForMaskedImageModeling(tf.BeitConfig(**PICTURE)).save_pretrained(tmp_path)
@@ -154,7 +163,9 @@ def test_names():
 
 
 @pytest.mark.usefixtures("in_process")
-@pytest.mark.parametrize(("kind", "name"), [("clip", "hf-mine@1fps"), ("videomae", "hf-mine@segments")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("clip", "hf-mine@1fps"), ("tower-of-clip", "hf-mine@1fps"), ("videomae", "hf-mine@segments")]
+)
 def test_a_store_remembers_a_folder_and_knows_its_text_side_without_it(here, kind, name):
     save(kind, here / "weights/mine")
     framebank.extract(write_video("a.mp4"), "store", model="hf:weights/mine")
