@@ -2,6 +2,8 @@
 
 MAX_SIDE = 16384
 MAX_PIXELS = 8192 * 8192
+MAX_IMAGE_SIDE = 65535
+MAX_IMAGE_PIXELS = 16384 * 16384
 MAX_HOURS = 100
 MAX_FRAMES = 25_000_000
 MAX_ROWS = 1_000_000
@@ -13,7 +15,7 @@ MAX_ARCHIVES_IN_PATTERN = 1_000_000
 MAX_MEMBERS = 5_000_000
 MAX_INFLATED_BYTES = 8 << 30
 MAX_INFLATION = 100
-"""How many times its packed size an archive's member may have, unless it is smaller than `MAX_INFLATION_FROM_BYTES`."""
+"""How many times its packed size a zip's member or a compressed tar may have, from `MAX_INFLATION_FROM_BYTES` on."""
 MAX_INFLATION_FROM_BYTES = 64 << 20
 MAX_SIDECAR_BYTES = 1 << 20
 MAX_SIDECAR_BYTES_IN_ALL = 256 << 20

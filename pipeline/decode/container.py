@@ -180,8 +180,6 @@ def _main_stream(container: InputContainer) -> VideoStream:
     if not streams:
         raise VideoError("there is no decoder for its video codec")
     stream = max(streams, key=_preference)
-    if stream.frames == 1 and any(other.disposition & Disposition.dependent for other in streams):
-        raise VideoError("it is a still picture made of tiles, which cannot be read")
     check_picture_size(*size_of(stream))
     return stream
 

@@ -39,7 +39,7 @@ def open_video(source: Source | str, tick: Callable[[], None] = lambda: None, co
         if is_image and not is_animation(read):
             if source.refuses_still:
                 raise VideoError(f"it is an image, not a video; {image_options()}")
-            return ImageVideo.of_image(image_bytes(stream))
+            return ImageVideo.of_image(image_bytes(stream), tick)
     try:
         video = Video(source, tick, copy)
     except VideoError as error:

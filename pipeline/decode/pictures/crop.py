@@ -20,7 +20,7 @@ from framebank.pipeline.decode.packets.mp4_and_matroska import (
 _TRACKS, _TRACK_ENTRY, _VIDEO = b"\x16\x54\xae\x6b", b"\xae", b"\xe0"
 _PIXEL_CROPS = (b"\x54\xcc", b"\x54\xbb", b"\x54\xdd", b"\x54\xaa")
 # The fixed fields that come before the child boxes, in bytes.
-_STSD_FIELDS, _SAMPLE_ENTRY_FIELDS, _META_FIELDS = 8, 78, 4
+_STSD_FIELDS, _SAMPLE_ENTRY_FIELDS = 8, 78
 
 
 class Crop(NamedTuple):
@@ -56,13 +56,7 @@ def _mp4_crop(file: VideoFile, stream: VideoStream) -> Crop:
     """Read the crop from the track's clean aperture (`clap`) box."""
     whole = Element(b"", 0, file.size)
     movie = next(_descendants(mp4_boxes, file, whole, b"moov"), None)
-    if movie is None:  # a still picture, as AVIF keeps it
-        for meta in _descendants(mp4_boxes, file, whole, b"meta"):
-            items = meta._replace(start=meta.start + _META_FIELDS)
-            for box in _descendants(mp4_boxes, file, items, b"iprp", b"ipco", b"clap"):
-                return _clean_aperture(
-                    file.read(box.start, 32), stream.codec_context.width, stream.codec_context.height
-                )
+    if movie is None:
         return Crop()
     for track in _descendants(mp4_boxes, file, movie, b"trak"):
         if _track_id(file, track) != stream.id:

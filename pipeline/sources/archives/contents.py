@@ -31,6 +31,9 @@ class Member(NamedTuple):
     """Set in a zip, and only there."""
     deflated_size: int | None = None
     """The size in the archive, if the member is compressed."""
+    is_deflate64: bool = False
+    is_in_compressed_tar: bool = False
+    """If so, `offset` counts in the plain tar."""
 
 
 @dataclass

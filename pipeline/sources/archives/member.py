@@ -3,14 +3,23 @@
 import errno
 import posixpath
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, cast
 
 from framebank.errors import VideoError
+from framebank.pipeline.sources.archives.compressed_tar import open_decompressed
 from framebank.pipeline.sources.archives.contents import Member
 from framebank.pipeline.sources.archives.scanning import contents_of
 from framebank.pipeline.sources.archives.zip import open_zip_member
-from framebank.pipeline.sources.finding.video_names import ARCHIVE_SUFFIXES, beginning_like
+from framebank.pipeline.sources.byte_range import ByteRange
+from framebank.pipeline.sources.finding.video_names import (
+    ARCHIVE_SUFFIXES,
+    COMPRESSED_SUFFIXES,
+    MEMBER_PATH,
+    beginning_like,
+    has_suffix,
+)
 from framebank.pipeline.sources.source import FileInfo, Source
 
 LOST_MEMBERS = "*"
@@ -21,7 +30,7 @@ _SUFFIX = re.compile(f"({'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})$", re.IGNO
 
 @dataclass(slots=True)
 class ArchiveMember(Source):
-    """A file in a tar or zip, which is read in place through the source `archive`."""
+    """A file in a tar or zip, which is read through the source `archive`."""
 
     archive: Source = field(kw_only=True, repr=False)
     place: tuple[Member, FileInfo] | None = field(default=None, kw_only=True, repr=False, compare=False)
@@ -46,7 +55,9 @@ class ArchiveMember(Source):
         return FileInfo(member.size, mtime_ns, (archive.size, archive.mtime_ns, *archive.version))
 
     def open(self) -> IO[bytes]:
-        member, _ = self._locate()
+        member, info = self._locate()
+        if member.is_in_compressed_tar:
+            return ByteRange.of(open_decompressed(self.archive, info), member.offset, member.offset + member.size)
         if member.crc is None:
             return self.archive.open_range(member.offset, member.offset + member.size)
         return cast(IO[bytes], open_zip_member(self.archive.open_range, member))
@@ -78,3 +89,16 @@ class ArchiveMember(Source):
         if (member := self.place[0]).problem:
             raise VideoError(member.problem)
         return member, info
+
+
+def by_compressed_tar(sources: Iterable[Source]) -> Iterator[Source]:
+    """Yield the members of compressed tars last, and each tar's together, since the cache holds only so many tars."""
+    waiting: dict[str, list[Source]] = {}
+    for source in sources:
+        member = MEMBER_PATH.fullmatch(source.path) if "::" in source.path else None
+        if member and has_suffix(member["archive"], COMPRESSED_SUFFIXES):
+            waiting.setdefault(member["archive"], []).append(source)
+        else:
+            yield source
+    for members in waiting.values():
+        yield from members

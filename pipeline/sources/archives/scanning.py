@@ -11,16 +11,17 @@ from dataclasses import fields
 
 from framebank.errors import VideoError
 from framebank.pipeline.remote.network import in_background, result_of
+from framebank.pipeline.sources.archives.compressed_tar import UnusableTar, open_decompressed
 from framebank.pipeline.sources.archives.contents import ArchiveContents, Member
 from framebank.pipeline.sources.archives.streams import ScanReader
-from framebank.pipeline.sources.archives.tar import scan_tar
+from framebank.pipeline.sources.archives.tar import is_compressed, scan_tar
 from framebank.pipeline.sources.archives.zip import scan_zip
-from framebank.pipeline.sources.finding.video_names import has_suffix
+from framebank.pipeline.sources.finding.video_names import ARCHIVE_SUFFIXES, has_suffix
 from framebank.pipeline.sources.source import FileInfo, Source
 from framebank.system.cache import Cache
 
 # This goes into each cached file's name. Raise it whenever a scan of the same archive would give another result.
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 _SCANS_AHEAD = 6
 _MEMORY_BYTES = 256 << 20
 _BYTES_PER_MEMBER, _BYTES_PER_ARCHIVE = 300, 100_000
@@ -51,16 +52,15 @@ def contents_of(archive: Source, info: FileInfo) -> ArchiveContents:
     key = hashlib.sha256(ascii((_CACHE_FORMAT, archive.path, *info)).encode()).hexdigest()[:32]
     if contents := _recalled(key):
         return contents
-    load = functools.partial(_load_or_scan, archive, key)
     # A lane may have to wait for another thread's scan, and must give signs of life meanwhile.
-    return result_of(in_background(load)) if archive.is_remote() else load()
+    return result_of(in_background(functools.partial(_load_or_scan, archive, info, key)))
 
 
-def _load_or_scan(archive: Source, key: str) -> ArchiveContents:
+def _load_or_scan(archive: Source, info: FileInfo, key: str) -> ArchiveContents:
     with _scan_locks[int(key, 16) % len(_scan_locks)]:
         cached = Cache("archives").file(key)
         if (contents := _recalled(key) or _decoded(cached.read())) is None:
-            contents = _scan(archive)
+            contents = _scan(archive, info)
             cached.write(_encoded(contents))
         with _memory_lock:
             scans_in_memory()[key] = contents
@@ -71,7 +71,7 @@ def scanned_ahead(files: Iterable[Source]) -> Iterator[Source]:
     """Yield the files in order, while the next few remote archives among them are scanned side by side."""
     waiting: deque[Source] = deque()
     for file in files:
-        if file.is_remote() and has_suffix(file.path, (".tar", ".zip")) and "::" not in file.path:
+        if file.is_remote() and has_suffix(file.path, ARCHIVE_SUFFIXES) and "::" not in file.path:
             # If this fails, whoever lists the archive meets the same fault, and reports it.
             in_background(functools.partial(_scan_now, file))
         waiting.append(file)
@@ -84,12 +84,20 @@ def _scan_now(archive: Source) -> None:
     contents_of(archive, archive.describe())
 
 
-def _scan(archive: Source) -> ArchiveContents:
+def _scan(archive: Source, info: FileInfo) -> ArchiveContents:
     with archive.open() as stream:
         reader = ScanReader(stream, reads_are_requests=archive.is_remote())
         if not reader.size:
             raise VideoError("the archive is empty")
-        return scan_zip(reader) if has_suffix(archive.path, ".zip") else scan_tar(reader)
+        if has_suffix(archive.path, ".zip"):
+            return scan_zip(reader)
+        if not is_compressed(reader):
+            return scan_tar(reader)
+    try:
+        plain = open_decompressed(archive, info)
+    except UnusableTar as error:
+        return ArchiveContents(damage=str(error))  # which is kept, so that a rerun does not decompress it again
+    return scan_tar(ScanReader(plain, reads_are_requests=False), is_decompressed=True)
 
 
 def _recalled(key: str) -> ArchiveContents | None:

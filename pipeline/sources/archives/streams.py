@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-import zipfile
 import zlib
+from collections.abc import Iterator
 from typing import IO
 
 from framebank.pipeline.sources.archives.contents import UnusableMember
@@ -14,6 +14,8 @@ _LARGEST_BLOCK_BYTES = 8 << 20
 # An object store sends about this much in the time that one more request would take.
 _SKIP_WORTH_A_REQUEST_BYTES = 2 << 20
 _INFLATE_STEP_BYTES = 1 << 20
+# inflate64 returns all that its input gives, which can be 30,000 times as much.
+_DEFLATE64_STEP_BYTES = 1 << 10
 _INFLATED_IN_MEMORY_BYTES = 32 << 20
 _DAMAGED = "it is damaged: its bytes do not match the archive's checksum"
 
@@ -66,31 +68,50 @@ class StoredMember(ByteRange):
 
 
 class DeflatedMember(SizedReader):
-    """Inflates as far as it is read, and never past `size`, into a temporary file without a name.
+    """Inflates as far as it is read, and no further than `size`, into a temporary file without a name.
 
-    zipfile's own stream would start again from the first byte at each seek backwards.
+    zipfile's own stream would start again from the first byte at each seek backwards, and lacks Deflate64.
     """
 
-    def __init__(self, packed: IO[bytes], packed_size: int, size: int, crc: int) -> None:
+    def __init__(self, packed: IO[bytes], size: int, crc: int, is_deflate64: bool) -> None:
         super().__init__(size)
-        info = zipfile.ZipInfo()
-        info.compress_type, info.compress_size, info.file_size, info.CRC = zipfile.ZIP_DEFLATED, packed_size, size, crc
-        self._inflating = zipfile.ZipExtFile(packed, "r", info, close_fileobj=True)
+        self._packed, self._crc, self._running_crc = packed, crc, 0
+        self._blocks = _inflated64(packed) if is_deflate64 else _inflated(packed)
         self._copy = tempfile.SpooledTemporaryFile(_INFLATED_IN_MEMORY_BYTES)  # noqa: SIM115
 
     def read_at(self, position: int, count: int) -> bytes:
-        while self._copy.seek(0, os.SEEK_END) < position + count:
+        while (missing := self.size - self._copy.seek(0, os.SEEK_END)) > self.size - position - count:
             try:
-                data = self._inflating.read(_INFLATE_STEP_BYTES)
-            except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+                data = next(self._blocks)[:missing]
+            except (StopIteration, zlib.error, ValueError) as error:
                 raise UnusableMember(_DAMAGED) from error
-            if not data:
+            self._running_crc = zlib.crc32(data, self._running_crc)
+            if len(data) == missing and self._running_crc != self._crc:
+                self._blocks = iter(())
                 raise UnusableMember(_DAMAGED)
             self._copy.write(data)
         self._copy.seek(position)
         return self._copy.read(count)
 
     def close(self) -> None:
-        self._inflating.close()
+        self._packed.close()
         self._copy.close()
         super().close()
+
+
+def _inflated(packed: IO[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    while not inflater.eof:
+        data = inflater.unconsumed_tail or packed.read(_INFLATE_STEP_BYTES)
+        block = inflater.decompress(data, _INFLATE_STEP_BYTES)
+        if not (data or block):
+            return
+        yield block
+
+
+def _inflated64(packed: IO[bytes]) -> Iterator[bytes]:
+    from inflate64 import Inflater  # which a host that runs only scripts/gpu.sh may lack
+
+    inflater = Inflater()
+    while not inflater.eof and (data := packed.read(_DEFLATE64_STEP_BYTES)):
+        yield inflater.inflate(data)

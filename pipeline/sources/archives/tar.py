@@ -1,19 +1,17 @@
 """Listing a tar file, also one that is cut off or damaged."""
 
 import functools
-import re
 import tarfile
 from collections.abc import Iterator
 from typing import IO, cast
 
 from framebank.errors import VideoError
 from framebank.pipeline.limits import MAX_SIDECAR_BYTES
+from framebank.pipeline.sources.archives.compressed_tar import compression_of
 from framebank.pipeline.sources.archives.contents import IS_A_LINK, ArchiveContents, Member, cut_problem, plain_name
 from framebank.pipeline.sources.archives.streams import ScanReader
 
 IS_COMPRESSED = "it is a compressed tar, whose members cannot be read in place; decompress it to a plain .tar"
-# gzip, bzip2, xz, Zstandard and LZ4
-_COMPRESSORS = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18")
 _BLOCK_BYTES = tarfile.BLOCKSIZE
 _TYPE_AT = 156
 _USUAL_HEADER_BYTES = 4 * _BLOCK_BYTES
@@ -21,11 +19,17 @@ _USUAL_HEADER_BYTES = 4 * _BLOCK_BYTES
 _MAX_PADDING_BYTES = 1 << 20
 
 
-def scan_tar(reader: ScanReader) -> ArchiveContents:
+def is_compressed(reader: ScanReader) -> bool:
+    """Judge by the content, since downloads get decompressed under their old names, and the other way round."""
+    first_block = reader.read_from(0, _BLOCK_BYTES)
+    return not _is_header(first_block) and compression_of(first_block) is not None
+
+
+def scan_tar(reader: ScanReader, is_decompressed: bool = False) -> ArchiveContents:
     """Read every header. After damage, or the end of one of several joined tars, go on at the next sound header."""
-    first_block = reader.read(_BLOCK_BYTES)
+    first_block = reader.read_from(0, _BLOCK_BYTES)
     if any(first_block) and not _is_header(first_block):
-        raise VideoError(IS_COMPRESSED if _COMPRESSORS.match(first_block) else "it is not a tar file, or is damaged")
+        raise VideoError("it is not a tar file, or is damaged")
     contents, name, end = ArchiveContents(), None, 0
     reader.largest_read_bytes = MAX_SIDECAR_BYTES
     follows_damage = False
@@ -38,7 +42,7 @@ def scan_tar(reader: ScanReader) -> ArchiveContents:
             continue
         is_cut = header.isreg() and not header.issparse() and present_bytes < header.size
         problem = cut_problem(present_bytes, header.size) if is_cut else _problem(header)
-        member = Member(header.offset_data, header.size, problem)
+        member = Member(header.offset_data, header.size, problem, is_in_compressed_tar=is_decompressed)
         if header.islnk():  # tar packs a file with several names once, and its other names as hard links
             member = contents.members.get(plain_name(header.linkname), member)
         name = contents.add(header.name, member, functools.partial(reader.read_from, member.offset, member.size))

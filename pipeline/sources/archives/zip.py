@@ -20,6 +20,7 @@ _LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _LOCAL_SIGNATURE, _DIRECTORY_SIGNATURE, _DESCRIPTOR_SIGNATURE = b"PK\3\4", b"PK\1\2", b"PK\7\x08"
 _IS_ENCRYPTED, _HAS_DESCRIPTOR, _HAS_UTF8_NAME = 1, 1 << 3, 1 << 11
 _ZIP64_FIELD, _UNICODE_NAME_FIELD = 0x0001, 0x7075
+_DEFLATE64 = 9  # the method with which Windows packs large files
 _SIZE_IS_IN_ZIP64_FIELD = 0xFFFFFFFF
 _LONGEST_DESCRIPTOR_BYTES = 24
 _SEARCH_BYTES = 1 << 16
@@ -78,7 +79,7 @@ def open_zip_member(open_range: Callable[[int, int], IO[bytes]], member: Member)
     packed = open_range(data_at, data_at + packed_size)
     if member.deflated_size is None:
         return StoredMember(packed, member.size, member.crc)
-    return DeflatedMember(packed, packed_size, member.size, member.crc)
+    return DeflatedMember(packed, member.size, member.crc, member.is_deflate64)
 
 
 def _directory(reader: ScanReader) -> list[_ZipHeader] | None:
@@ -113,7 +114,8 @@ def _add(contents: ArchiveContents, reader: ScanReader, header: _ZipHeader) -> s
     if name.endswith("/"):
         return None
     deflated_size = None if header.method == zipfile.ZIP_STORED else header.packed_size
-    member = Member(header.offset, header.size, header.problem or _problem(header), header.crc, deflated_size)
+    problem, is_deflate64 = header.problem or _problem(header), header.method == _DEFLATE64
+    member = Member(header.offset, header.size, problem, header.crc, deflated_size, is_deflate64)
     contents.has_code_page_names |= not is_utf8
     return contents.add(name, member, functools.partial(_whole, reader, member))
 
@@ -143,9 +145,9 @@ def _problem(header: _ZipHeader) -> str | None:
         return "it is encrypted; unpack the archive with its password"
     if header.method == zipfile.ZIP_STORED:
         return None if header.size == header.packed_size else _IS_MISPLACED
-    if header.method != zipfile.ZIP_DEFLATED:
+    if header.method not in (zipfile.ZIP_DEFLATED, _DEFLATE64):
         method = zipfile.compressor_names.get(header.method, f"method {header.method}")  # type: ignore[attr-defined]
-        return f"it is compressed with {method}, and only deflate is read in place; unpack the archive"
+        return f"it is compressed with {method}, which is not read in place; unpack the archive with: 7z x ARCHIVE"
     if header.size > min(MAX_INFLATED_BYTES, max(MAX_INFLATION_FROM_BYTES, MAX_INFLATION * header.packed_size)):
         limit = f"{MAX_INFLATED_BYTES >> 30} GiB, and {MAX_INFLATION} times its packed size"
         return f"it inflates from {header.packed_size:,} to {header.size:,} bytes; the limit is {limit}"

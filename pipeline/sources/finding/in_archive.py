@@ -18,7 +18,7 @@ def member_verdicts(names: Iterable[str], chooser: Chooser) -> dict[str, FileVer
     """Judge the members that are not hidden. Their first bytes are not read, so `UNDECIDED` ones are not taken."""
     # An archive's hidden members are counted one by one, by the caller, and not once for each hidden folder.
     matches = walk(archive_folder(names), lambda path, reason: None)
-    return {file.path: chooser.verdict(file.path, takes_compressed=True) for each in matches for file in each.files}
+    return {file.path: chooser.verdict(file.path) for each in matches for file in each.files}
 
 
 def wanted_members(verdicts: dict[str, FileVerdict]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from framebank.errors import VideoError, cause_of
 from framebank.pipeline.sources.archives.contents import ArchiveContents, Member
-from framebank.pipeline.sources.archives.member import LOST_MEMBERS, ArchiveMember
+from framebank.pipeline.sources.archives.member import LOST_MEMBERS, ArchiveMember, by_compressed_tar
 from framebank.pipeline.sources.archives.naming import described, key_test, sample_stem
 from framebank.pipeline.sources.archives.samples import Samples, stem_of
 from framebank.pipeline.sources.archives.scanning import contents_of, scanned_ahead
@@ -19,6 +19,7 @@ from framebank.pipeline.sources.finding.passed_over import PassedOver
 from framebank.pipeline.sources.finding.series import Series, in_order, series_among
 from framebank.pipeline.sources.finding.video_names import (
     ARCHIVE_SUFFIXES,
+    HEIF_SUFFIXES,
     IMAGE_SUFFIXES,
     VIDEO_SUFFIXES,
     has_suffix,
@@ -87,13 +88,13 @@ class Unpacker:
 
     def named(self, files: Iterable[Source]) -> Iterator[Source]:
         """Yield the sources of files that the user named one by one, whose images can form series."""
-        files = map(self._completed, scanned_ahead(files))
+        files = map(self._completed, scanned_ahead(by_compressed_tar(files)))
         for source in self.found(files, are_whole_folders=False):
             yield source if self.chooser.wants_images else _refusing_still(source)
 
     def lines(self, lines: Iterable[Source]) -> Iterator[Source]:
         """Yield the sources of a manifest's lines. A line may name an archive, or a folder of frames."""
-        for line in map(self._completed, scanned_ahead(lines)):
+        for line in map(self._completed, scanned_ahead(by_compressed_tar(lines))):
             if line.path.endswith(".mp4"):
                 yield line
             elif _is_archive(line):
@@ -218,7 +219,8 @@ class Unpacker:
 
 
 def _refusing_still(source: Source) -> Source:
-    if has_suffix(source.path, IMAGE_SUFFIXES):
+    # Manifests that name an AVIF or a HEIC have always worked without the option.
+    if has_suffix(source.path, IMAGE_SUFFIXES) and not has_suffix(source.path, HEIF_SUFFIXES):
         source.refuses_still = True
     return source
 

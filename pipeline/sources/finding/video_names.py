@@ -78,9 +78,11 @@ _SHARED_SUFFIXES: dict[str, Callable[[ReadAt], bool]] = {
 VIDEO_SUFFIXES = (*_MAIN_SUFFIXES, *_RARER_SUFFIXES, *_SHARED_SUFFIXES)
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 MANIFEST_SUFFIXES = (*LIST_SUFFIXES, ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
-COMPRESSED_TAR_SUFFIXES = (".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4")
-ARCHIVE_SUFFIXES = (".tar", ".zip", *COMPRESSED_TAR_SUFFIXES)
+HEIF_SUFFIXES = (".avif", ".heic", ".heif", ".hif")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", *HEIF_SUFFIXES)
+COMPRESSED_TAR_SUFFIXES: tuple[str, ...] = ()
+COMPRESSED_SUFFIXES = (".tgz", ".tbz2", ".txz", ".tzst", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4")
+ARCHIVE_SUFFIXES = (".tar", ".zip", *COMPRESSED_SUFFIXES)
 _ALWAYS_VIDEO = frozenset((*_MAIN_SUFFIXES, *_RARER_SUFFIXES))
 # The URL of an archive may end in a query.
 MEMBER_PATH = re.compile(
@@ -108,8 +110,8 @@ def is_video_by_name(name: str) -> bool:
 
 
 def is_animation(read: ReadAt) -> bool:
-    """Tell whether a file is an animated PNG or WebP."""
-    return _is_animated_png(read) if read(4, 0) == b"\x89PNG" else _is_animated_webp(read)
+    """Tell whether a file is an animated PNG, WebP, AVIF or HEIF."""
+    return _is_animated_png(read) if read(4, 0) == b"\x89PNG" else _is_animated_webp(read) or _is_image_sequence(read)
 
 
 def needs_first_bytes(name: str) -> bool:

@@ -258,22 +258,20 @@ def test_odd_members_of_a_zip(here):
     (here / "a.zip").write_bytes(data.replace(b"intact", b"broken"))
     found = listed("a.zip")
     assert [found[name] for name in ("café", "naïve", "win/dows")] == [b"x"] * 3
-    causes = {"secret": "encrypted", "flipped": "checksum", "bomb": "the limit is", "liar": "checksum", "bz": "bzip2"}
+    causes = {"secret": "encrypted", "flipped": "checksum", "bomb": "the limit is", "liar": "checksum", "bz": "7z x"}
     for name, cause in (causes | {"huge": "damaged"}).items():
         assert cause in found[name]
 
 
-def test_files_that_are_no_readable_archives(here, caplog):
-    pack("set/a.tar.gz", {"a.mp4": ""}, mode="w:gz")
+def test_files_that_are_no_readable_archives(here):
+    (here / "set").mkdir()
     for name, data in {"empty.tar": b"", "page.tar": b"<html>" * 200, "page.zip": b"<html>"}.items():
         (here / "set" / name).write_bytes(data)
-    assert "decompress it to a plain .tar" in listed("set/a.tar.gz")["a.tar.gz"]
     assert listed("set") == {
         "empty.tar": "the archive is empty",
         "page.tar": "it is not a tar file, or is damaged",
         "page.zip": "it is not a zip file, or is one part of a split one",
     }
-    assert "a.tar.gz: passed over: it is a compressed tar" in caplog.text
 
 
 @pytest.mark.slow

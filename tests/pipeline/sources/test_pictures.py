@@ -65,7 +65,7 @@ def test_frame_folders_anywhere_and_only_wanted_frames_are_read(here, s3, proxy,
     (here / "set/packed.csv").write_text("path\na.tar::v\n")
     upload("set", s3)
     decoded, decode = [], stills_by_pillow.decode_image
-    monkeypatch.setattr(stills_by_pillow, "decode_image", lambda file: decoded.append(file) or decode(file))
+    monkeypatch.setattr(stills_by_pillow, "decode_image", lambda file, _: decoded.append(file) or decode(file))
     names = ["frames", "frames/v", "frames/*/*.png", "a.tar", "a.zip", "list.csv", "packed.csv"]
     proxy.reset()
     for number, source in enumerate(f"{root}/{name}" for root in ("set", s3) for name in names):
