@@ -112,6 +112,8 @@ def _inflated(packed: IO[bytes]) -> Iterator[bytes]:
 def _inflated64(packed: IO[bytes]) -> Iterator[bytes]:
     from inflate64 import Inflater  # which a host that runs only scripts/gpu.sh may lack
 
-    inflater = Inflater()
-    while not inflater.eof and (data := packed.read(_DEFLATE64_STEP_BYTES)):
-        yield inflater.inflate(data)
+    # inflate64 never frees an object that it is given, so it gets the same one again and again.
+    inflater, step = Inflater(), bytearray(_DEFLATE64_STEP_BYTES)
+    while not inflater.eof and (data := packed.read(len(step))):
+        step[: len(data)] = data
+        yield inflater.inflate(step if len(data) == len(step) else data)

@@ -76,8 +76,6 @@ _SHARED_SUFFIXES: dict[str, Callable[[ReadAt], bool]] = {
 """Stills, music and other files have these too, so the first bytes decide."""
 
 VIDEO_SUFFIXES = (*_MAIN_SUFFIXES, *_RARER_SUFFIXES, *_SHARED_SUFFIXES)
-LIST_SUFFIXES = (".txt", ".lst", ".list")
-MANIFEST_SUFFIXES = (*LIST_SUFFIXES, ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 HEIF_SUFFIXES = (".avif", ".heic", ".heif", ".hif")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", *HEIF_SUFFIXES)
 COMPRESSED_TAR_SUFFIXES: tuple[str, ...] = ()

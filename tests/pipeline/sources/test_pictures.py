@@ -207,6 +207,8 @@ def test_odd_images_are_read_as_they_are_shown():
 @pytest.mark.weights
 def test_a_stills_row_is_the_models_own_and_the_same_image_finds_it():
     shown = {name: image for name, image in odd_images("set").items() if name[0] in "ac" or name == "deep.png"}
+    shown["alpha.png"].resize((12000, 6000), Image.Resampling.BILINEAR).save("set/large.jpg")
+    shown["large.jpg"] = Image.open("set/large.jpg")
     extract([f"set/{name}" for name in shown], images=True, model="clip-vit-b32")
     path = registry.resolve("clip-vit-b32").path
     model, _, transform = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", str(path))
