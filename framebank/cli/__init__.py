@@ -8,13 +8,24 @@ import os
 import signal
 import sys
 
-from framebank.cli import evaluating, exchange, extracting, searching, server, stores, training
+from framebank.cli import evaluating, exchange, extracting, listing, searching, server, stores, training
 from framebank.cli.commands import app
 from framebank.errors import FramebankError, UsageError
 from framebank.spelling import FLAGS, set_spelling
 
 # Importing a group's module registers its commands.
-__all__ = ["app", "evaluating", "exchange", "extracting", "main", "searching", "server", "stores", "training"]
+__all__ = [
+    "app",
+    "evaluating",
+    "exchange",
+    "extracting",
+    "listing",
+    "main",
+    "searching",
+    "server",
+    "stores",
+    "training",
+]
 
 
 def main() -> None:

@@ -39,9 +39,7 @@ class ListOptions(Selection):
     missing: Annotated[bool, Option("Only the videos whose files are gone.")] = False
     deleted: DeletedOption = None
     removed: Annotated[bool, Option("What was removed, instead of what is stored.")] = False
-    out: Annotated[
-        StrPath | None, Option("A .csv, .tsv, .json, .jsonl or .parquet; or .txt for ids.", "FILE", Path)
-    ] = None
+    out: Annotated[StrPath | None, Option("A .csv, .tsv, .json, .jsonl or .parquet.", "FILE", Path)] = None
 
 
 class MetadataOptions(Options):

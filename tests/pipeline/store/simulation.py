@@ -44,7 +44,7 @@ FILE_EVENTS = {"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os
 # The first release has none.
 HEADER_CACHE = sys.modules.get("framebank.pipeline.store.format.header_cache")
 # Earlier releases have it in another module.
-write_shard = compaction.write_shard
+write_shard = getattr(compaction, "write_shard", None) or sys.modules[compaction.encode_shard.__module__].write_shard
 _thread = threading.local()
 _listdir, _hdf5_file = os.listdir, h5py.File
 
