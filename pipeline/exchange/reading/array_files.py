@@ -1,4 +1,4 @@
-"""The items in .npy and .npz files: one of framebank's exports, or the layout of another program."""
+"""The items in .npy, .npz and .pt files: one of framebank's exports, or the layout of another program."""
 
 import functools
 import json
@@ -17,22 +17,16 @@ from framebank.errors import FramebankError
 from framebank.pipeline.exchange.description import TIMES, Description
 from framebank.pipeline.exchange.reading.array_grouping import NamesByRole, array_sets
 from framebank.pipeline.exchange.reading.array_names import feature_names, names_features, names_role
+from framebank.pipeline.exchange.reading.folder_files import is_apple_double
 from framebank.pipeline.exchange.reading.id_tables import IdTables
 from framebank.pipeline.exchange.reading.item_batches import ItemArrays, Items, failing_item, one_item
 from framebank.pipeline.exchange.reading.named_arrays import ArrayReader, Arrays
 from framebank.pipeline.exchange.reading.npz import mapped_array, packed_arrays
+from framebank.pipeline.exchange.reading.torch_files import TORCH_SUFFIXES, torch_arrays
 from framebank.pipeline.formats.tables import read_lines
 from framebank.pipeline.limits import MAX_ID_BYTES
 
 log = logging.getLogger("framebank")
-
-# How the `._<name>` files begin, in which macOS keeps a file's attributes on other systems' disks.
-_APPLE_DOUBLE = b"\x00\x05\x16\x07"
-_UNREAD_KINDS = {
-    "HDF5 files; import each by its own path, or export first if the folder is a store": (".h5", ".hdf5"),
-    "Parquet files; import each by its own path": (".parquet",),
-    "PyTorch files or pickles, which are not read; save the arrays with numpy.save": (".pt", ".pth", ".pkl"),
-}
 
 
 def read_times(folder: Path) -> dict[str, dict[str, Any]]:
@@ -52,12 +46,11 @@ def exported_items(folder: Path, description: Description) -> Iterator[Items]:
     yield from sorted(items, key=lambda item: item.videos)
 
 
-def foreign_items(path: Path, has_rate: bool) -> Iterator[Items]:
-    """Yield the items in a folder that another program wrote, or in one file and those that accompany it."""
-    folder, reader, times = path if path.is_dir() else path.parent, ArrayReader(path, has_rate), read_times(path)
-    files = _files_by_id(folder, _array_names(folder, {}) if path.is_dir() else _neighbours(path), {})
-    if not files:
-        _explain_absence(folder)
+def foreign_items(path: Path, in_folder: list[Path], reader: ArrayReader) -> Iterator[Items]:
+    """Yield the items of the files in a folder that another program wrote, or of one file and its companions."""
+    folder, times = path if path.is_dir() else path.parent, read_times(path)
+    names = [file.relative_to(folder).as_posix() for file in sorted(in_folder)] if path.is_dir() else _neighbours(path)
+    files = _files_by_id(folder, names, {})
     _drop_text_embeddings(files, reader)
 
     def look(name: str) -> Any:
@@ -98,52 +91,31 @@ def foreign_items(path: Path, has_rate: bool) -> Iterator[Items]:
 def _files_by_id(folder: Path, names: list[str], description: Description) -> dict[str, list[Path]]:
     files = defaultdict(list)
     for name in names:
-        files[description.get("ids", {}).get(name, name[: -len(".npy")])].append(folder / name)
+        files[description.get("ids", {}).get(name, name.rpartition(".")[0])].append(folder / name)
     return dict(files)
 
 
 def _array_names(folder: Path, description: Description) -> list[str]:
-    """List a folder's .npy and .npz files, and log those that are passed over or missing."""
-    names, hidden = [], []
+    """List an export's .npy and .npz files, and log those that are missing."""
+    names = []
     for file in sorted(folder.rglob("*.[nN][pP][yYzZ]"), key=lambda file: file.parts):
         name = file.relative_to(folder).as_posix()
         # An interrupted export can leave links that lead nowhere, for ids that are not part of it.
-        is_leftover = description and not file.exists() and name not in description.get("files", {})
-        if file.is_dir() or is_leftover or _is_apple_double(file):
-            continue
-        if not description and any(folder_name.startswith(".") for folder_name in Path(name).parts[:-1]):
-            hidden.append(name)
-        else:
+        is_leftover = not file.exists() and name not in description.get("files", {})
+        if not (file.is_dir() or is_leftover or is_apple_double(file)):
             names.append(name)
-    if hidden:
-        log.warning("%s: passed over %d files in hidden folders, such as %s", folder, len(hidden), hidden[0])
     if missing := description.get("files", {}).keys() - {*names, TIMES}:
         log.warning("%s: lacks %d files that were exported, such as %s", folder, len(missing), min(missing))
     return names
 
 
 def _neighbours(file: Path) -> list[str]:
-    """List a file and the .npy files beside it, which may hold its ids, its times or its other stream."""
+    """List a file and the files of one array beside it, which may hold its ids, its times or its other stream."""
     stem, is_unnamed = re.sub(r"[_.-][^_.-]*$", "", file.stem), names_features(file.stem)
-    others = (other for other in file.parent.glob("*.npy") if other.stem != file.stem)
+    suffix = file.suffix if file.suffix.lower() in TORCH_SUFFIXES else ".npy"
+    others = (other for other in file.parent.glob(f"*{suffix}") if other.stem != file.stem)
     related = (other for other in others if other.stem.startswith(stem) or (is_unnamed and names_role(other.stem)))
     return sorted({file.name, *(other.name for other in related)})
-
-
-def _is_apple_double(file: Path) -> bool:
-    """Tell whether a file holds only macOS's attributes of another file."""
-    if not (file.name.startswith("._") and file.is_file()):
-        return False
-    with file.open("rb") as stream:
-        return stream.read(len(_APPLE_DOUBLE)) == _APPLE_DOUBLE
-
-
-def _explain_absence(folder: Path) -> None:
-    """Raise if a folder without arrays holds features in files of another kind."""
-    suffixes = {file.suffix.lower() for file in folder.rglob("*")}
-    for kind, kind_suffixes in _UNREAD_KINDS.items():
-        if not suffixes.isdisjoint(kind_suffixes):
-            raise FramebankError(f"{folder}: has no .npy or .npz files, but {kind}")
 
 
 def _drop_text_embeddings(files: dict[str, list[Path]], reader: ArrayReader) -> None:
@@ -170,13 +142,15 @@ def _same_id(files: list[Path]) -> ValueError:
 def _arrays_in(files: list[Path], name: str, is_alone: bool = True) -> dict[str, Any]:
     """Open the arrays of the one file that has an id. Raise ValueError if several files have that id.
 
-    An .npy file's array is called `name`. So are an .npz file's features, if the video has other files too.
+    A file's only array is called `name`. So are the features among its named arrays, if the video has other files too.
     """
     if len(files) > 1:
         raise _same_id(files)
     if files[0].name.lower().endswith(".npy"):
         return {name: mapped_array(files[0])}
-    arrays = packed_arrays(files[0])
+    arrays = (torch_arrays if files[0].suffix.lower() in TORCH_SUFFIXES else packed_arrays)(files[0])
+    if not isinstance(arrays, dict):
+        return {name: arrays}
     if not is_alone:
         arrays[name] = arrays.pop(feature_names(arrays)[0] if len(arrays) > 1 else min(arrays))
     return arrays

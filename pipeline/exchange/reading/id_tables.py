@@ -14,6 +14,7 @@ from framebank.pipeline.exchange.reading.array_names import names_features, name
 from framebank.pipeline.exchange.reading.npz import ARRAY_SUFFIXES
 from framebank.pipeline.exchange.reading.row_ids import COLUMNS, naming_columns
 from framebank.pipeline.exchange.reading.row_times import cell_array
+from framebank.pipeline.exchange.reading.torch_files import TORCH_SUFFIXES
 from framebank.pipeline.formats.tables import NoHeader, read_json, read_lines, read_table
 from framebank.pipeline.store.id_lists import unquoted
 
@@ -72,7 +73,8 @@ class IdTables:
 def _tables_and_arrays(folder: Path) -> tuple[set[str], int]:
     """Return the names of a folder's tables, and the number of its files of arrays."""
     names = os.listdir(folder)
-    arrays = sum(name.lower().endswith(ARRAY_SUFFIXES) for name in names)
+    counts = (sum(name.lower().endswith(kind) for name in names) for kind in (ARRAY_SUFFIXES, TORCH_SUFFIXES))
+    arrays = next(filter(None, counts), 0)
     return {name for name in names if name.endswith(TABLE_SUFFIXES)}, arrays
 
 

@@ -21,6 +21,11 @@ _MAX_DIM = 1 << 16
 MAX_CELL_BYTES = 4096
 """How much an array of ids or times may hold for each row."""
 TIMES_MISFIT = "its times do not fit its rows"
+_POOLING_ADVICE = (
+    "pool its crops or patches first. For files of rows x crops x dim, this writes their means into pooled/: "
+    'mkdir pooled && python -c "import sys, os, numpy as np; '
+    "[np.save('pooled/' + os.path.basename(f), np.load(f).mean(1)) for f in sys.argv[1:]]\" *.npy"
+)
 _ONLY = np.zeros(1, int)
 
 
@@ -166,7 +171,7 @@ def rows_shape(array: Any, dim: int | None = None) -> tuple[int, int]:
     elif len(shape) > 2:
         shape = tuple(length for length in shape if length != 1) or (1,)
     if array.dtype.kind not in "fiu" or len(shape) not in (1, 2) or 0 in shape:
-        advice = "; pool its crops or patches first" if array.dtype.kind in "fiu" and len(shape) > 2 else ""
+        advice = f"; {_POOLING_ADVICE}" if array.dtype.kind in "fiu" and len(shape) > 2 else ""
         raise ValueError(f"its array is {array.dtype} of shape {array.shape}, and not rows of numbers{advice}")
     count, width = shape if len(shape) == 2 else (1, *shape)
     if count > MAX_ROWS or width > _MAX_DIM:

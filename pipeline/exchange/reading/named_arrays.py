@@ -48,10 +48,13 @@ Arrays = Mapping[str, Any]
 
 
 class ArrayReader:
-    """Makes the items of one import from named arrays, and warns once about each array that is passed over."""
+    """Makes the items of one import from named arrays, and warns once about each array that is passed over.
 
-    def __init__(self, path: Path, has_rate: bool) -> None:
-        self._path = path
+    With `transposes`, each video's array has a column for each moment, and not a row.
+    """
+
+    def __init__(self, path: Path, has_rate: bool, transposes: bool = False) -> None:
+        self._path, self.transposes = path, transposes
         self._sources: dict[str, Path] = {}
         self.warn = functools.cache(lambda message: log.warning("%s: %s", path, message))
         self.times_in = functools.lru_cache(256)(lambda names: RowTimes(names, has_rate, self.warn))
@@ -84,7 +87,9 @@ class ArrayReader:
 
     def arrays_of(self, arrays: Arrays, features: list[str], counts: np.ndarray | None = None) -> ItemArrays:
         """Return the rows and times of an item, or of several that have `counts` rows of the arrays each."""
-        rows = _joined([arrays[name] for name in features])
+        if self.transposes and counts is not None and len(counts) > 1:
+            raise NotTogether
+        rows = _joined([_transposed(arrays[name]) if self.transposes else arrays[name] for name in features])
         if len(features) > 1:
             self.warn(f"each row is {features[0]!r} followed by {features[1]!r}")
         if len(rows.shape) == 1 and rows.dtype.kind in "iu" and rows.dtype.itemsize > 2:
@@ -164,13 +169,19 @@ def _without_padding(values: ItemArrays) -> ItemArrays:
     return ItemArrays(*(None if array is None else array[:count] for array in (rows, values.start, values.end)))
 
 
+def _transposed(array: Any) -> np.ndarray:
+    check_size(array.nbytes)
+    return np.asarray(array).squeeze().T
+
+
 def _joined(streams: list[Any]) -> Any:
     """Return the only array, or the rows of two streams side by side."""
     if len(streams) == 1:
         return streams[0]
     shapes = list(map(rows_shape, streams))
     if shapes[0][0] != shapes[1][0]:
-        raise ValueError(f"its rgb stream has {shapes[0][0]:,} rows, and its flow stream {shapes[1][0]:,}")
+        cause = f"its rgb stream has {shapes[0][0]:,} rows, and its flow stream {shapes[1][0]:,}"
+        raise ValueError(f"{cause}; cut them to one length, or import each stream from a path of its own")
     return np.hstack([np.asarray(stream).reshape(shape) for stream, shape in zip(streams, shapes, strict=True)])
 
 

@@ -26,15 +26,25 @@ BATCH_ROWS = 4096
 """How many rows Arrow decodes at a time."""
 
 
-def parquet_items(path: Path, is_ours: bool, has_rate: bool) -> Iterator[Items]:
+def parquet_items(path: Path, is_ours: bool, reader: ArrayReader) -> Iterator[Items]:
     """Yield an item for each stretch of rows with the same id and video."""
     with path.open("rb") as stream:
         file = pyarrow.parquet.ParquetFile(stream)
         try:
             is_as_written = is_ours and {"id", "video", "start", "end", "features"} <= set(file.schema_arrow.names)
-            yield from _exported(path, file) if is_as_written else _foreign(path, file, ArrayReader(path, has_rate))
+            yield from _exported(path, file) if is_as_written else _foreign(path, file, reader)
         except ValueError as error:
             raise FramebankError(f"{path}: {error}") from error
+
+
+def parts_items(folder: Path, files: list[Path], reader: ArrayReader) -> Iterator[Items]:
+    """Yield the items of files that are the parts of one table. A video's rows may go on in the next part."""
+    from framebank.pipeline.exchange.reading.parquet_parts import ParquetParts
+
+    try:
+        yield from _foreign(folder, ParquetParts(folder, files), reader)
+    except ValueError as error:
+        raise FramebankError(f"{folder}: {error}") from error
 
 
 def _exported(path: Path, file: pyarrow.parquet.ParquetFile) -> Iterator[Items]:
@@ -68,10 +78,11 @@ def _foreign(path: Path, file: pyarrow.parquet.ParquetFile, reader: ArrayReader)
     # An id may depend on the other rows, as when two files have one name, so the ids are read first.
     cells, counts = _stretches(file, list(columns.values()))
     ids, videos = named(columns, cells, int(counts.sum()), row_times)
+    needs_each_matrix = times or features[1:] or reader.transposes
 
     def arrays_of(rows: pa.RecordBatch, counts: np.ndarray) -> ItemArrays:
         is_one_item, lists = len(counts) == 1, rows[features[0]]
-        if not (is_one_item or times or features[1:] or lists.null_count) and _holds_matrices(lists.type):
+        if not (is_one_item or needs_each_matrix or lists.null_count) and _holds_matrices(lists.type):
             vectors = _matrix(lists.flatten(), is_one_item)
             if vectors.shape[1] > 1:
                 return ItemArrays(vectors, counts=lists.value_lengths().to_numpy())

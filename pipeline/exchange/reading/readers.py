@@ -1,4 +1,4 @@
-"""Reading features that were written elsewhere. Nothing is unpickled, and no file's content leads to another file."""
+"""Reading features that were written elsewhere. No file's code is run, and no file's content leads to another file."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,45 +9,60 @@ from typing import Any
 import h5py
 import numpy as np
 
-from framebank.errors import FramebankError
+from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.exchange.description import UNFINISHED, Description, description_of
 from framebank.pipeline.exchange.reading.array_files import exported_items, foreign_items, read_times
-from framebank.pipeline.exchange.reading.hdf5_items import hdf5_items
+from framebank.pipeline.exchange.reading.folder_files import HDF5_SUFFIXES, feature_files
+from framebank.pipeline.exchange.reading.hdf5_items import hdf5_folder_items, hdf5_items
 from framebank.pipeline.exchange.reading.item_batches import ItemArrays, Items, NotTogether, gathered_items, rows_at
+from framebank.pipeline.exchange.reading.named_arrays import ArrayReader
 from framebank.pipeline.exchange.reading.npz import ARRAY_SUFFIXES
+from framebank.pipeline.exchange.reading.torch_files import TORCH_SUFFIXES
 from framebank.pipeline.formats.escaping import unescaped
 from framebank.pipeline.formats.tables import read_lines
 from framebank.pipeline.sequences import taken
+from framebank.spelling import option
 
 _ITEMS_COMPARED = 16
 _LEAST_TRANSPOSED_DIM = 128
 
 
-def read_export(path: Path, has_rate: bool) -> tuple[Description, Iterator[Items]]:
+def read_export(path: Path, has_rate: bool, transposes: bool = False) -> tuple[Description, Iterator[Items]]:
     """Return an export's description and its items, in which the shots of a video come one after the other.
 
     The description is empty unless framebank wrote the file. `has_rate` says that the user gave a frame rate, so that
-    another program's BigFile holds a row per frame.
+    another program's BigFile holds a row per frame. With `transposes`, its arrays are dim x time.
     """
     if not path.exists():
         raise FramebankError(f"{path}: no such file or folder")
     if (path / UNFINISHED).exists():
         raise FramebankError(f"{path}: is an export that has not finished; run that export again")
-    description = description_of(path)
+    description = {} if path.is_file() and path.suffix.lower() in TORCH_SUFFIXES else description_of(path)
+    if transposes and (description or (path / "feature.bin").is_file()):
+        raise UsageError(f"{path}: has a row for each moment already, so leave out {option('transpose')}")
     if description.get("format") == "moment-detr":
         raise FramebankError(f"{path}: is a hand-over for Moment-DETR; its rows are in {path / 'clip'}")
     if (path / "feature.bin").is_file():
         per_frame = not description.get("pool") if description else has_rate or path.parent.name == "frame"
         return description, _bigfile(path, per_frame)
-    if path.is_dir() or path.suffix.lower() in ARRAY_SUFFIXES:
-        items = exported_items(path, description) if description else foreign_items(path, has_rate)
-    elif h5py.is_hdf5(path):
-        items = hdf5_items(path, has_rate)
-    else:
-        from framebank.pipeline.exchange.reading.parquet_items import parquet_items
+    if description and path.is_dir():
+        return description, exported_items(path, description)
+    items = _items(path, bool(description), ArrayReader(path, has_rate, transposes))
+    return description, items if description or transposes else _unless_transposed(path, items)
 
-        items = parquet_items(path, bool(description), has_rate)
-    return description, items if description else _unless_transposed(path, items)
+
+def _items(path: Path, is_ours: bool, reader: ArrayReader) -> Iterator[Items]:
+    """Yield the items of a file, or of a folder that another program wrote."""
+    is_folder = path.is_dir()
+    files = feature_files(path) if is_folder else [path]
+    if not files or (suffix := files[0].suffix.lower()) in (*ARRAY_SUFFIXES, *TORCH_SUFFIXES):
+        yield from foreign_items(path, files, reader)
+    elif suffix in HDF5_SUFFIXES if is_folder else h5py.is_hdf5(path):
+        yield from hdf5_folder_items(path, files, reader) if is_folder else hdf5_items(path, reader)
+    else:
+        from framebank.pipeline.exchange.reading.parquet_items import parquet_items, parts_items
+
+        yield from parts_items(path, files, reader) if is_folder else parquet_items(path, is_ours, reader)
 
 
 def _unless_transposed(path: Path, items: Iterator[Items]) -> Iterator[Items]:
@@ -63,7 +78,7 @@ def _unless_transposed(path: Path, items: Iterator[Items]) -> Iterator[Items]:
     heights, widths = ({shape[axis] for shape in shapes if len(shape) == 2} for axis in (0, 1))
     if len(heights) == 1 and min(heights) >= _LEAST_TRANSPOSED_DIM and len(widths) > max(1, len(shapes) / 2):
         cause = f"its arrays all have {min(heights):,} rows and differ in width, so they seem to be dim x time"
-        raise FramebankError(f"{path}: {cause}; transpose them")
+        raise FramebankError(f"{path}: {cause}; add {option('transpose')}")
     yield from items
 
 

@@ -1,7 +1,10 @@
 """Imports of other programs' layouts. Each test writes known rows, and expects them back under the right ids."""
 
 import json
+import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -9,10 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import torch
 
 import framebank
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.reading.array_grouping import array_sets
+from framebank.pipeline.exchange.reading.readers import read_export
 from framebank.pipeline.sources.finding.listing import Sources
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -23,13 +28,15 @@ CONTAINERS = ["npz", "h5", "parquet", "folder"]
 
 
 def save(files):
-    """Write arrays as .npy files, dicts as .npz, HDF5 or Parquet, and strings as text."""
+    """Write arrays as .npy or .pt files, dicts as .npz, .pt, HDF5 or Parquet, and strings as text."""
     for name, content in files.items():
         (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, str):
             path.write_text(content)
         elif path.suffix == ".npy":
             np.save(path, content)
+        elif path.suffix == ".pt":
+            torch.save(torch.from_numpy(content) if isinstance(content, np.ndarray) else content, path)
         elif path.suffix == ".npz":
             np.savez(path, **content)
         elif path.suffix == ".parquet":
@@ -228,8 +235,16 @@ def test_ids_in_another_file(path, files):
         ({"in/a.npy": np.ones((5, 10, 8))}, "pool its crops"),
         ({"in/a.npy": np.ones((256, 5)), "in/b.npy": np.ones((256, 9))}, "dim x time"),
         ({"in/a_rgb.npy": A, "in/a_flow.npy": B}, "rgb stream has 3 rows, and its flow stream 4"),
-        ({"in/a.pt": "any"}, "but PyTorch files"),
-        ({"in/a.h5": {"features": A}}, "but HDF5 files"),
+        ({"in/a.pt": "any text"}, r"a\.pt"),
+        ({"in/a.h5": "any text"}, r"a\.h5 cannot be read as HDF5"),
+        ({"in/a.parquet": "any text"}, r"a\.parquet: cannot be read as Parquet"),
+        ({"in/a.h5": {"x": A}, "in/b.h5": {"x": A, "y": B}}, "both have the id 'x'"),
+        ({"in/a.h5": {"features": A}, "in/a.hdf5": {"features": B}}, "have one name"),
+        ({"in/0.parquet": {"id": ["a"] * 3, "emb": A}, "in/1.parquet": {"id": ["b"] * 4, "v": B}}, "other columns"),
+        (
+            {f"in/{stream}.h5": {"ids": ids, "feat": A} for stream, ids in (("rgb", [1, 2, 3]), ("flow", [3, 2, 1]))},
+            "streams differ in their ids",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -363,3 +378,114 @@ def test_a_matrix_that_is_passed_over_is_named(caplog):
 def test_times_out_of_order_are_called_so():
     with pytest.raises(FramebankError, match="not in the order of their times"):
         framebank.import_features(in_container("npz", {"features": A, "times": np.array([10.0, 0, 5])}), "store", "m")
+
+
+def parts(ids, rows):
+    return {"id": list(ids), "embedding": rows}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"in/a.pt": A, "in/b.pt": torch.from_numpy(B).bfloat16().requires_grad_()},
+        {"in/a.pt": {"feats": torch.from_numpy(A), "config": {"x": None}, "video": "a.mp4"}, "in/b.pt": B},
+        {"in/all.pt": {"ids": list("aaabbbb"), "embeddings": torch.from_numpy(np.vstack([A, B]))}},
+        {"in/embeddings.pt": np.vstack([A, B]), "in/ids.txt": "\n".join("aaabbbb")},
+        {"in/a.npy": A, "in/b.npy": B, "in/checkpoint.pt": A, "in/labels.h5": {"c": A}},
+        {"in/a.h5": {"features": A}, "in/b.hdf5": {"features": B, "labels": [1, 2, 3, 4]}},
+        {"in/a.h5": {"c3d": A}, "in/b.h5": {"c3d": B}},
+        {"in/train.h5": {"a": A}, "in/val.h5": {"b/c3d_features": B}},
+        {"in/a_rgb.h5": {"x": A[:, :5]}, "in/a_flow.h5": {"x": A[:, 5:]}}
+        | {"in/b_rgb.h5": {"x": B[:, :5]}, "in/b_flow.h5": {"x": B[:, 5:]}},
+        # as G-TAD has THUMOS
+        {"in/rgb_val.h5": {"a": A[:, :5]}, "in/flow_val.h5": {"a": A[:, 5:]}}
+        | {"in/rgb_test.h5": {"b": B[:, :5]}, "in/flow_test.h5": {"b": B[:, 5:]}},
+        {"in/rgb.h5": {"a": A[:, :5], "b": B[:, :5]}, "in/flow.h5": {"a": A[:, 5:], "b": B[:, 5:]}},
+        {
+            "in/part-9.parquet": parts("aaab", np.vstack([A, B[:1]])),
+            "in/part-10.parquet": parts("bbb", B[1:]),
+            "in/part-11.parquet": parts("", []),
+            "in/_delta_log/0.checkpoint.parquet": {"add": [1]},
+            "in/_SUCCESS": "",
+        },
+        {"in/id=a/0.parquet": {"embedding": A}, "in/id=b/0.parquet": {"embedding": B}},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_folders_of_tensors_hdf5_files_and_parquet_parts(files):
+    save(files)
+    assert_imports("in", {"a": A, "b": B})
+    assert framebank.import_features("in", "store", "theirs").unchanged == 2
+
+
+def test_one_tensor_in_the_old_format():
+    torch.save(torch.from_numpy(A), "a.pt", _use_new_zipfile_serialization=False)
+    assert_imports("a.pt", {"a": A})
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"in/a.pt": A, "in/b.pt": MakesAFolder()}, "objects other than tensors"),
+        ({"in/a.pt": A, "in/b.pt": [torch.ones(8)]}, "holds a list"),
+        ({"in/a.pt": A, "in/b.pt": torch.ones(1, 1, dtype=torch.bfloat16).expand(1 << 20, 1 << 16)}, "larger than"),
+        ({"in/a.h5": {"features": A}, "in/b.h5": "cut short"}, "cannot be read as HDF5"),
+        ({"in/rgb.h5": {"a": A, "b": B}, "in/flow.h5": {"a": A}}, "only its rgb stream"),
+    ],
+)
+def test_a_bad_file_in_a_folder_costs_only_its_video(files, cause):
+    save(files)
+    (failure,) = framebank.import_features("in", "store", "theirs").failures
+    assert ": b: " in failure and cause in failure
+    assert list(framebank.open("store").feature()) == ["a"] and not Path("made").exists()
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.parquet"])
+def test_a_store_or_an_export_in_a_folder_is_not_taken_for_another_programs_files(name):
+    save({"a.npy": A})
+    framebank.import_features("a.npy", "first", "theirs")
+    Path("out").mkdir()
+    framebank.export("first", f"out/{name}")
+    assert_refused("first", "is a shard of a store")
+    assert_refused("out", "import it by its own path")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"in/a.npy": A.T, "in/b.npy": B.T[None]},
+        {"in/a.h5": {"rgb": A.T[:5], "flow": A.T[5:]}, "in/b.h5": {"rgb": B.T[:5], "flow": B.T[5:]}},
+        {"in/0.parquet": {"id": ["a"], "emb": A.T[None]}, "in/1.parquet": {"id": ["b"], "emb": B.T[None]}},
+    ],
+)
+def test_arrays_of_dim_x_time(files):
+    save(files)
+    found = {}
+    for batch in read_export(Path("in"), False, True)[1]:
+        found |= {item.ids[0]: item.read()[0].features.tolist() for item in batch.in_slices_of(1)}
+    assert found == {"a": A.tolist(), "b": B.tolist()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "write", "result"),
+    [
+        ("a.pkl", A.dump, "in-npy"),
+        ("a.csv", lambda path: np.savetxt(path, A, delimiter=",", header="f0"), "in-npy"),
+        ("a", lambda path: torch.save(torch.from_numpy(A), path), "in-npy"),
+        ("a.npy", lambda path: np.save(path, np.stack([A - 1, A + 1], 1)), "in/pooled"),
+    ],
+)
+def test_the_command_in_a_refusal_converts_the_files(name, write, result):
+    Path("in").mkdir()
+    write(f"in/{name}")
+    with pytest.raises(FramebankError) as error:
+        framebank.import_features("in", "store", "theirs")
+    command = str(error.value).rpartition(": ")[2].replace("python", sys.executable, 1)
+    subprocess.run(command, shell=True, check=True, cwd="in")
+    assert_imports(result, {"a": A})
