@@ -137,8 +137,11 @@ def paired(origins: np.ndarray, digests: np.ndarray) -> np.ndarray:
 
 
 def headings_digest(headings: Iterable[str]) -> int:
-    """Return what is `paired` with a video's origin to give the `origin` of its direct entry with these columns."""
-    return digest(_headings_key(headings))
+    """Return what is `paired` with a video's origin to give the `origin` of its direct entry with these columns.
+
+    It is a sum, which NumPy can take for many videos with different columns.
+    """
+    return sum(map(_short, headings))
 
 
 def direct_details(generation: int) -> str:

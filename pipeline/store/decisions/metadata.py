@@ -332,8 +332,12 @@ def alias_entry(video: str, origin: int, other: int, generation: int) -> Entry:
 
 def _look_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the values of all sorted `keys` that are wanted, and for each the position in `wanted`."""
-    firsts = keys.searchsorted(wanted)
-    counts = keys.searchsorted(wanted, "right") - firsts
+    if not len(keys):
+        return values, np.zeros(0, np.int64)
+    # Sorted values are found several times as fast.
+    order, (firsts, stops) = np.argsort(wanted), np.empty((2, len(wanted)), np.int64)
+    firsts[order], stops[order] = (keys.searchsorted(wanted[order], side) for side in ("left", "right"))
+    counts = stops - firsts
     return values[runs(firsts, counts)], np.arange(len(wanted)).repeat(counts)
 
 
