@@ -1,8 +1,9 @@
 """The options of the functions that look after a store."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, runtime_checkable
 
 from framebank.arguments import Ids, Names, StrPath, Where
 from framebank.options.definition import Option, Options
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
     from framebank.pipeline.store.backends.paths import StorePath
 
 DeletedOption = Annotated[Names, Option("With {missing}: this folder is gone for good.", "FOLDER", list[str])]
+
+
+@runtime_checkable
+class DataFrame(Protocol):
+    """A table of pyarrow, pandas or Polars."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
 class InspectOptions(Selection):
@@ -45,7 +53,10 @@ class ListOptions(Selection):
 class MetadataOptions(Options):
     """The options of `set_metadata`."""
 
-    table: Annotated[StrPath, Option("A table with `id` and the columns.", "TABLE", Path, is_argument=True)]
+    table: Annotated[
+        StrPath | Mapping[Any, Mapping[str, Any]] | DataFrame,
+        Option("A table with `id` and the columns; - for a pipe.", "TABLE", Path, is_argument=True),
+    ]
     store: StoreOption
     _: KW_ONLY
     dry_run: DryRunOption = False
