@@ -105,7 +105,7 @@ def index(options: "IndexingOptions", json: JsonOption = False) -> None:
 
 @command("embed", _HEADING)
 def embed(options: "EmbedOptions") -> None:
-    """Turn texts and images into vectors that can be compared with a feature's rows.
+    """Turn texts and images into vectors that can be compared with a feature's rows, or a head's.
 
     An argument that ends like an image's name, such as .jpg or .png, is a file. Any other is a text.
     """

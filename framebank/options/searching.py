@@ -138,6 +138,7 @@ class EmbedOptions(Options):
         StrPath | None, Option("A float32 matrix, with a row of length 1 for each.", "FILE.npy", is_required=True)
     ] = None
     model: ModelOption = None
+    head: HeadOption = None
     kind: Annotated[str | None, Option("What all of the arguments are.", "text|image")] = None
 
     def check_stores(self) -> None:

@@ -33,17 +33,22 @@ _VECTORS = OutputKind("a matrix of vectors", _is_matrix_of_unit_rows, (".npy",))
 def embed(options: EmbedOptions) -> np.ndarray:
     """Return a float32 matrix with a row of length 1 for each text or image, made by the model of a stored feature.
 
+    With a retrieval `head`, texts are put into its space, where they can be compared with the export of that head.
     An image is a path, a PIL image or an array of pixels. A string that ends like an image's name is a path, and any
     other is a text, unless `kind` says that all are `text` or `image`. `out` is an .npy file to write the matrix to.
     """
     check_kind(options.kind)
+    if options.model and options.head:
+        raise UsageError(f"give either {option('model')} or {option('head')}")
     items = [_meant(item, options.kind) for item in items_of(options.texts_or_images)[0]]
     check_items(items)
+    if options.head and not all(isinstance(item, str) for item in items):
+        raise UsageError(f"{options.head}: a head embeds texts, and no images")
     if options.out is not None:
         check_output(options.out, _VECTORS, inputs=[item for item in items if isinstance(item, Path)])
 
     with library_of(options.store) as library:
-        space = library.feature_space(options.model)
+        space = library.head_space(options.head) if options.head else library.feature_space(options.model)
         vectors = np.empty((len(items), space.dim), np.float32)
         if texts := {position: item for position, item in enumerate(items) if isinstance(item, str)}:
             vectors[list(texts)] = space.encode_texts(list(texts.values()))
