@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from framebank.arguments import Ids, Where, check_choice, checked
+from framebank.arguments import Ids, Names, Where, check_choice, checked, listed
 from framebank.errors import FramebankError
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Rows
 from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.spec import Sampling
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
 
@@ -85,12 +86,26 @@ class Features(Mapping[str, Rows]):
         return id_of_row, np.concatenate(matrices, dtype=np.float32)
 
     @checked
-    def dataset(self, ids: Ids | None = None, pool: str | None = None, where: Where = None) -> "FeatureDataset":
-        """Return a torch Dataset of videos or shots, which is safe with any number of loader workers."""
+    def dataset(
+        self,
+        ids: Ids | None = None,
+        pool: str | None = None,
+        where: Where = None,
+        *,
+        columns: Names = None,
+        frames: int | None = None,
+    ) -> "FeatureDataset":
+        """Return a torch Dataset of videos or shots, which a default DataLoader batches, with any number of workers.
+
+        Each item gets the named `columns`, as numbers where the store's column holds numbers. With `frames`, it has
+        that many rows, evenly spread. With neither `frames` nor `pool`, a batch is padded, and has each item's `length`.
+        """
         self._check_pool(pool)
+        Sampling.from_options(None, frames, False)
         from framebank.pipeline.store.dataset import FeatureDataset
 
-        return FeatureDataset(self._feature, selected_ids(self._store, ids, where, [self._feature]), pool)
+        selected = selected_ids(self._store, ids, where, [self._feature])
+        return FeatureDataset(self._store, self._feature, selected, pool, frames, list(dict.fromkeys(listed(columns))))
 
     def _timed(self, video: str) -> Rows:
         """Return a video's rows, and raise if their times are unknown."""
