@@ -27,7 +27,7 @@ class Hit(NamedTuple):
     end: float
     is_shot: bool = False
     metadata: dict[str, str] | None = None
-    """The video's columns, if it has any."""
+    """The video's columns, with the shot's own laid over them, if there are any."""
     shots: tuple[str, ...] | None = None
     """All the shots that a moment spans, if they are several. `id` is then the one at its middle."""
 

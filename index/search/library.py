@@ -1,6 +1,7 @@
 """A store's spaces by name. A long-lived process keeps one library, and so loads each model and index once."""
 
 import logging
+import operator
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -89,13 +90,16 @@ class Library:
         return None if selected is None else frozenset(selected)
 
     def with_metadata(self, results: list[list[Hit]]) -> list[list[Hit]]:
-        """Return each query's hits, each with its video's metadata if it has any."""
+        """Return each query's hits, each with the columns of its video and its shot if they have any."""
         if not (metadata := Metadata(self.store)):
             return results
-        videos = list({hit.video for hits in results for hit in hits})
-        columns = dict(zip(videos, metadata.of(videos), strict=True))
+        # The key is the video's id alone where that will do, since there may be a million hits.
+        key = operator.attrgetter("video", "id") if metadata.has_shots else operator.attrgetter("video")
+        keys = list({key(hit) for hits in results for hit in hits})
+        found = metadata.of_shots(*zip(*keys, strict=True)) if metadata.has_shots and keys else metadata.of(keys)
+        columns = dict(zip(keys, found, strict=True))
         with collector_paused():
-            return [[Hit(*hit[:6], dict(columns[hit.video]) or None, hit.shots) for hit in hits] for hits in results]
+            return [[Hit(*hit[:6], dict(columns[key(hit)]) or None, hit.shots) for hit in hits] for hits in results]
 
     def ranker(
         self,

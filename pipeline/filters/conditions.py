@@ -89,6 +89,12 @@ def equality(column: str, value: str) -> str:
     return f"{column if is_plain else quoted(column)}={quoted(value)}"
 
 
+def may_mention(texts: Iterable[str]) -> Callable[[str], bool]:
+    """Return the function that is true of each column that these tests name, and maybe of some others."""
+    letters = _letters(" ".join(texts))
+    return lambda name: _letters(name) in letters
+
+
 class Table:
     """The names of a table's rows, and the cells of those columns that some texts may mention."""
 
@@ -100,12 +106,12 @@ class Table:
         self._cells: dict[str, list[str]] = {}
         self._seen: dict[str, None] = {}
         self._columns: dict[tuple[str, ...], Column] = {}
-        mentioned, rows = _letters(" ".join(texts)), iter(rows)
+        is_mentioned, rows = may_mention(texts), iter(rows)
         while batch := list(itertools.chain.from_iterable(itertools.islice(rows, _ROWS_AT_ONCE))):
             names: list[Any] = batch[::2]
             all_columns: list[Any] = batch[1::2]
             for name in dict.fromkeys(itertools.chain.from_iterable(all_columns)):
-                if name not in self._seen and _letters(name) in mentioned:
+                if name not in self._seen and is_mentioned(name):
                     self._cells[name] = [""] * len(self.row_names)
                 self._seen[name] = None
             for name, cells in self._cells.items():
@@ -115,8 +121,7 @@ class Table:
 
     def serves(self, texts: Iterable[str]) -> bool:
         """Tell whether the table has the cells of every column that these texts may mention."""
-        mentioned = _letters(" ".join(texts))
-        return all(name in self._cells or _letters(name) not in mentioned for name in self._seen)
+        return all(name in self._cells for name in filter(may_mention(texts), self._seen))
 
     def column(self, spellings: tuple[str, ...]) -> Column:
         if spellings not in self._columns:

@@ -86,6 +86,13 @@ class Metadata:
         own = self._columns_of(*self._keys(videos, shots))
         return [lower | upper if upper else lower for lower, upper in zip(of_videos, own, strict=True)]
 
+    def of_video_or_shot(self, name: str) -> Columns:
+        """Return the columns of the video with this id, or else those of the shot."""
+        if not self or self._keys([name])[0][0] >= 0:
+            return self.of([name])[0]
+        videos = (feature.videos_of([name]).get(name) for feature in self._store.video_features() if feature.spec.shots)
+        return self.of_shots([next(filter(None, videos), name)], [name])[0]
+
     def table(self, origins: np.ndarray, id_digests: np.ndarray, names: Collection[str] | None = None) -> "pa.Table":
         """Return a row for each video, with a column of strings for each column, or each of `names`, that any has.
 
@@ -160,6 +167,15 @@ class Metadata:
         id_digests = self.feature.entries["id_digest"][self.feature.first_entries[numbers]]
         firsts = np.unique(paired(videos, id_digests), return_index=True)[1]
         return videos[firsts], numbers[firsts]
+
+    def videos_by_column_of_shots(self) -> dict[str, np.ndarray]:
+        """Return for each column the origins of the videos in which some shot has a cell of its own there."""
+        if not self.has_shots:
+            return {}
+        shots = self.feature.entries[np.sort(self.feature.first_entries[self._index.of_shots])]
+        table = self.table(shots["claimed"], shots["id_digest"])
+        found = {name: np.unique(shots["stamp"][np.array(table[name].is_valid(), bool)]) for name in table.column_names}
+        return {name: np.append(origins, self.aliases_of(origins)[0]) for name, origins in found.items()}
 
     def dated(self, videos: Sequence[str], shots: Sequence[str] | None = None) -> tuple[list[Columns], np.ndarray]:
         """Return each video's columns with the cleared ones, and the generation at which its newest cell was set.
