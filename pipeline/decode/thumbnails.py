@@ -5,6 +5,7 @@ They are for comparing a video's frames with each other, so they skip the pictur
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from framebank.pipeline.decode.opening import AnyVideo
 from framebank.pipeline.decode.pictures.picture import Picture, PictureMaker
 from framebank.pipeline.decode.stills_by_pillow import ImageVideo
 from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.limits import MAX_PIXELS, MAX_SIDE
 
 WIDTH, HEIGHT = 48, 28
 """A thumbnail is uint8 YUV 4:2:0: its lines of luma, and below them the two planes of chroma."""
@@ -41,7 +43,6 @@ def scanned_frames(video: AnyVideo, timeline: Timeline, wanted: np.ndarray) -> G
     reformatter = VideoReformatter()
     with closing(_frames_of(video, timeline, wanted)) as frames:
         for number, (frame, picture) in zip(wanted.tolist(), frames, strict=True):
-            check_picture_size(frame.width, frame.height)
             small = reformatter.reformat(frame, WIDTH, HEIGHT, "yuv420p", interpolation=Interpolation.AREA, threads=1)
             size_bytes = frame.width * frame.height * frame.format.padded_bits_per_pixel // 8
             yield ScannedFrame(number, small.to_ndarray(), picture, size_bytes, frame.is_corrupt)
@@ -52,9 +53,14 @@ def _frames_of(
 ) -> Generator[tuple[VideoFrame, Callable[[], Picture]], None, None]:
     if isinstance(video, ImageVideo):
         for picture in video.pictures(wanted):
-            frame = VideoFrame.from_ndarray(picture.pixels.permute(1, 2, 0).contiguous().numpy(), "rgb24")
+            height, width = picture.pixels.shape[1:]
+            # An image may be larger than a video's frame can be.
+            step = math.ceil(max(math.sqrt(height * width / MAX_PIXELS), max(height, width) / MAX_SIDE))
+            pixels = picture.pixels[:, ::step, ::step]
+            frame = VideoFrame.from_ndarray(pixels.permute(1, 2, 0).contiguous().numpy(), "rgb24")
             yield frame, functools.partial(copy.copy, picture)
     else:
         make_picture = PictureMaker(video.crop)
         for shown in decode_frames(video, timeline, wanted):
+            check_picture_size(shown.frame.width, shown.frame.height)
             yield shown.frame, functools.partial(make_picture, shown, video.pixel_aspect)

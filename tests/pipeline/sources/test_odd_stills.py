@@ -205,6 +205,12 @@ def test_a_large_photo_is_read_without_a_warning_and_keeps_its_shape(name, size,
     assert pixels[0, -1, [0, decoded[0] // 2 - 9, decoded[0] // 2 + 9, -1]].tolist() == [0, 0, 255, 255]
 
 
+@pytest.mark.usefixtures("in_process")
+def test_a_panorama_gets_its_row_where_shots_are_found():
+    Image.new("L", (17000, 200)).save("panorama.jpg")
+    assert extract("panorama.jpg", images=True, shots="auto").extracted == 1
+
+
 def test_an_image_that_is_converted_in_bands_is_whole(monkeypatch):
     monkeypatch.setattr(stills_by_pillow, "BAND_PIXELS", 64 * 5)
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64), np.uint8))
