@@ -17,7 +17,7 @@ from framebank.extractors.weights.hf_models import check_setting, config_of, pre
 from framebank.extractors.weights.state import State, TensorReader, read_state, renamed, take
 
 # What transformers assumes for either side where a checkpoint's config is silent.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "num_attention_heads": 12,
     "num_hidden_layers": 12,
     "layer_norm_eps": 1e-6,
