@@ -5,7 +5,7 @@ the form that `plain_heading` gives, and the first that a table has is the one t
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 Columns = Mapping[str, Sequence[str]]
 """Each wanted column with the headings that mean it, the most specific first."""
@@ -28,9 +28,15 @@ LISTED_TIMES = ("start", "end")
 _PREFIXED = re.compile(rf"metadata_((?:metadata_)*(?i:{'|'.join((*LISTED, *LISTED_TIMES))}))")
 
 
+def is_listed(headings: Iterable[str]) -> bool:
+    """Tell whether these are the headings of `framebank list`, which a spreadsheet may have respelled."""
+    return LISTED.issubset(heading.strip().lower() for heading in headings)
+
+
 def listed_column(heading: str) -> str | None:
     """Return the user's column that a heading of `framebank list` stands for, or None if it is the list's own."""
-    if heading in LISTED or heading in LISTED_TIMES:
+    heading = heading.strip()
+    if heading.lower() in LISTED or heading.lower() in LISTED_TIMES:
         return None
     return prefixed[1] if (prefixed := _PREFIXED.fullmatch(heading)) else heading
 

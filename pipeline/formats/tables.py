@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.headings import LISTED, LISTED_TIMES, Columns, column_positions, listed_column
+from framebank.pipeline.formats.headings import LISTED_TIMES, Columns, column_positions, is_listed, listed_column
 from framebank.pipeline.formats.id_and_time_cells import seconds_in, text_in
 from framebank.pipeline.formats.table_files import format_suffix, unpacked
 from framebank.pipeline.formats.time_headings import time_heading
@@ -193,7 +193,7 @@ def _column_positions(path: Path, headings: Sequence[str], columns: Columns) -> 
 
 
 def _header(path: Path, cells: list[str], wanted: _TableRequest) -> _HeaderRow:
-    if LISTED.issubset(cells):
+    if is_listed(cells):
         return _listed_header(path, cells, wanted)
     times = {cell: position for position, cell in enumerate(cells) if wanted.with_times and time_heading(cell)}
     if repeated := [cell for position, cell in enumerate(cells) if times.get(cell, position) != position]:
@@ -213,7 +213,7 @@ def _listed_header(path: Path, cells: list[str], wanted: _TableRequest) -> _Head
     positions = _column_positions(path, own, wanted.columns)
     lacking = {column: aliases for column, aliases in wanted.columns.items() if column not in positions}
     positions |= _column_positions(path, [name or "" for name in names], lacking)
-    times = {cell: position for position, cell in enumerate(cells) if wanted.with_times and cell in LISTED_TIMES}
+    times = {cell: at for at, cell in enumerate(own) if wanted.with_times and cell.strip().lower() in LISTED_TIMES}
     others = {name: at for at, name in enumerate(names) if wanted.with_others and name and at not in positions.values()}
     return _HeaderRow(cells, positions, times, others, is_listed=True)
 

@@ -182,3 +182,8 @@ def test_the_table_of_list_is_a_manifest(here, name):
         ("b.mp4", "rest", (3, math.inf), COLUMNS),
     ]
     assert read_ids(here / name) == {row["id"] for row in LISTED}
+
+
+def test_the_table_of_list_with_respelled_headings(here):
+    (here / "list.csv").write_text("ID ;Video;Path;Duration;Added;Features; Start ;END;team\na;a;a.mp4;9;;;1;2;''=x\n")
+    assert lines("list.csv") == [("a.mp4", "a", (1, 2), {"team": "'=x"})]
