@@ -44,6 +44,14 @@ class FailureInfo(TypedDict):
     features: list[str]
 
 
+class FailedVideo(TypedDict):
+    """A stored video that a command could not do its work on."""
+
+    id: str
+    source: str
+    error: str
+
+
 class StoreInfo(TypedDict):
     """What `info` returns. `steps` are the rows that are no embeddings."""
 

@@ -61,15 +61,13 @@ def remove(
     videos: Annotated[list[str] | None, Option(None, "[ID]...", list[str], is_argument=True)] = None,
     json: JsonOption = False,
 ) -> None:
-    """Remove videos, and list their ids. They stay out until `extract --restore`; `compact` frees their space."""
+    """Remove videos, shots or a whole feature. What goes stays out until `extract --restore`."""
     if videos and options.ids:
-        raise framebank.UsageError("give either video ids or --ids")
+        raise framebank.UsageError("give either ids or --ids")
     removed = framebank.remove(**options.keywords(ids=videos or options.ids))
-    if json:
-        print_json({"removed": removed.ids, "removed_earlier": removed.earlier, "dry_run": options.dry_run})
-    else:
+    if not json:
         print_lines(removed.ids)
-    log.info("%s", removed.summary(options.dry_run))
+    finish(removed, json)
 
 
 @command("relocate", _HEADING)

@@ -5,10 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framebank.pipeline.shots.tables import NoShots, Shot, ShotList, Shots, StoredShots, shots_digest
+from framebank.pipeline.planning.journal import Journal
+from framebank.pipeline.shots.tables import KeptShots, NoShots, Shot, ShotList, Shots, StoredShots, shots_digest
 from framebank.pipeline.steps.shot_finding import FoundShots
+from framebank.pipeline.store.decisions.removed_shots import RemovedShot, RemovedShots, have_same_times
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.spec import EMBEDDING
+from framebank.pipeline.store.store import Store
+
+_NO_ROWS_HAVE_IT = -1
 
 
 class StoredRows(NamedTuple):
@@ -33,6 +39,11 @@ class ChosenShots(NamedTuple):
     """Rows that were stored with this digest have these shots."""
     made_for: tuple[str, float] | None = None
     """If a table's shots may be those of the file's earlier content: the table, and that content's duration."""
+    are_stored: bool = False
+    """Whether the shots were read from rows, and so lack those that were removed."""
+    are_all_removed: bool = False
+    may_resume: bool = True
+    """False if rows that were stored with this digest may be of more shots, or of fewer."""
 
 
 def choose_shots(
@@ -68,4 +79,60 @@ def choose_shots(
 
 
 def _stored_shots(rows: StoredRows, video: str) -> ChosenShots:
-    return ChosenShots(StoredShots(rows.feature).of(video, ""), int(rows.fields["shots_digest"]))
+    return ChosenShots(StoredShots(rows.feature).of(video, ""), int(rows.fields["shots_digest"]), are_stored=True)
+
+
+class ShotRemovals:
+    """Keeps removed shots out of a job's rows or, if it `restores`, lifts their removals and has their rows made."""
+
+    def __init__(self, store: Store, journal: Journal, generation: int, restores: bool, remarks: Remarks) -> None:
+        self._removed = RemovedShots(store)
+        self._journal, self._generation, self._restores, self._remarks = journal, generation, restores, remarks
+        self._last_origin: int | None = None
+
+    def applied_to(
+        self, chosen: ChosenShots, feature: Feature, origin: int, stored: Sequence[StoredRows]
+    ) -> ChosenShots:
+        """Return what becomes of the shots that were chosen for one feature's rows of a video."""
+        standing, lifted = self._of(origin) if self._removed else ([], [])
+        if not (standing or lifted):
+            return chosen
+        own = next((rows for rows in stored if rows.feature is feature and rows.is_current), None)
+        is_stale = own is not None and bool(_lifted_after(own, lifted))
+        if not chosen.shots:  # they are still to be found, and the removed ones are dropped when the job ends
+            return chosen._replace(may_resume=False)
+        shots = {shot.id: shot for shot in chosen.shots}
+        for rows in (rows for rows in stored if chosen.are_stored and rows.is_current and rows.has_shots):
+            shots = {shot.id: shot for shot in _lifted_after(rows, lifted)} | shots
+        kept = KeptShots(sorted(shot for shot in shots.values() if not any(s.means(shot) for s in standing)))
+        kept.digest = digest = chosen.digest
+        if is_stale:
+            digest = _NO_ROWS_HAVE_IT
+        elif own and own.fields["shots_digest"] != digest and _are_alike(kept, feature, origin):
+            digest = int(own.fields["shots_digest"])  # a table that was written after the removal
+        return chosen._replace(shots=kept, digest=digest, are_all_removed=not kept, may_resume=False)
+
+    def _of(self, origin: int) -> tuple[list[RemovedShot], list[RemovedShot]]:
+        standing, lifted = self._removed.of(origin)
+        if not self._restores:
+            return standing, lifted
+        newly_lifted = [shot._replace(entry=shot.lifted(self._generation)) for shot in standing]
+        for shot in newly_lifted if origin != self._last_origin else ():  # each of the job's features asks in turn
+            self._journal.add(self._removed.feature, shot.entry)
+            self._remarks.restored.add(shot.entry.identity.id)
+        self._last_origin = origin
+        return [], lifted + newly_lifted
+
+
+def _lifted_after(rows: StoredRows, lifted: list[RemovedShot]) -> list[Shot]:
+    """Return the shots that were restored after these rows were made."""
+    (number,) = rows.feature.find("origin", rows.fields["origin"])
+    return [shot.spans[0] for shot in lifted if shot.entry.generation > rows.feature.generations[number]]
+
+
+def _are_alike(shots: list[Shot], feature: Feature, origin: int) -> bool:
+    """Tell whether a feature's rows of a video are of just these shots."""
+    (video,) = feature.ids_of(feature.find("origin", origin))
+    stored = StoredShots(feature).of(video, "") if video else []
+    pairs = zip(shots, stored, strict=True)
+    return len(shots) == len(stored) and all(one.id == other.id and have_same_times(one, other) for one, other in pairs)

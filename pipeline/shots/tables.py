@@ -40,8 +40,16 @@ class Shot(NamedTuple):
     id: str
 
 
+class KeptShots(list[Shot]):
+    """A video's shots without the removed ones. They have the digest of all, as the rows have that lost them later."""
+
+    digest: int
+
+
 def shots_digest(shots: list[Shot] | None) -> int:
     """Return a digest of a video's shots. It is stored with the rows, so the text that is hashed must not change."""
+    if isinstance(shots, KeptShots):
+        return shots.digest
     return digest(repr([tuple(shot) for shot in shots])) if shots else 0
 
 

@@ -16,6 +16,7 @@ from framebank.pipeline.store.format.entries import digest, next_generation
 from framebank.pipeline.store.format.listing import DERIVED, list_store, listed_shard_names, shard_names
 from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.joint import JointFeature, constituent_names, joint_name
+from framebank.pipeline.store.retired import RETIRED, free_name, retired_names, retired_spec
 from framebank.pipeline.store.spec import COLUMNS, EMBEDDING, REMOVALS, FeatureSpec
 from framebank.spelling import option
 
@@ -42,6 +43,8 @@ class Store:
     """By folder name, for every step."""
     labels: dict[str, Label]
     """Those of embeddings, which are what commands mean by features."""
+    retired: set[str]
+    """The names of the features that were removed as a whole."""
 
     def __init__(
         self,
@@ -67,8 +70,9 @@ class Store:
         self._features: dict[str, Feature] = {}
         self._joints: dict[str, Feature] = {}
         self._published_digests: dict[str, str] = {}
+        self._once_listed: set[str] = set()
         self._take_in_listing()
-        if not (create or self.all_labels) and set(self._visible_names()) - {RUNS, DERIVED}:
+        if not (create or self.all_labels) and set(self._visible_names()) - {RUNS, DERIVED, RETIRED, *self.retired}:
             raise FramebankError(f"{path}: is not a store")
 
     def refresh(self) -> None:
@@ -77,7 +81,9 @@ class Store:
         self._take_in_listing()
 
     def _take_in_listing(self) -> None:
-        names = [name for name in self._visible_names() if "@" in name[1:]]
+        visible = self._visible_names()
+        self.retired = retired_names(self.path.as_listed()) if RETIRED in visible else set()
+        names = [name for name in visible if "@" in name[1:] and name not in self.retired]
         labels = self.path.each(lambda name: read_label(self.path / name, as_listed=True), names)
         self._set_labels({name: label for name, label in zip(names, labels, strict=True) if label})
         self._features = {
@@ -94,6 +100,7 @@ class Store:
                 self._joints[name] = JointFeature(constituents)
             return self._joints[name]
         if name not in self._features:
+            self._refuse_retired(name)
             folder, spec = self.path / name, self.all_labels[name].spec
             self._features[name] = Feature(
                 folder, spec, names=listed_shard_names(folder), uses_header_cache=self._uses_header_cache
@@ -223,6 +230,14 @@ class Store:
         known_names = [name for name, known in self.all_labels.items() if known.spec == spec]
         for name in (*known_names, spec.name, f"{spec.name}-{digest(spec.to_json()) >> 31:08x}"):
             folder = self.path / name
+            if name in self.retired:
+                # A job that still runs may write there, so the name goes only to rows that are made the same way.
+                if retired_spec(self.path, name) not in (spec, None):
+                    continue
+                if name in self._once_listed:
+                    self._refuse_retired(name)
+                free_name(self.path, name)
+                self.retired.discard(name)
             known = read_label(folder) or _create(folder, label)
             if known and known.spec == spec:
                 if known != label or not (folder / _LABEL).exists():
@@ -239,7 +254,12 @@ class Store:
         """Return a generation above all that this snapshot has."""
         return next_generation(self.highest_generation)
 
+    def _refuse_retired(self, name: str) -> None:
+        if name in self.retired:
+            raise FramebankError(f"{self.path / name}: this feature has been removed meanwhile")
+
     def _set_labels(self, labels: dict[str, Label]) -> None:
+        self._once_listed.update(labels)
         self.all_labels = labels
         self.labels = {name: label for name, label in labels.items() if label.spec.step == EMBEDDING}
 
@@ -248,7 +268,7 @@ class Store:
 
 
 def _is_store_folder(name: str) -> bool:
-    return "@" in name[1:] or name in (RUNS, DERIVED)
+    return "@" in name[1:] or name in (RUNS, DERIVED, RETIRED)
 
 
 def read_label(folder: StorePath, as_listed: bool = False) -> Label | None:

@@ -3,22 +3,46 @@
 A removal is committed by one shard in a separate folder, with an entry for each video: its origin as `claimed`, its
 id, place and fingerprint and, if only one feature is meant, the digest of that feature's name as `shots_digest`.
 `finish_removals` then hides the rows and columns. Every writer calls it, so a killed removal is finished by the next.
+removed_shots.py has the entries for shots, and removing.py makes both kinds.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+import json
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.decisions.metadata import Metadata
+from framebank.pipeline.store.decisions.corrections import paired
+from framebank.pipeline.store.decisions.metadata import Metadata, shot_origins
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, Kind, digest
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.shard_writing import write_without_rows
 from framebank.pipeline.store.spec import REMOVALS
 from framebank.pipeline.store.store import Label, Store
+from framebank.pipeline.store.video_ids import digests_of
 
-WHOLE_STORE = 0
+if TYPE_CHECKING:
+    from framebank.pipeline.store.changes import Since
+
+WHOLE_STORE, ONE_SHOT = 0, 1
+"""The scopes of removals, besides the `scope_of` a feature."""
+
+
+class StandingRemoval(NamedTuple):
+    """A removal as the user is shown it."""
+
+    id: str
+    video: str
+    """The same as `id`, unless that is a shot's."""
+    path: str
+    """Where the video's file was, or the export that it came from."""
+    removed_ns: int
+    """When, in nanoseconds since 1970."""
+    scope: str
+    """`store`, `shot`, or the name of the one feature that the video was removed from."""
 
 
 class Removals:
@@ -38,6 +62,31 @@ class Removals:
         """Tell whether a video was removed from the whole store, or from the feature with this `scope_of`."""
         return bool(self) and bool(self.feature.find("origin", removal_key(origin, scope)))
 
+    def among(self, ids: Collection[str], scopes: Sequence[int]) -> set[str]:
+        """Return those of the ids that have a removal with one of these scopes."""
+        listed = self.feature.entries[["id_digest", "shots_digest"]][self.feature.first_entries if ids else []]
+        removed = listed["id_digest"][np.isin(listed["shots_digest"], scopes)]
+        return set(itertools.compress(ids, np.isin(digests_of(ids), removed)))
+
+
+def standing_removals(store: Store, since: "Since | None" = None, latest: int | None = None) -> list[StandingRemoval]:
+    """Return the removals that have not been undone, the oldest first: all, or those `since`, or only the `latest`."""
+    records = Removals(store).feature
+    numbers = np.flatnonzero(since.are_new(records)[records.first_entries]) if since else np.arange(len(records))
+    numbers = numbers[np.argsort(records.generations[numbers])]
+    numbers = numbers[max(0, len(numbers) - latest) :] if latest is not None else numbers
+    names = {digest(name): name for name in (*store.all_labels, *store.retired)} | {
+        WHOLE_STORE: "store",
+        ONE_SHOT: "shot",
+    }
+    scopes, found = records.entries["shots_digest"][records.first_entries[numbers]].tolist(), []
+    for scope, texts in zip(scopes, records.all_texts_of(("ids", "sources", "details"), numbers), strict=True):
+        if texts:
+            generation, name, path, details = texts
+            video = json.loads(details)["video"] if scope == ONE_SHOT else name
+            found.append(StandingRemoval(name, video, path, generation, names.get(scope, "a deleted feature")))
+    return sorted(found, key=lambda removal: (removal.removed_ns, removal.id))
+
 
 def from_whole_store(removals: Iterable[Entry | None]) -> list[Entry]:
     """Keep the removals from the whole store, the latest first."""
@@ -55,10 +104,14 @@ def removal_key(origin: int, scope: int) -> int:
 
 
 def record_removals(store: Store, videos: np.ndarray, scopes: Sequence[int], **texts: Iterable[str]) -> None:
-    """Commit the removal of videos, given as an array of `ENTRY` with the removal's generation and their texts."""
+    """Commit the removal of videos, given as an array of `ENTRY` with the removal's generation and their texts.
+
+    With the scope `ONE_SHOT`, the origin is the video's, and the id the shot's.
+    """
     entries = videos.copy()
     entries["kind"], entries["claimed"], entries["shots_digest"] = Kind.ROWS, videos["origin"], scopes
-    entries["origin"] = list(map(removal_key, videos["origin"].tolist(), scopes))
+    keys = np.array(list(map(removal_key, videos["origin"].tolist(), scopes)), np.int64)
+    entries["origin"] = np.where(entries["shots_digest"] == ONE_SHOT, paired(keys, videos["id_digest"]), keys)
     write_without_rows(store.claim(Label(REMOVALS)).folder, REMOVALS, entries, new_run_name(), **texts)
     store.refresh()
 
@@ -77,6 +130,9 @@ def finish_removals(store: Store, is_dry: bool = False) -> set[str]:
     listed, due, is_restored = removals.entries[removals.first_entries], [], np.zeros(len(removals), bool)
     for feature in store.video_features():
         positions = entries_of_videos(feature)
+        # Only the few entries that may be meant are copied.
+        meant = np.flatnonzero(np.isin(feature.entries["origin"][positions], listed["claimed"]))
+        positions, is_video = positions[meant], meant < len(feature)
         entries = feature.entries[positions]
         # A restored video is claimed anew. In one feature it keeps its claim, and only its rows are new.
         for scope, field in ((WHOLE_STORE, "claimed"), (scope_of(feature), "generation")):
@@ -84,7 +140,7 @@ def finish_removals(store: Store, is_dry: bool = False) -> set[str]:
             removed_at = np.append(listed["generation"], -1)[numbers]
             is_due = entries[field] < removed_at
             due.append((feature, positions[is_due], removed_at[is_due]))
-            is_restored[numbers[: len(feature)][((numbers >= 0) & ~is_due)[: len(feature)]]] = True
+            is_restored[numbers[(numbers >= 0) & ~is_due & is_video]] = True
     try:
         ids = {video for feature, positions, _ in due for video in feature.texts_at("ids", positions)}
         restored = (removals, removals.first_entries[is_restored], np.zeros(is_restored.sum(), np.int64))
@@ -105,6 +161,9 @@ def hide_entries(feature: Feature, positions: np.ndarray, at_least: np.ndarray |
 
     Each removal keeps its entry's fields and cause of failure, which tell later jobs what was there.
     """
+    # Of a video's equal entries the later counts, and that must not be its failure's.
+    order = np.argsort(feature.entries["kind"][positions] != Kind.FAILED, kind="stable")
+    positions, at_least = positions[order], np.broadcast_to(at_least, len(order))[order]
     removals = feature.entries[positions]
     names = ["ids", "sources"] + ["errors"] * bool((removals["kind"] != Kind.ROWS).any())
     texts = {name: feature.texts_at(name, positions) for name in names}
@@ -120,14 +179,20 @@ def _numbers_of(listed: np.ndarray, origins: np.ndarray, scope: int) -> np.ndarr
 
 
 def _columns_of(store: Store, listed: np.ndarray) -> tuple[Feature, np.ndarray, np.ndarray]:
-    """Return the arguments of `hide_entries` for the columns and aliases that removed videos had."""
+    """Return the arguments of `hide_entries` for the columns and aliases that removed videos and shots had."""
     metadata = Metadata(store)
-    listed = listed[listed["shots_digest"] == WHOLE_STORE]
+    listed = listed[np.isin(listed["shots_digest"], [WHOLE_STORE, ONE_SHOT])]
     aliases, of_removal = metadata.aliases_of(listed["claimed"])
     through_alias = listed[of_removal]
     through_alias["claimed"] = aliases
     listed, first_entries = np.concatenate([listed, through_alias]), metadata.feature.first_entries
-    entries = metadata.feature.entries[first_entries]
-    removed_at = np.append(listed["generation"], -1)[_numbers_of(listed, entries["claimed"], WHOLE_STORE)]
-    is_due = entries["generation"] < removed_at
+    is_shot = listed["shots_digest"] == ONE_SHOT
+    listed["claimed"][is_shot] = shot_origins(listed["claimed"][is_shot], listed["id_digest"][is_shot])
+    listed["shots_digest"] = WHOLE_STORE
+    removed_at, generations = np.full(len(first_entries), -1), np.append(listed["generation"], -1)
+    # The entry of a shot's columns has its video's origin as `stamp`.
+    for field in ("claimed", "stamp"):
+        numbers = _numbers_of(listed, metadata.feature.entries[field][first_entries], WHOLE_STORE)
+        removed_at = np.maximum(removed_at, generations[numbers])
+    is_due = metadata.feature.generations < removed_at
     return metadata.feature, first_entries[is_due], removed_at[is_due]

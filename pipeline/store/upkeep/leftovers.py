@@ -1,4 +1,4 @@
-"""Freeing what `derived/` holds for features whose folders have been deleted.
+"""Freeing what `derived/` holds for features that were removed, or whose folders have been deleted.
 
 A file goes only if it has a name that framebank gives in that place, and no link is followed, since one may lead to
 what another store uses.
@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from framebank.pipeline.store.backends.paths import LocalPath, StorePath
 from framebank.pipeline.store.format.listing import DERIVED
+from framebank.pipeline.store.retired import FEATURE_FILE, UNFINISHED_FILE, retired_names
 from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import read_label
 
@@ -20,8 +21,6 @@ log = logging.getLogger("framebank")
 _CATALOGUE = r"\d{8}T\d{6}Z-[0-9a-f]{6}\.catalogue"
 _INDEX_FILE = r"(index\.faiss|lists\.bin|arrays\.safetensors|checksums\.json)"
 WINDOW_FILE = r"[0-9a-f]{16}-[0-9a-f]{12}\.windows"
-_SHARD = r"[^/]+-[0-9a-f]{12}"
-_FEATURE_FILE = rf"(feature\.json|zz-last-merge|{_SHARD}\.h5|receipts/{_SHARD}[^/]*)"
 # By folder of derived/, the paths below it that framebank writes.
 _WRITTEN_FILES = {
     "indexes": rf"[^/]+/(index\.json|[a-z]+-[0-9a-f]{{12}}/{_INDEX_FILE})",
@@ -29,9 +28,8 @@ _WRITTEN_FILES = {
     "windows": rf"[^/]+/{WINDOW_FILE}",
     "banks": r".+-\w*-[0-9a-f]{16}\.safetensors",
     "texts": r"[^/]+/[0-9a-f]{16}\.safetensors",
-    "heads": rf"[^/]+/([^/]+@[^/]+/{_FEATURE_FILE}|.+/({_CATALOGUE}|{WINDOW_FILE}))",
+    "heads": rf"[^/]+/([^/]+@[^/]+/{FEATURE_FILE}|.+/({_CATALOGUE}|{WINDOW_FILE}))",
 }
-_UNFINISHED = r".*/\.[0-9a-f]{16}\.partial(/[^/]+)?"
 
 
 def head_hints(features: Iterable[str], encoders: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -44,7 +42,8 @@ def free_leftovers(store: StorePath) -> None:
     derived = store / DERIVED
     # Listed before the features, so that nothing of a feature that is made meanwhile can look left over.
     names = {kind: (derived / kind).names() for kind in _WRITTEN_FILES if not _is_link(derived / kind)}
-    labels = {name: read_label(store / name) for name in store.names() if "@" in name[1:]}
+    retired = retired_names(store)
+    labels = {name: read_label(store / name) for name in set(store.names()) - retired if "@" in name[1:]}
     encoders = [(label.spec.model, label.spec.weights) for label in labels.values() if label]
     unused_heads = []
     for head in names.get("heads", ()):
@@ -86,7 +85,7 @@ def _free(path: StorePath, relative: str, written_files: str) -> int:
         # A label goes last, so that a compaction that is killed leaves the next one something to go by.
         if names := sorted(path.names(), key=lambda name: ("@" in name, name == "feature.json")):
             freed_bytes = sum(_free(path / name, f"{relative}/{name}", written_files) for name in names)
-        elif re.fullmatch(f"{written_files}|{_UNFINISHED}", relative):
+        elif re.fullmatch(f"{written_files}|{UNFINISHED_FILE}", relative):
             freed_bytes = path.size_bytes()
             path.delete()
         if isinstance(path, LocalPath):

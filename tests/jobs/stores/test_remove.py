@@ -175,16 +175,6 @@ def test_a_removed_imported_video_stays_out_of_imports_and_folders():
     assert framebank.import_features("other", "store", "published").videos == 1
 
 
-def test_a_shot_is_refused_by_name():
-    Path("shots.csv").write_text("video,start,end\na,0,1\na,1,3\n")
-    extract("v/one.mp4", shots="shots.csv")
-    Path("hits.csv").write_text("video,shot,start,end\nb,,0,3\na,shota_2,1,3\n")
-    for ids in (["b", "shota_2"], "hits.csv"):
-        with pytest.raises(FramebankError, match=r"shots cannot be removed .*shota_2"):
-            framebank.remove("store", ids)
-    assert stored(model="number@1fps") == NUMBERS
-
-
 def test_a_store_that_was_emptied_keeps_its_model():
     framebank.remove("store", list(NUMBERS))
     assert framebank.extract("m.csv", "store", restore=True).features == ["number@1fps"]
