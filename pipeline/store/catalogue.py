@@ -95,11 +95,13 @@ class Catalogue:
         positions = np.flatnonzero(entries["kind"] <= Kind.REMOVED)
         origin = entries["origin"][positions]
         order = np.argsort(origin)
-        # In a compacted store each origin has one entry, and the slower sort by five keys can be spared.
-        if (np.diff(origin[order]) == 0).any():
-            generation, first_row, count = (entries[field][positions] for field in ("generation", "first_row", "count"))
-            order = np.lexsort((-positions, -count, first_row, generation, origin))
-        return positions[order]
+        origin, positions = origin[order], positions[order]
+        # Most origins have one entry, and are spared the slower sort by five keys.
+        is_shared = ~(_differs_from_previous(origin) & _is_last_of_run(origin))
+        shared = positions[is_shared]
+        generation, first_row, count = (entries[field][shared] for field in ("generation", "first_row", "count"))
+        positions[is_shared] = shared[np.lexsort((-shared, -count, first_row, generation, origin[is_shared]))]
+        return positions
 
     def _follow_moves(self, winners: np.ndarray) -> None:
         """Point each video at its newest move, among those that are about the very content of its rows."""

@@ -26,6 +26,7 @@ FEWEST_SHARDS = 16
 """A feature with fewer shards opens as quickly without a header cache, and gets none."""
 # A header cache is written anew once it differs from the listing in this share of the shards.
 _LAG = 1 / 32
+_LARGE_HEADER_ENTRIES = 5000
 _SUFFIX = ".catalogue"
 
 SizeAndTime = list[int]
@@ -85,7 +86,10 @@ def _open_through_cache(folder: StorePath, spec: FeatureSpec, names: set[str], s
     for name in headers.keys() & names:
         shards[name] = shard_class.with_header(paths[name], headers[name])
     _open(folder, spec, names, shards)
-    if lags(headers) and all(shard.spec == spec for shard in shards.values()):
+    # On a disk, a large header is read as quickly from its shard. In a bucket the cache still spares a request.
+    entry_count = sum(len(shard.entries) for shard in shards.values())
+    are_large = any(stamps.values()) and entry_count > _LARGE_HEADER_ENTRIES * len(shards)
+    if lags(headers) and not are_large and all(shard.spec == spec for shard in shards.values()):
         _save(_encoded(shards, spec, stamps), cache_folder, files, in_user_cache)
 
 

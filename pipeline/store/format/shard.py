@@ -108,9 +108,9 @@ def _with_later_fields(stored: np.ndarray) -> np.ndarray:
 
 def table_checksum(values: np.ndarray | list[bytes] | bytes) -> int:
     """Return the digest of an array, or of texts, which may be joined already."""
-    return digest(
-        b"\0".join(values) if isinstance(values, list) else values if isinstance(values, bytes) else values.tobytes()
-    )
+    if isinstance(values, np.ndarray):
+        return digest(np.ascontiguousarray(values).view(np.uint8).data)
+    return digest(b"\0".join(values) if isinstance(values, list) else values)
 
 
 class Shard:
