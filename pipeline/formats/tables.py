@@ -10,23 +10,26 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from framebank.errors import FramebankError
-from framebank.pipeline.formats.headings import LISTED_TIMES, Columns, column_positions, is_listed, listed_column
+from framebank.pipeline.formats.headings import Columns
 from framebank.pipeline.formats.id_and_time_cells import seconds_in, text_in
 from framebank.pipeline.formats.table_files import format_suffix, unpacked
-from framebank.pipeline.formats.time_headings import time_heading
+from framebank.pipeline.formats.table_headers import (
+    HeaderRow,
+    NoHeader,
+    TableRequest,
+    find_header,
+    header_of,
+    is_complete,
+    no_header,
+    positions_in_header,
+    unescaped_cell,
+)
 from framebank.pipeline.limits import MAX_JSON_BYTES, MAX_LINE_CHARACTERS
 
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN_LINES = 30
-_ESCAPED = re.compile(r"'+\s*[=+\-@]")
 _Value = TypeVar("_Value")
-
-
-class NoHeader(FramebankError):
-    """A table has no header row with the required columns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,30 +81,6 @@ class _Number(str):
     __slots__ = ()
 
 
-class _TableRequest(NamedTuple):
-    """The columns that a caller wants from a table, as given to `read_table`."""
-
-    columns: Columns
-    required: Sequence[str]
-    with_times: bool = False
-    with_others: bool = False
-
-
-class _HeaderRow(NamedTuple):
-    """A table's header row, and where the wanted columns are in it."""
-
-    cells: list[str]
-    positions: dict[str, int]
-    """The position of each wanted column."""
-    times: dict[str, int]
-    """The position of each column that may be a time, by its heading."""
-    others: dict[str, int]
-    """The position of each remaining column, by its heading, if the table is read `with_others`."""
-    separator: str = ""
-    last_line: int = 0
-    is_listed: bool = False
-
-
 def line_error(path: Path, line: int, cause: str) -> FramebankError:
     """Return an error that names a file, a line or an item of a JSON array, and a cause."""
     return FramebankError(f"{path}, {'item' if format_suffix(path) == '.json' else 'line'} {line}: {cause}")
@@ -110,11 +89,6 @@ def line_error(path: Path, line: int, cause: str) -> FramebankError:
 def escape_formula(text: str) -> str:
     """Prefix an apostrophe to text that begins like a formula, which a spreadsheet would run even if quoted."""
     return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
-
-
-def _unescaped(text: str) -> str:
-    """Take off the apostrophe that `framebank list` puts before what a spreadsheet would run."""
-    return text[1:] if _ESCAPED.match(text) else text
 
 
 def read_lines(path: Path, longest: int | None = MAX_LINE_CHARACTERS) -> Iterator[str]:
@@ -159,16 +133,14 @@ def read_table(
     path: Path, columns: Columns, required: Sequence[str], with_times: bool = False, with_others: bool = False
 ) -> Iterator[TableRow]:
     """Stream the rows that are not empty. With no column `required`, the header is the row that names two times."""
-    return _READERS.get(format_suffix(path), _delimited)(
-        path, _TableRequest(columns, required, with_times, with_others)
-    )
+    return READERS.get(format_suffix(path), _delimited)(path, TableRequest(columns, required, with_times, with_others))
 
 
 def header_line_of(path: Path, columns: Columns, required: Sequence[str]) -> int:
     """Return the number of the line that holds the headings, or 0 for a format that has no such line."""
-    if format_suffix(path) in _READERS:
+    if format_suffix(path) in READERS:
         return 0
-    return _find_header(path, read_lines(path), _TableRequest(columns, required)).last_line
+    return find_header(path, read_lines(path), TableRequest(columns, required)).last_line
 
 
 def object_record(path: Path, line: int, value: Any, columns: Columns) -> TableRow:
@@ -177,58 +149,13 @@ def object_record(path: Path, line: int, value: Any, columns: Columns) -> TableR
         raise line_error(path, line, "it is not a JSON object")
     cells = list(value.values())
     return TableRow(
-        path, line, {name: cells[position] for name, position in _column_positions(path, list(value), columns).items()}
+        path,
+        line,
+        {name: cells[position] for name, position in positions_in_header(path, list(value), columns).items()},
     )
 
 
-def _column_positions(path: Path, headings: Sequence[str], columns: Columns) -> dict[str, int]:
-    try:
-        positions = column_positions(headings, columns)
-    except ValueError as error:
-        raise FramebankError(f"{path}: {error}") from None
-    for heading in (headings[positions[column]] for column in ("start", "end") if column in positions):
-        if (unit := re.search(r"\((.*)\)", heading)) and not re.fullmatch(r"(?i)s|secs?|seconds|h+:.*", unit[1]):
-            raise FramebankError(f"{path}: the column {heading!r} must be in seconds")
-    return positions
-
-
-def _header(path: Path, cells: list[str], wanted: _TableRequest) -> _HeaderRow:
-    if is_listed(cells):
-        return _listed_header(path, cells, wanted)
-    times = {cell: position for position, cell in enumerate(cells) if wanted.with_times and time_heading(cell)}
-    if repeated := [cell for position, cell in enumerate(cells) if times.get(cell, position) != position]:
-        raise FramebankError(f"{path}: two columns are headed {repeated[0]!r}")
-    positions, others = _column_positions(path, cells, wanted.columns), dict[str, int]()
-    for position, cell in enumerate(cells if wanted.with_others else ()):
-        # A column without a heading is usually the row numbers that pandas writes.
-        if cell.strip() and position not in positions.values():
-            others[f"{cell} ({position + 1})" if cell in others else cell] = position
-    return _HeaderRow(cells, positions, times, others)
-
-
-def _listed_header(path: Path, cells: list[str], wanted: _TableRequest) -> _HeaderRow:
-    """Read the headings of `framebank list`, whose own outrank a user's column such as `video_id` or `start_frame`."""
-    names = [listed_column(_unescaped(cell)) for cell in cells]
-    own = [cell if name is None else "" for cell, name in zip(cells, names, strict=True)]
-    positions = _column_positions(path, own, wanted.columns)
-    lacking = {column: aliases for column, aliases in wanted.columns.items() if column not in positions}
-    positions |= _column_positions(path, [name or "" for name in names], lacking)
-    times = {cell: at for at, cell in enumerate(own) if wanted.with_times and cell.strip().lower() in LISTED_TIMES}
-    others = {name: at for at, name in enumerate(names) if wanted.with_others and name and at not in positions.values()}
-    return _HeaderRow(cells, positions, times, others, is_listed=True)
-
-
-def _is_complete(header: _HeaderRow, wanted: _TableRequest) -> bool:
-    """Tell whether a row has enough of the wanted headings to be the header."""
-    return header.positions.keys() >= set(wanted.required) if wanted.required else len(header.times) > 1
-
-
-def _no_header(path: Path, wanted: _TableRequest) -> NoHeader:
-    names = "; ".join(" or ".join(wanted.columns[name][:3]) for name in wanted.required) or "start; end"
-    return NoHeader(f"{path}: has no header row with these columns: {names}")
-
-
-def _record(path: Path, line: int, header: _HeaderRow, cells: Sequence[Any]) -> TableRow:
+def _record(path: Path, line: int, header: HeaderRow, cells: Sequence[Any]) -> TableRow:
     values = {name: cells[position] for name, position in header.positions.items() if position < len(cells)}
     times = {heading: cells[position] if position < len(cells) else None for heading, position in header.times.items()}
     # A line that is cut short says nothing of its last columns, where an empty cell would clear them.
@@ -236,7 +163,7 @@ def _record(path: Path, line: int, header: _HeaderRow, cells: Sequence[Any]) -> 
     return TableRow(path, line, values, times, others, header.is_listed)
 
 
-def _json_lines(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
+def _json_lines(path: Path, wanted: TableRequest) -> Iterator[TableRow]:
     """Yield the records of a JSON Lines file."""
     kind = _Number if wanted.with_others else str
     lines = ((number, line) for number, line in enumerate(read_lines(path), start=1) if line.strip())
@@ -244,7 +171,7 @@ def _json_lines(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
     return _json_records(path, rows, wanted)
 
 
-def _json_array(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
+def _json_array(path: Path, wanted: TableRequest) -> Iterator[TableRow]:
     """Yield the records of an array of objects. Where one column is enough, the array may be of its cells."""
     try:
         rows = read_json(path, _Number if wanted.with_others else str)
@@ -257,19 +184,19 @@ def _json_array(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
         raise NoHeader(f"{path}: is not a JSON array with an object for each row; {advice}")
     if len(wanted.required) == 1 and all(isinstance(row, str) for row in rows):
         rows = [{wanted.columns[wanted.required[0]][0]: row} for row in rows]
-    if rows and not (isinstance(rows[0], dict) and _is_complete(_header(path, list(rows[0]), wanted), wanted)):
-        raise _no_header(path, wanted)
+    if rows and not (isinstance(rows[0], dict) and is_complete(header_of(path, list(rows[0]), wanted), wanted)):
+        raise no_header(path, wanted)
     yield from _json_records(path, enumerate(rows, start=1), wanted)
 
 
-def _json_records(path: Path, rows: Iterable[tuple[int, Any]], wanted: _TableRequest) -> Iterator[TableRow]:
+def _json_records(path: Path, rows: Iterable[tuple[int, Any]], wanted: TableRequest) -> Iterator[TableRow]:
     """Yield the records of numbered JSON objects, which may differ in their keys."""
-    header = _HeaderRow([], {}, {}, {})
+    header = HeaderRow([], {}, {}, {})
     for number, row in rows:
         if not isinstance(row, dict):
             raise line_error(path, number, "it is not a JSON object")
         if list(row) != header.cells:
-            header = _header(path, list(row), wanted)
+            header = header_of(path, list(row), wanted)
         record = _record(path, number, header, list(row.values()))
         if header.is_listed and isinstance(record.others.get("metadata"), dict):
             record.others.update(record.others.pop("metadata"))
@@ -296,7 +223,7 @@ def _json_text(value: Any) -> str:
     return str(value) if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
 
 
-def _parquet(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
+def _parquet(path: Path, wanted: TableRequest) -> Iterator[TableRow]:
     """Yield the records of a Parquet file, reading only the wanted columns."""
     import pyarrow
     import pyarrow.parquet
@@ -317,9 +244,9 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
     try:
         with path.open("rb") as stream:
             file = pyarrow.parquet.ParquetFile(stream)
-            header = _header(path, file.schema_arrow.names, wanted)
-            if not _is_complete(header, wanted):
-                raise _no_header(path, wanted)
+            header = header_of(path, file.schema_arrow.names, wanted)
+            if not is_complete(header, wanted):
+                raise no_header(path, wanted)
             values = {name: header.cells[position] for name, position in header.positions.items()}
             times = {heading: heading for heading in header.times}
             others = {
@@ -346,12 +273,12 @@ def _parquet(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
         raise FramebankError(f"{path}: cannot be read as Parquet: {error}") from error
 
 
-def _delimited(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
+def _delimited(path: Path, wanted: TableRequest) -> Iterator[TableRow]:
     """Yield the records of a CSV file, passing over empty rows and repeats of the header."""
     # The limit is the whole process's, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = read_lines(path)
-    header = _find_header(path, lines, wanted)
+    header = find_header(path, lines, wanted)
     separator = header.separator
     width = len(header.cells)
     last_line = header.last_line
@@ -368,7 +295,7 @@ def _delimited(path: Path, wanted: _TableRequest) -> Iterator[TableRow]:
                 continue
             if len(cells) > width and "".join(cells[width:]).strip():
                 raise line_error(path, line, f"it has more cells than the header; quote any with {separator!r}")
-            yield _record(path, line, header, list(map(_unescaped, cells)) if header.is_listed else cells)
+            yield _record(path, line, header, list(map(unescaped_cell, cells)) if header.is_listed else cells)
     except csv.Error as error:
         # Lines come whole and the reader is not strict, so its one complaint is a quoted cell past the limit.
         cause = (
@@ -384,7 +311,7 @@ def _copied_to(lines: Iterator[str], copies: list[str]) -> Iterator[str]:
         yield line
 
 
-def _has_stray_quote(row_lines: list[str], cells: list[str], header: _HeaderRow) -> bool:
+def _has_stray_quote(row_lines: list[str], cells: list[str], header: HeaderRow) -> bool:
     """Tell whether a row of several lines has swallowed other rows, or just has a line break in a quoted cell."""
     try:
         next(csv.reader(row_lines, delimiter=header.separator, skipinitialspace=True, strict=True))
@@ -407,33 +334,4 @@ def _shape(cell: str) -> str:
     return re.sub(r"\d+", "0", cell.strip()) if re.search(r"\d", cell) else ""
 
 
-def _find_header(path: Path, lines: Iterator[str], wanted: _TableRequest) -> _HeaderRow:
-    """Consume lines up to and including the header, which may follow a title, and return it."""
-    filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip(_SEPARATORS + " \r\n"))
-    # A heading that is wrapped in a spreadsheet holds a line break, so a quote that is open may go on in this line.
-    unclosed = ""
-    for number, line in itertools.islice(filled, _HEADER_WITHIN_LINES):
-        texts = [unclosed + line, line] if unclosed else [line]
-        unclosed = ""
-        for text in texts:
-            header = _best_header(path, text, wanted)
-            if header.cells[-1].endswith(("\n", "\r")):
-                unclosed = unclosed or text
-            elif _is_complete(header, wanted):
-                # With one column nothing separates, so a comma is part of the cell.
-                separator = header.separator if len(header.cells) > 1 else "\x1f"
-                return header._replace(separator=separator, last_line=number)
-    raise _no_header(path, wanted)
-
-
-def _best_header(path: Path, line: str, wanted: _TableRequest) -> _HeaderRow:
-    """Split a line at the separator that gives the most headings that are wanted."""
-    readings = []
-    for separator in _SEPARATORS:
-        stream = io.StringIO(line[:100_000], newline="")
-        cells = next(csv.reader(stream, delimiter=separator, skipinitialspace=True))
-        readings.append(_header(path, cells, wanted)._replace(separator=separator))
-    return max(readings, key=lambda header: (len(header.positions) + len(header.times), len(header.cells)))
-
-
-_READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_array, ".parquet": _parquet}
+READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_array, ".parquet": _parquet}

@@ -21,23 +21,21 @@ from framebank.pipeline.formats.headings import ID
 from framebank.pipeline.formats.id_and_time_cells import text_in
 from framebank.pipeline.formats.metadata_cells import cell_text
 from framebank.pipeline.formats.table_files import format_suffix, unpacked
-from framebank.pipeline.formats.tables import (
-    _READERS,
-    _find_header,
-    _header,
-    _HeaderRow,
-    _is_complete,
-    _no_header,
-    _TableRequest,
-    _unescaped,
-    read_lines,
-    read_table,
+from framebank.pipeline.formats.table_headers import (
+    HeaderRow,
+    TableRequest,
+    find_header,
+    header_of,
+    is_complete,
+    no_header,
+    unescaped_cell,
 )
+from framebank.pipeline.formats.tables import READERS, read_lines, read_table
 from framebank.pipeline.limits import MAX_LINE_CHARACTERS
 
 TEXT = pa.large_string()
 _COLUMNS = {"id": ("id", "shotid", *ID, "shot", "video"), "path": ("path",)}
-_WANTED = _TableRequest(_COLUMNS, ["id"], with_others=True)
+_WANTED = TableRequest(_COLUMNS, ["id"], with_others=True)
 _IN_MEMORY = Path("the table")
 _ROWS_AT_ONCE = 16384
 
@@ -63,7 +61,7 @@ def read_whole(path: Path) -> WholeTable:
     elif not any(map(str.strip, read_lines(path, None))):
         return of_lines([])
     else:
-        table = None if suffix in _READERS else _delimited(path)
+        table = None if suffix in READERS else _delimited(path)
     if table:
         return table
     rows = read_table(path, _COLUMNS, ["id"], with_others=True)
@@ -137,9 +135,9 @@ def _parquet(path: Path) -> WholeTable | None:
 
 
 def _of_arrow(name: Path, schema: pa.Schema, read: Callable[[list[str]], pa.Table]) -> WholeTable:
-    header = _header(name, schema.names, _WANTED)
-    if not _is_complete(header, _WANTED):
-        raise _no_header(name, _WANTED)
+    header = header_of(name, schema.names, _WANTED)
+    if not is_complete(header, _WANTED):
+        raise no_header(name, _WANTED)
     headings = {
         _column_name(column): header.cells[position]
         for column, position in header.others.items()
@@ -168,14 +166,14 @@ def _texts(column: pa.Array) -> pa.Array:
 
 
 def _delimited(path: Path) -> WholeTable | None:
-    header = _find_header(path, read_lines(path), _WANTED)
+    header = find_header(path, read_lines(path), _WANTED)
     if (columns := _plain_columns(path, header)) is None:
         return None
 
     def texts(position: int) -> pa.Array:
         cells = columns[position]
         return pc.utf8_trim_whitespace(
-            changed_where(cells, pc.starts_with(cells, "'"), _unescaped) if header.is_listed else cells
+            changed_where(cells, pc.starts_with(cells, "'"), unescaped_cell) if header.is_listed else cells
         )
 
     ids = texts(header.positions["id"])
@@ -184,7 +182,7 @@ def _delimited(path: Path) -> WholeTable | None:
     return WholeTable(ids, {_column_name(name): texts(at) for name, at in header.others.items()}, header.is_listed)
 
 
-def _plain_columns(path: Path, header: _HeaderRow) -> list[pa.Array] | None:
+def _plain_columns(path: Path, header: HeaderRow) -> list[pa.Array] | None:
     """Return the columns below the header, if each row is one line that has all cells, and no quote follows a space."""
     with unpacked(path) as stream:
         data = stream.read()

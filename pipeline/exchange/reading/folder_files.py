@@ -43,7 +43,7 @@ def feature_files(folder: Path) -> list[Path]:
     for parent, _, names in os.walk(folder):
         for name in names:
             by_suffix[os.path.splitext(name)[1].lower()].append(Path(parent, name))
-    kinds, hidden = [], []
+    kinds, hidden = list[list[Path]](), list[Path]()
     for kind in _KINDS:
         files = [file for suffix in kind for file in by_suffix[suffix] if not is_apple_double(file)]
         kinds.append([])

@@ -187,3 +187,22 @@ def test_the_table_of_list_is_a_manifest(here, name):
 def test_the_table_of_list_with_respelled_headings(here):
     (here / "list.csv").write_text("ID ;Video;Path;Duration;Added;Features; Start ;END;team\na;a;a.mp4;9;;;1;2;''=x\n")
     assert lines("list.csv") == [("a.mp4", "a", (1, 2), {"team": "'=x"})]
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl", ".json", ".parquet"])
+def test_what_list_writes_makes_the_same_store_again(here, suffix):
+    write_video("a.mp4", 40)
+    text = "id,path,start,end,video,duration,note,n\n-a,a.mp4,,,v,9,'=x,-5\n007,a.mp4,1,2.5,,,@y,07\nz,a.mp4,2,,,,,\n"
+    (here / "first.csv").write_text(text)
+    framebank.extract("first.csv", "first", model="number")
+    framebank.list_videos("first", out=f"all{suffix}")
+    assert framebank.extract(f"all{suffix}", "first").unchanged == 3
+    framebank.extract(f"all{suffix}", "second", model="number")
+    for store in map(framebank.open, ("first", "second")):
+        feature = store.feature()
+        assert {video: (feature[video].end.tolist(), store.metadata(video)) for video in feature} == {
+            "-a": ([1, 2, 3, 4], {"video": "v", "duration": "9", "note": "'=x", "n": "-5"}),
+            "007": ([2, 2.5], {"note": "@y", "n": "07"}),
+            "z": ([3, 4], {}),
+        }
