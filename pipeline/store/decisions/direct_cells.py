@@ -5,6 +5,7 @@ and exactly those columns, so it replaces only an entry of which it outranks eve
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from framebank.pipeline.formats.whole_tables import TEXT, WholeTable, changed_where
+from framebank.pipeline.formats.whole_tables import TEXT, WholeTable, changed_where, may_hold
 from framebank.pipeline.remote.credentials import without_credentials
 from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.decisions.cell_tables import flags, text
@@ -25,6 +26,7 @@ from framebank.pipeline.store.video_ids import digests_of, origins_of
 
 # A search reads the columns of a whole shard for one hit, so these shards are small.
 _ENTRIES_PER_SHARD = 40_000
+_CONTROL = re.compile(r"[\x00-\x1f]")
 
 
 class Subjects(NamedTuple):
@@ -60,9 +62,10 @@ class Subjects(NamedTuple):
 
 def one_line_each(table: WholeTable) -> tuple[WholeTable, np.ndarray]:
     """Drop the credentials in URLs, and join the lines that have one id. Also return the digests of the ids."""
-    cells = {
+    cells = table.cells | {
         name: changed_where(column, pc.match_substring_regex(column, "://"), without_credentials)
         for name, column in table.cells.items()
+        if may_hold(column, b"/")
     }
     table, id_digests = table._replace(cells=cells), digests_of(table.ids.to_pylist())
     if np.diff(np.sort(id_digests)).all():
@@ -87,7 +90,9 @@ class DirectCells:
     """What a table changes in one snapshot of the columns."""
 
     def __init__(self, metadata: Metadata, table: WholeTable, subjects: Subjects) -> None:
-        table, now = table.take(subjects.lines), metadata.table_with_cleared(subjects.origins, subjects.id_digests)
+        if not np.array_equal(subjects.lines, np.arange(len(table.ids))):
+            table = table.take(subjects.lines)
+        now = metadata.table_with_cleared(subjects.origins, subjects.id_digests, enough=table.cells)
         present = {name: now[name].combine_chunks() for name in now.column_names}
         if table.is_listed and subjects.video_origins.any():
             table = table._replace(cells=_without_inherited(metadata, table.cells, present, subjects))
@@ -149,12 +154,17 @@ def _with_known_headings(given: dict[str, pa.Array], present: dict[str, pa.Array
     return cells
 
 
+def _with_escaped_controls(cell: str) -> str:
+    return _CONTROL.sub(lambda control: json.dumps(control[0])[1:-1], cell)
+
+
 def _as_json(cells: dict[str, pa.Array]) -> list[str]:
     """Write each row's cells, of which it has at least one, as a JSON object."""
     items = []
     for name, column in cells.items():
-        is_special = pc.match_substring_regex(column, r'["\\\x00-\x1f]')
-        escaped = changed_where(column, is_special, lambda cell: json.dumps(cell, ensure_ascii=False)[1:-1])
-        items.append(pc.binary_join_element_wise(text(f'{json.dumps(name)}: "'), escaped, text('"'), text("")))
+        if may_hold(column, b'"\\' + bytes(range(0x20))):
+            column = pc.replace_substring(pc.replace_substring(column, "\\", "\\\\"), '"', '\\"')
+            column = changed_where(column, pc.match_substring_regex(column, _CONTROL.pattern), _with_escaped_controls)
+        items.append(pc.binary_join_element_wise(text(f'{json.dumps(name)}: "'), column, text('"'), text("")))
     joined = pc.binary_join_element_wise(*items, text(", "), null_handling="skip")
     return pc.binary_join_element_wise(text("{"), joined, text("}"), text("")).to_pylist()

@@ -17,7 +17,14 @@ import numpy as np
 
 from framebank.pipeline.sequences import bounds_of, taken
 from framebank.pipeline.store.blocks import runs
-from framebank.pipeline.store.decisions.corrections import Columns, History, common_generation, newest_cells, paired
+from framebank.pipeline.store.decisions.corrections import (
+    Columns,
+    History,
+    common_generation,
+    headings_digest,
+    newest_cells,
+    paired,
+)
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, Identity, Kind, digest
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
@@ -120,14 +127,29 @@ class Metadata:
         return laid_over(self.table(shot_origins(origins, shot_digests), shot_digests, names), of_videos)
 
     def table_with_cleared(
-        self, origins: np.ndarray, id_digests: np.ndarray, names: Collection[str] | None = None
+        self,
+        origins: np.ndarray,
+        id_digests: np.ndarray,
+        names: Collection[str] | None = None,
+        enough: Collection[str] = (),
     ) -> "pa.Table":
-        """Return a `table` in which a cleared cell is an empty string."""
+        """Return a `table` in which a cleared cell is an empty string.
+
+        A video whose newest entry has set just the columns that are `enough` gets no others, and spares reading them.
+        """
         from framebank.pipeline.store.decisions import cell_tables
 
         if not self or (names is not None and not names):
             return cell_tables.table_of({}, len(origins))
         feature, (numbers, counts) = self.feature, self._entries(origins, id_digests)
+        if (enough := enough or names or ()) and len(numbers) > np.count_nonzero(counts):
+            lasts = np.cumsum(counts)[counts > 0] - 1
+            keys = paired(origins[counts > 0], np.array([headings_digest(enough)]))
+            is_spared = np.zeros(len(counts), bool)
+            is_spared[counts > 0] = self._index.is_fresh[numbers[lasts]] & (feature.origins[numbers[lasts]] == keys)
+            is_read = ~is_spared.repeat(counts)
+            is_read[lasts] = True
+            numbers, counts = numbers[is_read], np.where(is_spared, 1, counts)
         positions, owners = feature.first_entries[numbers], np.arange(len(origins)).repeat(counts)
         is_fresh, columns = self._index.is_fresh[numbers], {}
 
@@ -145,7 +167,7 @@ class Metadata:
                 rows[owners[newest]] = newest
                 columns[name] = cell_tables.at(cells, rows)
         except FileNotFoundError:  # a compaction has replaced a shard
-            return Metadata(self._store, feature.reopened()).table_with_cleared(origins, id_digests, names)
+            return Metadata(self._store, feature.reopened()).table_with_cleared(origins, id_digests, names, enough)
         return cell_tables.table_of(columns, len(origins))
 
     def counts(self, origins: np.ndarray, id_digests: np.ndarray) -> tuple[dict[str, int], dict[str, int]]:
@@ -293,7 +315,9 @@ class Metadata:
             with_old = np.flatnonzero((old >= 0) & (origins >= 0))
             numbers, positions = np.append(numbers, old[with_old]), np.append(positions, with_old)
             generations = np.append(generations, np.full(len(with_old), -1))
-        return numbers[np.lexsort((generations, positions))], np.bincount(positions, minlength=len(origins))
+        if (np.diff(positions) <= 0).any():
+            numbers = numbers[np.lexsort((generations, positions))]
+        return numbers, np.bincount(positions, minlength=len(origins))
 
     @property
     def _index(self) -> "_OriginIndex":
