@@ -15,8 +15,8 @@ from framebank.options.stores import MetadataOptions
 from framebank.pipeline.formats.whole_tables import WholeTable, of_data_frame, of_mapping, read_whole
 from framebank.pipeline.store.changes import end_run
 from framebank.pipeline.store.decisions.direct_cells import DirectCells, Subjects, one_line_each
-from framebank.pipeline.store.decisions.metadata import Metadata
-from framebank.pipeline.store.decisions.removals import WHOLE_STORE, Removals, hide_entries
+from framebank.pipeline.store.decisions.metadata import Metadata, shot_origins
+from framebank.pipeline.store.decisions.removals import ONE_SHOT, WHOLE_STORE, Removals, hide_entries
 from framebank.pipeline.store.feature import first_of, some_of
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.shard_writing import write_shard
@@ -43,7 +43,7 @@ class MetadataReport:
     unchanged: int
     """How many had their cells already."""
     removed: list[str]
-    """The ids that were passed over, since their videos were removed."""
+    """The ids that were passed over, since they are of removed videos or shots."""
     failed: list[dict[str, str]]
     """The `id` and the `error` for each id that is unknown."""
 
@@ -59,7 +59,7 @@ class MetadataReport:
         else:
             text += "nothing"
         text += f"; {self.unchanged:,} already set" if self.unchanged else ""
-        text += f"; passed over {_listed(self.removed, 'removed video')}" if self.removed else ""
+        text += f"; passed over {_listed(self.removed, 'removed id')}" if self.removed else ""
         unknown = [failure["id"] for failure in self.failed]
         return text + (f"; failed for {_listed(unknown, 'unknown id')}" if unknown else "")
 
@@ -108,14 +108,16 @@ def _read(table: Any) -> WholeTable:
 
 
 def _removals(store: Store) -> np.ndarray:
-    """Return the entries of the removals from the whole store."""
+    """Return the entries of the removals from the whole store. A shot's has its `shot_origins` as `claimed`."""
     feature = Removals(store).feature
     entries = feature.entries[feature.first_entries]
-    return entries[entries["shots_digest"] == WHOLE_STORE]
+    is_shot = entries["shots_digest"] == ONE_SHOT
+    entries["claimed"][is_shot] = shot_origins(entries["claimed"][is_shot], entries["id_digest"][is_shot])
+    return entries[is_shot | (entries["shots_digest"] == WHOLE_STORE)]
 
 
 def _hide_if_removed(store: Store, generation: int) -> None:
-    """Hide the cells of this generation whose videos were removed meanwhile, by a job that could not see them."""
+    """Hide the cells of this generation whose videos or shots another job has removed without seeing them."""
     known = _removals(store)["generation"]
     while True:
         store.refresh()

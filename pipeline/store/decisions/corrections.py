@@ -56,7 +56,7 @@ class Line(NamedTuple):
     written_ns: int = 0
     """The table's time stamp, if it is known."""
     is_whole: bool = False
-    """Whether the line clears the columns that its table no longer has, as a line from an archive does."""
+    """Whether the line clears the columns that its table no longer has, as a line from an archive or an export does."""
     is_exported: bool = False
     """Whether the line is from an export: those come in the order of `as_of`, and an empty cell was cleared."""
     video_origin: int = 0
@@ -73,15 +73,16 @@ class ExportedLines(NamedTuple):
     videos: list[str]
     origins: np.ndarray
     cells: dict[str, list[str | None]]
-    """By column. None stands where a line has no such cell, and each line has some cell."""
+    """By column. None stands where a line has no such cell. Only a video that has entries may have none."""
     tables: list[str]
     as_of: np.ndarray
     video_origins: np.ndarray | None = None
 
     def line(self, n: int) -> Line:
         cells = {name: text for name, column in self.cells.items() if (text := column[n]) is not None}
-        line = Line(self.videos[n], int(self.origins[n]), cells, self.tables[n], int(self.as_of[n]), is_exported=True)
-        return line if self.video_origins is None else line._replace(video_origin=int(self.video_origins[n]))
+        line = Line(self.videos[n], int(self.origins[n]), cells, self.tables[n], int(self.as_of[n]))
+        video_origin = 0 if self.video_origins is None else int(self.video_origins[n])
+        return line._replace(is_whole=True, is_exported=True, video_origin=video_origin)
 
     def as_json(self) -> tuple[list[str], np.ndarray]:
         """Return each line's cells as `json.dumps` writes them, and its `Line.fingerprint`."""

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from framebank.pipeline.sequences import bounds_of, taken
+from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.decisions.corrections import (
     Columns,
@@ -205,14 +205,15 @@ class Metadata:
         With `shots`, one for each of `videos`, return the same of the shots' own cells.
         """
         origins, id_digests = self._keys(videos, shots)
-        sole = self.sole_entries(origins, id_digests)
-        texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), sole[sole >= 0])]
-        # The place -1 picks the appended default, for the videos that have no sole entry.
-        places = np.where(sole >= 0, np.cumsum(sole >= 0) - 1, -1)
-        found: list[Columns] = taken([*_parsed([entry[1] for entry in texts]), {}], places)
-        set_at = [common_generation(entry[2]) if entry[1] != "{}" else 0 for entry in texts]
-        generations = np.array([*set_at, 0])[places]
-        others = np.flatnonzero((sole != NO_ENTRY) & (generations == 0))
+        numbers, counts = self._entries(origins, id_digests)
+        texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), numbers)]
+        found = _parsed([entry[1] for entry in texts])
+        if not (counts == 1).all():
+            found = self._merged(found, numbers, counts)
+        set_at = np.array([common_generation(entry[2]) if entry[1] != "{}" else 0 for entry in texts], np.int64)
+        owners, generations = np.arange(len(counts)).repeat(counts), np.zeros(len(counts), np.int64)
+        np.maximum.at(generations, owners, set_at)
+        others = np.unique(owners[set_at == 0])
         groups = self.entries_of(origins[others], id_digests[others])
         for position, newest in zip(others.tolist(), map(newest_cells, self.histories(groups)), strict=True):
             found[position] = {name: cell.text for name, cell in newest.items()}

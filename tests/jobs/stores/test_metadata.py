@@ -73,9 +73,10 @@ def test_cells_hold_against_older_manifests_and_exports_but_not_against_a_new_ed
 
 
 def test_unknown_ids_fail_and_removed_ones_are_passed_over(rows):
-    framebank.remove("store", ["c"])
-    report = set_table("id,x\na,1\nc,1\nd,1\n")
-    assert (report.relabelled, report.removed, [failure["id"] for failure in report.failed]) == (["a"], ["c"], ["d"])
+    framebank.remove("store", ["c", "shotb_1"])
+    report = set_table("id,x\na,1\nc,1\nd,1\nshotb_1,1\n")
+    assert (report.relabelled, report.removed) == (["a"], ["c", "shotb_1"])
+    assert [failure["id"] for failure in report.failed] == ["d"]
     with pytest.raises(FramebankError, match="lacks 2 of the ids: d, e"):
         set_table("id,x\nd,1\ne,1\n")
     for quiet in ("", "id,x\n", "id,x\nc,2\n"):
@@ -94,7 +95,7 @@ def test_other_kinds_of_table(rows, kind):
     cells = {"n": 5, "share": 0.5, "tags": ["é", 'q"'], "ok": True, "text": "1\n\\2", "old": None, "path": "x"}
     pyarrow.parquet.write_table(table := pa.Table.from_pylist([{"id": "a"} | cells]), "parquet.parquet")
     Path("jsonl.jsonl").write_text(json.dumps({"id": "a"} | cells))
-    job.set_metadata({"mapping": {"a": cells}, "arrow": table}.get(kind, f"{kind}.{kind}"), "store")
+    framebank.set_metadata({"mapping": {"a": cells}, "arrow": table}.get(kind, f"{kind}.{kind}"), "store")
     assert columns("a") == {"n": "5", "share": "0.5", "tags": '["é", "q\\""]', "ok": "true", "text": "1\n\\2"}
 
 
@@ -113,7 +114,7 @@ def test_any_order_of_tables_gives_what_a_dict_does(rows):
     for turn in range(14):
         table = {v: {n: rng.choice(["", "1", "2"]) for n in rng.sample("xyz", rng.randint(1, 3))} for v in "abc"}
         after = {v: {n: text for n, text in (expected[v] | table[v]).items() if text} for v in "abc"}
-        assert job.set_metadata(table, "store").relabelled == [v for v in "abc" if after[v] != expected[v]]
+        assert framebank.set_metadata(table, "store").relabelled == [v for v in "abc" if after[v] != expected[v]]
         if turn == 7:
             framebank.compact("store")
         expected = after
@@ -140,8 +141,8 @@ def test_jobs_at_once_lose_no_cell(rows, monkeypatch):
 
 
 def test_a_video_that_is_removed_meanwhile_keeps_no_cell(rows, monkeypatch):
-    meanwhile(monkeypatch, lambda: framebank.remove("store", ["a"]))
-    set_table("id,x\na,secret\nshota_1,secret\nb,kept\n")
+    meanwhile(monkeypatch, lambda: framebank.remove("store", ["a", "shotb_1"]))
+    set_table("id,x\na,secret\nshota_1,secret\nshotb_1,secret\nb,kept\n")
     framebank.compact("store")
     data = b"".join(path.read_bytes() for path in Path("store").rglob("*") if path.is_file())
     assert b"kept" in data

@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import framebank
-from framebank.errors import FramebankError, UsageError
+from framebank.errors import UsageError
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.selection import passing, selected_ids
 from framebank.pipeline.store.store import Store
@@ -72,18 +72,28 @@ def test_hits_and_exports_are_of_the_shots_that_pass():
     }
     assert Metadata(Store("store")).of_video_or_shot("shota_2") == {"label": "bad", "team": "ads"}
     assert [hit.id for hit in framebank.search(np.ones(4), "store", model="whole", where="label=bad")] == ["b"]
+    assert [line["id"] for line in framebank.list_videos("store", shots=True, where="blur>5")] == ["shotb_1"]
     framebank.export("store", "out.parquet", model="shotwise", where="label=good")
     assert set(pyarrow.parquet.read_table("out.parquet")["id"].to_pylist()) == {"shota_1"}
 
 
-@pytest.mark.parametrize("model", [None, "shotwise"])
-def test_no_video_is_removed_for_some_of_its_shots(model):
-    with pytest.raises(FramebankError, match="shots cannot be removed"):
-        framebank.remove("store", where="label=bad", model=model)
-    assert all(len(feature) == 4 for feature in Store("store").features)
-    assert framebank.remove("store", where="label=bad and team=news", model=model).ids == ["b"]
+def test_no_video_is_removed_for_some_of_its_shots():
+    assert framebank.remove("store", where="label=bad", model="whole", dry_run=True).ids == ["b"]
+    assert framebank.remove("store", where="label=bad").ids == ["b", "shota_2"]
+    assert framebank.remove("store", where="label=bad").ids == []
+    assert [feature.ids for feature in Store("store").features] == [["a", "c", "d"]] * 2
 
 
 def test_a_shots_id_never_selects_the_video_that_has_the_same():
     fill("store", "whole", {"shota_2": np.ones((1, 4))})
     assert selected_ids(Store("store"), None, "label=bad") == {"b"}
+
+
+@pytest.mark.parametrize("name", ["list.csv", "list.jsonl", "list.parquet"])
+def test_a_list_that_is_given_back_changes_nothing(name):
+    Path("more.csv").write_text("id,Video,duration,note,size\na,x,long,=1+1,1.10\nshota_1,,,'-a,007\n")
+    framebank.set_metadata("more.csv", "store")
+    for shots in (False, True):
+        framebank.list_videos("store", shots=shots, out=name)
+        report = framebank.set_metadata(name, "store")
+        assert (report.columns, report.unchanged) == ({}, 8 if shots else 4)
