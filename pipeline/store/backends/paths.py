@@ -213,7 +213,7 @@ def bucket_path(location: StrPath) -> BucketPath | None:
 
 def store_path(location: StrPath | StorePath) -> StorePath:
     """Return the path that a user's text names."""
-    if not isinstance(location, str | os.PathLike):
+    if not isinstance(location, str | os.PathLike) or (isinstance(location, LocalPath) and location.is_absolute()):
         return location
     return bucket_path(location) or LocalPath(os.path.abspath(location))
 
