@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import shlex
-from collections.abc import Mapping
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import pydantic
 import yaml
@@ -17,6 +19,8 @@ from framebank.errors import SOME_FAILED, FramebankError
 from framebank.options.commands import options_of
 from framebank.options.extracting import ExtractOptions
 from framebank.pipeline.store.backends.paths import StorePath, bucket_path, store_path
+from framebank.pipeline.store.changes import end_run
+from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.store import RUNS, Store
 from framebank.spelling import FLAGS
 from framebank.system.processes import start_python
@@ -27,6 +31,9 @@ _MAX_BYTES = 1 << 20
 # Splitting a command takes time that grows with the square of its longest word.
 _MAX_COMMAND_CHARACTERS = 50_000
 _STORE_FLAG = FLAGS.spell("store")
+_JSON_FLAG = FLAGS.spell("json")
+# These commands change something, and their JSON says what.
+_WITH_OUTCOME = {"extract", "shots", "caption", "metadata", "remove", "relocate", "copy", "compact", "export", "import"}
 # A job file is run again to resume it, so it has no key for an option that is meant for one run.
 _FOR_ONE_RUN = ("part", "limit", "dry_run", "redo", "restore")
 _OPTION_OF_KEY = {
@@ -53,6 +60,10 @@ class _Commands(pydantic.BaseModel, extra="forbid"):
     store: str
     sources: _Texts = []
     then: Annotated[list[Annotated[str, pydantic.Field(max_length=_MAX_COMMAND_CHARACTERS)]], _ONE_IS_A_LIST] = []
+
+    def has_extraction(self) -> bool:
+        """Tell whether there are sources, or else no such key and models to bring all that is stored up to date."""
+        return bool(self.sources or ("sources" not in self.model_fields_set and getattr(self, "models", None)))
 
     def extraction(self) -> list[str]:
         """Return the arguments of the job's `extract` command."""
@@ -99,16 +110,56 @@ def run(job: StrPath) -> int:
     they, the commands before them or the stored rows have changed.
     """
     path = Path(job).absolute()
+    return _run(path, _read(path), run_command)
+
+
+def run_for_json(job: StrPath) -> dict[str, Any]:
+    """Run a job file, and return what `run --json` prints. What its commands print goes to standard error."""
+    path, commands = Path(job).absolute(), list[dict[str, Any]]()
     job_file = _read(path)
+
+    def run_and_keep(words: list[str], folder: Path) -> int:
+        has_outcome = not _WITH_OUTCOME.isdisjoint(words[:1])
+        with tempfile.TemporaryFile() as output:
+            status = run_command([words[0], _JSON_FLAG, *words[1:]] if has_outcome else words, folder, output)
+            output.seek(0)
+            text = output.read().decode(errors="replace")
+        outcome = json.loads(text) if has_outcome and text.startswith("{") else None
+        sys.stderr.write("" if outcome else text)
+        commands.append({"command": shlex.join(words), "status": status, "outcome": outcome})
+        return status
+
+    status, run_name = _run(path, job_file, run_and_keep), None
+    outcomes = [command["outcome"] for command in commands if command["outcome"]]
+    # A run of the job's own, since that of its last command may be another store's.
+    if (
+        any(outcome["run"] for outcome in outcomes)
+        and (store := Store(_store_of(path, job_file), create=True)).all_labels
+    ):
+        end_run(store, run_name := new_run_name())
+    return {
+        "run": run_name,
+        "changed": any(outcome["changed"] and not outcome.get("dry_run") for outcome in outcomes),
+        "failed": [failure for outcome in outcomes for failure in outcome["failed"]],
+        "status": status,
+        "commands": commands,
+    }
+
+
+def _store_of(path: Path, job_file: _Commands) -> StorePath:
+    return bucket_path(job_file.store) or store_path(path.parent / os.path.expanduser(job_file.store))
+
+
+def _run(path: Path, job_file: _Commands, run_one: Callable[[list[str], Path], int]) -> int:
     try:
         commands = job_file.commands()
     except ValueError as error:
         raise FramebankError(f"{path}: a command under 'then' cannot be read: {error}") from error
-    status = run_command(job_file.extraction(), path.parent) if job_file.sources else 0
+    status = run_one(job_file.extraction(), path.parent) if job_file.has_extraction() else 0
     if status not in (0, SOME_FAILED):
         return status
 
-    store = bucket_path(job_file.store) or store_path(path.parent / os.path.expanduser(job_file.store))
+    store = _store_of(path, job_file)
     progress_file = store / RUNS / f"job-{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}.done"
     progress = json.loads(progress_file.read_bytes()) if progress_file.exists() else {}
     for number, words in enumerate(commands):
@@ -116,7 +167,7 @@ def run(job: StrPath) -> int:
         if progress.get("rows") == rows_digest and progress["commands"][: number + 1] == commands[: number + 1]:
             log.info("already done: framebank %s", shlex.join(words))
             continue
-        command_status = run_command(words, path.parent)
+        command_status = run_one(words, path.parent)
         if command_status not in (0, SOME_FAILED):
             return command_status
         status = status or command_status
@@ -170,14 +221,14 @@ def _rows_digest(store: StorePath) -> str:
     return checksum.hexdigest()
 
 
-def run_command(words: list[str], folder: Path) -> int:
+def run_command(words: list[str], folder: Path, output: IO[bytes] | None = None) -> int:
     """Run a framebank command in `folder`, with no shell, and return its exit status.
 
     An interrupt is passed on, so that the command can commit its work.
     """
     log.info("framebank %s", shlex.join(words))
     try:
-        process = start_python("framebank", *words, cwd=folder, process_group=0)
+        process = start_python("framebank", *words, cwd=folder, process_group=0, stdout=output)
     except (OSError, ValueError) as error:  # too long for the system, or with a NUL character
         raise FramebankError(f"framebank {shlex.join(words)[:100]}: cannot be started: {error}") from error
     with process:

@@ -1,5 +1,7 @@
 """The commands that read videos, and those that prepare a machine for that."""
 
+import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -38,25 +40,30 @@ def demo(
 
 
 @command("extract", _HEADING)
-def extract(options: "ExtractOptions") -> None:
+def extract(options: "ExtractOptions", json: JsonOption = False) -> None:
     """Store the features of every video that the store lacks.
 
     A new store gets clip-vit-b32 at --fps 1. On an existing one, options left out follow what is stored.
+    With no source, all that is stored is brought up to date, as for a new model.
     """
     report = framebank.extract(**options.keywords(progress=True))
+    if json:
+        print_json(report.as_json())
     if report.forecast:
-        print(report.forecast.summary())
+        print(report.forecast.summary(), file=sys.stderr if json else sys.stdout)
         if remarks := report.remarks.summary():
             log.info("a real run would say: %s", remarks.removeprefix("; "))
     else:
-        log.info("%s: %s", ", ".join(report.features), report.summary())
+        log.info("%s: %s", ", ".join(report.features) or options.store, report.summary())
     raise typer.Exit(SOME_FAILED if report.failed else 0)
 
 
 @command("shots", _HEADING)
-def shots(options: "ShotsOptions") -> None:
+def shots(options: "ShotsOptions", json: JsonOption = False) -> None:
     """Find the cuts, dissolves and fades in videos, and write their shots as a table. Run it again to resume."""
-    videos, report = framebank.shots(**options.keywords(progress=True))
+    videos, report = table = framebank.shots(**options.keywords(progress=True))
+    if json:
+        print_json(table.as_json())
     counts = f"{sum(map(len, videos.values())):,} shots of {len(videos):,} videos"
     failed = f"; {report.failed:,} failed" if report.failed else ""
     log.info("wrote %s to %s%s", counts, options.out, failed + report.remarks.summary())
@@ -64,17 +71,24 @@ def shots(options: "ShotsOptions") -> None:
 
 
 @command("caption", _HEADING)
-def caption(options: "CaptionOptions") -> None:
+def caption(options: "CaptionOptions", json: JsonOption = False) -> None:
     """Caption the middle frame of each stored video or shot, in a file that `train` reads."""
-    caption_count, errors = framebank.caption(**options.keywords(progress=True))
+    caption_count, errors = captioned = framebank.caption(**options.keywords(progress=True))
+    if json:
+        print_json(captioned.as_json())
     log.info("wrote %s captions to %s", f"{caption_count:,}", options.out)
     raise typer.Exit(SOME_FAILED if errors else 0)
 
 
 @command("run", _HEADING)
-def run(job: Annotated[Path, Option(None, "JOB.yaml", Path, is_argument=True)]) -> None:
+def run(job: Annotated[Path, Option(None, "JOB.yaml", Path, is_argument=True)], json: JsonOption = False) -> None:
     """Run a job file: an extraction and the commands after it. Run it again to resume."""
-    raise typer.Exit(framebank.run(job))
+    if not json:
+        raise typer.Exit(framebank.run(job))
+    from framebank.jobs.job_file import run_for_json
+
+    print_json(outcome := run_for_json(job))
+    raise typer.Exit(outcome["status"])
 
 
 @command("doctor", _HEADING)
@@ -112,6 +126,15 @@ def list_models(context: typer.Context, json: Annotated[bool, typer.Option("--js
 
 
 @command("models pull", parent=_models)
-def pull(names: Annotated[list[str], Option(None, "NAME...", list[str], is_argument=True)]) -> None:
+def pull(
+    names: Annotated[list[str], Option(None, "NAME...", list[str], is_argument=True)], json: JsonOption = False
+) -> None:
     """Fetch weights into the caches, for nodes without a network."""
-    print_table(["model", "file"], ([name, path] for name, paths in framebank.pull(names).items() for path in paths))
+    began = time.time()
+    files = [(name, path) for name, paths in framebank.pull(names).items() for path in paths]
+    if json:
+        has_fetched = any(path.lstat().st_ctime >= began for _, path in files)
+        models = [{"name": name, "path": str(path)} for name, path in files]
+        print_json({"run": None, "changed": has_fetched, "failed": [], "models": models})
+    else:
+        print_table(["model", "file"], files)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from framebank.arguments import StrPath
 from framebank.errors import UsageError
 from framebank.options.definition import Option, Options
-from framebank.options.shared import DEFAULT_DEVICE, DeviceOption, RestoreOption, Selection, StoreOption
+from framebank.options.shared import DEFAULT_DEVICE, STORE, DeviceOption, RestoreOption, Selection, StoreOption
 from framebank.spelling import option
 
 if TYPE_CHECKING:
@@ -23,10 +23,8 @@ def _at_least_one(keyword: str, count: int) -> None:
         raise UsageError(f"{option(keyword)} must be at least 1, not {count}")
 
 
-SourcesArgument = Annotated[
-    StrPath | Iterable[StrPath],
-    Option("Files, folders, globs, manifests, archives or URLs.", "SOURCE...", list[str], is_argument=True),
-]
+_SOURCES = "Files, folders, globs, manifests, archives or URLs."
+SourcesArgument = Annotated[StrPath | Iterable[StrPath], Option(_SOURCES, "SOURCE...", list[str], is_argument=True)]
 FrameFoldersOption = Annotated[float | None, Option("Folders of numbered images are videos.", "FPS")]
 PartOption = Annotated[str | None, Option("One of N shares, for array jobs.", "I/N")]
 
@@ -64,8 +62,11 @@ class Execution(Options):
 class ExtractOptions(Workers, Selection, Execution):
     """The options of `extract`, which are also the keys of a job file."""
 
-    sources: SourcesArgument
-    store: StoreOption
+    sources: Annotated[
+        StrPath | Iterable[StrPath] | None,
+        Option(f"{_SOURCES} If left out, all that is stored.", "[SOURCE]...", list[str], is_argument=True),
+    ] = None
+    store: Annotated[StrPath, STORE._replace(is_required=True)] = ""
     _: KW_ONLY
     model: Annotated[
         str | Sequence[str] | None, Option("NAME or NAME=PATH; repeat for several.", "NAME", list[str])
@@ -82,6 +83,15 @@ class ExtractOptions(Workers, Selection, Execution):
     precision: Annotated[str | None, Option("auto, fp32, fp16, bf16, int16 or int8.", "P", choices=PRECISIONS)] = None
     dry_run: Annotated[bool, Option("Write nothing; count the work and estimate it.")] = False
     part: PartOption = None
+    replace: Annotated[bool, Option("A manifest's or named file with a stored id is that video's new file.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.store == "":
+            raise UsageError(f"{option('store')} is missing")
+        for keyword in ("replace", "restore") if self.sources is None else ():
+            if getattr(self, keyword):
+                raise UsageError(f"{option(keyword)} needs a source that names the videos' files")
 
 
 class ShotsOptions(Workers, Selection):

@@ -3,6 +3,7 @@
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from framebank.errors import FramebankError
 from framebank.extractors.registry import ModelChoice
@@ -23,8 +24,18 @@ log = logging.getLogger("framebank")
 _LINE_START = b'{"id": '
 
 
+class Captioned(tuple[int, list[str]]):
+    """How many captions were added to the file, and an error for each video that could not be captioned."""
+
+    content: dict[str, Any]
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `--json` prints. `added` has the videos or shots that the file has gained."""
+        return self.content
+
+
 @takes(CaptionOptions)
-def caption(options: CaptionOptions) -> tuple[int, list[str]]:
+def caption(options: CaptionOptions) -> Captioned:
     """Add a caption of the middle frame of each stored video or shot that `out` lacks, as JSON Lines.
 
     Return how many were added, and an error for each video that could not be captioned.
@@ -42,7 +53,7 @@ def caption(options: CaptionOptions) -> tuple[int, list[str]]:
     _, listed = _read_output(path)
     videos = {
         unit: video
-        for block in feature.blocks(selected_ids(opened, options.ids, options.where, [feature]))
+        for block in feature.blocks(selected_ids(opened, options.ids, options.where, [feature], may_be_empty=True))
         for unit, video in zip(block.ids, block.videos, strict=True)
         if unit not in listed
     }
@@ -53,10 +64,15 @@ def caption(options: CaptionOptions) -> tuple[int, list[str]]:
     report = Job(results, sources, [step], run_options, {step.spec: StoredShots(feature)}).run()
     added, empty = _add_to_output(path, results[report.features[0]], set(videos), choice.name)
     errors = [f"{failure['source']}: {failure['error']}" for failure in report.failures]
+    failures, cause = list(report.failures), f"{choice.name} wrote an empty caption"
     for unit in empty:
-        errors.append(f"{unit}: {choice.name} wrote an empty caption")
+        failures.append({"id": unit, "error": cause})
+        errors.append(f"{unit}: {cause}")
         log.warning("failed: %s", errors[-1])
-    return added, errors
+    outcome = Captioned((len(added), errors))
+    run = report.run if results is opened else None
+    outcome.content = {"run": run, "changed": report.changed or bool(added), "added": added, "failed": failures}
+    return outcome
 
 
 def _is_output(path: Path) -> bool:
@@ -82,8 +98,8 @@ def _read_output(path: Path) -> tuple[bytes, set[str]]:
     return data, {json.loads(line)["id"] for line in data.splitlines() if line.strip()}
 
 
-def _add_to_output(path: Path, captions: Feature, wanted: set[str], model: str) -> tuple[int, list[str]]:
-    """Add the wanted captions that the file lacks. Return how many, and the ids of those that are empty.
+def _add_to_output(path: Path, captions: Feature, wanted: set[str], model: str) -> tuple[list[str], list[str]]:
+    """Add the wanted captions that the file lacks. Return their ids, and the ids of those that are empty.
 
     Jobs with a `part` share the file, and one can replace what another has just written. So each writes the captions
     of all parts, and writes again if more were committed meanwhile.
@@ -99,4 +115,4 @@ def _add_to_output(path: Path, captions: Feature, wanted: set[str], model: str) 
         write_output(path, earlier + "".join(lines).encode())
         added |= new.keys()
         if captions.is_current():
-            return len(added), sorted(texts.keys() - new.keys())
+            return sorted(added), sorted(texts.keys() - new.keys())

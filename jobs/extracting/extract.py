@@ -16,21 +16,27 @@ from framebank.index.scoring.bank import stored_bank
 from framebank.index.scoring.window_files import WindowFiles
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.options import RunOptions
-from framebank.jobs.runners.report import Report
+from framebank.jobs.runners.report import Forecast, Report, save_report
 from framebank.options.definition import takes
 from framebank.options.extracting import ExtractOptions
 from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.planning.feature_choosing import FeatureOptions, choose_embeddings
+from framebank.pipeline.planning.planner import NoTable
 from framebank.pipeline.planning.source_filter import MetadataFilter
+from framebank.pipeline.planning.stored_files import StoredFiles
 from framebank.pipeline.queries.encoders import Encoder, has_text_side, vector_dim
 from framebank.pipeline.shots.tables import AUTO, ShotList, Shots
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.steps.embedding import Embedding
 from framebank.pipeline.steps.shot_finding import ShotFinding
 from framebank.pipeline.steps.step import PerShot, Step
+from framebank.pipeline.store.changes import end_run
+from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.id_lists import read_ids
+from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.spec import Sampling
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.upkeep.unfinished_writes import settle
 
 log = logging.getLogger("framebank")
 
@@ -39,26 +45,39 @@ log = logging.getLogger("framebank")
 def extract(options: ExtractOptions) -> Report:
     """Store the features of every video in `sources` that `store` lacks.
 
+    With no `sources`, the videos are all those that the store holds, or lists as failed.
     `model` is one name or several.
     `shots` is "auto" to find them, or the path of a table or folder.
     `steps` are further things to compute in the same pass; with steps and no `model`, nothing is embedded.
     A removed video is passed over, unless `restore` is set.
+    With `replace`, a file that is named with a stored id becomes that video's file.
     A video that cannot be used is recorded in the store and in the report, and raises nothing.
     `FramebankError` means that the job could not run, or not to its end; the same call resumes it.
     docs/extracting.md explains the options.
     """
-    shots = options.shots
+    shots, has_sources = options.shots, options.sources is not None
     sampling = Sampling.from_options(options.fps, options.frames, options.keyframes)
     shots_place = AUTO if shots == AUTO else os.path.abspath(shots) if shots else None
-    feature_options = FeatureOptions(sampling, options.pixels, options.precision, shots_place)
+    feature_options = FeatureOptions(sampling, options.pixels, options.precision, shots_place, has_sources)
     run_options = RunOptions.of(options)
     conditions = parse_where(options.where)
-    videos = Sources(options.sources, options.frame_folders, options.images)
-    videos.check_manifests()
-    wanted_ids = read_ids(options.ids, options.store, videos.all_ids)
+    videos: Sources | StoredFiles
+    if options.sources is None:
+        opened, wanted_ids, passes_where = Store(options.store), None, None
+        if not options.dry_run:
+            settle(opened)  # so that a removal which was cut short leaves no video to extract
+        videos = StoredFiles(
+            opened, selected_ids(opened, options.ids, options.where, may_be_empty=True), options.images
+        )
+        if not videos:
+            return _without_any_file(opened, videos, options.dry_run)
+    else:
+        videos = Sources(options.sources, options.frame_folders, options.images)
+        videos.check_manifests()
+        wanted_ids = read_ids(options.ids, options.store, videos.all_ids, may_be_empty=True)
+        opened = Store(options.store, create=True)
+        passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
 
-    opened = Store(options.store, create=True)
-    passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
     choices = [ModelChoice.parse(text) for text in listed(options.model)]
     embeddings = choose_embeddings(opened, choices, feature_options) if choices or not options.steps else []
     if sampling and not embeddings:
@@ -66,12 +85,10 @@ def extract(options: ExtractOptions) -> Report:
     steps = [PerShot(step) if shots and not step.spec.shots else step for step in options.steps]
     shot_paths = {step.spec: step.hints["shots"] for step in embeddings if step.spec.shots}
     shot_paths |= {step.spec: feature_options.required_shots(step.spec) for step in steps if step.spec.shots}
-    shot_lists: dict[str, Shots | ShotFinding] = {
-        path: ShotFinding() if path == AUTO else ShotList(Path(path), opened.features)
-        for path in set(shot_paths.values())
-    }
+    keeps_shots = not (has_sources or shots)
+    shot_lists = {path: _shots_at(path, opened, keeps_shots) for path in set(shot_paths.values())}
     shots_by_step = {spec: shot_lists[path] for spec, path in shot_paths.items()}
-    job = Job(opened, videos, [*embeddings, *steps], run_options, shots_by_step, wanted_ids, passes_where)
+    job = Job(opened, videos, [*embeddings, *steps], run_options, shots_by_step, wanted_ids, passes_where, keeps_shots)
     if options.dry_run:
         from framebank.jobs.extracting.forecast import forecast  # which imports the decoder
 
@@ -84,6 +101,26 @@ def extract(options: ExtractOptions) -> Report:
     if options.ray in (None, "local") and report.found > report.failed:
         # Array jobs end together, and each would compute the same window table for the whole feature.
         _prepare_text_search(opened, embeddings, with_table=report.extracted > 0 and options.part is None)
+    return report
+
+
+def _shots_at(path: str, store: Store, may_be_gone: bool) -> Shots | ShotFinding:
+    if path == AUTO:
+        return ShotFinding()
+    return NoTable() if may_be_gone and not os.path.exists(path) else ShotList(Path(path), store.features)
+
+
+def _without_any_file(store: Store, videos: StoredFiles, is_dry: bool) -> Report:
+    """End a job that has no file to look at, without adding a feature or fetching a model."""
+    report = (
+        Report("", [], status="dry run", forecast=Forecast(0, 0, 0))
+        if is_dry
+        else Report(new_run_name(), [], status="done")
+    )
+    report.remarks.without_file.add(*videos.without_file)
+    if not is_dry:
+        end_run(store, report.run)
+        save_report(store, report)
     return report
 
 

@@ -48,6 +48,7 @@ class _Census:
                 report.add_failure(task, str(error))
                 job.name_failure(task, str(error))
                 continue
+            report.name_stored(task)
             self.has_clips |= task.source.clip != (0, math.inf)
             self.new, self.changed = self.new + (not task.replaces), self.changed + task.replaces
             if len(self.sample) < _SAMPLE_SIZE:
@@ -61,8 +62,8 @@ def forecast(job: Job) -> Report:
     report, census = Report("", [step.spec.name for step in job.steps], status="dry run"), _Census()
     planner = job.dry_planner()
     census.count(job, planner, report)
-    report.found, report.unchanged, report.moved = planner.tally.found, planner.tally.unchanged, planner.tally.moved
-    report.remarks, report.to_extract = planner.tally.remarks, census.new + census.changed
+    report.take_counts(planner.tally)
+    report.to_extract = census.new + census.changed
     report.forecast = Forecast(census.new, census.changed, report.unchanged + report.moved)
     job.note_passed_over(report)
     if census.sample:
@@ -84,7 +85,7 @@ def _measure(job: Job, census: _Census, forecast: Forecast) -> None:
     )
 
     with tempfile.TemporaryDirectory() as folder:
-        options = replace(job.options, ray=None, part=None, limit=None)
+        options = replace(job.options, ray=None, part=None, limit=None, replace=False)
         trials = [_beginning_of(task, spans[task.identity.id]) for task in tasks]
         trial = Job(Store(folder), trials, job.steps, options, job.shots).run()
         store, rows, size_bytes = Store(folder), 0.0, 0.0
@@ -117,7 +118,7 @@ def _span_of(source: Source) -> tuple[float, float] | None:
 
 def _beginning_of(task: Task, span: tuple[float, float]) -> Source:
     source, (start, end) = copy.copy(task.source), span
-    source.given_id, source.metadata = task.identity.id, None
+    source.given_id, source.metadata, source.stored_as = task.identity.id, None, None
     if end - start > _TRIAL_SECONDS:
         source.clip = start, start + _TRIAL_SECONDS
     return source

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from framebank.errors import VideoError
 from framebank.jobs.runners.job import Job
@@ -40,6 +40,11 @@ class ShotTable(NamedTuple):
     videos: dict[str, list[Shot]]
     """Each video's shots in the order of time, by its id."""
     report: Report
+    """Its `run` is empty unless a store keeps the shots."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `--json` prints: the report's, with the number of each video's shots."""
+        return self.report.as_json() | {"shots": {video: len(shots) for video, shots in self.videos.items()}}
 
 
 @takes(ShotsOptions)
@@ -61,7 +66,7 @@ def shots(options: ShotsOptions) -> ShotTable:
 
     with tempfile.TemporaryDirectory() as temporary:
         work = path.with_name(f".{path.name}.store") if path else Path(temporary)
-        wanted_ids = read_ids(options.ids, store or work, videos.all_ids)
+        wanted_ids = read_ids(options.ids, store or work, videos.all_ids, may_be_empty=True)
         opened = given = Store(store or work, create=True)
         passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
         if is_read_only := bool(opened.all_labels) and not opened.path.is_writable():
@@ -71,7 +76,6 @@ def shots(options: ShotsOptions) -> ShotTable:
             opened, videos, [ShotFinding()], RunOptions.of(options, device="cpu"), ids=wanted_ids, where=passes_where
         )
         report = job.run()
-        opened.refresh()
         listed = sorted(_listed_videos(job, given), key=lambda video: video.id)
         found = {video.id: earlier.shots_for(video) for video in listed}
         if path:
@@ -79,6 +83,7 @@ def shots(options: ShotsOptions) -> ShotTable:
         earlier.warn()
         if is_read_only or not store:
             shutil.rmtree(work)
+            report.run = ""
     return ShotTable(found, report)
 
 

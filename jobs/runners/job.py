@@ -18,24 +18,28 @@ from framebank.jobs.runners.runner import Runner
 from framebank.jobs.runners.scheduler import Scheduler
 from framebank.pipeline.planning.journal import DryJournal, Journal
 from framebank.pipeline.planning.planner import Overrides, Planner
+from framebank.pipeline.planning.repeats import note_repeats
 from framebank.pipeline.planning.resolved_failures import forget_resolved_failures
+from framebank.pipeline.planning.stored_files import StoredFiles
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.remote.network import guarded_by
 from framebank.pipeline.remote.outages import Patience, outage_seconds
 from framebank.pipeline.remote.urls import is_bucket_url
 from framebank.pipeline.shots.tables import Shots
 from framebank.pipeline.sources.finding.listing import Sources
+from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.remote_file import address_of
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.steps.shot_finding import FINDING, FoundShots
 from framebank.pipeline.steps.step import Step
+from framebank.pipeline.store.changes import end_run
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.receipts import lost_entries, restore_from_receipts
 from framebank.pipeline.store.job_remarks import MAX_LISTED
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.upkeep.across_features import hide_outdated_rows, repeated_videos
+from framebank.pipeline.store.upkeep.across_features import hide_outdated_rows
 from framebank.pipeline.store.upkeep.compaction import tidy
 from framebank.pipeline.store.upkeep.unfinished_writes import settle
 from framebank.pipeline.worker.messages import Setup
@@ -60,6 +64,8 @@ class Job:
     """If set, only these videos are taken, and all must be among the sources."""
     where: Callable[[Source], bool] | None = None
     """If set, only the sources that pass it are taken."""
+    keeps_shots: bool = False
+    """Whether a video's stored shots go before a table's."""
 
     def __post_init__(self) -> None:
         options = self.options
@@ -70,7 +76,7 @@ class Job:
         if all(step.needs_cpu() for step in self.steps) and options.device not in ("auto", "cpu"):
             names = ", ".join(step.spec.name for step in self.steps)
             raise UsageError(f"{names} can be computed on CPUs only, not on {options.device}")
-        if isinstance(self.sources, Sources) and options.part is None and not self.ids:
+        if isinstance(self.sources, Sources) and options.part is None and self.ids is None:
             self.sources.require_any()
 
     def run(self) -> Report:
@@ -80,7 +86,7 @@ class Job:
             str(self.store.path), outage_seconds(), functools.partial(self._notices.note, "driver")
         )
         # `Sources` has listed the buckets that the arguments name.
-        for argument in filter(is_bucket_url, self.sources.arguments if isinstance(self.sources, Sources) else ()):
+        for argument in filter(is_bucket_url, self._arguments):
             self._patience.note_listed(argument)
         try:
             with guarded_by(self._patience.guard):
@@ -91,7 +97,7 @@ class Job:
         return report
 
     def _run(self) -> Report:
-        began = time.monotonic()
+        began, self._run_name = time.monotonic(), new_run_name()
         first_pass, *passes = self._steps_by_device()
         settle(self.store)
         first_generation = self.store.highest_generation + 1
@@ -99,7 +105,9 @@ class Job:
         report = self._with_shots(*first_pass) if self._finding else self._in_passes(*first_pass)
         report = functools.reduce(Report.followed_by, [self._in_passes(*later) for later in passes], report)
         self._finish(report, first_generation)
+        end_run(self.store, report.run)
         report.seconds = time.monotonic() - began
+        save_report(self.store, report)
         if self._unmatched_ids and self.options.limit is None:
             raise FramebankError(f"the sources lack {some_of(self._unmatched_ids)}. The rest: {report.summary()}")
         return report
@@ -130,34 +138,50 @@ class Job:
         if isinstance(self.sources, Sources):
             report.passed_over = dict(self.sources.passed_over.by_extension)
             report.passed_over_files = self.sources.passed_over.paths
+        elif isinstance(self.sources, StoredFiles):
+            part = self.options.part
+            report.remarks.without_file.add(*(v for v in self.sources.without_file if not part or part.holds(v)))
 
     def _named_sources(self) -> Iterable[Source]:
         takes_all = self.ids is None and self.options.part is None
-        return self.sources if takes_all else filter(self._is_selected, self.sources)
+        sources = self.sources if takes_all else filter(self._is_selected, () if self.ids == set() else self.sources)
+        return self._replacing(sources) if self.options.replace else sources
+
+    def _replacing(self, sources: Iterable[Source]) -> Iterator[Source]:
+        """Mark the sources that may replace a stored video. A name that a folder happens to hold is no such order."""
+        named = {source_at(argument).path for argument in self._arguments}
+        for source in sources:
+            source.replaces = bool(source.given_id) or (not source.line and source.path in named)
+            yield source
+
+    @property
+    def _arguments(self) -> list[str]:
+        return self.sources.arguments if isinstance(self.sources, Sources) else []
 
     def _overrides(self) -> Overrides:
         """Undo corrections only with `ids`: a user may restore a whole manifest just to bring one video back."""
-        restore = self.options.restore
-        return Overrides(self.options.redo, restore, corrections=restore and self.ids is not None)
+        options = self.options
+        corrections = options.restore and self.ids is not None
+        return Overrides(options.redo, options.restore, corrections, options.replace, shots=not self.keeps_shots)
 
     def _finish(self, report: Report, first_generation: int) -> None:
         """Reconcile what this job and concurrent ones have written, and add the affected videos to the remarks."""
         store, remarks = self.store, report.remarks
         has_failures = any(len(store[name].catalogue.failures) for name in self._folder_names.values())
+        store.refresh()
         if len(store.all_labels) == 1 and not (report.to_extract or has_failures):
             return
-        store.refresh()
         _, joined, renamed = settle(store)
         hide_outdated_rows(store)
-        arguments = self.sources.arguments if isinstance(self.sources, Sources) else []
         for name in self._folder_names.values():
-            forget_resolved_failures(store[name], arguments, first_generation)
-        repeats = repeated_videos(store[report.features[0]], first_generation) if report.extracted else []
+            forget_resolved_failures(store[name], self._arguments, first_generation)
+        if report.extracted:
+            note_repeats(
+                store, report.added_ids, [video["id"] for video in report.replacements], first_generation, remarks
+            )
         remarks.joined.add(*joined)
         remarks.renamed.add(*renamed)
-        remarks.repeats.add(*repeats)
-        if joined or renamed or repeats:
-            save_report(store, report)
+        store.refresh()
 
     def _shots_of(self, steps: Sequence[Step], is_dry: bool = False) -> dict[int, Shots]:
         """Return where each step that samples per shot looks its shots up, by the step's position."""
@@ -202,7 +226,7 @@ class Job:
         return Report.followed_by(*(self._in_passes(half, device) for half in halves))
 
     def _one_pass(self, steps: list[Step], device: str) -> Report:
-        store, options, run = self.store, self.options, new_run_name()
+        store, options, run = self.store, self.options, self._run_name
         names = [self._folder_names[step.spec] for step in steps]
         store.refresh()
         lost = {number: restore_from_receipts(store, name, run) for number, name in enumerate(names)}

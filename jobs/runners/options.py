@@ -37,6 +37,7 @@ class RunOptions(Workers, Execution):
 
     device: DeviceOption = DEFAULT_DEVICE
     part: Part | None = None
+    replace: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

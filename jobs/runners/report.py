@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from rich import filesize
 
@@ -48,7 +49,7 @@ class Forecast:
 
 @dataclass
 class Report:
-    """What a job did. The store keeps it as `runs/<run>.json`."""
+    """What a job did. The store keeps it as `runs/<run>.json`, with the first thousand items of each list."""
 
     run: str
     features: list[str]
@@ -63,12 +64,17 @@ class Report:
     replaced: int = 0
     """How many of the extracted videos took the place of other content under the same id."""
     replacements: list[dict[str, str]] = field(default_factory=list)
-    """The `id` and `source` of the first thousand."""
+    """The `id` and `source` of each."""
+    added_ids: list[str] = field(default_factory=list)
+    """The videos that got rows, and replaced none."""
+    replaced_ids: list[str] = field(default_factory=list)
+    """The videos whose rows took the place of others: of other content or other shots, or because of `redo`."""
+    moved_ids: list[str] = field(default_factory=list)
     shots_found: int = 0
     """For how many videos shots were found first. The others' were stored already."""
     failed: int = 0
     failures: list[dict[str, str]] = field(default_factory=list)
-    """The first thousand; the store has them all."""
+    """The `id`, `source` and `error` of each."""
     passed_over: dict[str, int] = field(default_factory=dict)
     """How many files in the source folders were not taken for videos, by extension."""
     passed_over_files: list[str] = field(default_factory=list)
@@ -97,22 +103,59 @@ class Report:
     def add_stored(self, task: Task) -> None:
         self.extracted += 1
         self.replaced += task.replaces
-        if task.replaces and self.replaced <= MAX_LISTED:
+        self.name_stored(task)
+        if task.replaces:
             self.replacements.append({"id": task.identity.id, "source": task.source.path})
+
+    def name_stored(self, task: Task) -> None:
+        (self.replaced_ids if task.replaces or task.renews else self.added_ids).append(task.identity.id)
+
+    def take_counts(self, tally: Tally) -> None:
+        self.found, self.unchanged, self.moved = tally.found, tally.unchanged, len(tally.moved)
+        self.moved_ids, self.remarks = tally.moved, tally.remarks
 
     def add_failure(self, task: Task, error: str) -> None:
         self.failed += 1
-        if self.failed <= MAX_LISTED:
-            self.failures.append({"source": task.source.path, "error": error})
+        self.failures.append({"id": task.identity.id, "source": task.source.path, "error": error})
+
+    @property
+    def changed(self) -> bool:
+        """Whether any video has got rows, columns, an id or a path. A dry run tells whether any would."""
+        remarks = self.remarks
+        remarked = remarks.relabelled.count or remarks.joined.count or remarks.renamed.count
+        return bool(self.added_ids or self.replaced_ids or self.moved_ids or self.shots_found or remarked)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        remarks = self.remarks
+        return {
+            "run": self.run or None,
+            "changed": self.changed,
+            "features": self.features,
+            "added": sorted(set(self.added_ids) - set(self.replaced_ids)),
+            "replaced": sorted(set(self.replaced_ids)),
+            "moved": sorted(set(self.moved_ids)),
+            "failed": sorted(self.failures, key=lambda failure: (failure["id"], failure["source"])),
+            "unchanged": self.unchanged,
+            "rows": self.rows,
+            **remarks.ids_by_reason(),
+            "repeats": [{"id": video, "same_as": first} for video, first in sorted(remarks.same_as.items())],
+            **({"dry_run": True, "forecast": asdict(self.forecast)} if self.forecast else {}),
+        }
 
     def followed_by(self, other: "Report") -> "Report":
         """Combine the reports of two passes over the same videos, with different steps."""
-        failures = list({failure["source"]: failure for failure in self.failures + other.failures}.values())
+        failures = list(
+            {(failed["id"], failed["source"]): failed for failed in self.failures + other.failures}.values()
+        )
         replacements = list({video["id"]: video for video in self.replacements + other.replacements}.values())
         return replace(
             max(self, other, key=lambda report: report.extracted),
             replaced=max(self.replaced, other.replaced, len(replacements)),
             replacements=replacements,
+            added_ids=list(dict.fromkeys(self.added_ids + other.added_ids)),
+            replaced_ids=list(dict.fromkeys(self.replaced_ids + other.replaced_ids)),
+            moved_ids=list(dict.fromkeys(self.moved_ids + other.moved_ids)),
             features=self.features + other.features,
             failed=max(self.failed, other.failed, len(failures)),
             failures=failures,
@@ -132,6 +175,7 @@ class Report:
             shots_found=finding.extracted,
             remarks=self.remarks.merged(finding.remarks),
             moved=self.moved + moved,
+            moved_ids=sorted({*self.moved_ids, *finding.moved_ids} - {*self.added_ids, *self.replaced_ids}),
             unchanged=self.unchanged - moved,
             startup_seconds=self.startup_seconds + finding.startup_seconds,
             working_seconds=self.working_seconds + finding.working_seconds,
@@ -217,10 +261,13 @@ class ReportWriter:
 
     def write(self, status: str) -> None:
         report, self._written = self._report, time.monotonic()
-        report.found, report.unchanged, report.moved = self._tally.found, self._tally.unchanged, self._tally.moved
+        report.take_counts(self._tally)
         report.status, report.seconds = status, self._written - self._began
         save_report(self._store, report)
 
 
 def save_report(store: Store, report: Report) -> None:
-    (store.path / RUNS / f"{report.run}.json").publish(json.dumps(asdict(report), indent=2).encode())
+    lists = ("replacements", "added_ids", "replaced_ids", "moved_ids", "failures")
+    shortened = {name: getattr(report, name)[:MAX_LISTED] for name in lists}
+    saved = replace(report, remarks=report.remarks.shortened(), **shortened)
+    (store.path / RUNS / f"{report.run}.json").publish(json.dumps(asdict(saved), indent=2).encode())

@@ -26,6 +26,8 @@ class FeatureOptions:
     precision: str | None = None
     shots: str | None = None
     """`AUTO`, or an absolute path."""
+    has_sources: bool = True
+    """If not, the job is to bring the store's own videos up to date, which have their shots already."""
 
     def spec_fields(self) -> dict[str, Any]:
         """Return the fields of a `FeatureSpec` that these options fix."""
@@ -52,6 +54,8 @@ def choose_embeddings(store: Store, models: Sequence[ModelChoice], options: Feat
     filled = [label for name, label in extracted.items() if _has_rows(store, name)]
     # A store whose videos have all been removed or replaced goes on as it was.
     filled = filled or [label for name, label in extracted.items() if _had_rows(store, name)]
+    if not (filled or options.has_sources):
+        filled = [label for name, label in extracted.items() if len(store[name].catalogue.failures)]
     default_names = [*dict.fromkeys(label.spec.model for label in filled)] or [registry.DEFAULT_MODEL]
 
     steps: dict[FeatureSpec, Embedding] = {}
@@ -101,7 +105,7 @@ def _embedding(
     if checkpoint.weights and (revision := hub.revision_of(checkpoint.path)):
         hints["revision"] = revision
     if spec.shots:
-        hints["shots"] = options.shots or _stored_shots(store, template)
+        hints["shots"] = options.shots or _stored_shots(store, template, options.has_sources)
     return Embedding(spec, checkpoint, hints, "auto" if options.precision in (None, "int8") else str(options.precision))
 
 
@@ -128,8 +132,8 @@ def _like_the_rest(store: Store, model: str, stored: list[Label], fields: dict[s
     return Label(spec, next((label.hints for label in stored if label.spec.shots), {}))
 
 
-def _stored_shots(store: Store, template: Label) -> str:
+def _stored_shots(store: Store, template: Label, must_exist: bool) -> str:
     path = template.hints.get("shots", "")
-    if path != AUTO and not os.path.exists(path):
+    if must_exist and path != AUTO and not os.path.exists(path):
         raise FramebankError(f"{store.path}: its shots are no longer at {path!r}; name them with {option('shots')}")
     return path

@@ -10,15 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.errors import VideoError
-from framebank.pipeline.planning.stored_videos import RemovedVideos, StoredVideos
+from framebank.pipeline.planning.former_places import FormerPlaces
+from framebank.pipeline.planning.stored_videos import RemovedVideos, StoredVideos, has_other_content
 from framebank.pipeline.remote.objects import BucketError
 from framebank.pipeline.sources.finding.looking_up import looked_up
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.store.decisions.removals import Removals
+from framebank.pipeline.sources.stored import file_of
+from framebank.pipeline.store.decisions.removals import WHOLE_STORE, Removals, removal_key
 from framebank.pipeline.store.feature import Feature, distinguished
 from framebank.pipeline.store.format.entries import Entry, Identity, digest
+from framebank.spelling import option
 
 
 class AlreadyListed(Exception):
@@ -32,16 +35,23 @@ class Identities:
     """Hands out each stored video, and each new id, to at most one source of a job.
 
     `lost` has the entries of videos whose rows went missing with a shard. Those videos get their identities back, and
-    so does a file that has failed in one of the `filled` features under an id that a manifest gave it.
+    so does a file that has failed: its origin, and its id too if a manifest gave that. If it `is_strict`, a new
+    file whose best id is stored fails, and gets no other.
     """
 
     def __init__(
-        self, features: list[Feature], generation: int, lost: list[Entry], removals: Removals, filled: list[Feature]
+        self, features: list[Feature], generation: int, lost: list[Entry], removals: Removals, is_strict: bool
     ) -> None:
         self.stored = StoredVideos(features)
         self._removals = removals
-        failures = (entry for feature in filled for entry in feature.failures())
+        self._is_strict = is_strict
+        self._former_places = FormerPlaces([*features, removals.feature])
+        failures = sorted((e for feature in features for e in feature.failures()), key=lambda entry: entry.generation)
+        self._failed = {entry.identity.origin: entry for entry in failures}
         self._failed_by_place = {(e.source, e.clip): e.identity for e in failures if has_given_id(e)}
+        self._failed_origins = {
+            (e.source, e.identity.id if has_given_id(e) else None, e.clip): e.identity.origin for e in failures
+        }
         self._generation = generation
         self._lost_by_id = {entry.identity.id: entry.identity for entry in lost}
         self._lost_by_place = {(entry.source, entry.clip): entry.identity for entry in lost}
@@ -78,6 +88,47 @@ class Identities:
                 return known.identity
         return None
 
+    def successor(self, source: Source) -> Source | None:
+        """Return the present file of the video that was relocated or replaced away from this source's path."""
+        if source.stored_as and not source.replaces:
+            known = self.stored.with_origin(source.stored_as.origin)
+            if known and known.source != source.path and known.state.has_place:  # another job has just done so
+                return file_of(known.identity, known.source, known.clip, known.state)
+        if source.stored_as or not self._former_places or any(self.stored.at_place_of(source)):
+            return None
+        for former in self._former_places.at(source):
+            origin = former.identity.claimed
+            known = self.stored.with_origin(origin)
+            removal = None if known else self._removal_of(origin)
+            place = known or removal or self._failed.get(origin)
+            if place is None or place.source == source.path:
+                continue
+            # A removed file that never had rows is known by its path alone.
+            if (former.state.has_place or not removal) and has_other_content(source, former):
+                continue
+            if known is None:
+                present = source_at(place.source, source.given_id, place.clip)
+                present.id_names, present.refuses_still = source.id_names, source.refuses_still
+                present.stored_as = place.identity._replace(origin=origin)
+            else:
+                present = file_of(known.identity, known.source, known.clip, known.state)
+                if former.state.fingerprint == known.state.fingerprint and present.is_gone() and not source.is_gone():
+                    return None  # the file has moved back
+            present.metadata, present.listed_in, present.line = source.metadata, source.listed_in, source.line
+            return present
+        return None
+
+    def _removal_of(self, origin: int) -> Entry | None:
+        removals = self._removals.feature
+        return next(iter(removals.locations(removals.find("origin", removal_key(origin, WHOLE_STORE)))), None)
+
+    def replaced(self, source: Source) -> Entry | None:
+        """Claim the stored video that has the source's id and another file."""
+        known = next(self.stored.with_id(source.ids()[0]), None)
+        if known and not self.claim(known.identity, source):
+            raise VideoError(f"the sources give the id {known.identity.id!r} to another file too")
+        return known
+
     def may_be_renamed(self, content: Content) -> bool:
         """Tell, without reading the file, whether a stored video of its size has lost its file.
 
@@ -109,12 +160,18 @@ class Identities:
             origin, names = earlier.origin, names if source.given_id else [earlier.id, *names]
         elif (lost := self._lost_identity(source)) and self.claim(lost, source):
             return lost
+        if self._is_strict and not source.given_id and any(self.stored.with_id(names[0])):
+            raise VideoError(
+                f"its id {names[0]!r} is stored. {option('replace')} takes only a file that is named itself, or that "
+                "a manifest gives the id; without that option this file is added under another id"
+            )
         for name in names if source.given_id else [*names, distinguished(names[0], origin)]:
             identity = Identity(name, origin, self._generation)
             is_used = name in self._lost_by_id or any(name in feature for feature in self.stored.features)
             if not is_used and self.claim(identity, source):
                 return identity
-        raise VideoError(f"its id {names[0]!r} already belongs to another video; give it its own, or remove that")
+        remedy = f"add {option('replace')} if it is that video's new file"
+        raise VideoError(f"its id {names[0]!r} already belongs to another video; give it its own, or {remedy}")
 
     def unplaced(self, source: Source) -> Identity:
         """Return an identity to record a failure under, without claiming an id."""
@@ -129,7 +186,10 @@ class Identities:
 
     def new_origin(self, source: Source) -> int:
         """Return an origin that is the same for every writer that sees this file, and that no other video has had."""
-        origins = origins_for(source.path, source.given_id, source.clip)
+        place = source.path, source.given_id, source.clip
+        # A failure keeps its origin, and so its columns, when it is relocated.
+        earlier = source.stored_as.origin if source.stored_as else self._failed_origins.get(place)
+        origins = itertools.chain([] if earlier is None else [earlier], origins_for(*place))
         return next(
             origin for origin in origins if not any(self.stored.holders(origin)) and not self._removals.has(origin)
         )
@@ -182,7 +242,9 @@ def origins_for(path: str, given_id: str | None, clip: tuple[float, float]) -> I
 
 def has_given_id(entry: Entry) -> bool:
     """Tell whether a failure's id was given by a manifest, and not derived from the path."""
-    return entry.identity.origin == next(origins_for(entry.source, entry.identity.id, entry.clip))
+    # Failures of earlier releases show it only by their origin.
+    is_given = entry.identity.origin == next(origins_for(entry.source, entry.identity.id, entry.clip))
+    return is_given or entry.detail("given_id", False)
 
 
 def stored_file_exists(known: Entry) -> bool:

@@ -44,7 +44,14 @@ class Journal:
 
     def add_failure(self, task: Task, error: str) -> None:
         source = task.source
-        details = json.dumps({"listed_in": source.listed_in}) if source.line else ""
+        # What a job without sources needs, to try the file again as it was named.
+        facts = {
+            "listed_in": source.line and source.listed_in,
+            "given_id": bool(source.given_id),
+            "replaces": source.replaces and task.identity.claimed < min(m.generation for m in task.missing.values()),
+            "refuses_still": source.refuses_still,
+        }
+        details = json.dumps({key: value for key, value in facts.items() if value}) if any(facts.values()) else ""
         for step_number, missing in task.missing.items():
             entry = Entry(
                 Kind.FAILED, missing.generation, task.identity, source.path, source.clip, error=error, details=details

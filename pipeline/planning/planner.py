@@ -8,15 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.errors import VideoError, cause_of
+from framebank.pipeline.planning.former_places import former_place
 from framebank.pipeline.planning.identity_claims import AlreadyListed, Defer, Identities, WasRemoved, identify
 from framebank.pipeline.planning.journal import Journal
 from framebank.pipeline.planning.shot_choosing import ChosenShots, StoredRows, choose_shots
 from framebank.pipeline.planning.source_metadata import MetadataGatherer
 from framebank.pipeline.planning.stored_videos import RemovedVideos
 from framebank.pipeline.planning.task import Finding, MissingRows, Task
-from framebank.pipeline.shots.tables import Shots, shots_digest
+from framebank.pipeline.shots.tables import NoShots, Shot, ShotList, Shots, shots_digest
+from framebank.pipeline.sources.archives.member import LOST_MEMBERS
 from framebank.pipeline.sources.finding.looking_up import looked_up
 from framebank.pipeline.sources.fingerprint import Content
+from framebank.pipeline.sources.frame_folders import FrameFolder
+from framebank.pipeline.sources.kinds import source_at
+from framebank.pipeline.sources.remote_file import address_of
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.steps.shot_finding import FINDING
 from framebank.pipeline.store.catalogue import positions_in
@@ -27,6 +32,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Kind, digest
 from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.store import Store
+from framebank.spelling import option
 
 _SOURCES_AT_ONCE = 4096
 _MAX_DEFERRED = 100_000
@@ -38,17 +44,29 @@ class Tally:
 
     found: int = 0
     unchanged: int = 0
-    moved: int = 0
+    moved: list[str] = field(default_factory=list)
     remarks: Remarks = field(default_factory=Remarks)
 
 
 class Overrides(NamedTuple):
-    """Which of the store's contents a job ignores, because the user asked to redo or restore."""
+    """Which of the store's contents a job ignores, because the user asked to redo, restore or replace."""
 
     rows: bool = False
     """No stored rows count as current."""
     removals: bool = False
     corrections: bool = False
+    files: bool = False
+    """A file with a stored id is never another video: it `replaces` that one, or fails."""
+    shots: bool = True
+    """A table's shots go before the stored ones."""
+
+
+class NoTable:
+    """Stands for a table of shots that is not to be used, or is gone, so that only stored shots are."""
+
+    def of(self, video: str, source: str) -> list[Shot]:
+        advice = f"name a table with {option('shots')}, or give {option('shots', 'auto')}"
+        raise NoShots(f"the store has no shots for this file of {video!r}; {advice}")
 
 
 class Planner:
@@ -81,8 +99,9 @@ class Planner:
         }
         self._removals = Removals(store)
         self._removed = RemovedVideos(self._removals)
+        all_lost = [*itertools.chain(*lost.values())]
         self._identities = Identities(
-            store.extracted_features, self._generation, [*itertools.chain(*lost.values())], self._removals, features
+            store.extracted_features, self._generation, all_lost, self._removals, overrides.files
         )
         self._failing = {f.name: np.sort(f.entries["origin"][f.catalogue.failures]) for f in store.all_features}
         self._unfinished = [f.entries["origin"][f.catalogue.unfinished] for f in features]
@@ -129,7 +148,8 @@ class Planner:
 
         This is a rerun's fast path: a source costs a stat and a digest, and no file is read.
         """
-        if self._shots or self._overrides.rows or self._lost or not all(map(len, self._features)):
+        has_table = self._shots and self._overrides.shots
+        if has_table or self._overrides.rows or self._lost or not all(map(len, self._features)):
             return batch
         stamps = np.array([_stamp_or_none(source) for source in batch], np.int64)
         stored = np.ones(len(batch), bool)
@@ -162,9 +182,14 @@ class Planner:
         """Return the source's task, if it has one, and gather its metadata."""
         video: tuple[str | None, int] | None
         tasks: list[Task] = []
+        # Only `restore` with `replace` gives a video an earlier file back.
+        successor = None if source.replaces and self._overrides.removals else self._identities.successor(source)
+        source = successor or source
         try:
             identity, tasks = self._plan_once(source, may_defer)
             self.tally.found += 1
+            if successor and identity:
+                self.tally.remarks.former.add(identity.id)
             video = identity[:2] if identity else None
         except AlreadyListed as listed:
             video = None, listed.origin
@@ -174,16 +199,25 @@ class Planner:
 
     def _plan_once(self, source: Source, may_defer: bool) -> tuple[Identity | None, list[Task]]:
         """Return the source's identity, or None if it stays removed, and its task if it has one."""
-        identity = original = None
+        identity = original = replaced = None
         try:
-            if (identity := self._identities.in_place(source)) is None:
+            if (identity := self._identities.in_place(source)) is None and (replaced := self._replaced_by(source)):
+                identity = replaced.identity
+            if identity is None:
                 found = identify(source, self._identities, self._removed, self._overrides.removals, may_defer)
                 identity, content, original, is_restored = found
                 if is_restored:
                     self.tally.remarks.restored.add(identity.id)
             else:
-                content = Content(source)
+                try:
+                    content = Content(source)
+                except (VideoError, OSError) as error:
+                    if replaced or not source.stored_as:
+                        raise
+                    return identity, self._without_file(source, identity, error)
                 self._refuse_removed_bytes(identity, content)
+            if replaced:
+                self._record_former_place(replaced)
             return identity, list(self._compare(content, identity, original))
         except WasRemoved as removed:
             self._identities.meet(removed.removal.identity.claimed)
@@ -192,7 +226,39 @@ class Planner:
         except (VideoError, OSError) as error:
             identity = identity or self._identities.unplaced(source)
             missing = dict.fromkeys(range(len(self._features)), MissingRows(self._generation))
-            return identity, [Task(source, identity, missing, error=cause_of(error))]
+            return identity, [Task(source, identity, missing, error=_explained(source, error))]
+
+    def _replaced_by(self, source: Source) -> Entry | None:
+        """Claim the stored video that this source is to replace, unless the source's own path was removed."""
+        is_allowed = source.replaces and (self._overrides.removals or not self._removed.at_path_of(source))
+        return self._identities.replaced(source) if is_allowed else None
+
+    def _record_former_place(self, place: Entry) -> None:
+        if place.state.has_place:
+            former = former_place(replace(place, generation=self._generation), place.identity.origin)
+            for feature, _ in self._identities.stored.holders(place.identity.origin):
+                self._journal.add(feature, former)
+
+    def _without_file(self, source: Source, identity: Identity, error: Exception) -> list[Task]:
+        """Fail a stored video whose file cannot be read, in just the features that need the file."""
+        holders = self._identities.stored.holders(identity.origin)
+        stored = [StoredRows(f, f.entries[f.catalogue.locations[number]], True, False) for f, number in holders]
+        kept = {
+            rows.feature
+            for rows in stored
+            if self._keeps_rows(rows.feature, identity, 0, {})
+            and identity.origin not in self._failing[rows.feature.name]
+        }
+        missing = {
+            number: MissingRows(self._generation)
+            for number, feature in enumerate(self._features)
+            if feature not in kept and self._wants(number, identity, stored)
+        }
+        if missing:
+            return [Task(source, identity, missing, error=_explained(source, error))]
+        self.tally.unchanged += 1
+        self.tally.remarks.unread.add(identity.id)
+        return []
 
     def _refuse_removed_bytes(self, identity: Identity, content: Content) -> None:
         """Raise WasRemoved if a removed video's file has been copied over the file of this stored video."""
@@ -226,9 +292,10 @@ class Planner:
                 if is_failing or (original is None and fields["stamp"] != content.stamp):
                     moved |= original is None and fields["source_digest"] != digest(source.path)
                     self._record_place(feature, number, content if original is None else None)
+        known = None if self._overrides.rows else _known_state(content, stored)
         missing = {
-            step_number: self._missing_rows(step_number, identity, content, shots.get(step_number, ChosenShots()))
-            for step_number, feature in wanted.items()
+            number: self._missing_rows(number, identity, content, shots.get(number, ChosenShots()), known)
+            for number, feature in wanted.items()
             if feature not in current
         }
         if original:
@@ -239,12 +306,14 @@ class Planner:
         if any(is_current and digests.get(f, r["shots_digest"]) != r["shots_digest"] for f, r, is_current, _ in stored):
             remarks.other_shots.add(identity.id)
         if missing:
-            state = content.state() if original or any(rows.already_stored for rows in missing.values()) else None
+            needs_state = original or any(rows.already_stored for rows in missing.values())
+            state = known or (content.state() if needs_state else None)
             replaces = any(rows.is_outdated for rows in stored)
-            task = Task(source, identity, missing, state, original=original, replaces=replaces)
+            renews = any(rows.feature is self._features[number] for rows in stored for number in missing)
+            task = Task(source, identity, missing, state, original=original, replaces=replaces, renews=renews)
             yield task if finding_step is None else self._with_finding(task, finding_step, shots)
         elif moved:
-            self.tally.moved += 1
+            self.tally.moved.append(identity.id)
         else:
             self.tally.unchanged += 1
 
@@ -293,6 +362,8 @@ class Planner:
         ]
         lookup, feature = self._shots[step_number], self._features[step_number]
         source, redo = content.source.path, self._overrides.rows
+        if isinstance(lookup, ShotList) and not self._overrides.shots:
+            lookup = NoTable() if any(rows.is_current and rows.has_shots for rows in stored) else lookup
         return choose_shots(lookup, feature, identity.id, source, stored + hidden, redo, finds)
 
     def _keeps_rows(
@@ -318,7 +389,9 @@ class Planner:
             move = replace(move, source=content.source.path, state=state)
         self._journal.add(feature, move)
 
-    def _missing_rows(self, step_number: int, identity: Identity, content: Content, chosen: ChosenShots) -> MissingRows:
+    def _missing_rows(
+        self, step_number: int, identity: Identity, content: Content, chosen: ChosenShots, known: FileState | None
+    ) -> MissingRows:
         """Resume the chunks that an interrupted job left, if they are of this very file."""
         feature, shots = self._features[step_number], chosen.shots
         all_rows = MissingRows(self._generation, shots, shots_made_for=chosen.made_for)
@@ -328,7 +401,8 @@ class Planner:
         made_from = chunks[["id_digest", "fingerprint", "shots_digest", "clip_start", "clip_end"]][0].tolist()
         failures = feature.entries[feature.catalogue.failures]
         failed_since = failures["generation"][failures["origin"] == identity.origin] > chunks["generation"][0]
-        wanted = (digest(identity.id), content.state().fingerprint, shots_digest(shots), *content.source.clip)
+        fingerprint = (known or content.state()).fingerprint
+        wanted = (digest(identity.id), fingerprint, shots_digest(shots), *content.source.clip)
         if made_from != wanted or any(failed_since):
             return all_rows
         ranges = zip(chunks["first_row"].tolist(), (chunks["first_row"] + chunks["count"]).tolist(), strict=True)
@@ -347,8 +421,35 @@ class Planner:
 
 def _stored_rows(feature: Feature, fields: np.void, content: Content) -> StoredRows:
     state, is_same_clip = FileState.of_fields(fields), (fields["clip_start"], fields["clip_end"]) == content.source.clip
-    is_current = is_same_clip and content.is_same_as(state)
+    # The stamp also differs for an untouched file that is named once with an id and once without.
+    is_untouched = (
+        state.has_place and state[:2] == content.info[:2] and fields["source_digest"] == digest(content.source.path)
+    )
+    is_current = is_same_clip and (is_untouched or content.is_same_as(state))
     return StoredRows(feature, fields, is_current, not (is_current or (is_same_clip and content.resembles(state))))
+
+
+def _known_state(content: Content, stored: list[StoredRows]) -> FileState | None:
+    """Return the file's state with the fingerprint of its current rows, if that may have been made from ETags.
+
+    A new one would differ once the file has moved, and the other features' rows would pass for outdated.
+    """
+    source = content.source
+    if source.is_large(content.info.size) or isinstance(source.underlying(), FrameFolder):
+        for rows in stored:
+            if rows.is_current and not rows.fields["sampled"]:
+                return FileState.of_fields(rows.fields)._replace(mtime_ns=content.info.mtime_ns, stamp=content.stamp)
+    return None
+
+
+def _explained(source: Source, error: Exception) -> str:
+    """Return the cause of a failure, with advice if the path is one from the store."""
+    if not (source.stored_as and isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError)):
+        return cause_of(error)
+    if source.path.endswith(f"::{LOST_MEMBERS}") and not source_at(address_of(source)).is_gone():
+        return "the archive is sound now; run extract on it to get its other videos"
+    removal = f"`framebank remove` with {option('missing')} or its id"
+    return f"{cause_of(error)}. If it has moved, run `framebank relocate`; if it is gone for good, {removal}"
 
 
 def _stamp_or_none(source: Source) -> int:

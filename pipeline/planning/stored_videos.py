@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from framebank.errors import VideoError
+from framebank.pipeline.planning.former_places import FormerPlaces
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.source import Source
@@ -26,6 +27,9 @@ class StoredVideos:
         """Yield each feature that has this video, with the video's number in it."""
         return ((feature, number) for feature in self.features for number in feature.find("origin", origin))
 
+    def with_origin(self, origin: int) -> Entry | None:
+        return next(self._newest_entries(list(self.holders(origin))), None)
+
     def with_id(self, video: str) -> Iterator[Entry]:
         numbers = ((feature, feature.number_of(video)) for feature in self.features)
         return self._newest_entries([(feature, number) for feature, number in numbers if number is not None])
@@ -33,7 +37,9 @@ class StoredVideos:
     def at_place_of(self, source: Source) -> Iterator[Entry]:
         """Yield the videos that were stored from this path, whether or not the file has changed."""
         at_path = self.with_clip_and("source_digest", digest(source.path), source.clip)
-        if given := source.given_id:
+        if source.stored_as and (known := self.with_origin(source.stored_as.origin)):
+            yield from [known] if known.source == source.path else []
+        elif given := source.given_id:
             yield from (known for known in self.with_id(given) if known.source == source.path)
             # It may have lost its id to another video.
             yield from (known for known in at_path if known.identity.id == distinguished(given, known.identity.origin))
@@ -49,13 +55,22 @@ class StoredVideos:
         return [known for known in self._named_like(source) if (known.state.size, known.clip) == (size, source.clip)]
 
     def recognise(self, source: Source) -> Entry | None:
-        """Return the stored video that a file is, or is a copy of."""
-        if (known := next(self.at_place_of(source), None)) or not any(self._named_like(source)):
+        """Return the stored video that a file is, is a copy of, or was."""
+        if known := next(self.at_place_of(source), None):
             return known
+        for former in self._former_places.at(source):
+            if (known := self.with_origin(former.identity.claimed)) and not has_other_content(source, former):
+                return known
+        if not any(self._named_like(source)):
+            return None
         with suppress(OSError, VideoError):
             content = Content(source)
             return next((known for known in self.namesakes(content) if content.is_same_as(known.state)), None)
         return None
+
+    @functools.cached_property
+    def _former_places(self) -> FormerPlaces:
+        return FormerPlaces(self.features)
 
     def _named_like(self, source: Source) -> Iterator[Entry]:
         return (known for name in source.ids() for known in self.with_id(name))
@@ -86,6 +101,13 @@ class StoredVideos:
                 yield entry
 
 
+def has_other_content(source: Source, former: Entry) -> bool:
+    """Tell whether a former place holds a file that is not known to be the one from then."""
+    with suppress(OSError, VideoError):
+        return not Content(source).is_unchanged_since(former.state)
+    return False
+
+
 def _generation(video: tuple[Feature, int]) -> int:
     feature, number = video
     return int(feature.entries["generation"][feature.catalogue.locations[number]])
@@ -111,14 +133,20 @@ class RemovedVideos:
         """Return the video that was removed from this path, whether or not the file is there, or has changed."""
         if not self._removals:
             return None
-        at_path = from_whole_store(self._listed.with_clip_and("source_digest", digest(source.path), source.clip))
-        namesakes = self._named_like(source)
-        is_same_path = source.has_frames_of if isinstance(source, FrameFolder) else source.path.__eq__
-        in_place = [removal for removal in namesakes if is_same_path(removal.source)]
-        if found := in_place + at_path:
-            return found[0]
+        if removal := self.at_path_of(source):
+            return removal
         # A list from before the video was moved gives its id with a path where nothing is.
+        namesakes = self._named_like(source)
         return namesakes[0] if namesakes and source.given_id and source.is_gone() else None
+
+    def at_path_of(self, source: Source) -> Entry | None:
+        """Return the removed video whose record has this very path."""
+        if not self._removals:
+            return None
+        at_path = from_whole_store(self._listed.with_clip_and("source_digest", digest(source.path), source.clip))
+        is_same_path = source.has_frames_of if isinstance(source, FrameFolder) else source.path.__eq__
+        in_place = [removal for removal in self._named_like(source) if is_same_path(removal.source)]
+        return next(iter(in_place + at_path), None)
 
     def _named_like(self, source: Source) -> list[Entry]:
         """Return the removed videos that had an id which this source may get."""

@@ -59,6 +59,8 @@ class Task(NamedTuple):
     """Set if the source is a copy of a stored file. The rows are stored under that file."""
     replaces: bool = False
     """Whether the store has rows of other content under this id."""
+    renews: bool = False
+    """Whether a feature that is to get rows has some of this video already."""
     finding: Finding | None = None
     """Set if one of the missing steps finds the video's shots, in a pass that has other steps too."""
 

@@ -64,7 +64,7 @@ class Content:
     def _fingerprint(self, sampled: bool) -> int:
         known = _known_fingerprints(self.source.path, self.info)
         if sampled not in known:
-            known[sampled] = self._digest_of_samples() if sampled else self._digest_of_every_byte()
+            known[sampled] = self._digest_of_samples() if sampled else self.digest_of_every_byte()
         return known[sampled]
 
     def _open(self) -> IO[bytes]:
@@ -73,7 +73,7 @@ class Content:
     def _digest_of_tag(self) -> int:
         return digest(self.source.underlying().content_tag(), self.info.size)
 
-    def _digest_of_every_byte(self) -> int:
+    def digest_of_every_byte(self) -> int:
         state = xxhash.xxh3_64(seed=self.info.size)
         with self._open() as stream:
             while block := stream.read(_READ_BYTES):

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from framebank.errors import VideoError
 from framebank.pipeline.sources.byte_range import ByteRange
 from framebank.pipeline.sources.finding.passed_over import PassedOver
-from framebank.pipeline.store.format.entries import DIGEST_MASK, WHOLE
+from framebank.pipeline.store.format.entries import DIGEST_MASK, WHOLE, Identity
 
 _COPY_BYTES = 16 << 20
 # A larger remote file is not copied to the worker, for a whole video and for a clip.
@@ -62,6 +62,10 @@ class Source(ABC):
 
     The file fails only once decoding shows it to be a still. So an animated PNG is extracted, and a stored still stays.
     """
+    stored_as: Identity | None = field(default=None, kw_only=True, repr=False)
+    """Set if the path is taken from the store, which knows the file as this video."""
+    replaces: bool = field(default=False, kw_only=True, repr=False)
+    """Whether the file may take the place of the stored video with its id."""
 
     def __str__(self) -> str:
         return self.path
@@ -93,8 +97,11 @@ class Source(ABC):
 
     def is_read_in_ranges(self, size: int) -> bool:
         """Tell whether a file of this size is too large to download for this video, and so to fingerprint."""
-        largest = LARGEST_COPIED_BYTES if self.clip == WHOLE else _LARGEST_COPIED_FOR_CLIP_BYTES
-        return size > largest and self.is_remote()
+        return self.is_large(size) and self.is_remote()
+
+    def is_large(self, size: int) -> bool:
+        """Tell whether a file of this size would be read in ranges if it were remote."""
+        return size > (LARGEST_COPIED_BYTES if self.clip == WHOLE else _LARGEST_COPIED_FOR_CLIP_BYTES)
 
     def content_tag(self) -> str:
         """Return a text that identifies this version of the file, without reading the file."""
@@ -151,6 +158,8 @@ class Source(ABC):
         """Return the ids that the video may get, the best first."""
         if self.given_id:
             return [self.given_id]
+        if self.stored_as:
+            return [self.stored_as.id]
         if not self.id_names:
             return self._ids_from(self.file_name())
         # Ids are file names in an export, so none may lead out of its folder.

@@ -9,7 +9,7 @@ from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import FileInfo, Source
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Entry, FileState
+from framebank.pipeline.store.format.entries import Entry, FileState, Identity
 from framebank.pipeline.store.store import Store
 
 
@@ -37,7 +37,7 @@ class StoredSource(Source):
             content = Content(self.underlying())
             is_unchanged = content.is_unchanged_since(self.stored)
         except (OSError, VideoError) as error:
-            raise VideoError(f"{cause_of(error)}. If it has moved, run extract on its new place") from error
+            raise VideoError(f"{cause_of(error)}. If it has moved, run `framebank relocate`") from error
         if not is_unchanged:
             raise VideoError("has changed since it was stored; run extract again")
         return content.info._replace(mtime_ns=self.stored.mtime_ns)
@@ -59,6 +59,15 @@ class StoredSource(Source):
 
     def stamp_for(self, size: int, mtime_ns: int) -> int:
         return self.stored.stamp
+
+
+def file_of(identity: Identity, path: str, clip: tuple[float, float], state: FileState) -> Source:
+    """Return the file at a stored video's path, whatever it holds now. If unchanged, it has the stored stamp."""
+    source = source_at(path, None, clip)
+    source.stored_as = identity
+    if source.stamp_for(state.size, state.mtime_ns) != state.stamp:
+        source.given_id = identity.id
+    return source
 
 
 def source_of(store: Store, video: str) -> Source:

@@ -90,18 +90,6 @@ def hide_outdated_rows(store: Store) -> None:
             )
 
 
-def repeated_videos(feature: Feature, first_generation: int) -> list[str]:
-    """Return the ids of the videos claimed from a generation on that have the content of a video claimed before."""
-    entries = feature.entries[feature.first_entries]
-    is_new, fields = entries["claimed"] >= first_generation, ["fingerprint", "size", "clip_start", "clip_end"]
-    candidates = np.isin(
-        entries["fingerprint"], np.intersect1d(*(entries["fingerprint"][n] for n in (is_new, ~is_new)))
-    )
-    earlier = set(entries[fields][candidates & ~is_new].tolist())
-    numbers = [n for n in np.flatnonzero(candidates & is_new).tolist() if entries[fields][n].item() in earlier]
-    return list(filter(None, feature.ids_of(numbers)))
-
-
 def _precedence(identity: Identity) -> tuple[int, int, int, str]:
     # An id that has already had its origin appended goes before the plain one, so that it stays.
     return identity.claimed, identity.origin, -len(identity.id), identity.id

@@ -157,11 +157,11 @@ def test_many_clips_of_a_touched_file_cost_one_reading_and_few_lookups(here, mon
     extract("list.csv")
     os.utime("a.mp4", (1, 1))
     calls = []
-    for owner, name in ((Content, "_digest_of_every_byte"), (Feature, "location")):
+    for owner, name in ((Content, "digest_of_every_byte"), (Feature, "location")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, real=real, name=name: calls.append(name) or real(*a))
     assert extract("list.csv") == {"unchanged": 40}
-    assert calls.count("_digest_of_every_byte") == 1
+    assert calls.count("digest_of_every_byte") == 1
     assert calls.count("location") <= 2 * 40
 
 
