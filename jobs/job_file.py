@@ -139,7 +139,7 @@ def run_for_json(job: StrPath) -> dict[str, Any]:
         end_run(store, run_name := new_run_name())
     return {
         "run": run_name,
-        "changed": any(outcome["changed"] and not outcome.get("dry_run") for outcome in outcomes),
+        "changed": any(outcome["changed"] for outcome in outcomes),
         "failed": [failure for outcome in outcomes for failure in outcome["failed"]],
         "status": status,
         "commands": commands,

@@ -120,10 +120,11 @@ class Report:
 
     @property
     def changed(self) -> bool:
-        """Whether any video has got rows, columns, an id or a path. A dry run tells whether any would."""
+        """Whether any video has got rows, columns, an id or a path."""
         remarks = self.remarks
         remarked = remarks.relabelled.count or remarks.joined.count or remarks.renamed.count
-        return bool(self.added_ids or self.replaced_ids or self.moved_ids or self.shots_found or remarked)
+        has_rows = self.added_ids or self.replaced_ids or self.shots_found
+        return bool(has_rows or self.moved_ids or remarked) and self.forecast is None
 
     def as_json(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -131,6 +132,7 @@ class Report:
         return {
             "run": self.run or None,
             "changed": self.changed,
+            "dry_run": self.forecast is not None,
             "features": self.features,
             "added": sorted(set(self.added_ids) - set(self.replaced_ids)),
             "replaced": sorted(set(self.replaced_ids)),
@@ -140,7 +142,7 @@ class Report:
             "rows": self.rows,
             **remarks.ids_by_reason(),
             "repeats": [{"id": video, "same_as": first} for video, first in sorted(remarks.same_as.items())],
-            **({"dry_run": True, "forecast": asdict(self.forecast)} if self.forecast else {}),
+            **({"forecast": asdict(self.forecast)} if self.forecast else {}),
         }
 
     def followed_by(self, other: "Report") -> "Report":

@@ -11,7 +11,7 @@ from framebank.errors import VideoError, cause_of
 from framebank.pipeline.planning.former_places import former_place
 from framebank.pipeline.planning.identity_claims import AlreadyListed, Defer, Identities, WasRemoved, identify
 from framebank.pipeline.planning.journal import Journal
-from framebank.pipeline.planning.shot_choosing import ChosenShots, StoredRows, choose_shots
+from framebank.pipeline.planning.shot_choosing import ChosenShots, ShotRemovals, StoredRows, choose_shots
 from framebank.pipeline.planning.source_metadata import MetadataGatherer
 from framebank.pipeline.planning.stored_videos import RemovedVideos
 from framebank.pipeline.planning.task import Finding, MissingRows, Task
@@ -98,6 +98,7 @@ class Planner:
             (step_number, entry.identity.origin) for step_number, entries in lost.items() for entry in entries
         }
         self._removals = Removals(store)
+        self._shot_removals = ShotRemovals(store, journal, self._generation, overrides.removals, self.tally.remarks)
         self._removed = RemovedVideos(self._removals)
         all_lost = [*itertools.chain(*lost.values())]
         self._identities = Identities(
@@ -296,7 +297,7 @@ class Planner:
         missing = {
             number: self._missing_rows(number, identity, content, shots.get(number, ChosenShots()), known)
             for number, feature in wanted.items()
-            if feature not in current
+            if feature not in current and not shots.get(number, ChosenShots()).are_all_removed
         }
         if original:
             remarks.copies.add(identity.id)
@@ -364,7 +365,8 @@ class Planner:
         source, redo = content.source.path, self._overrides.rows
         if isinstance(lookup, ShotList) and not self._overrides.shots:
             lookup = NoTable() if any(rows.is_current and rows.has_shots for rows in stored) else lookup
-        return choose_shots(lookup, feature, identity.id, source, stored + hidden, redo, finds)
+        chosen = choose_shots(lookup, feature, identity.id, source, stored + hidden, redo, finds)
+        return self._shot_removals.applied_to(chosen, feature, identity.origin, stored)
 
     def _keeps_rows(
         self, feature: Feature, identity: Identity, stored_shots: int, shots: dict[int, ChosenShots]
@@ -396,7 +398,7 @@ class Planner:
         feature, shots = self._features[step_number], chosen.shots
         all_rows = MissingRows(self._generation, shots, shots_made_for=chosen.made_for)
         chunks = feature.entries[self._newest_chunks(step_number, identity)]
-        if not len(chunks) or (step_number, identity.origin) in self._lost:
+        if not (len(chunks) and chosen.may_resume) or (step_number, identity.origin) in self._lost:
             return all_rows
         made_from = chunks[["id_digest", "fingerprint", "shots_digest", "clip_start", "clip_end"]][0].tolist()
         failures = feature.entries[feature.catalogue.failures]

@@ -64,13 +64,14 @@ class Relocation:
         """Return what `--json` prints."""
         return {
             "run": self.run,
-            "changed": bool(self.moved or self.followed),
+            "changed": bool(self.run and (self.moved or self.followed)),
+            "dry_run": self.run is None,
             "moved": sorted(self.moved),
             "partly_checked": sorted(self.partly_checked),
             "followed": sorted(self.followed),
             "unchanged": self.unchanged,
             "failed": self.failed,
-        } | ({} if self.run else {"dry_run": True})
+        }
 
 
 class _Held(NamedTuple):
@@ -104,10 +105,12 @@ class Relocator:
         origins, there = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         for feature in self._stored.features:
             numbers = np.flatnonzero(feature.entries["stamp"][feature.catalogue.locations])
-            numbers = feature.sorted_by_disk_position(numbers[self._are_wanted(feature.id_digests()[numbers])])
+            numbers = numbers[self._are_wanted(feature.id_digests()[numbers])]
             paths = feature.texts_at("sources", feature.catalogue.locations[numbers])
-            for prefix, found in ((self._old, origins), (self._new, there)):
-                found.append(feature.origins[numbers[np.fromiter(map(prefix.holds, paths), bool, len(paths))]])
+            # In the order of paths, which keeps together the clips of a file and the members of an archive.
+            below_old = sorted((n for n, path in enumerate(paths) if self._old.holds(path)), key=paths.__getitem__)
+            origins.append(feature.origins[numbers[below_old]])
+            there.append(feature.origins[numbers[np.fromiter(map(self._new.holds, paths), bool, len(paths))]])
         todo = np.concatenate(origins)
         todo = todo[np.sort(np.unique(todo, return_index=True)[1])]
         outcome.unchanged = int((~np.isin(np.unique(np.concatenate(there)), todo)).sum()) - len(outcome.moved)

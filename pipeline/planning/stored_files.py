@@ -8,6 +8,7 @@ import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.planning.identity_claims import has_given_id
+from framebank.pipeline.sources.archives.member import by_compressed_tar
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.sources.stored import file_of
@@ -52,6 +53,9 @@ class StoredFiles:
         return bool(self._pending) or any(places.ids for places in self._places)
 
     def __iter__(self) -> Iterator[Source]:
+        return by_compressed_tar(self._files())
+
+    def _files(self) -> Iterator[Source]:
         # A video whose replacement has failed is tried with the new file.
         replaced = {entry.identity.origin for entry in self._pending if entry.detail("replaces")}
         for ids, paths, fields in self._places:

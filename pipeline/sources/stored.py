@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from framebank.errors import FramebankError, VideoError, cause_of
+from framebank.pipeline.sources.archives.member import by_compressed_tar
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import FileInfo, Source
@@ -100,6 +101,9 @@ class StoredSources:
         self._videos = None if videos is None else sorted(set(videos))
 
     def __iter__(self) -> Iterator[Source]:
+        return by_compressed_tar(self._files())
+
+    def _files(self) -> Iterator[Source]:
         feature = self._feature
         for video in feature.ids if self._videos is None else self._videos:
             if (number := feature.number_of(video)) is not None and (entry := feature.location(number)):
