@@ -114,7 +114,7 @@ def run(job: StrPath) -> int:
 
 
 def run_for_json(job: StrPath) -> dict[str, Any]:
-    """Run a job file, and return what `run --json` prints. What its commands print goes to standard error."""
+    """Run a job file, and return its outcome for printing as JSON. What its commands print goes to standard error."""
     path, commands = Path(job).absolute(), list[dict[str, Any]]()
     job_file = _read(path)
 

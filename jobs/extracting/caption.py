@@ -30,7 +30,7 @@ class Captioned(tuple[int, list[str]]):
     content: dict[str, Any]
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints. `added` has the videos or shots that the file has gained."""
+        """Return what the command prints as JSON. `added` has the videos or shots that the file has gained."""
         return self.content
 
 

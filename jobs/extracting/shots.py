@@ -43,7 +43,7 @@ class ShotTable(NamedTuple):
     """Its `run` is empty unless a store keeps the shots."""
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints: the report's, with the number of each video's shots."""
+        """Return what the command prints as JSON: the report's, with the number of each video's shots."""
         return self.report.as_json() | {"shots": {video: len(shots) for video, shots in self.videos.items()}}
 
 

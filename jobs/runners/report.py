@@ -127,7 +127,7 @@ class Report:
         return bool(has_rows or self.moved_ids or remarked) and self.forecast is None
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints."""
+        """Return what the command prints as JSON."""
         remarks = self.remarks
         return {
             "run": self.run or None,

@@ -61,7 +61,7 @@ class Relocation:
         )
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints."""
+        """Return what the command prints as JSON."""
         return {
             "run": self.run,
             "changed": bool(self.run and (self.moved or self.followed)),
