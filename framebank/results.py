@@ -32,6 +32,12 @@ class FeatureInfo(TypedDict):
     hours: float
     unfinished: int
     shards: int
+    shots: int
+    """0 if it is not sampled per shot."""
+    bytes: int
+    """The size of its folder, however the call is narrowed."""
+    derived_bytes: int
+    """The size of its index and all else that can be made again. What features share counts for each."""
     spec: dict[str, Any]
 
 
@@ -52,11 +58,28 @@ class FailedVideo(TypedDict):
     error: str
 
 
+class ColumnInfo(TypedDict):
+    """A column, with the number of videos that have a cell in it, and of shots that have one of their own."""
+
+    name: str
+    videos: int
+    shots: int
+
+
 class StoreInfo(TypedDict):
     """What `info` returns. `steps` are the rows that are no embeddings."""
 
+    videos: int
+    """In any feature or step."""
+    shots: int
+    """In the feature or step that has the most."""
+    removals: int
+    """Those of videos and shots that stand."""
+    bytes: int
+    """The size of all features, columns and derived files, however the call is narrowed."""
     features: list[FeatureInfo]
     steps: list[FeatureInfo]
+    columns: list[ColumnInfo]
     failed: list[FailureInfo]
 
 

@@ -21,31 +21,38 @@ if TYPE_CHECKING:
     )
 
 _HEADING = "Look after a store"
-_INFO_COLUMNS = ("name", "dim", "videos", "rows", "hours", "unfinished", "shards")
+_INFO_COLUMNS = ("name", "dim", "videos", "rows", "hours", "unfinished", "shards", "shots", "bytes", "derived_bytes")
 
 
 @command("info", _HEADING)
 def info(options: "InspectOptions", json: JsonOption = False) -> None:
-    """List a store's features, and the files that failed."""
+    """List a store's features with their sizes, its columns, and the files that failed."""
     description = framebank.info(**options.keywords())
     if json:
         print_json(description)
         return
-    print_table(
-        _INFO_COLUMNS, map(operator.itemgetter(*_INFO_COLUMNS), description["features"] or description["steps"])
-    )
+    print_table(_INFO_COLUMNS, map(operator.itemgetter(*_INFO_COLUMNS), description["features"] + description["steps"]))
+    if description["columns"]:
+        print()
+        lines = map(operator.itemgetter("name", "videos", "shots"), description["columns"])
+        print_table(["column", "videos", "shots"], lines)
     if description["failed"]:
         print()
         print_table(["failed", "cause"], ([failure["source"], failure["error"]] for failure in description["failed"]))
+    counts = "videos: {videos:,}; shots: {shots:,}; removals: {removals:,}".format_map(description)
+    print(f"\n{counts}; {description['bytes'] / 1e6:,.1f} MB in all")
 
 
 @command("verify", _HEADING)
-def verify(options: "InspectOptions") -> None:
+def verify(options: "InspectOptions", json: JsonOption = False) -> None:
     """Check every shard against its checksums. Exits with 1 if one is damaged or lost."""
     verdict = framebank.verify(**options.keywords())
     for problem in verdict.problems:
         log.error("error: %s", problem)
-    print(f"{verdict.shards:,} shards with {verdict.rows:,} rows are sound; {len(verdict.problems):,} are not")
+    if json:
+        print_json(verdict.as_json())
+    else:
+        print(f"{verdict.shards:,} shards with {verdict.rows:,} rows are sound; {len(verdict.problems):,} are not")
     raise typer.Exit(1 if verdict.problems else 0)
 
 
@@ -83,6 +90,6 @@ def copy(options: "CopyOptions", json: JsonOption = False) -> None:
 
 
 @command("compact", _HEADING)
-def compact(options: "CompactOptions") -> None:
+def compact(options: "CompactOptions", json: JsonOption = False) -> None:
     """Merge small shards, and free the space of removed and replaced videos."""
-    log.info("%d shards are now %d", *framebank.compact(**options.keywords()))
+    finish(framebank.compact(**options.keywords()), json)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -10,26 +10,69 @@ from framebank.errors import FramebankError
 from framebank.options.definition import takes
 from framebank.options.stores import InspectOptions
 from framebank.pipeline.store.backends.paths import StorePath
+from framebank.pipeline.store.decisions.metadata import Metadata
+from framebank.pipeline.store.decisions.removals import Removals
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.format.entries import Kind, are_finite
-from framebank.pipeline.store.format.listing import shard_names
+from framebank.pipeline.store.format.listing import DERIVED, shard_names
 from framebank.pipeline.store.format.receipts import MissingShard, missing_shards
 from framebank.pipeline.store.format.shard import TEXT_DATASETS, DamagedShard, Shard, receipt_path
 from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.sizes import bytes_below, count_shots
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.upkeep.across_features import misnamed_videos
-from framebank.results import FailureInfo, FeatureInfo, StoreInfo
+from framebank.pipeline.store.upkeep.leftovers import derived_from
+from framebank.pipeline.store.video_ids import digests_of
+from framebank.results import ColumnInfo, FailureInfo, StoreInfo
 
 
 @takes(InspectOptions)
 def info(options: InspectOptions) -> StoreInfo:
-    """Describe the store's features, and the files that failed with their causes."""
+    """Describe the store's features with their sizes, its columns, and the files that failed with their causes."""
     opened = Store(options.store)
-    return cast(StoreInfo, described(opened, selected_ids(opened, options.ids, options.where, may_be_empty=True)))
+    wanted = selected_ids(opened, options.ids, options.where, may_be_empty=True)
+    features, removals = list(opened.video_features()), Removals(opened)
+    removal_count = len(removals.feature) if wanted is None else len(removals.among(wanted))
+    # A shot stands for its video, except in the count of shots.
+    shots = {s: v for f in features if wanted and f.spec.shots for s, v in f.videos_of(wanted).items() if s != v}
+    videos = None if wanted is None else wanted.union(shots.values())
+    description, path = described(opened, videos), opened.path.as_listed()
+    id_digests, origins = _distinct_videos(features, videos)
+    of_videos, of_shots = Metadata(opened).counts(origins, id_digests)
+    columns = [
+        ColumnInfo(name=name, videos=of_videos.get(name, 0), shots=of_shots.get(name, 0))
+        for name in of_videos | of_shots
+    ]
+    for line in (lines := description["features"] + description["steps"]):
+        feature = opened[line["name"]]
+        named = {shot for shot, video in shots.items() if video not in (wanted or ())}
+        line["shots"] = count_shots(feature, _numbers(feature, wanted)) + len(set(feature.shot_rows(named)[1]))
+        line["bytes"] = bytes_below(path / feature.name)
+        line["derived_bytes"] = sum(map(bytes_below, derived_from(path, feature.name, feature.spec)))
+        line["spec"] = line.pop("spec")  # the longest goes last
+    others = {*opened.all_labels, *opened.retired, DERIVED} - {line["name"] for line in lines}
+    return StoreInfo(
+        videos=len(origins),
+        shots=max((line["shots"] for line in lines), default=0),
+        removals=removal_count,
+        bytes=sum(line["bytes"] for line in lines) + sum(bytes_below(path / name) for name in others),
+        features=description["features"],
+        steps=description["steps"],
+        columns=columns,
+        failed=description["failed"],
+    )
+
+
+def _distinct_videos(features: list[Feature], wanted: Collection[str] | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the digest of each video's id, and its origin."""
+    tables = [np.stack([f.id_digests(), f.origins])[:, _numbers(f, wanted)] for f in features]
+    id_digests, origins = np.hstack([np.zeros((2, 0), np.int64), *tables])
+    id_digests, firsts = np.unique(id_digests, return_index=True)
+    return id_digests, origins[firsts]
 
 
 def described(store: Store, wanted: Collection[str] | None) -> dict[str, Any]:
-    """Return what `info` does, for a store that is already open."""
+    """Return the features, steps and failures of `info`, without the sizes and shots, which take longer."""
     features = store.features
     failed: dict[int, FailureInfo] = {}
     for feature in features:
@@ -44,8 +87,8 @@ def described(store: Store, wanted: Collection[str] | None) -> dict[str, Any]:
     }
 
 
-def _describe(feature: Feature, wanted: Iterable[str] | None) -> FeatureInfo:
-    heads = feature.first_entries if wanted is None else feature.first_entries[_numbers(feature, wanted)]
+def _describe(feature: Feature, wanted: Iterable[str] | None) -> dict[str, Any]:
+    heads = feature.first_entries[_numbers(feature, wanted)]
     videos = feature.entries[["total_rows", "duration"]][heads]
     return {
         "name": feature.name,
@@ -59,8 +102,9 @@ def _describe(feature: Feature, wanted: Iterable[str] | None) -> FeatureInfo:
     }
 
 
-def _numbers(feature: Feature, ids: Iterable[str]) -> np.ndarray:
-    return np.array([number for name in ids if (number := feature.number_of(name)) is not None], int)
+def _numbers(feature: Feature, ids: Iterable[str] | None) -> np.ndarray:
+    numbers = np.arange(len(feature)) if ids is None else feature.numbers_of_ids(digests_of(ids))
+    return numbers[numbers >= 0]
 
 
 @dataclass
@@ -71,6 +115,10 @@ class Verdict:
     rows: int = 0
     problems: list[str] = field(default_factory=list)
     """Each names a file or a feature, and the repair. The store is sound if there are none."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        return {"sound": not self.problems, "shards": self.shards, "rows": self.rows, "problems": self.problems}
 
 
 @takes(InspectOptions)

@@ -62,10 +62,10 @@ class Removals:
         """Tell whether a video was removed from the whole store, or from the feature with this `scope_of`."""
         return bool(self) and bool(self.feature.find("origin", removal_key(origin, scope)))
 
-    def among(self, ids: Collection[str], scopes: Sequence[int]) -> set[str]:
-        """Return those of the ids that have a removal with one of these scopes."""
+    def among(self, ids: Collection[str], scopes: Sequence[int] = ()) -> set[str]:
+        """Return those of the ids that have a removal, with one of the `scopes` if any are given."""
         listed = self.feature.entries[["id_digest", "shots_digest"]][self.feature.first_entries if ids else []]
-        removed = listed["id_digest"][np.isin(listed["shots_digest"], scopes)]
+        removed = listed["id_digest"][np.isin(listed["shots_digest"], scopes) if scopes else ...]
         return set(itertools.compress(ids, np.isin(digests_of(ids), removed)))
 
 

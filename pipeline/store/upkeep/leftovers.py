@@ -1,4 +1,4 @@
-"""Freeing what `derived/` holds for features that were removed, or whose folders have been deleted.
+"""What `derived/` holds for each feature, and freeing it once the feature is removed or its folder deleted.
 
 A file goes only if it has a name that framebank gives in that place, and no link is followed, since one may lead to
 what another store uses.
@@ -13,7 +13,7 @@ from contextlib import suppress
 from framebank.pipeline.store.backends.paths import LocalPath, StorePath
 from framebank.pipeline.store.format.listing import DERIVED
 from framebank.pipeline.store.retired import FEATURE_FILE, UNFINISHED_FILE, retired_names
-from framebank.pipeline.store.spec import folder_safe
+from framebank.pipeline.store.spec import EMBEDDING, FeatureSpec, folder_safe
 from framebank.pipeline.store.store import read_label
 
 log = logging.getLogger("framebank")
@@ -37,8 +37,25 @@ def head_hints(features: Iterable[str], encoders: Iterable[tuple[str, str]]) -> 
     return {"features": json.dumps(list(features)), "encoders": json.dumps(list(encoders))}
 
 
-def free_leftovers(store: StorePath) -> None:
-    """Delete the indexes, window tables, header caches, banks, texts and heads' embeddings that no feature uses."""
+def derived_from(store: StorePath, feature: str, spec: FeatureSpec) -> list[StorePath]:
+    """Return what `derived/` holds for a feature, with what it shares with others: its model's texts, and heads."""
+    derived = store / DERIVED
+    heads = (derived / "heads").names()
+    heads = [head for head in heads if feature in json.loads(_hints_of(derived / "heads" / head).get("features", "[]"))]
+
+    def is_its(kind: str, name: str) -> bool:
+        if kind in ("banks", "texts"):
+            return spec.step == EMBEDDING and _is_of_encoder(kind, name, spec.model, spec.weights)
+        return name == feature or name in heads
+
+    return [derived / kind / name for kind in _WRITTEN_FILES for name in (derived / kind).names() if is_its(kind, name)]
+
+
+def free_leftovers(store: StorePath) -> int:
+    """Delete the indexes, window tables, header caches, banks, texts and heads' embeddings that no feature uses.
+
+    Return their bytes.
+    """
     derived = store / DERIVED
     # Listed before the features, so that nothing of a feature that is made meanwhile can look left over.
     names = {kind: (derived / kind).names() for kind in _WRITTEN_FILES if not _is_link(derived / kind)}
@@ -63,6 +80,7 @@ def free_leftovers(store: StorePath) -> None:
     unused = [(kind, name) for kind in names for name in names[kind] if is_unused(kind, name)]
     if freed_bytes := sum(_free(derived / kind / name, name, _WRITTEN_FILES[kind]) for kind, name in unused):
         log.info("freed %.1f MB that %s held for deleted features", freed_bytes / 1e6, derived)
+    return freed_bytes
 
 
 def _hints_of(head: StorePath) -> dict[str, str]:

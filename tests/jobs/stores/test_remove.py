@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +12,11 @@ import numpy as np
 import pytest
 
 import framebank
+from framebank.cli import app
 from framebank.errors import FramebankError
+from framebank.pipeline.store.changes import Since
+from framebank.pipeline.store.decisions.removals import standing_removals
+from framebank.pipeline.store.store import Store
 from tests.pipeline.store.decisions import NUMBERS, columns, extract, extract_table, make_collection, shards, stored
 from tests.videos import write_video
 
@@ -178,3 +183,38 @@ def test_a_removed_imported_video_stays_out_of_imports_and_folders():
 def test_a_store_that_was_emptied_keeps_its_model():
     framebank.remove("store", list(NUMBERS))
     assert framebank.extract("m.csv", "store", restore=True).features == ["number@1fps"]
+
+
+def test_missing_takes_the_deleted_files_and_names_the_doubtful(capsys):
+    extract(write_video("disk/d.mp4", first=900))
+    os.remove("v/two.mp4")
+    os.remove("v/three.mp4")
+    shutil.rmtree("disk")
+    assert framebank.remove("store", missing=True, dry_run=True).ids == ["b", "c"]
+    assert framebank.remove("store", missing=True, where="views<100").ids == ["b"]
+    assert app(["remove", "--store=store", "--missing", "--json"], standalone_mode=False) == 3
+    result = json.loads(capsys.readouterr().out)
+    assert (result["removed"], [failure["id"] for failure in result["failed"]]) == (["c"], ["d"])
+    assert os.path.abspath("disk") in result["failed"][0]["error"]
+    assert framebank.remove("store", missing=True, deleted="disk").ids == ["d"]
+    assert (framebank.remove("store", missing=True).as_json()["changed"], stored()) == (False, {"a": 100})
+
+
+@pytest.mark.parametrize("missing", [False, True])
+def test_an_empty_list_removes_nothing(missing):
+    os.remove("v/two.mp4")
+    Path("none.txt").touch()
+    for ids in ([], "none.txt"):
+        result = framebank.remove("store", ids, missing=missing).as_json()
+        assert (result["changed"], result["removed"], stored()) == (False, [], NUMBERS)
+
+
+def test_the_standing_removals_say_what_went_from_where_and_since_when():
+    extract("m.csv", model="colour")
+    run, began = framebank.remove("store", ["a"], model="colour").run, time.time_ns()
+    framebank.remove("store", ["c"])
+    store = Store("store")
+    first, second = standing_removals(store)
+    assert (first.id, first.scope, second.scope) == ("a", "colour@1fps", "store")
+    assert (second.path, began <= second.removed_ns < began + 10**10) == (os.path.abspath("v/three.mp4"), True)
+    assert standing_removals(store, Since.parse(store, run)) == standing_removals(store, latest=1) == [second]

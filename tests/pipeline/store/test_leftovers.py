@@ -1,4 +1,4 @@
-"""After a feature's folder is deleted, `compact` leaves what a store that never had the feature would have."""
+"""After a feature is removed or its folder deleted, `compact` leaves what a store that never had the feature would have."""
 
 import re
 import shutil
@@ -12,6 +12,7 @@ from framebank.index.search.library import Library
 from framebank.pipeline.remote import objects
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
+from framebank.pipeline.store.upkeep.compaction import merge_shards
 from framebank.pipeline.store.upkeep.leftovers import head_hints
 from tests.buckets import upload
 from tests.stores import fill, scenes
@@ -37,7 +38,7 @@ def add_head(store, name, hints):
     folder = f"{store}/derived/heads/{name}"
     fill(folder, "laff", {"a": np.ones((1, 4))})
     Store(folder).claim(Label(Store(folder).feature().spec, hints))
-    framebank.compact(folder)
+    merge_shards(Store(folder).all_features)
     shutil.copytree(next(Path(store, "derived/indexes").iterdir()), f"{store}/derived/indexes/{name}")
 
 
@@ -66,13 +67,17 @@ def test_all_that_only_a_deleted_feature_used_is_freed(in_bucket, request):
         Path("store/derived", name).parent.mkdir(exist_ok=True)
         Path("store/derived", name).write_text("the user's")
         expected.add(f"derived/{name}")
-    shutil.rmtree("store/colour@1fps")
-    shutil.rmtree("store/words@2fps")
     if in_bucket:
         upload(Path("store"), url := f"{request.getfixturevalue('s3')}/store")
+        for name in ("colour@1fps", "words@2fps"):
+            framebank.remove(url, model=name, all=True)
+            assert not list(objects.listing(f"{url}/{name}/"))
+        assert not any(re.search("colour.*[^t]$|laff-3", info.url) for info in objects.listing(f"{url}/derived/"))
         framebank.compact(url)
         assert {info.url.removeprefix(f"{url}/") for info in objects.listing(f"{url}/derived/")} == expected
     else:
+        shutil.rmtree("store/colour@1fps")
+        shutil.rmtree("store/words@2fps")
         framebank.compact("store")
         assert derived("store") == expected
         assert not Path("store/derived/heads/laff-3").exists()
