@@ -1,4 +1,4 @@
-"""After a feature is removed or its folder deleted, `compact` leaves what a store that never had the feature would have."""
+"""A feature that is removed, or deleted and compacted, leaves what a store that never had it would have."""
 
 import re
 import shutil
