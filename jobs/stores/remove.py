@@ -144,7 +144,7 @@ def _remove_ids(store: Store, options: RemoveOptions) -> Removed:
         missing = missing_files(store, only.ids if only and wanted is None else wanted, options.deleted)
         removal = Removal(store, missing.gone, only)
     elif named is None and where_filter.has_negation:
-        _refuse_everything(removal, [only] if only else store.features, tests)
+        _refuse_everything(removal.videos, [only] if only else store.features, tests)
     if not options.dry_run:
         removal.commit()
     shots = removal.shots | Removals(store).among(finished, [ONE_SHOT])
@@ -157,14 +157,14 @@ def _remove_ids(store: Store, options: RemoveOptions) -> Removed:
     return removed
 
 
-def _refuse_everything(removal: Removal, features: list[Feature], tests: Iterable[str]) -> None:
-    """Refuse a filter with a negation that every video or shot passes, as `rights!=okk` does."""
-    features = [feature for feature in features if feature.spec.shots or not removal.shots]
-    passing = digests_of(removal.videos | removal.emptied)
-    if len(removal.videos | removal.shots) > 1 and all(np.isin(f.id_digests(), passing).all() for f in features):
+def _refuse_everything(videos: set[str], features: list[Feature], tests: Iterable[str]) -> None:
+    """Refuse a filter with a negation that every video passes, as `rights!=okk` does."""
+    passing = digests_of(videos)
+    if len(videos) > 1 and all(np.isin(feature.id_digests(), passing).all() for feature in features):
         advice = f"If that is meant, test for the values that they have, or name them with {option('ids')}"
-        cause = f"every {'shot' if removal.shots else 'video'} passes, so a value may be mistyped"
-        raise UsageError(f"{option('where')} {' and '.join(tests)}: {cause}. {advice}")
+        raise UsageError(
+            f"{option('where')} {' and '.join(tests)}: every video passes, so a value may be mistyped. {advice}"
+        )
 
 
 def _require_removed(store: Store, absent: set[str], only: Feature | None) -> None:

@@ -77,8 +77,6 @@ class Removal:
     videos: set[str]
     """The videos that go, with those that have no rows but of the shots that go."""
     shots: set[str]
-    emptied: set[str]
-    """The videos that lose all their shots in some feature."""
 
     def __init__(self, store: Store, ids: Collection[str], only: Feature | None = None) -> None:
         self._store, self._only = store, only
@@ -107,14 +105,14 @@ class Removal:
         store, only = self._store, self._only
         self._found = _find_videos(store, wanted)
         self._shots: dict[tuple[int, str], _FoundShot] = {}
-        self.emptied, kept = set(), set()
+        self._emptied, kept = set[str](), set[str]()
         if others := wanted.difference(*(held.ids for held in self._found)):
             for feature in (feature for feature in store.video_features() if feature.spec.shots):
                 self._find_shots(feature, others)
         self.shots = {shot for _, shot in self._shots}
-        for feature in store.features if self.emptied else ():
+        for feature in store.features if self._emptied else ():
             kept |= self._keeping_rows(feature)
-        if whole := self.emptied - kept - wanted:
+        if whole := self._emptied - kept - wanted:
             self._found = _find_videos(store, wanted | whole)
         self.videos = {v for held in self._found if only is None or held.feature.name == only.name for v in held.ids}
 
@@ -130,11 +128,11 @@ class Removal:
                     found.spans.append(shot)
                     found.twins.update(other.id for other in others if have_same_times(shot, other))
                 if not others:
-                    self.emptied.add(video)
+                    self._emptied.add(video)
 
     def _keeping_rows(self, feature: Feature) -> set[str]:
-        """Return those of the `emptied` videos that will still have rows in this feature."""
-        held = [video for video in self.emptied if video in feature]
+        """Return the videos that lose all their shots in some feature, and will still have rows in this."""
+        held = [video for video in self._emptied if video in feature]
         units = (pair for block in feature.blocks(held) for pair in zip(block.ids, block.videos, strict=True))
         return {video for unit, video in units if unit not in self.shots} if feature.spec.shots else set(held)
 
