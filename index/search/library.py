@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from framebank.arguments import Ids, Names, StrPath, Where, listed
 from framebank.errors import UsageError
@@ -95,7 +96,7 @@ class Library:
             return results
         # The key is the video's id alone where that will do, since there may be a million hits.
         key = operator.attrgetter("video", "id") if metadata.has_shots else operator.attrgetter("video")
-        keys = list({key(hit) for hits in results for hit in hits})
+        keys: list[Any] = list({key(hit) for hits in results for hit in hits})
         found = metadata.of_shots(*zip(*keys, strict=True)) if metadata.has_shots and keys else metadata.of(keys)
         columns = dict(zip(keys, found, strict=True))
         with collector_paused():

@@ -17,7 +17,7 @@ import pyarrow.parquet
 
 from framebank.errors import FramebankError
 from framebank.pipeline.formats.arrow_cells import cells_of, is_textual
-from framebank.pipeline.formats.headings import ID
+from framebank.pipeline.formats.headings import ID, SHOT
 from framebank.pipeline.formats.id_and_time_cells import text_in
 from framebank.pipeline.formats.metadata_cells import cell_text
 from framebank.pipeline.formats.table_files import format_suffix, unpacked
@@ -34,7 +34,8 @@ from framebank.pipeline.formats.tables import READERS, read_lines, read_table
 from framebank.pipeline.limits import MAX_LINE_CHARACTERS
 
 TEXT = pa.large_string()
-_COLUMNS = {"id": ("id", "shotid", *ID, "shot", "video"), "path": ("path",)}
+# A table that names shots and their videos is about the shots.
+_COLUMNS = {"id": (ID[0], *SHOT, *ID[1:], "video"), "path": ("path",)}
 _WANTED = TableRequest(_COLUMNS, ["id"], with_others=True)
 _IN_MEMORY = Path("the table")
 _ROWS_AT_ONCE = 16384

@@ -119,7 +119,8 @@ class DirectCells:
             cells = {name: column.take(rows) for name, column in self._cells.items()}
             entries = column_entries(subjects.origins[rows], subjects.id_digests[rows])
             headings = sum(flags(column.is_valid()) * headings_digest([name]) for name, column in cells.items())
-            entries["origin"], entries["stamp"] = paired(entries["claimed"], headings), subjects.video_origins[rows]
+            entries["origin"] = paired(entries["claimed"], np.asarray(headings))
+            entries["stamp"] = subjects.video_origins[rows]
             entries["generation"] = entries["mtime_ns"] = generation
             details = [direct_details(generation)] * len(rows)
             yield EntryTable(entries, {"ids": self.ids[span], "metadata": _as_json(cells), "details": details})

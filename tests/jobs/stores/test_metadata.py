@@ -109,6 +109,10 @@ def test_shots_have_cells_of_their_own_and_a_list_of_them_copies_none_from_the_v
     assert of_shots("shota_1", "shota_2") == [{"rights": "revoked"}, {"rights": "revoked", "video": "=x"}]
 
 
+def test_a_table_that_names_shots_and_their_videos_is_about_the_shots(rows):
+    assert set_table("video_id,shot,label\na,shota_1,bad\n").relabelled == ["shota_1"]
+
+
 def test_any_order_of_tables_gives_what_a_dict_does(rows):
     rng, expected = random.Random(0), {video: {} for video in "abc"}
     for turn in range(14):
