@@ -6,6 +6,7 @@ from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.format.entries import Kind
 
 _ROW_NUMBER_BITS = 32
+_FITS_THE_CACHE = 10_000
 
 
 class Catalogue:
@@ -162,7 +163,11 @@ def positions_in(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return where each value is in a sorted array, or -1 where it is absent."""
     if not len(ordered):
         return np.full(len(values), -1)
-    positions = ordered[:-1].searchsorted(values)
+    if min(len(ordered), len(values)) > _FITS_THE_CACHE:  # then sorted values are found several times as fast
+        positions, order = np.empty(len(values), int), np.argsort(values)
+        positions[order] = ordered[:-1].searchsorted(values[order])
+    else:
+        positions = ordered[:-1].searchsorted(values)
     return np.where(ordered[positions] == values, positions, -1)
 
 

@@ -60,7 +60,6 @@ class Feature:
         self.entries = np.concatenate(tables).view(ENTRY)
         for shard, (first, stop) in zip(self.shards, itertools.pairwise(self.shard_bounds), strict=True):
             shard.entries = self.entries[first:stop]
-        self.catalogue = Catalogue(self.entries)
         self.dim = 0 if spec.has_records else self._width_of_rows()
         self._successor: Feature | None = None
         self._indexes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -98,6 +97,10 @@ class Feature:
         return self if is_same else Feature(self.folder, self.spec, self.shards, names)
 
     @functools.cached_property
+    def catalogue(self) -> Catalogue:
+        return Catalogue(self.entries)
+
+    @functools.cached_property
     def first_entries(self) -> np.ndarray:
         """Per video, the position in `entries` of the chunk that has its first rows."""
         return self.catalogue.first_entries
@@ -131,10 +134,7 @@ class Feature:
     def numbers_of_versions(self, versions: np.ndarray) -> np.ndarray:
         """Return the number of the video with each of these `versions`, or -1 where there is none."""
         stored, stored_numbers = self._index_of_versions
-        # Sorted values are found several times as fast.
-        numbers, order = np.empty(len(versions), int), np.argsort(versions)
-        numbers[order] = stored_numbers[positions_in(stored, versions[order])]
-        return numbers
+        return stored_numbers[positions_in(stored, versions)]
 
     @functools.cached_property
     def _index_of_versions(self) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from framebank.pipeline.sequences import bounds_of
-from framebank.pipeline.store.catalogue import Catalogue
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import ENTRY, digest
 
@@ -28,7 +27,6 @@ class JointFeature(Feature):
         self.shard_bounds = bounds_of(np.array([len(shard.entries) for shard in self.shards], np.int64))
         self.entries = np.concatenate([feature.entries.view(np.uint8) for feature in features]).view(ENTRY)
         self.entries["kind"][~np.concatenate(_entries_that_count(features))] = _HIDDEN
-        self.catalogue = Catalogue(self.entries)
         self._successor = None
         self._indexes = {}
 
