@@ -32,7 +32,8 @@ _EPOCH_MICROSECONDS = datetime.date(1970, 1, 1).toordinal() * 86_400 * 10**6
 def end_run(store: Store, run: str) -> None:
     """Save what this snapshot of the store has, so that `Since` can tell what came after the run."""
     earliest = time.time_ns() - RECENT_NS
-    times = np.concatenate([np.zeros(0, np.int64), *(feature.entries["written"] for feature in store.all_features)])
+    of_shards = (shard.entries["written"] for feature in store.all_features for shard in feature.shards)
+    times = np.concatenate([np.zeros(0, np.int64), *(written[run_bounds(written)[:-1]] for written in of_shards)])
     times = np.unique(times[times >= earliest])
     (store.path / RUNS / (run + _SEEN_SUFFIX)).publish(np.append(earliest, times).astype("<i8").tobytes())
 

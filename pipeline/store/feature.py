@@ -55,11 +55,6 @@ class Feature:
             if shard.spec != spec:
                 raise FramebankError(f"{shard.path}: its rows were not made like the rest of {self.name}")
         self.shard_bounds = bounds_of(np.array([len(shard.entries) for shard in self.shards], np.int64))
-        # As bytes, since NumPy copies a structured array field by field.
-        tables = [np.zeros(0, np.uint8), *(shard.entries.view(np.uint8) for shard in self.shards)]
-        self.entries = np.concatenate(tables).view(ENTRY)
-        for shard, (first, stop) in zip(self.shards, itertools.pairwise(self.shard_bounds), strict=True):
-            shard.entries = self.entries[first:stop]
         self.dim = 0 if spec.has_records else self._width_of_rows()
         self._successor: Feature | None = None
         self._indexes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
@@ -95,6 +90,16 @@ class Feature:
         names = listed_shard_names(self.folder)
         is_same = names == {shard.path.name for shard in self.shards}
         return self if is_same else Feature(self.folder, self.spec, self.shards, names)
+
+    @functools.cached_property
+    def entries(self) -> np.ndarray:
+        """The entry table of all shards. A job's last refresh seldom needs it, or the catalogue."""
+        # As bytes, since NumPy copies a structured array field by field.
+        tables = [np.zeros(0, np.uint8), *(shard.entries.view(np.uint8) for shard in self.shards)]
+        entries = np.concatenate(tables).view(ENTRY)
+        for shard, (first, stop) in zip(self.shards, itertools.pairwise(self.shard_bounds), strict=True):
+            shard.entries = entries[first:stop]
+        return entries
 
     @functools.cached_property
     def catalogue(self) -> Catalogue:
