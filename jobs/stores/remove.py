@@ -12,6 +12,7 @@ from framebank.options.stores import RemoveOptions
 from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.sources.missing_files import MissingFiles, missing_files
 from framebank.pipeline.store.changes import end_run
+from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.decisions.removals import ONE_SHOT, WHOLE_STORE, Removals, finish_removals, scope_of
 from framebank.pipeline.store.decisions.removed_shots import finish_shot_removals
 from framebank.pipeline.store.decisions.removing import Removal
@@ -117,6 +118,8 @@ def _remove_feature(store: Store, options: RemoveOptions, run: str) -> Removed:
         return Removed.of([], [name])
     removed = Removed.of(videos_only_in(store, store[name]), [])
     removed.feature = name
+    if [f.name for f in store.video_features() if f.spec.shots and len(f)] == [name] and Metadata(store).has_shots:
+        log.warning("%s: no other feature has shots; their columns are hidden until they are extracted again", name)
     if not options.dry_run:
         retire_feature(store, store[name], run)
     return removed

@@ -43,6 +43,8 @@ class StandingRemoval(NamedTuple):
     """When, in nanoseconds since 1970."""
     scope: str
     """`store`, `shot`, or the name of the one feature that the video was removed from."""
+    clip: tuple[float, float]
+    """The part of the file that the video is."""
 
 
 class Removals:
@@ -79,12 +81,16 @@ def standing_removals(store: Store, since: "Since | None" = None, latest: int | 
         WHOLE_STORE: "store",
         ONE_SHOT: "shot",
     }
-    scopes, found = records.entries["shots_digest"][records.first_entries[numbers]].tolist(), []
-    for scope, texts in zip(scopes, records.all_texts_of(("ids", "sources", "details"), numbers), strict=True):
+    fields = records.entries[["shots_digest", "clip_start", "clip_end"]][records.first_entries[numbers]].tolist()
+    moved = numbers[records.catalogue.locations[numbers] != records.first_entries[numbers]].tolist()
+    paths = {number: entry.source for number, entry in zip(moved, records.locations(moved), strict=True) if entry}
+    all_texts, found = records.all_texts_of(("ids", "sources", "details"), numbers), []
+    for number, (scope, start, end), texts in zip(numbers.tolist(), fields, all_texts, strict=True):
         if texts:
             generation, name, path, details = texts
             video = json.loads(details)["video"] if scope == ONE_SHOT else name
-            found.append(StandingRemoval(name, video, path, generation, names.get(scope, "a deleted feature")))
+            scope_name = names.get(scope, "a deleted feature")
+            found.append(StandingRemoval(name, video, paths.get(number, path), generation, scope_name, (start, end)))
     return sorted(found, key=lambda removal: (removal.removed_ns, removal.id))
 
 

@@ -152,7 +152,7 @@ def _drop_once(store: Store, checked: np.ndarray, is_dry: bool) -> tuple[set[str
         numbers = feature.numbers_of_origins(origins)
         keys, numbers = states[numbers >= 0], numbers[numbers >= 0]
         keys = paired(keys, feature.versions[numbers]) ^ digest(feature.name)
-        changed = []
+        changed: list[int] = []
         for group in filter(len, feature.in_disk_order(numbers[~np.isin(keys, checked)])):
             kept = {}
             for number, (_, rows) in zip(group.tolist(), feature.read_as_opened(group), strict=True):

@@ -4,7 +4,6 @@ import functools
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +53,7 @@ class _Found(NamedTuple):
 class _FoundShot(NamedTuple):
     video: str
     source: str
+    clip: tuple[float, float]
     spans: list[Shot]
     twins: set[str]
 
@@ -90,13 +90,15 @@ class Removal:
         store, more = self._store, details or {}
         if not (self.videos or self.shots):
             return
-        tables, ids, sources, scopes, known = zip(self._video_records(), self._shot_records(), strict=True)
-        entries, names = np.concatenate(tables), [*ids[0], *ids[1]]
+        videos, shots = self._video_records(), self._shot_records()
+        entries, ids = np.concatenate([videos.entries, shots.entries]), videos.ids + shots.ids
         entries["generation"] = generation = store.new_generation()
         # The names let the same filter run again when nothing has its column any more.
-        columns = {"columns": self._column_names(tables[0]["origin"], shot_origins(tables[1]["origin"], ids[1]))}
-        texts = [json.dumps({**own, **columns, **more.get(n, {})}) for n, own in zip(names, chain(*known), strict=True)]
-        record_removals(store, entries, [*chain(*scopes)], ids=names, sources=chain(*sources), details=texts)
+        columns = self._column_names(videos.entries["origin"], shot_origins(shots.entries["origin"], shots.ids))
+        known = zip(ids, videos.details + shots.details, strict=True)
+        texts = [json.dumps({**own, "columns": columns, **more.get(name, {})}) for name, own in known]
+        scopes, sources = videos.scopes + shots.scopes, videos.sources + shots.sources
+        record_removals(store, entries, scopes, ids=ids, sources=sources, details=texts)
         finish_removals(store)
         finish_shot_removals(store)
         self._hide_lost_and_refused(generation)
@@ -118,13 +120,13 @@ class Removal:
 
     def _find_shots(self, feature: Feature, wanted: set[str]) -> None:
         for group in filter(len, feature.in_disk_order(np.unique(feature.shot_rows(wanted)[0]))):
-            sources = feature.texts_at("sources", feature.catalogue.locations[group])
-            videos = zip(feature.origins[group].tolist(), sources, feature.read_as_opened(group), strict=True)
-            for origin, source, (video, rows) in videos:
+            places = map(feature.entry_at, feature.catalogue.locations[group].tolist())
+            for place, (video, rows) in zip(places, feature.read_as_opened(group), strict=True):
                 shots = shots_of(rows)
                 others = [shot for shot in shots if shot.id not in wanted]
                 for shot in (shot for shot in shots if shot.id in wanted):
-                    found = self._shots.setdefault((origin, shot.id), _FoundShot(video, source, [], set()))
+                    new = _FoundShot(video, place.source, place.clip, [], set())
+                    found = self._shots.setdefault((place.identity.origin, shot.id), new)
                     found.spans.append(shot)
                     found.twins.update(other.id for other in others if have_same_times(shot, other))
                 if not others:
@@ -147,7 +149,7 @@ class Removal:
         for (origin, shot), found in self._shots.items():
             # An edited table may have given the id to a second shot, and the first stays removed too.
             before = [span for removed in earlier.of(origin)[0] for span in removed.spans if span.id == shot]
-            entries.append(Entry(Kind.ROWS, 0, Identity(shot, origin, 0), found.source))
+            entries.append(Entry(Kind.ROWS, 0, Identity(shot, origin, 0), found.source, found.clip))
             details.append(shot_details(found.video, found.spans + before, found.twins))
         ids, sources = [entry.identity.id for entry in entries], [entry.source for entry in entries]
         return _Records(entry_table(entries), ids, sources, [ONE_SHOT] * len(ids), details)

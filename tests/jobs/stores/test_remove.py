@@ -129,7 +129,7 @@ def test_restore_gives_a_video_its_id_back_for_good(source):
 
 def test_of_two_copies_the_one_that_was_removed_stays_out():
     shutil.copy("v/one.mp4", "v/again.mp4")
-    assert "1 with the same bytes as a video already stored under another id (again)" in extract("v").summary()
+    assert "1 with the same bytes as a video already stored under another id (again = a)" in extract("v").summary()
     framebank.remove("store", ["again"])
     shutil.move("v", "elsewhere")
     assert (extract("elsewhere").moved, stored()) == (3, NUMBERS)
@@ -218,3 +218,5 @@ def test_the_standing_removals_say_what_went_from_where_and_since_when():
     assert (first.id, first.scope, second.scope) == ("a", "colour@1fps", "store")
     assert (second.path, began <= second.removed_ns < began + 10**10) == (os.path.abspath("v/three.mp4"), True)
     assert standing_removals(store, Since.parse(store, run)) == standing_removals(store, latest=1) == [second]
+    framebank.relocate("v", shutil.move("v", "new"), "store")
+    assert standing_removals(Store("store"))[1].path == os.path.abspath("new/three.mp4")
