@@ -88,15 +88,19 @@ class Identities:
                 return known.identity
         return None
 
-    def successor(self, source: Source) -> Source | None:
-        """Return the present file of the video that was relocated or replaced away from this source's path."""
+    def successor(self, source: Source, looks: bool = True) -> Source | None:
+        """Return the present file of the video that was relocated or replaced away from this source's path.
+
+        Unless it `looks` at the files, the path is taken to hold nothing new.
+        """
         if source.stored_as and not source.replaces:
             known = self.stored.with_origin(source.stored_as.origin)
             if known and known.source != source.path and known.state.has_place:  # another job has just done so
                 return file_of(known.identity, known.source, known.clip, known.state)
-        if source.stored_as or not self._former_places or any(self.stored.at_place_of(source)):
+        formers = self._former_places.at(source) if self._former_places and not source.stored_as else []
+        if not formers or any(self.stored.at_place_of(source)):
             return None
-        for former in self._former_places.at(source):
+        for former in formers:
             origin = former.identity.claimed
             known = self.stored.with_origin(origin)
             removal = None if known else self._removal_of(origin)
@@ -104,7 +108,7 @@ class Identities:
             if place is None or place.source == source.path:
                 continue
             # A removed file that never had rows is known by its path alone.
-            if (former.state.has_place or not removal) and has_other_content(source, former):
+            if looks and (former.state.has_place or not removal) and has_other_content(source, former):
                 continue
             if known is None:
                 present = source_at(place.source, source.given_id, place.clip)
@@ -112,7 +116,8 @@ class Identities:
                 present.stored_as = place.identity._replace(origin=origin)
             else:
                 present = file_of(known.identity, known.source, known.clip, known.state)
-                if former.state.fingerprint == known.state.fingerprint and present.is_gone() and not source.is_gone():
+                is_same = former.state.fingerprint == known.state.fingerprint
+                if looks and is_same and present.is_gone() and not source.is_gone():
                     return None  # the file has moved back
             present.metadata, present.listed_in, present.line = source.metadata, source.listed_in, source.line
             return present

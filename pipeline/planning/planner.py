@@ -132,7 +132,7 @@ class Planner:
                 self._gatherer.add([video], [source])
 
     def _all_tasks(self, sources: Iterable[Source]) -> Iterator[Task]:
-        stream = looked_up(sources)
+        stream = looked_up(map(self._without_old_server, sources))
         deferred: list[Source] = []
         while batch := list(itertools.islice(stream, _SOURCES_AT_ONCE)):
             for source in self._without_unchanged(batch):
@@ -143,6 +143,17 @@ class Planner:
             if len(deferred) > _MAX_DEFERRED:
                 yield from self._plan_deferred(deferred)
         yield from self._plan_deferred(deferred)
+
+    def _without_old_server(self, source: Source) -> Source:
+        """Spare a manifest's line a request to where its video no longer is, since that bucket may be gone.
+
+        Another file at that URL could only fail, for having a stored id.
+        """
+        is_plain_line = source.given_id and source.line and not source.replaces
+        if is_plain_line and source.is_remote() and (present := self._identities.successor(source, looks=False)):
+            self.tally.remarks.former.add(*source.ids())
+            return present
+        return source
 
     def _without_unchanged(self, batch: list[Source]) -> list[Source]:
         """Count and drop the sources that every feature has with the same path, size and time stamp.

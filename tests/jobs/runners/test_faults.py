@@ -20,7 +20,7 @@ SLOW = {"SECONDS_PER_ROW": "0.05"}
 
 
 def last_report(store):
-    return json.loads(max((store / "runs").iterdir(), key=os.path.getmtime).read_text())
+    return json.loads(max((store / "runs").glob("*.json"), key=os.path.getmtime).read_text())
 
 
 def test_a_bad_file_costs_only_itself(tmp_path, command):

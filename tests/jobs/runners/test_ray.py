@@ -32,7 +32,7 @@ def network():
 
 
 def workers_in_report(store):
-    report = json.loads(max((store / "runs").iterdir(), key=os.path.getmtime).read_text())
+    report = json.loads(max((store / "runs").glob("*.json"), key=os.path.getmtime).read_text())
     assert report["runner"] == "ray"
     return report["workers"]
 

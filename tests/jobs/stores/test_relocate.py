@@ -191,7 +191,10 @@ def test_an_expired_url_is_mended_by_a_bucket(web, s3, monkeypatch, is_large):
     web.allows = lambda request: False
     upload(web.folder / "v", f"{s3}/new")
     assert relocate(f"{web.url}/v", f"{s3}/new/") == {"moved": ["A"]} | ({"partly_checked": ["A"]} if is_large else {})
+    asked = []
+    web.allows = asked.append
     assert counts(extract(f"{s3}/new")) == counts(extract("old.csv")) == {"unchanged": 1}
+    assert asked == []
     assert counts(extract(None, model="colour")) == {"extracted": 1}
     assert [len(feature) for feature in Store("store").features] == [1, 1]
     assert paths() == {"A": f"{s3}/new/a b.mp4"}
