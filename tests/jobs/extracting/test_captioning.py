@@ -52,7 +52,10 @@ def test_blip2_captions_and_a_missing_video_costs_only_itself(here):
     checkpoints.stirred(upstream).save_pretrained(here / "blip2")
     tokenizer.save_pretrained(here / "blip2")
     (here / "videos/1.mp4").unlink()
-    written, errors = framebank.caption("store", "captions.jsonl", model="blip2=blip2")
+    written, errors = outcome = framebank.caption("store", "captions.jsonl", model="blip2=blip2")
+    content = outcome.as_json()
+    assert (content["changed"], content["added"], content["failed"][0]["id"]) == (True, ["0"], "1")
+    assert (here / f"store/runs/{content['run']}.seen").exists()
     assert written == 1
     assert "1.mp4" in errors[0]
     with torch.no_grad():

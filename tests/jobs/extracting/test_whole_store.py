@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,10 @@ from framebank.errors import FramebankError, UsageError
 from framebank.jobs.runners import report as reports
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.store.changes import Since
+from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.store import Store
 from tests.archives import pack, private_cache  # noqa: F401
-from tests.videos import numbered, numbers_in, write_video
+from tests.videos import numbered, numbers_in, write_colours, write_video
 
 pytestmark = pytest.mark.usefixtures("in_process", "here", "private_cache")
 
@@ -258,3 +260,34 @@ def test_a_job_file_without_sources_prints_each_outcome(command):
     assert (extraction["added"], removal["changed"], info) == (["x", "y"], True, None)
     assert (content["changed"], content["failed"], content["status"]) == (True, [], 0)
     Since.parse(Store("store"), content["run"])
+
+
+def test_found_shots_follow_an_edited_and_a_replaced_file():
+    write_colours("a.mp4", "red", "blue")
+    write_colours("b.mp4", "red")
+    extract(["a.mp4", "b.mp4"], model="colour", shots="auto", frames=1)
+    write_colours("b.mp4", "blue", "red", "blue")
+    write_colours("new/a.mp4", "green")
+    assert outcome(extract("new/a.mp4", model=None, replace=True)) == {"replaced": ["a"]}
+    assert outcome(extract(model=["colour", "number"])) == {"added": ["a"], "replaced": ["b"]}
+    assert [feature.row_count for feature in Store("store").features] == [4, 4]
+    assert not extract(model=None)["changed"]
+
+
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_an_unfinished_video_is_finished(has_moved):
+    write_video("old/a.mp4", first=100)
+    framebank.extract(manifest("m.csv", "id,path,team", "x,old/a.mp4,red"), "store", model="number")
+    feature = Store("store").feature()
+    chunk = replace(feature.location(0), rows=feature["x"].take(slice(1)))
+    shutil.rmtree(f"store/{feature.name}/receipts")
+    for shard in Path("store", feature.name).glob("*.h5"):
+        shard.unlink()
+    write_shard(feature.folder, feature.spec, [chunk], "killed")
+    if has_moved:
+        os.rename("old", "new")
+        assert framebank.relocate("old", "new", "store").followed == ["x"]
+    done = extract(model=None)
+    assert (outcome(done), done["rows"]) == ({"added": ["x"]}, 3 if has_moved else 2)
+    assert (firsts(), listed()["x"]["metadata"]) == ({"x": 100}, {"team": "red"})
+    assert framebank.info("store")["features"][0]["unfinished"] == 0

@@ -19,8 +19,10 @@ from framebank.pipeline.sources.prefixes import Prefix
 from framebank.pipeline.sources.stored import source_of
 from framebank.pipeline.store.changes import Since
 from framebank.pipeline.store.store import Store
+from tests import released
 from tests.archives import counts, extract, pack, private_cache  # noqa: F401
 from tests.buckets import upload
+from tests.pipeline.planning.test_content import write_raw
 from tests.videos import numbered, write_video
 
 pytestmark = pytest.mark.usefixtures("in_process", "here", "private_cache")
@@ -229,3 +231,14 @@ def test_files_known_by_their_etags_are_compared_with_the_old_ones(s3, monkeypat
 def test_paths_below_another_prefix(old, new, path, expected):
     assert Prefix(old).holds(path)
     assert Prefix(old).moved(path, Prefix(new)) == expected
+
+
+def test_sampled_fingerprints_are_backed_by_the_old_file(first_release, here):
+    write_raw("old/large.y4m", 1)
+    released.python(first_release, "-c", "import framebank; framebank.extract('old', 'store', models='number')")
+    write_raw("new/large.y4m", 2)
+    assert relocate() == {"failed": ["large"]}
+    shutil.copyfile("old/large.y4m", "new/large.y4m")
+    shutil.rmtree("old")
+    assert relocate() == {"moved": ["large"], "partly_checked": ["large"]}
+    assert counts(extract("new")) == counts(extract(None)) == {"unchanged": 1}
