@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from framebank.arguments import StrPath
 from framebank.index.ann.description import IndexDescription, Unusable
 from framebank.index.search.library import Library
 from framebank.jobs.server.served import ServedVideos
-from framebank.jobs.stores.inspection import described
+from framebank.jobs.stores.inspection import described, info
 from framebank.pipeline.queries.encoders import has_text_side
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import DERIVED, RUNS, Store
@@ -36,7 +37,7 @@ def overview(served: ServedVideos, library: Library) -> dict[str, Any]:
     failures = {"failed": description["failed"][:_LISTED_FAILURES], "failures": len(description["failed"])}
     return {
         "name": store.path.name,
-        "revision": _revision(store),
+        "revision": revision_of(store),
         "videos": video_count,
         "features": description["features"],
         "searchable": _searchable(store),
@@ -44,7 +45,18 @@ def overview(served: ServedVideos, library: Library) -> dict[str, Any]:
     } | failures
 
 
-def _revision(store: Store) -> str:
+def sizes(store: StrPath, videos: frozenset[str] | None) -> dict[str, Any]:
+    """Return what only `info` has, since it takes longer. Bytes are of the whole store, so some `videos` have none."""
+    found, is_whole = info(store, ids=videos), videos is None
+    features = [
+        {"name": feature["name"], "shots": feature["shots"], "bytes": feature["bytes"] if is_whole else None}
+        for feature in found["features"]
+    ]
+    size_bytes = found["bytes"] if is_whole else None
+    return {"shots": found["shots"], "bytes": size_bytes, "features": features, "columns": found["columns"]}
+
+
+def revision_of(store: Store) -> str:
     """Return a text that changes whenever the store's rows or columns do."""
     names = (f"{feature.name}/{shard.path.name}" for feature in store.all_features for shard in feature.shards)
     return f"{digest(' '.join(sorted(names))):x}"

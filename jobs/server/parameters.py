@@ -41,6 +41,10 @@ Where = Annotated[
     tuple[ShortText, ...], Query(max_length=MAX_TESTS, description="A test of metadata, as `year>=2020`; repeat it.")
 ]
 Top = Annotated[int, Query(ge=1, le=MAX_TOP)]
+Offset = Annotated[int, Query(ge=0, description="How many lines of the list to pass over.")]
+Since = Annotated[
+    str | None, Query(max_length=MAX_QUERY_CHARACTERS, description="Only what changed after a run, or from a time on.")
+]
 Seconds = Annotated[float, Query(ge=0, le=1e7, allow_inf_nan=False)]
 
 

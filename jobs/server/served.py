@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -65,17 +65,32 @@ class ServedVideos:
         self._forget_if_changed()
         return self._passing()(video)
 
+    def was_served(self, video: str) -> bool:
+        """Tell whether a removed video is known to have been served. Its columns are gone, so no test can pass it."""
+        return not self._where and (self._ids is None or video in self._ids)
+
     def ids_in(self, features: Sequence[Feature], where: tuple[str, ...] = ()) -> frozenset[str] | None:
-        """Return the served videos that some of these features have, and that pass further tests. None is all."""
+        """Return the served videos that some of these features have, and that pass further tests. None is all.
+
+        Where only some shots of a video pass those, their ids stand in its place.
+        """
         if not (self.is_narrowed or where):
             return None
         self._forget_if_changed()
         return self._selected(tuple(features), where)
 
+    def videos(self) -> frozenset[str] | None:
+        """Return the served videos that any step has rows of. None is all."""
+        return self.ids_in(list(self.store.video_features())) if self.is_narrowed else None
+
     def count(self, where: tuple[str, ...] = ()) -> int:
-        """Count the served videos that pass further tests."""
-        ids = self.ids_in(self.store.features, where)
-        return Feature.count_distinct_videos(self.store.features) if ids is None else len(ids)
+        """Count the served videos that pass further tests, in whole or in part."""
+        features = self.store.features
+        if (ids := self.ids_in(features, where)) is None:
+            return Feature.count_distinct_videos(features)
+        if not (where and any(feature.spec.shots for feature in features)):
+            return len(ids)
+        return len({video for feature in features for video in feature.videos_of(ids).values()})
 
     def _forget_if_changed(self) -> None:
         # A feature that has not changed stays the same object.
@@ -93,9 +108,15 @@ class ServedVideos:
                 if served
                 else served
             )
-        stored_ids = None
-        if self._ids is not None:
-            names = np.array(list(self._ids), object)
-            stored_digests = np.concatenate([np.zeros(0, np.int64), *(feature.id_digests() for feature in features)])
-            stored_ids = names[np.isin(digests_of(names), stored_digests)].tolist()
-        return frozenset(selected_ids(self.store, stored_ids, where or self._where, features, may_be_empty=True) or ())
+        stored_ids = None if self._ids is None else _videos_among(self._ids, features)
+        selected = selected_ids(self.store, stored_ids, where or self._where, features, may_be_empty=True) or set()
+        # A video's whole file is served, so the server's own tests serve no video of which only some shots pass.
+        has_parts = self._where and any(feature.spec.shots for feature in features)
+        return frozenset(_videos_among(selected, features) if has_parts else selected)
+
+
+def _videos_among(ids: Collection[str], features: Sequence[Feature]) -> list[str]:
+    """Keep the ids of the videos that some of these features have."""
+    names = np.array(list(ids), object)
+    stored_digests = np.concatenate([np.zeros(0, np.int64), *(feature.id_digests() for feature in features)])
+    return list(names[np.isin(digests_of(names), stored_digests)])

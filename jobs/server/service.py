@@ -28,7 +28,9 @@ from framebank.jobs.server.served import ServedVideos
 from framebank.pipeline.queries.encoders import Encoder, has_text_side
 from framebank.spelling import Spelling, spelled
 
-REQUEST_SPELLING = Spelling(with_value="{alone} {value}", irregular={"where": "the filter"})
+REQUEST_SPELLING = Spelling(
+    with_value="{alone} {value}", irregular={"where": "the filter", "since": "since", "json": "a command's --json"}
+)
 
 log = logging.getLogger("framebank")
 

@@ -10,44 +10,86 @@ from fastapi import APIRouter, HTTPException, Response
 
 from framebank.arguments import StrPath
 from framebank.jobs.searching.duplicates import duplicates
-from framebank.jobs.server.overview import overview
-from framebank.jobs.server.parameters import Id, Seconds, Where
+from framebank.jobs.server.overview import overview, revision_of, sizes
+from framebank.jobs.server.parameters import Id, Offset, Seconds, Since, Top, Where
 from framebank.jobs.server.responses import json_from_service, json_numbers, json_response
 from framebank.jobs.server.service import ServerBusy, Service, settle
+from framebank.jobs.server.store_lists import FileCheck, Page, StoreLists
+from framebank.pipeline.store.store import Store
 
 MAX_VALUES = 4_000_000
+_LINES = 100
 
 
-class _DuplicateSearch:
-    """Runs one search for duplicates at a time, beside the service's thread, and keeps the latest result."""
+class _LongWork:
+    """Runs one piece of work at a time, beside the service's thread, and keeps the latest result."""
 
-    def __init__(self) -> None:
+    def __init__(self, refusal: str | None = None) -> None:
+        """Whoever asks for something else meanwhile gets the `refusal` or, without one, the running work's result."""
+        self._refusal = refusal
         self._asked: object = None
         self._latest: Future[Any] | None = None
 
-    def result_for(self, asked: object, search: Callable[[], Any]) -> "Future[Any]":
-        """Start `search`, unless the latest one was `asked` the same and has not failed."""
+    def result_for(self, asked: object, work: Callable[[], Any], again: bool = False) -> "Future[Any]":
+        """Start `work`, unless the latest was `asked` the same and has not failed. `again` starts it even then."""
         latest = self._latest
-        if latest and asked == self._asked and not (latest.done() and latest.exception()):
-            return latest
         if latest and not latest.done():
-            raise ServerBusy("another search for duplicates is running; try again when it has ended")
+            if self._refusal and asked != self._asked:
+                raise ServerBusy(self._refusal)
+            return latest
+        if latest and asked == self._asked and not (again or latest.exception()):
+            return latest
         self._asked, self._latest = asked, Future[Any]()
         # So that a visitor who leaves does not cancel it for the others.
         self._latest.set_running_or_notify_cancel()
-        threading.Thread(target=settle, args=(self._latest, search), daemon=True).start()
+        threading.Thread(target=settle, args=(self._latest, work), daemon=True).start()
         return self._latest
 
 
 def store_routes(service: Service, store_path: StrPath) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["store"])
-    duplicate_search = _DuplicateSearch()
+    duplicate_search = _LongWork("another search for duplicates is running; try again when it has ended")
+    file_search, measuring, lists = _LongWork(), _LongWork(), StoreLists(service.served)
+
+    async def long_result(start: Callable[[], "Future[Any]"]) -> Any:
+        return await asyncio.wrap_future(await asyncio.wrap_future(service.call(start)))
 
     @router.get("/store")
     async def store() -> Response:
         """Features and their coverage, heads, failed files, and recent jobs."""
         heads = [{"name": name, "kind": kind} for name, (_, kind) in service.heads.items()]
         return await json_from_service(service, lambda: overview(service.served, service.library) | {"heads": heads})
+
+    @router.get("/sizes")
+    async def store_sizes() -> Response:
+        """The store's shots, bytes and columns, and the `revision` that they were counted at."""
+
+        def start() -> "Future[Any]":
+            revision, ids = revision_of(service.library.store), service.served.videos()
+            return measuring.result_for(revision, lambda: sizes(store_path, ids) | {"revision": revision})
+
+        return await json_response(await long_result(start))
+
+    @router.get("/videos")
+    async def videos(since: Since = None, offset: Offset = 0, limit: Top = _LINES) -> Response:
+        """The stored videos, the latest arrivals first."""
+        return await json_from_service(service, lambda: lists.videos(since, Page(offset, limit)))
+
+    @router.get("/removed")
+    async def removed(since: Since = None, offset: Offset = 0, limit: Top = _LINES) -> Response:
+        """The removed videos and shots, the latest first."""
+        return await json_from_service(service, lambda: lists.removed(since, Page(offset, limit)))
+
+    @router.get("/missing")
+    async def missing(kept: bool = False, offset: Offset = 0, limit: Top = _LINES) -> Response:
+        """Look for each video's file, and give those that are gone or out of reach. `kept` takes the last check."""
+
+        def start() -> "Future[Any]":
+            ids = service.served.videos()
+            return file_search.result_for(None, lambda: FileCheck(Store(store_path), ids), again=not kept)
+
+        check = await long_result(start)
+        return await json_from_service(service, lambda: check.missing(service.served, Page(offset, limit)))
 
     @router.get("/count")
     async def count(where: Where = ()) -> Response:
@@ -90,7 +132,6 @@ def store_routes(service: Service, store_path: StrPath) -> APIRouter:
                 (feature, ids), lambda: [] if ids == set() else duplicates(store_path, model=feature.name, ids=ids)
             )
 
-        running = await asyncio.wrap_future(service.call(start))
-        return await json_response(await asyncio.wrap_future(running))
+        return await json_response(await long_result(start))
 
     return router

@@ -1,10 +1,11 @@
 // Draws the whole page from the state, and handles what belongs to no one part: the views, scrolling and the keys.
 import { ask, byId, REFRESH_MILLISECONDS, say } from "./common.js";
 import { drawBoxes, drawChips, drawChoices, offerChoices } from "./form.js";
+import { drawLists } from "./lists.js";
 import { drawPlayer } from "./player.js";
 import { drawResults } from "./results.js";
 import * as state from "./state.js";
-import { drawDuplicates, drawStore } from "./store.js";
+import { drawDuplicates, drawSizes, drawStore } from "./store.js";
 
 const VIEWS = ["search", "store"];
 // Browsers limit how often a page may write to its history.
@@ -24,7 +25,10 @@ async function refreshStore() {
     state.knowHeads(store.heads);
     offerChoices(store);
     drawStore(store);
-    if (isStoreView()) drawDuplicates(store);
+    if (!isStoreView()) return;
+    drawSizes(store);
+    drawLists(store);
+    drawDuplicates(store);
   } catch (error) {
     say(byId("store-status"), error);
   }
@@ -50,6 +54,7 @@ async function draw({ notes, again }) {
   drawChoices();
   drawPlayer();
   if (isStoreView() && !wasStoreView) refreshStore();
+  else if (isStoreView()) drawLists();
   wasStoreView = isStoreView();
   if (!isStoreView()) await drawResults(again);
   if (drawing !== own) return;

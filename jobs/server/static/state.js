@@ -8,7 +8,7 @@ export const NO_QUERY = { q: "", then: "", within: "", like: "", time: "", image
 export const NOT_PLAYING = { play: "", at: "", version: "" };
 
 const SEARCH_NAMES = [...Object.keys(NO_QUERY), "where", "show", "model", "head", "rerank", "top"];
-const NAMES = [...SEARCH_NAMES, "view", ...Object.keys(NOT_PLAYING)];
+const NAMES = [...SEARCH_NAMES, "view", "since", ...Object.keys(NOT_PLAYING)];
 const isSeconds = (text) => Number(text) >= 0 && Number(text) <= 1e7;
 const VALID = {
   top: [(text) => /^[1-9]\d*$/.test(text) && Number(text) <= MAX_HITS, `a number from 1 to ${MAX_HITS}`],

@@ -1,38 +1,19 @@
 // The Store view: features, jobs, failed files and duplicates.
-import { address, ask, byId, count, counted, element, say, span } from "./common.js";
+import { ask, byId, count, counted, element, say, span } from "./common.js";
 import * as state from "./state.js";
+import { fill, playLink } from "./tables.js";
 
 // In a larger store the search for duplicates takes long, and waits for its button.
 const MAX_ROWS_UNASKED = 50_000;
 const LISTED_PAIRS = 1000;
 
-const drawnRows = new Map();
 /** The store as it was last described. */
 let latestStore = null;
+/** What was last counted of it. */
+let sizes = { revision: null, shots: 0, bytes: 0, features: [] };
+let isMeasuring = false;
 /** The latest search for duplicates: the `key` of what it looked at, and its `pairs` once it has ended well. */
 const duplicates = { key: null, pairs: [], isRunning: false };
-
-/** Fill a table. `columns` has for each heading the function from an item to its cell. */
-function fill(id, columns, items) {
-  const table = byId(id);
-  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell ?? "")));
-  const rows = [
-    row("th", Object.keys(columns)),
-    ...items.map((item) =>
-      row(
-        "td",
-        Object.values(columns).map((cell) => cell(item)),
-      ),
-    ),
-  ];
-  const content = JSON.stringify(rows.map((each) => each.textContent));
-  const selection = getSelection();
-  const isBeingSelected = !selection.isCollapsed && selection.containsNode(table, true);
-  if (content === drawnRows.get(id) || isBeingSelected) return;
-  drawnRows.set(id, content);
-  table.replaceChildren(...rows);
-  table.hidden = !items.length;
-}
 
 /** A job's first report is written before it has looked at any file. */
 const isStarting = (run) => run.status === "running" && !(run.to_extract || run.moved || run.unchanged || run.failed);
@@ -54,22 +35,58 @@ function fileName({ id, source }) {
   return source.slice((idAt >= 0 ? idAt : file.lastIndexOf("/")) + 1);
 }
 
-export function drawStore(store) {
-  say(byId("store-status"), `${store.name}: ${counted(store.videos, "video")}`);
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)}\u00a0${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+function columnInWords({ name, videos, shots }) {
+  const holders = [videos && counted(videos, "video"), shots && counted(shots, "shot")];
+  return `${name} (${holders.filter(Boolean).join(", ")})`;
+}
+
+/** Have the shots, bytes and columns follow the store. Counting them takes longer than all else. */
+export async function drawSizes(store) {
+  if (isMeasuring || sizes.revision === store.revision) return;
+  isMeasuring = true;
+  try {
+    sizes = await ask("sizes");
+    drawFeatures(latestStore);
+    say(byId("store-columns"), sizes.columns.length ? `Columns: ${sizes.columns.map(columnInWords).join(", ")}` : "");
+  } catch (error) {
+    say(byId("store-columns"), error);
+  }
+  isMeasuring = false;
+}
+
+function drawFeatures(store) {
+  const totals = [counted(store.videos, "video"), sizes.shots && counted(sizes.shots, "shot"), sizes.bytes && size(sizes.bytes)];
+  say(byId("store-status"), `${store.name}: ${totals.filter(Boolean).join(", ")}`);
+  const measured = (key, inWords) => (feature) => {
+    const value = sizes.features.find(({ name }) => name === feature.name)?.[key];
+    return value ? inWords(value) : "";
+  };
   fill(
     "features",
     {
       Feature: (feature) => feature.name,
       Videos: (feature) => count(feature.videos),
+      ...(sizes.shots && { Shots: measured("shots", count) }),
       Coverage: (feature) => `${Math.floor(100 * feature.coverage)}%`,
       Hours: (feature) => feature.hours.toFixed(2),
       Rows: (feature) => count(feature.rows),
       Dim: (feature) => feature.dim,
+      ...(sizes.bytes && { Size: measured("bytes", size) }),
       "By text": (feature) => (feature.text ? "yes" : "no"),
       Index: (feature) => (feature.indexed ? "yes" : "no"),
     },
     store.features,
   );
+}
+
+export function drawStore(store) {
+  latestStore = store;
+  drawFeatures(store);
   fill(
     "runs",
     {
@@ -92,7 +109,6 @@ const duplicatesKey = () => JSON.stringify([latestStore?.revision, state.current
 
 /** Have the duplicates follow the store if looking is quick, and otherwise say when they are old. */
 export function drawDuplicates(store) {
-  latestStore = store;
   drawPairs();
   if (duplicates.isRunning || duplicates.key === duplicatesKey()) return;
   const line = byId("duplicates-status");
@@ -131,16 +147,6 @@ function drawPairs() {
     },
     duplicates.pairs,
   );
-}
-
-function playLink(video, start) {
-  const playing = { play: video, at: String(start ?? 0) };
-  const link = element("a", { href: address("./", { view: "store", ...playing }) }, video);
-  link.onclick = (event) => {
-    event.preventDefault();
-    state.go(playing);
-  };
-  return link;
 }
 
 byId("find-duplicates").onclick = findDuplicates;
