@@ -64,10 +64,10 @@ class Handle(Keeper):
 
     @checked
     def metadata(self, video: str) -> dict[str, str]:
-        """Return a video's columns, such as a manifest's other ones, as text."""
+        """Return a video's or a shot's columns, such as a manifest's other ones, as text."""
         with self._lock:
             is_current = time.monotonic() - self._looked_at < _COLUMNS_CURRENT_SECONDS
-            return Metadata(self._store if is_current else self._snapshot()).of([video])[0]
+            return Metadata(self._store if is_current else self._snapshot()).of_video_or_shot(video)
 
     def close(self) -> None:
         """Free the indexes and the mapped rows, and leave Ray. A later search loads them again, in this process."""

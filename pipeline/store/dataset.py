@@ -14,7 +14,7 @@ from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.store import Store
 
 Item = dict[str, Any]
-"""A video or shot: its `id` and `video`, its float32 `features`, their `start` and `end` in seconds, and its columns."""
+"""A video or shot: `id`, `video`, float32 `features`, their `start` and `end` in seconds, and any columns."""
 
 _PADDING = {"features": 0.0, "start": np.nan, "end": np.nan}
 _KEYS = ("id", "video", *_PADDING, "length")

@@ -98,7 +98,7 @@ class Features(Mapping[str, Rows]):
         """Return a torch Dataset of videos or shots, which a default DataLoader batches, with any number of workers.
 
         Each item gets the named `columns`, as numbers where the store's column holds numbers. With `frames`, it has
-        that many rows, evenly spread. With neither `frames` nor `pool`, a batch is padded, and has each item's `length`.
+        that many rows, evenly spread. With neither `frames` nor `pool`, a batch is padded, and has a `length` each.
         """
         self._check_pool(pool)
         Sampling.from_options(None, frames, False)
