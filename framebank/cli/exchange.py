@@ -2,12 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-import typer
-
 import framebank
 from framebank.cli.commands import command
-from framebank.cli.output import log
-from framebank.errors import SOME_FAILED
+from framebank.cli.output import JsonOption, finish, log
 
 if TYPE_CHECKING:
     from framebank.options.exchange import ExportOptions, ImportOptions
@@ -16,17 +13,16 @@ _HEADING = "Export and import"
 
 
 @command("export", _HEADING)
-def export(options: "ExportOptions") -> None:
+def export(options: "ExportOptions", json: JsonOption = False) -> None:
     """Write a feature in a format that others read."""
-    count = framebank.export(**options.keywords())
-    log.info("wrote %s items to %s", f"{count:,}", options.out)
+    finish(framebank.export(**options.keywords(as_run=json)), json)
 
 
 @command("import", _HEADING)
-def import_features(options: "ImportOptions") -> None:
+def import_features(options: "ImportOptions", json: JsonOption = False) -> None:
     """Store features that were made elsewhere."""
     report = framebank.import_features(**options.keywords())
     for failure in report.failures:
         log.warning("failed: %s", failure)
-    log.info("%s: %s", report.feature, report.summary())
-    raise typer.Exit(SOME_FAILED if report.failures else 0)
+    log.info("imported into %s", report.feature)
+    finish(report, json)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from framebank.arguments import Names, StrPath
 from framebank.options.definition import Option
-from framebank.options.shared import HeadOption, ModelOption, RestoreOption, Selection, StoreOption
+from framebank.options.shared import HeadOption, ModelOption, RestoreOption, Selection, SinceOption, StoreOption
 
 
 class ExportOptions(Selection):
@@ -20,9 +20,12 @@ class ExportOptions(Selection):
     ] = None
     model: ModelOption = None
     pool: Annotated[str | None, Option("One row per video or shot.", "mean|max")] = None
+    since: SinceOption = None
+    paths: Annotated[bool, Option("In Parquet, a column with each video's path.")] = False
     head: HeadOption = None
     annotations: Annotated[Names, Option("For moment-detr; repeat it.", "FILE", list[Path])] = None
     clip_length: Annotated[int | None, Option("For moment-detr: seconds a row; 2.", "S")] = None
+    as_run: bool = False
 
 
 class ImportOptions(Selection):
@@ -30,8 +33,11 @@ class ImportOptions(Selection):
 
     path: Annotated[StrPath, Option("An export, or a folder of <id>.npy.", "PATH", is_argument=True)]
     store: StoreOption
-    model: Annotated[str, Option("A known model's name gives the rows its text side.", "NAME")]
+    model: Annotated[
+        str | None, Option("The export's own if left out. A known model's name gives the rows its text side.", "NAME")
+    ] = None
     _: KW_ONLY
     fps: Annotated[float | None, Option("Rows a second, if the file gives no times.", "F")] = None
     offset: Annotated[float | None, Option("Where the first row's span begins.", "S")] = None
+    transpose: Annotated[bool, Option("The arrays are dim x time.")] = False
     restore: RestoreOption = False

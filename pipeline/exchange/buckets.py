@@ -27,8 +27,8 @@ from framebank.pipeline.exchange.description import (
     description_text,
     file_checksum,
 )
+from framebank.pipeline.exchange.reading.folder_files import FEATURE_SUFFIXES
 from framebank.pipeline.exchange.reading.id_tables import TABLE_SUFFIXES
-from framebank.pipeline.exchange.reading.npz import ARRAY_SUFFIXES
 from framebank.pipeline.exchange.writing.ownership import (
     UNLIKE,
     are_alike,
@@ -178,7 +178,7 @@ def _importable_objects(prefix: BucketPath) -> dict[str, ObjectInfo]:
     return {
         name: info
         for name, info in _objects_under(prefix).items()
-        if (name in _SHARED_FILES or name.lower().endswith((*ARRAY_SUFFIXES, *TABLE_SUFFIXES)))
+        if (name in _SHARED_FILES or name.lower().endswith((*FEATURE_SUFFIXES, *TABLE_SUFFIXES)))
         and not {"", ".."} & set(name.split("/"))
     }
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from framebank.errors import FramebankError, VideoError
 from framebank.extractors import registry
 from framebank.pipeline.exchange.item_rows import Rate, item_rows
 from framebank.pipeline.exchange.matching import ImportMatcher, ImportOutcome
-from framebank.pipeline.exchange.provenance import Fingerprints, SentVideo, SentVideos, sent_video
+from framebank.pipeline.exchange.provenance import Fingerprints, SentVideos
 from framebank.pipeline.exchange.reading.item_batches import Items
+from framebank.pipeline.exchange.received import are_one_video, as_of, as_received, details_of, renewed_entries
 from framebank.pipeline.sequences import bounds_of, run_bounds, taken
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.feature import replacement_summary
+from framebank.pipeline.store.feature import first_of, replacement_summary
 from framebank.pipeline.store.format.entries import ENTRY, WHOLE, Entry, FileState, Identity, Kind, Rows
 from framebank.pipeline.store.format.shard_writing import EntryTable, entry_table, estimated_bytes, in_shards
-from framebank.pipeline.store.job_remarks import Remarks
+from framebank.pipeline.store.job_remarks import Remarks, counted
 from framebank.pipeline.store.upkeep.compaction import SHARD_BYTES
 from framebank.pipeline.store.video_ids import digests_of
 
@@ -42,12 +43,35 @@ class Imported:
     replaced: list[str] = field(default_factory=list)
     """The ids whose stored rows gave way to other ones."""
     remarks: Remarks = field(default_factory=Remarks)
+    run: str = ""
+    added: list[str] = field(default_factory=list)
+    relabelled: list[str] = field(default_factory=list)
+    """The ids of the videos and shots, stored before, whose columns have changed."""
+    removed: list[str] = field(default_factory=list)
+    """The ids of the videos that the sender has removed."""
+    failed: list[dict[str, str]] = field(default_factory=list)
+    """The `failures`, each with its `id`, `source` and `error`."""
+    gap: str | None = None
+    """What is missing, if the export follows one that was not imported."""
+
+    def add_failure(self, video: str, source: str, message: str) -> None:
+        self.failures.append(message)
+        self.failed.append({"id": video, "source": source, "error": message.removeprefix(f"{source}: ")})
 
     def summary(self) -> str:
         """Return the counts as one line for the user."""
-        counts = f"{self.unchanged:,} already stored, {len(self.failures):,} failed"
-        replaced = replacement_summary(len(self.replaced), self.replaced)
-        return f"imported {self.videos:,} videos with {self.rows:,} rows; {counts}{replaced}{self.remarks.summary()}"
+        text = f"imported {self.videos:,} videos with {self.rows:,} rows; "
+        text += f"{self.unchanged:,} already stored, {len(self.failures):,} failed"
+        text += replacement_summary(len(self.replaced), self.replaced)
+        if count := len(self.removed):
+            text += f"; removed {counted(count, 'video')} ({first_of(self.removed, count)})"
+        return text + self.remarks.summary() + ("; an earlier export is missing" if self.gap else "")
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        ids = {name: sorted(getattr(self, name)) for name in ("added", "replaced", "relabelled", "removed")}
+        head = {"run": self.run, "changed": any(ids.values()), "feature": self.feature, "gap": self.gap}
+        return head | ids | {"unchanged": self.unchanged, "failed": self.failed}
 
 
 class ExportPlace(NamedTuple):
@@ -83,6 +107,8 @@ class EntryMaker:
         self._origins: dict[str, int] = {}
         self._last_video: str | None = None
         self._failed: set[str] = set()
+        self.renewals: list[EntryTable] = []
+        """Entries which record that a later export has the same rows, so that no earlier one counts as news."""
         card = registry.registered().get(self._spec.model)
         self.dim: int | None = None
         if len(matcher.feature):
@@ -90,19 +116,23 @@ class EntryMaker:
         elif card and not self._spec.weights:  # weights from a path may be of another size
             self.dim = card.dim
 
+    @property
+    def video_count(self) -> int:
+        """How many videos have been met."""
+        return len(self._origins)
+
     def origins_of(self, videos: list[str]) -> np.ndarray:
         """Return the origin of the stored video that each id of the export is, or -1 if it was refused or passed over.
 
         A video that `where` now leaves out has an origin too if an earlier import stored it, and gets its columns.
         """
         origins = np.fromiter(map(self._origins.get, videos, itertools.repeat(-1)), np.int64, len(videos))
-        if not self._is_named and len(unmet := np.flatnonzero(origins < 0)):
-            id_digests = digests_of(taken(videos, unmet))
-            is_stored = self._matcher.feature.numbers_of_ids(id_digests) >= 0
-            for position, sent in zip(unmet[is_stored], self._sent.of(id_digests[is_stored]), strict=True):
-                video = videos[position]
-                if video not in self._origins and (identity := self._matcher.stored_as(video, sent_video(sent))):
-                    origins[position] = identity.origin
+        sent = self._sent.of(digests_of(videos))
+        if not self._is_named:
+            is_stored = self._matcher.feature.numbers_of_ids(sent["id_digest"]) >= 0
+            for n in np.flatnonzero(is_stored & (origins < 0)).tolist():
+                if videos[n] not in self._origins and (identity := self._matcher.stored_as(videos[n], sent[n : n + 1])):
+                    origins[n] = identity.origin
         return origins
 
     def shards(self, batches: Iterable[Items]) -> Iterator[EntryTable]:
@@ -147,7 +177,8 @@ class EntryMaker:
         except Exception as error:  # a damaged item fails in any layer of its reader, and costs one video
             if len(items) == 1 and items.videos[0] not in self._failed:
                 self._failed.add(items.videos[0])
-                self._result.failures.append(self._place.named_in(f"{items.source}: {items.ids[0]}: {error}"))
+                source, cause = map(self._place.named_in, (items.source, error))
+                self._result.add_failure(items.videos[0], source, f"{source}: {items.ids[0]}: {cause}")
         else:
             self.dim = block.rows.features.shape[1]
             return [block]
@@ -195,14 +226,11 @@ class EntryMaker:
         """Return the entries that are to be stored, each under its video's identity, and count them all."""
         records, videos, result = table.entries, table.texts["ids"], self._result
         sent, bounds = self._sent.of(records["id_digest"]), table.bounds
-        table.texts["details"] = [
-            f'{{"sent_as": {origin}, "as_of": {as_of}}}' if origin else ""
-            for origin, as_of in zip(sent["origin"].tolist(), sent["rows_as_of"].tolist(), strict=True)
-        ]
+        table.texts["details"] = details_of(sent)
         outcomes = self._matcher.match_in_bulk(table, sent)
         for n in np.flatnonzero(outcomes == ImportOutcome.UNDECIDED).tolist():
             rows = cast(Rows, table.rows).take(slice(bounds[n], bounds[n + 1]))
-            outcomes[n] = self._match(table, n, rows, sent_video(sent[n]))
+            outcomes[n] = self._match(table, n, rows, sent[n : n + 1])
         origins = np.where(outcomes == ImportOutcome.LEFT_OUT, -1, records["origin"])
         self._origins.update(zip(videos, origins.tolist(), strict=True))
         stored = np.flatnonzero(outcomes >= ImportOutcome.NEW)
@@ -210,10 +238,20 @@ class EntryMaker:
         result.rows += int(records["count"][stored].sum())
         result.unchanged += int((outcomes == ImportOutcome.UNCHANGED).sum())
         result.replaced += taken(videos, np.flatnonzero(outcomes == ImportOutcome.REPLACES))
+        result.added += taken(videos, np.flatnonzero(outcomes == ImportOutcome.NEW))
+        self._renew(table, sent, np.flatnonzero(outcomes == ImportOutcome.UNCHANGED))
         return table if len(stored) == len(records) else table.take(stored)
 
-    def _match(self, table: EntryTable, number: int, rows: Rows, sent: SentVideo) -> ImportOutcome:
-        """ImportMatch one video that could not be decided in bulk, and write its identity into the table."""
+    def _renew(self, table: EntryTable, sent: np.ndarray, unchanged: np.ndarray) -> None:
+        feature, sent = self._matcher.feature, sent[unchanged]
+        numbers = feature.numbers_of_ids(sent["id_digest"])
+        received = as_received(feature, numbers)
+        if (is_later := are_one_video(received, sent) & (as_of(received) < as_of(sent))).any():
+            texts = {name: taken(table.texts[name], unchanged[is_later]) for name in ("ids", "details")}
+            self.renewals.append(renewed_entries(feature, numbers[is_later], texts))
+
+    def _match(self, table: EntryTable, number: int, rows: Rows, sent: np.ndarray) -> ImportOutcome:
+        """Match one video that could not be decided in bulk, and write its identity into the table."""
         record, texts = table.entries[number], table.texts
         entry = Entry(
             Kind.ROWS,
@@ -231,7 +269,7 @@ class EntryMaker:
         try:
             match = self._matcher.match(entry, sent)
         except VideoError as error:
-            self._result.failures.append(str(error))
+            self._result.add_failure(entry.identity.id, entry.source, str(error))
             return ImportOutcome.LEFT_OUT
         if not match:
             return ImportOutcome.LEFT_OUT

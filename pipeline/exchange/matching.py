@@ -1,20 +1,23 @@
 """Deciding which stored video, if any, the rows of an import are of, and whether they may be stored."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from framebank.errors import VideoError
 from framebank.pipeline.exchange.provenance import SentVideo
+from framebank.pipeline.exchange.received import are_one_video, as_of, as_received, origin_text
 from framebank.pipeline.planning.stored_videos import StoredVideos
 from framebank.pipeline.sequences import taken
 from framebank.pipeline.store.catalogue import positions_in
-from framebank.pipeline.store.decisions.removals import Removals, from_whole_store, scope_of
+from framebank.pipeline.store.decisions.removals import WHOLE_STORE, Removals, from_whole_store, removal_key, scope_of
+from framebank.pipeline.store.decisions.removed_shots import RemovedShots, shots_of
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Entry, Identity, digest
+from framebank.pipeline.store.format.entries import Entry, Identity, Rows, digest
 from framebank.pipeline.store.format.receipts import restore_from_receipts
 from framebank.pipeline.store.format.shard_writing import EntryTable
 from framebank.pipeline.store.job_remarks import Remarks
@@ -58,6 +61,9 @@ class ImportMatcher:
         self._others = [other for other in store.video_features() if other is not feature and len(other)]
         self._extracted = StoredVideos([] if spec.imported else store.extracted_features)
         self._removals = Removals(store)
+        self._removed_shots = RemovedShots(store)
+        self.restored_shots: list[Entry] = []
+        """The entries that take the shots which this import restores off the list of removals."""
         self._removed_files = StoredVideos([self._removals.feature])
         hidden = feature.catalogue.removals.tolist()
         self._hidden = dict(zip(feature.entries["origin"][hidden].tolist(), hidden, strict=True))
@@ -82,14 +88,16 @@ class ImportMatcher:
         content = ["fingerprint", "shots_digest"] + ["size", "clip_start", "clip_end"] * (not self._spec.imported)
         is_update = (stored["source_digest"] == incoming["source_digest"]) & (sent["origin"][positions] == 0)
         is_update &= (stored["fingerprint"] != incoming["fingerprint"]) & (stored["stamp"] == 0) & self._spec.imported
-        choices = [stored[content] == incoming[content], is_update]
+        is_sent = are_one_video(as_received(self.feature, numbers), sent[positions])
+        has_other_rows = is_sent & (self._checksums(numbers) != incoming["checksum"])
+        choices = [(stored[content] == incoming[content]) & ~has_other_rows, is_update]
         outcomes[positions] = np.select(
             choices, [ImportOutcome.UNCHANGED, ImportOutcome.REPLACES], ImportOutcome.UNDECIDED
         )
 
         unknown = np.flatnonzero((outcomes == ImportOutcome.NEW) & (identities["origin"] == 0))
         fields = taken(videos, unknown), taken(table.texts["sources"], unknown), sent["origin"][unknown].tolist()
-        identities["origin"][unknown] = origins = digests_of(map(_origin_text, *fields))
+        identities["origin"][unknown] = origins = digests_of(map(origin_text, *fields))
         for feature in (self.feature, *self._others):
             outcomes[unknown[feature.numbers_of_origins(origins) >= 0]] = ImportOutcome.UNDECIDED
 
@@ -98,45 +106,118 @@ class ImportMatcher:
         for field, values in keys.items() if self._removals else ():
             is_recorded = (positions_in(self._removals.feature.index(field)[0], values) >= 0) & (values != 0)
             outcomes[is_recorded & (outcomes != ImportOutcome.UNCHANGED)] = ImportOutcome.UNDECIDED
+        if self._spec.shots and self._removed_shots:
+            outcomes[self._removed_shots.concern(identities["origin"])] = ImportOutcome.UNDECIDED
         if self._lost:
             outcomes[[video in self._lost for video in videos]] = ImportOutcome.UNDECIDED
         for field in _IDENTITY:
             np.copyto(records[field], identities[field], where=outcomes != ImportOutcome.UNDECIDED)
         return outcomes
 
-    def match(self, entry: Entry, sent: SentVideo) -> ImportMatch | None:
-        """Return what becomes of a video's entry, or None if it stays removed. Raise VideoError if its id is taken."""
-        video = entry.identity.id
+    def match(self, entry: Entry, record: np.ndarray) -> ImportMatch | None:
+        """Return what becomes of a video's entry, or None if it is left out. Raise VideoError if its id is taken.
+
+        `record` is an array of the video's one record of `SENT`.
+        """
+        match = self._match_video(entry, record)
+        if not (match and self._spec.shots and self._removed_shots and (rows := entry.rows)):
+            return match
+        standing, shots = self._removed_shots.of(match.identity.origin)[0], shots_of(rows)
+        if not (removals := [removal for removal in standing if any(map(removal.means, shots))]):
+            return match
+        stored = self._stored(entry.identity.id)
+        if self._restore:
+            self.restored_shots += [removal.lifted(entry.generation) for removal in removals]
+            self._remarks.restored.add(*(removal.entry.identity.id for removal in removals))
+            entry = match.entry or self._in_place_of(cast(Entry, stored), entry)
+            return ImportMatch(match.identity, entry, replaces=stored is not None)
+        removed = [shot.id for shot in shots if any(removal.means(shot) for removal in removals)]
+        self._remarks.removed.add(*removed)
+        if len(removed) == len(shots):
+            return None
+        # `settle` drops the removed shots from rows that are stored.
+        is_unchanged = stored and self._has_rows(record, rows.take(~np.isin(np.asarray(rows.shots), removed)))
+        return ImportMatch(match.identity) if is_unchanged else match
+
+    def _match_video(self, entry: Entry, record: np.ndarray) -> ImportMatch | None:
+        video, sent = entry.identity.id, SentVideo.of(record[0])
         stored = None if video in self._lost else self._stored(video)
-        if stored and self._is_same_content(stored, entry) and stored.shots_digest == entry.shots_digest:
+        is_unchanged = stored and self._is_same_content(stored, entry) and stored.shots_digest == entry.shots_digest
+        if stored and (received := self._received(self.feature, video, record)) is not None:
+            if is_unchanged and self._has_rows(record, entry.rows):
+                return ImportMatch(stored.identity)
+            if as_of(received) > as_of(record):
+                self._remarks.newer_rows.add(video)
+                return ImportMatch(stored.identity)
+            return ImportMatch(stored.identity, self._in_place_of(stored, entry), replaces=True)
+        if stored and is_unchanged:
             return ImportMatch(stored.identity)
-        if stored and stored.detail("sent_as") == sent.origin and stored.detail("as_of") > sent.rows_as_of:
-            self._remarks.newer_rows.add(video)
-            return ImportMatch(stored.identity)
+        # Its id may be another video's by now, which would make a failure of a video that is simply gone.
+        origin = digest(origin_text(video, entry.source, sent.origin))
+        if sent.origin and not self._restore and self._is_removed(origin, record):
+            self._remarks.removed.add(video)
+            return None
+        for feature in () if stored else self._others:
+            if (received := self._received(feature, video, record)) is not None:
+                return self._beside(feature, received, entry, record)
         # An id is one video in all extracted features, so any of them may know it.
         if known := next(self._extracted.with_id(video), stored) or self._lost.get(video):
             is_same = self._is_same_content(known, entry)
             has_other_shots = stored is not None and stored.state.has_place and is_same
             if has_other_shots or not (is_same or self._is_newer_copy(known, entry, sent)):
                 raise _id_taken(entry, known)
-            if known.state.has_place:
-                entry = replace(entry, source=known.source, state=known.state)
-            return self._unless_removed_here(replace(entry, identity=known.identity), bool(stored and not is_same))
+            return self._unless_removed_here(self._in_place_of(known, entry), record, bool(stored and not is_same))
         if namesake := self._namesake(entry, sent):
-            return self._unless_removed_here(replace(entry, identity=namesake.identity))
+            return self._unless_removed_here(replace(entry, identity=namesake.identity), record)
         if (removed := self._removed(entry, sent)) and not self._takes_back(video):
             return None
         origin = removed.identity.claimed if removed and removed.identity.id == video else self._new_origin(entry, sent)
-        identity = entry.identity._replace(origin=origin)
-        return ImportMatch(identity, replace(entry, identity=identity))
+        entry = replace(entry, identity=entry.identity._replace(origin=origin))
+        return ImportMatch(entry.identity, entry) if removed else self._unless_removed_here(entry, record)
 
-    def stored_as(self, video: str, sent: SentVideo) -> Identity | None:
+    def has_newer_columns(self, sent: np.ndarray) -> np.ndarray:
+        """Tell for records of `SENT` whether a later export of the video has been imported, into any feature."""
+        is_newer = np.zeros(len(sent), bool)
+        for feature in (self.feature, *self._others):
+            received = as_received(feature, feature.numbers_of_ids(sent["id_digest"]))
+            is_newer |= are_one_video(received, sent) & (received["columns_as_of"] > sent["columns_as_of"])
+        return is_newer
+
+    def stored_as(self, video: str, record: np.ndarray) -> Identity | None:
         """Return the stored video's identity if its file or its sender shows it to be the export's video of this id."""
         if stored := self._stored(video):
-            is_same_file = sent.fingerprint and sent.fingerprint == stored.state.fingerprint
-            if is_same_file or stored.detail("sent_as") == sent.origin:
+            is_same_file = record["fingerprint"][0] and record["fingerprint"][0] == stored.state.fingerprint
+            if is_same_file or self._received(self.feature, video, record) is not None:
                 return stored.identity
         return None
+
+    def _received(self, feature: Feature, video: str, record: np.ndarray) -> np.ndarray | None:
+        """Return the record with which a feature last received this very video, if it has."""
+        if video in self._lost and feature is self.feature:
+            return None
+        received = as_received(feature, feature.numbers_of_ids(record["id_digest"]))
+        return received if are_one_video(received, record) else None
+
+    def _beside(self, feature: Feature, received: np.ndarray, entry: Entry, record: np.ndarray) -> ImportMatch | None:
+        """Match a video that the same sender has sent for another feature, perhaps from another file."""
+        files = {int(received["fingerprint"][0]), int(record["fingerprint"][0])} - {0}
+        if len(files) > 1 and as_of(received) > as_of(record):
+            self._remarks.newer_rows.add(entry.identity.id)
+            return None
+        (known,) = feature.locations(feature.numbers_of_ids(record["id_digest"]))
+        return known and self._unless_removed_here(self._in_place_of(known, entry), record)
+
+    def _in_place_of(self, known: Entry, entry: Entry) -> Entry:
+        """Give an entry a stored video's identity, and the place of its file if that has the same content."""
+        if known.state.has_place and not self._spec.imported and self._is_same_content(known, entry):
+            entry = replace(entry, source=known.source, state=known.state)
+        return replace(entry, identity=known.identity)
+
+    def _has_rows(self, record: np.ndarray, rows: Rows | None) -> bool:
+        return bool(rows and self._checksums(self.feature.numbers_of_ids(record["id_digest"]))[0] == rows.checksum())
+
+    def _checksums(self, numbers: np.ndarray) -> np.ndarray:
+        return self.feature.entries["checksum"][self.feature.first_entries[numbers]]
 
     def _stored(self, video: str) -> Entry | None:
         number = self.feature.number_of(video) if len(self.feature) else None
@@ -159,17 +240,25 @@ class ImportMatcher:
         for feature in self._others:
             if (number := feature.number_of(video)) is not None and (known := feature.location(number)):
                 evidence = VideoFacts(self._spec, sent.size, sent.fingerprint, lambda: entry.rows)
-                is_update = self._is_newer_copy(known, entry, sent) or known.detail("sent_as") == sent.origin
+                is_update = self._is_newer_copy(known, entry, sent)
                 if not is_update and are_different(VideoFacts.stored(feature, number), evidence):
                     raise _id_taken(entry, known)
                 found = found or known
         return found
 
-    def _unless_removed_here(self, entry: Entry, replaces: bool = False) -> ImportMatch | None:
-        is_removed = self._removals.has(entry.identity.origin, scope_of(self.feature))
-        if is_removed and not self._takes_back(entry.identity.id):
+    def _unless_removed_here(self, entry: Entry, record: np.ndarray, replaces: bool = False) -> ImportMatch | None:
+        if self._is_removed(entry.identity.origin, record) and not self._takes_back(entry.identity.id):
             return None
         return ImportMatch(entry.identity, entry, replaces)
+
+    def _is_removed(self, origin: int, record: np.ndarray) -> bool:
+        """Tell whether a video was removed in this store, or from this feature by a later export than its record's."""
+        listed = self._removals.feature
+        keys = [removal_key(origin, scope) for scope in (scope_of(self.feature), WHOLE_STORE)]
+        numbers = listed.numbers_of_origins(np.array(keys))
+        removals = as_received(listed, numbers)
+        is_later = are_one_video(removals, record) & (as_of(removals) > as_of(record))
+        return bool(is_later[0] or ((numbers >= 0) & (removals["origin"] == 0)).any())
 
     def _takes_back(self, video: str) -> bool:
         """Tell whether a removed video is to be restored, and note the video for the summary."""
@@ -177,11 +266,14 @@ class ImportMatcher:
         return self._restore
 
     def _removed(self, entry: Entry, sent: SentVideo) -> Entry | None:
-        """Return the record of a removed video that had this id and may be this video, or that had this file."""
+        """Return the record of a removed video that had this id and may be this video, or that had this file.
+
+        A removal that an export has brought is not among them, since it holds only for its feature.
+        """
         if not self._removals:
             return None
         size, fingerprint = (sent.size, sent.fingerprint) if self._spec.imported else entry.state[:3:2]
-        for record in self._removals.with_id(entry.identity.id):
+        for record in _made_here(self._removals.with_id(entry.identity.id)):
             known = record.state
             if record.source == entry.source or (known.fingerprint and known.fingerprint == fingerprint):
                 return record
@@ -189,7 +281,7 @@ class ImportMatcher:
             if not (is_other_file or self._had_other_rows(record, entry)):
                 return record
         same_files = self._removed_files.with_clip_and("fingerprint", fingerprint, entry.clip) if fingerprint else ()
-        return next(iter(from_whole_store(same_files)), None)
+        return next(_made_here(from_whole_store(same_files)), None)
 
     def _had_other_rows(self, record: Entry, entry: Entry) -> bool:
         position = self._hidden.get(record.identity.claimed)
@@ -197,17 +289,19 @@ class ImportMatcher:
 
     def _new_origin(self, entry: Entry, sent: SentVideo) -> int:
         """Return an origin that no video has had, and that is the same whenever this id comes from this path."""
-        text = _origin_text(entry.identity.id, entry.source, sent.origin)
+        text = origin_text(entry.identity.id, entry.source, sent.origin)
         origins = (digest(text, attempt) for attempt in itertools.count())
-        return next(origin for origin in origins if not self._is_used(origin))
+        return next(origin for origin in origins if not self._is_used(origin, is_sent=bool(sent.origin)))
 
-    def _is_used(self, origin: int) -> bool:
+    def _is_used(self, origin: int, is_sent: bool) -> bool:
+        """The origin of a removed video is free again for the same sent video."""
         features = (feature for feature in (self.feature, *self._others) if len(feature))
-        return self._removals.has(origin) or any(feature.find("origin", origin) for feature in features)
+        is_removed = self._removals.has(origin) and not is_sent
+        return is_removed or any(feature.find("origin", origin) for feature in features)
 
 
-def _origin_text(video: str, source: str, sent_origin: int) -> str:
-    return f"imported\0{video}\0{source}\0{sent_origin}"
+def _made_here(removals: Iterable[Entry]) -> Iterator[Entry]:
+    return (removal for removal in removals if not removal.detail("sent_as"))
 
 
 def _found(feature: Feature, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,47 +6,35 @@ No path is named: the receiving store knows each file by its content, as it know
 
 import base64
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from framebank.pipeline.exchange.description import Description
 from framebank.pipeline.shots.tables import AUTO
 from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.decisions.metadata import Metadata
+from framebank.pipeline.store.decisions.removals import Removals
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import ENTRY
-from framebank.pipeline.store.store import read_label
+from framebank.pipeline.store.store import Store, read_label
 from framebank.pipeline.store.video_ids import digests_of
 
 _FILE_FIELDS = ("id_digest", "size", "fingerprint", "sampled", "clip_start", "clip_end", "duration", "shots_digest")
 _FILE_RECORD = np.dtype([(name, ENTRY[name]) for name in _FILE_FIELDS])
-# Parquet's readers refuse a text of more than 100 MB in a file's metadata.
-MAX_VIDEOS_IN_PARQUET = 500_000
 
 
-def _fits_in_description(video_count: int, format: str) -> bool:
-    """Tell whether a description in this format has room for a record of each video."""
-    return format != "parquet" or video_count <= MAX_VIDEOS_IN_PARQUET
-
-
-def _encoded_records(feature: Feature, numbers: np.ndarray, dtype: np.dtype, fields: Mapping[str, ArrayLike]) -> str:
-    """Return the text that `_VideoRecords` reads: a record for each of these videos, in the order of `id_digest`."""
-    records = np.zeros(len(numbers), dtype)
-    records["id_digest"] = feature.id_digests()[numbers]
-    for name, values in fields.items():
-        records[name] = values
-    return base64.b64encode(records[np.argsort(records["id_digest"])].tobytes()).decode()
+def _encoded(records: np.ndarray) -> str:
+    return base64.b64encode(records.tobytes()).decode()
 
 
 class _VideoRecords:
     """A table in a description, with a record for each video, which is found by the digest of the video's id."""
 
-    def __init__(self, text: str, unknown: np.ndarray) -> None:
+    def __init__(self, records: np.ndarray, unknown: np.ndarray) -> None:
         """`unknown` is the record of every video that the table lacks. It goes last, where position -1 finds it."""
-        self._records = np.frombuffer(base64.b64decode(text) + unknown.tobytes(), unknown.dtype)
-        self._id_digests = self._records["id_digest"][:-1].copy()
+        self._records, self._id_digests = np.concatenate([records, unknown]), records["id_digest"].copy()
 
     def of(self, id_digests: np.ndarray) -> np.ndarray:
         """Return the record for each of these digests of ids."""
@@ -56,14 +44,13 @@ class _VideoRecords:
         return positions_in(self._id_digests, id_digests)
 
 
-def described_files(feature: Feature, wanted: set[str] | None, format: str) -> Description:
-    """Return the key of a description that `Fingerprints` reads, or nothing unless whole videos are exported."""
-    numbers = np.arange(len(feature)) if wanted is None else feature.numbers_of_ids(digests_of(wanted))
-    if feature.spec.imported or (numbers < 0).any() or not _fits_in_description(len(numbers), format):
-        return {}
-    heads = feature.first_entries[numbers]
-    fields = {name: feature.entries[name][heads] for name in _FILE_FIELDS if name != "id_digest"}
-    return {"fingerprints": _encoded_records(feature, numbers, _FILE_RECORD, fields)}
+def described_files(feature: Feature, numbers: np.ndarray) -> Description:
+    """Return the key of a description that `Fingerprints` reads, for the videos with these numbers."""
+    id_digests = feature.id_digests()[numbers]
+    order = np.argsort(id_digests)
+    records = feature.entries[feature.first_entries[numbers[order]]][list(_FILE_FIELDS)].astype(_FILE_RECORD)
+    records["id_digest"] = id_digests[order]
+    return {"fingerprints": _encoded(records)}
 
 
 def described_hints(feature: Feature) -> Description:
@@ -89,7 +76,8 @@ class Fingerprints(_VideoRecords):
     """The files that an export's videos were extracted from."""
 
     def __init__(self, description: Description) -> None:
-        super().__init__(description["fingerprints"], np.zeros(1, _FILE_RECORD))
+        records = np.frombuffer(base64.b64decode(description["fingerprints"]), _FILE_RECORD)
+        super().__init__(records, np.zeros(1, _FILE_RECORD))
 
     def has_all(self, ids: Iterable[str]) -> bool:
         """Tell whether all of these ids name whole videos of the export, and none a shot."""
@@ -112,38 +100,90 @@ class SentVideo(NamedTuple):
     fingerprint: int = 0
     """The fingerprint of the video's file, or 0 if unknown."""
     rows_as_of: int = 0
-    """The generation of its rows."""
+    """When its rows, or their removal, were written."""
     columns_as_of: int = 0
-    """The generation at which its newest cell was set."""
+    """When its columns, or those of one of its shots, were last written."""
+    claimed: int = 0
+    """The generation in which it got its id, or 0 if it may have had an earlier one, before it was restored."""
+
+    @classmethod
+    def of(cls, record: np.void) -> "SentVideo":
+        """Return a record of `SENT` as an object."""
+        return cls(*record.item()[1:])
 
 
-_SENT_RECORD = np.dtype([(name, "<i8") for name in ("id_digest", *SentVideo._fields)])
+SENT = np.dtype([(name, "<i8") for name in ("id_digest", *SentVideo._fields)])
+# The claims have a key of their own, so that earlier releases can read the rest.
+_SENT_WITHOUT_CLAIM = np.dtype(SENT.descr[:-1])
 
 
-def described_videos(
-    feature: Feature, numbers: np.ndarray, columns_as_of: np.ndarray | int, format: str
-) -> Description:
-    """Return the key of a description that `SentVideos` reads, for the videos with these numbers."""
-    if not _fits_in_description(len(numbers), format):
-        return {}
-    entries = feature.entries[feature.first_entries[numbers]]
-    fields = {
-        "origin": entries["origin"],
-        "size": entries["size"],
-        "fingerprint": np.where(entries["sampled"] | feature.spec.imported, 0, entries["fingerprint"]),
-        "rows_as_of": entries["generation"],
-        "columns_as_of": columns_as_of,
-    }
-    return {"videos": _encoded_records(feature, numbers, _SENT_RECORD, fields)}
+def sent_records(store: Store, feature: Feature, numbers: np.ndarray) -> np.ndarray:
+    """Return a record of `SENT` for each of these videos."""
+    entries, records = feature.entries[feature.first_entries[numbers]], np.zeros(len(numbers), SENT)
+    records["id_digest"] = feature.id_digests()[numbers]
+    records["origin"], records["size"] = entries["origin"], entries["size"]
+    records["fingerprint"] = np.where(entries["sampled"] | feature.spec.imported, 0, entries["fingerprint"])
+    records["rows_as_of"] = written_at(entries)
+    records["columns_as_of"] = _columns_written_at(Metadata(store), entries["origin"], records["id_digest"])
+    is_restored = np.isin(entries["origin"], Removals(store).feature.entries["claimed"])
+    records["claimed"] = np.where(is_restored, 0, entries["claimed"])
+    return records
+
+
+def written_at(entries: np.ndarray) -> np.ndarray:
+    """Return when entries came into their store. A generation would not do, since a copy keeps the other store's."""
+    return np.where(entries["written"], entries["written"], entries["generation"])
+
+
+def _columns_written_at(metadata: Metadata, origins: np.ndarray, id_digests: np.ndarray) -> np.ndarray:
+    """Return for each video a time that grows whenever its columns or its shots' change, or are removed."""
+    columns, times = metadata.feature, np.zeros(len(origins), np.int64)
+    if not (len(columns.entries) and len(origins)):
+        return times
+    positions = np.append(columns.first_entries, columns.catalogue.removals)
+    # A shot's entry has its video as `stamp`, and one of format 2 has only the digest of the id.
+    stamps, claims = columns.entries["stamp"], columns.entries["claimed"]
+    owners = np.where(stamps, stamps, np.where(claims, claims, columns.entries["id_digest"]))[positions]
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    aliases, of_alias = metadata.aliases_of(origins)
+    keys, videos = np.concatenate([origins, id_digests, aliases]), np.arange(len(origins))
+    found = pc.index_in(owners, pa.array(keys)).fill_null(-1).to_numpy()
+    videos = np.concatenate([videos, videos, of_alias])[found[found >= 0]]
+    np.maximum.at(times, videos, written_at(columns.entries.take(positions[found >= 0])))
+    # An entry that appears after a later one still makes the time grow.
+    return times + np.bincount(videos, minlength=len(origins))
+
+
+def described_videos(records: np.ndarray) -> Description:
+    """Return the keys of a description that `SentVideos` reads, for these records of `SENT`."""
+    records = records[np.argsort(records["id_digest"])]
+    without_claim = records[list(SENT.names or ())[:-1]].astype(_SENT_WITHOUT_CLAIM)
+    return {"videos": _encoded(without_claim), "claims": _encoded(records["claimed"])}
 
 
 class SentVideos(_VideoRecords):
-    """An export's videos, as records with the fields of `SentVideo`. A video that is not listed has the defaults."""
+    """An export's videos, as records of `SENT`. A video that is not listed has the defaults of `SentVideo`."""
 
     def __init__(self, description: Description) -> None:
-        super().__init__(description.get("videos", ""), np.array([(0, *SentVideo())], _SENT_RECORD))
+        listed = np.frombuffer(base64.b64decode(description.get("videos", "")), _SENT_WITHOUT_CLAIM)
+        records = np.zeros(len(listed), SENT)
+        records[list(listed.dtype.names or ())] = listed
+        if "claims" in description:
+            records["claimed"] = np.frombuffer(base64.b64decode(description["claims"]), "<i8")
+        super().__init__(records, np.array([(0, *SentVideo())], SENT))
 
 
-def sent_video(record: np.void) -> SentVideo:
-    """Return one of the records that `SentVideos` gives as an object."""
-    return SentVideo(*record.item()[1:])
+class SentRemoval(NamedTuple):
+    """A video that has left the exported feature. A description has a list of these as `removals`."""
+
+    id: str
+    video: SentVideo
+    is_everywhere: bool = False
+    """Whether the id is no longer this video's in any feature, so that another may have it."""
+
+
+def sent_removals(description: Description) -> list[SentRemoval]:
+    listed = description.get("removals", ())
+    return [SentRemoval(video, SentVideo(*fields), is_everywhere) for video, fields, is_everywhere in listed]

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,18 +12,18 @@ import framebank
 from framebank.arguments import StrPath
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.buckets import Write, export_to_bucket
-from framebank.pipeline.exchange.columns import described_videos_and_columns
 from framebank.pipeline.exchange.description import Description
-from framebank.pipeline.exchange.provenance import described_files, described_hints
 from framebank.pipeline.exchange.writing.ownership import changed_meanwhile, replaceable_files
 from framebank.pipeline.exchange.writing.replacing import replace_folder, staged
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS, write
 from framebank.pipeline.outputs import OutputKind, check_output
 from framebank.pipeline.store.backends.paths import bucket_path
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
 from framebank.system.atomic import sync, sync_tree
+
+if TYPE_CHECKING:
+    from framebank.pipeline.exchange.writing.exported_columns import ExportedColumns
 
 
 def check_export_output(out: StrPath, format: str, inputs: Iterable[object]) -> None:
@@ -32,29 +33,28 @@ def check_export_output(out: StrPath, format: str, inputs: Iterable[object]) -> 
         check_output(out, kind, inputs=inputs)
 
 
-def write_feature(
-    feature: Feature, selected: set[str] | None, metadata: Metadata, out: StrPath, format: str, pool: str | None
-) -> int:
-    """Write a feature as float32, per row or pooled per video or shot. Returns how many videos or shots."""
-    item_count = 0
-    description = described_feature(feature, format, pool)
-    description |= described_videos_and_columns(feature, selected, metadata, format)
-    description |= described_hints(feature) | ({} if pool else described_files(feature, selected, format))
+def write_blocks(
+    blocks: Iterable[Block], description: Description, columns: "ExportedColumns | None", out: StrPath
+) -> tuple[int, list[str]]:
+    """Write blocks as float32, pooled if the description says so. Returns how many videos or shots, and the videos."""
+    item_count, videos, pool = 0, list[str](), description["pool"]
+    description = description | (columns.description if columns else {})
 
-    def blocks() -> Iterator[Block]:
+    def converted() -> Iterator[Block]:
         nonlocal item_count
-        for block in feature.blocks(selected):
+        for block in blocks:
             item_count += len(block.ids)
+            videos.extend(dict.fromkeys(block.videos))
             rows = block.rows._replace(features=block.rows.features.astype(np.float32))
             yield block.pooled(pool) if pool else Block(block.ids, block.videos, block.bounds, rows)
 
     def write_at(path: Path) -> None:
-        if format not in FILE_FORMATS:
+        if description["format"] not in FILE_FORMATS:
             path.mkdir(exist_ok=True)
-        write(path, blocks(), description, metadata)
+        write(path, converted(), description, columns)
 
     write_export(out, description, write_at)
-    return item_count
+    return item_count, videos
 
 
 def described_feature(feature: Feature, format: str, pool: str | None) -> Description:

@@ -9,12 +9,12 @@ import h5py
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.exchange.columns import PARQUET_COLUMNS
 from framebank.pipeline.exchange.description import (
     BIGFILE_NAMES,
     CHECKSUM_KEY,
     DESCRIPTION,
     DESCRIPTION_KEY,
+    PARQUET_COLUMNS,
     TIMES,
     Description,
     description_of,
@@ -149,4 +149,6 @@ def _parquet_state(path: Path) -> tuple[bool, Any]:
         file = pyarrow.parquet.ParquetFile(stream)
         metadata, columns = file.metadata.metadata, file.schema_arrow.names
     recorded = metadata.get(CHECKSUM_KEY.encode(), b"").decode()
-    return columns == [*PARQUET_COLUMNS, *description_of(path).get("columns", ())], recorded
+    description = description_of(path)
+    added = ["path"] * bool(description.get("paths")) + list(description.get("columns", ()))
+    return columns == [*PARQUET_COLUMNS, *added], recorded

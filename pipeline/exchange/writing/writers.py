@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from json.encoder import encode_basestring_ascii as json_string
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import h5py
 import numpy as np
@@ -25,12 +25,15 @@ from framebank.pipeline.exchange.description import (
     Description,
     description_text,
     file_checksum,
+    parquet_texts,
 )
 from framebank.pipeline.formats.escaping import escaped
 from framebank.pipeline.sequences import taken
 from framebank.pipeline.store.blocks import Block
-from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.format.entries import joined_bytes
+
+if TYPE_CHECKING:
+    from framebank.pipeline.exchange.writing.exported_columns import ExportedColumns
 
 log = logging.getLogger("framebank")
 
@@ -181,7 +184,7 @@ def _h5(path: Path, blocks: Iterable[Block], description: Description) -> None:
 
 
 def _fill_h5(file: h5py.File, blocks: Iterable[Block], description: Description) -> None:
-    dim, text, checksum = description["dim"], h5py.string_dtype(), hashlib.sha256()
+    dim, text, checksum = _width(description), h5py.string_dtype(), hashlib.sha256()
     file.attrs[DESCRIPTION_KEY] = json.dumps(description)
     file.create_dataset("features", (0, dim), "<f4", maxshape=(None, dim), chunks=(max(1, 16384 // dim), dim))
     for name, dtype in {"start": "<f8", "end": "<f8", "ids": text, "videos": text, "offsets": "<i8"}.items():
@@ -196,37 +199,39 @@ def _fill_h5(file: h5py.File, blocks: Iterable[Block], description: Description)
     file.attrs[CHECKSUM_KEY] = checksum.hexdigest()
 
 
-def _parquet(path: Path, blocks: Iterable[Block], description: Description, metadata: Metadata) -> None:
+def _parquet(path: Path, blocks: Iterable[Block], description: Description, columns: "ExportedColumns | None") -> None:
     import pyarrow as pa
     import pyarrow.parquet
 
     fields = {"id": pa.string(), "video": pa.string(), "start": pa.float64(), "end": pa.float64()}
-    fields["features"] = pa.list_(pa.float32(), description["dim"])
-    columns: dict[str, str] = description.get("columns", {})
-    fields |= dict.fromkeys(columns, pa.string())
+    fields |= {"features": pa.list_(pa.float32(), _width(description))} | (columns.fields if columns else {})
+    text, parts = parquet_texts(description)
     # The checksum is known only at the end. Its key in the schema marks a copy that another tool has written.
-    schema = pa.schema(fields, {DESCRIPTION_KEY: json.dumps(description), CHECKSUM_KEY: "see the footer"})
+    schema = pa.schema(fields, {DESCRIPTION_KEY: text, CHECKSUM_KEY: "see the footer"})
     checksum = hashlib.sha256()
     with path.open("wb") as stream, pyarrow.parquet.ParquetWriter(stream, schema) as writer:
         for block in blocks:
-            names = [np.repeat(np.array(ids, object), np.diff(block.bounds)) for ids in (block.ids, block.videos)]
+            unit_of_row = np.arange(len(block.ids)).repeat(np.diff(block.bounds))
+            names = [pa.array(ids, pa.string()).take(unit_of_row) for ids in (block.ids, block.videos)]
             times = [pa.array(seconds, from_pandas=True) for seconds in (block.rows.start, block.rows.end)]
             features = pa.FixedSizeListArray.from_arrays(block.rows.features.ravel(), description["dim"])
-            of_unit, unit_of_row = metadata.of(block.videos), np.repeat(range(len(block.ids)), np.diff(block.bounds))
-            cells = [
-                pa.array([of.get(name) for of in of_unit], "string").take(unit_of_row) for name in columns.values()
-            ]
+            cells = [values.take(unit_of_row) for values in columns.of_units(block)] if columns else []
             writer.write_table(pa.table([*names, *times, features, *cells], schema=schema))
             checksum.update(b"".join(rows_checksums(block)))
-        writer.add_key_value_metadata({CHECKSUM_KEY: checksum.hexdigest()})
+        writer.add_key_value_metadata(parts | {CHECKSUM_KEY: checksum.hexdigest()})
+
+
+def _width(description: Description) -> int:
+    """Return the number of values in a row. A feature that has lost all its rows has none, which no format takes."""
+    return description["dim"] or 1
 
 
 FORMATS = ("npz", "npy", "h5", "parquet", "bigfile")
 
 
-def write(path: Path, blocks: Iterable[Block], description: Description, metadata: Metadata) -> None:
-    """Write an export in the format that its description names. Only Parquet takes the metadata."""
+def write(path: Path, blocks: Iterable[Block], description: Description, columns: "ExportedColumns | None") -> None:
+    """Write an export in the format that its description names. Only Parquet takes the columns."""
     if description["format"] == "parquet":
-        _parquet(path, blocks, description, metadata)
+        _parquet(path, blocks, description, columns)
     else:
         {"npz": _npz, "npy": _npy, "h5": _h5, "bigfile": _bigfile}[description["format"]](path, blocks, description)
