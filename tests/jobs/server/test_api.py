@@ -318,7 +318,7 @@ def test_a_moved_file_is_found_at_once_and_keeps_its_version(client, here, monke
     version = client.get("/api/playback?video=a/mixed").json()["version"]
     (here / "videos").rename("moved")
     detail = client.get("/api/video?video=a/mixed").json()["detail"]
-    assert "If it has moved, run extract" in detail
+    assert "If it has moved, run `framebank relocate`" in detail
     assert "videos" not in detail
     framebank.extract("moved", "store")
     assert client.get(f"/api/video?video=a/mixed&version={version}").status_code == 200
