@@ -25,7 +25,9 @@ SHOT = ("shotid", "shot")
 LISTED = frozenset(("id", "video", "path", "duration", "added", "features"))
 """The headings by which a table that `framebank list` wrote is known."""
 LISTED_TIMES = ("start", "end")
-_PREFIXED = re.compile(rf"metadata_((?:metadata_)*(?i:{'|'.join((*LISTED, *LISTED_TIMES))}))")
+LISTED_OPTIONAL = (*LISTED_TIMES, "removed", "removed_from")
+"""The other headings that are such a table's own, where it has them."""
+_PREFIXED = re.compile(rf"metadata_((?:metadata_)*(?i:{'|'.join((*LISTED, *LISTED_OPTIONAL))}))")
 
 
 def is_listed(headings: Iterable[str]) -> bool:
@@ -36,7 +38,7 @@ def is_listed(headings: Iterable[str]) -> bool:
 def listed_column(heading: str) -> str | None:
     """Return the user's column that a heading of `framebank list` stands for, or None if it is the list's own."""
     heading = heading.strip()
-    if heading.lower() in LISTED or heading.lower() in LISTED_TIMES:
+    if heading.lower() in LISTED or heading.lower() in LISTED_OPTIONAL:
         return None
     return prefixed[1] if (prefixed := _PREFIXED.fullmatch(heading)) else heading
 

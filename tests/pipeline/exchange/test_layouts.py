@@ -17,8 +17,8 @@ import torch
 import framebank
 from framebank.errors import FramebankError
 from framebank.pipeline.exchange.reading.array_grouping import array_sets
-from framebank.pipeline.exchange.reading.readers import read_export
 from framebank.pipeline.sources.finding.listing import Sources
+from tests.buckets import upload
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -465,10 +465,13 @@ def test_a_store_or_an_export_in_a_folder_is_not_taken_for_another_programs_file
 )
 def test_arrays_of_dim_x_time(files):
     save(files)
-    found = {}
-    for batch in read_export(Path("in"), False, True)[1]:
-        found |= {item.ids[0]: item.read()[0].features.tolist() for item in batch.in_slices_of(1)}
-    assert found == {"a": A.tolist(), "b": B.tolist()}
+    assert_imports("in", {"a": A, "b": B}, transpose=True)
+
+
+@pytest.mark.parametrize("files", [{"in/a.pt": A}, {"in/a.h5": {"features": A}}, {"in/0.parquet": parts("aaa", A)}])
+def test_such_folders_in_a_bucket(files, s3):
+    save(files)
+    assert_imports(upload("in", f"{s3}/in"), {"a": A})
 
 
 @pytest.mark.slow

@@ -184,8 +184,12 @@ def test_the_table_of_list_is_a_manifest(here, name):
     assert read_ids(here / name) == {row["id"] for row in LISTED}
 
 
-def test_the_table_of_list_with_respelled_headings(here):
+def test_the_table_of_list_with_further_or_respelled_headings(here):
     (here / "list.csv").write_text("ID ;Video;Path;Duration;Added;Features; Start ;END;team\na;a;a.mp4;9;;;1;2;''=x\n")
+    (here / "gone.csv").write_text(
+        "id,video,path,duration,added,features,removed,metadata_removed\na,a,a.mp4,,,,1,no\n"
+    )
+    assert lines("gone.csv") == [("a.mp4", "a", WHOLE, {"removed": "no"})]
     assert lines("list.csv") == [("a.mp4", "a", (1, 2), {"team": "'=x"})]
 
 
