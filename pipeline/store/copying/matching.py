@@ -55,6 +55,8 @@ class Matches:
 
     def videos_of(self, origins: np.ndarray) -> np.ndarray:
         """Return the number of the video with each of the source's origins, or -1."""
+        if np.array_equal(origins, self.origins):
+            return np.arange(len(origins))
         numbers, order = np.empty(len(origins), np.int64), np.argsort(origins)
         numbers[order] = positions_in(self.origins, origins[order])
         return numbers

@@ -3,6 +3,8 @@
 import io
 import itertools
 import json
+from collections.abc import Callable
+from typing import TypeVar
 
 import h5py
 import numpy as np
@@ -17,13 +19,17 @@ from framebank.pipeline.store.format.shard import (
     ROW_DATASETS,
     DamagedShard,
     Header,
+    RowLayout,
     Shard,
     receipt_path,
     table_checksum,
 )
+from framebank.pipeline.store.spec import FeatureSpec
 
 # Rows are checked in blocks that fit the processor's cache.
 _CHECKED_BYTES = 1 << 20
+
+T = TypeVar("T")
 
 
 class ShardImage(Shard):
@@ -33,7 +39,7 @@ class ShardImage(Shard):
         self._buffer = buffer
         super().__init__(shard.path, Header(shard.version, shard.spec, shard.entries, shard.layout))
         shard._read(self._load)
-        self.path.drop_copy()
+        self.path.drop_copy()  # lest a copy push all else out of a bucket's cache
 
     def _load(self, file: io.FileIO) -> None:
         size = file.seek(0, io.SEEK_END)
@@ -47,7 +53,7 @@ class ShardImage(Shard):
                 with view[filled:] as unread:
                     filled += file.readinto(unread) or self._cut_short()
 
-    def _read_hdf5(self, read):  # type: ignore[no-untyped-def]
+    def _read_hdf5(self, read: Callable[[h5py.File], T]) -> T:
         try:
             with h5py.File(self._buffer, "r") as file:
                 return read(file)
@@ -58,13 +64,17 @@ class ShardImage(Shard):
         """Raise unless all bytes are sound. Tell whether the shard is as this release writes it."""
 
         def check_tables(file: h5py.File) -> bool:
-            header = self._header_in(file)
-            if header.layout != self.layout or header.spec != self.spec or len(header.entries) != len(self.entries):
+            # The entries were checked when the shard was opened, and are written anew.
+            spec, shape = FeatureSpec.from_dict(json.loads(file.attrs["spec"])), file["entries"].shape
+            if (spec, shape, RowLayout.of(file)) != (self.spec, self.entries.shape, self.layout):
                 raise DamagedShard(self.path, "its header has changed")
-            for name in json.loads(file.attrs["checksums"]).keys() - {"entries", "ids"}:
+            stored = json.loads(file.attrs["checksums"])
+            for name in stored.keys() - {"entries", "ids"}:  # the ids are checked as they are read
+                if not file[name].id.get_storage_size() and stored[name] == digest(bytes(len(file[name]) - 1)):
+                    continue  # texts that are all empty
                 values = file[name][()]
                 self._checked(file, name, values.tolist() if values.dtype.kind in "SO" else values)
-            return bool(header.version == FORMAT_VERSION and file["entries"].dtype == ENTRY)
+            return bool(file.attrs["format_version"] == FORMAT_VERSION and file["entries"].dtype == ENTRY)
 
         bounds = bounds_of(self.entries["count"])
         if not self._read_hdf5(check_tables) or not np.array_equal(bounds[:-1], self.entries["offset"]):
