@@ -179,7 +179,7 @@ def _carry_out(
 
     folders = [folder_for(part) if len(part.positions) else None for part in planned.rows]
     for part, folder in zip(planned.rows, folders, strict=True):
-        if run and folder and folder.name != planned.names[part.feature.name]:
+        if run and folder and folder.name != planned.names.get(part.feature.name, folder.name):
             return False  # another job has just taken the name, which is in the scopes of removals
     if run:
         write_links(target.path, planned.links)
@@ -220,6 +220,8 @@ def _outcome(run: str | None, planned: Plan, transfer: Transfer, retired: list[s
     copied = Copied(run, transfer.entry_count > 0, failed=failed, kept_out=planned.kept_out, rows=transfer.row_count)
     copied.removed_features, copied.changed = retired, copied.changed or bool(retired)
     copied.added = _sorted_once(transfer.ids[Effect.ADDED])
+    if incomplete := {failure.get("id") for failure in failed}:
+        copied.added = [video for video in copied.added if video not in incomplete]
     others = {name: set(transfer.ids[Effect[name.upper()]]) for name in _OUTCOMES[1:]}
     others["extended"] -= others["replaced"]
     for name, ids in others.items():

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from framebank.errors import FramebankError
 from framebank.pipeline.store.backends.bucket import BucketPath
@@ -21,17 +21,17 @@ class _Refusing:
     def is_writable(self) -> bool:
         return False
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise WouldChange(f"{self}: is only read")
 
     publish = publish_folder = create = delete = delete_folder = _refuse
 
 
-class _ReadOnlyFolder(_Refusing, LocalPath):  # type: ignore[misc]
+class _ReadOnlyFolder(_Refusing, LocalPath):
     pass
 
 
-class _ReadOnlyBucket(_Refusing, BucketPath):  # type: ignore[misc]
+class _ReadOnlyBucket(_Refusing, BucketPath):
     pass
 
 

@@ -115,7 +115,7 @@ class Matches:
     def _match_by_claims(self, tokens: np.ndarray) -> np.ndarray:
         """Match by links and claims, and tell for each token whether the target knows it."""
         target_tokens = paired(self.target.origins, self.target.claimed)
-        linked = looked_up(*self.known_links.T, tokens)
+        linked = looked_up(self.known_links[:, 0], self.known_links[:, 1], tokens)
         claimed = looked_up(target_tokens, self.target.origins, tokens)
         self._match(self.video_of_claim, linked)
         self._match(self.video_of_claim, claimed)

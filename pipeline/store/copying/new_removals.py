@@ -65,7 +65,7 @@ def new_removals(matches: Matches, is_copied: np.ndarray, scopes: dict[int, int]
     feature, theirs = (side.store.with_spec(REMOVALS) for side in (matches.source, matches.target))
     positions = deciding_entries(feature)
     videos = matches.videos_of(feature.entries["claimed"][positions])
-    stands = feature.entries["kind"][positions] == Kind.ROWS
+    stands = feature.entries["kind"][positions] != Kind.REMOVED
     is_meant = is_copied[videos] | (stands & matches.is_known[videos])
     positions, origins = positions[is_meant], matches.target_origins[videos[is_meant]]
     # In the target the video may have a second origin, as an imported one.
@@ -77,7 +77,7 @@ def new_removals(matches: Matches, is_copied: np.ndarray, scopes: dict[int, int]
     positions, origins = positions[order], np.append(origins, aliases[is_unsent])[order]
 
     entries = feature.entries[positions]
-    stands, is_shot = entries["kind"] == Kind.ROWS, entries["shots_digest"] == ONE_SHOT
+    stands, is_shot = entries["kind"] != Kind.REMOVED, entries["shots_digest"] == ONE_SHOT
     new_scopes = entries["shots_digest"].copy()
     for scope, target_scope in scopes.items():
         new_scopes[entries["shots_digest"] == scope] = target_scope
@@ -92,6 +92,7 @@ def new_removals(matches: Matches, is_copied: np.ndarray, scopes: dict[int, int]
     was_standing = are_among(keys, theirs.origins)
     takes_rows = stands & ~was_standing & (rows_at >= 0) & ((rows_at < generations) | is_shot)
     fields = {"origin": keys, "claimed": origins, "shots_digest": new_scopes, "generation": generations}
+    fields["kind"] = np.where(stands, Kind.ROWS, Kind.REMOVED)  # a removal that was moved comes as one entry
     part = Part(feature, positions, np.where(takes_rows, Effect.REMOVED, Effect.NONE), fields, is_shot=is_shot)
     part = part.take(generations > stored_at)
     if matches.prefix:

@@ -61,6 +61,18 @@ def new_rows(matches: Matches, feature: Feature, is_copied: np.ndarray) -> Part:
     return part.take(~(has_own_place & (is_same | (kinds != Kind.ROWS))))
 
 
+def new_former_places(matches: Matches, feature: Feature, is_copied: np.ndarray) -> Part:
+    """Return the paths that some videos were taken away from, which keep an old manifest from taking them back."""
+    positions = np.flatnonzero(feature.entries["shots_digest"] < 0)
+    videos = matches.videos_of(feature.entries["claimed"][positions])
+    is_meant = np.append(is_copied, False)[videos]
+    positions, origins = positions[is_meant], matches.target_origins[videos[is_meant]]
+    keys = feature.entries["origin"][positions] ^ feature.entries["claimed"][positions] ^ origins
+    theirs = matches.target.store.with_spec(feature.spec).entries
+    is_new = feature.entries["generation"][positions] > highest(theirs["origin"], theirs["generation"], keys)
+    return Part(feature, positions, np.full(len(keys), Effect.NONE), {"origin": keys, "claimed": origins}).take(is_new)
+
+
 def _are_outranked(
     feature: Feature, positions: np.ndarray, origins: np.ndarray, kinds: np.ndarray, theirs: Feature
 ) -> np.ndarray:

@@ -55,5 +55,5 @@ class Part:
 
 
 def deciding_entries(feature: Feature) -> np.ndarray:
-    """Return the position of each key's entry in the folder of columns or removals, be that shown or hidden."""
-    return np.sort(np.append(feature.first_entries, feature.catalogue.removals))
+    """Return the position of each key's newest entry in the folder of columns or removals, be that shown or hidden."""
+    return np.sort(np.append(feature.catalogue.locations, feature.catalogue.removals))

@@ -7,7 +7,7 @@ import numpy as np
 from framebank.pipeline.store.copying.matching import Matches
 from framebank.pipeline.store.copying.new_columns import new_columns
 from framebank.pipeline.store.copying.new_removals import kept_out, kept_out_of, new_removals
-from framebank.pipeline.store.copying.new_rows import new_rows
+from framebank.pipeline.store.copying.new_rows import new_former_places, new_rows
 from framebank.pipeline.store.copying.parts import Effect, Part
 from framebank.pipeline.store.copying.prefixes import Prefix
 from framebank.pipeline.store.copying.retired_features import removed_in_source, removed_in_target
@@ -27,6 +27,7 @@ class Plan:
     removals: Part
     columns: Part
     rows: list[Part]
+    """With the videos' former places."""
     retired: list[str]
     """The names of the target's features that go, since the source has removed them as a whole."""
     names: dict[str, str]
@@ -52,12 +53,12 @@ def plan(source: Store, target: Store, prefix: Prefix, selected: np.ndarray | No
     is_leaving = (removals.effects == Effect.REMOVED) & (removals.values("shots_digest") == WHOLE_STORE)
     matches.refuse_clashes(is_copied & matches.is_live & ~matches.is_stored, removals.values("claimed")[is_leaving])
     columns, merges = new_columns(matches, is_copied & (matches.is_live | matches.has_failed))
-    rows, lost = [], list[dict[str, str]]()
+    rows, lost = [new_former_places(matches, removals.feature, is_copied)], list[dict[str, str]]()
     for feature in (feature for feature in source.video_features() if feature not in refused):
         is_taken, held = is_copied.copy(), kept_out_of(matches, feature, scopes, scope_of(feature))
         is_held[held] = matches.is_wanted[held]
         is_taken[held] = is_taken[_lost_videos(matches, feature, selected, lost)] = False
-        rows.append(new_rows(matches, feature, is_taken))
+        rows += [new_former_places(matches, feature, is_taken), new_rows(matches, feature, is_taken)]
     unselected = int((matches.is_stored & matches.is_live & ~matches.is_wanted).sum())
     links = np.concatenate([matches.new_links, merges])
     return Plan(links, removals, columns, rows, removed_in_source(matches), names, lost, int(is_held.sum()), unselected)

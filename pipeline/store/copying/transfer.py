@@ -26,6 +26,8 @@ from framebank.pipeline.store.video_ids import digests_of
 WHOLE_SHARD_BYTES = 4 << 20
 """A shard of at least this size that is wanted whole is copied as it is. Smaller ones are joined."""
 _SHARDS_AT_ONCE = 3
+# Damaged rows are found by halving. A shard that takes more is damaged all over, and the rest of it fails.
+_MOST_HALVINGS = 100
 
 
 class Transfer:
@@ -97,7 +99,7 @@ class Transfer:
     def _copy_joined(self, pieces: list[tuple[Shard, Part]], folder: StorePath) -> list[tuple[Part, list[str]]]:
         done, tables = [], []
         for shard, whole_piece in pieces:
-            for piece, table in self._sound_tables(shard, whole_piece):
+            for piece, table in self._sound_tables(shard, whole_piece, iter(range(_MOST_HALVINGS))):
                 done.append((piece, table.texts["ids"]))
                 tables.append(table)
             shard.forget_texts()
@@ -107,7 +109,7 @@ class Transfer:
             write_shard(folder, pieces[0][0].spec, table, self._run)
         return done
 
-    def _sound_tables(self, shard: Shard, piece: Part) -> Iterator[tuple[Part, EntryTable]]:
+    def _sound_tables(self, shard: Shard, piece: Part, halvings: Iterator[int]) -> Iterator[tuple[Part, EntryTable]]:
         """Yield the tables of a piece, without the entries whose rows are damaged. Report those."""
         try:
             table = self._table_without_rows(shard, piece)
@@ -123,10 +125,11 @@ class Transfer:
         try:
             rows = shard.rows(shard.entries.take(_numbers_in_shard(piece)[has_rows]))
         except DamagedShard as error:
-            if (count := len(has_rows)) == 1:
-                self.failed.append({"id": table.texts["ids"][0], "error": str(error)})
-            for half in (slice(count // 2), slice(count // 2, count)) if count > 1 else ():
-                yield from self._sound_tables(shard, piece.take(half))
+            if (count := len(has_rows)) == 1 or next(halvings, None) is None:
+                self.failed += [{"id": video, "error": str(error)} for video in table.texts["ids"]]
+            else:
+                for half in (slice(count // 2), slice(count // 2, count)):
+                    yield from self._sound_tables(shard, piece.take(half), halvings)
             return
         if shard.spec.has_records and shard.dim:  # those of format 2 have been converted
             table.entries["checksum"][has_rows] = rows.checksums(bounds_of(table.entries["count"][has_rows]))
@@ -169,7 +172,7 @@ class Transfer:
         self.entry_count += len(ids)
         self.row_count += int(piece.feature.entries["count"][piece.positions].sum())
         for effect in np.flatnonzero(np.bincount(piece.effects)[1:]) + 1:
-            self.ids[Effect(effect)] += itertools.compress(ids, (piece.effects == effect).tolist())
+            self.ids[Effect(int(effect))] += itertools.compress(ids, (piece.effects == effect).tolist())
 
 
 def _numbers_in_shard(piece: Part) -> np.ndarray:

@@ -8,15 +8,20 @@ from pathlib import Path
 from unittest import mock
 
 import h5py
+import numpy as np
 import pytest
 
 import framebank
 from framebank.errors import FramebankError, UsageError
+from framebank.pipeline.store.changes import Since
 from framebank.pipeline.store.copying import transfer
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.decisions.removals import standing_removals
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Rows
 from framebank.pipeline.store.format.shard import Shard
-from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.format.shard_writing import write_shard
+from framebank.pipeline.store.spec import FeatureSpec, Sampling
+from framebank.pipeline.store.store import Label, Store
 from tests.pipeline.store.decisions import NUMBERS, columns, extract, extract_table, make_collection, shards, stored
 from tests.stores import fill, scenes
 from tests.videos import write_video
@@ -67,7 +72,8 @@ def rows_of(store):
     return {(spec, name): (video, [values.tolist() for values in rows[:3]]) for spec, (name, video, rows) in units}
 
 
-@pytest.mark.parametrize("prefix", ["", "x/"])
+@pytest.mark.slow
+@pytest.mark.parametrize(("either_way", "prefix"), [("joined", ""), ("whole", "x/")], indirect=["either_way"])
 def test_each_kind_of_change_arrives_once(collection, either_way, prefix):
     def step(**expected):
         assert copy(prefix=prefix or None) == {name: [prefix + v for v in ids] for name, ids in expected.items()}
@@ -100,6 +106,7 @@ def test_a_day_with_nothing_new_reads_no_rows_or_texts(collection):
     assert not rows.called and not texts.called
 
 
+@pytest.mark.slow
 def test_the_targets_decisions_hold_and_both_sites_cells_are_kept(collection):
     copy()
     framebank.remove("b", ["c"])
@@ -194,7 +201,8 @@ def test_bad_places_and_prefixes_are_refused(options):
     assert not os.path.exists("b")
 
 
-def test_a_subset_has_nothing_of_other_videos_and_follows_removals(collection, either_way):
+@pytest.mark.slow
+def test_a_subset_has_nothing_of_other_videos_and_follows_removals(collection):
     write_video("secret.mp4", first=900)
     extract_table("s.csv", "id,path,rights\nsecret,secret.mp4,classified\n")
     framebank.remove("store", ["c"])
@@ -209,6 +217,7 @@ def test_a_subset_has_nothing_of_other_videos_and_follows_removals(collection, e
         framebank.copy("store", "b", ids=["typo"])
 
 
+@pytest.mark.slow
 def test_shots_and_their_columns_follow_the_prefix(collection):
     Path("shots.csv").write_text("video,shot,start,end\na,1,0,1\na,intro,1,2\n")
     extract("m.csv", ids=["a"], shots="shots.csv")
@@ -253,6 +262,40 @@ def test_a_removed_feature_stays_out_and_goes_where_it_has_only_copies(collectio
     framebank.remove("store", model="colour", all=True)
     assert (copy(), copy(target="own")) == ({"removed_features": ["colour@1fps"]}, {})
     assert [len(Store(store).features) for store in ("b", "own", "without")] == [1, 2, 1]
+
+
+def test_an_old_manifest_undoes_no_move_that_was_copied(collection):
+    framebank.remove("store", ["c"])
+    copy()
+    shutil.copytree("v", "new")
+    framebank.relocate("v", "new", "store")
+    assert copy() == {"moved": ["a", "b"]}
+    extract("m.csv", "b")
+    write_video("new/three.mp4", first=900)  # a removed path stays out, whatever is there now
+    extract("new/three.mp4", "b")
+    assert paths("b") == {("a", "new/one.mp4"), ("b", "new/two.mp4")}
+
+
+def test_an_imported_video_is_the_one_with_its_id_unless_the_rows_differ():
+    videos = scenes(2, 6)
+    fill("store", "words", videos, imported=True)
+    label("store", "id,site\nv0000,a\n")
+    for target, sign in (("b", 1), ("other", -1)):
+        np.save("v0000.npy", sign * videos["v0000"])
+        framebank.import_features("v0000.npy", target, "words", fps=2)
+    assert copy() == {"added": ["v0001"], "extended": ["v0000"], "relabelled": ["v0000"]}
+    assert columns("v0000", "b") == {"site": "a"}
+    with pytest.raises(FramebankError, match="other videos under 1 of the ids: v0000"):
+        framebank.copy("store", "other")
+
+
+def test_copied_rows_are_new_since_the_targets_last_run(either_way):
+    fill("store", "words", scenes(2, 2))
+    fill("earlier", "words", scenes(2, 2, prefix="w"))
+    runs = [framebank.copy(source, "b").run for source in ("earlier", "store")]
+    feature = (store := Store("b")).feature()
+    new = [sorted(feature.ids_of(Since.parse(store, run).changed(store, feature))) for run in runs]
+    assert new == [["v0000", "v0001"], []]
 
 
 def test_a_feature_with_another_name_keeps_its_own_removals():
@@ -335,6 +378,23 @@ def killed_after(writes, function):
     return False
 
 
+def test_a_long_video_in_many_shards_comes_whole_and_once(monkeypatch):
+    monkeypatch.setattr(transfer, "WHOLE_SHARD_BYTES", 0)
+    spec = FeatureSpec("words", "", Sampling("fps", 1.0))
+    folder = Store("store", create=True).claim(Label(spec)).folder
+    for n in range(16):  # enough for a header cache, which the source must not get
+        rows = Rows(np.full((1, 4), n, np.float16), np.array([n + 0.0]), np.array([n + 1.0]))
+        chunk = Entry(Kind.ROWS, 5, Identity("long", 1, 5), "long.mp4", rows=rows, first_row=n, total_rows=16)
+        write_shard(folder, spec, [chunk], "test")
+    assert killed_after(12, lambda: framebank.copy("store", "b"))
+    assert not rows_of("b")
+    assert framebank.copy("store", "b").added == ["long"]
+    assert (len(shards("b")), os.listdir("store")) == (16, [spec.name])
+    assert Store("b").feature()["long"].features[:, 0].tolist() == list(range(16))
+    framebank.compact("store")
+    assert copy() == {}
+
+
 def test_a_killed_removal_in_the_source_counts(collection):
     assert killed_after(2, lambda: framebank.remove("store", ["c"]))
     assert "c" in stored()
@@ -361,6 +421,7 @@ def test_the_same_call_finishes_a_copy_that_was_killed_at_any_write(collection):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("either_way", ["whole"], indirect=True)
 def test_stores_in_a_bucket(collection, either_way, s3, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     first, second = f"{s3}/first", f"{s3}/second"

@@ -48,6 +48,17 @@ def rows():
     }
 
 
+def test_a_copy_of_it_is_whole_and_leaves_it_as_it_is(before, monkeypatch):
+    monkeypatch.setattr("framebank.pipeline.store.copying.transfer.WHOLE_SHARD_BYTES", 0)
+    files = sorted(Path("store").rglob("*"))
+    assert [framebank.copy("store", "b").changed for _ in range(2)] == [True, False]
+    assert sorted(Path("store").rglob("*")) == files
+    os.rename("store", "old")
+    os.rename("b", "store")
+    assert (rows(), framebank.info("store")["failed"]) == (before["rows"], before["failed"])
+    assert framebank.verify("store").problems == []
+
+
 def test_it_opens_whole_before_and_after_compaction(before):
     assert sorted(before["rows"]) == ["kept", "large", "moves"]
     for _ in range(2):

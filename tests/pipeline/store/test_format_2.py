@@ -13,6 +13,7 @@ from framebank import Record
 from framebank.index.search.library import Library
 from framebank.pipeline.steps.captioning import Captioning
 from framebank.pipeline.steps.step import Computation
+from framebank.pipeline.store.decisions.removals import standing_removals
 from framebank.pipeline.store.store import Store
 from tests.pipeline.store.decisions import columns, extract_table
 from tests.pipeline.store.old_stores import assert_same_hits, copied_here, made_by
@@ -86,6 +87,15 @@ def test_it_opens_whole_before_and_after_its_migration(before):
         assert framebank.verify("store").problems == []
         framebank.compact("store")
         framebank.compact("received")
+
+
+def test_a_copy_of_it_is_whole_and_leaves_it_as_it_is(made, before):
+    files = sorted(Path("store").rglob("*"))
+    assert [framebank.copy("store", "b").changed for _ in range(2)] == [True, False]
+    assert (videos("b"), sorted(Path("store").rglob("*"))) == (before["videos"], files)
+    assert [record.text for record in Store("b")["caption-blip@1frames-shots"]["kept"].records] == ["a café"] * 2
+    assert [removal.id for removal in standing_removals(Store("b"))] == ["removed"]
+    assert framebank.verify("b").problems == []
 
 
 def test_its_captions_are_not_made_again_and_merge_with_new_ones(made, before, monkeypatch):
