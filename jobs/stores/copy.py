@@ -110,10 +110,7 @@ def copy(options: CopyOptions) -> Copied:
                 if attempt == _ATTEMPTS:
                     raise
     if run:
-        target.refresh()
-        hide_outdated_rows(target)
-        settle(target)
-        target.refresh()
+        _settle_after(target, run, transfer.entry_count > 0)
     # After the rows, since the feature that takes over may have come with them.
     retired = [name for name in planned.retired if not run or _retire(target, name, run)]
     if run:
@@ -194,6 +191,18 @@ def _carry_out(
         if folder:
             transfer.copy(part, folder)
     return True
+
+
+def _settle_after(target: Store, run: str, has_written: bool) -> None:
+    """Bring the two stores' entries into agreement, and refresh the target."""
+    target.refresh()
+    # A store that this run alone has filled is as settled as the source was.
+    if all(shard.path.name.startswith(run) for feature in target.all_features for shard in feature.shards):
+        return
+    hide_outdated_rows(target)
+    if has_written:
+        settle(target)
+    target.refresh()
 
 
 def _retire(target: Store, name: str, run: str) -> bool:

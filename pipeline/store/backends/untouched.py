@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from framebank.errors import FramebankError
 from framebank.pipeline.store.backends.bucket import BucketPath
@@ -37,7 +37,7 @@ class _ReadOnlyBucket(_Refusing, BucketPath):
 
 def read_only(path: StorePath) -> StorePath:
     """Return a path that raises WouldChange in place of any change at or below it."""
-    return _ReadOnlyBucket(str(path)) if isinstance(path, BucketPath) else _ReadOnlyFolder(str(path))
+    return cast(StorePath, (_ReadOnlyBucket if isinstance(path, BucketPath) else _ReadOnlyFolder)(str(path)))
 
 
 @dataclass(frozen=True)
