@@ -63,48 +63,52 @@ class RemoteInfo(NamedTuple):
 
 def look_up(address: str) -> RemoteInfo:
     """Ask for a file's first byte. Where that does not tell its size and a version that lasts, read it all."""
-
-    def attempt() -> RemoteInfo | None:
-        with _get(address, "0-0") as answer:
-            if answer.status_code == 416:
-                return RemoteInfo(0, _version(answer))
-            is_range = answer.status_code == 206
-            if (size := _stated_size(answer)) is not None and (version := _version(answer)):
-                if is_range:
-                    answer.read()  # which leaves the connection fit for the next request
-                return RemoteInfo(size, version, is_range)
-            return None if is_range else _receive(answer, address, len)
-
-    found = with_retries(address, attempt)
-    return look_up_by_content(address) if found is None or _varies(address, found) else found
-
-
-def look_up_by_content(address: str) -> RemoteInfo:
-    """Read a whole file, for its size and a digest as its version."""
+    host = "/".join(without_secrets(address).split("/")[:3])
+    # These outlast a failed attempt, since a server that limits its rate may never give them all in a row.
+    looks: list[RemoteInfo] = []
 
     def attempt() -> RemoteInfo:
-        with _get(address) as answer:
-            return _receive(answer, address, len)
+        first = looks[0] if looks else _first_look(address)
+        if first is None:
+            return _by_content(address)
+        is_trusted = host not in _varying_hosts and _steady_files[host] >= _STEADY_FILES
+        if is_trusted or first.size <= _ONE_ANSWER_BYTES or first.version.startswith(_DIGEST):
+            return first
+        # If a large file's version differed between answers, each rerun would take it for a new file.
+        looks[:1] = [first]
+        while len(looks) <= _TRIES_AT_MIRRORS and looks[-1] == first:
+            with _get(address, "0-0") as answer:  # leaving the body unread closes the connection
+                looks.append(first._replace(version=_version(answer)))
+        if looks[-1] != first:
+            _varying_hosts.add(host)
+            return _by_content(address)
+        _steady_files[host] += 1
+        return first
 
     return with_retries(address, attempt)
 
 
-def _varies(address: str, found: RemoteInfo) -> bool:
-    """Tell whether a large file's version differs between answers. Each rerun would then take it for a new file."""
-    host = "/".join(without_secrets(address).split("/")[:3])
-    is_trusted = host not in _varying_hosts and _steady_files[host] >= _STEADY_FILES
-    if is_trusted or found.size <= _ONE_ANSWER_BYTES or found.version.startswith(_DIGEST):
-        return False
+def look_up_by_content(address: str) -> RemoteInfo:
+    """Read a whole file, for its size and a digest as its version."""
+    return with_retries(address, lambda: _by_content(address))
 
-    def version() -> str:
-        with _get(address, "0-0") as answer:  # leaving the body unread closes the connection
-            return _version(answer)
 
-    if any(with_retries(address, version) != found.version for _ in range(_TRIES_AT_MIRRORS)):
-        _varying_hosts.add(host)
-        return True
-    _steady_files[host] += 1
-    return False
+def _first_look(address: str) -> RemoteInfo | None:
+    """Return what one request tells of a file, or None if that is a range without the size or a version."""
+    with _get(address, "0-0") as answer:
+        if answer.status_code == 416:
+            return RemoteInfo(0, _version(answer))
+        is_range = answer.status_code == 206
+        if (size := _stated_size(answer)) is not None and (version := _version(answer)):
+            if is_range:
+                answer.read()  # which leaves the connection fit for the next request
+            return RemoteInfo(size, version, is_range)
+        return None if is_range else _receive(answer, address, len)
+
+
+def _by_content(address: str) -> RemoteInfo:
+    with _get(address) as answer:
+        return _receive(answer, address, len)
 
 
 def read(address: str, start: int, stop: int, found: RemoteInfo) -> bytes:

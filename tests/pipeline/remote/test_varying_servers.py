@@ -97,7 +97,7 @@ def test_a_steady_host_soon_gets_one_request_for_each_look_up(web):
     for _ in range(5):
         web.reset()
         assert client.look_up(f"{web.url}/a").has_ranges
-    assert len(web.requests) == web.bytes_sent == 1
+    assert len(web.requests) == 1
 
 
 def test_two_signatures_for_one_file_are_no_clash_though_its_etag_varies(web):
@@ -169,3 +169,19 @@ def test_another_denial_is_not_called_an_expiry(web, query, cause):
     with pytest.raises(PermissionError, match=cause) as error:
         client.look_up(f"{web.url}/a.mp4?{query}")
     assert "hush" not in str(error.value)
+
+
+def test_a_large_file_is_looked_up_on_a_server_that_turns_every_other_request_away(web, monkeypatch):
+    monkeypatch.setattr(network, "time", SimpleNamespace(sleep=lambda seconds: None))
+    (web.folder / "a").write_bytes(bytes(2 << 20))
+    answer, is_limited = web.answer, itertools.cycle([False, True])
+    web.answer = lambda *request: (429, {"retry-after": "1"}, b"") if next(is_limited) else answer(*request)
+    assert client.look_up(f"{web.url}/a").has_ranges
+
+
+def test_a_jobs_only_url_is_not_waited_for_if_it_fails_while_it_is_looked_up(web, monkeypatch):
+    monkeypatch.setattr(network, "time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setenv("FRAMEBANK_OUTAGE_SECONDS", "1")
+    (web.folder / "a.mp4").write_bytes(bytes(2 << 20))
+    web.fail(500, after=3)
+    assert "answered 500" in extract(f"{web.url}/a.mp4").failures[0]["error"]

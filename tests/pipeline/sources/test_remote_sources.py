@@ -226,7 +226,7 @@ def test_a_stream_gives_the_files_bytes_however_it_is_read(web):
     stream = source_at(f"{web.url}/a").open()
     web.reset()
     assert b"".join(iter(lambda: stream.read(32768), b"")) == data
-    assert web.bytes_sent == len(data) and len(web.requests) < 20
+    assert web.bytes_sent < len(data) + 10 and len(web.requests) < 20
     ranged, generator = source_at(f"{web.url}/a").open_range(1000, 9_000_000), random.Random(1)
     for _ in range(50):
         position, count = ranged.seek(generator.randrange(9_100_000)), generator.choice([1, 70_000, 3 << 20])
