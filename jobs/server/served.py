@@ -39,6 +39,8 @@ class ServedVideos:
         self._refreshed_at = time.monotonic()
         self._selected_from: list[Feature] = []
         self._selected = functools.lru_cache(_KEPT_SELECTIONS)(self._select)
+        # The Store view asks every few seconds.
+        self._count_all = functools.lru_cache(1)(Feature.count_distinct_videos)
         self._passing = functools.cache(lambda: passing(self.store, self._where))
 
     def keep_current(self, at_once: bool = False) -> None:
@@ -87,7 +89,7 @@ class ServedVideos:
         """Count the served videos that pass further tests, in whole or in part."""
         features = self.store.features
         if (ids := self.ids_in(features, where)) is None:
-            return Feature.count_distinct_videos(features)
+            return self._count_all(tuple(features))
         if not (where and any(feature.spec.shots for feature in features)):
             return len(ids)
         return len({video for feature in features for video in feature.videos_of(ids).values()})
