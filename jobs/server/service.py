@@ -29,7 +29,7 @@ from framebank.pipeline.queries.encoders import Encoder, has_text_side
 from framebank.spelling import Spelling, spelled
 
 REQUEST_SPELLING = Spelling(
-    with_value="{alone} {value}", irregular={"where": "the filter", "since": "since", "json": "a command's --json"}
+    with_value="{alone} {value}", irregular={"where": "the filter", "since": "since", "json": "a command's JSON"}
 )
 
 log = logging.getLogger("framebank")
