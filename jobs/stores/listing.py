@@ -10,6 +10,7 @@ from framebank.pipeline.formats.suffixes import chosen_format
 from framebank.pipeline.outputs import OutputKind, check_output, published_output
 from framebank.pipeline.sources.missing_files import missing_files
 from framebank.pipeline.store.changes import Since
+from framebank.pipeline.store.decisions.removals import standing_removals
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.inventory import Inventory
@@ -41,7 +42,11 @@ def list_videos(options: ListOptions) -> VideoList:
     named = read_ids(options.ids, store, may_be_empty=True)
     while True:
         try:
-            found = _stored(store, named, since, options).in_order()
+            found = (
+                _removed(store, named, since, options.shots)
+                if options.removed
+                else _stored(store, named, since, options)
+            )
             break
         except FileNotFoundError:  # a compaction has replaced a shard
             store.refresh()
@@ -57,11 +62,22 @@ def _stored(store: Store, named: set[str] | None, since: Since | None, options: 
         video_of = {name: video for f in store.video_features() for name, video in f.videos_of(wanted).items()}
         if unknown := (named or set()) & wanted - video_of.keys():
             log.warning("%s: lacks %s", store.path, some_of(unknown))
-        videos = set(video_of.values())
+        # A filter gives shots where not all of a video passes, and that video must not go into a pipe to `remove`.
+        videos = {video for name, video in video_of.items() if options.shots or name == video or name in (named or ())}
     if options.missing:
         missing = missing_files(store, videos, options.deleted)
         for doubt in missing.doubts():
             log.warning("%s", doubt)
         videos = set(missing.gone)
     inventory = Inventory.of(store, videos, since)
-    return inventory.shot_list(wanted) if options.shots else inventory.video_list()
+    return (inventory.shot_list(wanted) if options.shots else inventory.video_list()).in_order()
+
+
+def _removed(store: Store, named: set[str] | None, since: Since | None, only_shots: bool) -> VideoList:
+    removals = [
+        removal
+        for removal in standing_removals(store, since)
+        if (named is None or removal.id in named or removal.video in named)
+        and (removal.scope == "shot" or not only_shots)
+    ]
+    return VideoList.of_removals(removals).in_order()

@@ -13,11 +13,11 @@ from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.changes import Since
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import ENTRY, WHOLE
+from framebank.pipeline.store.format.entries import ENTRY
 from framebank.pipeline.store.spec import EMBEDDING
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.video_ids import digests_of
-from framebank.pipeline.store.video_list import VideoList, as_seconds, as_times
+from framebank.pipeline.store.video_list import VideoList, as_clips, as_seconds, as_times
 from framebank.spelling import option
 
 _NEVER = np.iinfo(np.int64).max
@@ -115,9 +115,7 @@ class Inventory:
             "added": as_times(self.added_ns),
             "features": self._feature_names(),
         }
-        if (is_clip := (start != WHOLE[0]) | (end != WHOLE[1])).any():
-            lines |= {"start": pa.array(start, mask=~is_clip), "end": pa.array(end, mask=~np.isfinite(end))}
-        return lines
+        return lines | as_clips(start, end)
 
     def _keys(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each video's origin, and the digest of its id."""

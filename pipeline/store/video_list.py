@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from framebank.pipeline.formats.headings import LISTED_TIMES
+from framebank.pipeline.formats.headings import LISTED_OPTIONAL
 from framebank.pipeline.store.decisions.metadata import headings_beside
+from framebank.pipeline.store.decisions.removals import StandingRemoval
+from framebank.pipeline.store.format.entries import WHOLE, all_to_bytes
 
 _LINES_AT_ONCE = 16384
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
@@ -20,7 +22,7 @@ _MADE_BY = {b"made_by": b"framebank list"}
 
 
 class Listed(TypedDict):
-    """A video or a shot in a list. A removed one has `removed` and `from` too."""
+    """A video or a shot in a list."""
 
     id: str
     video: str
@@ -31,6 +33,9 @@ class Listed(TypedDict):
     features: list[str]
     start: NotRequired[float | None]
     end: NotRequired[float | None]
+    removed: NotRequired[str]
+    removed_from: NotRequired[str]
+    """`store`, `shot`, or the one feature that the video was removed from."""
     metadata: dict[str, str]
 
 
@@ -44,6 +49,12 @@ def as_seconds(seconds: np.ndarray) -> pa.Array:
     return pa.array(seconds.round(6), pa.float64(), mask=~np.isfinite(seconds))
 
 
+def as_clips(start: np.ndarray, end: np.ndarray) -> dict[str, pa.Array]:
+    """Return the `start` and `end` of the videos that are clips of their files, with every digit; or none, if none is."""
+    is_clip = (start != WHOLE[0]) | (end != WHOLE[1])
+    return {"start": pa.array(start, mask=~is_clip), "end": pa.array(end, mask=np.isinf(end))} if is_clip.any() else {}
+
+
 @dataclass(frozen=True, eq=False)
 class VideoList(Sequence[Listed]):
     """A sequence of dicts, as `--json` prints them. They are made when they are asked for, from Arrow arrays."""
@@ -52,6 +63,23 @@ class VideoList(Sequence[Listed]):
     """The list's own fields."""
     columns: pa.Table
     """The users' columns, as text."""
+
+    @classmethod
+    def of_removals(cls, removals: Sequence[StandingRemoval]) -> "VideoList":
+        """List removals. With `restore`, the list is a manifest of the videos that are to come back."""
+        nothing = np.full(len(removals), np.nan)
+
+        def texts(field: str) -> pa.Array:
+            return pa.array(all_to_bytes(getattr(r, field) for r in removals), pa.large_binary()).view(
+                pa.large_string()
+            )
+
+        lines = {name: texts(name) for name in ("id", "video", "path")}
+        lines |= {"duration": as_seconds(nothing), "added": pa.nulls(len(removals), pa.timestamp("s", "UTC"))}
+        lines["features"] = pa.array([[]] * len(removals), pa.list_(pa.string()))
+        lines |= as_clips(*np.array([removal.clip for removal in removals]).reshape(-1, 2).T)
+        lines["removed"] = as_times(np.array([removal.removed_ns for removal in removals], np.int64))
+        return cls(lines | {"removed_from": texts("scope")}, pa.table({}))
 
     def __len__(self) -> int:
         return len(self.lines["id"])
@@ -96,7 +124,7 @@ class VideoList(Sequence[Listed]):
 
     def to_arrow(self) -> pa.Table:
         """Return one table, in which the users' columns follow the list's own fields."""
-        headings = headings_beside([*self.lines, *LISTED_TIMES], self.columns.column_names)
+        headings = headings_beside([*self.lines, *LISTED_OPTIONAL], self.columns.column_names)
         return _readable(pa.table(self.lines | dict(zip(headings, self.columns.columns, strict=True))))
 
     def as_text(self) -> pa.Table:

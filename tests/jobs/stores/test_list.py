@@ -177,3 +177,22 @@ def test_an_unclear_since_is_refused(here, since):
     fill("store", "m", {"old": np.ones((1, 2))})
     with pytest.raises(framebank.UsageError, match=r"such as|has no run"):
         framebank.list_videos("store", since=since)
+
+
+def test_the_list_of_removals_restores_them(stored):
+    run = framebank.remove("store", ["b"]).as_json()["run"]
+    framebank.remove("store", ["clip"])
+    framebank.remove("store", ["-a"], model="colour")
+    lines = framebank.list_videos("store", removed=True, out="removed.csv")
+    assert [(line["id"], line["removed_from"], line["start"]) for line in lines] == [
+        ("-a", "colour@1fps", None),
+        ("b", "store", None),
+        ("clip", "store", 1),
+    ]
+    assert ids_in(framebank.list_videos("store", removed=True, since=run)) == ["-a", "clip"]
+    framebank.extract("removed.csv", "store", model="number", restore=True, ids=["clip"])
+    assert [(line["id"], line["metadata"]) for line in framebank.list_videos("store")] == [
+        ("-a", AWKWARD),
+        ("clip", {}),
+    ]
+    assert ids_in(framebank.list_videos("store", removed=True, ids=["b", "clip"])) == ["b"]
