@@ -1,8 +1,11 @@
 """The docs' links resolve and their commands parse. Those of the README, the guides and the Python page also run."""
 
 import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -166,6 +169,32 @@ def test_the_sharing_guide(follow):
     received = framebank.open("received").feature()["flower"]
     np.testing.assert_allclose(received.features, [[0, 0, 1]] * 2 + [[1, 0, 0]] * 4, atol=0.02)
     assert received.start.tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
+
+
+@pytest.mark.slow
+def test_the_collection_guide(here):
+    """Its daily job is a script, so a real shell runs this guide."""
+    for name, colour in {"videos/flower": "red", "videos/sea": "blue", "videos/forest": "green"}.items():
+        write_colours(f"{name}.mp4", colour)
+    write_colours("videos/flower-final.mp4", "red", "yellow")
+    write_colours("other-site/flower.mp4", "yellow")
+    page = (ROOT / "docs/guides/collection.md").read_text().replace("clip-vit-b32", "colour")
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    for _, file_name, text in CODE_BLOCK.findall(page.replace("siglip-b16", "number")):
+        if file_name:
+            Path(file_name).write_text(text)
+        else:
+            ran = subprocess.run(["bash", "-ec", text], env=os.environ | {"PATH": path}, capture_output=True, text=True)
+            assert ran.returncode == 0, ran.stderr
+    ours, theirs = (framebank.list_videos(store) for store in ("store", "received"))
+    assert [(line["id"], line["duration"], line["metadata"]) for line in theirs] == [
+        ("flower", 2, {"team": "garden", "rights": "ok"}),
+        ("forest", 1, {"team": "travel", "rights": "ok"}),
+        ("paris/flower", 1, {}),
+    ]
+    assert [Path(line["path"]).parent.name for line in ours] == ["new-mount", "new-mount", "other-site"]
+    assert [line["id"] for line in framebank.list_videos("travel-store")] == ["forest"]
+    assert json.loads(Path("reports/wednesday-extract.json").read_text())["changed"] is False
 
 
 @pytest.mark.slow

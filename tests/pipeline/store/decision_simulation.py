@@ -308,11 +308,11 @@ class DecisionWorld(simulation.World):
         raise AssertionError(f"{fault}, after {names or 'compact'}: {found}, and not {wanted}")
 
 
-def main(first_seed, count, *flags):
+def main(first_seed, count, *flags, world=DecisionWorld, template=write_template):
     logging.disable()
     job.Scheduler, job.Backlog = InlineScheduler, lambda tasks: tasks
     job.Job._runner = lambda _, setup, device: SimpleNamespace(name="inline", setup=setup, close=lambda: None)
-    simulation.main(int(first_seed), int(count), DecisionWorld, write_template, "--all-faults" in flags)
+    simulation.main(int(first_seed), int(count), world, template, "--all-faults" in flags)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The three simulations, each in several ranges of seeds, so that test processes can share the work."""
+"""The simulations, each in several ranges of seeds, so that test processes can share the work."""
 
 import subprocess
 import sys
@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 SIMULATION = Path(__file__).with_name("simulation.py")
 DECISIONS = SIMULATION.with_name("decision_simulation.py")
+UPKEEP = SIMULATION.with_name("upkeep_simulation.py")
 IN_A_BUCKET = SIMULATION.with_name("bucket_simulation.py")
 
 
@@ -31,6 +32,11 @@ def test_no_schedule_loses_or_doubles_a_video(first_seed):
 @pytest.mark.parametrize("first_seed", range(0, 100, 25))
 def test_no_schedule_undoes_what_people_decided(first_seed):
     assert output_of(DECISIONS, first_seed, 25).startswith("75 schedules passed")
+
+
+@pytest.mark.parametrize("first_seed", range(0, 30, 15))
+def test_no_schedule_keeps_a_change_from_the_hub_or_its_consumer(first_seed):
+    assert output_of(UPKEEP, first_seed, 15).startswith("45 schedules passed")
 
 
 @pytest.mark.parametrize("first_seed", range(0, 100, 50))
