@@ -181,7 +181,8 @@ def _with_rows(feature: Feature, videos: Iterable[tuple[int, Rows]]) -> Iterator
         # Just above the old rows, so that a running job's win. Two writers with other rows must not choose the same.
         generation = newest.generation + 1 + secrets.randbelow(1 << 16)
         entry = replace(first, generation=generation, source=newest.source, state=newest.state)
-        yield replace(entry, rows=rows, first_row=0, total_rows=len(rows.start))
+        details = newest.details or first.details  # an import renews them by a move
+        yield replace(entry, rows=rows, first_row=0, total_rows=len(rows.start), details=details)
 
 
 def shot_details(video: str, spans: Sequence[Shot], twins: Iterable[str]) -> dict[str, object]:

@@ -37,7 +37,8 @@ def migrate(store: Store) -> None:
 def _migrate_columns(store: Store) -> None:
     """Give the columns that format 2 kept under an id to the video that has the id now."""
     feature = store.with_spec(COLUMNS)
-    numbers = np.array(feature.find("claimed", 0), int)
+    # Asking the entries first spares each writer a sort of them.
+    numbers = np.array([] if feature.entries["claimed"].all() else feature.find("claimed", 0), int)
     if not len(numbers):
         return
     lost = {entry.identity.id: entry.identity.origin for other in store.features for entry in lost_entries(other)}

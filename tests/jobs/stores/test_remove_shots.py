@@ -143,6 +143,8 @@ def test_it_holds_against_a_replayed_import(listed, model):
     assert framebank.import_features("all.parquet", "store", model).videos == 0
     framebank.import_features("all.parquet", "store", "other")
     assert list(rows(model)) == list(rows("other")) == WITHOUT_SECOND
+    framebank.import_features("all.parquet", "store", model, restore=True)
+    assert (len(rows(model)), standing_removals(Store("store"))) == (4, [])
 
 
 def test_a_filter_chooses_shots_and_their_columns_go(filled):
