@@ -20,7 +20,7 @@ from framebank.pipeline.store.decisions.removals import ONE_SHOT, WHOLE_STORE, R
 from framebank.pipeline.store.feature import first_of, some_of
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.shard_writing import write_shard
-from framebank.pipeline.store.id_lists import _rereadable
+from framebank.pipeline.store.id_lists import rereadable
 from framebank.pipeline.store.job_remarks import counted
 from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Label, Store
@@ -102,7 +102,7 @@ def set_metadata(options: MetadataOptions) -> MetadataReport:
 
 def _read(table: Any) -> WholeTable:
     if isinstance(table, str | os.PathLike):
-        with _rereadable(Path(table)) as path:
+        with rereadable(Path(table)) as path:
             return read_whole(path)
     return of_mapping(table) if isinstance(table, Mapping) else of_data_frame(table)
 

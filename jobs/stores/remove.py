@@ -127,7 +127,8 @@ def _remove_feature(store: Store, options: RemoveOptions, run: str) -> Removed:
 
 def _remove_ids(store: Store, options: RemoveOptions) -> Removed:
     model, where_filter = options.model, parse_where(options.where)
-    named, tests = read_ids(options.ids, store, may_be_empty=True), where_filter.texts
+    # A shot that was removed or cut anew must not come to stand for its whole video.
+    named, tests = read_ids(options.ids, store, may_be_empty=True, keeps_shots=True), where_filter.texts
     # Clashes of ids are settled first, since a video that lost one of these ids must not inherit it.
     if options.dry_run:
         finished = finish_removals(store, is_dry=True) | finish_shot_removals(store, is_dry=True)

@@ -12,6 +12,7 @@ from framebank.pipeline.decode.opening import AnyVideo, open_video, pictures_of,
 from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks
 from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.limits import MAX_SIDE
 from framebank.pipeline.playback.encoding import (
     TICKS_PER_SECOND,
     YuvConverter,
@@ -56,7 +57,7 @@ def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target
     ticks = np.maximum.accumulate(ticks - np.arange(len(ticks))) + np.arange(len(ticks))
     durations = dict(zip(ticks[:-1].tolist(), np.diff(ticks).tolist(), strict=True))
 
-    frames = map(YuvConverter().from_picture, pictures_of(video, timeline, wanted, pyav_pictures))
+    frames = map(YuvConverter(MAX_SIDE).from_picture, pictures_of(video, timeline, wanted, pyav_pictures))
     first_frame = next(frames)
     rate = Fraction(len(wanted) * TICKS_PER_SECOND, int(ticks[-1])).limit_denominator(1001)
     pictures = add_h264(target, first_frame, max(rate, Fraction(1)), _H264_OPTIONS)

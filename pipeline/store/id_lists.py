@@ -19,6 +19,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.formats.headings import ID, SHOT, VIDEO
 from framebank.pipeline.formats.tables import NoHeader, header_line_of, read_lines, read_table
 from framebank.pipeline.limits import MAX_ID_BYTES
+from framebank.pipeline.store.decisions.removals import Removals
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
 
@@ -33,10 +34,13 @@ _CONTROL = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 _STANDARD_INPUT = ("-", "/dev/stdin")
 
 
-def read_ids(ids: Ids | None, *collections: Collection, may_be_empty: bool = False) -> set[str] | None:
+def read_ids(
+    ids: Ids | None, *collections: Collection, may_be_empty: bool = False, keeps_shots: bool = False
+) -> set[str] | None:
     """Return all the ids that are given, and that the given files list. A pipe can be read only once.
 
     `may_be_empty` is for the commands of a daily job, to which an empty list means that there is nothing to do.
+    A table's row with a shot that is not stored stands for its video, unless `keeps_shots`.
     """
     if ids is None:
         return None
@@ -45,8 +49,8 @@ def read_ids(ids: Ids | None, *collections: Collection, may_be_empty: bool = Fal
     given: Iterable[StrPath] = dict.fromkeys([Path(ids)] if isinstance(ids, str | os.PathLike) else ids)
     found = {item for item in given if isinstance(item, str)}
     for path in (Path(item) for item in given if not isinstance(item, str)):
-        with _rereadable(path) as file:
-            if not ((listed := _listed_in(file, path, collections)) or may_be_empty):
+        with rereadable(path) as file:
+            if not ((listed := _listed_in(file, path, collections, keeps_shots)) or may_be_empty):
                 raise FramebankError(f"{file}: names no ids")
             found |= listed
     return found
@@ -66,7 +70,7 @@ def _is_one_id(text: str, collections: Sequence[Collection]) -> bool:
 
 
 @contextmanager
-def _rereadable(path: Path) -> Iterator[Path]:
+def rereadable(path: Path) -> Iterator[Path]:
     """Yield a file, or a copy of a pipe's content, since a table is read more than once. Errors name `path`."""
     is_standard_input = str(path) in _STANDARD_INPUT
     if not (is_standard_input or path.is_fifo()):
@@ -83,7 +87,7 @@ def _rereadable(path: Path) -> Iterator[Path]:
             raise
 
 
-def _listed_in(path: Path, name: Path, collections: Sequence[Collection]) -> set[str]:
+def _listed_in(path: Path, name: Path, collections: Sequence[Collection], keeps_shots: bool) -> set[str]:
     """Read a list of ids, or a table with a column of them. `name` is what the user calls the file.
 
     A video can be called `video`. If a line that looks like the heading, or a line above it, is an id in one of
@@ -96,7 +100,8 @@ def _listed_in(path: Path, name: Path, collections: Sequence[Collection]) -> set
         is_table = False
     if is_table:
         rows = {(row.required("id"), row.text("shot")) for row in read_table(path, _COLUMNS, ["id"])}
-        shots = _stored_shots({shot for _, shot in rows if shot}, collections)
+        shots = {shot for _, shot in rows if shot}
+        shots = shots if keeps_shots else _stored_shots(shots, collections)
         found = {shot if shot in shots else video for video, shot in rows}
         if titles := [line for line in top_lines[:-1] if line]:
             log.warning("%s: took %s for a title above the heading %r", name, str(titles)[1:-1], top_lines[-1])
@@ -127,10 +132,12 @@ def _has_any(collection: Collection, names: set[str]) -> bool:
         return not names.isdisjoint(collection())
     # The command itself reports a store that is missing or damaged.
     with suppress(FramebankError):
-        for feature in (collection if isinstance(collection, Store) else Store(collection)).features:
+        store = collection if isinstance(collection, Store) else Store(collection)
+        for feature in store.features:
             # The entries also name the videos that failed or were removed.
             if feature.videos_of(names) or np.isin(feature.entries["id_digest"], list(map(digest, names))).any():
                 return True
+        return bool(Removals(store).among(names))
     return False
 
 

@@ -11,7 +11,6 @@ from framebank.pipeline.sources.archives.compressed_tar import compression_of
 from framebank.pipeline.sources.archives.contents import IS_A_LINK, ArchiveContents, Member, cut_problem, plain_name
 from framebank.pipeline.sources.archives.streams import ScanReader
 
-IS_COMPRESSED = "it is a compressed tar, whose members cannot be read in place; decompress it to a plain .tar"
 _BLOCK_BYTES = tarfile.BLOCKSIZE
 _TYPE_AT = 156
 _USUAL_HEADER_BYTES = 4 * _BLOCK_BYTES

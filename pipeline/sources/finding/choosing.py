@@ -1,13 +1,10 @@
 """Which of the files that a walk finds are taken, as far as their names tell."""
 
 import re
-from collections.abc import Callable
 from enum import Enum, auto
 
-from framebank.pipeline.sources.archives.tar import IS_COMPRESSED
 from framebank.pipeline.sources.finding.video_names import (
     ARCHIVE_SUFFIXES,
-    COMPRESSED_TAR_SUFFIXES,
     IMAGE_SUFFIXES,
     is_video_by_name,
     needs_first_bytes,
@@ -24,17 +21,16 @@ class FileVerdict(Enum):
     UNKNOWN = auto()
     """The extension is none of a video, an image or an archive."""
     REFUSED = auto()
-    """An image in a job that takes none, or a compressed tar."""
+    """An image in a job that takes none."""
 
 
 class Chooser:
-    """Judges files by name for one job. `warn` is called with a message for each compressed tar that is refused."""
+    """Judges files by name for one job."""
 
-    def __init__(self, wants_images: bool, warn: Callable[[str], None]) -> None:
-        self.wants_images, self._warn = wants_images, warn
+    def __init__(self, wants_images: bool) -> None:
+        self.wants_images = wants_images
 
-    def verdict(self, path: str, takes_unknown: bool = False, takes_compressed: bool = False) -> FileVerdict:
-        """Judge a file. With `takes_compressed`, a compressed tar is an archive, and later fails by name."""
+    def verdict(self, path: str, takes_unknown: bool = False) -> FileVerdict:
         if is_video_by_name(path):
             return FileVerdict.VIDEO
         name = path.lower()
@@ -46,9 +42,6 @@ class Chooser:
             return FileVerdict.REFUSED
         if not name.endswith(ARCHIVE_SUFFIXES):
             return FileVerdict.VIDEO if takes_unknown else FileVerdict.UNKNOWN
-        if name.endswith(COMPRESSED_TAR_SUFFIXES) and not takes_compressed:
-            self._warn(f"{path}: passed over: {IS_COMPRESSED}")
-            return FileVerdict.REFUSED
         return FileVerdict.ARCHIVE
 
 

@@ -121,7 +121,6 @@ class BucketFinder:
         self.is_glob = bool(WILDCARD.search(argument))
         self._chooser, self._passed_over = chooser, passed_over
         self._takes_unknown = self.is_glob and names_extension(argument)
-        self._takes_compressed = self.is_glob and argument[-1] != "*"
         self._looks_by_suffix: dict[str, list[bool]] = defaultdict(list)
 
     def among(self, files: Iterable[BucketFile]) -> Iterator[BucketFile]:
@@ -129,7 +128,7 @@ class BucketFinder:
         videos: dict[str, BucketFile] = {}
         images_and_archives, doubtful = [], defaultdict(list)
         for file in files:
-            verdict = self._chooser.verdict(file.path, self._takes_unknown, self._takes_compressed)
+            verdict = self._chooser.verdict(file.path, self._takes_unknown)
             if verdict is FileVerdict.VIDEO:
                 videos[file.path] = file
             elif verdict in (FileVerdict.IMAGE, FileVerdict.ARCHIVE, FileVerdict.REFUSED):

@@ -100,7 +100,7 @@ class DiskFinder:
                 yield FileGroup([LocalFile(path, name_at)])
 
     def _takes(self, path: str, takes_any: bool = False) -> bool:
-        verdict = self._chooser.verdict(path, takes_any, takes_any)
+        verdict = self._chooser.verdict(path, takes_any)
         if verdict in _TAKEN or (verdict is FileVerdict.UNDECIDED and is_video(path)):
             return True
         self._passed_over.add(path)

@@ -56,7 +56,7 @@ class Unpacker:
         self, passed_over: PassedOver, frame_folders: float | None, images: bool, warn: Callable[[str], None]
     ) -> None:
         self._passed_over, self._fps, self._images, self._warn = passed_over, frame_folders, images, warn
-        self.chooser = Chooser(images or frame_folders is not None, warn)
+        self.chooser = Chooser(images or frame_folders is not None)
         self._looked_up: dict[str, Source] = {}
         self._opened: dict[str, _OpenArchive] = {}
         self._open_members = 0

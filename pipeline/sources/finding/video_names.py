@@ -78,7 +78,6 @@ _SHARED_SUFFIXES: dict[str, Callable[[ReadAt], bool]] = {
 VIDEO_SUFFIXES = (*_MAIN_SUFFIXES, *_RARER_SUFFIXES, *_SHARED_SUFFIXES)
 HEIF_SUFFIXES = (".avif", ".heic", ".heif", ".hif")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", *HEIF_SUFFIXES)
-COMPRESSED_TAR_SUFFIXES: tuple[str, ...] = ()
 COMPRESSED_SUFFIXES = (".tgz", ".tbz2", ".txz", ".tzst", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4")
 ARCHIVE_SUFFIXES = (".tar", ".zip", *COMPRESSED_SUFFIXES)
 _ALWAYS_VIDEO = frozenset((*_MAIN_SUFFIXES, *_RARER_SUFFIXES))

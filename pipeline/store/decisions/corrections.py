@@ -10,7 +10,6 @@ import functools
 import itertools
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from json.encoder import encode_basestring_ascii as json_string
@@ -37,7 +36,6 @@ from framebank.pipeline.store.video_ids import digests_of
 _REMEMBERED_TABLES = 8
 _FOLDER_BITS = 24
 _DROPPED_BITS = 20
-_AS_OF = re.compile(r'\{"as_of": (\d+)')
 
 Columns = dict[str, str]
 """A video's cells as text, by column."""
@@ -241,12 +239,6 @@ class LineEffect(NamedTuple):
     """The cells that take the place of other values."""
     outranked: list[str]
     """The columns in which a later correction stays."""
-
-
-def common_generation(details_text: str) -> int:
-    """Return the generation at which all cells of an entry were set, or 0 if only its `History` can tell."""
-    match = _AS_OF.match(details_text)
-    return int(match[1]) if match and '"set_at"' not in details_text else 0
 
 
 def newest_cells(histories: Iterable[History]) -> dict[str, Cell]:

@@ -20,7 +20,6 @@ from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.decisions.corrections import (
     Columns,
     History,
-    common_generation,
     headings_digest,
     newest_cells,
     paired,
@@ -198,27 +197,6 @@ class Metadata:
         table = self.table(shots["claimed"], shots["id_digest"])
         found = {name: np.unique(shots["stamp"][np.array(table[name].is_valid(), bool)]) for name in table.column_names}
         return {name: np.append(origins, self.aliases_of(origins)[0]) for name, origins in found.items()}
-
-    def dated(self, videos: Sequence[str], shots: Sequence[str] | None = None) -> tuple[list[Columns], np.ndarray]:
-        """Return each video's columns with the cleared ones, and the generation at which its newest cell was set.
-
-        With `shots`, one for each of `videos`, return the same of the shots' own cells.
-        """
-        origins, id_digests = self._keys(videos, shots)
-        numbers, counts = self._entries(origins, id_digests)
-        texts = [entry or (0, "", "") for entry in self.feature.all_texts_of(("metadata", "details"), numbers)]
-        found = _parsed([entry[1] for entry in texts])
-        if not (counts == 1).all():
-            found = self._merged(found, numbers, counts)
-        set_at = np.array([common_generation(entry[2]) if entry[1] != "{}" else 0 for entry in texts], np.int64)
-        owners, generations = np.arange(len(counts)).repeat(counts), np.zeros(len(counts), np.int64)
-        np.maximum.at(generations, owners, set_at)
-        others = np.unique(owners[set_at == 0])
-        groups = self.entries_of(origins[others], id_digests[others])
-        for position, newest in zip(others.tolist(), map(newest_cells, self.histories(groups)), strict=True):
-            found[position] = {name: cell.text for name, cell in newest.items()}
-            generations[position] = max((cell.generation for cell in newest.values()), default=0)
-        return found, generations
 
     def column_names(self) -> list[str]:
         """Return the columns that any video has, or had before they were cleared or it was removed."""

@@ -75,6 +75,5 @@ def test_a_shots_cells_lie_over_its_videos_also_through_an_alias():
     digests = digests_of(videos)
     assert metadata.of_shots(videos, shots) == expected
     assert filled(metadata.table_of_shots(digests, digests, digests_of(shots))) == expected
-    assert metadata.dated(videos, shots)[0] == [{"label": "bad"}, {"blur": "1"}, {}]
     assert metadata.of(["v0"]) == [{"label": "good", "team": "ads"}]
     assert metadata.counts(digests[1:], digests[1:]) == ({"label": 1, "team": 1}, {"label": 1, "blur": 1})
