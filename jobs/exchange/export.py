@@ -52,7 +52,7 @@ class Exported(int):
         return f"{text} to {self.out}" + (f"; the next export follows {option('since', self.run)}" if self.run else "")
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints."""
+        """Return what the command prints as JSON."""
         head = {"run": self.run, "changed": bool(self or self.removed), "out": self.out, "items": int(self)}
         return head | {"exported": self.videos, "removed": self.removed, "failed": []}
 

@@ -22,11 +22,12 @@ from framebank.pipeline.formats.tables import escape_formula
 from framebank.pipeline.outputs import OutputKind, check_output, published_output
 from framebank.pipeline.planning.source_filter import MetadataFilter
 from framebank.pipeline.planning.stored_videos import StoredVideos
-from framebank.pipeline.shots.tables import Shot, StoredShots, listed_name, shots_by_video
+from framebank.pipeline.shots.tables import StoredShots, listed_name, shots_by_video
 from framebank.pipeline.sources.finding.listing import Sources
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.steps.shot_finding import FoundShots, ShotFinding
 from framebank.pipeline.store.feature import some_of
+from framebank.pipeline.store.format.entries import Shot
 from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.worker.sampling import SAME_LENGTH_SECONDS

@@ -29,7 +29,7 @@ class Compacted(tuple[int, int]):
         return f"{self[0]} shards are now {self[1]}; {before} are now {after}"
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints."""
+        """Return what the command prints as JSON."""
         counts = {"shards_before": self[0], "shards_after": self[1]}
         sizes = {"bytes_before": self.bytes[0], "bytes_after": self.bytes[1]}
         return {"run": self.run, "changed": self.changed, "failed": [], **counts, **sizes}

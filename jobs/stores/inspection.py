@@ -117,7 +117,7 @@ class Verdict:
     """Each names a file or a feature, and the repair. The store is sound if there are none."""
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints."""
+        """Return what the command prints as JSON."""
         return {"sound": not self.problems, "shards": self.shards, "rows": self.rows, "problems": self.problems}
 
 

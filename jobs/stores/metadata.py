@@ -64,7 +64,7 @@ class MetadataReport:
         return text + (f"; failed for {_listed(unknown, 'unknown id')}" if unknown else "")
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints."""
+        """Return what the command prints as JSON."""
         return {"run": self.run, "changed": self.changed, "dry_run": self.run is None} | vars(self)
 
 

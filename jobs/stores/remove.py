@@ -65,7 +65,7 @@ class Removed(int):
         return text + (f"; kept {len(self.failed):,} whose files may only be out of reach" if self.failed else "")
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints."""
+        """Return what the command prints as JSON."""
         return {
             "run": self.run,
             "changed": bool(self.run and (self or self.feature)),

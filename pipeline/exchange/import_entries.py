@@ -68,7 +68,7 @@ class Imported:
         return text + self.remarks.summary() + ("; an earlier export is missing" if self.gap else "")
 
     def as_json(self) -> dict[str, Any]:
-        """Return what `--json` prints."""
+        """Return what the command prints as JSON."""
         ids = {name: sorted(getattr(self, name)) for name in ("added", "replaced", "relabelled", "removed")}
         head = {"run": self.run, "changed": any(ids.values()), "feature": self.feature, "gap": self.gap}
         return head | ids | {"unchanged": self.unchanged, "failed": self.failed}

@@ -15,7 +15,7 @@ from framebank.pipeline.planning.shot_choosing import ChosenShots, ShotRemovals,
 from framebank.pipeline.planning.source_metadata import MetadataGatherer
 from framebank.pipeline.planning.stored_videos import RemovedVideos
 from framebank.pipeline.planning.task import Finding, MissingRows, Task
-from framebank.pipeline.shots.tables import NoShots, Shot, ShotList, Shots, shots_digest
+from framebank.pipeline.shots.tables import NoShots, ShotList, Shots
 from framebank.pipeline.sources.archives.member import LOST_MEMBERS
 from framebank.pipeline.sources.finding.looking_up import looked_up
 from framebank.pipeline.sources.fingerprint import Content
@@ -29,7 +29,7 @@ from framebank.pipeline.store.decisions.column_updates import column_updates
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.decisions.removals import Removals, scope_of
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Kind, digest
+from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Kind, Shot, digest, shots_digest
 from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.pipeline.planning.journal import Journal
-from framebank.pipeline.shots.tables import KeptShots, NoShots, Shot, ShotList, Shots, StoredShots, shots_digest
+from framebank.pipeline.shots.tables import NoShots, ShotList, Shots, StoredShots
 from framebank.pipeline.steps.shot_finding import FoundShots
 from framebank.pipeline.store.decisions.removed_shots import RemovedShot, RemovedShots, have_same_times
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import KeptShots, Shot, shots_digest
 from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.spec import EMBEDDING
 from framebank.pipeline.store.store import Store

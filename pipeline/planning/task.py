@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from framebank.pipeline.shots.tables import Shot
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.steps.shot_finding import shots_between
-from framebank.pipeline.store.format.entries import Entry, FileState, Identity
+from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Shot
 
 if TYPE_CHECKING:
     from framebank.pipeline.decode.timeline import Timeline

@@ -9,14 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from framebank.errors import FramebankError, VideoError
 from framebank.pipeline.formats.headings import SHOT, VIDEO, Columns
 from framebank.pipeline.formats.table_spans import SpanReader
 from framebank.pipeline.formats.tables import escape_formula, read_table
 from framebank.pipeline.store.feature import Feature, some_of
-from framebank.pipeline.store.format.entries import digest
+from framebank.pipeline.store.format.entries import Shot
 from framebank.pipeline.store.id_lists import id_problem
 from framebank.spelling import option
 
@@ -30,27 +30,6 @@ _VIDEO = {"video": (*VIDEO, "file", "filename", "id", "path", "videopath", "file
 _PER_VIDEO_SUFFIXES = (".tsv", ".csv")
 _SCENEDETECT_ENDING = "-Scenes"
 _NUMBERING = re.compile(r"(?i)(scene|shot)[ _]?(number|no\.?)")
-
-
-class Shot(NamedTuple):
-    """A shot's start and end in seconds, and its id."""
-
-    start: float
-    end: float
-    id: str
-
-
-class KeptShots(list[Shot]):
-    """A video's shots without the removed ones. They have the digest of all, as the rows have that lost them later."""
-
-    digest: int
-
-
-def shots_digest(shots: list[Shot] | None) -> int:
-    """Return a digest of a video's shots. It is stored with the rows, so the text that is hashed must not change."""
-    if isinstance(shots, KeptShots):
-        return shots.digest
-    return digest(repr([tuple(shot) for shot in shots])) if shots else 0
 
 
 def qualified_shot_id(video: str, name: str | int) -> str:

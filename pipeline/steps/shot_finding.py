@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from framebank.errors import VideoError
-from framebank.pipeline.shots.tables import Shot, qualified_shot_id
+from framebank.pipeline.shots.tables import qualified_shot_id
 from framebank.pipeline.steps.step import Scan, Step
-from framebank.pipeline.store.format.entries import Record, Rows
+from framebank.pipeline.store.format.entries import Record, Rows, Shot
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
 

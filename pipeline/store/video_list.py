@@ -50,14 +50,14 @@ def as_seconds(seconds: np.ndarray) -> pa.Array:
 
 
 def as_clips(start: np.ndarray, end: np.ndarray) -> dict[str, pa.Array]:
-    """Return the `start` and `end` of the videos that are clips of their files, with every digit; or none, if none is."""
+    """Return the `start` and `end` of the videos that are clips of their files, with every digit, if any is."""
     is_clip = (start != WHOLE[0]) | (end != WHOLE[1])
     return {"start": pa.array(start, mask=~is_clip), "end": pa.array(end, mask=np.isinf(end))} if is_clip.any() else {}
 
 
 @dataclass(frozen=True, eq=False)
 class VideoList(Sequence[Listed]):
-    """A sequence of dicts, as `--json` prints them. They are made when they are asked for, from Arrow arrays."""
+    """A sequence of dicts, as the command prints them in JSON. They are made when they are asked for, from Arrow arrays."""
 
     lines: dict[str, pa.Array]
     """The list's own fields."""

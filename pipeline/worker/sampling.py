@@ -10,8 +10,7 @@ from framebank.extractors.base import Segment
 from framebank.pipeline.decode.stills_by_pillow import StillTimeline
 from framebank.pipeline.decode.timeline import EPSILON, Timeline
 from framebank.pipeline.limits import MAX_ROWS
-from framebank.pipeline.shots.tables import Shot
-from framebank.pipeline.store.format.entries import WHOLE
+from framebank.pipeline.store.format.entries import WHOLE, Shot
 from framebank.pipeline.store.spec import Sampling
 from framebank.spelling import option
 

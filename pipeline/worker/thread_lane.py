@@ -21,9 +21,8 @@ from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.planning.task import Piece, Task
 from framebank.pipeline.remote.network import showing_life
 from framebank.pipeline.remote.outages import may_pass
-from framebank.pipeline.shots.tables import shots_digest
 from framebank.pipeline.sources.fingerprint import Content
-from framebank.pipeline.store.format.entries import WHOLE, Entry, FileState, Kind
+from framebank.pipeline.store.format.entries import WHOLE, Entry, FileState, Kind, shots_digest
 from framebank.pipeline.store.format.records import RecordRows, encoded_records
 from framebank.pipeline.worker.collector import RowBuffer
 from framebank.pipeline.worker.feeds import Feed, PictureGroup, Resized, Resizing, VideoInLane, resize_group

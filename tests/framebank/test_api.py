@@ -196,7 +196,7 @@ def test_a_command_hands_each_option_to_its_function(name, here, monkeypatch):
 
 
 def test_a_job_file_has_a_key_for_each_option_of_extract():
-    extract, for_one_run = COMMANDS["extract"], {"part", "limit", "dry_run", "redo", "restore"}
+    extract, for_one_run = COMMANDS["extract"], {"part", "limit", "dry_run", "redo", "restore", "json"}
     samples = {option.name: sample_of(option) for option in extract.params if option.name not in for_one_run}
     keys = {"models" if name == "model" else name: value for name, (_, value) in samples.items()}
     assert JobFile.model_fields.keys() == {*keys, "then"}

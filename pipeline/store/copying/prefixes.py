@@ -7,11 +7,10 @@ import numpy as np
 
 from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.sequences import run_bounds
-from framebank.pipeline.shots.tables import Shot, shots_digest
 from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.decisions.removed_shots import shots_of
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Rows, digest
+from framebank.pipeline.store.format.entries import Rows, Shot, digest, shots_digest
 from framebank.pipeline.store.id_lists import first_id_problem, id_problem
 from framebank.pipeline.store.video_ids import digests_of
 from framebank.spelling import option

@@ -17,12 +17,11 @@ import numpy as np
 
 from framebank.errors import FramebankError
 from framebank.pipeline.sequences import run_bounds
-from framebank.pipeline.shots.tables import Shot
 from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.decisions.removals import ONE_SHOT, Removals, hide_entries
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Entry, Kind, Rows, digest
+from framebank.pipeline.store.format.entries import Entry, Kind, Rows, Shot, digest
 from framebank.pipeline.store.format.listing import DERIVED, new_run_name
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.store.store import Store

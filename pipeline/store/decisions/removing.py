@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framebank.pipeline.shots.tables import Shot
 from framebank.pipeline.store.decisions.metadata import Metadata, shot_origins
 from framebank.pipeline.store.decisions.removals import (
     ONE_SHOT,
@@ -27,7 +26,7 @@ from framebank.pipeline.store.decisions.removed_shots import (
     shots_of,
 )
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Entry, Identity, Kind, digest
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, Shot, digest
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.format.receipts import lost_entries
 from framebank.pipeline.store.format.shard_writing import entry_table, write_shard

@@ -201,6 +201,27 @@ def digest(data: str | bytes | memoryview, seed: int = 0) -> int:
     return xxhash.xxh3_64_intdigest(to_bytes(data) if isinstance(data, str) else data, seed) & DIGEST_MASK
 
 
+class Shot(NamedTuple):
+    """A shot's start and end in seconds, and its id."""
+
+    start: float
+    end: float
+    id: str
+
+
+class KeptShots(list[Shot]):
+    """A video's shots without the removed ones. They have the digest of all, as the rows have that lost them later."""
+
+    digest: int
+
+
+def shots_digest(shots: list[Shot] | None) -> int:
+    """Return a digest of a video's shots. It is stored with the rows, so the text that is hashed must not change."""
+    if isinstance(shots, KeptShots):
+        return shots.digest
+    return digest(repr([tuple(shot) for shot in shots])) if shots else 0
+
+
 def all_to_bytes(texts: Iterable[str]) -> Iterator[bytes]:
     """Yield `to_bytes` of each text."""
     return map(str.encode, texts, itertools.repeat("utf-8"), itertools.repeat("surrogateescape"))

@@ -179,3 +179,14 @@ def test_its_caption_goes_too(listed, here):
     framebank.caption("store", "after.jsonl", model="blip=blip")
     before, after = (sorted(Path(name).read_text().splitlines()) for name in ("before.jsonl", "after.jsonl"))
     assert (after, len(before)) == ([line for line in before if "shota_2" not in line], 4)
+
+
+def test_a_retry_with_a_table_of_hits_takes_no_more(filled):
+    Path("hits.csv").write_text("video,shot,start,end\na,shota_2,2,4\n")
+    assert framebank.remove("store", "hits.csv").ids == ["shota_2"]
+    for ids in ("hits.csv", "shota_2"):
+        again = framebank.remove("store", ids)
+        assert (again.as_json()["changed"], again.earlier, list(rows("one"))) == (False, ["shota_2"], WITHOUT_SECOND)
+    Path("hits.csv").write_text("video,shot,start,end\na,cut_anew,2,4\n")
+    with pytest.raises(framebank.FramebankError, match="lacks 1 of the ids: cut_anew"):
+        framebank.remove("store", "hits.csv")

@@ -84,7 +84,7 @@ def test_the_pieces_of_a_long_video_do_not_each_download_it(web, long_video, mon
 def test_a_stall_in_a_lane_is_blamed_on_the_network(here, web, long_video, quick_retries):
     shutil.copy(long_video, web.folder)
     (here / "clips.csv").write_text(f"path,start,end\n{web.url}/{long_video.name},150,153\n")
-    web.fail("stall", after=3)
+    web.fail("stall", after=11)
     (failure,) = framebank.extract("clips.csv", "store", model="number", device="cpu", stall_seconds=2).failures
     assert failure["error"] == "it cannot be read: the server does not answer in time, after 2 retries"
 

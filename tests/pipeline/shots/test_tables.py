@@ -5,7 +5,8 @@ import pytest
 import framebank
 from framebank.errors import VideoError
 from framebank.jobs.hits.hit_formats import formatted
-from framebank.pipeline.shots.tables import Shot, ShotList
+from framebank.pipeline.shots.tables import ShotList
+from framebank.pipeline.store.format.entries import Shot
 from framebank.pipeline.store.store import Store
 from tests.videos import write_colours
 

@@ -26,10 +26,9 @@ import simulation
 
 import framebank
 from framebank.jobs.runners import job
-from framebank.pipeline.shots.tables import shots_digest
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.steps.step import Step
-from framebank.pipeline.store.format.entries import Entry, Kind, Rows
+from framebank.pipeline.store.format.entries import Entry, Kind, Rows, shots_digest
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
 
