@@ -2,9 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+import typer
+
 import framebank
 from framebank.cli.commands import command
-from framebank.cli.output import JsonOption, finish, log
+from framebank.cli.output import JsonOption, finish, log, print_json
+from framebank.errors import SOME_FAILED
 
 if TYPE_CHECKING:
     from framebank.options.exchange import ExportOptions, ImportOptions
@@ -24,5 +27,7 @@ def import_features(options: "ImportOptions", json: JsonOption = False) -> None:
     report = framebank.import_features(**options.keywords())
     for failure in report.failures:
         log.warning("failed: %s", failure)
-    log.info("imported into %s", report.feature)
-    finish(report, json)
+    if json:
+        print_json(report.as_json())
+    log.info("%s: %s", report.feature, report.summary())
+    raise typer.Exit(SOME_FAILED if report.failures else 0)

@@ -102,16 +102,18 @@ def _whole(options: ExportOptions, kind: str, write: Callable[[], int]) -> Expor
     """Write a kind of export that no later one can follow."""
     if options.since is not None or options.paths:
         raise UsageError(f"{kind} takes neither {option('since')} nor {option('paths')}")
-    return Exported.of(write(), options.out, None)
+    store = Store(options.store)
+    run, count = _begin_run(store, options.as_run), write()
+    if run:
+        end_run(store, run)
+    return Exported.of(count, options.out, run)
 
 
 def _export_feature(options: ExportOptions, format: str) -> Exported:
     store, where = Store(options.store), options.where
     since = None if options.since is None else Since.parse(store, options.since)
-    named, run = read_ids(options.ids, store, may_be_empty=True), _run_for(store, bool(since) or options.as_run)
+    named, run = read_ids(options.ids, store, may_be_empty=True), _begin_run(store, bool(since) or options.as_run)
     while True:
-        if run:
-            _ = store.all_features  # all are read now, so that the run ends on the snapshot that was exported
         feature = store.feature(options.model, may_be_empty=True)
         before = Passed.read(store, options.since.strip(), feature, where) if options.since and where else None
         try:
@@ -129,6 +131,7 @@ def _export_feature(options: ExportOptions, format: str) -> Exported:
             if all(folder.is_current() for folder in store.all_features):
                 raise
             store.refresh()  # a compaction has replaced a shard
+            run = _begin_run(store, bool(run))
 
     description = exporting.described_feature(feature, format, options.pool) | described_hints(feature)
     description |= {"since": options.since, "run": run} | described_stretch(store, feature, since, may_write=bool(run))
@@ -152,9 +155,13 @@ def _names_shots(feature: Feature, named: set[str] | None) -> bool:
     return any(unit != video for unit, video in feature.videos_of(named or ()).items())
 
 
-def _run_for(store: Store, is_wanted: bool) -> str | None:
-    if is_wanted and not store.path.is_writable():
+def _begin_run(store: Store, is_wanted: bool) -> str | None:
+    """Name a run, and open every feature now, so that the run ends on the snapshot that is exported."""
+    if not is_wanted:
+        return None
+    if not store.path.is_writable():
         advice = f"give the next one the time at which this one began, as {option('since')}"
         log.warning("%s: is read-only, so this export has no run; %s", store.path, advice)
         return None
-    return new_run_name() if is_wanted else None
+    _ = store.all_features
+    return new_run_name()

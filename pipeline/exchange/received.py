@@ -86,16 +86,15 @@ def apply_removals(store: Store, feature: Feature, removals: Sequence[SentRemova
     entries["clip_start"], entries["clip_end"] = WHOLE
     entries["fingerprint"], entries["generation"] = sent["fingerprint"], store.new_generation()
 
-    features, is_due = list(store.video_features()), dict[str, np.ndarray]()
+    features, is_due, stays = list(store.video_features()), dict[str, np.ndarray](), np.zeros(len(ids), bool)
     for other in features:
         numbers = other.numbers_of_ids(sent["id_digest"])
         received = as_received(other, numbers)
         is_same = are_one_video(received, sent)
         entries["origin"][is_same] = other.origins[numbers[is_same]]
         is_due[other.name] = is_same & (as_of(received) < as_of(sent)) & (is_everywhere | (other.name == feature.name))
-    is_held = {other.name: other.numbers_of_origins(entries["origin"]) >= 0 for other in features}
+        stays |= (numbers >= 0) & ~is_due[other.name] & (other.name in store.labels)
     goes = np.any(list(is_due.values()), 0)
-    stays = np.any([np.zeros_like(goes), *(is_held[name] & ~is_due[name] for name in store.labels)], 0)
 
     scopes = {scope_of(other): is_due[other.name] for other in features} | {WHOLE_STORE: goes & ~stays}
     listed, scope = Removals(store).feature, scope_of(feature)
@@ -103,7 +102,7 @@ def apply_removals(store: Store, feature: Feature, removals: Sequence[SentRemova
     recorded = as_received(listed, earlier)
     # A removal that was made in this store keeps its record, since no export may undo it.
     is_news = (earlier < 0) | (recorded["origin"] != 0) & (as_of(recorded) < as_of(sent))
-    scopes[scope] = scopes[scope] | is_news & ~is_held[feature.name]
+    scopes[scope] = scopes[scope] | is_news & (feature.numbers_of_origins(entries["origin"]) < 0)
     which = np.concatenate([np.flatnonzero(is_meant) for is_meant in scopes.values()])
     if len(which):
         of_each = [scope for scope, is_meant in scopes.items() for _ in range(is_meant.sum())]

@@ -14,6 +14,7 @@ from framebank.pipeline.exchange.provenance import SentRemoval, SentVideo, sent_
 from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.backends.paths import StorePath
+from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.changes import Since
 from framebank.pipeline.store.decisions.removals import ONE_SHOT, WHOLE_STORE, Removals
 from framebank.pipeline.store.feature import Feature
@@ -29,6 +30,7 @@ class Passed(NamedTuple):
     """What a filter let through at the end of an export's run. The next export names no other video as removed."""
 
     origins: np.ndarray
+    """Sorted."""
     columns: list[str]
 
     @classmethod
@@ -90,7 +92,7 @@ def choose_contents(
 
     def may_be_named(origins: np.ndarray, id_digests: np.ndarray) -> np.ndarray:
         is_selected = np.ones(len(origins), bool) if named is None else np.isin(id_digests, digests_of(named))
-        return is_selected if passed_before is None else is_selected & np.isin(origins, passed_before)
+        return is_selected if passed_before is None else is_selected & (positions_in(passed_before, origins) >= 0)
 
     removals, shots = _former_ids(store, feature, numbers, since, may_be_named), set[str]()
     if since:
@@ -103,7 +105,7 @@ def choose_contents(
         if passed_before is None:
             left_out = _may_have_passed(store, feature, since, left_out)
         else:
-            left_out = left_out[np.isin(feature.origins[left_out], passed_before)]
+            left_out = left_out[positions_in(passed_before, feature.origins[left_out]) >= 0]
         removals += _of_entries(feature, hidden, "origin", since) + _of_videos(store, feature, left_out)
         if feature.spec.shots:
             was_sent = may_be_named(feature.origins[numbers], feature.id_digests()[numbers])
@@ -111,9 +113,9 @@ def choose_contents(
 
     passed = None
     if is_filtered and named is None:
-        gone = [removal.video.origin for removal in removals]
-        kept = changed[:0] if passed_before is None else passed_before[~np.isin(passed_before, gone)]
-        passed = np.union1d(kept, feature.origins[passing])
+        now, earlier = feature.origins[np.unique(passing)], changed[:0] if passed_before is None else passed_before
+        decided = np.sort(np.append(now, np.array([removal.video.origin for removal in removals], np.int64)))
+        passed = np.sort(np.append(earlier[positions_in(decided, earlier) < 0], now), kind="stable")
     ids = list({removal.id for removal in removals})
     is_anew = np.isin(feature.numbers_of_ids(digests_of(ids)), numbers)
     return Contents(numbers, units, removals, sorted(shots.union(itertools.compress(ids, ~is_anew))), passed)

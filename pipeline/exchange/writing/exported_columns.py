@@ -66,8 +66,12 @@ class StoreTypes:
     def save(self, run: str) -> None:
         """Save the types for a run that has ended on this snapshot of the store."""
         since = Since.parse(self._store, run)
-        content = {"videos": self.of_videos, "shots": self.of_shots}
-        content |= {"earliest_ns": since.earliest_ns, "seen": since.seen.tolist()}  # type: ignore[dict-item]
+        content = {
+            "videos": self.of_videos,
+            "shots": self.of_shots,
+            "earliest_ns": since.earliest_ns,
+            "seen": since.seen.tolist(),
+        }
         (self._store.path / RUNS / (run + _TYPES_SUFFIX)).publish(json.dumps(content).encode())
 
 

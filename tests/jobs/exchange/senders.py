@@ -22,7 +22,7 @@ class Sender:
     def __init__(self, store, shots=False, seed=0, models=("one",), origins_like=None):
         self.store, self.shots, self.models, self.log = store, shots, list(models), []
         self.random, self._site = random.Random(f"{seed} {store}"), origins_like or store
-        self._identities, self._files = {}, {}
+        self._identities, self.files = {}, {}
 
     def store_video(self, video, models=None, is_same_file=False, **columns):
         """Store a new video, or a new file for one."""
@@ -30,11 +30,11 @@ class Sender:
         generation = store.new_generation()
         identity = self._identities.setdefault(video, Identity(video, digest(f"{self._site}/{video}"), generation))
         if not is_same_file:
-            self._files[video] = self.random.getrandbits(60)
-        state = FileState(1000 + self._files[video] % 1000, 1, self._files[video], 1)
+            self.files[video] = self.random.getrandbits(60)
+        state = FileState(1000 + self.files[video] % 1000, 1, self.files[video], 1)
         for model in models or self.models:
             spec = FeatureSpec(model, "", Sampling("fps", 1.0), shots=self.shots)
-            values = np.random.default_rng([self._files[video], digest(model)]).integers(-9, 9, (3, 8))
+            values = np.random.default_rng([self.files[video], digest(model)]).integers(-9, 9, (3, 8))
             shots = np.array([f"{video}_{n}" for n in range(3)], object) if self.shots else None
             rows = Rows(3 * values.astype(np.float16), np.arange(3.0), np.arange(1.0, 4), shots)
             entry = Entry(Kind.ROWS, generation, identity, f"/{self._site}/{video}.mp4", state=state, duration=3)

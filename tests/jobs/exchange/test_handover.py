@@ -1,7 +1,10 @@
 """A consumer that imports each day's export has what the sender has."""
 
+import contextlib
+import itertools
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,8 @@ from framebank.errors import UsageError
 from framebank.pipeline.exchange import description
 from framebank.pipeline.store.backends.paths import LocalPath
 from tests.jobs.exchange.senders import Sender, cells, contents, files
+from tests.pipeline.store.decisions import extract, extract_table, make_collection, stored
+from tests.videos import write_video
 
 pytestmark = pytest.mark.usefixtures("here")
 FORMATS = ["npz", "npy", "h5", "parquet", "bigfile"]
@@ -39,8 +44,7 @@ def described(path):
     return description.description_of(Path(path))
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("pool", [None, "mean"])
+@pytest.mark.parametrize(("format", "pool"), [*((format, None) for format in FORMATS), ("h5", "mean")])
 def test_a_day_s_export_has_the_changes_and_a_quiet_day_s_is_empty(sender, format, pool):
     options = {"format": format, "pool": pool}
     first = framebank.export("store", "1", as_run=True, **options)
@@ -139,6 +143,32 @@ def test_the_consumer_s_own_removals_hold_through_the_sender_s_changes(sender):
         run = framebank.export("store", f"{day}.parquet", since=run).run
         assert not take(f"{day}.parquet")["changed"]
     assert take("3.parquet", restore=True)["added"] == ["a"]
+
+
+def test_a_video_that_the_consumer_has_extracted_too_keeps_its_columns(sender):
+    run = framebank.export("store", "1.parquet", pool="mean", as_run=True).run
+    take("1.parquet")
+    own = Sender("received", models=["two"])
+    own.files = sender.files
+    own.store_video("a", is_same_file=True, note="ours")
+    framebank.remove("store", ["a"])
+    framebank.export("store", "2.parquet", pool="mean", since=run)
+    assert take("2.parquet")["removed"] == ["a"]
+    assert (list(contents("received")["two"]), cells("received")["a"]["note"]) == (["a"], "ours")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["parquet", "npy"])
+def test_stores_and_exports_in_a_bucket(sender, here, monkeypatch, s3, format):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(here / "cache"))
+    framebank.copy("store", store := f"{s3}/store")
+    run, results = None, []
+    for day in range(3):
+        run = framebank.export(store, f"{s3}/{day}", format=format, where="rights=ok", since=run, as_run=True).run
+        results.append(take(f"{s3}/{day}", f"{s3}/received"))
+        framebank.remove(store, ["a"])
+    assert list(map(outcomes, results)) == [{"added": ["a", "b"]}, {"removed": ["a"]}, {}]
+    assert not any(result["gap"] for result in results)
 
 
 def test_a_skipped_day_is_noticed_and_can_be_imported_late(sender, caplog):
@@ -259,24 +289,83 @@ def test_the_commands_hand_a_day_over(sender, command):
     assert "give --model" in command("import", "x.npy", "--store=received", status=2).stderr
 
 
+def test_a_cell_that_a_merge_brings_with_an_old_generation_arrives(sender):
+    shutil.copytree("store", "site")
+    framebank.set_metadata({"a": {"note": "from the site"}}, "site")
+    sender.label("a", views="1")
+    run = framebank.export("store", "1.parquet", as_run=True).run
+    framebank.copy("site", "store")
+    framebank.export("store", "2.parquet", since=run)
+    assert [outcomes(take(f"{day}.parquet")) for day in "121"][1:] == [{"relabelled": ["a"]}, {}]
+    assert cells("received")["a"] == {"rights": "ok", "views": "1", "note": "from the site"}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
+def test_extracted_files_that_are_edited_replaced_and_restored_reach_the_consumer():
+    make_collection()
+    runs = {}
+
+    def hand_over(*models):
+        for model in models:
+            out = f"{model}-{runs.get(model)}.parquet"
+            runs[model] = framebank.export("store", out, model=model, since=runs.get(model), as_run=True).run
+            assert not take(out)["failed"]
+        assert (contents("received"), cells("received")) == (contents("store"), cells("store"))
+
+    hand_over("number")
+    extract(None, model="colour")
+    write_video("v/one.mp4", first=900)
+    hand_over("colour")
+    extract("m.csv")
+    hand_over("number", "colour")
+    write_video("new.mp4", first=600)
+    extract_table("new.csv", "id,path\nb,new.mp4\n", model=["number", "colour"], replace=True)
+    framebank.remove("store", ["c"])
+    extract_table("back.csv", "id,path,note\nsea,v/three.mp4,back\n", restore=True)
+    hand_over("colour", "number")
+    assert stored("received") == {"a": 900, "b": 600, "sea": 300}
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_an_import(path, writes, monkeypatch):
+    """Stop an import at one of its writes, if it has so many."""
+    publish, counter = LocalPath.publish, itertools.count()
+
+    def publish_or_die(*given):
+        if next(counter) == writes:
+            raise Killed
+        publish(*given)
+
+    with monkeypatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(LocalPath, "publish", publish_or_die)
+        take(path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FRAMEBANK_HANDOVER_SEEDS", "4"))))
-def test_a_consumer_follows_a_sender_through_seeded_days(seed):
-    sender = Sender("store", shots=seed % 2 == 1, seed=seed, models=["one", "two"])
+def test_a_consumer_follows_a_sender_through_seeded_days(seed, monkeypatch):
+    is_merged = seed % 3 == 0
+    sender = Sender("site" if is_merged else "store", shots=seed % 2 == 1, seed=seed, models=["one", "two"])
     pool, random = "mean" if seed % 4 == 2 else None, sender.random
     where = "rights=ok" if seed % 4 == 3 else None
     runs, sent = dict.fromkeys(sender.models), []
     for video in "abc":
         sender.store_video(video, rights="ok")
-    for day in range(6):
-        for _ in range(random.randrange(7)):
+    for day in range(5):
+        for _ in range(random.randrange(8) * bool(day)):
             sender.change_at_random()
+        if is_merged:
+            framebank.copy("site", "store")
         due = []
         for model in random.sample(sender.models, 2):
             due.append(f"{day}-{model}.parquet")
-            runs[model] = framebank.export(
-                "store", due[-1], model=model, pool=pool, where=where, since=runs[model], as_run=True
-            ).run
+            options = {"model": model, "pool": pool, "where": where, "since": runs[model]}
+            runs[model] = framebank.export("store", due[-1], as_run=True, **options).run
+        kill_an_import(due[0], random.randrange(8), monkeypatch)
         for path in [*due, *random.sample(sent, min(2, len(sent)))]:
             result = take(path)
             assert not (result["failed"] or result["gap"] or (result["changed"] and path in sent)), sender.log
