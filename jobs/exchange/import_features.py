@@ -128,7 +128,7 @@ def _import(export_place: ExportPlace, target_store: Store, options: ImportOptio
             # The columns go first, so that no filter meets a video without them.
             overrules = restore and named is not None
             lines = ExportLines(source, description, path, sent, entry_maker.origins_of)
-            result.relabelled = import_columns(
+            import_columns(
                 lines, target_store, None if overrules else matcher.has_newer_columns, result.run, result.remarks
             )
             if matcher.restored_shots:

@@ -18,7 +18,7 @@ from framebank.pipeline.store.decisions.column_updates import exported_column_up
 from framebank.pipeline.store.decisions.corrections import ExportedLines
 from framebank.pipeline.store.decisions.metadata import NO_ENTRY, VIDEOS_AT_ONCE, Metadata, shot_origins
 from framebank.pipeline.store.format.shard_writing import in_shards, write_shard
-from framebank.pipeline.store.job_remarks import CountedVideos, Remarks
+from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.spec import COLUMNS
 from framebank.pipeline.store.store import Label, Store
 from framebank.pipeline.store.video_ids import digests_of
@@ -47,28 +47,22 @@ class ExportLines(NamedTuple):
     """Gives the origin under which each video is stored, or -1."""
 
 
-class _AllIds(CountedVideos):
-    def add(self, *videos: str) -> None:
-        self.count += len(videos)
-        self.ids += videos
-
-
 def import_columns(
     export: ExportLines,
     store: Store,
     are_outdated: Callable[[np.ndarray], np.ndarray] | None,
     run: str,
     remarks: Remarks,
-) -> list[str]:
-    """Store a Parquet export's columns for the videos that are stored, and return the ids that were relabelled.
+) -> None:
+    """Store a Parquet export's columns for the videos that are stored.
 
     `are_outdated` tells from records of `SENT` which lines to pass over. Without it, the lines overrule everything.
     """
     description, metadata = export.description, Metadata(store)
     # An export without columns still clears those that an earlier one has brought.
     if description.get("format") != "parquet" or not (description.get("columns") or metadata):
-        return []
-    now, remarks.relabelled = store.new_generation(), _AllIds()
+        return
+    now = store.new_generation()
 
     def lines_of(found: _Cells) -> ExportedLines:
         ids, cells = found.shots or found.videos, found.by_column or {"": [None] * len(found.videos)}
@@ -91,7 +85,6 @@ def import_columns(
     folder = functools.cache(lambda: store.claim(Label(COLUMNS)).folder)
     for entries in in_shards(exported_column_updates(store, batches, remarks, not are_outdated), _SHARD_BYTES):
         write_shard(folder(), COLUMNS, entries, run)
-    return remarks.relabelled.ids
 
 
 def passing_items(

@@ -22,7 +22,7 @@ PARQUET_COLUMNS = ("id", "video", "start", "end", "features")
 PARQUET_TEXT_BYTES = 32 << 20
 """The longest text in Parquet's metadata. Its readers refuse one of 100 MB, and Arrow's schema repeats it in base64."""
 _MAX_FOOTER_BYTES = 1800 << 20
-_KEYS_IN_SCHEMA = ("made_by", "feature", "dim", "format", "pool", "spec", "hints", "columns", "paths", "head")
+_KEYS_IN_SCHEMA = ("made_by", "feature", "dim", "format", "pool", "spec", "hints", "columns", "paths", "head", "run")
 
 Description = dict[str, Any]
 
@@ -34,14 +34,15 @@ def description_text(description: Description) -> str:
 
 
 def parquet_texts(description: Description) -> tuple[str, dict[str, str]]:
-    """Return a description as a text for the schema and, if it is long, the rest of it in parts for the footer."""
+    """Return a description for the schema. Of a long one, return its chief keys, and all of it in parts."""
     if len(text := json.dumps(description)) <= PARQUET_TEXT_BYTES:
         return text, {}
     if len(text) > _MAX_FOOTER_BYTES:
         raise FramebankError("too many videos to describe in one Parquet file; export them in parts, or as h5")
     firsts = enumerate(range(0, len(text), PARQUET_TEXT_BYTES))
     parts = {f"{DESCRIPTION_KEY}_{n}": text[first : first + PARQUET_TEXT_BYTES] for n, first in firsts}
-    return json.dumps({key: description[key] for key in _KEYS_IN_SCHEMA if key in description}), parts
+    keys = [*_KEYS_IN_SCHEMA, *["removed"] * (len(json.dumps(description.get("removed"))) < PARQUET_TEXT_BYTES // 2)]
+    return json.dumps({key: description[key] for key in keys if key in description}), parts
 
 
 def has_no_videos(description: Description) -> bool:

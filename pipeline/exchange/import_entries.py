@@ -45,8 +45,6 @@ class Imported:
     remarks: Remarks = field(default_factory=Remarks)
     run: str = ""
     added: list[str] = field(default_factory=list)
-    relabelled: list[str] = field(default_factory=list)
-    """The ids of the videos and shots, stored before, whose columns have changed."""
     removed: list[str] = field(default_factory=list)
     """The ids of the videos that the sender has removed."""
     failed: list[dict[str, str]] = field(default_factory=list)
@@ -69,7 +67,8 @@ class Imported:
 
     def as_json(self) -> dict[str, Any]:
         """Return what the command prints as JSON."""
-        ids = {name: sorted(getattr(self, name)) for name in ("added", "replaced", "relabelled", "removed")}
+        ids = {"added": self.added, "replaced": self.replaced, "relabelled": self.remarks.relabelled.ids}
+        ids = {outcome: sorted(names) for outcome, names in (ids | {"removed": self.removed}).items()}
         head = {"run": self.run, "changed": any(ids.values()), "feature": self.feature, "gap": self.gap}
         return head | ids | {"unchanged": self.unchanged, "failed": self.failed}
 
