@@ -205,7 +205,7 @@ class ImportMatcher:
             self._remarks.newer_rows.add(entry.identity.id)
             return None
         (known,) = feature.locations(feature.numbers_of_ids(record["id_digest"]))
-        return known and self._unless_removed_here(self._in_place_of(known, entry), record)
+        return self._unless_removed_here(self._in_place_of(known, entry), record) if known else None
 
     def _in_place_of(self, known: Entry, entry: Entry) -> Entry:
         """Give an entry a stored video's identity, and the place of its file if that has the same content."""

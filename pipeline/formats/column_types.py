@@ -3,7 +3,7 @@
 import datetime
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,7 +27,7 @@ _TYPES: dict[str, tuple[pa.DataType, str]] = {
 }
 ALL_TYPES = tuple(_TYPES)
 
-Cells = pa.Array | pa.ChunkedArray
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def fitting_types(cells: Cells, among: Sequence[str] = ALL_TYPES) -> list[str]:

@@ -121,7 +121,7 @@ class ExportedColumns:
             if len(with_own := np.flatnonzero(cell_tables.flags(pc.not_equal(own, "")))):
                 self._own[heading] = typed(_without_cleared(own), kind), np.isin(np.arange(len(own) + 1), with_own)
                 is_hidden[video_of_shot[with_own]] = True
-                by_video = found["shot_cells"][name] = {}
+                by_video = found["shot_cells"].setdefault(name, {})
                 videos, texts = feature.ids_of(numbers[video_of_shot[with_own]]), own.take(with_own).to_pylist()
                 for n, video, text in zip(with_own.tolist(), videos, texts, strict=True):
                     by_video.setdefault(video, {})[shots[n]] = text
