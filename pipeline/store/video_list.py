@@ -57,7 +57,7 @@ def as_clips(start: np.ndarray, end: np.ndarray) -> dict[str, pa.Array]:
 
 @dataclass(frozen=True, eq=False)
 class VideoList(Sequence[Listed]):
-    """A sequence of dicts, as the command prints them in JSON. They are made when they are asked for, from Arrow arrays."""
+    """A sequence of dicts, as in the JSON. They are made from Arrow arrays when they are asked for."""
 
     lines: dict[str, pa.Array]
     """The list's own fields."""

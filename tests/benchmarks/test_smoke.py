@@ -42,6 +42,10 @@ CALLS = {
         "3 stored videos: rerun # s; stat # s: #x; list and stat # s: #x",
         "a manifest of 1: first video after # s, 1 planned",
     ],
+    "collection --videos 300 --dim 4 --changes 2": [
+        f"| {what} | # | # | # | # |"
+        for what in ("metadata, 2 lines", "list, all", "copy, nothing new", "export --since, 60 new and 60 corrected")
+    ],
     "duplicates quality --tuning --copies 2": ["# of 1 re-encoded", "# of 1 resized", "recall #;", "precision #,"],
     "duplicates keeping --tuning --copies 1": ["| re-encoded | 1 | # | # | # |"],
     "duplicates scaling --replicas 1": ["| # | # | 1.0 | # | # |\n| # | # | # | # | # |"],

@@ -28,6 +28,8 @@ FUNCTIONS = [name for name in dir(framebank) if inspect.isfunction(getattr(frame
 FUNCTION_OF_COMMAND = {
     "index": "build_index",
     "import": "import_features",
+    "list": "list_videos",
+    "metadata": "set_metadata",
     "eval retrieval": "evaluate_retrieval",
     "eval moments": "evaluate_moments",
     "eval trec": "evaluate_trec",
@@ -39,7 +41,7 @@ ONLY_OPTIONS = {
     "locate": {"format", "out"},
     "train": {"set"},
 }
-ONLY_KEYWORDS = {"extract": {"steps"}, "search": {"kind", "scorers"}, "train": {"settings"}}
+ONLY_KEYWORDS = {"export": {"as_run"}, "extract": {"steps"}, "search": {"kind", "scorers"}, "train": {"settings"}}
 
 
 def commands(group, prefix=""):

@@ -59,7 +59,7 @@ def test_every_public_function_is_defined_in_jobs():
 
 
 def test_nothing_below_the_command_line_names_a_flag():
-    other_programs = r"sparse|index-url|force-reinstall|no-deps|gpus|mem\b"
+    other_programs = r"sparse|index-url|force-reinstall|no-deps|headless|convert-to|gpus|mem\b"
     flag = re.compile(rf"(?<![\w-])--(?!{other_programs})[a-z{{]")
     below = [path for module, path in module_files().items() if not module.startswith("cli.")]
     assert [f"{path}: {line}" for path in below for line in path.read_text().splitlines() if flag.search(line)] == []

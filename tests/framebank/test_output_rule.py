@@ -66,6 +66,7 @@ OUTPUTS = [
     Output("export --out", "rows", "npz"),
     Output("export --format h5 --out", "rows.h5", "h5"),
     Output("export --format parquet --out", "rows.parquet", "parquet"),
+    *(Output("list --out", f"list.{suffix}", f"list as {suffix}") for suffix in ("csv", "json", "jsonl", "parquet")),
     Output("shots videos --out", "shots.csv", "shots"),
     Output("duplicates --keep", "keep.txt", "ids"),
 ]
@@ -74,7 +75,7 @@ NO_OUTPUTS = """
     against annotations captions decoder device folder format fusion head host ids image init job kind like match memory
     model names over part path pixels pool precision predictions preset qrels queries query ray rerank run set
     shots sources store tag text texts_or_images then token topics validation validation_store variant video
-    videos weights where
+    videos weights where deleted new old prefix since table to
 """
 TEXTS = {
     "manifest.csv": "path,label\nvideos/a.mp4,x\n",
