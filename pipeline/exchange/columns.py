@@ -108,7 +108,7 @@ def _read_columns(path: Path, description: Description, with_shots: bool = False
     """Yield the cells of all videos, and perhaps of all shots, some at a time."""
     import pyarrow.parquet
 
-    from framebank.pipeline.formats.column_types import texts_of
+    from framebank.pipeline.formats.typed_cells import texts_of
 
     names: dict[str, str] = description.get("columns", {})
     # What the description has for a video goes before what its first row shows.

@@ -16,7 +16,7 @@ from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.format.entries import Entry, FileState, Identity
 from framebank.pipeline.store.format.receipts import lost_entries
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.video_ids import digests_of
+from framebank.pipeline.store.video_ids import digests_of, newest_places
 
 _AT_ONCE = 4096
 _FIELDS = ["origin", "claimed", "clip_start", "clip_end", "size", "mtime_ns", "stamp"]
@@ -69,7 +69,7 @@ class StoredFiles:
 
     def _read(self, store: Store) -> None:
         features = store.extracted_features
-        newest = _newest_places(features)
+        newest = newest_places(features)
         self._places, placed_ids, placed_origins = [], [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         for feature, numbers in zip(features, newest, strict=True):
             placed_ids.append(feature.id_digests()[numbers])
@@ -116,19 +116,6 @@ class StoredFiles:
         source.listed_in = entry.detail("listed_in", "")
         source.line = int(bool(source.listed_in))
         return source
-
-
-def _newest_places(features: list[Feature]) -> list[np.ndarray]:
-    """Return for each feature the numbers of the videos whose file's place no other feature knows from later."""
-    tables = [np.zeros((4, 0), np.int64)]
-    for which, feature in enumerate(features):
-        numbers = np.flatnonzero(feature.entries["stamp"][feature.catalogue.locations])
-        generations = feature.entries["generation"][feature.catalogue.locations[numbers]]
-        tables.append(np.stack([feature.origins[numbers], -generations, np.full(len(numbers), which), numbers]))
-    table = np.hstack(tables)
-    table = table[:, np.lexsort(table[1::-1])]
-    _, _, whiches, numbers = table[:, np.unique(table[0], return_index=True)[1]]
-    return [numbers[whiches == which] for which in range(len(features))]
 
 
 def _is_open_replacement(failure: Entry, features: list[Feature]) -> bool:

@@ -24,7 +24,7 @@ from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.store.feature import Feature, first_of
 from framebank.pipeline.store.job_remarks import counted
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.video_ids import digests_of
+from framebank.pipeline.store.video_ids import digests_of, newest_places
 from framebank.spelling import option
 
 _NAMED_DOUBTS = 10
@@ -97,18 +97,12 @@ class _Places:
     """For each stored video with a file, numbered from 0, the newest entry of any feature that says where it is."""
 
     def __init__(self, store: Store) -> None:
-        self._features: list[Feature] = list(store.video_features())
-        tables = [np.zeros((4, 0), np.int64)]
-        for which, feature in enumerate(self._features):
-            numbers = np.flatnonzero(feature.entries["stamp"][feature.catalogue.locations])
-            generations = feature.entries["generation"][feature.catalogue.locations[numbers]]
-            tables.append(
-                np.stack([feature.id_digests()[numbers], -generations, np.full(len(numbers), which), numbers])
-            )
-        table = np.hstack(tables)
-        table = table[:, np.lexsort(table[1::-1])]
-        table = table[:, np.unique(table[0], return_index=True)[1]]
-        self._id_digests, _, self._which, self._numbers = table[:, np.argsort(table[2], kind="stable")]
+        self._features = store.extracted_features
+        of_each, nothing = newest_places(self._features), np.zeros(0, np.int64)
+        self._numbers = np.concatenate([nothing, *of_each])
+        self._which = np.arange(len(of_each)).repeat(list(map(len, of_each)))
+        digests = (feature.id_digests()[numbers] for feature, numbers in zip(self._features, of_each, strict=True))
+        self._id_digests = np.concatenate([nothing, *digests])
         self.all = np.arange(len(self._numbers))
 
     def of(self, videos: Iterable[str]) -> np.ndarray:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from framebank.pipeline.filters.conditions import cell_of, require_column
-from framebank.pipeline.formats.column_types import fitting_types, narrowest, typed
+from framebank.pipeline.formats.typed_cells import fitting_types, narrowest, typed
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.video_ids import digests_of, origins_of

@@ -10,6 +10,7 @@ import numpy as np
 from framebank.arguments import check_choice
 from framebank.errors import UsageError
 from framebank.pipeline.limits import MAX_FPS, MAX_ROWS
+from framebank.pipeline.store.format.entries import digest
 from framebank.spelling import option
 
 SamplingKind = Literal["fps", "frames", "keyframes", "segments", "rows", "mean", "max"]
@@ -89,6 +90,11 @@ class FeatureSpec:
         marks = [mark for mark, is_set in (flags | {"imported": self.imported}).items() if is_set]
         stem = self.model if self.step == EMBEDDING else f"{self.step}-{self.model}"
         return "-".join([f"{folder_safe(stem)}@{self.sampling}", *marks])
+
+    @property
+    def second_name(self) -> str:
+        """The folder's name if other weights have taken `name`."""
+        return f"{self.name}-{digest(self.to_json()) >> 31:08x}"
 
     def to_dict(self) -> dict[str, Any]:
         """Leave out the defaults of later fields, since indexes and heads recognise their feature by this very form."""

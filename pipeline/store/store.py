@@ -12,7 +12,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.extractors.registry import ModelChoice, resolve
 from framebank.pipeline.store.backends.paths import StorePath, store_path
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import digest, next_generation
+from framebank.pipeline.store.format.entries import next_generation
 from framebank.pipeline.store.format.listing import DERIVED, list_store, listed_shard_names, shard_names
 from framebank.pipeline.store.format.shard import Shard
 from framebank.pipeline.store.joint import JointFeature, constituent_names, joint_name
@@ -228,7 +228,7 @@ class Store:
         """Return the feature with this spec, made if it is new. If other weights have its name, append a digest."""
         spec = label.spec
         known_names = [name for name, known in self.all_labels.items() if known.spec == spec]
-        for name in (*known_names, spec.name, f"{spec.name}-{digest(spec.to_json()) >> 31:08x}"):
+        for name in (*known_names, spec.name, spec.second_name):
             folder = self.path / name
             if name in self.retired:
                 # A job that still runs may write there, so the name goes only to rows that are made the same way.

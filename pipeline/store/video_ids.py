@@ -1,11 +1,13 @@
 """Which video an id stands for, in the store as a whole."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import all_to_bytes, digests_of_bytes
 from framebank.pipeline.store.store import Store
 
@@ -37,3 +39,16 @@ def origins_of(store: Store, id_digests: np.ndarray) -> np.ndarray:
         found = np.append(failures["origin"], -1)[positions_in(failures["id_digest"], id_digests)]
         origins = np.where(origins < 0, found, origins)
     return origins
+
+
+def newest_places(features: Sequence[Feature]) -> list[np.ndarray]:
+    """Return for each feature the numbers of the videos whose file's place no other feature knows from later."""
+    tables = [np.zeros((4, 0), np.int64)]
+    for which, feature in enumerate(features):
+        numbers = np.flatnonzero(feature.entries["stamp"][feature.catalogue.locations])
+        generations = feature.entries["generation"][feature.catalogue.locations[numbers]]
+        tables.append(np.stack([feature.origins[numbers], -generations, np.full(len(numbers), which), numbers]))
+    table = np.hstack(tables)
+    table = table[:, np.lexsort(table[1::-1])]
+    _, _, whiches, numbers = table[:, run_bounds(table[0])[:-1]]
+    return [numbers[whiches == which] for which in range(len(features))]

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from framebank.pipeline.exchange.description import PARQUET_COLUMNS, Description
-from framebank.pipeline.formats.column_types import ALL_TYPES, TEXT, fitting_types, narrowest, texts_of, typed
+from framebank.pipeline.formats.typed_cells import ALL_TYPES, TEXT, fitting_types, narrowest, texts_of, typed
 from framebank.pipeline.store.blocks import Block
 from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.changes import Since

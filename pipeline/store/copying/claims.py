@@ -73,11 +73,10 @@ def find(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Return where each wanted value first is among unsorted keys, or -1."""
     found = np.full(len(wanted), -1)
     if len(keys) and len(wanted):
-        by_key, by_value = np.argsort(keys), np.argsort(wanted)  # sorted values are found several times as fast
-        keys = keys[by_key]
+        keys = keys[by_key := np.argsort(keys)]
         firsts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
         lowest = np.append(np.minimum.reduceat(by_key, firsts), -1)
-        found[by_value] = lowest[positions_in(keys[firsts], wanted[by_value])]
+        found = lowest[positions_in(keys[firsts], wanted)]
     return found
 
 

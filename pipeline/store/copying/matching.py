@@ -57,9 +57,7 @@ class Matches:
         """Return the number of the video with each of the source's origins, or -1."""
         if np.array_equal(origins, self.origins):
             return np.arange(len(origins))
-        numbers, order = np.empty(len(origins), np.int64), np.argsort(origins)
-        numbers[order] = positions_in(self.origins, origins[order])
-        return numbers
+        return positions_in(self.origins, origins)
 
     def claims_of(self, is_meant: np.ndarray) -> np.ndarray:
         """Return the source's claims about some videos."""

@@ -70,7 +70,7 @@ def _names_in(target: Store, source: Store) -> dict[str, str]:
     specs, names = specs | {name: label.spec for name, label in target.all_labels.items()}, {}
     for feature in source.video_features():
         spec = feature.spec
-        new_name = f"{spec.name}-{digest(spec.to_json()) >> 31:08x}" if specs.get(spec.name) else spec.name
+        new_name = spec.second_name if specs.get(spec.name) else spec.name
         names[feature.name] = name = next((name for name, known in specs.items() if known == spec), new_name)
         specs[name] = spec
     return names

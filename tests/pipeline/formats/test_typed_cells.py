@@ -3,7 +3,7 @@ import datetime
 import pyarrow as pa
 import pytest
 
-from framebank.pipeline.formats.column_types import fitting_types, narrowest, typed
+from framebank.pipeline.formats.typed_cells import fitting_types, narrowest, typed
 
 NOON = datetime.datetime(2027, 1, 2, 12)
 
