@@ -115,6 +115,7 @@ def _export_feature(options: ExportOptions, format: str) -> Exported:
     named, run = read_ids(options.ids, store, may_be_empty=True), _begin_run(store, bool(since) or options.as_run)
     while True:
         feature = store.feature(options.model, may_be_empty=True)
+        feature.spec.require_vectors()
         before = Passed.read(store, options.since.strip(), feature, where) if options.since and where else None
         try:
             passed_before, columns = before.origins if before else None, None

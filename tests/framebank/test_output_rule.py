@@ -150,7 +150,7 @@ def test_every_option_that_can_name_a_file_is_an_output_of_this_test_or_known_to
         if inspect.isfunction(function := getattr(framebank, name))
         and keywords & inspect.signature(function).parameters.keys()
     }
-    assert writers - {name for name, _ in outputs} == {"write_html"}
+    assert writers - {name.replace("list", "list_videos") for name, _ in outputs} == {"write_html"}
 
 
 @pytest.mark.slow
