@@ -375,3 +375,6 @@ def test_a_consumer_follows_a_sender_through_seeded_days(seed, monkeypatch):
         assert contents("received") == contents("store", pool, where), sender.log
         assert cells("received") == cells("store", where), sender.log
     assert not framebank.verify("received").problems
+    for path in random.sample(sent, len(sent)):
+        take(path, "shuffled")
+    assert (contents("shuffled"), cells("shuffled")) == (contents("received"), cells("received")), sender.log
