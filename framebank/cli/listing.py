@@ -3,9 +3,12 @@
 import sys
 from typing import TYPE_CHECKING
 
+import typer
+
 import framebank
 from framebank.cli.commands import command
 from framebank.cli.output import JsonOption, log, print_table
+from framebank.errors import SOME_FAILED
 
 if TYPE_CHECKING:
     from framebank.options.stores import ListOptions
@@ -30,3 +33,4 @@ def list_videos(options: "ListOptions", json: JsonOption = False) -> None:
         table = found.as_text()
         table = table if options.shots else table.drop_columns("video")
         print_table(table.column_names, zip(*(column.to_pylist() for column in table.columns), strict=True))
+    raise typer.Exit(SOME_FAILED if found.unsure else 0)

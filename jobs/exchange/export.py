@@ -21,6 +21,7 @@ from framebank.pipeline.store.changes import Since, end_run
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.id_lists import read_ids
+from framebank.pipeline.store.job_remarks import counted
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
 
@@ -48,7 +49,9 @@ class Exported(int):
 
     def summary(self) -> str:
         """Return the line that the command prints at its end."""
-        text = f"wrote {self:,} items" + (f" and {len(self.removed):,} removed ids" if self.removed else "")
+        text = f"wrote {counted(self, 'item')}" + (
+            f" and {counted(len(self.removed), 'removed id')}" if self.removed else ""
+        )
         return f"{text} to {self.out}" + (f"; the next export follows {option('since', self.run)}" if self.run else "")
 
     def as_json(self) -> dict[str, Any]:
@@ -116,7 +119,7 @@ def _export_feature(options: ExportOptions, format: str) -> Exported:
     while True:
         feature = store.feature(options.model, may_be_empty=True)
         feature.spec.require_vectors()
-        before = Passed.read(store, options.since.strip(), feature, where) if options.since and where else None
+        before = Passed.read(store, options.since.strip(), feature, where) if options.since else None
         try:
             passed_before, columns = before.origins if before else None, None
             contents = choose_contents(store, feature, named, where, since, passed_before, options.paths)

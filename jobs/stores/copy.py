@@ -12,6 +12,7 @@ import numpy as np
 from framebank.errors import FramebankError, UsageError
 from framebank.options.definition import takes
 from framebank.options.stores import CopyOptions
+from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.shots.tables import AUTO
 from framebank.pipeline.store.backends.paths import LocalPath, StorePath, require_writable, store_path
@@ -42,6 +43,7 @@ log = logging.getLogger("framebank")
 _OUTCOMES = ("added", "extended", "replaced", "relabelled", "moved", "removed")
 # A copy is planned anew when a compaction takes a shard from under it.
 _ATTEMPTS = 20
+_LAPSED = "no longer passes the filter, but is still in the target as it was; remove it there"
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Copied:
     """Videos and shots, also those that left only one feature."""
     removed_features: list[str] = field(default_factory=list)
     failed: list[dict[str, str]] = field(default_factory=list)
-    """What the source has lost or cannot read: an `id` or a shard as `source`, and the `error`."""
+    """What the source has lost or cannot read, or no longer passes: an `id` or a shard as `source`, and the `error`."""
     kept_out: int = 0
     """How many videos the target's own removals keep out."""
     rows: int = 0
@@ -103,7 +105,9 @@ def copy(options: CopyOptions) -> Copied:
             selected = _selected(source, named, options)
             target = _writable(target_path) if run else stack.enter_context(settled_view(target_path, True))
             try:
-                planned = plan(source, target, prefix, selected)
+                planned = plan(
+                    source, target, prefix, selected, parse_where(options.where).texts if named is None else ()
+                )
                 if _carry_out(planned, source, target, transfer, prefix, run):
                     break
             except FileNotFoundError:
@@ -115,9 +119,6 @@ def copy(options: CopyOptions) -> Copied:
     retired = [name for name in planned.retired if not run or _retire(target, name, run)]
     if run:
         end_run(target, run)
-    if planned.unselected and options.where and options.ids is None:
-        videos = counted(planned.unselected, "video")
-        log.warning("%s: has %s that no longer pass, and are not brought up to date", target_path, videos)
     return _outcome(run, planned, transfer, retired)
 
 
@@ -226,6 +227,9 @@ def _outcome(run: str | None, planned: Plan, transfer: Transfer, retired: list[s
     failed = list({tuple(failure.items()): failure for failure in planned.lost + transfer.failed}.values())
     for error in dict.fromkeys(failure["error"] for failure in failed):
         log.error("error: %s", error)
+    if planned.lapsed:
+        log.warning("%s: %s", some_of(planned.lapsed), _LAPSED)
+        failed += [{"id": video, "error": _LAPSED} for video in planned.lapsed]
     copied = Copied(run, transfer.entry_count > 0, failed=failed, kept_out=planned.kept_out, rows=transfer.row_count)
     copied.removed_features, copied.changed = retired, copied.changed or bool(retired)
     copied.added = _sorted_once(transfer.ids[Effect.ADDED])

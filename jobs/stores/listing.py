@@ -1,5 +1,6 @@
 """The job that lists a store's videos, shots or removals."""
 
+import dataclasses
 import functools
 import logging
 
@@ -64,13 +65,15 @@ def _stored(store: Store, named: set[str] | None, since: Since | None, options: 
             log.warning("%s: lacks %s", store.path, some_of(unknown))
         # A filter gives shots where not all of a video passes, and that video must not go into a pipe to `remove`.
         videos = {video for name, video in video_of.items() if options.shots or name == video or name in (named or ())}
+    unsure: list[str] = []
     if options.missing:
         missing = missing_files(store, videos, options.deleted)
         for doubt in missing.doubts():
             log.warning("%s", doubt)
-        videos = set(missing.gone)
+        videos, unsure = set(missing.gone), [video for ids in missing.doubtful.values() for video in ids]
     inventory = Inventory.of(store, videos, since)
-    return (inventory.shot_list(wanted) if options.shots else inventory.video_list()).in_order()
+    found = inventory.shot_list(wanted) if options.shots else inventory.video_list()
+    return dataclasses.replace(found.in_order(), unsure=unsure)
 
 
 def _removed(store: Store, named: set[str] | None, since: Since | None, only_shots: bool) -> VideoList:

@@ -28,6 +28,7 @@ from framebank.pipeline.store.upkeep.unfinished_writes import settle
 
 log = logging.getLogger("framebank")
 _UNKNOWN = "no video or shot has this id"
+_DISPUTED = 'several lines disagree on `{}`; keep one, or write a list as ["one", "two"]'
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class MetadataReport:
     removed: list[str]
     """The ids that were passed over, since they are of removed videos or shots."""
     failed: list[dict[str, str]]
-    """The `id` and the `error` for each id that is unknown."""
+    """The `id` and the `error` for each id that is unknown, or whose lines disagree."""
+    new_columns: list[str]
+    """Those of `columns` that the store did not have, as after a mistyped heading."""
 
     @property
     def changed(self) -> bool:
@@ -60,8 +63,11 @@ class MetadataReport:
             text += "nothing"
         text += f"; {self.unchanged:,} already set" if self.unchanged else ""
         text += f"; passed over {_listed(self.removed, 'removed id')}" if self.removed else ""
-        unknown = [failure["id"] for failure in self.failed]
-        return text + (f"; failed for {_listed(unknown, 'unknown id')}" if unknown else "")
+        text += f"; {_listed(self.new_columns, 'new column')}" if self.new_columns else ""
+        for error in dict.fromkeys(failure["error"] for failure in self.failed):
+            ids = [failure["id"] for failure in self.failed if failure["error"] == error]
+            text += f"; failed for {_listed(ids, 'id')}: {error}"
+        return text
 
     def as_json(self) -> dict[str, Any]:
         """Return what the command prints as JSON."""
@@ -76,7 +82,7 @@ def set_metadata(options: MetadataOptions) -> MetadataReport:
     `failed`, and raise if no id is known. What is set holds when an older manifest or export is read again.
     """
     store, run = Store(options.store), None if options.dry_run else new_run_name()
-    table, id_digests = one_line_each(_read(options.table))
+    table, id_digests, disputed = one_line_each(_read(options.table))
     if len(table.ids) and not table.cells:
         log.warning("the table has no columns besides its ids")
     if run:
@@ -97,7 +103,9 @@ def set_metadata(options: MetadataOptions) -> MetadataReport:
         store.refresh()
         end_run(store, run)
     failed = [{"id": name, "error": _UNKNOWN} for name in unknown]
-    return MetadataReport(run, cells.ids, cells.counts, len(subjects.lines) - len(cells.ids), removed, failed)
+    failed += [{"id": name, "error": _DISPUTED.format(column)} for name, column in disputed.items()]
+    unchanged, new_columns = len(subjects.lines) - len(cells.ids), [n for n in cells.new_columns if n in cells.counts]
+    return MetadataReport(run, cells.ids, cells.counts, unchanged, removed, failed, new_columns)
 
 
 def _read(table: Any) -> WholeTable:

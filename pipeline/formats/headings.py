@@ -43,6 +43,11 @@ def listed_column(heading: str) -> str | None:
     return prefixed[1] if (prefixed := _PREFIXED.fullmatch(heading)) else heading
 
 
+def listed_heading(column: str) -> str:
+    """Return the heading that `listed_column` reads as this column."""
+    return column if listed_column(column) == column.strip() else f"metadata_{column}"
+
+
 def plain_heading(heading: str) -> str:
     """Return a heading in lower case, without spaces, punctuation and text in parentheses."""
     return re.sub(r"\(.*\)|[\W_]", "", heading).lower()

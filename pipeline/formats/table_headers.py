@@ -109,6 +109,8 @@ def _listed_header(path: Path, cells: list[str], wanted: TableRequest) -> Header
     positions |= positions_in_header(path, [name or "" for name in names], lacking)
     times = {cell: at for at, cell in enumerate(own) if wanted.with_times and cell.strip().lower() in LISTED_TIMES}
     others = {name: at for at, name in enumerate(names) if wanted.with_others and name and at not in positions.values()}
+    # These two tell the line of a shot from that of a video.
+    positions = positions_in_header(path, own, {"video": ["video"], "removed_from": ["removedfrom"]}) | positions
     return HeaderRow(cells, positions, times, others, is_listed=True)
 
 

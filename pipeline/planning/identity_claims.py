@@ -82,6 +82,8 @@ class Identities:
     def in_place(self, source: Source) -> Identity | None:
         """Claim the video that was stored from this path, whether or not the file has changed."""
         for known in self.stored.at_place_of(source):
+            if known.state.site and known.identity.id not in source.ids() and has_other_content(source, known):
+                continue  # two sites keep their files under one path
             if known.clip == source.clip and self.is_taken(known.identity.origin) and stored_file_exists(known):
                 raise AlreadyListed(known.identity.origin)
             if self.claim(known.identity, source):
@@ -105,7 +107,8 @@ class Identities:
             known = self.stored.with_origin(origin)
             removal = None if known else self._removal_of(origin)
             place = known or removal or self._failed.get(origin)
-            if place is None or place.source == source.path:
+            # A file that has only failed may have come late, to the old place.
+            if place is None or place.source == source.path or not (looks or known or removal):
                 continue
             # A removed file that never had rows is known by its path alone.
             if looks and (former.state.has_place or not removal) and has_other_content(source, former):

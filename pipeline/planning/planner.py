@@ -11,7 +11,7 @@ from framebank.errors import VideoError, cause_of
 from framebank.pipeline.planning.former_places import former_place
 from framebank.pipeline.planning.identity_claims import AlreadyListed, Defer, Identities, WasRemoved, identify
 from framebank.pipeline.planning.journal import Journal
-from framebank.pipeline.planning.shot_choosing import ChosenShots, ShotRemovals, StoredRows, choose_shots
+from framebank.pipeline.planning.shot_choosing import ChosenShots, DecidedShots, ShotRemovals, StoredRows, choose_shots
 from framebank.pipeline.planning.source_metadata import MetadataGatherer
 from framebank.pipeline.planning.stored_videos import RemovedVideos
 from framebank.pipeline.planning.task import Finding, MissingRows, Task
@@ -98,6 +98,7 @@ class Planner:
             (step_number, entry.identity.origin) for step_number, entries in lost.items() for entry in entries
         }
         self._removals = Removals(store)
+        self._decided_shots = DecidedShots(store)
         self._shot_removals = ShotRemovals(store, journal, self._generation, overrides.removals, self.tally.remarks)
         self._removed = RemovedVideos(self._removals)
         all_lost = [*itertools.chain(*lost.values())]
@@ -223,6 +224,8 @@ class Planner:
             else:
                 try:
                     content = Content(source)
+                    if source.stored_as and not replaced:
+                        self._refuse_other_sites_file(identity, content)
                 except (VideoError, OSError) as error:
                     if replaced or not source.stored_as:
                         raise
@@ -239,6 +242,15 @@ class Planner:
             identity = identity or self._identities.unplaced(source)
             missing = dict.fromkeys(range(len(self._features)), MissingRows(self._generation))
             return identity, [Task(source, identity, missing, error=_explained(source, error))]
+
+    def _refuse_other_sites_file(self, identity: Identity, content: Content) -> None:
+        """Raise VideoError if a copied video's path holds other content here, which need not be an edit of it."""
+        known = self._identities.stored.with_origin(identity.origin)
+        if known and known.state.site and not content.is_unchanged_since(known.state):
+            raise VideoError(
+                f"{identity.id} was copied from another store, whose file at this path is another. Run `framebank "
+                "relocate` to where that one is; or, if it was edited, extract it by name"
+            )
 
     def _replaced_by(self, source: Source) -> Entry | None:
         """Claim the stored video that this source is to replace, unless the source's own path was removed."""
@@ -353,7 +365,8 @@ class Planner:
 
     def _with_finding(self, task: Task, step_number: int, shots: dict[int, ChosenShots]) -> Task:
         """Have the task's other steps wait for the step that finds its shots."""
-        finding = Finding(step_number, tuple(number for number, chosen in shots.items() if chosen.shots is None))
+        waiting = {number: chosen.decided for number, chosen in shots.items() if chosen.shots is None}
+        finding = Finding(step_number, tuple(waiting), decided=next(iter(waiting.values()), ()))
         feature, missing = self._features[step_number], task.missing[step_number]
         if missing.already_stored:
             try:
@@ -376,7 +389,8 @@ class Planner:
         source, redo = content.source.path, self._overrides.rows
         if isinstance(lookup, ShotList) and not self._overrides.shots:
             lookup = NoTable() if any(rows.is_current and rows.has_shots for rows in stored) else lookup
-        chosen = choose_shots(lookup, feature, identity.id, source, stored + hidden, redo, finds)
+        decided = self._decided_shots.of(identity, stored + hidden)
+        chosen = choose_shots(lookup, feature, identity.id, source, stored + hidden, redo, finds, decided)
         return self._shot_removals.applied_to(chosen, feature, identity.origin, stored)
 
     def _keeps_rows(
@@ -461,8 +475,7 @@ def _explained(source: Source, error: Exception) -> str:
         return cause_of(error)
     if source.path.endswith(f"::{LOST_MEMBERS}") and not source_at(address_of(source)).is_gone():
         return "the archive is sound now; run extract on it to get its other videos"
-    removal = f"`framebank remove` with {option('missing')} or its id"
-    return f"{cause_of(error)}. If it has moved, run `framebank relocate`; if it is gone for good, {removal}"
+    return f"{cause_of(error)}. If it has moved, run `framebank relocate`; if it is gone for good, remove its id"
 
 
 def _stamp_or_none(source: Source) -> int:

@@ -1,5 +1,6 @@
 """Choosing the shots in which a video is sampled. Stored shots may be corrected ones, so they go before found ones."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from framebank.pipeline.planning.journal import Journal
 from framebank.pipeline.shots.tables import NoShots, ShotList, Shots, StoredShots
-from framebank.pipeline.steps.shot_finding import FoundShots
+from framebank.pipeline.steps.shot_finding import FoundShots, clear_of
+from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.decisions.removed_shots import RemovedShot, RemovedShots, have_same_times
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import KeptShots, Shot, shots_digest
+from framebank.pipeline.store.format.entries import Identity, KeptShots, Shot, shots_digest
 from framebank.pipeline.store.job_remarks import Remarks
 from framebank.pipeline.store.spec import EMBEDDING
 from framebank.pipeline.store.store import Store
@@ -45,14 +47,24 @@ class ChosenShots(NamedTuple):
     are_all_removed: bool = False
     may_resume: bool = True
     """False if rows that were stored with this digest may be of more shots, or of fewer."""
+    decided: tuple[Shot, ...] = ()
+    """For shots that are still to be found, as `Finding` has it."""
 
 
 def choose_shots(
-    lookup: Shots, feature: Feature, video: str, source: str, stored: Sequence[StoredRows], redo: bool, finds: bool
+    lookup: Shots,
+    feature: Feature,
+    video: str,
+    source: str,
+    stored: Sequence[StoredRows],
+    redo: bool,
+    finds: bool,
+    decided: tuple[Shot, ...],
 ) -> ChosenShots:
     """Return the shots for one feature's rows of a video, or raise VideoError.
 
     If the video's task `finds` its shots, and those are the ones to use, there are none yet.
+    Found shots do not take the ids of the `decided` ones.
     """
     current = [rows for rows in stored if rows.is_current and rows.has_shots]
     current.sort(key=lambda rows: (rows.feature is feature, rows.fields["generation"]), reverse=True)
@@ -64,9 +76,10 @@ def choose_shots(
             if not redo:
                 return ChosenShots(found[digest], digest)
         if finds:
-            return ChosenShots()
+            return ChosenShots(decided=decided)
     try:
         shots = lookup.of(video, source)
+        shots = clear_of(shots, decided) if isinstance(lookup, FoundShots) else shots
     except NoShots:
         if not current:
             raise
@@ -81,6 +94,26 @@ def choose_shots(
 
 def _stored_shots(rows: StoredRows, video: str) -> ChosenShots:
     return ChosenShots(StoredShots(rows.feature).of(video, ""), int(rows.fields["shots_digest"]), are_stored=True)
+
+
+class DecidedShots:
+    """Finds the shots of a file's earlier content that have columns, or were removed."""
+
+    def __init__(self, store: Store) -> None:
+        self._removed, self._metadata = RemovedShots(store), Metadata(store)
+
+    def of(self, identity: Identity, stored: Sequence[StoredRows]) -> tuple[Shot, ...]:
+        with_shots = [rows for rows in stored if rows.has_shots]
+        if not any(rows.is_outdated for rows in with_shots) or any(rows.is_current for rows in with_shots):
+            return ()
+        decided = [span for removed in self._removed.of(identity.origin)[0] for span in removed.spans]
+        if self._metadata.has_shots:
+            numbers = self._metadata.shots_with_cells(np.array([identity.origin]))[1]
+            visible = (rows.feature for rows in with_shots if len(numbers) and identity.id in rows.feature)
+            earlier = {shot.id: shot for feature in visible for shot in StoredShots(feature).of(identity.id, "")}
+            labelled = filter(None, self._metadata.feature.ids_of(numbers))
+            decided += [earlier.get(name, Shot(math.nan, math.nan, name)) for name in labelled]
+        return tuple(decided)
 
 
 class ShotRemovals:

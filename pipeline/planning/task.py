@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from framebank.pipeline.sources.source import Source
-from framebank.pipeline.steps.shot_finding import shots_between
+from framebank.pipeline.steps.shot_finding import clear_of, shots_between
 from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Shot
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class Finding(NamedTuple):
     """The steps that sample those shots."""
     stored_boundaries: tuple[float, ...] = ()
     """Those in the rows that an interrupted job left."""
+    decided: tuple[Shot, ...] = ()
+    """The shots of the file's earlier content that have columns, or were removed."""
 
 
 class Piece(NamedTuple):
@@ -87,8 +89,8 @@ class Task(NamedTuple):
     def after_finding(self, edges: Iterable[float]) -> Task:
         """Return the task for the other steps. `edges` are the video's start, its end, and the new boundaries."""
         assert self.finding
-        step_number, for_steps, stored_boundaries = self.finding
-        shots = shots_between([*edges, *stored_boundaries], self.identity.id)
+        step_number, for_steps, stored_boundaries, decided = self.finding
+        shots = clear_of(shots_between([*edges, *stored_boundaries], self.identity.id), decided)
         missing = {
             number: rows._replace(shots=shots) if number in for_steps else rows
             for number, rows in self.missing.items()

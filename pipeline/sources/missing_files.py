@@ -1,7 +1,9 @@
 """Telling the stored videos whose files were deleted from those on a disk that is not mounted.
 
 A file is *gone* if it is known not to exist, and a *witness* shows that its disk is there: another stored video's file
-that exists below the nearest folder that is left, on the same device. docs/internals.md has the rule, "Missing files".
+that exists below the nearest folder that is left, on the same device. Two sites can keep other files under one path, so
+a video that `copy` has brought needs a witness from the same store, with its very size and time stamp.
+docs/internals.md has the rule, "Missing files".
 """
 
 import bisect
@@ -11,12 +13,13 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from framebank.arguments import StrPath
-from framebank.errors import UsageError
+from framebank.errors import UsageError, VideoError
 from framebank.pipeline.remote.urls import without_query, without_secrets
 from framebank.pipeline.sources.absence import Faults, faults_of, holder_of, is_absence, server_of
 from framebank.pipeline.sources.frame_folders import FrameFolder
@@ -41,6 +44,8 @@ class MissingFiles:
     """By the folder or prefix that may merely be out of reach, the sorted ids of the others."""
     causes: dict[str, str] = field(default_factory=dict)
     """For those folders of `doubtful` that gave an error, the error."""
+    elsewhere: list[str] = field(default_factory=list)
+    """The ids of copied videos whose site's disk is not here. That site follows its deletions, and sends them."""
     paths: dict[str, str] = field(default_factory=dict)
     """By id, for the gone and the doubtful, where the file was."""
 
@@ -59,7 +64,11 @@ class MissingFiles:
             for folder, ids in itertools.islice(self.doubtful.items(), _NAMED_DOUBTS)
         ]
         more = len(self.doubtful) - len(lines)
-        return lines + [f"and likewise in {counted(more, 'more folder')}"] * bool(more)
+        lines += [f"and likewise in {counted(more, 'more folder')}"] * bool(more)
+        if count := len(self.elsewhere):
+            videos = f"{counted(count, 'video')} ({first_of(self.elsewhere, count)})"
+            lines.append(f"passed over {videos} that came from another store, whose files are not here")
+        return lines
 
 
 def missing_files(
@@ -74,17 +83,21 @@ def missing_files(
         paths = places.paths(chosen)
         faults = faults_of(dict.fromkeys(paths))
         numbers = [n for n, path in enumerate(paths) if path in faults] if faults else []
-        missing = MissingFiles(
-            paths=dict(sorted(zip(places.ids(chosen[numbers]), (paths[n] for n in numbers), strict=True)))
-        )
-        witnesses = _Witnesses(places, faults)
+        ids = places.ids(chosen[numbers])
+        site_of = dict(zip(ids, places.field("site", chosen[numbers]).tolist(), strict=True))
+        missing = MissingFiles(paths=dict(sorted(zip(ids, (paths[n] for n in numbers), strict=True))))
+        witnesses_at = functools.cache(functools.partial(_Witnesses, places, faults))
         for video, path in missing.paths.items():
+            witnesses = witnesses_at(site_of[video])
             file = _outer_path(path)
             if not is_absence(fault := faults[path]):
                 folder = _folder_of(file) if os.path.isabs(file) else server_of(file)
                 missing.causes.setdefault(folder, getattr(fault, "strerror", None) or str(fault))
             elif f"{file}/".startswith(gone_for_good) or not (folder := witnesses.doubt_about(path, file, video)):
                 missing.gone.append(video)
+                continue
+            elif site_of[video]:
+                missing.elsewhere.append(video)
                 continue
             missing.doubtful.setdefault(folder, []).append(video)
     except FileNotFoundError:  # a compaction has replaced a shard
@@ -112,6 +125,10 @@ class _Places:
         found = (f.texts_at("sources", f.catalogue.locations[numbers]) for f, numbers in self._by_feature(chosen))
         return list(itertools.chain.from_iterable(found))
 
+    def field(self, name: str, chosen: np.ndarray) -> np.ndarray:
+        found = (f.entries[name][f.catalogue.locations[numbers]] for f, numbers in self._by_feature(chosen))
+        return np.concatenate([self.all[:0], *found])
+
     def ids(self, chosen: np.ndarray) -> list[str]:
         ids = [video for feature, numbers in self._by_feature(chosen) for video in feature.ids_of(numbers)]
         if None in ids:
@@ -126,8 +143,8 @@ class _Places:
 class _Witnesses:
     """Looks for the stored files that show a folder to be on a disk that is there."""
 
-    def __init__(self, places: _Places, faults: Faults) -> None:
-        self._places, self._faults = places, faults
+    def __init__(self, places: _Places, faults: Faults, site: int) -> None:
+        self._places, self._faults, self._site = places, faults, site
         self._has_witness = functools.cache(self._find_witness)
         self._nearest = functools.cache(_nearest_folders)
         self._device = functools.cache(_device_of)
@@ -135,7 +152,9 @@ class _Witnesses:
 
     def doubt_about(self, path: str, file: str, video: str) -> str:
         """Return the folder that may be out of reach, or nothing if the absent file at `path` is surely deleted."""
-        if path.startswith(f"{file}::") and self._exists(file):  # the archive is there, and lacks the member
+        if (
+            path.startswith(f"{file}::") and not self._site and self._exists(file)
+        ):  # the archive is there, and lacks the member
             return ""
         top, folder = _source_folder(file, video), _folder_of(file)
         if not os.path.isabs(file):
@@ -148,8 +167,22 @@ class _Witnesses:
         return "" if self._has_witness(nearest) else nearest
 
     @functools.cached_property
+    def _of_site(self) -> np.ndarray:
+        return np.flatnonzero(self._places.field("site", self._places.all) == self._site)
+
+    @functools.cached_property
     def _paths(self) -> list[str]:
-        return sorted(itertools.filterfalse(self._faults.__contains__, self._places.paths(self._places.all)))
+        return sorted(itertools.filterfalse(self._faults.__contains__, self._places.paths(self._of_site)))
+
+    @functools.cached_property
+    def _stored_files(self) -> set[tuple[str, int, int]]:
+        sizes, times = (self._places.field(name, self._of_site).tolist() for name in ("size", "mtime_ns"))
+        return set(zip(self._places.paths(self._of_site), sizes, times, strict=True))
+
+    def _is_sites_file(self, path: str) -> bool:
+        with suppress(OSError, VideoError):
+            return not self._site or (path, *source_at(path).describe()[:2]) in self._stored_files
+        return False
 
     def _find_witness(self, folder: str) -> bool:
         prefix = folder.rstrip("/")
@@ -160,7 +193,7 @@ class _Witnesses:
             device = self._device(folder)
             below = (path for path in below if self._device(_folder_of(_outer_path(path))) == device)
         while some := set(itertools.islice(below, _WITNESSES_AT_ONCE)):
-            if len(faults_of(some)) < len(some):
+            if any(map(self._is_sites_file, some - faults_of(some).keys())):
                 return True
         return False
 

@@ -7,7 +7,7 @@ resumed. Each boundary in a row's span is a record of no length.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ import numpy as np
 from framebank.errors import VideoError
 from framebank.pipeline.shots.tables import qualified_shot_id
 from framebank.pipeline.steps.step import Scan, Step
+from framebank.pipeline.store.decisions.removed_shots import have_same_times
 from framebank.pipeline.store.format.entries import Record, Rows, Shot
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
@@ -108,3 +109,13 @@ def shots_between(edges: Iterable[float], video: str) -> list[Shot]:
     is_kept = np.minimum(np.diff(found, prepend=start), end - found) >= _SHORTEST_SHOT_SECONDS
     spans = itertools.pairwise(np.round([start, *found[is_kept], end], 6).tolist())
     return [Shot(*span, qualified_shot_id(video, number)) for number, span in enumerate(spans, start=1)]
+
+
+def clear_of(shots: list[Shot], decided: Sequence[Shot]) -> list[Shot]:
+    """Rename found shots so that each `decided` shot of the file's earlier content keeps its id for its own times."""
+    taken, renamed = {shot.id for shot in decided}, []
+    for shot in shots:
+        names = itertools.chain([shot.id], (f"{shot.id}~{number}" for number in itertools.count(2)))
+        same = (earlier.id for earlier in decided if have_same_times(earlier, shot))
+        renamed.append(shot._replace(id=next(same, None) or next(itertools.filterfalse(taken.__contains__, names))))
+    return renamed

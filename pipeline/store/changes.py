@@ -7,6 +7,7 @@ that time, and clocks differ. So a run ends by saving which of the recent times 
 
 import datetime
 import json
+import logging
 import re
 import time
 from contextlib import suppress
@@ -21,6 +22,8 @@ from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.store import RUNS, Store
 from framebank.spelling import option
+
+log = logging.getLogger("framebank")
 
 RECENT_NS = 7 * 86_400 * 10**9
 """A shard appears within this long of the time that its writer's clock gave it."""
@@ -55,7 +58,9 @@ class Since(NamedTuple):
                 f"{option('since')} takes the `run` that {option('json')} gives, or a date or time such as 2027-03-05 "
                 f"or 2027-03-05T14:30+01:00, not {text!r}"
             )
-        return cls(int(np.clip((int(date.in_utc().low) - _EPOCH_MICROSECONDS) * 1000.0, -1, 2**63 - 2**10)))
+        if (earliest_ns := (int(date.in_utc().low) - _EPOCH_MICROSECONDS) * 1000) > time.time_ns():
+            log.warning("%s is still to come, so nothing is new; a time without a zone is UTC", option("since", text))
+        return cls(min(max(earliest_ns, -1), 2**63 - 1))
 
     @classmethod
     def _of_run(cls, store: Store, run: str, began: datetime.datetime) -> "Since":

@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from framebank.pipeline.formats.headings import LISTED_OPTIONAL
-from framebank.pipeline.store.decisions.metadata import headings_beside
+from framebank.pipeline.formats.headings import listed_heading
 from framebank.pipeline.store.decisions.removals import StandingRemoval
 from framebank.pipeline.store.format.entries import WHOLE, all_to_bytes
 
@@ -63,6 +62,8 @@ class VideoList(Sequence[Listed]):
     """The list's own fields."""
     columns: pa.Table
     """The users' columns, as text."""
+    unsure: Sequence[str] = ()
+    """In a list of missing files, the ids that it leaves out because their files may only be out of reach."""
 
     @classmethod
     def of_removals(cls, removals: Sequence[StandingRemoval]) -> "VideoList":
@@ -75,6 +76,7 @@ class VideoList(Sequence[Listed]):
             )
 
         lines = {name: texts(name) for name in ("id", "video", "path")}
+        lines["path"] = pc.if_else(pc.equal(lines["path"], ""), None, lines["path"])
         lines |= {"duration": as_seconds(nothing), "added": pa.nulls(len(removals), pa.timestamp("s", "UTC"))}
         lines["features"] = pa.array([[]] * len(removals), pa.list_(pa.string()))
         lines |= as_clips(*np.array([removal.clip for removal in removals]).reshape(-1, 2).T)
@@ -124,7 +126,7 @@ class VideoList(Sequence[Listed]):
 
     def to_arrow(self) -> pa.Table:
         """Return one table, in which the users' columns follow the list's own fields."""
-        headings = headings_beside([*self.lines, *LISTED_OPTIONAL], self.columns.column_names)
+        headings = [listed_heading(name) for name in self.columns.column_names]
         return _readable(pa.table(self.lines | dict(zip(headings, self.columns.columns, strict=True))))
 
     def as_text(self) -> pa.Table:

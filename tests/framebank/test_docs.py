@@ -192,6 +192,7 @@ def test_the_collection_guide(here):
         ("forest", 1, {"team": "travel", "rights": "ok"}),
         ("paris/flower", 1, {}),
     ]
+    assert {name for line in ours for name in line["features"]} == {"number@1fps"}
     assert [Path(line["path"]).parent.name for line in ours] == ["new-mount", "new-mount", "other-site"]
     assert [line["id"] for line in framebank.list_videos("travel-store")] == ["forest"]
     assert json.loads(Path("reports/wednesday-extract.json").read_text())["changed"] is False

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.arguments import Where
+from framebank.errors import UsageError
 from framebank.pipeline.exchange.provenance import SentRemoval, SentVideo, sent_records, written_at
 from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.sequences import run_bounds
@@ -20,10 +21,14 @@ from framebank.pipeline.store.decisions.removals import ONE_SHOT, WHOLE_STORE, R
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import RUNS, Store
 from framebank.pipeline.store.video_ids import digests_of
+from framebank.spelling import option
 
 _ROWS_AT_ONCE = 1 << 15
+_Naming = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Tells by origins and the digests of ids which videos the receiver may hear of."""
 
 
 class Passed(NamedTuple):
@@ -35,8 +40,15 @@ class Passed(NamedTuple):
 
     @classmethod
     def read(cls, store: Store, run: str, feature: Feature, where: Where) -> "Passed | None":
-        with suppress(FileNotFoundError), np.load(io.BytesIO(_file(store, run, feature, where).read_bytes())) as saved:
+        """Read what an export's run has saved, and refuse to follow it with another filter."""
+        file = _file(store, run, feature, where)
+        with suppress(FileNotFoundError), np.load(io.BytesIO(file.read_bytes())) as saved:
             return cls(saved["origins"], saved["columns"].tolist())
+        if any(name.startswith(file.name.rpartition("-")[0]) for name in file.parent.as_listed().names()):
+            raise UsageError(
+                f"the export of the run {run} had another {option('where')}, so its receiver has other videos than "
+                f"this one takes for granted. Give that filter, or begin anew with {option('since', '1970-01-01')}"
+            )
         return None
 
     def save(self, store: Store, run: str, feature: Feature, where: Where) -> None:
@@ -45,8 +57,8 @@ class Passed(NamedTuple):
 
 
 def _file(store: Store, run: str, feature: Feature, where: Where) -> StorePath:
-    key = digest(json.dumps([feature.name, sorted(parse_where(where).texts)]))
-    return store.path / RUNS / f"{run}-{key:016x}.passed"
+    key = digest(json.dumps(sorted(parse_where(where).texts)))
+    return store.path / RUNS / f"{folder_safe(run)}-{digest(feature.name):016x}-{key:016x}.passed"
 
 
 class Contents(NamedTuple):
@@ -98,15 +110,14 @@ def choose_contents(
     if since:
         hidden = feature.catalogue.removals[since.are_new(feature)[feature.catalogue.removals]]
         entries = feature.entries[hidden]
-        # What hides a mere failure knows nothing of any content.
-        had_rows = (entries["fingerprint"] != 0) | (entries["duration"] != 0)
-        hidden = hidden[had_rows & may_be_named(entries["origin"], entries["id_digest"])]
+        hidden = hidden[_had_rows(entries) & may_be_named(entries["origin"], entries["id_digest"])]
         left_out = np.setdiff1d(changed, numbers, assume_unique=True)
         if passed_before is None:
             left_out = _may_have_passed(store, feature, since, left_out)
         else:
             left_out = left_out[positions_in(passed_before, feature.origins[left_out]) >= 0]
-        removals += _of_entries(feature, hidden, "origin", since) + _of_videos(store, feature, left_out)
+        removals += _with_whole_store(store, _of_entries(feature, hidden, "origin", since), since, may_be_named)
+        removals += _of_videos(store, feature, left_out)
         if feature.spec.shots:
             was_sent = may_be_named(feature.origins[numbers], feature.id_digests()[numbers])
             shots = _shots_that_went(store, feature, numbers[was_sent], units, since)
@@ -119,6 +130,29 @@ def choose_contents(
     ids = list({removal.id for removal in removals})
     is_anew = np.isin(feature.numbers_of_ids(digests_of(ids)), numbers)
     return Contents(numbers, units, removals, sorted(shots.union(itertools.compress(ids, ~is_anew))), passed)
+
+
+def _with_whole_store(
+    store: Store, of_feature: list[SentRemoval], since: Since, may_be_named: _Naming
+) -> list[SentRemoval]:
+    """Send the removals from the whole store for all features, as the receiver may have one that is retired here."""
+    listed = Removals(store).feature
+    positions = listed.first_entries[since.are_new(listed)[listed.first_entries]]
+    entries = listed.entries[positions]
+    is_sent = (entries["shots_digest"] == WHOLE_STORE) & _had_rows(entries)
+    is_sent &= may_be_named(entries["claimed"], entries["id_digest"])
+    origins = set(entries["claimed"][is_sent].tolist())
+    is_sent &= ~np.isin(entries["claimed"], [removal.video.origin for removal in of_feature])
+    # Such an entry lacks the claim. No video has -1, so the receiver goes by the file.
+    others = _of_entries(listed, positions[is_sent], "claimed", None)
+    return [removal._replace(is_everywhere=removal.video.origin in origins) for removal in of_feature] + [
+        SentRemoval(video, sent._replace(claimed=-1), is_everywhere=True) for video, sent, _ in others
+    ]
+
+
+def _had_rows(removals: np.ndarray) -> np.ndarray:
+    """Tell the removals of videos from those of mere failures, which know nothing of any content."""
+    return (removals["fingerprint"] != 0) | (removals["duration"] != 0)
 
 
 def _shots_that_went(
@@ -157,7 +191,7 @@ def _former_ids(
     feature: Feature,
     numbers: np.ndarray,
     since: Since | None,
-    may_be_named: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    may_be_named: _Naming,
 ) -> list[SentRemoval]:
     """Return the removed videos whose id is now that of an exported one, or which were restored under another id."""
     listed = Removals(store).feature

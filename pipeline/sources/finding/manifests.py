@@ -18,6 +18,7 @@ from framebank.pipeline.remote.copies import url_in
 from framebank.pipeline.sources.finding.video_names import VIDEO_SUFFIXES
 from framebank.pipeline.store.format.entries import WHOLE
 from framebank.pipeline.store.id_lists import id_problem, unquoted
+from framebank.spelling import option
 
 _COLUMNS = {"path": PATH, "id": ID}
 _MAX_NUMBERS = 8
@@ -43,6 +44,11 @@ def read_manifest(path: Path, warn: Callable[[str], None]) -> Iterator[ManifestL
             continue
         name = record.required("path")
         given_id = record.text("id") or None
+        if record.is_listed and (video := record.text("video")) not in ("", given_id):
+            if record.text("removed_from") != "shot":
+                cause = f"{given_id} is a shot of {video}, and would be stored as a second video"
+                raise record.error(f"{cause}; give a list of videos, or give this one to {option('ids')}")
+            given_id = video  # which `restore` gives its shots back
         if given_id and (problem := id_problem(given_id)):
             raise record.error(problem)
         clip = _clip(record, name, spans) if record.times else WHOLE

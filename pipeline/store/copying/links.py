@@ -1,7 +1,8 @@
 """What earlier copies into a store have found out, and its entries do not show.
 
 A *link* is a pair of numbers: a digest of something in another store, and an origin in this one. It says which video
-here a video there is, or that a version of its columns there has been merged into a version here.
+here a video there is, that a version of its columns there has been merged into a version here,
+or that a filter took it.
 """
 
 import numpy as np

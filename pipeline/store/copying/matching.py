@@ -7,6 +7,7 @@ full, its id and nothing that differs.
 
 import itertools
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from framebank.pipeline.store.copying.links import read_links
 from framebank.pipeline.store.copying.prefixes import Prefix, texts_at
 from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.feature import Feature, first_of, some_of
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.upkeep.imported_ids import VideoFacts, are_different
 from framebank.spelling import option
@@ -87,6 +89,16 @@ class Matches:
                 f"{self.target.store.path}: has other videos under {some_of(ids)}. Give {advice}, leave them out with "
                 f"{option('ids')} or {option('where')}, or remove them from one store. Nothing was copied"
             )
+
+    def by_filter(self, tests: Sequence[str], is_taken: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        """Return the links that say which videos a filter has newly taken, and the ids of those that it now refuses."""
+        if not tests:
+            return self.new_links[:0], []
+        tokens = paired(self.target_origins, np.array([digest("\0".join(sorted(tests)))]))
+        was_taken = are_among(tokens, self.known_links[:, 0])
+        lapsed = self.claims_of(was_taken & self.is_stored & self.is_live & ~self.is_wanted)
+        ids = self.prefix.ids(_ids_of(self.source, lapsed[self.source.is_live[lapsed]]))
+        return np.stack([tokens, self.target_origins], 1)[is_taken & ~was_taken], sorted(set(ids))
 
     def _having(self, is_claim_meant: np.ndarray) -> np.ndarray:
         has_one = np.zeros(len(self.origins), bool)

@@ -9,9 +9,9 @@ from framebank.pipeline.store.copying.parts import Effect, Part
 from framebank.pipeline.store.copying.prefixes import texts_at
 from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Kind
+from framebank.pipeline.store.format.entries import Kind, digest
 
-_PLACE = ("source_digest", "mtime_ns", "stamp", "claimed")
+_PLACE = ("source_digest", "mtime_ns", "stamp", "claimed", "site")
 
 
 def new_rows(matches: Matches, feature: Feature, is_copied: np.ndarray) -> Part:
@@ -35,7 +35,10 @@ def new_rows(matches: Matches, feature: Feature, is_copied: np.ndarray) -> Part:
     is_stored = matches.is_stored[videos]
     effects = np.where(kinds == Kind.ROWS, np.where(is_stored, Effect.EXTENDED, Effect.ADDED), Effect.NONE)
     effects[(kinds == Kind.MOVED) & is_stored] = Effect.MOVED
-    part = Part(feature, positions, effects, {"origin": origins})
+    site = np.array([digest(matches.prefix.text or str(matches.source.store.path))])
+    part = Part(
+        feature, positions, effects, {"origin": origins, "site": paired(feature.entries["site"][positions], site)}
+    )
     if feature.dim and theirs.dim not in (0, feature.dim) and (kinds == Kind.ROWS).any():
         raise FramebankError(
             f"{theirs.folder}: its rows have {theirs.dim} numbers, and those of {feature.folder} have {feature.dim}. "

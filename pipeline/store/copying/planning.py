@@ -1,5 +1,6 @@
 """Deciding all that a copy writes, before it writes anything."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,12 +37,15 @@ class Plan:
     """The failures that lost shards of the source cause."""
     kept_out: int
     """How many of the wanted videos stay out of the target, or of one of its features, since it has removed them."""
-    unselected: int
-    """How many of the source's videos the target has, and the subset does not."""
+    lapsed: list[str]
+    """The target's videos that an earlier copy took by the same filter, and that no longer pass it."""
 
 
-def plan(source: Store, target: Store, prefix: Prefix, selected: np.ndarray | None) -> Plan:
-    """Plan a copy between two settled stores, or refuse it. `selected` has the digests of a subset's ids."""
+def plan(source: Store, target: Store, prefix: Prefix, selected: np.ndarray | None, tests: Sequence[str]) -> Plan:
+    """Plan a copy between two settled stores, or refuse it.
+
+    `selected` has the digests of a subset's ids, and `tests` the filter, if that alone has chosen them.
+    """
     matches, names = Matches(source, target, prefix, selected), _names_in(target, source)
     scopes = {digest(name): digest(target_name) for name, target_name in names.items()}
     is_held = kept_out(matches) & matches.is_wanted
@@ -59,9 +63,9 @@ def plan(source: Store, target: Store, prefix: Prefix, selected: np.ndarray | No
         is_held[held] = matches.is_wanted[held]
         is_taken[held] = is_taken[_lost_videos(matches, feature, selected, lost)] = False
         rows += [new_former_places(matches, feature, is_taken), new_rows(matches, feature, is_taken)]
-    unselected = int((matches.is_stored & matches.is_live & ~matches.is_wanted).sum())
-    links = np.concatenate([matches.new_links, merges])
-    return Plan(links, removals, columns, rows, removed_in_source(matches), names, lost, int(is_held.sum()), unselected)
+    members, lapsed = matches.by_filter(tests, is_copied & matches.is_live)
+    links = np.concatenate([matches.new_links, merges, members])
+    return Plan(links, removals, columns, rows, removed_in_source(matches), names, lost, int(is_held.sum()), lapsed)
 
 
 def _names_in(target: Store, source: Store) -> dict[str, str]:

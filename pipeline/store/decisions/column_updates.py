@@ -1,5 +1,6 @@
 """Storing what tables say about videos, as their columns."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -47,6 +48,7 @@ class _ColumnUpdater:
         # Planning can take hours, so the columns are read anew.
         self._metadata = Metadata(store, Feature(store.path / COLUMNS.name, COLUMNS, store.with_spec(COLUMNS).shards))
         self._generation = next_generation(self._metadata.feature.highest_generation)
+        self._spelt = functools.cache(self._metadata.spelling_of)
         remarks.changed_columns = {}
 
     def table(self, lines: ExportedLines) -> EntryTable:
@@ -77,7 +79,12 @@ class _ColumnUpdater:
             lines, entries_by_key, outranked = group[position], dict[int, Entry](), False
             before = newest_cells(histories)
             for turn, line in enumerate(lines):
-                effect = apply(line._replace(as_of=line.as_of + turn), histories, self._overrules)
+                effect = apply(
+                    line._replace(as_of=line.as_of + turn),
+                    histories,
+                    self._overrules,
+                    str if line.is_exported else self._spelt,
+                )
                 outranked |= bool(effect.outranked)
                 if history := effect.history:
                     histories = [*(other for other in histories if other.headings != history.headings), history]

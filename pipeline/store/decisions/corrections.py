@@ -10,7 +10,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from json.encoder import encode_basestring_ascii as json_string
 from typing import Any, NamedTuple
@@ -251,11 +251,16 @@ def newest_cells(histories: Iterable[History]) -> dict[str, Cell]:
     return cells
 
 
-def apply(line: Line, histories: Sequence[History], overrules: bool = False) -> LineEffect:
-    """Set the cells in which a line differs from the line that it follows. If it `overrules`, set them all."""
+def apply(
+    line: Line, histories: Sequence[History], overrules: bool = False, spelt: Callable[[str], str | None] = str
+) -> LineEffect:
+    """Set the cells in which a line differs from the line that it follows. If it `overrules`, set them all.
+
+    `spelt` tells how the store spells a column, if it has it.
+    """
     current, table = newest_cells(histories), _table_key(line.table)
     readings = [reading for history in histories for reading in history.readings]
-    texts = _with_known_headings(line.cells, current)
+    texts = _with_known_headings(line.cells, current, spelt)
     if line.is_whole:
         texts = {name: "" for reading in readings if reading.table == table for name in reading.cells} | texts
     cells = _digests(texts)
@@ -281,10 +286,13 @@ def apply(line: Line, histories: Sequence[History], overrules: bool = False) -> 
     return LineEffect(history, changed, outranked)
 
 
-def _with_known_headings(cells: Mapping[str, str], known: Iterable[str]) -> Columns:
-    """Spell each heading as the video's column does, if only the letter case differs."""
-    spellings = {name.casefold(): name for name in known if name not in cells}
-    return {name if name in known else spellings.pop(name.casefold(), name): text for name, text in cells.items()}
+def _with_known_headings(cells: Mapping[str, str], known: Iterable[str], spelt: Callable[[str], str | None]) -> Columns:
+    """Spell each heading as the video's column does, or else the store's, if only the letter case differs."""
+    spellings, respelt = {name.casefold(): name for name in known if name not in cells}, Columns()
+    for name, text in cells.items():
+        spelling = name if name in known else spellings.pop(name.casefold(), None) or spelt(name) or name
+        respelt[name if spelling in cells or spelling in respelt else spelling] = text
+    return respelt
 
 
 def _with_reading(histories: Sequence[History], latest: _Reading) -> History:

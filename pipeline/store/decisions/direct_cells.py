@@ -17,7 +17,6 @@ from framebank.pipeline.formats.whole_tables import TEXT, WholeTable, changed_wh
 from framebank.pipeline.remote.credentials import without_credentials
 from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.decisions.cell_tables import flags, text
-from framebank.pipeline.store.decisions.column_updates import joined_cells
 from framebank.pipeline.store.decisions.corrections import column_entries, direct_details, headings_digest, paired
 from framebank.pipeline.store.decisions.metadata import Metadata, shot_origins
 from framebank.pipeline.store.format.shard_writing import EntryTable
@@ -60,8 +59,11 @@ class Subjects(NamedTuple):
         return cls(*map(np.concatenate, zip(videos, shots, strict=True)))
 
 
-def one_line_each(table: WholeTable) -> tuple[WholeTable, np.ndarray]:
-    """Drop the credentials in URLs, and join the lines that have one id. Also return the digests of the ids."""
+def one_line_each(table: WholeTable) -> tuple[WholeTable, np.ndarray, dict[str, str]]:
+    """Drop the credentials in URLs, and join the lines that have one id. Also return the digests of the ids.
+
+    Ids whose lines give one column several values are left out, and returned with that column.
+    """
     cells = table.cells | {
         name: changed_where(column, pc.match_substring_regex(column, "://"), without_credentials)
         for name, column in table.cells.items()
@@ -69,21 +71,30 @@ def one_line_each(table: WholeTable) -> tuple[WholeTable, np.ndarray]:
     }
     table, id_digests = table._replace(cells=cells), digests_of(table.ids.to_pylist())
     if np.diff(np.sort(id_digests)).all():
-        return table, id_digests
+        return table, id_digests, {}
     order = np.argsort(id_digests, kind="stable")
     bounds = run_bounds(id_digests[order])
     firsts, counts = order[bounds[:-1]], np.diff(bounds)
     in_order = np.argsort(firsts)
-    joined = table.take(firsts[in_order])
+    joined, disputed = table.take(firsts[in_order]), dict[int, str]()
     for name, column in cells.items():
         # Only where lines differ is there anything to join.
         ordered, of_first = column.take(order), column.take(firsts.repeat(counts))
         is_same = flags(pc.equal(ordered, of_first)) | flags(pc.and_(ordered.is_null(), of_first.is_null()))
         differs = np.logical_or.reduceat(~is_same, bounds[:-1])[in_order]
         groups = pa.LargeListArray.from_arrays(bounds, ordered).take(in_order[differs]).to_pylist()
-        texts = [joined_cells([{name: cell or ""} for cell in group])[name] for group in groups]
+        values = [set(filter(None, group)) for group in groups]
+        disputed |= {
+            n: name for n, of_id in zip(np.flatnonzero(differs).tolist(), values, strict=True) if len(of_id) > 1
+        }
+        texts = [min(of_id, default="") for of_id in values]
         joined.cells[name] = pc.replace_with_mask(joined.cells[name], differs, pa.array(texts, TEXT))
-    return joined, id_digests[firsts[in_order]]
+    kept = np.delete(np.arange(len(firsts)), list(disputed))
+    return (
+        joined.take(kept),
+        id_digests[firsts[in_order[kept]]],
+        {joined.ids[n].as_py(): c for n, c in disputed.items()},
+    )
 
 
 class DirectCells:
@@ -94,6 +105,13 @@ class DirectCells:
             table = table.take(subjects.lines)
         now = metadata.table_with_cleared(subjects.origins, subjects.id_digests, enough=table.cells)
         present = {name: now[name].combine_chunks() for name in now.column_names}
+        self.new_columns = []
+        """The columns that the store did not have."""
+        for name in [name for name in table.cells if name not in present]:
+            if (spelling := metadata.spelling_of(name)) is None:
+                self.new_columns.append(name)
+            elif spelling not in table.cells:
+                table = table._replace(cells={spelling if n == name else n: cells for n, cells in table.cells.items()})
         if table.is_listed and subjects.video_origins.any():
             table = table._replace(cells=_without_inherited(metadata, table.cells, present, subjects))
         self._subjects, self._ids, self._cells = subjects, table.ids, dict[str, pa.Array]()

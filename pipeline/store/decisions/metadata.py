@@ -198,6 +198,20 @@ class Metadata:
         found = {name: np.unique(shots["stamp"][np.array(table[name].is_valid(), bool)]) for name in table.column_names}
         return {name: np.append(origins, self.aliases_of(origins)[0]) for name, origins in found.items()}
 
+    def spelling_of(self, name: str) -> str | None:
+        """Return the column that has this name, or else has it in another letter case, if any has."""
+        key, other = f"{json.dumps(name)}: ".encode(), None
+        for shard in self.feature.shards:
+            try:
+                texts = shard.joined_texts("metadata")
+            except FileNotFoundError:  # a compaction has replaced it
+                return Metadata(self._store, self.feature.reopened()).spelling_of(name)
+            if key in texts:
+                return name
+            if other is None and (first := texts.lower().find(key.lower())) >= 0:
+                other = json.loads(texts[first : first + len(key) - 2])
+        return other if other and other.casefold() == name.casefold() else None
+
     def column_names(self) -> list[str]:
         """Return the columns that any video has, or had before they were cleared or it was removed."""
         removals = self._store.with_spec(REMOVALS)

@@ -38,7 +38,7 @@ class StandingRemoval(NamedTuple):
     video: str
     """The same as `id`, unless that is a shot's."""
     path: str
-    """Where the video's file was, or the export that it came from."""
+    """Where the video's file was, or nothing if its rows were imported."""
     removed_ns: int
     """When, in nanoseconds since 1970."""
     scope: str
@@ -87,10 +87,13 @@ def standing_removals(store: Store, since: "Since | None" = None, latest: int | 
     all_texts, found = records.all_texts_of(("ids", "sources", "details"), numbers), []
     for number, (scope, start, end), texts in zip(numbers.tolist(), fields, all_texts, strict=True):
         if texts:
-            generation, name, path, details = texts
-            video = json.loads(details)["video"] if scope == ONE_SHOT else name
-            scope_name = names.get(scope, "a deleted feature")
-            found.append(StandingRemoval(name, video, paths.get(number, path), generation, scope_name, (start, end)))
+            (generation, name, path), details = texts[:3], json.loads(texts[3] or "{}")
+            video, scope_name = details["video"] if scope == ONE_SHOT else name, names.get(scope, "a deleted feature")
+            path = paths.get(number, path) if details.get("has_file", scope == ONE_SHOT) else ""
+            found.append(StandingRemoval(name, video, path, generation, scope_name, (start, end)))
+    # An import records one removal for the store and for each feature.
+    whole = {(removal.id, removal.removed_ns) for removal in found if removal.scope == "store"}
+    found = [removal for removal in found if removal.scope == "store" or (removal.id, removal.removed_ns) not in whole]
     return sorted(found, key=lambda removal: (removal.removed_ns, removal.id))
 
 

@@ -50,6 +50,8 @@ class FileState(NamedTuple):
     """A digest of path, size, time stamp, clip and given id. While it is unchanged, a rerun reads nothing."""
     sampled: bool = False
     """Whether the fingerprint covers only samples of the file, as format 1's does for all but small files."""
+    site: int = 0
+    """If a copy brought the entry, a number for the store that it came from. Here its path may be another file's."""
 
     @property
     def has_place(self) -> bool:
@@ -187,6 +189,7 @@ ENTRY = np.dtype(
         ("checksum", "<i8"),
         ("sampled", "?"),
         ("written", "<i8"),
+        ("site", "<i8"),
     ]
 )
 

@@ -223,7 +223,7 @@ def entry_table(entries: Sequence[Entry]) -> np.ndarray:
                 *(digest(entry.identity.id), digest(entry.source), *entry.clip),
                 *(state.size, state.mtime_ns, state.fingerprint, state.stamp),
                 *(entry.shots_digest, entry.duration, offset, count, entry.first_row, entry.total_rows, checksum),
-                *(state.sampled, 0),
+                *(state.sampled, 0, state.site),
             )
         )
         offset += count

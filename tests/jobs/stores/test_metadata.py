@@ -42,7 +42,7 @@ def test_cells_are_set_and_cleared_and_a_retry_writes_nothing():
     make_collection()
     table, before = "ID;Rights;note;path\na;;;x\nb;revoked; é ;y\nc;ok;;z\n", shards()
     dry = set_table(table, dry_run=True)
-    assert dry.summary() == "would change 2 columns (note, rights) of 2 ids (a, b); 1 already set"
+    assert dry.summary() == "would change 2 columns (note, rights) of 2 ids (a, b); 1 already set; 1 new column (note)"
     assert (dry.run, shards()) == (None, before)
     report = set_table(table).as_json()
     assert report == dry.as_json() | {"run": report["run"], "dry_run": False}
@@ -83,10 +83,25 @@ def test_unknown_ids_fail_and_removed_ones_are_passed_over(rows):
         assert set_table(quiet).summary().startswith("changed nothing")
 
 
-def test_lines_join_and_urls_lose_their_credentials(rows):
-    set_table("id,caption,url\na,one,https://me:secret@example.org/a\nb,two,\na,three,\na,one,\n")
-    assert columns("a") == {"caption": '["one", "three"]', "url": "https://example.org/a"}
-    assert columns("b") == {"caption": "two"}
+def test_lines_join_unless_they_disagree_and_urls_lose_their_credentials(rows):
+    Path("table.csv").write_text(
+        "id,rights,url\na,ok,https://me:secret@example.org/a\nb,ok,x\na,,\nb,revoked,x\na,ok,\n"
+    )
+    report = framebank.set_metadata("table.csv", "store")
+    assert (columns("a"), columns("b")) == ({"rights": "ok", "url": "https://example.org/a"}, {})
+    assert "failed for 1 id (b): several lines disagree on `rights`" in report.summary()
+
+
+def test_a_heading_in_another_letter_case_is_the_stores_column_and_a_new_one_is_named(rows):
+    assert framebank.set_metadata({"a": {"rights": "ok"}}, "store").new_columns == ["rights"]
+    report = framebank.set_metadata({"b": {"RIGHTS": "revoked", "rigths": "x"}}, "store")
+    assert (columns("b"), report.new_columns) == ({"rights": "revoked", "rigths": "x"}, ["rigths"])
+
+
+def test_a_list_with_two_spellings_of_a_column_is_given_back_unchanged(rows):
+    framebank.set_metadata({"a": {"rights": "ok"}, "b": {"Rights": "revoked", "metadata_id": "7"}}, "store")
+    framebank.list_videos("store", out="list.csv")
+    assert not framebank.set_metadata("list.csv", "store").changed
 
 
 @pytest.mark.parametrize("kind", ["mapping", "arrow", "parquet", "jsonl"])

@@ -127,6 +127,21 @@ def test_it_holds_against_found_shots():
     assert rows("colour") == whole
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("finds_first", [False, True])
+def test_what_was_decided_about_a_shot_stays_with_its_times_in_a_new_cut(finds_first, monkeypatch):
+    monkeypatch.setattr(job.Job, "_has_only_cpu", lambda *_: not finds_first)
+    write_colours("v/a.mp4", "red", "blue", "green", "red")
+    extract("v", model="colour", shots="auto")
+    framebank.remove("store", ["shota_2"])
+    framebank.set_metadata({"shota_1": {"take": "first"}, "shota_3": {"take": "third"}}, "store")
+    write_colours("v/a.mp4", "red", "yellow", "yellow", "blue", "blue")
+    for model in ("colour", "number"):
+        extract("v", model=model, shots="auto")
+        assert list(rows(model)) == ["shota_1", "shota_2~2", "shota_3~2"]
+    assert [line["metadata"] for line in framebank.list_videos("store", shots=True)] == [{"take": "first"}, {}, {}]
+
+
 def test_a_corrected_shot_comes_back_without_its_table(listed):
     whole = rows()
     framebank.remove("store", ["shota_2"])
