@@ -103,7 +103,7 @@ class Inventory:
         everyone, first = np.arange(len(self)), _first_highest(self.numbers >= 0)
         # Imported rows have no place, and a move that was killed has reached only some features.
         has_place = self._field("stamp") != 0
-        newest = np.where(has_place.any(0), _first_highest(self._field("generation") * has_place), first)
+        newest = _first_highest(self._field("generation") * (has_place | ~has_place.any(0)))
         ids = self._texts(first, Feature.id_array)
         paths = self._texts(newest, lambda f, numbers: f.text_array("sources", f.catalogue.locations[numbers]))
         start, end, duration = (self._field(name)[newest, everyone] for name in ("clip_start", "clip_end", "duration"))

@@ -290,7 +290,7 @@ def _with_known_headings(cells: Mapping[str, str], known: Iterable[str], spelt: 
     """Spell each heading as the video's column does, or else the store's, if only the letter case differs."""
     spellings, respelt = {name.casefold(): name for name in known if name not in cells}, Columns()
     for name, text in cells.items():
-        spelling = name if name in known else spellings.pop(name.casefold(), None) or spelt(name) or name
+        spelling = name if name in known else spellings.pop(name.casefold(), "") or spelt(name) or name
         respelt[name if spelling in cells or spelling in respelt else spelling] = text
     return respelt
 
