@@ -3,7 +3,7 @@
 import numpy as np
 
 from framebank.pipeline.sequences import bounds_of
-from framebank.pipeline.store.format.entries import Kind
+from framebank.pipeline.store.format.entries import Kind, fields_of
 
 _ROW_NUMBER_BITS = 32
 _FITS_THE_CACHE = 10_000
@@ -36,6 +36,7 @@ class Catalogue:
 
     def __init__(self, entries: np.ndarray) -> None:
         self.entries = entries
+        self._kinds = entries["kind"].copy()
         winners = self._choose_generations()
         self._follow_moves(winners)
         self._find_failures(np.concatenate([winners, self.locations]))
@@ -57,57 +58,60 @@ class Catalogue:
         A removal is a complete generation of no rows.
         """
         entries = self.entries
-        positions = self._chunks_in_order()
-        # Picking scattered values is quicker from a copy of the field, which fits the processor's cache.
-        origin, generation, first_row, row_count = (
-            entries[field].copy()[positions] for field in ("origin", "generation", "first_row", "count")
+        kind, (origin, first_row, count, total_rows) = (
+            self._kinds,
+            fields_of(entries, "origin", "first_row", "count", "total_rows"),
         )
-        # A version is all the chunks of one origin and generation.
-        begins_version = _differs_from_previous(origin) | _differs_from_previous(generation)
-        version_of_chunk, first_chunk_of_version = np.cumsum(begins_version) - 1, np.flatnonzero(begins_version)
+        positions = np.flatnonzero(kind <= Kind.REMOVED)
+        positions = positions[np.argsort(origin[positions])]
+        origin = origin[positions]
+        # Most origins have one entry, which is whole. Only the others are sorted by five keys, and compared.
+        is_plain = _differs_from_previous(origin) & _is_last_of_run(origin)
+        is_plain &= ((first_row == 0) & (count == total_rows))[positions]
+        begins_version, is_winning, adds_rows, is_complete = flags = np.ones((4, len(positions)), bool)
+        others = positions[~is_plain]
+        keys = (-others, -count[others], first_row[others], entries["generation"][others], origin[~is_plain])
+        positions[~is_plain] = others = others[np.lexsort(keys)]
+        flags[:, ~is_plain] = self._compare_versions(others)
 
-        covered_rows = _running_maximum_per_group(first_row + row_count, version_of_chunk)
-        covered_before = np.where(begins_version, 0, np.roll(covered_rows, 1))
-        adds_rows = begins_version | (covered_rows > covered_before)
-        ends_version = np.roll(begins_version, -1)
-        is_complete = covered_rows[ends_version] == entries["total_rows"][positions[first_chunk_of_version]]
-        leaves_gap = first_row > covered_before
-        is_complete[version_of_chunk[leaves_gap]] = False
-
-        complete_versions = np.flatnonzero(is_complete)
-        winning_versions = complete_versions[_is_last_of_run(origin[first_chunk_of_version[complete_versions]])]
-        winners = positions[first_chunk_of_version[winning_versions]]
-        is_removal = entries["kind"][winners] == Kind.REMOVED
-        self.removals = winners[is_removal]
-        self.origins = entries["origin"][winners[~is_removal]]
-
-        is_visible = np.zeros(len(first_chunk_of_version), bool)
-        is_visible[winning_versions[~is_removal]] = True
-        is_chosen = is_visible[version_of_chunk] & adds_rows
+        is_removal = (kind == Kind.REMOVED)[positions]
+        winners = positions[is_winning & begins_version]
+        self.removals = positions[is_winning & begins_version & is_removal]
+        # A removal can share its generation with rows, and the version's first entry says which it is.
+        is_visible = is_winning & ~is_removal[begins_version][np.cumsum(begins_version) - 1]
+        self.origins, is_chosen = origin[is_visible & begins_version], is_visible & adds_rows
         self.chunks = positions[is_chosen]
         self.bounds = np.append(np.flatnonzero(begins_version[is_chosen]), len(self.chunks))
-        incomplete = positions[~is_complete[version_of_chunk] & adds_rows]
+        incomplete = positions[~is_complete & adds_rows]
         self.unfinished = incomplete[self._is_newer(incomplete, winners)]
         return winners
 
-    def _chunks_in_order(self) -> np.ndarray:
-        """Sort rows and removals by origin, generation and first row; then the longest first, then the latest."""
-        entries = self.entries
-        positions = np.flatnonzero(entries["kind"] <= Kind.REMOVED)
-        origin = entries["origin"][positions]
-        order = np.argsort(origin)
-        origin, positions = origin[order], positions[order]
-        # Most origins have one entry, and are spared the slower sort by five keys.
-        is_shared = ~(_differs_from_previous(origin) & _is_last_of_run(origin))
-        shared = positions[is_shared]
-        generation, first_row, count = (entries[field][shared] for field in ("generation", "first_row", "count"))
-        positions[is_shared] = shared[np.lexsort((-shared, -count, first_row, generation, origin[is_shared]))]
-        return positions
+    def _compare_versions(self, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Tell for each chunk whether it begins a version, is of the winning one, adds rows, and is of a complete one.
+
+        A version is all the chunks of one origin and generation. The chunks are sorted by origin, generation and first
+        row; then the longest is first, and then the latest.
+        """
+        origin, generation, first_row, row_count, total_rows = (
+            self.entries[field][positions] for field in ("origin", "generation", "first_row", "count", "total_rows")
+        )
+        begins_version = _differs_from_previous(origin) | _differs_from_previous(generation)
+        version_of_chunk = np.cumsum(begins_version) - 1
+        covered_rows = _running_maximum_per_group(first_row + row_count, version_of_chunk)
+        covered_before = np.where(begins_version, 0, np.roll(covered_rows, 1))
+        adds_rows = begins_version | (covered_rows > covered_before)
+        is_complete = covered_rows[np.roll(begins_version, -1)] == total_rows[begins_version]
+        leaves_gap = first_row > covered_before
+        is_complete[version_of_chunk[leaves_gap]] = False
+
+        complete_versions, is_winning = np.flatnonzero(is_complete), np.zeros(len(is_complete), bool)
+        is_winning[complete_versions[_is_last_of_run(origin[begins_version][complete_versions])]] = True
+        return begins_version, is_winning[version_of_chunk], adds_rows, is_complete[version_of_chunk]
 
     def _follow_moves(self, winners: np.ndarray) -> None:
         """Point each video at its newest move, among those that are about the very content of its rows."""
         entries, self.locations = self.entries, self.first_entries
-        moves = np.flatnonzero(entries["kind"] == Kind.MOVED)
+        moves = np.flatnonzero(self._kinds == Kind.MOVED)
         moves = moves[self._is_newer(moves, winners)]
         videos = positions_in(self.origins, entries["origin"][moves])
         of_visible, first_entries = moves[videos >= 0], self.locations[videos[videos >= 0]]
@@ -118,7 +122,7 @@ class Catalogue:
         self._live_moves = np.concatenate([applied, self._newest(moves)])
 
     def _find_failures(self, successes: np.ndarray) -> None:
-        failures = self._newest(np.flatnonzero(self.entries["kind"] == Kind.FAILED))
+        failures = self._newest(np.flatnonzero(self._kinds == Kind.FAILED))
         self.failures = failures[self._is_newer(failures, self._newest(successes))] if len(failures) else failures
 
     def _settle_id_clashes(self) -> None:
@@ -126,7 +130,10 @@ class Catalogue:
         entries, first_entries = self.entries, self.first_entries
         self.renamed, self.twins = np.zeros(len(first_entries), bool), first_entries[:0]
         # Entries without rows, such as those of columns, only describe a video, so they claim no id.
-        ids = np.where(entries["total_rows"][first_entries] > 0, entries["id_digest"][first_entries], self.origins)
+        total_rows, id_digests = fields_of(entries, "total_rows", "id_digest")
+        if not total_rows.any():
+            return
+        ids = np.where((total_rows > 0)[first_entries], id_digests[first_entries], self.origins)
         if _differs_from_previous(np.sort(ids)).all():
             return
         order = np.lexsort((self.origins, entries["claimed"][first_entries], ids))

@@ -25,7 +25,7 @@ from framebank.pipeline.store.decisions.corrections import (
     paired,
 )
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Entry, Identity, Kind, digest
+from framebank.pipeline.store.format.entries import Entry, Identity, Kind, digest, fields_of
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.video_ids import digests_of, origins_of, video_ids
@@ -323,11 +323,10 @@ class _OriginIndex:
     """The entries and aliases in a snapshot of the columns' folder, each as sorted origins and a value for each."""
 
     def __init__(self, feature: Feature) -> None:
-        others, numbers = feature.index("shots_digest")
-        first = others.searchsorted(0, "right")
-        ones = feature.entries["claimed"][feature.first_entries[numbers[first:]]]
-        origins, aliases = np.concatenate([ones, others[first:]]), np.concatenate([others[first:], ones])
-        stamps = feature.entries["stamp"][feature.first_entries]
+        fields = fields_of(feature.entries, "shots_digest", "claimed", "stamp", "mtime_ns", "generation")
+        others, claimed, stamps = (_at(values, feature.first_entries) for values in fields[:3])
+        ones, partners = claimed[others != 0], others[others != 0]
+        origins, aliases = np.concatenate([ones, partners]), np.concatenate([partners, ones])
         self.of_shots = np.flatnonzero(stamps)
         """The entries of shots, in the order of `videos_of_shots`."""
         self.of_shots = self.of_shots[np.argsort(stamps[self.of_shots])]
@@ -335,18 +334,23 @@ class _OriginIndex:
         # Where a video has an alias, so has each of its shots.
         of_shots, pairs = _look_up(self.videos_of_shots, self.of_shots, origins)
         shots = feature.entries[feature.first_entries[of_shots]]
-        of_aliases, claimed = np.unique(
+        of_aliases, own = np.unique(
             np.stack([shot_origins(aliases[pairs], shots["id_digest"]), shots["claimed"]]), axis=1
         )
-        origins, aliases = np.append(origins, of_aliases), np.append(aliases, claimed)
+        origins, aliases = np.append(origins, of_aliases), np.append(aliases, own)
         order = np.argsort(origins)
         self.aliases = origins[order], aliases[order]
-        self.is_fresh = feature.entries["mtime_ns"][feature.first_entries] == feature.generations
+        self.is_fresh = (fields[3] == fields[4])[feature.first_entries]
         """Per entry, whether all its cells were set at its own generation, which a direct entry says as `mtime_ns`."""
-        origins, numbers = feature.index("claimed")
-        holds_cells = feature.entries["shots_digest"][feature.first_entries[numbers]] == 0 if len(ones) else slice(None)
-        self.entries = origins[holds_cells], numbers[holds_cells]
-        self.has_format_2 = bool(feature.find("claimed", 0))
+        numbers = np.argsort(claimed)
+        numbers = numbers[others[numbers] == 0] if len(ones) else numbers
+        self.entries = claimed[numbers], numbers
+        self.has_format_2 = not claimed.all()
+
+
+def _at(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Return `values[positions]`, which is quick to tell where all are 0, as in a store without shots or aliases."""
+    return values[positions] if values.any() else values[: len(positions)]
 
 
 _INDEXES = WeakKeyDictionary[Feature, _OriginIndex]()

@@ -17,6 +17,7 @@ WHOLE = (0.0, math.inf)
 """The clip that stands for all of a file."""
 DIGEST_MASK = 2**63 - 1
 FORMAT_1_SAMPLED_ABOVE_BYTES = 1 << 20
+_ENTRIES_IN_CACHE = 4096
 _FP16_EXPONENT = 0x7C00
 
 
@@ -192,6 +193,16 @@ ENTRY = np.dtype(
         ("site", "<i8"),
     ]
 )
+
+
+def fields_of(entries: np.ndarray, *names: str) -> list[np.ndarray]:
+    """Return fields of an entry table as plain arrays, from which scattered values are picked several times as fast."""
+    fields = [np.empty(len(entries), ENTRY[name]) for name in names]
+    for first in range(0, len(entries), _ENTRIES_IN_CACHE):  # so that the table is read from memory once
+        span = slice(first, first + _ENTRIES_IN_CACHE)
+        for name, values in zip(names, fields, strict=True):
+            values[span] = entries[name][span]
+    return fields
 
 
 def to_bytes(text: str) -> bytes:
