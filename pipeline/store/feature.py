@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.pipeline.sequences import bounds_of, run_bounds
+from framebank.pipeline.sequences import bounds_of, run_bounds, taken
 from framebank.pipeline.store.backends.paths import StorePath
 from framebank.pipeline.store.blocks import Block, runs
 from framebank.pipeline.store.catalogue import Catalogue, positions_in
 from framebank.pipeline.store.format.entries import ENTRY, Entry, Rows, all_to_bytes, digest, digests_of_bytes
 from framebank.pipeline.store.format.header_cache import load_shards
 from framebank.pipeline.store.format.listing import listed_shard_names, shard_names
-from framebank.pipeline.store.format.shard import Shard
+from framebank.pipeline.store.format.shard import Shard, decoded
 from framebank.pipeline.store.spec import FeatureSpec
 
 if TYPE_CHECKING:
@@ -409,21 +409,29 @@ class Feature:
 
     def texts_at(self, dataset: str, positions: np.ndarray) -> list[str]:
         """Return the texts that one of `TEXT_DATASETS` has for the entries at these positions in `entries`."""
-        shards = self.shard_bounds.searchsorted(positions, "right") - 1
-        numbers, entries = shards.tolist(), (positions - self.shard_bounds[shards]).tolist()
-        texts = {shard: self.shards[shard].texts(dataset) for shard in dict.fromkeys(numbers)}
-        return [texts[shard][entry] for shard, entry in zip(numbers, entries, strict=True)]
+        parts, order = self._raw_texts_at(dataset, positions)
+        texts = [text for part in parts for text in decoded(part)]
+        return texts if order is None else taken(texts, order)
 
     def text_array(self, dataset: str, positions: np.ndarray) -> "pa.Array":
-        """Return `texts_at` as an Arrow array, with no object for each. A compacted shard raises FileNotFoundError."""
+        """Return `texts_at` as an Arrow array, with no object for each. A file's name in it need not be valid UTF-8."""
         import pyarrow as pa
 
-        is_used = np.zeros(len(self.shards), bool)
-        is_used[shards := self.shard_bounds.searchsorted(positions, "right") - 1] = True
-        used = [(shard, dataset) for shard in itertools.compress(self.shards, is_used)]
-        texts = pa.concat_arrays([pa.array([], pa.large_string()), *self.from_shards(Shard.text_array, used)])
-        skipped = np.cumsum(np.diff(self.shard_bounds) * ~is_used)
-        return texts.take(positions - skipped[shards])
+        parts, order = self._raw_texts_at(dataset, positions)
+        arrays = [pa.array(part, pa.binary()).cast(pa.large_binary()) for part in parts]
+        texts = pa.concat_arrays([pa.array([], pa.large_binary()), *arrays]).view(pa.large_string())
+        return texts if order is None else texts.take(order)
+
+    def _raw_texts_at(self, dataset: str, positions: np.ndarray) -> tuple[list[np.ndarray], np.ndarray | None]:
+        """Return the texts shard by shard, and where each position's is among them, unless they are in its order."""
+        order = None
+        if (positions[1:] < positions[:-1]).any():
+            sorting, order = positions.argsort(), np.empty(len(positions), int)
+            positions, order[sorting] = positions[sorting], np.arange(len(positions))
+        cuts = positions.searchsorted(self.shard_bounds)
+        used = np.flatnonzero(cuts[1:] > cuts[:-1]).tolist()
+        parts = (positions[cuts[n] : cuts[n + 1]] - self.shard_bounds[n] for n in used)
+        return [self.shards[n].raw_texts(dataset)[part] for n, part in zip(used, parts, strict=True)], order
 
     def id_array(self, numbers: np.ndarray) -> "pa.Array":
         """Return these videos' ids as `text_array` does."""

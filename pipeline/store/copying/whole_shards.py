@@ -11,7 +11,7 @@ import numpy as np
 
 from framebank.pipeline.sequences import bounds_of
 from framebank.pipeline.store.backends.paths import StorePath
-from framebank.pipeline.store.format.entries import ENTRY, Rows, all_to_bytes, digest, next_generation
+from framebank.pipeline.store.format.entries import ENTRY, Rows, digest, next_generation
 from framebank.pipeline.store.format.listing import new_shard_name
 from framebank.pipeline.store.format.shard import (
     FORMAT_VERSION,
@@ -24,6 +24,7 @@ from framebank.pipeline.store.format.shard import (
     receipt_path,
     table_checksum,
 )
+from framebank.pipeline.store.format.shard_writing import as_strings
 from framebank.pipeline.store.spec import FeatureSpec
 
 # Rows are checked in blocks that fit the processor's cache.
@@ -70,10 +71,7 @@ class ShardImage(Shard):
                 raise DamagedShard(self.path, "its header has changed")
             stored = json.loads(file.attrs["checksums"])
             for name in stored.keys() - {"entries", "ids"}:  # the ids are checked as they are read
-                if not file[name].id.get_storage_size() and stored[name] == digest(bytes(len(file[name]) - 1)):
-                    continue  # texts that are all empty
-                values = file[name][()]
-                self._checked(file, name, values.tolist() if values.dtype.kind in "SO" else values)
+                self._checked(file, name, file[name][()])
             return bool(file.attrs["format_version"] == FORMAT_VERSION and file["entries"].dtype == ENTRY)
 
         bounds = bounds_of(self.entries["count"])
@@ -105,12 +103,9 @@ class ShardImage(Shard):
             checksums = json.loads(file.attrs["checksums"]) | {"entries": digest(entries.view(np.uint8).data)}
             file["entries"][...] = entries
             if ids is not None:
-                encoded, has_one_width = list(all_to_bytes(ids)), file["ids"].dtype.kind == "S"
                 del file["ids"]
-                file["ids"] = np.array(
-                    encoded, h5py.string_dtype(length=max(map(len, encoded)) if has_one_width else None)
-                )
-                checksums["ids"] = table_checksum(encoded)
+                file["ids"] = strings = as_strings(ids)
+                checksums["ids"] = table_checksum(strings)
             file.attrs["checksums"] = json.dumps(checksums)
             if self.row_count:
                 receipt.attrs.update({**file.attrs, "shard_layout": json.dumps(self.layout.to_dict())})

@@ -203,7 +203,7 @@ class Metadata:
         key, other = f"{json.dumps(name)}: ".encode(), None
         for shard in self.feature.shards:
             try:
-                texts = shard.joined_texts("metadata")
+                texts = b"".join(shard.raw_texts("metadata").tolist())
             except FileNotFoundError:  # a compaction has replaced it
                 return Metadata(self._store, self.feature.reopened()).spelling_of(name)
             if key in texts:
@@ -301,7 +301,7 @@ class Metadata:
             aliases, of_alias = self.aliases_of(origins)
             more_numbers, more_positions = _look_up(*index.entries, aliases)
             numbers, positions = np.append(numbers, more_numbers), np.append(positions, of_alias[more_positions])
-        generations = self.feature.generations[numbers]
+        generations = self.feature.entries["generation"][self.feature.first_entries[numbers]]
         if index.has_format_2:
             # Format 2 kept columns under the digest of the id. They are read so until a writer migrates them.
             old = self.feature.numbers_of_origins(id_digests)

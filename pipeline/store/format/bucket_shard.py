@@ -32,7 +32,7 @@ class BucketShard(Shard):
     """Whether the feature is too large for the cache, so that only the wanted rows are fetched, and none is kept."""
 
     def __init__(self, path: BucketPath, spec: FeatureSpec, header: Header | None = None) -> None:
-        self.path, self._texts, self._arrays = path, {}, {}
+        self.path, self._texts, self._raw_texts = path, {}, {}
         self._receipt: BucketPath | None = receipt_path(path)
         self._take(header or self._with_second_try(lambda: self._read_hdf5(self._header_in)))
         if self.spec != spec:
@@ -65,8 +65,9 @@ class BucketShard(Shard):
     def rows(self, entries: np.ndarray) -> Rows:
         return self._with_second_try(lambda: Shard.rows(self, entries))
 
-    def joined_texts(self, name: str) -> bytes:
-        return self._with_second_try(lambda: Shard.joined_texts(self, name))
+    def raw_texts(self, name: str) -> np.ndarray:
+        known = self._raw_texts.get(name)
+        return self._with_second_try(lambda: Shard.raw_texts(self, name)) if known is None else known
 
     def unchecked(self, datasets: Sequence[str], firsts: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
         return self._with_second_try(lambda: Shard.unchecked(self, datasets, firsts, counts))

@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import h5py
 import numpy as np
@@ -30,9 +30,6 @@ from framebank.pipeline.store.format.entries import (
 )
 from framebank.pipeline.store.format.records import RecordRows, from_fp16
 from framebank.pipeline.store.spec import FeatureSpec
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 FORMAT_VERSION = 3
 RECEIPTS = "receipts"
@@ -106,11 +103,16 @@ def _with_later_fields(stored: np.ndarray) -> np.ndarray:
     return entries
 
 
-def table_checksum(values: np.ndarray | list[bytes] | bytes) -> int:
-    """Return the digest of an array, or of texts, which may be joined already."""
-    if isinstance(values, np.ndarray):
-        return digest(np.ascontiguousarray(values).view(np.uint8).data)
-    return digest(b"\0".join(values) if isinstance(values, list) else values)
+def table_checksum(values: np.ndarray) -> int:
+    """Return the digest of a dataset's bytes. Texts of varying length are joined by NUL."""
+    return digest(
+        b"\0".join(values.tolist()) if values.dtype == object else np.ascontiguousarray(values).view("u1").data
+    )
+
+
+def decoded(texts: np.ndarray) -> list[str]:
+    """Return some of a shard's `raw_texts` as strings."""
+    return b"\0".join(texts.tolist()).decode("utf-8", "surrogateescape").split("\0") if len(texts) else []
 
 
 class Shard:
@@ -124,7 +126,7 @@ class Shard:
         """With a `header` that was read from this very file earlier, nothing is read now."""
         self.path = path
         self._texts: dict[str, np.ndarray] = {}
-        self._arrays: dict[str, pa.Array] = {}
+        self._raw_texts: dict[str, np.ndarray] = {}
         path.drop_copy()
         self._take(header or self._read_hdf5(self._header_in))
 
@@ -183,37 +185,27 @@ class Shard:
     def texts(self, name: str) -> np.ndarray:
         """Return one of `TEXT_DATASETS`, which have a text per entry, or `shot_ids`."""
         if (texts := self._texts.get(name)) is None:
-            joined = self.joined_texts(name).decode("utf-8", "surrogateescape")
-            if joined.strip("\0") or name == "shot_ids":
-                texts = np.array(joined.split("\0"), object)
-            else:
-                texts = np.broadcast_to(np.array("", object), len(self.entries))
+            raw = self.raw_texts(name)
+            is_blank = raw.itemsize == 1 and not raw.view("u1").any()
+            texts = np.broadcast_to(np.array("", object), len(raw)) if is_blank else np.array(decoded(raw), object)
             self._texts[name] = texts
         return texts
 
-    def text_array(self, name: str) -> "pa.Array":
-        """Return `texts` as an Arrow array, with no object for each. A file's name in it need not be valid UTF-8."""
-        import pyarrow as pa
-        import pyarrow.compute
+    def raw_texts(self, name: str) -> np.ndarray:
+        """Return `texts` as the bytes that they are stored as, from which a few can be taken without decoding all."""
 
-        if (array := self._arrays.get(name)) is None:
-            joined = pa.array([self.joined_texts(name)], pa.large_binary())
-            self._arrays[name] = array = pyarrow.compute.split_pattern(joined, b"\0").values.view(pa.large_string())
-        return array
-
-    def joined_texts(self, name: str) -> bytes:
-        """Read a dataset of texts, and return them with a NUL between each two."""
-
-        def read(file: h5py.File) -> bytes:
+        def read(file: h5py.File) -> np.ndarray:
             if name in _OPTIONAL_TEXTS and name not in file and name not in json.loads(file.attrs["checksums"]):
-                return bytes(len(self.entries) - 1)
-            return self._checked(file, name, b"\0".join(file[name][()].tolist()))
+                return np.zeros(len(self.entries), h5py.string_dtype(length=1))
+            return self._checked(file, name, file[name][()])
 
-        return self._read_hdf5(read)
+        if (texts := self._raw_texts.get(name)) is None:
+            self._raw_texts[name] = texts = self._read_hdf5(read)
+        return texts
 
     def forget_texts(self) -> None:
         """Free the texts, and which shot each row is of. They are read again when they are next needed."""
-        self._texts, self._arrays = {}, {}
+        self._texts, self._raw_texts = {}, {}
         vars(self).pop("shot_of_row", None)
 
     def rows(self, entries: np.ndarray) -> Rows:

@@ -16,10 +16,10 @@ from framebank.pipeline.store.format.entries import (
     ENTRY,
     Entry,
     Rows,
-    all_to_bytes,
     are_finite,
     digest,
     next_generation,
+    to_bytes,
 )
 from framebank.pipeline.store.format.listing import new_shard_name
 from framebank.pipeline.store.format.records import RecordRows
@@ -124,7 +124,7 @@ def write_receipt(shard: Shard) -> None:
     """Write the receipt of a shard that has none: one of format 1, or one whose writer was killed."""
     has_shots = shard.spec.shots and shard.row_count
     names = (*TEXT_DATASETS, "shot_ids") if has_shots else TEXT_DATASETS
-    tables: dict[str, Any] = {name: list(all_to_bytes(shard.texts(name))) for name in names}
+    tables = {name: shard.raw_texts(name) for name in names}
     tables |= {"entries": shard.entries, "shot": shard.shot_of_row} if has_shots else {"entries": shard.entries}
     receipt_path(shard.path).publish(_with_rows(_hdf5_image(shard.spec, tables), _NO_ROWS, shard.layout)[0])
 
@@ -137,13 +137,13 @@ def encode_shard(spec: FeatureSpec, table: EntryTable, is_merged: bool = False) 
         raise ValueError("rows must be records or finite fp16, as their spec says")
     entries["offset"] = table.bounds[:-1]
     entries["written"] = np.where(is_merged & (entries["written"] != 0), entries["written"], next_generation(0))
-    tables: dict[str, Any] = {name: [b""] * len(entries) for name in TEXT_DATASETS if name != "details"}
-    tables |= {name: list(all_to_bytes(texts)) for name, texts in table.texts.items() if any(texts)}
+    tables = {name: np.zeros(len(entries), h5py.string_dtype(length=1)) for name in TEXT_DATASETS if name != "details"}
+    tables |= {name: as_strings(texts) for name, texts in table.texts.items() if any(texts)}
     if rows.shots is not None:
         bounds = run_bounds(rows.shots)
         names = rows.shots[bounds[:-1]].tolist()
         firsts, shot_of_run = np.unique(codes_of(names), return_inverse=True)
-        tables["shot_ids"] = list(all_to_bytes(taken(names, firsts)))
+        tables["shot_ids"] = as_strings(taken(names, firsts))
         tables["shot"] = shot_of_run.astype("<i4").repeat(np.diff(bounds))
     image = _hdf5_image(spec, {"entries": entries, **tables})
     shard, layout = _with_rows(image, rows)
@@ -172,21 +172,19 @@ def _hdf5_image(spec: FeatureSpec, tables: dict[str, Any]) -> bytes:
         file.attrs["spec"] = spec.to_json()
         file.attrs["checksums"] = json.dumps({name: table_checksum(values) for name, values in tables.items()})
         for name, values in tables.items():
-            if type(values) is not list:
-                file.create_dataset(name, data=values)
-            elif any(values):
-                file.create_dataset(name, data=_as_strings(values))
-            else:
-                # Texts that were never written take no room, and are read as empty.
-                file.create_dataset(name, (len(values),), h5py.string_dtype(length=1))
+            file[name] = values
     return image.getvalue()
 
 
-def _as_strings(texts: list[bytes]) -> np.ndarray:
+def as_strings(texts: list[str]) -> np.ndarray:
     """Return HDF5 strings: of one width, which are read and written many times as fast, unless that wastes room."""
-    lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-    is_even = lengths.max() <= 2 * lengths.mean() + _OVERHEAD_OF_A_VARYING_STRING
-    return np.array(texts, h5py.string_dtype(length=int(lengths.max()) if is_even else None))
+    joined = to_bytes("\0".join(texts))
+    encoded = joined.split(b"\0")
+    if len(encoded) != len(texts):
+        raise ValueError("a shard's texts cannot hold a NUL")
+    width = max(map(len, encoded))
+    is_even = width <= 2 * len(joined) / len(texts) + _OVERHEAD_OF_A_VARYING_STRING
+    return np.array(encoded, h5py.string_dtype(length=max(width, 1) if is_even else None))
 
 
 def _with_rows(tables_image: bytes, rows: Rows, shard_layout: RowLayout | None = None) -> tuple[bytes, RowLayout]:

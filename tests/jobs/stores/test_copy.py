@@ -101,7 +101,7 @@ def test_each_kind_of_change_arrives_once(collection, either_way, prefix):
 def test_a_day_with_nothing_new_reads_no_rows_or_texts(collection):
     framebank.remove("store", ["c"])
     copy(prefix="x/")
-    with mock.patch.object(Shard, "rows") as rows, mock.patch.object(Shard, "joined_texts") as texts:
+    with mock.patch.object(Shard, "rows") as rows, mock.patch.object(Shard, "raw_texts") as texts:
         assert framebank.copy("store", "b", prefix="x/").summary() == "nothing is new"
     assert not rows.called and not texts.called
 
