@@ -6,6 +6,7 @@ The script keeps the collection as Parquet: a table of videos with their columns
 Both sides sync what they write, and start with the files in the page cache.
 """
 
+import functools
 import os
 import shutil
 import subprocess
@@ -168,7 +169,8 @@ def _comparisons(collection: _Collection, changes: int) -> Iterator[Comparison]:
     yield listing("all")
     yield copying("all", "copy")
     yield "copy, all, against `cp -r`", lambda: framebank.copy(store, folder / "second"), cp
-    shutil.rmtree(folder / "second", ignore_errors=True), shutil.rmtree(folder / "cp0", ignore_errors=True)
+    for name in ("second", "cp0"):
+        shutil.rmtree(folder / name)
     yield (
         "copy, all, against `cp -r` and `sync`",
         lambda: framebank.copy(store, folder / "second"),
@@ -186,6 +188,12 @@ def _comparisons(collection: _Collection, changes: int) -> Iterator[Comparison]:
     yield copying("nothing new", "copy")
 
 
+def _open(paths: list[Path]) -> None:
+    """Read the stores' entries, and decide which count."""
+    for feature in (feature for path in paths for feature in Store(path).all_features):
+        len(feature)
+
+
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--videos", type=int, default=1_000_000)
@@ -193,18 +201,19 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=512)
     parser.add_argument("--changes", type=int, default=1000, help="of a small day; a large one has 30 times as many")
     options = parser.parse_args()
-    print("| | opening, s | framebank, with opening, s | plain, s | times as long |\n|---|---|---|---|---|")
+    print(
+        "| | framebank, s | of which opening | plain, s | times as long | without opening |\n|---|---|---|---|---|---|"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         collection = _Collection(Path(scratch), options.rows, options.dim)
         collection.add(options.videos)
         for what, ours, plain in _comparisons(collection, options.changes):
+            stores = [collection.store, *(Path(scratch).glob("copy") if what.startswith("copy") else ())]
             os.sync()
-            opening = seconds_of(lambda: Store(collection.store).all_features)
+            opening = min(seconds_of(functools.partial(_open, stores[: 1 if ", all" in what else 2])) for _ in range(2))
             seconds, plain_seconds = seconds_of(ours), seconds_of(plain)
-            print(
-                f"| {what} | {opening:.2f} | {seconds:.2f} | {plain_seconds:.2f} | {seconds / plain_seconds:.1f} |",
-                flush=True,
-            )
+            ratios = f"{seconds / plain_seconds:.1f} | {(seconds - opening) / plain_seconds:.1f}"
+            print(f"| {what} | {seconds:.2f} | {opening:.2f} | {plain_seconds:.2f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ CALLS = {
         "a manifest of 1: first video after # s, 1 planned",
     ],
     "collection --videos 300 --dim 4 --changes 2": [
-        f"| {what} | # | # | # | # |"
+        f"| {what} | # | # | # | # | * |"
         for what in ("metadata, 2 lines", "list, all", "copy, nothing new", "export --since, 60 new and 60 corrected")
     ],
     "duplicates quality --tuning --copies 2": ["# of 1 re-encoded", "# of 1 resized", "recall #;", "precision #,"],

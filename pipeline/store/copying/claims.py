@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from framebank.pipeline.sequences import bounds_of
-from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.decisions.removals import entries_of_videos
 from framebank.pipeline.store.feature import Feature
@@ -71,13 +72,9 @@ class Claims:
 
 def find(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Return where each wanted value first is among unsorted keys, or -1."""
-    found = np.full(len(wanted), -1)
-    if len(keys) and len(wanted):
-        keys = keys[by_key := np.argsort(keys)]
-        firsts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-        lowest = np.append(np.minimum.reduceat(by_key, firsts), -1)
-        found = lowest[positions_in(keys[firsts], wanted)]
-    return found
+    if not (len(keys) and len(wanted)):
+        return np.full(len(wanted), -1)
+    return np.array(pc.index_in(wanted, pa.array(keys)).fill_null(-1), np.int64)
 
 
 def looked_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from framebank.pipeline.store.copying.prefixes import texts_at
 from framebank.pipeline.store.decisions.corrections import History, newest_cells, paired
 from framebank.pipeline.store.decisions.metadata import VIDEOS_AT_ONCE
 from framebank.pipeline.store.feature import Feature
-from framebank.pipeline.store.format.entries import Kind, digest
+from framebank.pipeline.store.format.entries import Kind, digest, fields_of
 from framebank.pipeline.store.spec import COLUMNS
 
 _MERGE_SPREAD = 1 << 10
@@ -18,8 +18,9 @@ _MERGE_SPREAD = 1 << 10
 def new_columns(matches: Matches, is_copied: np.ndarray) -> tuple[Part, np.ndarray]:
     """Return the columns and aliases that the target lacks of some videos, and links for the merged versions."""
     feature, theirs = matches.source.store.with_spec(COLUMNS), matches.target.store.with_spec(COLUMNS)
-    part = _mapped(matches, feature, is_copied)
-    stored = deciding_entries(theirs)
+    part = _mapped(matches, feature, is_copied, _not_in(theirs, feature, matches))
+    stored = deciding_entries(theirs) if len(part.positions) else part.positions
+    stored = stored[are_among(theirs.entries["origin"][stored], part.fields["origin"])]
     rivals = looked_up(theirs.entries["origin"][stored], stored, part.fields["origin"])
     generations, their_generations = part.values("generation"), np.append(theirs.entries["generation"], -1)[rivals]
     is_shown = part.values("kind") == Kind.ROWS
@@ -42,9 +43,19 @@ def new_columns(matches: Matches, is_copied: np.ndarray) -> tuple[Part, np.ndarr
     return part.take(is_new), links
 
 
-def _mapped(matches: Matches, feature: Feature, is_copied: np.ndarray) -> Part:
-    """Return the entries about these videos, under the target's origins."""
+def _not_in(theirs: Feature, feature: Feature, matches: Matches) -> np.ndarray:
+    """Return the source's deciding entries, less those that the target holds under their videos' usual origins."""
     positions = deciding_entries(feature)
+    if not len(theirs.entries):
+        return positions
+    keys, claimed, stamps, generations = fields_of(feature.entries, "origin", "claimed", "stamp", "generation")
+    origins = np.where(stamps, stamps, claimed)
+    versions = paired(keys ^ origins ^ matches.prefix.numbers(origins), generations)
+    return positions[~are_among(versions[positions], paired(*fields_of(theirs.entries, "origin", "generation")))]
+
+
+def _mapped(matches: Matches, feature: Feature, is_copied: np.ndarray, positions: np.ndarray) -> Part:
+    """Return those of some entries that are about these videos, under the target's origins."""
     keys, claimed, stamps, others = (
         feature.entries[f][positions] for f in ("origin", "claimed", "stamp", "shots_digest")
     )

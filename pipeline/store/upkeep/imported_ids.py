@@ -107,7 +107,7 @@ def _undecided(features: list[Feature], metadata: Metadata) -> list[dict[int, li
 def _aliases_of_twins(features: list[Feature], metadata: Metadata, generation: int) -> list[Entry]:
     """Return the aliases that give the columns of a hidden copy to the video that is visible in its place."""
     entries = {}
-    for feature in features if metadata else ():
+    for feature in (feature for feature in features if len(feature.catalogue.twins) and metadata):
         twins = feature.entries[feature.catalogue.twins]
         for origin, number in zip(twins["origin"].tolist(), feature.numbers_of_ids(twins["id_digest"]), strict=True):
             if visible := _identity(feature, number):
