@@ -262,6 +262,7 @@ def test_a_page_from_python_obeys_the_rule():
 def test_outputs_of_the_last_release_are_replaced(here):
     # A clip and a PDF had nothing that tells them from a user's.
     outputs = [output for output in OUTPUTS if output.kind not in ("clip", "clips", "pdf", "captions")]
+    outputs = [output for output in outputs if not output.call.startswith("list")]  # which that release lacks
     calls = [["extract", "videos", "--model=colour"], *(f"{output.call} {output.name}".split() for output in outputs)]
     code = f"from framebank.cli import app\nfor call in {calls}: app([*call, '--store=store'], standalone_mode=False)"
     shutil.rmtree("store"), os.mkdir("release")

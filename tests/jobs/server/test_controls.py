@@ -178,6 +178,28 @@ def press_the_views(page):
     expect(page.get_by_text("/api/duplicates")).to_be_visible()
 
 
+def press_the_stores_lists(page):
+    files = [write_colours(f"videos/late{number:02}.mp4", "green") for number in range(22)]
+    framebank.extract(files, "store", model="colour")
+    run = framebank.remove("store", [file.stem for file in files[:11]]).run
+    for file in files:
+        file.unlink()
+    page.goto("/?view=store")
+    expect(page.locator("#removed-status")).to_contain_text("11 removals")
+    page.get_by_role("button", name="Check the files").click()
+    for name in ("arrived", "missing", "removed"):
+        back, forward = page.locator(f"#{name}-pages button").all()
+        for button, lines in ((forward, "11 to"), (back, "1 to 10")):
+            button.click()
+            expect(page.locator(f"#{name}-status")).to_contain_text(lines)
+    page.locator("#arrived a").first.click()
+    expect(page.locator("#player-title")).to_contain_text("late")
+    page.get_by_role("button", name="Close").click()
+    page.locator("#since").fill(run)
+    page.locator("#since-form button").click()
+    expect(page.locator("#arrived-status")).to_have_text(f"Nothing is new or changed since {run}.")
+
+
 def assert_clip_lasts(path, seconds):
     with av.open(str(path)) as clip:
         assert clip.duration / av.time_base == pytest.approx(seconds, abs=0.1)
@@ -201,6 +223,7 @@ def test_every_control_is_pressed_and_does_its_work(page, downloads):
     press_a_card(page, downloads)
     press_the_player(page, downloads)
     press_the_views(page)
+    press_the_stores_lists(page)
     assert seen - pressed == set()
 
     # A control that is added and not pressed would be noticed.

@@ -148,7 +148,7 @@ def test_messages_say_what_happened_and_what_to_do(visit, here):
 
     page.goto("/?q=" + "+".join(f"red{number}" for number in range(1, 20)))
     expect(page.locator("#search-notes")).to_contain_text("red11 red12”")
-    expect(page.locator("#results .picture")).to_contain_text("If it has moved, run extract on its new place")
+    expect(page.locator("#results .picture")).to_contain_text("If it has moved, run `framebank relocate`")
     page.locator("#results .clip").click()
     expect(page.locator("#results .problem")).to_contain_text("the file of 'v'")
     assert here.name not in page.locator("body").inner_text()

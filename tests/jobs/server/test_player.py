@@ -141,7 +141,7 @@ def test_a_stream_says_why_it_failed_and_goes_on_afterwards(visit, clock, here):
     settled_video(page, 1)
     (here / "clock.avi").rename("away")
     click_strip(page, 66)
-    expect(page.locator("#player-status")).to_contain_text("If it has moved, run extract")
+    expect(page.locator("#player-status")).to_contain_text("If it has moved, run `framebank relocate`")
     (here / "away").rename("clock.avi")
     click_strip(page, 61)
     assert frame_number(settled_video(page, 61)) == pytest.approx(610, abs=5)

@@ -99,7 +99,7 @@ def test_a_parquet_export_carries_the_columns_there_and_back(collection, here):
     for _ in range(2):
         framebank.export("store", "rows.parquet", format="parquet", pool="mean")
     rows = {row["video"]: row for row in pyarrow.parquet.read_table("rows.parquet").to_pylist()}
-    assert [rows[name]["metadata_Features"] for name in ("red", "blue")] == ["true", None]
+    assert [rows[name]["metadata_Features"] for name in ("red", "blue")] == [True, None]
     framebank.import_features("rows.parquet", "other", "colour")
     expected = {"Split": "train", "year": "999", "caption": "red", "Features": "true"}
     assert framebank.open("other").metadata("red") == expected | {"page": "https://example.org/red.jpg"}

@@ -26,9 +26,10 @@ import simulation
 
 import framebank
 from framebank.jobs.runners import job
+from framebank.pipeline.shots import tables
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.steps.step import Step
-from framebank.pipeline.store.format.entries import Entry, Kind, Rows, shots_digest
+from framebank.pipeline.store.format.entries import Entry, Kind, Rows
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
 
@@ -73,7 +74,7 @@ class InlineScheduler:
         rows, state = rows_of(task.source.path, missing.shots), Content(task.source).state()
         entry = Entry(
             *(Kind.ROWS, missing.generation, task.identity, task.source.path, task.source.clip, state),
-            *(shots_digest(missing.shots), 2.0, rows, 0, len(rows.start)),
+            *(tables.shots_digest(missing.shots), 2.0, rows, 0, len(rows.start)),
         )
         simulation.write_shard(self.setup.folders[number], self.setup.steps[number].spec, [entry], self.setup.run)
         return len(rows.start)
