@@ -7,7 +7,6 @@ The video's rows are stored again without the shot's, and keep their `shots_dige
 
 import json
 import math
-import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -177,8 +176,9 @@ def _store_again(feature: Feature, kept: dict[int, Rows]) -> None:
 def _with_rows(feature: Feature, videos: Iterable[tuple[int, Rows]]) -> Iterator[Entry]:
     for number, rows in videos:
         first, newest = (feature.entry_at(at[number]) for at in (feature.first_entries, feature.catalogue.locations))
-        # Just above the old rows, so that a running job's win. Two writers with other rows must not choose the same.
-        generation = newest.generation + 1 + secrets.randbelow(1 << 16)
+        # Just above the old rows, so that a running job's win. Writers with other rows must not choose the same,
+        # and those with the same rows must: a store's own choice would outrank the moves that later copies bring.
+        generation = newest.generation + 1 + rows.checksum() % (1 << 16)
         entry = replace(first, generation=generation, source=newest.source, state=newest.state)
         details = newest.details or first.details  # an import renews them by a move
         yield replace(entry, rows=rows, first_row=0, total_rows=len(rows.start), details=details)

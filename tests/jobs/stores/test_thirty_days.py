@@ -43,7 +43,7 @@ class Video:
 class Site:
     def __init__(self, name):
         self.name, self.store, self.disk = name, f"store-{name}", Path(f"disk-{name}").absolute()
-        self.videos, self.removed, self.manifests, self.arrivals = {}, {}, [], 0
+        self.videos, self.removed, self.manifests, self.arrived = {}, {}, [], {}
 
 
 class Life:
@@ -90,12 +90,12 @@ class Life:
     def arrive(self, site, day):
         lines = []
         for _ in range(self.random.choice([0, 1, 2, 3]) if day else 4):
-            site.arrivals += 1
-            name = f"cam{site.arrivals}"  # both sites use these
+            name = f"cam{len(site.arrived) + len(lines) + 1}"  # both sites use these
             cells = {"rights": "ok", "views": self.random.choice(["5", "50", "007", "12.50", ""])}
             site.videos[name] = video = Video(*self.new_file(site, name), cells)
             lines.append([name, video.path, *cells.values()])
         site.manifests.append(manifest := self.table(["id", "path", *HEADINGS], lines))
+        site.arrived |= {line[0]: (manifest, site.videos[line[0]].columns) for line in lines}
         models = [word for model in self.models for word in ("--model", model)]
         outcome = self.run("extract", manifest, "--store", site.store, *models)
         assert set(outcome["added"]) <= {line[0] for line in lines}
@@ -120,9 +120,9 @@ class Life:
     def restore(self, site):
         if names := sorted(name for name in site.removed if site is self.a and not name.startswith(PREFIX)):
             video = site.removed.pop(name := self.random.choice(names))
-            manifest = self.table(["id", "path", "rights"], [[name, video.path, "cleared"]])
-            self.run("extract", manifest, "--store", site.store, "--restore")
-            site.videos[name] = replace(video, columns={"rights": "cleared"})
+            manifest, cells = site.arrived[name]
+            self.run("extract", manifest, "--store", site.store, "--restore", "--ids", self.table(["id"], [[name]]))
+            site.videos[name] = replace(video, columns=cells)
 
     def delete_file(self, site):
         # Site A reads the files of B, so the model would have to know who has noticed first.

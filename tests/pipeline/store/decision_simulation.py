@@ -29,6 +29,7 @@ from framebank.jobs.runners import job
 from framebank.pipeline.shots import tables
 from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.steps.step import Step
+from framebank.pipeline.store.format import entries
 from framebank.pipeline.store.format.entries import Entry, Kind, Rows
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Store
@@ -39,6 +40,8 @@ OURS, THEIRS = ["a", "b", "c"], ["their_a", "their_e"]
 FIRST_COLUMNS = {video: {"label": f"{video}-0", "consent": "no" if video == "b" else "yes"} for video in VIDEOS}
 SECOND_EXPORT = {"label": "{}-1", "consent": ""}
 CAN_RESTORE = "restore" in inspect.signature(framebank.extract).parameters
+# The second release has it in another module.
+shots_digest = getattr(entries, "shots_digest", None) or tables.shots_digest
 
 
 class Numbers(Step):
@@ -74,7 +77,7 @@ class InlineScheduler:
         rows, state = rows_of(task.source.path, missing.shots), Content(task.source).state()
         entry = Entry(
             *(Kind.ROWS, missing.generation, task.identity, task.source.path, task.source.clip, state),
-            *(tables.shots_digest(missing.shots), 2.0, rows, 0, len(rows.start)),
+            *(shots_digest(missing.shots), 2.0, rows, 0, len(rows.start)),
         )
         simulation.write_shard(self.setup.folders[number], self.setup.steps[number].spec, [entry], self.setup.run)
         return len(rows.start)
