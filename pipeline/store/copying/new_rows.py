@@ -61,6 +61,9 @@ def new_rows(matches: Matches, feature: Feature, is_copied: np.ndarray) -> Part:
     moves = np.flatnonzero((numbers >= 0) & (kinds == Kind.MOVED))
     paths = theirs.entries["source_digest"][theirs.catalogue.locations[numbers[moves]]]
     effects[moves[paths == part.values("source_digest")[moves]]] = Effect.NONE
+    # A move counts only with its rows' digest of shots, and the target may have made those rows itself.
+    alone = moves[~are_among(origins[moves], origins[kinds == Kind.ROWS])]
+    part.values("shots_digest")[alone] = theirs.entries["shots_digest"][theirs.first_entries[numbers[alone]]]
     return part.take(~(has_own_place & (is_same | (kinds != Kind.ROWS))))
 
 

@@ -34,7 +34,7 @@ def test_no_schedule_undoes_what_people_decided(first_seed):
     assert output_of(DECISIONS, first_seed, 25).startswith("75 schedules passed")
 
 
-@pytest.mark.parametrize("first_seed", [0, 230])
+@pytest.mark.parametrize("first_seed", [230, 265])
 def test_no_schedule_keeps_a_change_from_the_hub_or_its_consumer(first_seed):
     assert output_of(UPKEEP, first_seed, 15).startswith("45 schedules passed")
 
