@@ -123,16 +123,12 @@ def sent_records(store: Store, feature: Feature, numbers: np.ndarray) -> np.ndar
     records["id_digest"] = feature.id_digests()[numbers]
     records["origin"], records["size"] = entries["origin"], entries["size"]
     records["fingerprint"] = np.where(entries["sampled"] | feature.spec.imported, 0, entries["fingerprint"])
-    records["rows_as_of"] = written_at(entries)
+    # A generation would not do, since a copy keeps the other store's.
+    records["rows_as_of"] = entries["written"]
     records["columns_as_of"] = _columns_written_at(Metadata(store), entries["origin"], records["id_digest"])
     is_restored = np.isin(entries["origin"], Removals(store).feature.entries["claimed"])
     records["claimed"] = np.where(is_restored, 0, entries["claimed"])
     return records
-
-
-def written_at(entries: np.ndarray) -> np.ndarray:
-    """Return when entries came into their store. A generation would not do, since a copy keeps the other store's."""
-    return np.where(entries["written"], entries["written"], entries["generation"])
 
 
 def _columns_written_at(metadata: Metadata, origins: np.ndarray, id_digests: np.ndarray) -> np.ndarray:
@@ -151,7 +147,7 @@ def _columns_written_at(metadata: Metadata, origins: np.ndarray, id_digests: np.
     keys, videos = np.concatenate([origins, id_digests, aliases]), np.arange(len(origins))
     found = pc.index_in(owners, pa.array(keys)).fill_null(-1).to_numpy()
     videos = np.concatenate([videos, videos, of_alias])[found[found >= 0]]
-    np.maximum.at(times, videos, written_at(columns.entries.take(positions[found >= 0])))
+    np.maximum.at(times, videos, columns.entries["written"][positions[found >= 0]])
     # An entry that appears after a later one still makes the time grow.
     return times + np.bincount(videos, minlength=len(origins))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from framebank.arguments import Where
 from framebank.errors import UsageError
-from framebank.pipeline.exchange.provenance import SentRemoval, SentVideo, sent_records, written_at
+from framebank.pipeline.exchange.provenance import SentRemoval, SentVideo, sent_records
 from framebank.pipeline.filters.conditions import parse_where
 from framebank.pipeline.sequences import run_bounds
 from framebank.pipeline.store.backends.paths import StorePath
@@ -218,7 +218,7 @@ def _of_entries(feature: Feature, positions: np.ndarray, origin: str, since: Sin
     entries = feature.entries[positions]
     # A video that was claimed since may have been restored, and the receiver would then know an earlier claim.
     claims = np.where(entries["claimed"] < (_moment_ns(since) if since else 0), entries["claimed"], 0)
-    as_of = written_at(entries)
+    as_of = entries["written"]
     fields = entries[origin], entries["size"], entries["fingerprint"], as_of, 0 * as_of, claims
     videos = map(SentVideo, *(values.tolist() for values in fields))
     return list(map(SentRemoval, feature.texts_at("ids", positions), videos))
