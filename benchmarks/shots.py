@@ -38,7 +38,7 @@ from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.steps.shot_finding import ShotFinding, shots_in
 from framebank.pipeline.store.format.entries import Identity
 from framebank.pipeline.store.format.records import encoded_records
-from framebank.pipeline.worker.feeds import feed_of
+from framebank.pipeline.worker.feed_choosing import feed_of
 from framebank.pipeline.worker.lane import Computed, Planned
 from framebank.pipeline.worker.thread_lane import ThreadLane
 

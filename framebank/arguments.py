@@ -37,6 +37,9 @@ _IN_WORDS = {
     Mapping: "a mapping",
 }
 
+TEXT_KINDS = ("speech", "subtitles", "screen")
+"""The steps whose records are a video's words."""
+
 
 def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Make a function raise `UsageError` for an argument that is unknown, missing or of a wrong type."""

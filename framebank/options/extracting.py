@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 from framebank.arguments import StrPath
 from framebank.errors import UsageError
 from framebank.options.definition import Option, Options
-from framebank.options.shared import DEFAULT_DEVICE, STORE, DeviceOption, RestoreOption, Selection, StoreOption
+from framebank.options.shared import (
+    DEFAULT_DEVICE,
+    STORE,
+    TEXT,
+    DeviceOption,
+    RestoreOption,
+    Selection,
+    StoreOption,
+    TextKinds,
+)
 from framebank.spelling import option
 
 if TYPE_CHECKING:
@@ -72,6 +81,10 @@ class ExtractOptions(Workers, Selection, Execution):
         str | Sequence[str] | None, Option("NAME or NAME=PATH; repeat for several.", "NAME", list[str])
     ] = None
     steps: "Sequence[Step]" = ()
+    text: Annotated[TextKinds, TEXT._replace(help="Store these words; repeat for several.")] = None
+    speech_model: Annotated[str | None, Option("A Whisper model, or its folder.", "hf:OWNER/NAME")] = None
+    language: Annotated[str | None, Option("The one language that is spoken, or auto.", "CODE")] = None
+    subtitle_encoding: Annotated[str | None, Option("That of subtitle files that are not UTF-8.", "NAME")] = None
     fps: Annotated[float | None, Option("A row per 1/F seconds.", "F")] = None
     frames: Annotated[int | None, Option("N rows per video or shot.", "N")] = None
     keyframes: Annotated[bool, Option("A row per keyframe.")] = False

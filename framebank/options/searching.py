@@ -27,7 +27,15 @@ THEN = Option("What must follow; repeat it.", "TEXT", list[str])
 WITHIN = Option("The most seconds between two parts.", "S")
 
 
-class SearchRanking(Options):
+class Wording(Options):
+    """The words that a hit must have."""
+
+    _: KW_ONLY
+    said: Annotated[str | None, Option('Words or "a phrase" in speech or subtitles.', "WORDS")] = None
+    written: Annotated[str | None, Option('Words or "a phrase" on screen.', "WORDS")] = None
+
+
+class SearchRanking(Wording):
     """The keywords of `Library.ranker` that a search has, and an evaluation lacks."""
 
     _: KW_ONLY
@@ -81,7 +89,7 @@ class TopicsOptions(SearchSettings):
     top: int = 1000
 
 
-class LocateOptions(Selection):
+class LocateOptions(Wording, Selection):
     """The options of `locate`."""
 
     text: Annotated[str, Option(None, "TEXT", is_argument=True)]

@@ -1,11 +1,12 @@
 """The options that commands of several groups have."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Annotated
 
-from framebank.arguments import Ids, Names, StrPath, Where, listed
+from framebank.arguments import TEXT_KINDS, Ids, Names, StrPath, Where, check_choice, listed
 from framebank.errors import UsageError
 from framebank.index.scoring.checks import POOLS
 from framebank.options.definition import Option, Options
@@ -19,6 +20,15 @@ def _check_device(device: str) -> None:
         raise UsageError(f"unknown device {device!r}; choose auto, cpu, cuda, cuda:N or mps")
 
 
+TextKinds = str | Sequence[str] | None
+
+
+def _check_text_kinds(kinds: TextKinds) -> None:
+    for kind in listed(kinds):
+        check_choice("text", kind, TEXT_KINDS)
+
+
+TEXT = Option("Only these words; repeat for several.", "|".join(TEXT_KINDS), list[str], check=_check_text_kinds)
 STORE = Option("The store: a folder, or s3://BUCKET/PATH.", "DIR")
 IDS = Option("Only these ids, one a line; repeat it, or give - for stdin.", "FILE", list[Path])
 WHERE = Option("Only videos with such metadata: 'year>=2020'.", "TEST", list[str])
@@ -63,6 +73,7 @@ class Ranking(Options):
     pool: Annotated[str, Option("blend mixes the best row and the mean, less a text's penalty.", choices=POOLS)] = (
         "blend"
     )
+    words: Annotated[float | None, Option("The weight of videos' own words; 0 for none.", "W")] = None
 
 
 def check_store(store: StrPath | None, *models: Names) -> None:

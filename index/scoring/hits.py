@@ -13,6 +13,18 @@ import numpy as np
 from framebank.pipeline.store.video_ids import digests_of
 
 
+class Passage(NamedTuple):
+    """Words of a video that match a query: a record, or a few that follow each other."""
+
+    kind: str
+    """speech, subtitles or screen."""
+    start: float
+    end: float
+    text: str
+    marks: tuple[tuple[int, int], ...] = ()
+    """Where in `text` each matched word begins and ends, in code points."""
+
+
 class Hit(NamedTuple):
     """A video or shot that matches a query, with the span of the match in seconds (NaN if unknown).
 
@@ -30,6 +42,8 @@ class Hit(NamedTuple):
     """The video's columns, with the shot's own laid over them, if there are any."""
     shots: tuple[str, ...] | None = None
     """All the shots that a moment spans, if they are several. `id` is then the one at its middle."""
+    passages: tuple[Passage, ...] | None = None
+    """What is said or written there, if words have matched."""
 
     @classmethod
     def of(
@@ -40,6 +54,11 @@ class Hit(NamedTuple):
 
     def __hash__(self) -> int:
         return hash((self.score, *self.key, self.start, self.end))
+
+    @property
+    def text(self) -> str | None:
+        """The text of the passages that matched, if any did."""
+        return " | ".join(passage.text for passage in self.passages) if self.passages else None
 
     @property
     def shot_text(self) -> str:
@@ -59,6 +78,8 @@ class Hit(NamedTuple):
         values: dict[str, Any] = {"video": self.video, "score": self.score, "start": start, "end": end}
         values |= {"shot": self.id} if self.is_shot else {}
         values |= {"shots": list(self.shots)} if self.shots else {}
+        if self.passages:
+            values |= {"text": self.text, "passages": [passage._asdict() for passage in self.passages]}
         return values | ({"metadata": self.metadata} if self.metadata else {})
 
 
@@ -119,7 +140,7 @@ class Matches(NamedTuple):
         columns = ranked.scores, ranked.ids, ranked.videos, ranked.start, ranked.end, ranked.shot_digests != 0
         nothing = itertools.repeat(None)
         # `Hit(...)` runs Python code, which for a million hits takes as long as finding them.
-        hits = list(map(_new_hit, zip(*(column.tolist() for column in columns), nothing, nothing, strict=False)))
+        hits = list(map(_new_hit, zip(*(column.tolist() for column in columns), *[nothing] * 3, strict=False)))
         if (ranked.scores[1:] == ranked.scores[:-1]).any():
             hits.sort(reverse=True)
         return hits[:top]

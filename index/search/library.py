@@ -100,7 +100,7 @@ class Library:
         found = metadata.of_shots(*zip(*keys, strict=True)) if metadata.has_shots and keys else metadata.of(keys)
         columns = dict(zip(keys, found, strict=True))
         with collector_paused():
-            return [[Hit(*hit[:6], dict(columns[key(hit)]) or None, hit.shots) for hit in hits] for hits in results]
+            return [[Hit(*hit[:6], dict(columns[key(hit)]) or None, *hit[7:]) for hit in hits] for hits in results]
 
     def ranker(
         self,
@@ -111,6 +111,9 @@ class Library:
         rerank: str | None = None,
         match: str | None = None,
         pool: str = "blend",
+        words: float | None = None,
+        said: str | None = None,
+        written: str | None = None,
         exact: bool = False,
         scorers: Sequence[Scorer] = (),
     ) -> Ranker:

@@ -82,6 +82,10 @@ class Scan:
     """How far the thumbnails reach beyond the rows, on both sides."""
 
 
+class InLane:
+    """A loaded step whose feed makes its rows beside the decoder, with no batches. It is pickled with that feed."""
+
+
 class Step(ABC):
     """The recipe for one folder of rows in a store.
 
@@ -92,7 +96,7 @@ class Step(ABC):
     """Names the folder, and says how the video is sampled. Steps whose rows differ must have different specs."""
 
     @abstractmethod
-    def load(self, device: torch.device) -> Computation | Scan:
+    def load(self, device: torch.device) -> Computation | Scan | InLane:
         """Load whatever the step needs. A worker calls this once, before its first video."""
 
     def label(self) -> Label:
@@ -109,6 +113,10 @@ class Step(ABC):
     def needs_cpu(self) -> bool:
         return False
 
+    def needs_picture(self) -> bool:
+        """If not, the step takes sound files too, and its rows cover all of a file's time."""
+        return True
+
     def on_this_node(self) -> Step:
         """Return the step with this machine's paths to its files, or raise FramebankError if they are not here."""
         return self
@@ -121,7 +129,7 @@ class PerShot(Step):
         self._step = step
         self.spec = replace(step.spec, shots=True)
 
-    def load(self, device: torch.device) -> Computation | Scan:
+    def load(self, device: torch.device) -> Computation | Scan | InLane:
         return self._step.load(device)
 
     def label(self) -> Label:

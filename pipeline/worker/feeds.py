@@ -1,6 +1,6 @@
 """Feeds: the ways from an open video to what steps ask for, which is frames, thumbnails or sound.
 
-A new kind of input needs a `Feed`, and a case in `feed_of`. No feed's memory grows with a video's length.
+A new kind of input needs a `Feed`, and a case in `feed_choosing`. No feed's memory grows with a video's length.
 """
 
 import heapq
@@ -15,7 +15,6 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from framebank.errors import FramebankError
 from framebank.extractors.base import Preprocess, Segment
 from framebank.extractors.resize import resize
 from framebank.pipeline.decode.opening import AnyVideo, pictures_of
@@ -24,7 +23,7 @@ from framebank.pipeline.decode.pictures.picture import Picture
 from framebank.pipeline.decode.sound import has_sound, mono_spans
 from framebank.pipeline.decode.thumbnails import ScannedFrame, scanned_frames
 from framebank.pipeline.decode.timeline import EPSILON, Timeline
-from framebank.pipeline.steps.step import Computation, Row, Scan, Sound
+from framebank.pipeline.steps.step import Row, Scan, Sound
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.worker.collector import RowBuffer
 from framebank.pipeline.worker.lane import Computed, Output, ToCompute
@@ -89,19 +88,6 @@ class Feed(ABC):
     @abstractmethod
     def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:
         """Yield what the rows to do need, for all of a task's steps that have this kind of feed."""
-
-
-def feed_of(spec: FeatureSpec, loaded: Computation | Scan) -> Feed:
-    """Return the feed that gives a loaded step what it asks for."""
-    match loaded:
-        case Scan():
-            return ThumbnailFeed(spec, None, torch.empty(0, dtype=torch.uint8), loaded)
-        case Computation(preprocess=Sound() as sound):
-            return SoundFeed(spec, None, loaded.blank_input(), sound)
-        case Computation(preprocess=Preprocess() as preprocess):
-            resizing = Resizing(preprocess, spec.pixels == "square")
-            return FrameFeed(spec, loaded.segment, loaded.blank_input(), resizing)
-    raise FramebankError(f"{spec.name}: its step must load a Computation with a Preprocess or a Sound, or a Scan")
 
 
 @dataclass(frozen=True)

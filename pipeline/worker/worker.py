@@ -23,10 +23,11 @@ from framebank.pipeline.planning.task import Task
 from framebank.pipeline.remote.network import guarded_by
 from framebank.pipeline.remote.outages import Patience
 from framebank.pipeline.sources.remote_file import address_of
-from framebank.pipeline.steps.step import Computation, Scan
+from framebank.pipeline.steps.step import Computation, InLane, Scan
 from framebank.pipeline.worker.batcher import Batcher, Input
 from framebank.pipeline.worker.collector import Collector, RowBuffer
-from framebank.pipeline.worker.feeds import Feed, feed_of
+from framebank.pipeline.worker.feed_choosing import feed_of
+from framebank.pipeline.worker.feeds import Feed
 from framebank.pipeline.worker.gpu import Gpu, GpuBatcher, NvdecLane, check_gpu, sleep_while_waiting
 from framebank.pipeline.worker.lane import Computed, Lane, Planned, ToCompute, Totals
 from framebank.pipeline.worker.messages import (
@@ -352,7 +353,7 @@ def _load(setup: Setup, device: torch.device, gpu: Gpu | None) -> tuple[list[Fee
     """
     device_lock, loaded_steps, shared = (
         threading.Lock(),
-        dict[Hashable, Computation | Scan](),
+        dict[Hashable, Computation | Scan | InLane](),
         dict[Hashable, Batcher](),
     )
     feeds, batchers = [], {}

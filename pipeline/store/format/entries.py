@@ -76,6 +76,10 @@ class Record(NamedTuple):
     end: float = math.inf
     text: str = ""
     score: float | None = None
+    language: str = ""
+    """The text's language as a code such as `en` or `pt-BR`, if it is known."""
+    track: str = ""
+    """Which of a video's several sets of subtitles the text is from."""
 
 
 class Rows(NamedTuple):

@@ -49,13 +49,14 @@ def encoded_records(records: object, row_start: float, row_end: float, input_sec
         raise ValueError(f"{records!r:.80} in place of a list of records")
     objects, row_seconds = [], row_end - row_start
     for record in records:
-        start, end, text, score = _with_floats(record)
+        start, end, text, score, language, track = _with_floats(record)
         if not 0 <= start <= min(end, max(row_seconds, input_seconds) + _ROUNDING_SECONDS) or math.isnan(end):
             rule = "its times must be in order, and in seconds from the row's start"
             raise ValueError(f"a record from {start:g} to {end:g} in a row of {row_seconds:g} s ({rule})")
         if start <= row_seconds + _ROUNDING_SECONDS:
             times = {"start": min(row_start + start, row_end), "end": min(row_start + end, row_end)}
-            objects.append(times | ({"text": text} if text else {}) | ({} if score is None else {"score": score}))
+            content = {"text": text, "score": score, "language": language, "track": track}
+            objects.append(times | {key: value for key, value in content.items() if value not in ("", None)})
     return json.dumps(objects, separators=(",", ":")).encode() + b"\n"
 
 
@@ -63,8 +64,9 @@ def _with_floats(record: Record) -> Record:
     """Turn a record's numbers, which may be NumPy's or tensors, into Python's."""
     with suppress(TypeError, ValueError, RuntimeError):
         score = None if record.score is None else float(record.score)
-        if isinstance(record.text, str) and math.isfinite(score or 0):
-            return Record(float(record.start), float(record.end), record.text, score)
+        texts = record.text, record.language, record.track
+        if all(isinstance(text, str) for text in texts) and math.isfinite(score or 0):
+            return record._replace(start=float(record.start), end=float(record.end), score=score)
     raise ValueError(f"{record!r:.120} (its text must be a string, and its times and score finite numbers)")
 
 

@@ -219,7 +219,7 @@ import sys
 from moody_source import Moody
 from brightness_step import Brightness
 from framebank.pipeline.decode.pictures.picture import pyav_pictures
-from framebank.pipeline.worker.feeds import feed_of
+from framebank.pipeline.worker.feed_choosing import feed_of
 from framebank.pipeline.worker.process_lane import ProcessLane
 from framebank.pipeline.planning.task import Task
 

@@ -1,0 +1,1 @@
+"""Finding what is said and what is written."""

@@ -1,0 +1,134 @@
+"""A store's words: the records of speech, subtitles and text on screen, as every reader must see them.
+
+A kind can have several folders, as when a better model has heard some videos again. Of those, a video's newest rows
+count. Words in a removed shot are left out, and a line on screen that goes on into the next row is one record.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from framebank.arguments import TEXT_KINDS
+from framebank.pipeline.store.catalogue import positions_in
+from framebank.pipeline.store.decisions.corrections import paired
+from framebank.pipeline.store.decisions.removed_shots import RemovedShots
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.format.entries import Record, Rows, digest
+from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.video_ids import digests_of
+
+SAID = ("speech", "subtitles")
+WRITTEN = ("screen",)
+
+
+class Transcript(NamedTuple):
+    """One video's records of one kind, in order of time."""
+
+    video: str
+    kind: str
+    records: list[Record]
+
+
+@dataclass(frozen=True)
+class TextFolder:
+    """A folder of records, and those of its videos whose rows count."""
+
+    feature: Feature
+    numbers: np.ndarray
+    versions: np.ndarray
+    """For each of those videos, a number that changes whenever its transcript may."""
+
+    @property
+    def kind(self) -> str:
+        return self.feature.spec.step
+
+
+class Transcripts:
+    """A snapshot of a store's words. It is false if the store has no folder for any."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.features = [store[name] for name, label in store.all_labels.items() if is_text(label.spec.step)]
+
+    def __bool__(self) -> bool:
+        return bool(self.features)
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds that at least one video has been through, whether or not it had words."""
+        return [kind for kind in TEXT_KINDS if any(len(f) for f in self.features if f.spec.step == kind)]
+
+    @functools.cached_property
+    def folders(self) -> list[TextFolder]:
+        folders, (shortened, states) = [], self._removed_shots.states()
+        for feature in self.features:
+            counts = np.ones(len(feature), bool)
+            for other in (f for f in self.features if f is not feature and f.spec.step == feature.spec.step):
+                there = other.numbers_of_origins(feature.origins)
+                counts &= feature.generations > np.append(other.generations, -1)[there]
+            numbers = np.flatnonzero(counts)
+            removals = np.append(states, 0)[positions_in(shortened, feature.origins[numbers])]
+            folders.append(
+                TextFolder(feature, numbers, paired(feature.versions[numbers], removals) ^ digest(feature.name))
+            )
+        return folders
+
+    def read(self, folder: TextFolder, numbers: np.ndarray) -> Iterator[tuple[int, Transcript]]:
+        """Yield the transcripts of a folder's videos with these numbers, each after its number, in the disk's order."""
+        feature = folder.feature
+        for group in filter(len, feature.in_disk_order(numbers)):
+            origins = feature.origins[group]
+            videos = zip(
+                group.tolist(), feature.read(group), origins, self._removed_shots.concern(origins), strict=True
+            )
+            for number, stored, origin, has_lost_shots in videos:
+                if stored:
+                    video, rows = stored
+                    records = _joined(rows) if folder.kind in WRITTEN else rows.records
+                    records = self._outside_removed_shots(records, int(origin)) if has_lost_shots else records
+                    yield number, Transcript(video, folder.kind, sorted(records, key=lambda record: record.start))
+
+    def of(self, videos: Iterable[str] | None = None, kinds: Sequence[str] = TEXT_KINDS) -> Iterator[Transcript]:
+        """Yield the transcripts that these videos have, or all, in no order. A video without words has an empty one."""
+        digests = None if videos is None else digests_of(list(videos))
+        for folder in (folder for folder in self.folders if folder.kind in kinds):
+            numbers = folder.numbers
+            if digests is not None:
+                numbers = np.intersect1d(numbers, folder.feature.numbers_of_ids(digests))
+            yield from (transcript for _, transcript in self.read(folder, numbers))
+
+    @functools.cached_property
+    def _removed_shots(self) -> RemovedShots:
+        return RemovedShots(self._store)
+
+    def _outside_removed_shots(self, records: list[Record], origin: int) -> list[Record]:
+        """Drop each record that lies mostly in removed shots."""
+        spans = {span[:2] for shot in self._removed_shots.of(origin)[0] for span in shot.spans[:1]}
+        first, last = np.array(list(spans), float).reshape(-1, 2).T
+
+        def is_kept(record: Record) -> bool:
+            shared = np.minimum(last, record.end) - np.maximum(first, record.start)
+            return not (shared >= 0).any() or 2 * shared[shared >= 0].sum() < record.end - record.start
+
+        return list(filter(is_kept, records))
+
+
+def is_text(step: str) -> bool:
+    return step in TEXT_KINDS
+
+
+def _joined(rows: Rows) -> list[Record]:
+    """Join the records of a line that one row ends with and the next begins with."""
+    records: list[Record] = []
+    position_by_ending: dict[tuple[str, float], int] = {}
+    for record in rows.records:
+        position = position_by_ending.pop((record.text, round(record.start, 3)), len(records))
+        if position == len(records):
+            records.append(record)
+        else:
+            records[position] = records[position]._replace(end=record.end)
+        position_by_ending[record.text, round(record.end, 3)] = position
+    return records
