@@ -72,7 +72,7 @@ OUTPUTS = [
 ]
 # What a command reads, and words that name no file. A store is no output: it has rules of its own.
 NO_OUTPUTS = """
-    "language said speech_model subtitle_encoding written "
+    language said speech_model subtitle_encoding written
     against annotations captions decoder device folder format fusion head host ids image init job kind like match memory
     model names over part path pixels pool precision predictions preset qrels queries query ray rerank run set
     shots sources store tag text texts_or_images then token topics validation validation_store variant video
