@@ -75,7 +75,7 @@ def described(store: Store, wanted: Collection[str] | None) -> dict[str, Any]:
     """Return the features, steps and failures of `info`, without the sizes and shots, which take longer."""
     features = store.features
     failed: dict[int, FailureInfo] = {}
-    for feature in features:
+    for feature in store.content_features:
         for entry in feature.failures():
             if wanted is None or entry.identity.id in wanted:
                 record = FailureInfo(source=entry.source, error=entry.error, id=entry.identity.id, features=[])

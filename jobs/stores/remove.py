@@ -148,7 +148,7 @@ def _remove_ids(store: Store, options: RemoveOptions) -> Removed:
         missing = missing_files(store, only.ids if only and wanted is None else wanted, options.deleted)
         removal = Removal(store, missing.gone, only)
     elif named is None and where_filter.has_negation:
-        _refuse_everything(removal.videos, [only] if only else store.features, tests)
+        _refuse_everything(removal.videos, [only] if only else store.content_features, tests)
     if not options.dry_run:
         removal.commit()
     shots = removal.shots | Removals(store).among(finished, [ONE_SHOT])

@@ -73,7 +73,7 @@ def file_of(identity: Identity, path: str, clip: tuple[float, float], state: Fil
 
 def source_of(store: Store, video: str) -> Source:
     """Return a stored video's file, after checking that it is still the file that was stored."""
-    entry = newest_place(store.features, video)
+    entry = newest_place(store.content_features, video)
     if entry is None:
         if not store.has_video(video):
             raise FramebankError(f"{store.path}: has no video {video!r}")

@@ -133,7 +133,7 @@ def _has_any(collection: Collection, names: set[str]) -> bool:
     # The command itself reports a store that is missing or damaged.
     with suppress(FramebankError):
         store = collection if isinstance(collection, Store) else Store(collection)
-        for feature in store.features:
+        for feature in store.content_features:
             # The entries also name the videos that failed or were removed.
             if feature.videos_of(names) or np.isin(feature.entries["id_digest"], list(map(digest, names))).any():
                 return True

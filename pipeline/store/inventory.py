@@ -14,7 +14,6 @@ from framebank.pipeline.store.changes import Since
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import ENTRY
-from framebank.pipeline.store.spec import EMBEDDING
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.video_ids import digests_of
 from framebank.pipeline.store.video_list import VideoList, as_clips, as_seconds, as_times
@@ -140,8 +139,8 @@ class Inventory:
         return pa.concat_arrays(filled).take(holders.argsort(kind="stable").argsort())
 
     def _feature_names(self) -> pa.Array:
-        is_embedding = np.array([feature.spec.step == EMBEDDING for feature in self.features], bool)
-        holds = (self.numbers >= 0).T & is_embedding
+        is_content = np.array([feature.spec.is_content for feature in self.features], bool)
+        holds = (self.numbers >= 0).T & is_content
         names = pa.array([feature.name for feature in self.features], pa.string()).take(holds.nonzero()[1])
         return pa.ListArray.from_arrays(bounds_of(holds.sum(1)), names)
 

@@ -100,7 +100,7 @@ class _Filtering:
 
     def _videos_of_features(self, features: tuple[Feature, ...]) -> set[str]:
         """Return the ids in these features or, if there are none, of all videos that are stored or have failed."""
-        chosen = features or self._store.features
+        chosen = features or self._store.content_features
         videos = {name for feature in chosen for name in feature.ids_of(np.argsort(feature.first_entries)) if name}
         return videos if features else videos.union(entry.identity.id for f in chosen for entry in f.failures())
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from framebank.arguments import check_choice
+from framebank.arguments import TEXT_KINDS, check_choice
 from framebank.errors import UsageError
 from framebank.pipeline.limits import MAX_FPS, MAX_ROWS
 from framebank.pipeline.store.format.entries import digest
@@ -66,7 +66,7 @@ class FeatureSpec:
     imported: bool = False
     recipe: int = PICTURE_RECIPE
     step: str = EMBEDDING
-    """What the rows are. Only embeddings are searched, trained on and brought up to date by `extract`."""
+    """What the rows are. Only embeddings are trained on and exported."""
     row_type: Literal["vectors", "records"] = "vectors"
     """Whether a row holds one vector, or any number of records with their own times."""
 
@@ -78,6 +78,15 @@ class FeatureSpec:
     @property
     def has_records(self) -> bool:
         return self.row_type == "records"
+
+    @property
+    def has_words(self) -> bool:
+        return self.has_records and self.step in TEXT_KINDS
+
+    @property
+    def is_content(self) -> bool:
+        """Whether the rows are embeddings or words, which are searched, and brought up to date by `extract`."""
+        return self.step == EMBEDDING or self.has_words
 
     def require_vectors(self) -> None:
         if self.has_records:

@@ -113,6 +113,11 @@ class Store:
         return [self[name] for name in self.labels]
 
     @property
+    def content_features(self) -> list[Feature]:
+        """The embeddings and the words. A video that none of them has is no part of the collection."""
+        return [self[name] for name, label in self.all_labels.items() if label.spec.is_content]
+
+    @property
     def searchable(self) -> list[Feature]:
         """The embeddings that have rows, `joined`."""
         return self.joined(feature for feature in self.features if len(feature))
@@ -140,8 +145,8 @@ class Store:
         return [self[name] for name, label in self.all_labels.items() if not label.spec.imported]
 
     def has_video(self, video: str) -> bool:
-        """Tell whether any embedding has rows of this video."""
-        return any(video in feature for feature in self.features)
+        """Tell whether this video has rows of any embedding, or of words."""
+        return any(video in feature for feature in self.content_features)
 
     def names_for(self, model: str | None) -> list[str]:
         """Return the names of the features that a feature's or a model's name stands for, without opening any."""

@@ -5,6 +5,7 @@ count. Words in a removed shot are left out, and a line on screen that goes on i
 """
 
 import functools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.decisions.removed_shots import RemovedShots
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.format.entries import Record, Rows, digest
+from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.video_ids import digests_of
 
@@ -51,7 +53,7 @@ class Transcripts:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.features = [store[name] for name, label in store.all_labels.items() if is_text(label.spec.step)]
+        self.features = [store[name] for name, label in store.all_labels.items() if label.spec.has_words]
 
     def __bool__(self) -> bool:
         return bool(self.features)
@@ -116,8 +118,22 @@ class Transcripts:
         return list(filter(is_kept, records))
 
 
-def is_text(step: str) -> bool:
-    return step in TEXT_KINDS
+def tracks_of(transcript: Transcript) -> dict[str, list[Record]]:
+    """Divide a transcript into what a player would show apart, with labels such as `speech` and `subtitles.en`.
+
+    The fullest comes first. Speech is one track, however often its language changes.
+    """
+    if transcript.kind != "subtitles":
+        return {transcript.kind: transcript.records} if transcript.records else {}
+    by_track = defaultdict(list)
+    for record in transcript.records:
+        by_track[record.language, record.track].append(record)
+    tracks, counts = {}, Counter[str]()
+    for (language, _), records in sorted(by_track.items(), key=lambda track: (-len(track[1]), track[0])):
+        label = f"subtitles.{folder_safe(language)}".rstrip(".")
+        counts[label] += 1
+        tracks[label if counts[label] == 1 else f"{label}.{counts[label]}"] = records
+    return tracks
 
 
 def _joined(rows: Rows) -> list[Record]:

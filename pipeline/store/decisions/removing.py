@@ -155,8 +155,8 @@ class Removal:
 
     @functools.cached_property
     def _elsewhere(self) -> set[str]:
-        """The videos that stay in the store, because an embedding other than `only` has them."""
-        others = self._store.labels.keys() - {self._only.name} if self._only else ()
+        """The videos that stay in the store, because a feature other than `only` has their rows or words."""
+        others = {feature.name for feature in self._store.content_features} - {self._only.name} if self._only else ()
         return {video for held in self._found if held.feature.name in others for video in held.ids}
 
     def _column_names(self, videos: np.ndarray, shots: np.ndarray) -> list[str]:

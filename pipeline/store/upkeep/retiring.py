@@ -36,12 +36,12 @@ def feature_to_retire(store: Store, model: str) -> str:
 def videos_only_in(store: Store, feature: Feature) -> list[str]:
     """Return the videos that would go with a feature, and raise if any path or column would be lost with them.
 
-    Beside an embedding only embeddings count, since a video that has none is not searched or brought up to date.
+    Beside embeddings or words only those count, since a video with neither is not searched or brought up to date.
     """
     id_digests = feature.id_digests()
     is_alone = np.ones(len(feature), bool)
     loses_path = feature.entries["stamp"][feature.catalogue.locations] != 0
-    for other in store.features if feature.name in store.labels else store.video_features():
+    for other in store.content_features if feature.spec.is_content else store.video_features():
         if other is not feature and len(other):
             numbers = other.numbers_of_ids(id_digests)
             is_alone &= numbers < 0
