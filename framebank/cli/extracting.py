@@ -44,6 +44,7 @@ def extract(options: "ExtractOptions", json: JsonOption = False) -> None:
     """Store the features of every video that the store lacks.
 
     A new store gets clip-vit-b32 at --fps 1. On an existing one, options left out follow what is stored.
+    With --text and no --model, only words are stored, and sound files are taken too.
     With no source, all that is stored is brought up to date, as for a new model.
     """
     report = framebank.extract(**options.keywords(progress=True))

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from framebank.arguments import StrPath
+from framebank.arguments import StrPath, listed
 from framebank.errors import UsageError
 from framebank.options.definition import Option, Options
 from framebank.options.shared import (
@@ -99,6 +99,8 @@ class ExtractOptions(Workers, Selection, Execution):
     replace: Annotated[bool, Option("A manifest's or named file with a stored id is that video's new file.")] = False
 
     def __post_init__(self) -> None:
+        if self.text is not None:
+            self.text = [kind.strip().lower() for kinds in listed(self.text) for kind in kinds.split(",")]
         super().__post_init__()
         if self.store == "":
             raise UsageError(f"{option('store')} is missing")

@@ -20,10 +20,11 @@ from framebank.jobs.runners.report import Forecast, Report, save_report
 from framebank.options.definition import takes
 from framebank.options.extracting import ExtractOptions
 from framebank.pipeline.filters.conditions import parse_where
-from framebank.pipeline.planning.feature_choosing import FeatureOptions, choose_embeddings
+from framebank.pipeline.planning.feature_choosing import FeatureOptions, choose_embeddings, labels_to_follow
 from framebank.pipeline.planning.planner import NoTable
 from framebank.pipeline.planning.source_filter import MetadataFilter
 from framebank.pipeline.planning.stored_files import StoredFiles
+from framebank.pipeline.planning.text_choosing import TextOptions, choose_text_steps, last_text_labels
 from framebank.pipeline.queries.encoders import Encoder, has_text_side, vector_dim
 from framebank.pipeline.shots.tables import AUTO, ShotList, Shots
 from framebank.pipeline.sources.finding.listing import Sources
@@ -34,9 +35,10 @@ from framebank.pipeline.store.changes import end_run
 from framebank.pipeline.store.format.listing import new_run_name
 from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.selection import selected_ids
-from framebank.pipeline.store.spec import Sampling
+from framebank.pipeline.store.spec import EMBEDDING, Sampling
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.upkeep.unfinished_writes import settle
+from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
@@ -48,7 +50,8 @@ def extract(options: ExtractOptions) -> Report:
     With no `sources`, the videos are all those that the store holds, or lists as failed.
     `model` is one name or several.
     `shots` is "auto" to find them, or the path of a table or folder.
-    `steps` are further things to compute in the same pass; with steps and no `model`, nothing is embedded.
+    `text` is one or several of "speech", "subtitles" and "screen", whose words are stored.
+    `steps` are further things to compute in the same pass. With `text` or `steps` and no `model`, nothing is embedded.
     A removed video is passed over, unless `restore` is set.
     With `replace`, a file that is named with a stored id becomes that video's file.
     A video that cannot be used is recorded in the store and in the report, and raises nothing.
@@ -78,30 +81,55 @@ def extract(options: ExtractOptions) -> Report:
         opened = Store(options.store, create=True)
         passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
 
-    choices = [ModelChoice.parse(text) for text in listed(options.model)]
-    embeddings = choose_embeddings(opened, choices, feature_options) if choices or not options.steps else []
-    if sampling and not embeddings:
-        log.warning("fps=, frames= and keyframes= are for models; a step's spec says how it is sampled")
+    embeddings, text_steps = _chosen_steps(opened, options, feature_options)
     steps = [PerShot(step) if shots and not step.spec.shots else step for step in options.steps]
     shot_paths = {step.spec: step.hints["shots"] for step in embeddings if step.spec.shots}
     shot_paths |= {step.spec: feature_options.required_shots(step.spec) for step in steps if step.spec.shots}
     keeps_shots = not (has_sources or shots)
     shot_lists = {path: _shots_at(path, opened, keeps_shots) for path in set(shot_paths.values())}
     shots_by_step = {spec: shot_lists[path] for spec, path in shot_paths.items()}
-    job = Job(opened, videos, [*embeddings, *steps], run_options, shots_by_step, wanted_ids, passes_where, keeps_shots)
+    all_steps = [*embeddings, *text_steps, *steps]
+    job = Job(opened, videos, all_steps, run_options, shots_by_step, wanted_ids, passes_where, keeps_shots)
     if options.dry_run:
         from framebank.jobs.extracting.forecast import forecast  # which imports the decoder
 
         return forecast(job)
     report = job.run()
+    if text_steps and not any(map(len, opened.features)) and not embeddings:
+        log.info("the store has words and no embeddings; to search its pictures too, extract a %s", option("model"))
     for table in shot_lists.values():
         if isinstance(table, ShotList):
             table.warn_of_unknown_videos()
     # The driver of a cluster may be too small for the model.
-    if options.ray in (None, "local") and report.found > report.failed:
+    if options.ray in (None, "local") and (report.extracted or report.found > report.failed):
         # Array jobs end together, and each would compute the same window table for the whole feature.
         _prepare_text_search(opened, embeddings, with_table=report.extracted > 0 and options.part is None)
     return report
+
+
+def _chosen_steps(
+    store: Store, options: ExtractOptions, feature_options: FeatureOptions
+) -> tuple[list[Embedding], list[Step]]:
+    """Return the steps that embed, and those that store words. A job that names none continues all that are stored."""
+    choices, kinds = [ModelChoice.parse(text) for text in listed(options.model)], listed(options.text)
+    is_bare, has_sources = not (choices or kinds or options.steps), feature_options.has_sources
+    stored = last_text_labels(store, has_sources) if is_bare or kinds else {}
+    text_options = TextOptions(
+        [*stored] if is_bare else kinds,
+        options.speech_model,
+        options.language,
+        options.subtitle_encoding,
+        options.precision,
+    )
+    text_steps = choose_text_steps(text_options, stored)
+    if choices or (is_bare and (not text_steps or labels_to_follow(store, has_sources, [EMBEDDING]))):
+        return choose_embeddings(store, choices, feature_options), text_steps
+    if feature_options.sampling:
+        names = f"{option('fps')}, {option('frames')} and {option('keyframes')}"
+        log.warning("%s are for models; a step's spec says how it is sampled", names)
+    if feature_options.shots and not options.steps:
+        log.warning("%s is for models, and this job has none; words have their own times", option("shots"))
+    return [], text_steps
 
 
 def _shots_at(path: str, store: Store, may_be_gone: bool) -> Shots | ShotFinding:

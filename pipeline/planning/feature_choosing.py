@@ -12,7 +12,7 @@ from framebank.extractors.registry import ModelChoice
 from framebank.extractors.weights import hub
 from framebank.pipeline.shots.tables import AUTO
 from framebank.pipeline.steps.embedding import Embedding
-from framebank.pipeline.store.spec import PICTURE_RECIPE, FeatureSpec, Sampling
+from framebank.pipeline.store.spec import EMBEDDING, PICTURE_RECIPE, FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 from framebank.spelling import option
 
@@ -51,11 +51,7 @@ def choose_embeddings(store: Store, models: Sequence[ModelChoice], options: Feat
         samplings = [label.spec.sampling for label in store.labels.values() if label.spec.model == RUCMM[0]]
         options = replace(options, sampling=samplings[0] if len(samplings) == 1 else Sampling("fps", RUCMM_FPS))
     extracted = {name: label for name, label in store.labels.items() if not label.spec.imported}
-    filled = [label for name, label in extracted.items() if _has_rows(store, name)]
-    # A store whose videos have all been removed or replaced goes on as it was.
-    filled = filled or [label for name, label in extracted.items() if _had_rows(store, name)]
-    if not (filled or options.has_sources):
-        filled = [label for name, label in extracted.items() if len(store[name].catalogue.failures)]
+    filled = labels_to_follow(store, options.has_sources, [EMBEDDING])
     default_names = [*dict.fromkeys(label.spec.model for label in filled)] or [registry.DEFAULT_MODEL]
 
     steps: dict[FeatureSpec, Embedding] = {}
@@ -74,6 +70,22 @@ def choose_embeddings(store: Store, models: Sequence[ModelChoice], options: Feat
             step = _embedding(store, model, template, follows_store, fields, options)
             steps[step.spec] = step
     return list(steps.values())
+
+
+def labels_to_follow(store: Store, has_sources: bool, steps: Sequence[str]) -> list[Label]:
+    """Return the folders of these steps that a job continues if it is not told which."""
+    followed = []
+    for step in steps:
+        names = [
+            name for name, label in store.all_labels.items() if label.spec.step == step and not label.spec.imported
+        ]
+        filled = [name for name in names if _has_rows(store, name)]
+        # A store whose videos have all been removed or replaced goes on as it was.
+        filled = filled or [name for name in names if _had_rows(store, name)]
+        if not (filled or has_sources):
+            filled = [name for name in names if len(store[name].catalogue.failures)]
+        followed += [store.all_labels[name] for name in filled]
+    return followed
 
 
 def _fixed_fields(model: ModelChoice, options: FeatureOptions, stored: FeatureSpec | None) -> dict[str, Any]:
