@@ -1,0 +1,1 @@
+"""Following lines of text on screen through time."""
