@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from framebank.pipeline.sources.sidecars import Sidecars
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.steps.shot_finding import clear_of, shots_between
-from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Shot
+from framebank.pipeline.steps.subtitle_reading import SUBTITLES
+from framebank.pipeline.store.format.entries import Entry, FileState, Identity, Shot, shots_digest
+from framebank.pipeline.store.spec import FeatureSpec
 
 if TYPE_CHECKING:
     from framebank.pipeline.decode.timeline import Timeline
@@ -64,6 +67,8 @@ class Task(NamedTuple):
     """Whether a feature that is to get rows has some of this video already."""
     finding: Finding | None = None
     """Set if one of the missing steps finds the video's shots, in a pass that has other steps too."""
+    sidecars: Sidecars = Sidecars()
+    """The subtitle files beside the video, if one of the missing steps reads them."""
 
     # From the scheduler, when it sends the task.
     number: int = -1
@@ -85,6 +90,10 @@ class Task(NamedTuple):
     def only_finds_shots(self) -> bool:
         """Whether this is a piece of a long video whose other steps follow when all its pieces are done."""
         return self.finding is not None and self.piece is not None
+
+    def inputs_digest(self, step_number: int, spec: FeatureSpec) -> int:
+        """Return an entry's `shots_digest`, which stands for what a step's rows are made from besides the file."""
+        return self.sidecars.digest if spec == SUBTITLES else shots_digest(self.missing[step_number].shots)
 
     def after_finding(self, edges: Iterable[float]) -> Task:
         """Return the task for the other steps. `edges` are the video's start, its end, and the new boundaries."""
