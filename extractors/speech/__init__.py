@@ -1,0 +1,1 @@
+"""Hearing speech: the voice detector, and Whisper."""
