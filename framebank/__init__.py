@@ -10,6 +10,7 @@ __version__ = "0.3.0"
 _HOMES = {
     "FramebankError": "errors",
     "Hit": "index.scoring.hits",
+    "Passage": "index.scoring.hits",
     "Record": "pipeline.store.format.entries",
     "Report": "jobs.runners.report",
     "Scorer": "index.search.scorer",
@@ -46,6 +47,7 @@ _HOMES = {
     "set_metadata": "jobs.stores.metadata",
     "shots": "jobs.extracting.shots",
     "train": "jobs.training.train",
+    "transcript": "jobs.exchange.transcript",
     "verify": "jobs.stores.inspection",
     "write_html": "jobs.server.sheet",
 }
@@ -55,6 +57,7 @@ if TYPE_CHECKING:
     from framebank.errors import FramebankError as FramebankError
     from framebank.errors import UsageError as UsageError
     from framebank.index.scoring.hits import Hit as Hit
+    from framebank.index.scoring.hits import Passage as Passage
     from framebank.index.search.scorer import Scorer as Scorer
     from framebank.jobs.doctor.checkup import doctor as doctor
     from framebank.jobs.evaluating.moments import evaluate_moments as evaluate_moments
@@ -64,6 +67,7 @@ if TYPE_CHECKING:
     from framebank.jobs.evaluating.trec import evaluate_trec as evaluate_trec
     from framebank.jobs.exchange.export import export as export
     from framebank.jobs.exchange.import_features import import_features as import_features
+    from framebank.jobs.exchange.transcript import transcript as transcript
     from framebank.jobs.extracting.caption import caption as caption
     from framebank.jobs.extracting.extract import extract as extract
     from framebank.jobs.extracting.models import models as models

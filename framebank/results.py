@@ -41,6 +41,19 @@ class FeatureInfo(TypedDict):
     spec: dict[str, Any]
 
 
+class TranscriptLine(TypedDict):
+    """A record of what is said or written in a video."""
+
+    video: str
+    kind: str
+    start: float
+    end: float
+    text: str
+    language: NotRequired[str]
+    track: NotRequired[str]
+    score: NotRequired[float]
+
+
 class FailureInfo(TypedDict):
     """A file that could not be extracted, and the features that lack it."""
 

@@ -59,7 +59,9 @@ def check_output(out: StrPath, kind: OutputKind, *, inputs: Iterable[object] = (
     """
     path = Path(out)
     if scheme := scheme_of(out):
-        raise UsageError(f"this output must be a local path, not a {scheme}:// URL; only export writes to a bucket")
+        raise UsageError(
+            f"this output must be a local path, not a {scheme}:// URL; only export and transcript write to a bucket"
+        )
     if kind.suffixes and path.suffix.lower() not in kind.suffixes:
         raise UsageError(f"{out}: the name of {kind.name} must end in {' or '.join(kind.suffixes)}")
     _check_place(path)

@@ -18,6 +18,7 @@ _HOMES = {
     "copy": "stores:CopyOptions",
     "compact": "stores:CompactOptions",
     "export": "exchange:ExportOptions",
+    "transcript": "exchange:TranscriptOptions",
     "import": "exchange:ImportOptions",
     "search": "searching:SearchOptions",
     "locate": "searching:LocateOptions",

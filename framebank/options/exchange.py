@@ -1,4 +1,4 @@
-"""The options of the functions that export from a store and import into it."""
+"""The options of the functions that export from a store, and import into it."""
 
 from dataclasses import KW_ONLY
 from pathlib import Path
@@ -6,7 +6,16 @@ from typing import Annotated
 
 from framebank.arguments import Names, StrPath
 from framebank.options.definition import Option
-from framebank.options.shared import HeadOption, ModelOption, RestoreOption, Selection, SinceOption, StoreOption
+from framebank.options.shared import (
+    TEXT,
+    HeadOption,
+    ModelOption,
+    RestoreOption,
+    Selection,
+    SinceOption,
+    StoreOption,
+    TextKinds,
+)
 
 
 class ExportOptions(Selection):
@@ -26,6 +35,18 @@ class ExportOptions(Selection):
     annotations: Annotated[Names, Option("For moment-detr; repeat it.", "FILE", list[Path])] = None
     clip_length: Annotated[int | None, Option("For moment-detr: seconds a row; 2.", "S")] = None
     as_run: bool = False
+
+
+class TranscriptOptions(Selection):
+    """The options of `transcript`."""
+
+    store: StoreOption
+    _: KW_ONLY
+    video: Annotated[str | None, Option("Only this video or shot.", "ID")] = None
+    text: Annotated[TextKinds, TEXT] = None
+    language: Annotated[str | None, Option("Only the speech and subtitles in this language.", "CODE")] = None
+    format: Annotated[str | None, Option("That of {out}'s suffix, or a table.", "srt|vtt|txt|parquet")] = None
+    out: Annotated[StrPath | None, Option("A file, or a folder with a file for each video.", "PATH")] = None
 
 
 class ImportOptions(Selection):

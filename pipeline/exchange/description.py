@@ -14,6 +14,8 @@ from framebank.pipeline.formats.tables import read_json
 DESCRIPTION = "description.json"
 UNFINISHED = "UNFINISHED.json"
 TIMES = "times.jsonl"
+TRANSCRIPTS = "transcripts"
+"""It stands in the description of transcripts where a feature's spec would."""
 BIGFILE_NAMES = ("feature.bin", "id.txt", "shape.txt")
 # The attribute of an HDF5 file, and the key in Parquet's metadata.
 DESCRIPTION_KEY = "framebank"

@@ -5,8 +5,10 @@ count. Words in a removed shot are left out, and a line on screen that goes on i
 """
 
 import functools
+import itertools
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +26,8 @@ from framebank.pipeline.store.video_ids import digests_of
 
 SAID = ("speech", "subtitles")
 WRITTEN = ("screen",)
+_VIDEOS_AT_ONCE = 512
+_VIDEO = operator.attrgetter("video")
 
 
 class Transcript(NamedTuple):
@@ -99,23 +103,47 @@ class Transcripts:
         for folder in (folder for folder in self.folders if folder.kind in kinds):
             numbers = folder.numbers
             if digests is not None:
-                numbers = np.intersect1d(numbers, folder.feature.numbers_of_ids(digests))
+                named = np.unique(folder.feature.numbers_of_ids(digests))
+                numbers = named[positions_in(numbers, named) >= 0]
             yield from (transcript for _, transcript in self.read(folder, numbers))
+
+    def by_video(self, ids: Collection[str] | None, kinds: Sequence[str] = TEXT_KINDS) -> Iterator[list[Transcript]]:
+        """Yield each video's transcripts, in the order of the ids and of `kinds`. A shot's id gives its words."""
+        features = [feature for feature in self.features if feature.spec.step in kinds]
+        whole = {video for feature in features for video in (feature.ids if ids is None else feature.videos_of(ids))}
+        spans = defaultdict(list)
+        for feature in (feature for feature in self._store.features if feature.spec.shots and ids):
+            shots = {name for name, video in feature.videos_of(ids or ()).items() if name != video}
+            for _, video, rows in itertools.chain.from_iterable(feature.blocks(shots)):
+                spans[video].append((rows.start[0], rows.end[-1]))
+        videos = sorted(whole.union(spans))
+        for first in range(0, len(videos), _VIDEOS_AT_ONCE):
+            found = sorted(
+                self.of(videos[first : first + _VIDEOS_AT_ONCE], kinds), key=lambda one: kinds.index(one.kind)
+            )
+            for video, group in itertools.groupby(sorted(found, key=_VIDEO), _VIDEO):
+                yield [
+                    one if video in whole else one._replace(records=_divided(one.records, spans[video])[0])
+                    for one in group
+                ]
 
     @functools.cached_property
     def _removed_shots(self) -> RemovedShots:
         return RemovedShots(self._store)
 
     def _outside_removed_shots(self, records: list[Record], origin: int) -> list[Record]:
-        """Drop each record that lies mostly in removed shots."""
-        spans = {span[:2] for shot in self._removed_shots.of(origin)[0] for span in shot.spans[:1]}
-        first, last = np.array(list(spans), float).reshape(-1, 2).T
+        return _divided(records, [span[:2] for shot in self._removed_shots.of(origin)[0] for span in shot.spans])[1]
 
-        def is_kept(record: Record) -> bool:
-            shared = np.minimum(last, record.end) - np.maximum(first, record.start)
-            return not (shared >= 0).any() or 2 * shared[shared >= 0].sum() < record.end - record.start
 
-        return list(filter(is_kept, records))
+def _divided(records: list[Record], spans: Iterable[tuple[float, float]]) -> tuple[list[Record], list[Record]]:
+    """Return the records that lie mostly in these spans, and the others."""
+    first, last = np.array(list(set(spans)), float).reshape(-1, 2).T
+    inside, outside = list[Record](), list[Record]()
+    for record in records:
+        shared = np.minimum(last, record.end) - np.maximum(first, record.start)
+        is_inside = (shared >= 0).any() and 2 * shared[shared >= 0].sum() >= record.end - record.start
+        (inside if is_inside else outside).append(record)
+    return inside, outside
 
 
 def tracks_of(transcript: Transcript) -> dict[str, list[Record]]:

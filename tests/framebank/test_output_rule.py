@@ -20,6 +20,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.pipeline.store.feature import Feature
 from tests import released
 from tests.extractors import checkpoints
+from tests.transcripts import write_words
 from tests.videos import write_colours
 
 pytestmark = pytest.mark.usefixtures("world")
@@ -66,6 +67,9 @@ OUTPUTS = [
     Output("export --out", "rows", "npz"),
     Output("export --format h5 --out", "rows.h5", "h5"),
     Output("export --format parquet --out", "rows.parquet", "parquet"),
+    Output("transcript --video a --out", "a.srt", "transcript"),
+    Output("transcript --format vtt --out", "transcripts", "transcripts"),
+    Output("transcript --out", "words.parquet", "table of transcripts"),
     *(Output("list --out", f"list.{suffix}", f"list as {suffix}") for suffix in ("csv", "json", "jsonl", "parquet")),
     Output("shots videos --out", "shots.csv", "shots"),
     Output("duplicates --keep", "keep.txt", "ids"),
@@ -109,6 +113,7 @@ def world(here, in_process):
     for name, colours in {"a": "red red blue", "b": "blue", "c": "green", "d": "green red"}.items():
         write_colours(f"videos/{name}.mp4", *colours.split())
     framebank.extract("videos", "store", model="colour")
+    write_words("store", "speech", {"a": [(0, 1, "good morning")]})
     for name, text in (TEXTS | {"first.txt": "a\n"}).items():
         Path(name).write_text(text, newline="")
     checkpoints.blip_captioner(here / "blip"), checkpoints.tokenizer(here / "blip")

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from framebank.errors import FramebankError, UsageError
-from framebank.pipeline.exchange.description import UNFINISHED, Description, description_of
+from framebank.pipeline.exchange.description import TRANSCRIPTS, UNFINISHED, Description, description_of
 from framebank.pipeline.exchange.reading.array_files import exported_items, foreign_items, read_times
 from framebank.pipeline.exchange.reading.folder_files import HDF5_SUFFIXES, feature_files
 from framebank.pipeline.exchange.reading.hdf5_items import hdf5_folder_items, hdf5_items
@@ -42,6 +42,10 @@ def read_export(path: Path, has_rate: bool, transposes: bool = False) -> tuple[D
         raise UsageError(f"{path}: has a row for each moment already, so leave out {option('transpose')}")
     if description.get("format") == "moment-detr":
         raise FramebankError(f"{path}: is a hand-over for Moment-DETR; its rows are in {path / 'clip'}")
+    if description.get("spec") == TRANSCRIPTS:
+        raise FramebankError(
+            f"{path}: holds transcripts, and no vectors; `framebank copy` takes words to another store"
+        )
     if (path / "feature.bin").is_file():
         per_frame = not description.get("pool") if description else has_rate or path.parent.name == "frame"
         return description, _bigfile(path, per_frame)

@@ -16,6 +16,7 @@ from framebank.pipeline.exchange.description import (
     DESCRIPTION_KEY,
     PARQUET_COLUMNS,
     TIMES,
+    TRANSCRIPTS,
     Description,
     description_of,
     description_text,
@@ -24,6 +25,7 @@ from framebank.pipeline.exchange.description import (
 from framebank.pipeline.exchange.reading.item_batches import TIMES_MISFIT
 from framebank.pipeline.exchange.reading.readers import read_export
 from framebank.pipeline.exchange.writing.replacing import Listing, listing_of
+from framebank.pipeline.exchange.writing.transcript_files import is_unchanged_table
 from framebank.pipeline.exchange.writing.writers import FILE_FORMATS, rows_checksums
 from framebank.pipeline.outputs import is_empty
 from framebank.pipeline.store.blocks import Block
@@ -64,7 +66,7 @@ def replaceable_files(path: Path, new: Description) -> Listing:
         if not are_alike(old, new):
             raise _NotReplaceable(UNLIKE)
         if not is_folder:
-            _check_file(path)
+            _check_file(path, old)
             return {}
         listing = listing_of(path)
         _check_folder(path, old, set(listing))
@@ -107,11 +109,15 @@ def _check_folder(folder: Path, old: Description, names: set[str]) -> None:
             raise _NotReplaceable(f"holds {name}, which was changed after the export")
 
 
-def _check_file(path: Path) -> None:
+def _check_file(path: Path, old: Description) -> None:
     """Raise unless an HDF5 or Parquet export is unchanged.
 
     Tools that add a column or a dataset keep the description, so the content is checked too.
     """
+    if old["spec"] == TRANSCRIPTS:
+        if not is_unchanged_table(path):
+            raise _NotReplaceable("was changed after the export")
+        return
     is_plain, recorded = _file_state(path)
     if not is_plain or (recorded and _checksum_of_rows(path) != recorded):
         raise _NotReplaceable("was changed after the export")

@@ -49,7 +49,7 @@ def rows_checksums(block: Block) -> list[bytes]:
     return [hashlib.sha256(f"[{unit}, {video}]".encode() + content).digest() for unit, video, content in names]
 
 
-class _Folder:
+class ExportFolder:
     """An export's folder, which records the files that are written into it."""
 
     def __init__(self, path: Path) -> None:
@@ -113,7 +113,7 @@ def _json_lists(times: np.ndarray, bounds: np.ndarray) -> list[str]:
 
 
 def _npz(path: Path, blocks: Iterable[Block], description: Description) -> None:
-    folder = _Folder(path)
+    folder = ExportFolder(path)
     for block in blocks:
         for unit, video, rows in block:
             extra: dict[str, Any] = {} if rows.shots is None else {"video": video}
@@ -123,7 +123,7 @@ def _npz(path: Path, blocks: Iterable[Block], description: Description) -> None:
 
 
 def _npy(path: Path, blocks: Iterable[Block], description: Description) -> None:
-    folder = _Folder(path)
+    folder = ExportFolder(path)
     with (path / TIMES).open("w") as times:
         for unit, _, rows in itertools.chain.from_iterable(_with_times(times, blocks)):
             np.save(data := io.BytesIO(), rows.features[0] if description["pool"] else rows.features)
@@ -147,7 +147,7 @@ def _bigfile(path: Path, blocks: Iterable[Block], description: Description) -> N
             values.write(np.ascontiguousarray(block.rows.features, "<f4").data)
             count += len(row_ids)
     (path / "shape.txt").write_text(f"{count} {description['dim']}")
-    _Folder(path).finish(description, *BIGFILE_NAMES, TIMES)
+    ExportFolder(path).finish(description, *BIGFILE_NAMES, TIMES)
 
 
 class _FileForHdf5(io.FileIO):

@@ -17,6 +17,7 @@ from framebank.spelling import option
 def feature_to_retire(store: Store, model: str) -> str:
     """Return the name of the one feature or step that a name stands for. It may have been retired already."""
     name = ModelChoice.parse(model).name
+    name = words.name if (words := store.records_named(name)) else name
     known = [known for known, label in store.all_labels.items() if label.spec not in (COLUMNS, REMOVALS)]
     if name in known or name in store.retired:
         return name
@@ -26,7 +27,9 @@ def feature_to_retire(store: Store, model: str) -> str:
         raise UsageError(f"{store.path}: several features fit; choose one with {option('model')}: {', '.join(fitting)}")
     for retired in () if fitting else sorted(store.retired):
         spec = retired_spec(store.path, retired)
-        if name == retired.partition("@")[0] or (spec and (spec.model, spec.step) == (name, EMBEDDING)):
+        if name == retired.partition("@")[0] or (
+            spec and name == (spec.model if spec.step == EMBEDDING else spec.step)
+        ):
             return retired
     if not fitting:
         raise UsageError(f"{store.path}: has no feature {name!r}; it has {', '.join(known) or 'none'}")
