@@ -1,10 +1,11 @@
 """The job that gives a store's words to people and to other teams."""
 
+import functools
 import hashlib
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 
 import framebank
@@ -12,11 +13,11 @@ from framebank.arguments import TEXT_KINDS, StrPath, listed
 from framebank.errors import FramebankError, UsageError
 from framebank.options.definition import takes
 from framebank.options.exchange import TranscriptOptions
-from framebank.pipeline.exchange.description import TRANSCRIPTS
+from framebank.pipeline.exchange.description import TRANSCRIPTS, file_checksum
 from framebank.pipeline.exchange.writing.exporting import check_export_output, write_export
 from framebank.pipeline.exchange.writing.transcript_files import lines_of, write_folder, write_table
 from framebank.pipeline.formats.suffixes import check_format, chosen_format
-from framebank.pipeline.outputs import OutputKind, check_output, write_output
+from framebank.pipeline.outputs import OutputKind, begins_with, check_output, write_output
 from framebank.pipeline.store.backends.paths import bucket_path
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.entries import Record
@@ -33,6 +34,7 @@ from framebank.system.cache import Cache
 log = logging.getLogger("framebank")
 
 _FORMATS = (*TEXT_FORMATS, "parquet")
+_FIRST_BYTES = {"srt": b"1\n", "vtt": b"WEBVTT\n", "txt": b""}
 # A file of subtitles has no place for a checksum, and people correct such files by hand. So this remembers which
 # contents were written, and only those are replaced.
 _WRITTEN = Cache("transcripts", 1 << 16)
@@ -70,11 +72,12 @@ def transcript(options: TranscriptOptions) -> Lines:
         check_export_output(out, format, [options.ids])
         lines.summary = _export(videos, format, out)
     else:
-        records = _one_track(videos, len(listed(options.text)) > 1)
-        lines.text = formatted(records, format)
+        track = functools.cache(lambda: _one_track(videos, len(listed(options.text)) > 1))
         if out:
-            _write_file(out, lines.text.encode(), options.ids)
-            lines.summary = f"wrote {counted(len(records), 'record')} to {out}"
+            _write_file(out, format, track, options.ids)
+            lines.summary = f"wrote {counted(len(track()), 'record')} to {out}"
+        else:
+            lines.text = formatted(track(), format)
     return lines
 
 
@@ -153,13 +156,16 @@ def _one_track(videos: Iterable[list[Transcript]], merges_kinds: bool) -> list[R
     return sorted(itertools.chain(*chosen.values()), key=lambda record: record.start)
 
 
-def _write_file(out: StrPath, data: bytes, ids: object) -> None:
+def _write_file(out: StrPath, format: str, track: Callable[[], list[Record]], ids: object) -> None:
     def was_written(path: Path) -> bool:
-        old = path.read_bytes() if path.stat().st_size < 1 << 28 else b""
-        return old == data or _WRITTEN.file(hashlib.sha256(old).digest()).exists()
+        checksum = file_checksum(path) if begins_with(path, _FIRST_BYTES[format]) else None
+        return bool(checksum) and (_WRITTEN.file(checksum).exists() or path.read_bytes() == content())
+
+    def content() -> bytes:
+        return formatted(track(), format).encode()
 
     check_output(out, OutputKind("an unchanged transcript", was_written), inputs=[ids])
-    _WRITTEN.file(hashlib.sha256(data).digest()).write(b"")
+    _WRITTEN.file(hashlib.sha256(data := content()).hexdigest()).write(b"")
     write_output(out, data)
 
 
