@@ -1,11 +1,13 @@
 """Which of the files that a walk finds are taken, as far as their names tell."""
 
 import re
+from collections.abc import Callable
 from enum import Enum, auto
 
 from framebank.pipeline.sources.finding.video_names import (
     ARCHIVE_SUFFIXES,
     IMAGE_SUFFIXES,
+    SOUND_SUFFIXES,
     is_video_by_name,
     needs_first_bytes,
 )
@@ -13,6 +15,7 @@ from framebank.pipeline.sources.finding.video_names import (
 
 class FileVerdict(Enum):
     VIDEO = auto()
+    """A video, or a sound file that the job takes."""
     IMAGE = auto()
     """The job takes images, and this is one."""
     ARCHIVE = auto()
@@ -29,11 +32,15 @@ class Chooser:
 
     def __init__(self, wants_images: bool) -> None:
         self.wants_images = wants_images
+        self.takes_sound: Callable[[str], bool] = lambda _: False
+        """Tells whether the sound file with this path, or this name in an archive, is taken."""
 
     def verdict(self, path: str, takes_unknown: bool = False) -> FileVerdict:
         if is_video_by_name(path):
             return FileVerdict.VIDEO
         name = path.lower()
+        if name.endswith(SOUND_SUFFIXES) and self.takes_sound(path):
+            return FileVerdict.VIDEO
         if (is_image := name.endswith(IMAGE_SUFFIXES)) and self.wants_images:
             return FileVerdict.IMAGE
         if needs_first_bytes(name):

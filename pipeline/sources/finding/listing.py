@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -24,9 +24,12 @@ from framebank.pipeline.sources.finding.passed_over import PassedOver, passed_ov
 from framebank.pipeline.sources.finding.unpacking import Unpacker
 from framebank.pipeline.sources.finding.video_names import (
     IMAGE_SUFFIXES,
+    MEMBER_PATH,
+    SOUND_SUFFIXES,
     has_suffix,
     image_options,
     mp4_first,
+    sound_options,
 )
 from framebank.pipeline.sources.kinds import inner_source_at, kind_of, source_at
 from framebank.pipeline.sources.local import LocalFile
@@ -59,6 +62,7 @@ class Sources:
         self.frame_folders, self.images = frame_folders, images
         self.passed_over = PassedOver()
         """The files that the latest iteration did not take for videos."""
+        self._takes_sound: Callable[[str], bool] = lambda _: False
         self._warnings: set[str] = set()
         self._has_lines = False
         for argument in self.arguments:
@@ -70,11 +74,19 @@ class Sources:
     def __iter__(self) -> Iterator[Source]:
         self.passed_over = PassedOver()
         unpacker = Unpacker(self.passed_over, self.frame_folders, self.images, self._warn_once)
+        unpacker.chooser.takes_sound = self._takes_sound
         return itertools.chain.from_iterable(self._groups(unpacker))
+
+    def take_sound_files(self, paths: Iterable[str] | None = None) -> None:
+        """From now on take the sound files that are found: all of them, or those with these paths."""
+        known = {member["name"] if (member := MEMBER_PATH.fullmatch(path)) else path for path in paths or ()}
+        self._takes_sound = known.__contains__ if paths is not None else lambda _: True
 
     def narrowed_to(self, argument: str) -> "Sources":
         """Return the videos of one argument, with the same options."""
-        return Sources(argument, self.frame_folders, self.images)
+        narrowed = Sources(argument, self.frame_folders, self.images)
+        narrowed._takes_sound = self._takes_sound
+        return narrowed
 
     def all_ids(self) -> Iterator[str]:
         """Yield every id that one of the videos may get."""
@@ -87,6 +99,7 @@ class Sources:
                 return
             counts = self.passed_over.by_extension
             hint = "" if counts.keys().isdisjoint(IMAGE_SUFFIXES) else f". {image_options()}"
+            hint += "" if counts.keys().isdisjoint(SOUND_SUFFIXES) else f". {sound_options()}"
             arguments = ", ".join(map(without_secrets, self.arguments))
             raise FramebankError(f"{arguments}: no videos found{passed_over_summary(counts)}{hint}")
 
@@ -110,7 +123,8 @@ class Sources:
     def _groups(self, unpacker: Unpacker) -> Iterator[Iterable[Source]]:
         for are_files, arguments in itertools.groupby(self.arguments, _names_one_file):
             if are_files:
-                yield unpacker.named(map(source_at, sorted(arguments, key=mp4_first)))
+                files = sorted(arguments, key=lambda path: (has_suffix(path, SOUND_SUFFIXES), mp4_first(path)))
+                yield unpacker.named(map(source_at, files))
                 continue
             for argument in arguments:
                 yield from self._groups_of(argument, unpacker)

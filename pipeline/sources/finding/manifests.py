@@ -15,7 +15,7 @@ from framebank.pipeline.formats.table_files import LIST_SUFFIXES, format_suffix
 from framebank.pipeline.formats.table_spans import SpanReader
 from framebank.pipeline.formats.tables import NoHeader, TableRow, line_error, read_lines, read_table
 from framebank.pipeline.remote.copies import url_in
-from framebank.pipeline.sources.finding.video_names import VIDEO_SUFFIXES
+from framebank.pipeline.sources.finding.video_names import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from framebank.pipeline.store.format.entries import WHOLE
 from framebank.pipeline.store.id_lists import id_problem, unquoted
 from framebank.spelling import option
@@ -23,8 +23,9 @@ from framebank.spelling import option
 _COLUMNS = {"path": PATH, "id": ID}
 _MAX_NUMBERS = 8
 """How many numbers after a folder's name are looked for."""
+_SUFFIXES = (*VIDEO_SUFFIXES, *SOUND_SUFFIXES)
 _PATH_AND_LABEL = re.compile(
-    rf'(?P<path>.+(?:{"|".join(map(re.escape, VIDEO_SUFFIXES))})"?)(?P<gap>[\s,;|]+)(?P<label>.*)', re.IGNORECASE
+    rf'(?P<path>.+(?:{"|".join(map(re.escape, _SUFFIXES))})"?)(?P<gap>[\s,;|]+)(?P<label>.*)', re.IGNORECASE
 )
 
 
@@ -130,11 +131,11 @@ def _records(path: Path, files: _Files, warn: Callable[[str], None]) -> Iterator
         is_text, has_paths = format_suffix(path) in LIST_SUFFIXES, False
         for number, line in enumerate(read_lines(path), start=1):
             name, label = unquoted(line), ""
-            if not name.lower().endswith(VIDEO_SUFFIXES):
+            if not name.lower().endswith(_SUFFIXES):
                 if not name.strip(",;|\t ") or name[0] == "#":
                     continue
                 name, label = _path_and_label(path, number, name, files, warn)
-            if not is_text and not (name.lower().endswith(VIDEO_SUFFIXES) and not re.search(r"[,;\t|]", name)):
+            if not is_text and not (name.lower().endswith(_SUFFIXES) and not re.search(r"[,;\t|]", name)):
                 raise
             has_paths = True
             yield TableRow(path, number, {"path": name}, others={"label": label} if label else {})

@@ -1,4 +1,4 @@
-"""Which of the files in a folder are videos, images and archives."""
+"""Which of the files in a folder are videos, sound files, images and archives."""
 
 import bisect
 import functools
@@ -76,6 +76,10 @@ _SHARED_SUFFIXES: dict[str, Callable[[ReadAt], bool]] = {
 """Stills, music and other files have these too, so the first bytes decide."""
 
 VIDEO_SUFFIXES = (*_MAIN_SUFFIXES, *_RARER_SUFFIXES, *_SHARED_SUFFIXES)
+SOUND_SUFFIXES = (
+    *(".mp3", ".mp2", ".wav", ".flac", ".m4a", ".m4b", ".ogg", ".oga", ".opus", ".aac", ".wma", ".mka", ".weba"),
+    *(".aiff", ".aif", ".aifc"),
+)
 HEIF_SUFFIXES = (".avif", ".heic", ".heif", ".hif")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", *HEIF_SUFFIXES)
 COMPRESSED_SUFFIXES = (".tgz", ".tbz2", ".txz", ".tzst", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4")
@@ -93,6 +97,11 @@ def image_options() -> str:
         f"{option('images')} takes each image as an item, "
         f"and {option('frame_folders')} FPS each folder of numbered images as a video"
     )
+
+
+def sound_options() -> str:
+    """Return the sentence that tells a user which jobs take sound files."""
+    return f"{option('text', 'speech')} takes sound files, in a job with no {option('model')}"
 
 
 def has_suffix(path: str, suffixes: str | tuple[str, ...]) -> bool:
@@ -150,4 +159,9 @@ def mp4_first(path: str) -> str:
 
 def in_claim_order(paths: Iterable[str]) -> list[str]:
     """Sort files so that, of those that compete for an id, the one with the best claim comes first."""
-    return sorted(sorted(paths, key=mp4_first), key=lambda path: not path.lower().endswith(_MAIN_SUFFIXES))
+    return sorted(sorted(paths, key=mp4_first), key=_rank)
+
+
+def _rank(path: str) -> int:
+    name = path.lower()
+    return 0 if name.endswith(_MAIN_SUFFIXES) else 1 + name.endswith(SOUND_SUFFIXES)

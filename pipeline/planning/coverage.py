@@ -1,0 +1,93 @@
+"""What the store's other folders mean for a job's step: it can be needless for a video, or its rows outranked."""
+
+import functools
+import json
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from framebank.pipeline.planning.shot_choosing import StoredRows
+from framebank.pipeline.sources.finding.video_names import SOUND_SUFFIXES, has_suffix
+from framebank.pipeline.steps.step import Step
+from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.spec import EMBEDDING, FeatureSpec
+from framebank.pipeline.store.store import Store
+
+SOUND_ONLY = "sound_only"
+"""A key of the `details` of rows, which is set if their file has no picture."""
+
+
+def sound_files(store: Store) -> dict[int, str]:
+    """Return by origin the paths of the sound files that a job has taken: stored, unfinished or failed."""
+    others = [feature for feature in store.extracted_features if feature.spec.step != EMBEDDING]
+    if not others:
+        return {}
+    embedded = [feature for feature in store.extracted_features if feature not in others]
+    seen = np.concatenate([np.zeros(0, np.int64), *(feature.origins for feature in embedded)])
+    refused = {origin for f in embedded for origin in f.entries["origin"][f.catalogue.failures].tolist()}
+    paths = {}
+    for feature in others:
+        for failure in feature.failures():
+            if failure.identity.origin not in refused and has_suffix(failure.source, SOUND_SUFFIXES):
+                paths[failure.identity.origin] = failure.source
+        for chunk in map(feature.entry_at, feature.catalogue.unfinished.tolist()):
+            if chunk.detail(SOUND_ONLY):
+                paths[chunk.identity.origin] = chunk.source
+        numbers = np.flatnonzero(~np.isin(feature.origins, seen))
+        all_texts = feature.all_texts_of(("details", "sources"), numbers)
+        for origin, texts in zip(feature.origins[numbers].tolist(), all_texts, strict=True):
+            if texts and texts[-2] and json.loads(texts[-2]).get(SOUND_ONLY):
+                paths[origin] = texts[-1]
+    return paths
+
+
+class Coverage:
+    """Answers the planner's questions about step n of `steps`.
+
+    For a step whose spec is in `replaceable`, current rows in another folder of its kind will do. Any other step of
+    words was asked for by name, so its rows must be the newest of their kind, which are those that readers see.
+    """
+
+    def __init__(self, store: Store, steps: Sequence[Step] = (), replaceable: Collection[FeatureSpec] = ()) -> None:
+        self._store = store
+        self._steps = steps
+        self._replaceable = replaceable
+        self._outranked = {
+            number: _outranked_origins(store, step.spec)
+            for number, step in enumerate(steps)
+            if step.spec.has_words and step.spec not in replaceable
+        }
+
+    def was_sound(self, origin: int) -> bool:
+        """Tell whether a video had no picture when it was last read."""
+        return origin in self._sounds
+
+    def spares(self, step_number: int, origin: int, stored: Sequence[StoredRows], must_renew: bool) -> bool:
+        """Tell whether a step is needless for a video. With `must_renew`, no other folder's rows will do."""
+        if not self._steps:
+            return False
+        step, current = self._steps[step_number], [rows.feature.spec for rows in stored if rows.is_current]
+        if step.needs_picture():
+            # A changed file with a video's extension may have got pictures.
+            return self.was_sound(origin) and (bool(current) or has_suffix(self._sounds[origin], SOUND_SUFFIXES))
+        may_yield = step.spec in self._replaceable and step.spec not in current and not must_renew
+        return may_yield and any(spec.step == step.spec.step for spec in current)
+
+    def are_outranked(self, step_number: int, origins: np.ndarray) -> np.ndarray:
+        """Tell for each video whether the step's rows must be made again, to count instead of another folder's."""
+        outranked = self._outranked.get(step_number, np.zeros(0, np.int64))
+        return outranked.searchsorted(origins, "right") > outranked.searchsorted(origins)
+
+    @functools.cached_property
+    def _sounds(self) -> dict[int, str]:
+        return sound_files(self._store) if any(step.needs_picture() for step in self._steps) else {}
+
+
+def _outranked_origins(store: Store, spec: FeatureSpec) -> np.ndarray:
+    feature: Feature = store.with_spec(spec)
+    is_outranked = np.zeros(len(feature), bool)
+    for other in store.extracted_features:
+        if other.spec.step == spec.step and other.spec != spec:
+            there = other.numbers_of_origins(feature.origins)
+            is_outranked |= np.append(other.generations, -1)[there] > feature.generations
+    return feature.origins[is_outranked]
