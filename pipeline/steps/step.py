@@ -40,6 +40,10 @@ class Sound:
         if not (self.seconds > 0 and self.sample_rate >= _LOWEST_SAMPLE_RATE):
             raise UsageError(f"{self}: takes seconds above 0, and then a sample rate from {_LOWEST_SAMPLE_RATE:,} up")
 
+    @property
+    def input_length(self) -> int:
+        return round(self.seconds * self.sample_rate)
+
 
 @dataclass(frozen=True)
 class Computation:
@@ -67,7 +71,7 @@ class Computation:
         import torch
 
         if isinstance(wanted := self.preprocess, Sound):
-            return torch.zeros(round(wanted.seconds * wanted.sample_rate), dtype=torch.float32)
+            return torch.zeros(wanted.input_length, dtype=torch.float32)
         shape = (*([self.segment.frames] if self.segment else []), 3, *wanted.size)
         return torch.zeros(shape, dtype=torch.uint8)
 

@@ -4,14 +4,14 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from framebank.pipeline.steps.step import Row
-from framebank.pipeline.store.format.entries import Entry, Rows
+from framebank.pipeline.store.format.entries import Entry, Record, Rows
 from framebank.pipeline.store.format.records import RecordRows, encoded_records
 from framebank.pipeline.store.format.shard_writing import write_shard
 from framebank.pipeline.worker.messages import Committed, Event, Failed, Setup
@@ -33,6 +33,10 @@ class RowBuffer:
     """The numbers of the rows that this task makes."""
     input_seconds: float = 0
     """How much of the video each input of the step stands for, if that is fixed."""
+    overrun_seconds: float = 0
+    """How far a row's records may reach past its end, within the plan."""
+    partly_made: dict[int, list[Sequence[Record]]] = field(default_factory=dict)
+    """By row number, the records of each input so far, for a row that is made from several."""
     unwritten: dict[int, Any] = field(default_factory=dict)
     """By row number, a vector or a line of records."""
     made: int = 0
@@ -43,6 +47,11 @@ class RowBuffer:
     @property
     def is_full(self) -> bool:
         return self.made == len(self.todo)
+
+    def line_of(self, row_number: int, row: Row) -> bytes:
+        start, end = self.plan.start[row_number], self.plan.end[row_number]
+        overrun = min(self.overrun_seconds, max(0, self.plan.end[-1] - end))
+        return encoded_records(row, start, end, self.input_seconds, overrun)
 
     def take_chunks(self, has_records: bool = False) -> Iterator[Entry]:
         """Empty the buffer into one entry per run of consecutive rows."""
@@ -98,12 +107,20 @@ class Collector:
     def is_open(self, task_number: int) -> bool:
         return task_number in self._buffers
 
-    def put(self, buffer: RowBuffer, row_numbers: list[int], row: Row) -> None:
-        """Take one computed row, which stands for several if they show the same frames."""
+    def put(self, buffer: RowBuffer, row_numbers: list[int], row: Row, inputs_of_row: int = 1) -> None:
+        """Take what one input gave: a row, which stands for several if they show the same frames, or a part of one."""
+        if inputs_of_row > 1:
+            with self._lock:
+                parts = buffer.partly_made.setdefault(row_numbers[0], [])
+                parts.append(cast(Sequence[Record], row))
+                if len(parts) < inputs_of_row:
+                    return
+                del buffer.partly_made[row_numbers[0]]
+            row = sorted(itertools.chain(*parts), key=lambda record: record.start)
         spec, plan = self._setup.steps[buffer.step_number].spec, buffer.plan
         try:
             if spec.has_records:
-                lines = [encoded_records(row, plan.start[n], plan.end[n], buffer.input_seconds) for n in row_numbers]
+                lines = [buffer.line_of(number, row) for number in row_numbers]
                 values: dict[int, Any] = dict(zip(row_numbers, lines, strict=True))
                 size_bytes = sum(map(len, lines))
             else:

@@ -4,12 +4,14 @@ import torch
 
 from framebank.errors import FramebankError
 from framebank.extractors.base import Preprocess
+from framebank.pipeline.speech.windows import Speech
 from framebank.pipeline.steps.screen_reading import LoadedScreenReading
 from framebank.pipeline.steps.step import Computation, InLane, Scan, Sound
 from framebank.pipeline.steps.subtitle_reading import LoadedSubtitleReading
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.worker.feeds import Feed, FrameFeed, Resizing, SoundFeed, ThumbnailFeed
 from framebank.pipeline.worker.screen_feed import ScreenFeed
+from framebank.pipeline.worker.speech_feed import SpeechFeed
 from framebank.pipeline.worker.subtitle_feed import SubtitleFeed
 
 
@@ -23,6 +25,8 @@ def feed_of(spec: FeatureSpec, loaded: Computation | Scan | InLane) -> Feed:
             return SubtitleFeed(spec, None, no_input, loaded)
         case LoadedScreenReading():
             return ScreenFeed(spec, None, no_input, loaded)
+        case Computation(preprocess=Speech()):
+            return SpeechFeed(spec, None, loaded.blank_input())
         case Computation(preprocess=Sound() as sound):
             return SoundFeed(spec, None, loaded.blank_input(), sound)
         case Computation(preprocess=Preprocess() as preprocess):

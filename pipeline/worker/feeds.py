@@ -23,6 +23,7 @@ from framebank.pipeline.decode.pictures.picture import Picture
 from framebank.pipeline.decode.sound import has_sound, mono_spans
 from framebank.pipeline.decode.thumbnails import ScannedFrame, scanned_frames
 from framebank.pipeline.decode.timeline import EPSILON, Timeline
+from framebank.pipeline.planning.task import Task
 from framebank.pipeline.steps.step import Row, Scan, Sound
 from framebank.pipeline.store.spec import FeatureSpec
 from framebank.pipeline.worker.collector import RowBuffer
@@ -68,6 +69,7 @@ class VideoInLane(NamedTuple):
     """Is given each frame that a scan decodes."""
     take_kept: Callable[[Mapping[int, set[Resizing]]], dict[int, ResizedFrame]] = lambda _: {}
     """Returns those of the wanted frames that were kept from a scan, and need no decoding."""
+    task: Task | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,11 @@ class Feed(ABC):
     def input_seconds(self) -> float:
         """How much of the video each input stands for, or 0 if that is as much as its row does."""
         return self.segment.window if self.segment else 0
+
+    @property
+    def overrun_seconds(self) -> float:
+        """How far a row's records may reach past its end."""
+        return 0
 
     @classmethod
     @abstractmethod

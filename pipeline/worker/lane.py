@@ -29,6 +29,8 @@ class ToCompute(NamedTuple):
     step_number: int
     row_numbers: list[int]
     values: torch.Tensor
+    inputs_of_row: int = 1
+    """A row of records can be made from several inputs, and then holds the records of them all."""
 
 
 class Computed(NamedTuple):

@@ -51,6 +51,7 @@ class _Shared(NamedTuple):
     step_number: int
     row_numbers: list[int]
     offset: int
+    inputs_of_row: int
 
 
 class _Parcel(NamedTuple):
@@ -142,8 +143,8 @@ class ProcessLane(Lane):
             self.totals.add(parcel.totals)
             for output in parcel.outputs:
                 if isinstance(output, _Shared):
-                    step_number, row_numbers, offset = output
-                    yield ToCompute(step_number, row_numbers, self._inputs.at(offset, step_number))
+                    step_number, row_numbers, offset, inputs_of_row = output
+                    yield ToCompute(step_number, row_numbers, self._inputs.at(offset, step_number), inputs_of_row)
                 else:
                     yield output
             if parcel.is_last:
@@ -220,7 +221,7 @@ class _SendingLane(ThreadLane):
         self._await_answer()
         offset, self._used_bytes = self._used_bytes, self._used_bytes + _aligned_bytes(item.values)
         self._inputs.at(offset, item.step_number).copy_(item.values)
-        return _Shared(item.step_number, item.row_numbers, offset)
+        return _Shared(item.step_number, item.row_numbers, offset, item.inputs_of_row)
 
     def _tick(self) -> None:
         if time.monotonic() > self._due:

@@ -215,15 +215,18 @@ class Worker:
         with closing(lane.run(task, functools.partial(collector.is_open, task.number))) as outputs:
             for output in outputs:
                 match output:
-                    case ToCompute(step_number, row_numbers, values):
+                    case ToCompute(step_number, row_numbers, values, inputs_of_row):
                         began = time.perf_counter()
-                        deliver = functools.partial(collector.put, buffers[step_number], row_numbers)
+                        buffer = buffers[step_number]
+                        deliver = functools.partial(collector.put, buffer, row_numbers, inputs_of_row=inputs_of_row)
                         self._batchers[step_number].add(Input(values, deliver))
                         lane.totals.stage_seconds["model"] += time.perf_counter() - began
                     case Computed(step_number, row_number, row):
                         collector.put(buffers[step_number], [row_number], row)
                     case Planned(planned):
                         buffers = {buffer.step_number: buffer for buffer in planned}
+                        for buffer in planned:
+                            buffer.overrun_seconds = self._feeds[buffer.step_number].overrun_seconds
                         collector.plan(task.number, planned)
                     case Decoded():
                         collector.mark_decoded(task.number)

@@ -39,12 +39,16 @@ class RecordRows(Rows):
         )
 
 
-def encoded_records(records: object, row_start: float, row_end: float, input_seconds: float = 0) -> bytes:
+def encoded_records(
+    records: object, row_start: float, row_end: float, input_seconds: float = 0, overrun_seconds: float = 0
+) -> bytes:
     """Return a row's line, with its records moved onto the video's clock and cut at the row's end.
 
     A step whose inputs all last `input_seconds` cannot tell that a row is shorter, so what it finds after the row's end
     is dropped. Anything else that is no record of the row raises ValueError, which names the fault as a noun.
+    A step that finishes a phrase at a row's end has its records cut only `overrun_seconds` later.
     """
+    row_end += overrun_seconds
     if not isinstance(records, list | tuple) or not all(isinstance(record, Record) for record in records):
         raise ValueError(f"{records!r:.80} in place of a list of records")
     objects, row_seconds = [], row_end - row_start

@@ -1,0 +1,58 @@
+"""Silero's voice detector, with the weights in its makers' wheel, computed for a whole stretch of sound at once."""
+
+import functools
+import importlib.metadata
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import conv1d, linear, pad
+
+SAMPLE_RATE = 16_000
+FRAME_SAMPLES = 512
+"""The detector judges sound in frames of this many samples, which is 32 ms."""
+_CONTEXT_SAMPLES = 64
+_FFT_SAMPLES = 256
+_STRIDES = (1, 2, 2, 1)
+_WIDTH = 128
+# The convolutions of this many frames stay in a core's cache.
+_BLOCK_FRAMES = 256
+
+
+class VoiceDetector:
+    """Tells speech from other sound, on the CPU. Several threads may use it at once."""
+
+    def __init__(self) -> None:
+        # Importing the package would set torch's number of threads.
+        path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")
+        self._weights = weights = load_file(str(path))
+        self._lstm = torch.nn.LSTM(_WIDTH, _WIDTH, batch_first=True).requires_grad_(False)
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        self._lstm.load_state_dict({f"{name}_l0": weights[f"lstm_cell.{name}"] for name in names})
+
+    @torch.inference_mode()
+    def probabilities(self, sound: np.ndarray) -> np.ndarray:
+        """Return how likely each frame of float32 samples is to be speech. The last frame is padded with silence."""
+        if not len(sound):
+            return np.zeros(0, np.float32)
+        samples = pad(torch.from_numpy(sound), (_CONTEXT_SAMPLES, -len(sound) % FRAME_SAMPLES))
+        frames = samples.unfold(0, _CONTEXT_SAMPLES + FRAME_SAMPLES, FRAME_SAMPLES)
+        features = torch.cat([self._features(block) for block in frames.split(_BLOCK_FRAMES)])
+        states = self._lstm(features[None])[0][0]
+        logits = linear(states.relu(), self._weights["final_conv.weight"][..., 0], self._weights["final_conv.bias"])
+        return logits[:, 0].sigmoid().numpy()
+
+    def _features(self, frames: torch.Tensor) -> torch.Tensor:
+        weights = self._weights
+        stretches = pad(frames, (0, _CONTEXT_SAMPLES), "reflect").unfold(1, _FFT_SAMPLES, _FFT_SAMPLES // 2)
+        real, imaginary = linear(stretches, weights["stft_conv.weight"][:, 0]).chunk(2, dim=2)
+        values = (real.square() + imaginary.square()).sqrt().mT
+        for number, stride in enumerate(_STRIDES, 1):
+            values = conv1d(values, weights[f"conv{number}.weight"], weights[f"conv{number}.bias"], stride, 1).relu()
+        return values[..., 0]
+
+
+@functools.cache
+def voice_detector() -> VoiceDetector:
+    """Return the detector that all threads of a process share."""
+    return VoiceDetector()

@@ -1,0 +1,63 @@
+"""Where sound has speech and where it pauses. Positions and lengths are in the voice detector's frames."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE, voice_detector
+
+FRAME_SECONDS = FRAME_SAMPLES / SAMPLE_RATE
+# Speech needs one frame above the first probability, and lasts while the frames are above the second.
+_SURE, _LIKELY = 0.5, 0.35
+_SHORTEST_SPEECH_SECONDS = 0.15
+
+
+def frames_in(seconds: float) -> int:
+    return round(seconds / FRAME_SECONDS)
+
+
+def runs_of(is_set: np.ndarray, bridged: int = 0) -> np.ndarray:
+    """Return the first and the stop of each run of true values. Gaps shorter than `bridged` end no run."""
+    edges = np.flatnonzero(np.diff(is_set, prepend=False, append=False))
+    is_kept = np.ones(len(edges), bool)
+    is_kept[1:-1] = np.repeat(edges[2::2] - edges[1:-1:2] >= bridged, 2)
+    return edges[is_kept].reshape(-1, 2)
+
+
+class Frames(NamedTuple):
+    """Sound in frames, each with the probability that it is speech."""
+
+    samples: np.ndarray
+    """Frames x samples."""
+    probabilities: np.ndarray
+
+    @classmethod
+    def of(cls, sound: np.ndarray) -> "Frames":
+        sound = np.pad(sound, (0, -len(sound) % FRAME_SAMPLES))
+        return cls(sound.reshape(-1, FRAME_SAMPLES), voice_detector().probabilities(sound))
+
+    def at(self, positions: np.ndarray | slice) -> "Frames":
+        return Frames(self.samples[positions], self.probabilities[positions])
+
+    def speech(self) -> np.ndarray:
+        """Return whether each frame is speech."""
+        is_speech = np.zeros(len(self.samples), bool)
+        for first, stop in runs_of(self.probabilities >= _LIKELY):
+            is_long = stop - first >= frames_in(_SHORTEST_SPEECH_SECONDS)
+            is_speech[first:stop] = is_long and self.probabilities[first:stop].max() >= _SURE
+        return is_speech
+
+    def best_cut(self, first: int) -> int:
+        """Return the middle of the best pause from a frame on or, if the speech never pauses, its quietest place."""
+        loudness = self.samples.std(axis=1)
+        # The wide mean prefers long pauses, the narrow one finds short ones, and loudness finds the gaps between words.
+        costs = _smoothed(self.probabilities, 1.0) + _smoothed(self.probabilities, 0.2)
+        costs += 0.1 * _smoothed(loudness, 0.1) / (loudness.mean() + 1e-9)
+        return first + int(costs[first:].argmin())
+
+
+def _smoothed(values: np.ndarray, seconds: float) -> np.ndarray:
+    """Return weighted means over this time. The largest value stands for the unknown beyond the ends."""
+    reach = frames_in(seconds / 2)
+    weights = np.bartlett(2 * reach + 3)[1:-1]
+    return np.convolve(np.pad(values, reach, "maximum"), weights / weights.sum(), "valid")

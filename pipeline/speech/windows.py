@@ -1,0 +1,71 @@
+"""Windows: at most 30 s of speech without its long pauses, which is what a recogniser hears at once."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE
+from framebank.pipeline.speech.pauses import Frames, frames_in, runs_of
+from framebank.pipeline.steps.step import Sound
+
+WINDOW_SECONDS = 30
+WINDOW_SAMPLES = WINDOW_SECONDS * SAMPLE_RATE
+_WINDOW_FRAMES = WINDOW_SAMPLES // FRAME_SAMPLES
+# The detector misses the soft beginnings and ends of words.
+_MARGIN_SECONDS = 0.4
+# A window ends in the best pause of its last seconds. It has more of them to choose from if that adds no window.
+_LEAST_CHOICE_SECONDS, _MOST_CHOICE_SECONDS = 4, 15
+
+
+class Speech(Sound):
+    """Asks for the windows of each row's speech, as `Window.as_input` lays them out. Their records make the row."""
+
+    def __init__(self) -> None:
+        super().__init__(WINDOW_SECONDS, SAMPLE_RATE)
+
+    @property
+    def input_length(self) -> int:
+        return WINDOW_SAMPLES + 2 * _WINDOW_FRAMES
+
+
+class Window(NamedTuple):
+    """A window's map: for each of its frames, the number of that frame in the row, and whether it is speech."""
+
+    row_frames: np.ndarray
+    is_speech: np.ndarray
+
+    def as_input(self, samples: np.ndarray) -> np.ndarray:
+        """Return the window's samples with the map after them, which so goes wherever a batch's inputs go."""
+        values = np.zeros(Speech().input_length, np.float32)
+        values[: samples.size] = samples.ravel()
+        values[WINDOW_SAMPLES:].reshape(2, -1)[:, : len(samples)] = self
+        return values
+
+    @classmethod
+    def after_samples(cls, values: np.ndarray) -> "Window":
+        """Read the map from what follows the samples in an input."""
+        row_frames, is_speech = values.reshape(2, -1)
+        return cls(row_frames.astype(int), is_speech.astype(bool))
+
+
+def windows_of(frames: Frames, first_frame: int) -> list[np.ndarray]:
+    """Return the inputs that hold all the speech in some frames, which begin at `first_frame` of their row."""
+    is_speech, margin = frames.speech(), frames_in(_MARGIN_SECONDS)
+    is_heard = np.zeros_like(is_speech)
+    for first, stop in runs_of(is_speech):
+        is_heard[max(0, first - margin) : stop + margin] = True
+    shares = (share for share in _shares(frames, np.flatnonzero(is_heard)) if is_speech[share].any())
+    return [Window(first_frame + share, is_speech[share]).as_input(frames.samples[share]) for share in shares]
+
+
+def _shares(frames: Frames, positions: np.ndarray) -> Iterator[np.ndarray]:
+    """Divide the positions of the frames that are to be heard among windows."""
+    while (later_windows := math.ceil(len(positions) / _WINDOW_FRAMES) - 1) > 0:
+        spare = -len(positions) % _WINDOW_FRAMES // later_windows
+        choice = min(max(spare, frames_in(_LEAST_CHOICE_SECONDS)), frames_in(_MOST_CHOICE_SECONDS))
+        cut = frames.at(positions[:_WINDOW_FRAMES]).best_cut(_WINDOW_FRAMES - choice)
+        yield positions[:cut]
+        positions = positions[cut:]
+    yield positions
