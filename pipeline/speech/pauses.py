@@ -7,6 +7,8 @@ import numpy as np
 from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE, voice_detector
 
 FRAME_SECONDS = FRAME_SAMPLES / SAMPLE_RATE
+PAUSE_SECONDS = 0.5
+"""A pause of this length ends a phrase, and no record runs across it."""
 # Speech needs one frame above the first probability, and lasts while the frames are above the second.
 _SURE, _LIKELY = 0.5, 0.35
 _SHORTEST_SPEECH_SECONDS = 0.15

@@ -14,12 +14,10 @@ import numpy as np
 import regex
 
 from framebank.extractors.speech.whisper import Segment
-from framebank.pipeline.speech.pauses import FRAME_SECONDS, frames_in, runs_of
+from framebank.pipeline.speech.pauses import FRAME_SECONDS, PAUSE_SECONDS, frames_in, runs_of
 from framebank.pipeline.speech.windows import Window
 from framebank.pipeline.store.format.entries import Record
 
-PAUSE_SECONDS = 0.5
-"""No record runs across a pause of this length."""
 LONGEST_SECONDS = 8
 """A record that would last longer is divided, if it has several words."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE
-from framebank.pipeline.speech.pauses import Frames, frames_in, runs_of
+from framebank.pipeline.speech.pauses import PAUSE_SECONDS, Frames, frames_in, runs_of
 from framebank.pipeline.steps.step import Sound
 
 WINDOW_SECONDS = 30
@@ -15,6 +15,8 @@ WINDOW_SAMPLES = WINDOW_SECONDS * SAMPLE_RATE
 _WINDOW_FRAMES = WINDOW_SAMPLES // FRAME_SAMPLES
 # The detector misses the soft beginnings and ends of words.
 _MARGIN_SECONDS = 0.4
+# So many frames of zeros go into each pause. They show the recogniser where the language may change.
+_JOINT_FRAMES = 4
 # A window ends in the best pause of its last seconds. It has more of them to choose from if that adds no window.
 _LEAST_CHOICE_SECONDS, _MOST_CHOICE_SECONDS = 4, 15
 
@@ -56,8 +58,16 @@ def windows_of(frames: Frames, first_frame: int) -> list[np.ndarray]:
     is_heard = np.zeros_like(is_speech)
     for first, stop in runs_of(is_speech):
         is_heard[max(0, first - margin) : stop + margin] = True
-    shares = (share for share in _shares(frames, np.flatnonzero(is_heard)) if is_speech[share].any())
-    return [Window(first_frame + share, is_speech[share]).as_input(frames.samples[share]) for share in shares]
+    counts = is_heard.astype(int)
+    for stop, next_first in runs_of(is_speech, frames_in(PAUSE_SECONDS)).ravel()[1:-1].reshape(-1, 2):
+        counts[stop + min((next_first - stop) // 2, margin - 1)] += _JOINT_FRAMES
+    inputs = []
+    for share in _shares(frames, np.repeat(np.arange(len(counts)), counts)):
+        if is_speech[share].any():
+            samples = frames.samples[share]
+            samples[1:][np.diff(share) == 0] = 0
+            inputs.append(Window(first_frame + share, is_speech[share]).as_input(samples))
+    return inputs
 
 
 def _shares(frames: Frames, positions: np.ndarray) -> Iterator[np.ndarray]:
