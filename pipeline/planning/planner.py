@@ -1,5 +1,6 @@
 """Comparing the sources with the store, to find just what is missing."""
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -8,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.errors import VideoError, cause_of
+from framebank.pipeline.planning.coverage import Coverage
 from framebank.pipeline.planning.former_places import former_place
 from framebank.pipeline.planning.identity_claims import AlreadyListed, Defer, Identities, WasRemoved, identify
 from framebank.pipeline.planning.journal import Journal
 from framebank.pipeline.planning.shot_choosing import ChosenShots, DecidedShots, ShotRemovals, StoredRows, choose_shots
+from framebank.pipeline.planning.sidecar_checks import SidecarChecks, SidecarTally
 from framebank.pipeline.planning.source_metadata import MetadataGatherer
 from framebank.pipeline.planning.stored_videos import RemovedVideos
 from framebank.pipeline.planning.task import Finding, MissingRows, Task
@@ -22,8 +25,10 @@ from framebank.pipeline.sources.fingerprint import Content
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.remote_file import address_of
+from framebank.pipeline.sources.sidecars import Sidecars
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.steps.shot_finding import FINDING
+from framebank.pipeline.steps.subtitle_reading import SUBTITLES, SubtitleReading
 from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.decisions.column_updates import column_updates
 from framebank.pipeline.store.decisions.metadata import Metadata
@@ -46,6 +51,11 @@ class Tally:
     unchanged: int = 0
     moved: list[str] = field(default_factory=list)
     remarks: Remarks = field(default_factory=Remarks)
+    sidecars: SidecarTally = field(default_factory=SidecarTally)
+
+    def without_sidecars(self, counts: dict[str, int], paths: list[str]) -> tuple[dict[str, int], list[str]]:
+        """Take the videos' subtitle files out of the counts by extension, and the paths, of what was passed over."""
+        return self.sidecars.taken_from(counts, paths)
 
 
 class Overrides(NamedTuple):
@@ -84,6 +94,7 @@ class Planner:
         lost: dict[int, list[Entry]],
         journal: Journal,
         overrides: Overrides,
+        coverage: Coverage | None = None,
     ) -> None:
         self.tally = Tally()
         self._store = store
@@ -92,6 +103,8 @@ class Planner:
         self._finding_step = next((n for n, f in enumerate(features) if shots and f.spec.step == FINDING), None)
         self._journal = journal
         self._overrides = overrides
+        self._coverage = coverage or Coverage(store)
+        self._subtitles = next((feature for feature in features if feature.spec == SUBTITLES), None)
         self._generation = store.new_generation()
         self._has_metadata, self._gatherer = bool(Metadata(store)), MetadataGatherer(self._generation)
         self._lost = {
@@ -108,6 +121,11 @@ class Planner:
         self._failing = {f.name: np.sort(f.entries["origin"][f.catalogue.failures]) for f in store.all_features}
         self._unfinished = [f.entries["origin"][f.catalogue.unfinished] for f in features]
         self._hidden = [(f, f.entries[f.catalogue.removals]) for f in store.extracted_features if f.spec.shots]
+
+    @functools.cached_property
+    def _sidecars(self) -> SidecarChecks:
+        label = self._store.all_labels.get(self._subtitles.name) if self._subtitles else None
+        return SidecarChecks(SubtitleReading.following(label).encoding if label else None, self.tally.sidecars)
 
     def tasks(
         self, sources: Iterable[Source], where: Callable[[Source], bool] | None = None, limit: int | None = None
@@ -136,6 +154,8 @@ class Planner:
         stream = looked_up(map(self._without_old_server, sources))
         deferred: list[Source] = []
         while batch := list(itertools.islice(stream, _SOURCES_AT_ONCE)):
+            if self._subtitles:
+                self._sidecars.finder.list_ahead(batch)
             for source in self._without_unchanged(batch):
                 try:
                     yield from self._plan(source, may_defer=True)
@@ -166,11 +186,16 @@ class Planner:
             return batch
         stamps = np.array([_stamp_or_none(source) for source in batch], np.int64)
         stored = np.ones(len(batch), bool)
-        for feature in self._features:
+        for step_number, feature in enumerate(self._features):
             values, videos = feature.index("stamp")
             matches = positions_in(values, stamps)
             failing = positions_in(self._failing[feature.name], feature.catalogue.origins[videos[matches]]) >= 0
             stored &= (matches >= 0) & ~failing
+            stored &= ~self._coverage.are_outranked(step_number, feature.catalogue.origins[videos[matches]])
+            if feature is self._subtitles:
+                digests = feature.entries["shots_digest"][feature.catalogue.locations[videos[matches[stored]]]].tolist()
+                sidecars = map(self._sidecars.of, itertools.compress(batch, stored))
+                stored[stored.copy()] = list(map(self._sidecars.are_read, sidecars, digests))
         unchanged = self._identities.mark_unchanged(feature, videos[matches[stored]])
         self.tally.found += unchanged
         self.tally.unchanged += unchanged
@@ -307,10 +332,13 @@ class Planner:
             step_number: self._chosen_shots(step_number, identity, content, stored, finding_step is not None)
             for step_number in wanted.keys() & self._shots.keys()
         }
+        sidecars = None
+        if self._subtitles in wanted.values():
+            sidecars = self._sidecars.of(source_at(original.source) if original else source)
         current, moved = set(), False
         for (feature, number), (_, fields, is_current, _) in zip(holders, stored, strict=True):
             # Rows that are about to be replaced need no move, which would outrank a failure to replace them.
-            if is_current and self._keeps_rows(feature, identity, int(fields["shots_digest"]), shots):
+            if is_current and self._keeps_rows(feature, identity, int(fields["shots_digest"]), shots, sidecars):
                 current.add(feature)
                 is_failing = feature in self._features and identity.origin in self._failing[feature.name]
                 if is_failing or (original is None and fields["stamp"] != content.stamp):
@@ -335,6 +363,7 @@ class Planner:
             replaces = any(rows.is_outdated for rows in stored)
             renews = any(rows.feature is self._features[number] for rows in stored for number in missing)
             task = Task(source, identity, missing, state, original=original, replaces=replaces, renews=renews)
+            task = task._replace(was_sound=self._coverage.was_sound(identity.origin), sidecars=sidecars or Sidecars())
             yield task if finding_step is None else self._with_finding(task, finding_step, shots)
         elif moved:
             self.tally.moved.append(identity.id)
@@ -344,6 +373,9 @@ class Planner:
     def _wants(self, step_number: int, identity: Identity, stored: list[StoredRows]) -> bool:
         """Tell whether a step is to be done for a video at all."""
         feature, remarks = self._features[step_number], self.tally.remarks
+        must_renew = self._overrides.rows or identity.origin in self._failing[feature.name]
+        if self._coverage.spares(step_number, identity.origin, stored, must_renew):
+            return False
         if self._removals.has(identity.origin, scope_of(feature)):
             named = remarks.restored if self._overrides.removals else remarks.removed
             if named.ids[-1:] != [identity.id]:  # another of the job's features may just have named it
@@ -394,16 +426,26 @@ class Planner:
         return self._shot_removals.applied_to(chosen, feature, identity.origin, stored)
 
     def _keeps_rows(
-        self, feature: Feature, identity: Identity, stored_shots: int, shots: dict[int, ChosenShots]
+        self,
+        feature: Feature,
+        identity: Identity,
+        stored_digest: int,
+        shots: dict[int, ChosenShots],
+        sidecars: Sidecars | None = None,
     ) -> bool:
-        """Tell whether rows that were made from this very content can stay."""
+        """Tell whether rows that were made from this very content can stay. `stored_digest` is their `shots_digest`."""
         if feature not in self._features:
             return True
         step_number = self._features.index(feature)
+        if feature is self._subtitles:
+            has_same_inputs = sidecars is None or self._sidecars.are_read(sidecars, stored_digest)
+        else:
+            has_same_inputs = stored_digest == shots.get(step_number, ChosenShots()).digest
         return (
             not self._overrides.rows
             and (step_number, identity.origin) not in self._lost
-            and stored_shots == shots.get(step_number, ChosenShots()).digest
+            and has_same_inputs
+            and not self._coverage.are_outranked(step_number, np.array(identity.origin))
         )
 
     def _record_place(self, feature: Feature, number: int, content: Content | None) -> None:

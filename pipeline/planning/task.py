@@ -65,6 +65,8 @@ class Task(NamedTuple):
     """Whether the store has rows of other content under this id."""
     renews: bool = False
     """Whether a feature that is to get rows has some of this video already."""
+    was_sound: bool = False
+    """Whether the file had no picture when it was last read. If it still has none, steps that need one are left out."""
     finding: Finding | None = None
     """Set if one of the missing steps finds the video's shots, in a pass that has other steps too."""
     sidecars: Sidecars = Sidecars()

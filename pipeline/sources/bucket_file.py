@@ -1,12 +1,14 @@
 """Objects in buckets."""
 
+import bisect
 import errno
 import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import IO
+from dataclasses import dataclass, field
+from typing import IO, Any
 
 from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.clients import split
@@ -17,11 +19,44 @@ from framebank.pipeline.sources.source import Source
 
 _MD5_ETAG = re.compile(r'"[0-9a-f]{32}(-\d+)?"')
 _OBJECTS_TRIED = 3
+LAST_CHARACTER = "\U0010ffff"
+
+
+class ListingPage:
+    """A page of a listing, and the pages around it. They tell what lies beside an object, without another request."""
+
+    def __init__(self, listed: list[ObjectInfo], before: "ListingPage | None", is_last: bool) -> None:
+        # Only the lists are shared, so that a page does not keep all the others in memory.
+        self._listed = listed
+        self._lists = [before._listed, listed] if before else [listed]
+        self._is_first = before is None
+        self._has_first, self._has_last = before is None or before._is_first, is_last
+        if before:
+            before._lists.append(listed)
+            before._has_last = is_last
+
+    def beginning_with(self, starts: list[str]) -> list[ObjectInfo] | None:
+        """Return the objects whose URLs begin in one of these sorted ways, or None if some may be on other pages."""
+        lists, url_of = list(filter(None, self._lists)), operator.attrgetter("url")
+        has_all_before = self._has_first or lists[0][0].url < starts[0]
+        if not (has_all_before and (self._has_last or lists[-1][-1].url > starts[-1] + LAST_CHARACTER)):
+            return None
+        found = []
+        for listed, start in itertools.product(lists, starts):
+            first = bisect.bisect_left(listed, start, key=url_of)
+            found += listed[first : bisect.bisect_left(listed, start + LAST_CHARACTER, first, key=url_of)]
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a worker needs none
 
 
 @dataclass(slots=True)
 class BucketFile(RemoteFile):
     """An object at an `s3://`, `gs://` or `az://` URL."""
+
+    page: ListingPage | None = field(default=None, repr=False, compare=False, kw_only=True)
+    """Set if the object was found by listing all that is under a prefix."""
 
     def __post_init__(self) -> None:
         bucket, key = split(self.path)
@@ -29,8 +64,8 @@ class BucketFile(RemoteFile):
         self.path = f"{bucket}/{key.lstrip('/')}"
 
     @classmethod
-    def listed(cls, info: ObjectInfo, name_at: int) -> "BucketFile":
-        return cls(info.url, name_at, found=remote_info_of(info))
+    def listed(cls, info: ObjectInfo, name_at: int, page: ListingPage | None = None) -> "BucketFile":
+        return cls(info.url, name_at, found=remote_info_of(info), page=page)
 
     def siblings(self) -> list[Source]:
         folder, _, name = self.path.rpartition("/")

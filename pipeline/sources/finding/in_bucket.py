@@ -14,7 +14,7 @@ from framebank.pipeline.remote import objects
 from framebank.pipeline.remote.clients import AccessDenied, split
 from framebank.pipeline.remote.network import in_parallel
 from framebank.pipeline.remote.objects import ObjectInfo
-from framebank.pipeline.sources.bucket_file import BucketFile, require_access
+from framebank.pipeline.sources.bucket_file import BucketFile, ListingPage, require_access
 from framebank.pipeline.sources.finding.choosing import Chooser, FileVerdict, names_extension
 from framebank.pipeline.sources.finding.passed_over import PassedOver
 from framebank.pipeline.sources.finding.video_names import in_claim_order, is_hidden, is_video
@@ -95,9 +95,16 @@ def _folder_at(prefix: str, glob: str = "") -> FlatFolder:
         name = url.rpartition("/")[2]
         return is_hidden(name) and not any(fnmatchcase(name, level) for level in dotted)
 
-    pages = objects.listing_pages(prefix)
-    files = ([(info.url, info) for info in page if not _marks_folder(info)] for page in pages)
-    return FlatFolder(f"{prefix}/", files, hides)
+    return FlatFolder(f"{prefix}/", _pages_under(prefix), hides)
+
+
+def _pages_under(prefix: str) -> Iterator[list[tuple[str, tuple[ObjectInfo, ListingPage]]]]:
+    page = None
+    for listed in objects.listing_pages(prefix):
+        files = [info for info in listed if not _marks_folder(info)]
+        # A full page lacks one object if that is the prefix's own marker.
+        page = ListingPage(files, page, is_last=len(listed) < objects.KEYS_PER_PAGE - 1)
+        yield [(info.url, (info, page)) for info in files]
 
 
 def _marks_folder(info: ObjectInfo) -> bool:
@@ -109,7 +116,8 @@ def _matching(top: Folder, glob: str, name_at: int, passed_over: PassedOver) -> 
     """Yield the objects that a glob matches. Without `**`, a folder that matches stands for all that is in it."""
     takes_folders = "**" not in re.split("/+", glob)
     for folder, files, subfolders, _ in walk(top, passed_over.add, glob):
-        yield from (BucketFile.listed(file.info, name_at) for file in cast(list[KnownEntry], files))
+        for info, page in (file.info for file in cast(list[KnownEntry], files)):
+            yield BucketFile.listed(info, name_at, page)
         for entry in subfolders if takes_folders else ():
             yield from _matching(folder.subfolder(entry), "**", name_at, passed_over)
 
