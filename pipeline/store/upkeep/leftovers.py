@@ -21,11 +21,13 @@ log = logging.getLogger("framebank")
 _CATALOGUE = r"\d{8}T\d{6}Z-[0-9a-f]{6}\.catalogue"
 _INDEX_FILE = r"(index\.faiss|lists\.bin|arrays\.safetensors|checksums\.json)"
 WINDOW_FILE = r"[0-9a-f]{16}-[0-9a-f]{12}\.windows"
+WORD_PART = r"[0-9a-f]{16}"
 # By folder of derived/, the paths below it that framebank writes.
 _WRITTEN_FILES = {
     "indexes": rf"[^/]+/(index\.json|[a-z]+-[0-9a-f]{{12}}/{_INDEX_FILE})",
     "catalogues": rf"[^/]+/{_CATALOGUE}",
     "windows": rf"[^/]+/{WINDOW_FILE}",
+    "words": rf"[^/]+/{WORD_PART}/(part\.json|meta\.json|records|[0-9a-f]{{32}}\.[a-z]+)",
     "banks": r".+-\w*-[0-9a-f]{16}\.safetensors",
     "texts": r"[^/]+/[0-9a-f]{16}\.safetensors",
     "heads": rf"[^/]+/([^/]+@[^/]+/{FEATURE_FILE}|.+/({_CATALOGUE}|{WINDOW_FILE}))",
