@@ -1,6 +1,7 @@
 """Filling one computation's batches from any number of videos and threads."""
 
 import itertools
+import math
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -54,6 +55,14 @@ class Batcher:
         with self._lock:
             inputs, self._waiting = self._waiting, []
         self._run(inputs)
+
+    def run_share(self, threads: int) -> bool:
+        """Run one thread's share of what is waiting, and return whether there was any."""
+        with self._lock:
+            count = math.ceil(len(self._waiting) / threads)
+            inputs, self._waiting = self._waiting[:count], self._waiting[count:]
+        self._run(inputs)
+        return bool(inputs)
 
     def _run(self, inputs: list[Input]) -> None:
         def rows_of(share: slice) -> Any:

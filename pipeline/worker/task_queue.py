@@ -26,6 +26,10 @@ class TaskQueue:
         self._nvdec_has_work = threading.Condition(self._lock)
         self._cpu_has_work = threading.Condition(self._lock)
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._for_any or self._for_cpu)
+
     def put(self, task: Task, needs_cpu: bool = False) -> None:
         with self._lock:
             if self._still_to_bypass and not needs_cpu:

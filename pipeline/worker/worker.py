@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import NamedTuple
 
@@ -80,6 +81,7 @@ class Worker:
         self._counting = threading.Lock()
         self._patience = Patience(str(setup.store), setup.outage_seconds, lambda *wait: emit(Waiting(*wait)))
         self._tasks_in_lanes: dict[Lane, Task] = {}
+        self._busy_lanes: set[Lane] = set()
 
         self._device = device = _usable_device(slot.device)
         torch.set_num_threads(1)
@@ -95,6 +97,9 @@ class Worker:
             emit(CheckingNvdec())
         decoding = choose_decoders(setup.decoder, device, slot.cores, slot.spare_bytes)
         check_gpu(device)
+        # A batch of records takes a core for seconds, so at the end of a job the cores share what is left.
+        slow = (batcher for batcher in self._batchers.values() if not batcher.computation.dim)
+        self._slow_batchers, self._cores = [*dict.fromkeys(slow)] if device.type == "cpu" else [], slot.cores
         keeper = threading.RLock()
         lanes = [self._new_lane(decoder, gpu, keeper) for decoder in decoding.per_lane]
         range_decoders = [] if gpu else decoding.per_lane * _RANGE_LANES_PER_CORE
@@ -177,6 +182,7 @@ class Worker:
             idle_since = time.perf_counter()
             while (task := tasks.take(for_nvdec=lane.uses_nvdec)) is not None:
                 idle_seconds = time.perf_counter() - idle_since
+                self._busy_lanes.add(lane)
                 try:
                     self._run_through_outages(lane, task)
                     if lane.uses_nvdec:
@@ -189,6 +195,7 @@ class Worker:
                         self._pass_to_cpu(task, str(cause))
                         continue
                 finally:
+                    self._busy_lanes.discard(lane)
                     idle_since = time.perf_counter()
                 # A lane that stood idle during the download was waiting for storage.
                 lane.totals.stage_seconds["open"] += min(idle_seconds, self._prefetcher.release(task))
@@ -230,6 +237,8 @@ class Worker:
                         collector.plan(task.number, planned)
                     case Decoded():
                         collector.mark_decoded(task.number)
+                        if task.spare_lanes:
+                            self._share_the_tail(lane)
                         self._emit(output)
                     case Split():
                         collector.drop(task.number)
@@ -239,6 +248,14 @@ class Worker:
                     case Failed():
                         failed = output
         return failed
+
+    def _share_the_tail(self, lane: Lane) -> None:
+        """Run waiting inputs on a lane that would be idle, since the order to flush waits for the other lanes."""
+        began = time.perf_counter()
+        for batcher in self._slow_batchers:
+            while self._tasks.is_empty and len(self._busy_lanes) > 1 and batcher.run_share(self._cores):
+                pass
+        lane.totals.stage_seconds["model"] += time.perf_counter() - began
 
     def _pass_to_cpu(self, task: Task, cause: str) -> None:
         """Have a lane that decodes on the CPU do the task from its start."""
@@ -279,6 +296,10 @@ class Worker:
 
     def _flush(self) -> None:
         try:
+            with ThreadPoolExecutor(self._cores) as threads:
+                for batcher in self._slow_batchers:
+                    # Each thread takes its share of what the ones before it have left.
+                    list(threads.map(batcher.run_share, range(self._cores, 0, -1)))
             for batcher in dict.fromkeys(self._batchers.values()):
                 batcher.flush()
         except FramebankError as error:  # what is finished is still committed
