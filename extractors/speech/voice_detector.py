@@ -45,8 +45,9 @@ class VoiceDetector:
     def _features(self, frames: torch.Tensor) -> torch.Tensor:
         weights = self._weights
         stretches = pad(frames, (0, _CONTEXT_SAMPLES), "reflect").unfold(1, _FFT_SAMPLES, _FFT_SAMPLES // 2)
-        real, imaginary = linear(stretches, weights["stft_conv.weight"][:, 0]).chunk(2, dim=2)
-        values = (real.square() + imaginary.square()).sqrt().mT
+        # This layer is a Fourier transform, and the weights of its lowest frequency are its window.
+        spectrum = torch.fft.rfft(stretches * weights["stft_conv.weight"][0, 0])
+        values = (spectrum.real.square() + spectrum.imag.square()).sqrt().mT
         for number, stride in enumerate(_STRIDES, 1):
             values = conv1d(values, weights[f"conv{number}.weight"], weights[f"conv{number}.bias"], stride, 1).relu()
         return values[..., 0]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE, voice_detector
 
@@ -12,6 +13,11 @@ PAUSE_SECONDS = 0.5
 # Speech needs one frame above the first probability, and lasts while the frames are above the second.
 _SURE, _LIKELY = 0.5, 0.35
 _SHORTEST_SPEECH_SECONDS = 0.15
+# Less than this much speech, with as much of none around it, is a bark or a knock unless the detector is certain.
+_LONE_SECONDS, _CERTAIN = 1.0, 0.95
+# The detector misses speech that is far below its usual level. So sound whose loudest frame nearby is under -40 dB is
+# raised to that, by at most 30 dB.
+_LEAST_LOUDNESS, _MOST_GAIN, _NEARBY_SECONDS = 0.01, 30, 1.5
 
 
 def frames_in(seconds: float) -> int:
@@ -35,8 +41,12 @@ class Frames(NamedTuple):
 
     @classmethod
     def of(cls, sound: np.ndarray) -> "Frames":
-        sound = np.pad(sound, (0, -len(sound) % FRAME_SAMPLES))
-        return cls(sound.reshape(-1, FRAME_SAMPLES), voice_detector().probabilities(sound))
+        samples = np.pad(sound, (0, -len(sound) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
+        if len(samples):
+            reach = frames_in(_NEARBY_SECONDS)
+            loudest = sliding_window_view(np.pad(samples.std(axis=1), reach), 2 * reach + 1).max(axis=1)
+            samples *= (_LEAST_LOUDNESS / loudest.clip(_LEAST_LOUDNESS / _MOST_GAIN, _LEAST_LOUDNESS))[:, None]
+        return cls(samples, voice_detector().probabilities(samples.ravel()))
 
     def at(self, positions: np.ndarray | slice) -> "Frames":
         return Frames(self.samples[positions], self.probabilities[positions])
@@ -47,6 +57,9 @@ class Frames(NamedTuple):
         for first, stop in runs_of(self.probabilities >= _LIKELY):
             is_long = stop - first >= frames_in(_SHORTEST_SPEECH_SECONDS)
             is_speech[first:stop] = is_long and self.probabilities[first:stop].max() >= _SURE
+        for first, stop in runs_of(is_speech, lone := frames_in(_LONE_SECONDS)):
+            if is_speech[first:stop].sum() < lone and self.probabilities[first:stop].max() < _CERTAIN:
+                is_speech[first:stop] = False
         return is_speech
 
     def best_cut(self, first: int) -> int:
