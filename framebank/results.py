@@ -3,7 +3,7 @@
 This module imports nothing of framebank, so every folder may import it.
 """
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, NotRequired, TypedDict
 
 Measures = dict[str, float]
 """Values by the measure's name."""
@@ -96,8 +96,18 @@ class StoreInfo(TypedDict):
     failed: list[FailureInfo]
 
 
+class WordIndexReport(TypedDict):
+    """The state of a store's word index."""
+
+    records: int
+    added_videos: int
+    """A video counts once for each kind of text."""
+    parts: int
+    bytes: int
+
+
 class IndexReport(TypedDict):
-    """What `build_index` returns."""
+    """What `build_index` returns. For a store with only words, `name` is "words" and there are no `vectors`."""
 
     name: str
     over: str
@@ -110,6 +120,7 @@ class IndexReport(TypedDict):
     efforts: dict[str, Measures]
     """By kind of query: the search parameters for `top` hits, their `recall`, and the share of `misplaced` hits."""
     seconds: float
+    words: NotRequired[WordIndexReport]
 
 
 class Duplicate(TypedDict):

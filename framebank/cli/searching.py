@@ -90,11 +90,13 @@ def locate(
 
 @command("index", _HEADING)
 def index(options: "IndexingOptions", json: JsonOption = False) -> None:
-    """Build a FAISS index, or add the videos that it lacks. Search uses it unasked."""
+    """Build a FAISS index, or add the videos that it lacks, and index the store's words. Search uses both unasked."""
     report = framebank.build_index(**options.keywords())
     if json:
         print_json(report)
         return
+    if words := report.get("words"):
+        log.info("the word index has %s records in %.1f MiB", f"{words['records']:,}", words["bytes"] / 2**20)
     columns = {
         key: value for key, value in report.items() if key in ("name", "over", "type", "vectors", "added_videos")
     }

@@ -71,17 +71,19 @@ class PartFiles:
         self._versions = paired(folder.versions, self._id_digests)
         self.added_videos = 0
 
-    def exist(self) -> bool:
-        return bool(self._path.names() or self._names_in_cache())
+    def names(self, *, is_fresh: bool) -> set[str]:
+        """List the parts, whole or not. Unless `is_fresh`, the store's latest listing answers."""
+        names = set(self._names_in_cache())
+        with suppress(OSError, FramebankError):
+            names.update((self._path if is_fresh else self._path.as_listed()).names())
+        return {name for name in names if _NAME.fullmatch(name) or is_temporary(Path(name))}
 
     def covering(self, known: Sequence[Part] = (), *, purges: bool = False, rebuilds: bool = False) -> list[UsedPart]:
         """Return parts that have each of the folder's transcripts, and make those that are lacking.
 
         `known` parts need not be opened again. If it `purges`, no file is left with words that the folder has lost.
         """
-        listed = set(self._names_in_cache())
-        with suppress(OSError, FramebankError):
-            listed.update((self._path if purges else self._path.as_listed()).names())
+        listed = self.names(is_fresh=purges)
         parts = {part.name: part for part in known if part.is_intact()}
         for name in () if rebuilds else filter(_NAME.fullmatch, listed - parts.keys()):
             if part := self._opened(name):
@@ -93,7 +95,7 @@ class PartFiles:
         # What an outdated snapshot has no use for may be what a newer one needs.
         if unused and (purges or self._folder.feature.is_current()):
             for name in unused:
-                if _NAME.fullmatch(name) or (purges and is_temporary(Path(name))):
+                if purges or _NAME.fullmatch(name):  # another process may be writing any other
                     self._delete(name, purges)
         return used
 

@@ -1,33 +1,25 @@
 """Bringing a store's word index up to date ahead of a search."""
 
 import logging
-from typing import NamedTuple
 
 from framebank.errors import FramebankError
 from framebank.index.words.part_files import PartFiles
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.transcripts import Transcripts
+from framebank.results import WordIndexReport
 
 log = logging.getLogger("framebank")
 
 
-class IndexedWords(NamedTuple):
-    records: int
-    added_videos: int
-    """The transcripts that no usable part had."""
-    parts: int
-    bytes: int
-
-
-def index_words(store: Store, rebuilds: bool = False) -> IndexedWords:
+def index_words(store: Store, rebuilds: bool = False) -> WordIndexReport:
     """Index all words of a snapshot, and leave none in the index that the snapshot lacks."""
     transcripts, parts, added = Transcripts(store), [], 0
     for folder in transcripts.folders:
         files = PartFiles(transcripts, folder)
         parts += [part for part, _ in files.covering(purges=True, rebuilds=rebuilds)]
         added += files.added_videos
-    records = sum(len(part.starts) for part in parts)
-    return IndexedWords(records, added, len(parts), sum(part.size_bytes for part in parts))
+    records, size_bytes = sum(len(part.starts) for part in parts), sum(part.size_bytes for part in parts)
+    return WordIndexReport(records=records, added_videos=added, parts=len(parts), bytes=size_bytes)
 
 
 def prepare_word_search(store: Store) -> None:
@@ -41,9 +33,12 @@ def prepare_word_search(store: Store) -> None:
         log.warning("the words were not indexed, which the first search will do: %s", error)
 
 
-def purge_words(store: Store) -> None:
-    """Take the words of removed and replaced videos out of the index, where there is one."""
-    transcripts = Transcripts(store)
+def purge_words(store: Store) -> bool:
+    """Take the words of removed and replaced videos out of the index, if there is one. Tell whether that changed it."""
+    transcripts, has_changed = Transcripts(store), False
     for folder in transcripts.folders if transcripts else ():
-        if (files := PartFiles(transcripts, folder)).exist():
+        files = PartFiles(transcripts, folder)
+        if names := files.names(is_fresh=True):
             files.covering(purges=True)
+            has_changed |= files.names(is_fresh=True) != names
+    return has_changed

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
@@ -11,11 +12,14 @@ from framebank.heads.datasets.captions import read_captions
 from framebank.index.ann.building import IndexOptions, build
 from framebank.index.ann.subindex import SubindexRequest, build_subindex
 from framebank.index.search.library import Library
+from framebank.index.words.upkeep import index_words
 from framebank.jobs.ray_index.cluster import joined_cluster
 from framebank.options.definition import takes
 from framebank.options.searching import IndexingOptions
 from framebank.pipeline.formats.trec import read_topics
 from framebank.pipeline.store.selection import selected_ids
+from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.transcripts import Transcripts
 from framebank.results import IndexReport
 from framebank.spelling import option
 from framebank.system.resources import usable_memory
@@ -29,6 +33,7 @@ def build_index(options: IndexingOptions) -> IndexReport:
     """Build the index of a feature or a head, or add the videos that it lacks. Returns its type, size and recall.
 
     `memory` is in bytes or like `4G`. `queries` are texts, or a file of topics or captions, to tune it with.
+    All of the store's words are indexed too, whatever `ids` and `where` choose.
     """
     queries = options.queries
     if options.model and options.head:
@@ -36,6 +41,9 @@ def build_index(options: IndexingOptions) -> IndexReport:
     texts = _read_queries(Path(queries)) if isinstance(queries, str | os.PathLike) else queries
     default_budget_bytes = usable_memory() // _MEMORY_SHARE
     budget_bytes, library = _size_bytes(options.memory), Library(options.store)
+    has_words = bool(Transcripts(library.store))
+    if has_words and not (options.model or options.head or library.store.searchable):
+        return _only_words(library.store, options.rebuild)
     space = library.head_space(options.head) if options.head else library.feature_space(options.model)
     wanted = selected_ids(library.store, options.ids, options.where, [space.feature])
     index_options = IndexOptions(
@@ -48,7 +56,28 @@ def build_index(options: IndexingOptions) -> IndexReport:
                 return cluster.map(build_subindex, space.feature, requests)
         return [build_subindex(request, space.feature, space.scanners) for request in requests]
 
-    return cast(IndexReport, space.despite_compaction(lambda: build(space, index_options, build_subindexes)))
+    report = cast(IndexReport, space.despite_compaction(lambda: build(space, index_options, build_subindexes)))
+    if has_words:
+        report["words"] = index_words(library.store, options.rebuild)
+    return report
+
+
+def _only_words(store: Store, rebuild: bool) -> IndexReport:
+    began = time.monotonic()
+    words = index_words(store, rebuild)
+    return IndexReport(
+        name="words",
+        over="records",
+        type="tantivy",
+        vectors=0,
+        added_videos=words["added_videos"],
+        rebuilt=rebuild,
+        parts=words["parts"],
+        bytes=words["bytes"],
+        efforts={},
+        seconds=time.monotonic() - began,
+        words=words,
+    )
 
 
 def _read_queries(path: Path) -> list[str]:

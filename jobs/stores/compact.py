@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from framebank.index.words.upkeep import purge_words
 from framebank.options.definition import takes
 from framebank.options.stores import CompactOptions
 from framebank.pipeline.store.backends.paths import StorePath
@@ -51,6 +52,7 @@ def compact(options: CompactOptions) -> Compacted:
         has_freed |= free_leftovers(opened.path) > 0
     shards_after = _shard_paths(merge_shards(only or opened.all_features))
     opened.refresh()
+    has_freed |= purge_words(opened)
     compacted = Compacted((len(shards_before), len(shards_after)))
     compacted.run, compacted.bytes = run, (bytes_before, _size(opened, only))
     compacted.changed = has_freed or shards_after != shards_before
