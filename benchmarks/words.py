@@ -204,7 +204,9 @@ def heard(store: Path, truth_file: Path) -> None:
                 right_videos += bool(times)
                 right_places += any(abs(match.start - said) <= 2 for said in times)
         shares = (f"{count / max(len(places), 1):.1%}" for count in (right_videos, right_places))
-        print("of {:,} queries from {}, {} find their video first, and {} within 2 s".format(len(places), name, *shares))
+        print(
+            "of {:,} queries from {}, {} find their video first, and {} within 2 s".format(len(places), name, *shares)
+        )
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from framebank.index.words.query import WordQuery
 from framebank.index.words.spellings import near_terms
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.transcripts import SAID, Transcripts, is_text
+from framebank.pipeline.store.transcripts import SAID, Transcripts
 from framebank.pipeline.store.video_ids import digests_of
 
 _KEPT_FILTERS = 8
@@ -82,7 +82,7 @@ class WordSearcher:
         specs = {name: label.spec for name, label in store.all_labels.items()}
         # The columns say which videos are one, and so whose shots are removed.
         deciding = (REMOVALS, COLUMNS) if REMOVALS in specs.values() else ()
-        features: list[object] = [store[name] for name, spec in specs.items() if is_text(spec.step) or spec in deciding]
+        features: list[object] = [store[name] for name, spec in specs.items() if spec.has_words or spec in deciding]
         if features != self._features or not all(part.is_intact() for parts in self._known.values() for part in parts):
             self._transcripts, self._used, self._scopes = None, {}, {}
             self._known = {name: parts for name, parts in self._known.items() if name in specs}
