@@ -141,6 +141,8 @@ class FusionReport(TypedDict):
 
     members: list[str]
     weights: list[float]
+    words: NotRequired[float]
+    """The weight of words, if the store has any or one was given."""
     infap: NotRequired[Measures]
     """Only where the weights were learned."""
 

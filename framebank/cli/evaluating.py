@@ -76,7 +76,9 @@ def fuse(
     report = framebank.fuse(**options.keywords(weights=parsed_weights))
     for step, value in report.get("infap", {}).items():
         log.info("mean infAP on the topics that were learned from, %s: %.4f", step, value)
-    rows = zip(report["members"], (f"{weight:.4f}" for weight in report["weights"]), strict=True)
+    rows = list(zip(report["members"], (f"{weight:.4f}" for weight in report["weights"]), strict=True))
+    if "words" in report:
+        rows.append(("(words)", f"{report['words']:.4f}"))
     if json:
         print_json(report)
     else:

@@ -68,7 +68,7 @@ def _cell(value: object) -> str:
     """Return a value as text that is safe to print on a terminal."""
     if isinstance(value, bool):
         return "yes" if value else "no"
-    # A file name can hold a terminal's control codes.
+    # A file name or a subtitle can hold a terminal's control codes.
     return "-" if value is None else re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", str(value))
 
 
@@ -121,16 +121,20 @@ def write_results(
 
 
 def print_hits(hits: list[Hit]) -> None:
-    """Print hits as a table, with a column of shots if any hit is a shot."""
-    has_shots = any(hit.is_shot for hit in hits)
+    """Print hits as a table, with a column of shots if any hit is a shot, and one of words if any has matched."""
+    has_shots, has_words = any(hit.is_shot for hit in hits), any(hit.passages for hit in hits)
     headings = ["score", "start", "end", "video"]
     if has_shots:
         headings.append("shot")
+    if has_words:
+        headings.append("text")
     rows = []
     for hit in hits:
         row = [f"{hit.score:.4f}", _time(hit.start), _time(hit.end), hit.video]
         if has_shots:
             row.append(hit.shot_text)
+        if has_words:
+            row.append(" ".join((hit.text or "").split()))
         rows.append(row)
     print_table(headings, rows)
 

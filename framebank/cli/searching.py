@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import framebank
 from framebank.cli.commands import command
 from framebank.cli.output import JsonOption, checked_format, log, print_json, print_table, write_results, write_text
+from framebank.index.search.asked_words import AskedWords
 from framebank.options.definition import Option
 from framebank.options.shared import DEFAULT_TAG, TagOption, TopicsOption
 
@@ -35,7 +36,7 @@ def search(
     html: Annotated[Path | None, Option("Also write a page of thumbnails.", "FILE", Path)] = None,
     tag: TagOption = DEFAULT_TAG,
 ) -> None:
-    """Find the videos or shots that match a text, an image, a stored video, or each topic of a file.
+    """Find the videos or shots that match a text, an image, a stored video, words, or each topic of a file.
 
     Each gets one hit. For every place in a video where something happens, use `locate`.
     """
@@ -48,8 +49,9 @@ def search(
     format = checked_format(HIT_FILES, format, json, out, inputs)
     start_seconds = time.monotonic()
     queries = [query for query in (options.text, options.image, options.like, topics) if query is not None]
-    if len(queries) != 1:
-        raise framebank.UsageError("give one of a text, --image, --like and --topics")
+    asked = AskedWords(options.said, options.written)
+    if len(queries) > 1 or not (queries or asked):
+        raise framebank.UsageError("give one of a text, --image, --like and --topics, or --said or --written")
     if html:
         from framebank.jobs.server.sheet import SHEET
 
@@ -62,7 +64,8 @@ def search(
     )
     write_results(results, format, out, tag, time.monotonic() - start_seconds)
     if html:
-        framebank.write_html({str(queries[0]): results} if isinstance(results, list) else results, store, html)
+        title = ", ".join(str(part) for part in (*queries, asked) if part)
+        framebank.write_html({title: results} if isinstance(results, list) else results, store, html)
         log.info("wrote %s", html)
 
 
@@ -73,7 +76,7 @@ def locate(
     format: Annotated[str | None, Option("Instead of a table.", "json|csv|otio|edl")] = None,
     out: OutOption = None,
 ) -> None:
-    """Find every moment that matches a text, or several texts in order."""
+    """Find every moment that matches a text or words, or several texts in order."""
     from framebank.jobs.hits.moment_files import MOMENT_FILES
     from framebank.pipeline.outputs import check_distinct
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from framebank.arguments import Names, StrPath
 from framebank.index.scoring.checks import POOLS, check_top
+from framebank.index.search.asked_words import AskedWords
 from framebank.options.definition import Option, Options
 from framebank.options.shared import (
     STORE,
@@ -16,6 +17,7 @@ from framebank.options.shared import (
     Selection,
     SelectionOnRay,
     StoreOption,
+    WordsOption,
     check_store,
 )
 
@@ -33,6 +35,10 @@ class Wording(Options):
     _: KW_ONLY
     said: Annotated[str | None, Option('Words or "a phrase" in speech or subtitles.', "WORDS")] = None
     written: Annotated[str | None, Option('Words or "a phrase" on screen.', "WORDS")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        AskedWords.of(self.said, self.written)
 
 
 class SearchRanking(Wording):
@@ -92,14 +98,15 @@ class TopicsOptions(SearchSettings):
 class LocateOptions(Wording, Selection):
     """The options of `locate`."""
 
-    text: Annotated[str, Option(None, "TEXT", is_argument=True)]
-    store: StoreOption
+    text: Annotated[str | None, Option(None, "[TEXT]", is_argument=True)] = None
+    store: Annotated[StrPath | None, STORE._replace(is_required=True)] = None
     _: KW_ONLY
     video: Annotated[str | None, Option("Only this video.", "ID")] = None
     then: Annotated[str | Sequence[str] | None, THEN] = None
     within: Annotated[float | None, WITHIN] = None
     model: ModelOption = None
     head: HeadOption = None
+    words: WordsOption = None
     top: Annotated[int | None, Option("How many hits: 5, or all that reach {min_score}.", "K")] = None
     min_score: Annotated[float | None, Option("The lowest score; try 0.11 with CLIP.", "X")] = None
     plot: Annotated[StrPath | None, Option("Draw the score over time.", "FILE.png", Path)] = None
@@ -110,7 +117,16 @@ class LocateOptions(Wording, Selection):
         from framebank.index.moments.query import MomentQuery  # which imports NumPy
 
         super().__post_init__()
-        self.query = MomentQuery.of(self.text, self.then, self.top, self.min_score, self.within)
+        self.query = MomentQuery.of(
+            self.text,
+            self.then,
+            self.top,
+            self.min_score,
+            self.within,
+            said=self.said,
+            written=self.written,
+            words=self.words,
+        )
 
     def check_stores(self) -> None:
         check_store(self.store, self.model)

@@ -9,6 +9,7 @@ from typing import Annotated
 from framebank.arguments import TEXT_KINDS, Ids, Names, StrPath, Where, check_choice, listed
 from framebank.errors import UsageError
 from framebank.index.scoring.checks import POOLS
+from framebank.index.search.asked_words import checked_word_weight
 from framebank.options.definition import Option, Options
 
 DEFAULT_DEVICE = "auto"
@@ -43,6 +44,9 @@ TopicsOption = Annotated[StrPath | None, Option("`NUMBER TEXT` a line, or a tabl
 TagOption = Annotated[str, Option("The run's name in a TREC file.", "NAME")]
 DeviceOption = Annotated[str, Option("auto, cpu, cuda, cuda:N or mps.", "D", check=_check_device)]
 SinceOption = Annotated[str | None, Option("Only what changed after this run, or from this time on.", "RUN|TIME")]
+WordsOption = Annotated[
+    float | None, Option("The weight of videos' own words: 1, or 0 for none.", "W", check=checked_word_weight)
+]
 DryRunOption = Annotated[bool, Option("Change nothing; say what would be done.")]
 RestoreOption = Annotated[bool, Option("Take removed videos back; with {ids}, undo corrections of columns too.")]
 
@@ -73,7 +77,7 @@ class Ranking(Options):
     pool: Annotated[str, Option("blend mixes the best row and the mean, less a text's penalty.", choices=POOLS)] = (
         "blend"
     )
-    words: Annotated[float | None, Option("The weight of videos' own words; 0 for none.", "W")] = None
+    words: WordsOption = None
 
 
 def check_store(store: StrPath | None, *models: Names) -> None:

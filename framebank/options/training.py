@@ -24,6 +24,7 @@ from framebank.options.shared import (
     StoreOption,
     TagOption,
     TopicsOption,
+    WordsOption,
     check_store,
 )
 
@@ -87,6 +88,7 @@ class EvaluateMomentsOptions(Selection):
     _: KW_ONLY
     model: ModelOption = None
     head: HeadOption = None
+    words: WordsOption = None
     predictions: Annotated[StrPath | None, Option("Measure these, with no store.", "FILE", Path)] = None
     strict: Annotated[bool, Option("A hit needs an IoU above m, and not just m.")] = False
 
@@ -132,6 +134,7 @@ class FuseOptions(Selection):
     head: HeadsOption = None
     run: Annotated[Names, Option("A run from elsewhere; repeat it.", "FILE", list[Path])] = None
     weights: Sequence[float] | None = None
+    words: WordsOption = None
     topics: TopicsOption = None
     qrels: Annotated[StrPath | None, Option("Learn the weights from these judgments.", "FILE", Path)] = None
     top: Annotated[int, Option("Items a topic, in a run.", "K", check=check_top)] = RERANK_DEPTH

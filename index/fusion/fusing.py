@@ -43,19 +43,23 @@ def fused(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return sums
 
 
-def with_bonuses(of_models: np.ndarray, of_scorers: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Add users' scorers' scores, which are scorers x items from 0 to 1, to the models' fused scores for one query.
+def with_bonuses(
+    of_models: np.ndarray, of_scorers: np.ndarray, weights: np.ndarray, least_range: float = _LEAST_RANGE
+) -> np.ndarray:
+    """Add the scores of words or users' scorers, which are scorers x items, to the models' scores for one query.
 
     Cosines differ by hundredths, which a score of 1 would swamp. So a scorer's 1 is worth the range of the models'
     scores: from their best down to the lowest of their `RANGE_RANK` best and of the scorer's hits. With a weight of 1,
     the scorer's best hit thus at least ties with the models' best if that is no hit, however large the store is. The
     range does not depend on which other items are candidates, so neither `top` nor an index changes a score.
+    A hit that no model has, such as a sound file, starts from the bottom of the range.
     """
     is_stored, sums = np.isfinite(of_models), of_models.copy()
-    leading = np.sort(of_models[is_stored])[-RANGE_RANK:]
+    leading = np.sort(of_models[is_stored])[-RANGE_RANK:] if is_stored.any() else np.zeros(1)
     for scores, weight in zip(of_scorers, weights, strict=True):
-        if len(of_hits := of_models[is_stored & (scores > 0)]):
-            sums += weight * max(leading[-1] - min(leading[0], of_hits.min()), _LEAST_RANGE) * scores
+        lowest = of_models[is_stored & (scores > 0)].min(initial=leading[0])
+        sums[np.isneginf(sums) & (scores > 0)] = lowest
+        sums += weight * max(leading[-1] - lowest, least_range) * scores
     return sums
 
 

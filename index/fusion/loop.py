@@ -63,13 +63,18 @@ def candidates_of(proposers: Sequence[GroupScorer], depth: int, later: Sequence[
     return results
 
 
-def final_scores(scores: np.ndarray, weights: np.ndarray, bonus_weights: np.ndarray) -> np.ndarray:
+def final_scores(
+    scores: np.ndarray, weights: np.ndarray, bonus_weights: np.ndarray, word_weight: float = 0
+) -> np.ndarray:
     """Fuse and rerank one query's scores, which are scorers x items.
 
-    The models come first, one for each of `weights`, and then users' scorers, one for each of `bonus_weights`. A last
-    scorer that has no weight is the reranker.
+    The models come first, one for each of `weights`, and then users' scorers, one for each of `bonus_weights`, and
+    then the words if they have a weight. A last scorer that has none is the reranker. It sees only pictures, so the
+    words' bonus is added after it.
     """
     first, weighted = fused(scores[: len(weights)], weights), len(weights) + len(bonus_weights)
     if len(bonus_weights):
         first = with_bonuses(first, scores[len(weights) : weighted], bonus_weights)
-    return rescored(first[None], scores[-1:], RERANK_DEPTH)[0] if len(scores) > weighted else first
+    if len(scores) > weighted + bool(word_weight):
+        first = rescored(first[None], scores[-1:], RERANK_DEPTH)[0]
+    return with_bonuses(first, scores[weighted][None], np.array([word_weight])) if word_weight else first

@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from framebank.index.evaluation.infap import DEPTH, InferredAp
-from framebank.index.fusion.fusing import fused
+from framebank.index.fusion.fusing import fused, with_bonuses
+from framebank.index.search.asked_words import DEFAULT_WORD_WEIGHT
 from framebank.pipeline.formats.trec import Judgment
 
 _EPOCHS = 100
 _MAX_PAIRS_PER_TOPIC = 10_000
+# Of those that do equally well, the first is taken.
+_WORD_WEIGHTS = (DEFAULT_WORD_WEIGHT, 0.5, 2.0, 0.25, 4.0, 0.1, 8.0, 0.0)
 
 
 class Scored(NamedTuple):
@@ -22,19 +25,33 @@ class Scored(NamedTuple):
     """The candidates' ids, in sorted order."""
     scores: np.ndarray
     """The scores as scorers x candidates, with -inf for what a feature or head lacks."""
+    evidence: np.ndarray
+    """That of each candidate's words."""
 
-    def ranking(self, weights: np.ndarray) -> list[str]:
+    def final(self, weights: np.ndarray, word_weight: float) -> np.ndarray:
+        """Return the fused scores with the words' bonus, as a search gives them."""
+        scores = fused(self.scores, weights)
+        if word_weight and self.evidence.any():
+            return with_bonuses(scores, self.evidence[None], np.array([word_weight]))
+        return scores
+
+    def ranking(self, weights: np.ndarray, word_weight: float = 0) -> list[str]:
         """Return the ids by fused score, best first, as deep as infAP looks. Ties go to the higher id."""
-        best_first = np.argsort(fused(self.scores, weights), kind="stable")[::-1]
+        best_first = np.argsort(self.final(weights, word_weight), kind="stable")[::-1]
         return [self.ids[position] for position in best_first[:DEPTH]]
 
 
-def learned_weights(topics: Sequence[tuple[Scored, Mapping[str, Judgment]]]) -> tuple[np.ndarray, dict[str, float]]:
-    """Learn the scorers' weights. Return them, adding up to 1, and the mean infAP after each stage."""
+def learned_weights(
+    topics: Sequence[tuple[Scored, Mapping[str, Judgment]]], word_weight: float | None = 0
+) -> tuple[np.ndarray, float, dict[str, float]]:
+    """Learn the scorers' weights, and then that of words if it is None.
+
+    Return the first, adding up to 1, the second, and the mean infAP after each stage.
+    """
     measures = [(scored, InferredAp(judgments)) for scored, judgments in topics]
 
-    def infap(weights: np.ndarray) -> float:
-        return float(np.mean([measure(scored.ranking(weights)) for scored, measure in measures]))
+    def infap(weights: np.ndarray, of_words: float = word_weight or 0) -> float:
+        return float(np.mean([measure(scored.ranking(weights, of_words)) for scored, measure in measures]))
 
     scorer_count = len(topics[0][0].scores)
     weights = _fit_by_ranking_loss(topics, scorer_count)
@@ -46,7 +63,11 @@ def learned_weights(topics: Sequence[tuple[Scored, Mapping[str, Judgment]]]) -> 
             trial_weights = np.where(np.arange(scorer_count) == scorer, weight, weights)
             if trial_weights.any() and (trial_infap := infap(trial_weights)) > best_infap:
                 weights, best_infap = trial_weights, trial_infap
-    return weights / weights.sum(), infap_by_stage | {"search": best_infap}
+    weights, infap_by_stage["search"] = weights / weights.sum(), best_infap
+    if word_weight is None:
+        word_weight = max(_WORD_WEIGHTS, key=lambda trial: infap(weights, trial))
+        infap_by_stage["words"] = infap(weights, word_weight)
+    return weights, word_weight, infap_by_stage
 
 
 def _fit_by_ranking_loss(topics: Sequence[tuple[Scored, Mapping[str, Judgment]]], scorer_count: int) -> np.ndarray:

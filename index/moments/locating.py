@@ -5,6 +5,7 @@ import logging
 import os
 import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,16 @@ from framebank.index.moments.best_hits import BestHits
 from framebank.index.moments.choosing import chosen_timelines
 from framebank.index.moments.query import MomentQuery
 from framebank.index.moments.sequences import ceilings_of, sequences
+from framebank.index.moments.with_words import add_at_words, blended, clear_places
+from framebank.index.moments.word_moments import word_moments
+from framebank.index.scoring.checks import MAX_TOP
 from framebank.index.scoring.hits import Hit
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.search.library import Library
-from framebank.index.search.spaces import Embedded
+from framebank.index.search.spaces import Embedded, Space
+from framebank.index.search.word_ranking import WordRanker
 from framebank.pipeline.queries.encoders import text_side_of
-from framebank.pipeline.store.feature import some_of
+from framebank.pipeline.store.feature import Feature, some_of
 from framebank.spelling import option
 from framebank.system.devices import default_device
 
@@ -38,19 +43,42 @@ _heads = weakref.WeakKeyDictionary[Library, dict[str, tuple[Card, MomentHead]]](
 
 
 class Locator:
-    """Finds moments in a store's videos, with a trained head or else zero-shot."""
+    """Finds moments in a store's videos, with a trained head or else zero-shot, and by their words."""
 
     def __init__(self, library: Library, model: str | None, head: StrPath | None) -> None:
         if model and head:
             raise UsageError(f"a head names its own feature; leave out {option('model')}")
+        self._library = library
+        self._space: Space | None = None
         self.head: MomentHead | None = None
         if head:
             card, self.head = _loaded_head(library, head)
-            self.space = library.feature_space(card.features[0].found_in(library.store, head).name)
-        else:
-            self.space = library.feature_space(model)
-            if not self.space.has_text_side:
-                text_side_of(self.space.feature)
+            self._space = library.feature_space(card.features[0].found_in(library.store, head).name)
+        elif model or not library.has_only_words:
+            self._space = library.feature_space(model)
+            if not (self._space.has_text_side or library.words):
+                text_side_of(self._space.feature)
+
+    @property
+    def space(self) -> Space:
+        """The space of the pictures. It raises if the store has only words."""
+        if self._space is None:
+            raise WordRanker.refusal(self._library.store)
+        return self._space
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether a text can be compared with rows. If not, only words are found."""
+        return bool(self.head or (self._space and self._space.has_text_side))
+
+    @property
+    def features(self) -> list[Feature]:
+        """The features whose videos can be hits."""
+        return [*self._searched, *self._library.words.features]
+
+    @property
+    def _searched(self) -> list[Feature]:
+        return [self._space.feature] if self._space else []
 
     def find(
         self,
@@ -63,9 +91,43 @@ class Locator:
 
         `texts` are the embeddings of the query's texts in the locator's space, if the caller has them already.
         """
+        words, is_plain = self._library.words, not query.asked and len(query.texts) == 1
+        if self.head and query.asked:
+            raise UsageError(f"a moment head chooses its own spans; leave out {option('head')} or {query.asked.option}")
+        if not query.texts or (is_plain and query.word_weight and not self.has_pictures):
+            return word_moments(WordRanker(words, query.asked, self._searched), query, video, ids)
+        if video and not any(video in feature for feature in self.features):
+            raise FramebankError(f"{self.space.feature.folder}: has no video {video!r}")
+        if not (words or query.asked):
+            return self._by_picture(query, video, ids, texts)
+        places = words.among([video] if video else ids, self._searched)
+        if query.asked:
+            places.check(query.asked)
+            add_at_words(self.space, texts or self.space.encode(query.texts), places, best := BestHits(query))
+            return self._ranked(best)
+        clear = []
+        if is_plain and query.word_weight:
+            places.check(query.asked)
+            clear = clear_places(places, query.texts[0])
+        (held,) = places.ids_by_feature
+        deeper = replace(query, top=min(query.top + 2 * len(clear), MAX_TOP))
+        hits = [] if held == frozenset() else self._by_picture(deeper, video, held, texts)
+        hits = self.with_words(query.texts[0], hits, clear, query.word_weight, texts)
+        return [hit for hit in hits if hit.score >= query.min_score][: query.top]
+
+    def with_words(
+        self, text: str, hits: list[Hit], clear: list[Hit], weight: float, embedded: Embedded | None = None
+    ) -> list[Hit]:
+        """Return the moments of the picture together with a text's `clear_places`, best first."""
+        if not clear:
+            return hits
+        embedded = embedded or (self.space.encode([text]) if self.space.has_text_side else None)
+        return blended(self.space, embedded, hits, clear, weight)
+
+    def _by_picture(
+        self, query: MomentQuery, video: str | None, ids: Iterable[str] | None, texts: Embedded | None
+    ) -> list[Hit]:
         space, best = self.space, BestHits(query)
-        if video and video not in space.feature:
-            raise FramebankError(f"{space.feature.folder}: has no video {video!r}")
         if self.head and video:
             self._with_head(self.head, query, {video: None}, best)
         elif self.head:
@@ -75,6 +137,9 @@ class Locator:
             chosen = [space.timelines(texts, [video])] if video else chosen_timelines(space, texts, ids, best)
             for timelines in chosen:
                 _add_zero_shot(timelines, query, best)
+        return self._ranked(best)
+
+    def _ranked(self, best: BestHits) -> list[Hit]:
         hits = best.ranked()
         if best.untimed:
             problem = f"{self.space.name}: the times of its rows are unknown for {some_of(best.untimed)}"

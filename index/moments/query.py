@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from framebank.errors import UsageError
 from framebank.index.scoring.checks import MAX_TOP, check_top
+from framebank.index.search.asked_words import DEFAULT_WORD_WEIGHT, AskedWords, checked_word_weight
 from framebank.pipeline.queries.encoders import check_texts
 from framebank.spelling import option
 
@@ -15,23 +16,42 @@ DEFAULT_TOP = 5
 
 @dataclass(frozen=True)
 class MomentQuery:
-    """One text, or several that must follow one another with at most `within` seconds between each two."""
+    """One text, or several that must follow one another with at most `within` seconds between each two.
+
+    Words that are `asked` are at the same moment as the first text or, unless that `has_first_text`, in its place.
+    """
 
     texts: Sequence[str]
     top: int
     min_score: float = -math.inf
     within: float = math.inf
+    asked: AskedWords = field(default_factory=AskedWords)
+    has_first_text: bool = True
+    word_weight: float = DEFAULT_WORD_WEIGHT
+    """That of a single text's own words, where none are asked."""
 
     @classmethod
     def of(
-        cls, text: str, then: str | Sequence[str] | None, top: int | None, min_score: float | None, within: float | None
+        cls,
+        text: str | None,
+        then: str | Sequence[str] | None,
+        top: int | None,
+        min_score: float | None,
+        within: float | None,
+        *,
+        said: str | None = None,
+        written: str | None = None,
+        words: float | None = None,
     ) -> "MomentQuery":
         """Check a user's options, and fill in those that are None."""
-        texts = [text, *([then] if isinstance(then, str) else then or ())]
+        asked, following = AskedWords.of(said, written), [then] if isinstance(then, str) else list(then or ())
+        if text is None and not asked:
+            raise UsageError(f"give a text, {option('said')} or {option('written')}")
+        texts = following if text is None else [text, *following]
         check_texts(texts)
-        if len(texts) > MAX_CLAUSES:
-            raise UsageError(f"a sequence has at most {MAX_CLAUSES} parts, not {len(texts)}")
-        if within is not None and len(texts) == 1:
+        if len(following) >= MAX_CLAUSES:
+            raise UsageError(f"a sequence has at most {MAX_CLAUSES} parts, not {len(following) + 1}")
+        if within is not None and not following:
             raise UsageError(
                 f"{option('within')} is the time between the parts of a sequence, and needs {option('then')}"
             )
@@ -44,4 +64,5 @@ class MomentQuery:
         if top is None:
             top = DEFAULT_TOP if min_score is None else MAX_TOP
         check_top(top)
-        return cls(texts, top, -math.inf if min_score is None else min_score, math.inf if within is None else within)
+        limits = -math.inf if min_score is None else min_score, math.inf if within is None else within
+        return cls(texts, top, *limits, asked, text is not None, checked_word_weight(words))

@@ -108,6 +108,12 @@ class Matches(NamedTuple):
         return cls(scores, *names, digests_of(videos), shot_digests, times, times)
 
     @classmethod
+    def of(cls, hits: Sequence[Hit]) -> "Matches":
+        scores, start, end = np.array([(hit.score, hit.start, hit.end) for hit in hits], float).reshape(-1, 3).T
+        named = cls.named([hit.video for hit in hits], [hit.id if hit.is_shot else None for hit in hits])
+        return named._replace(scores=scores, start=start, end=end)
+
+    @classmethod
     def joined(cls, lists: "Sequence[Matches]") -> "Matches":
         if len(lists) < 2:
             return lists[0] if lists else cls.named([], [])

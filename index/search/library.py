@@ -1,4 +1,9 @@
-"""A store's spaces by name. A long-lived process keeps one library, and so loads each model and index once."""
+"""A store's spaces by name. A long-lived process keeps one library, and so loads each model and index once.
+
+torch is imported with the first space, so a search for words does without it.
+"""
+
+from __future__ import annotations
 
 import logging
 import operator
@@ -6,24 +11,28 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from framebank.arguments import Ids, Names, StrPath, Where, listed
 from framebank.errors import UsageError
 from framebank.extractors.registry import ModelChoice
 from framebank.index.scoring.checks import check_pool
 from framebank.index.scoring.hits import Hit, collector_paused
-from framebank.index.search.cluster import Cluster
-from framebank.index.search.matching_head import MatchingHead
-from framebank.index.search.ranking import Ranker
+from framebank.index.search.asked_words import AskedWords, checked_word_weight
+from framebank.index.search.places import Words
 from framebank.index.search.scorer import Scorer, check_scorers
-from framebank.index.search.spaces import FeatureSpace, Host, Space
+from framebank.index.search.word_ranking import WordRanker
 from framebank.pipeline.queries.encoders import has_text_side
 from framebank.pipeline.store.decisions.metadata import Metadata
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.selection import selected_ids, videos_passing
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
+
+if TYPE_CHECKING:
+    from framebank.index.search.cluster import Cluster
+    from framebank.index.search.ranking import Ranker
+    from framebank.index.search.spaces import Space
 
 log = logging.getLogger("framebank")
 
@@ -39,12 +48,13 @@ class Library:
         self.cluster, self._is_long_lived = cluster, is_long_lived
         self._spaces: dict[tuple[str, str], Space] = {}
         self._head_cards: dict[str, bytes] = {}
+        self.words = Words(self.store)
 
     def refresh(self, heads_too: bool = True) -> None:
         """Update the loaded spaces from the store. Without `heads_too`, a head catches up on its next use."""
         self.store.refresh()
         for key, space in list(self._spaces.items()):
-            if (heads_too or isinstance(space, FeatureSpace)) and not self._follows(space):
+            if (heads_too or space.frame_space is space) and not self._follows(space):
                 del self._spaces[key]
 
     def _follows(self, space: Space) -> bool:
@@ -57,6 +67,8 @@ class Library:
 
     def feature_space(self, model: str | None) -> Space:
         """Return the space of the named feature, of a model's rows, or of the store's default for text search."""
+        from framebank.index.search.spaces import FeatureSpace, Host
+
         feature = self.store.searched(model, has_text_side)
         key = feature.name, str(ModelChoice.parse(model or "").path or "")
         if key not in self._spaces:
@@ -67,6 +79,7 @@ class Library:
         """Return the space of the retrieval head that is in a folder now."""
         from framebank.heads.folder import CARD
         from framebank.index.search.head_space import HeadSpace
+        from framebank.index.search.spaces import Host
 
         folder = os.path.abspath(head)
         space = self._spaces.pop(("", folder), None)
@@ -102,6 +115,18 @@ class Library:
         with collector_paused():
             return [[Hit(*hit[:6], dict(columns[key(hit)]) or None, *hit[7:]) for hit in hits] for hits in results]
 
+    @property
+    def has_only_words(self) -> bool:
+        return bool(self.words) and not any(map(len, self.store.features))
+
+    def word_ranker(self, asked: AskedWords, model: Names = None) -> WordRanker:
+        """Build the ranker that goes by words alone. It gives the shots of the named model, or of the default one."""
+        features = [self.store.searched(name) for name in listed(model)]
+        if not features and any(label.spec.shots for label in self.store.labels.values()):
+            features = [feature for feature in self.store.features if len(feature)]
+            features = [feature for feature in features if has_text_side(feature.spec)] or features
+        return WordRanker(self.words, asked, features)
+
     def ranker(
         self,
         *,
@@ -116,10 +141,22 @@ class Library:
         written: str | None = None,
         exact: bool = False,
         scorers: Sequence[Scorer] = (),
-    ) -> Ranker:
+    ) -> Ranker | WordRanker:
         """Build the ranker that the search options describe. Several models and heads get equal weights."""
         check_pool(pool)
         check_scorers(scorers)
+        asked, word_weight = AskedWords.of(said, written), checked_word_weight(words)
+        if asked and scorers:
+            raise UsageError(f"{option('scorers')} score whole videos, so they do not go with {asked.option}")
+        if (
+            (asked or word_weight)
+            and not (model or head or fusion or rerank or match or scorers)
+            and self.has_only_words
+        ):
+            return self.word_ranker(asked)
+        from framebank.index.search.matching_head import MatchingHead
+        from framebank.index.search.ranking import Ranker
+
         if fusion and (model or head):
             raise UsageError(
                 f"{option('fusion')} names its own features and heads; leave out {option('model')} and {option('head')}"
@@ -127,7 +164,9 @@ class Library:
         if fusion:
             from framebank.index.fusion.fusion_file import read_fusion
 
-            named = [(term.model, term.head, term.weight) for term in read_fusion(Path(fusion)) if term.weight]
+            content = read_fusion(Path(fusion))
+            named = [(term.model, term.head, term.weight) for term in content.members if term.weight]
+            word_weight = checked_word_weight(content.words if words is None else words)
         else:
             named = [(name, None, 1.0) for name in listed(model)] + [(None, name, 1.0) for name in listed(head)]
         if len(named) > 1:
@@ -140,7 +179,8 @@ class Library:
         matching_head = MatchingHead(self.store, match) if match else None
         weighted = [(space, weight / total_weight) for space, weight in weighted]
         scorers = [scorer for scorer in scorers if scorer.weight]
-        return Ranker(weighted, reranker, matching_head, pool, exact, scorers, str(self.store.path))
+        of_words = (self.words if asked or (word_weight and self.words) else None), word_weight, asked
+        return Ranker(weighted, reranker, matching_head, pool, exact, scorers, str(self.store.path), *of_words)
 
     def _first_stage(self, rerank: str | None) -> Space:
         """Choose the feature to search when none is named.

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -30,11 +31,17 @@ class MatchingHead:
         if type(self._encoder.loaded).match is Extractor.match:
             raise UsageError(f"{name} has no matching head; blip and blip2 have one")
 
-    def __call__(self, text: str, hits: list[Hit]) -> list[Hit]:
-        """Rescore the first `MATCH_DEPTH` hits with the matching head, and return all hits, best first."""
+    def __call__(self, text: str, hits: list[Hit], known: Mapping[tuple[str, str], float] | None = None) -> list[Hit]:
+        """Rescore the first `MATCH_DEPTH` hits with the matching head, and return all hits, best first.
+
+        `known` has, by key, the probabilities of the hits that are there for their words and not for their picture.
+        """
         if not hits:
             return hits
-        probabilities = np.pad(self._probabilities(text, hits[:MATCH_DEPTH]), (0, max(0, len(hits) - MATCH_DEPTH)))
+        known = known or {}
+        probabilities = np.array([known.get(hit.key, 0.0) for hit in hits])
+        if unknown := [rank for rank, hit in enumerate(hits[:MATCH_DEPTH]) if hit.key not in known]:
+            probabilities[unknown] = self._probabilities(text, [hits[rank] for rank in unknown])
         # `rescored` breaks ties by position, so it needs the hits in the order of their ids.
         ranks_by_id = sorted(range(len(hits)), key=lambda rank: hits[rank].id)
         first_scores = np.array([[hits[rank].score for rank in ranks_by_id]])

@@ -3,22 +3,28 @@
 import functools
 import logging
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import cast
 
 import numpy as np
 
 from framebank.errors import FramebankError, UsageError
-from framebank.index.fusion.fusing import RANGE_RANK
-from framebank.index.fusion.list_scorers import ListScorer
+from framebank.index.fusion.evidence import CLEAR_EVIDENCE
+from framebank.index.fusion.fusing import RANGE_RANK, SECOND_STAGE_WEIGHT
+from framebank.index.fusion.list_scorers import ListScorer, WordScorer
 from framebank.index.fusion.loop import Candidates, GroupScorer, candidates_of, final_scores
 from framebank.index.scoring.checks import RERANK_DEPTH, check_top
 from framebank.index.scoring.hits import Hit, Matches, collector_paused, contenders
+from framebank.index.search.asked_words import AskedWords
+from framebank.index.search.blending import WordBlend, with_passages
 from framebank.index.search.matching_head import MATCH_DEPTH, MatchingHead
+from framebank.index.search.places import Words
+from framebank.index.search.same_moment import Stage, best_at_words
 from framebank.index.search.scorer import Scorer
 from framebank.index.search.scorer_hits import listed_by
 from framebank.index.search.spaces import Embedded, Like, Query, Space
+from framebank.index.search.word_ranking import WordRanker
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.spelling import option
 
@@ -64,7 +70,8 @@ class SpaceScorer:
 class Ranker:
     """Ranks videos or shots by the fused scores of spaces and users' scorers, and then by the optional later stages.
 
-    A video that a space or the reranker lacks is ranked by the others.
+    A video that a space or the reranker lacks is ranked by the others. If words are `asked`, only the rows at their
+    places are scored. Otherwise a text's own words, where they are said or written, add a bonus.
     """
 
     spaces: list[tuple[Space, float]]
@@ -77,33 +84,46 @@ class Ranker:
     """Users' scorers, whose scores are added to the fused ones."""
     store: str = ""
     """The path or URL that those scorers are given."""
+    words: Words | None = None
+    """The store's words, if they count."""
+    word_weight: float = 0
+    asked: AskedWords = field(default_factory=AskedWords)
 
     @property
     def features(self) -> list[Feature]:
-        """The features of the spaces that are fused."""
-        return [space.feature for space, _ in self.spaces]
+        """The features whose videos can be hits: those of the spaces that are fused, and then those of words."""
+        return self._fused_features + (self.words.features if self.words else [])
 
-    def search(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None = None) -> list[list[Hit]]:
-        """Return each query's `top` hits, best first. Either all queries are texts, or none is."""
+    def search(self, queries: Sequence[Query | None], top: int, ids: Iterable[str] | None = None) -> list[list[Hit]]:
+        """Return each query's `top` hits, best first. All queries are texts, or all pictures, or all None."""
         check_top(top)
+        if self.words is not None and (queries[0] is None or self._reads_no_text(queries[0])):
+            return WordRanker(self.words, self.asked, self._fused_features).search(queries, top, ids)
+        return self._search(cast(Sequence[Query], queries), top, ids)
+
+    def _search(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None) -> list[list[Hit]]:
         if (self.matching_head or self.scorers) and not all(isinstance(query, str) for query in queries):
             raise UsageError(f"{option('match' if self.matching_head else 'scorers')} needs a text")
         rankers = [self._able_to_encode(query) for query in queries]
         if any(ranker is not self for ranker in rankers):
             return [ranker.search([query], top, ids)[0] for ranker, query in zip(rankers, queries, strict=True)]
         depth = max(top, MATCH_DEPTH) if self.matching_head else top
-        if self._is_single_stage:
-            space = self.spaces[0][0]
-            embedded = space.encode(queries)
-            matches = space.narrowed(embedded, space.best(embedded, depth, self.pool, ids, self.exact))
+        embedded, evidence = {space: space.encode(queries) for space in self._all_spaces}, [list[Hit]()] * len(queries)
+        if self.asked:
+            hits = self._at_words(embedded, depth, ids)
         else:
-            matches = self._fused_matches(queries, depth, ids)
-        with collector_paused():
-            hits = [query_matches.hits(depth) for query_matches in matches]
+            ids_by_space, evidence = self._selected(queries, embedded, ids)
+            if self._is_single_stage and not any(evidence):
+                ((space, texts),) = embedded.items()
+                matches = space.narrowed(texts, space.best(texts, depth, self.pool, ids_by_space[0], self.exact))
+            else:
+                matches = self._fused_matches(queries, embedded, depth, ids_by_space, evidence)
+            with collector_paused():
+                hits = list(map(with_passages, (query_matches.hits(depth) for query_matches in matches), evidence))
         if self.matching_head:
             hits = [
-                self.matching_head(str(query), query_hits)[:top]
-                for query, query_hits in zip(queries, hits, strict=True)
+                self.matching_head(str(query), query_hits, self._known_by_words(of_words))[:top]
+                for query, query_hits, of_words in zip(queries, hits, evidence, strict=True)
             ]
         return hits
 
@@ -111,13 +131,34 @@ class Ranker:
         """Return the fused and reranked scores as queries x ids. `ids` must be sorted."""
         if self.scorers:
             raise UsageError(f"{option('scorers')} can be searched with, but not evaluated")
+        if self.words and self._reads_no_text(queries[0]):
+            return WordRanker(self.words, self.asked, self._fused_features).table(queries, ids)
         embedded = {space: space.encode(queries) for space in self._all_spaces}
         require_in_any(self.features, ids)
+        evidence = self._selected(queries, embedded, ids)[1] if self.words else []
         tables = [table_with_gaps(space, embedded[space], ids, pool) for space, pool in self._stages]
-        if self._is_single_stage:
+        if self._is_single_stage and not any(evidence):
             return tables[0]
-        weights = self._weights, self._bonus_weights
-        return np.array([final_scores(np.array(scores, float), *weights) for scores in zip(*tables, strict=True)])
+        weights, column_of = (self._weights, self._bonus_weights), {name: n for n, name in enumerate(ids)}
+        table = np.array([final_scores(np.array(scores, float), *weights) for scores in zip(*tables, strict=True)])
+        for query, hits in ((query, hits) for query, hits in enumerate(evidence) if hits):
+            # A shot whose video is named gets a column of its own, and then counts for that video.
+            shots, of_words = [hit for hit in hits if hit.id not in column_of], np.zeros(len(ids))
+            for hit in (hit for hit in hits if hit.id in column_of):
+                of_words[column_of[hit.id]] = max(hit.score, of_words[column_of[hit.id]])
+            scores = [of_stage[query] for of_stage in tables]
+            for number, (space, pool) in enumerate(self._stages if shots else ()):
+                (found,) = space.rescored(embedded[space].take(slice(query, query + 1)), pool, [Matches.of(shots)])
+                scores[number] = np.append(scores[number], found.scores)
+            scores.insert(len(self.spaces), np.append(of_words, [hit.score for hit in shots]))
+            final = final_scores(np.array(scores, float), *weights, self.word_weight)
+            table[query] = final[: len(ids)]
+            np.maximum.at(table[query], np.array([column_of[hit.video] for hit in shots], int), final[len(ids) :])
+        return table
+
+    @property
+    def _fused_features(self) -> list[Feature]:
+        return [space.feature for space, _ in self.spaces]
 
     @property
     def _is_single_stage(self) -> bool:
@@ -159,16 +200,55 @@ class Ranker:
         kept = [(space, weight / total_weight) for space, weight in kept]
         return replace(self, spaces=kept, reranker=None if self.reranker in lacking else self.reranker)
 
-    def _ids_by_space(self, ids: Iterable[str] | None) -> Sequence[Iterable[str] | None]:
-        """Return for each fused space those of the ids that it has, or None for all."""
-        if ids is None or len(self.spaces) == 1:
-            return [ids] * len(self.spaces)
-        return require_in_any(self.features, set(ids))
+    def _reads_no_text(self, query: Query) -> bool:
+        """Tell whether a query is a plain text that only the words can answer."""
+        return isinstance(query, str) and not (self.asked or any(space.has_text_side for space in self._all_spaces))
 
-    def _fused_matches(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None) -> list[Matches]:
+    def _selected(
+        self, queries: Sequence[Query], embedded: dict[Space, Embedded], ids: Iterable[str] | None
+    ) -> tuple[Sequence[Iterable[str] | None], list[list[Hit]]]:
+        """Return those of the ids that each fused space has, or None for all, and each query's evidence of words."""
+        if self.words:
+            blend = WordBlend(self.words, [space for space, _ in self.spaces], ids, self.pool, self.exact)
+            return blend.ids_by_space, blend.evidence(queries, embedded)
+        if ids is None or len(self.spaces) == 1:
+            return [ids] * len(self.spaces), [[]] * len(queries)
+        return require_in_any(self.features, set(ids)), [[]] * len(queries)
+
+    def _known_by_words(self, evidence: list[Hit]) -> dict[tuple[str, str], float]:
+        """Return the probabilities that a matching head is to take for the hits that it cannot or need not see."""
+        return {
+            hit.key: min(1.0, self.word_weight * hit.score)
+            for hit in evidence
+            if hit.score >= CLEAR_EVIDENCE or not any(hit.video in feature for feature in self._fused_features)
+        }
+
+    def _at_words(self, embedded: dict[Space, Embedded], top: int, ids: Iterable[str] | None) -> list[list[Hit]]:
+        """Return each query's best hits where the asked words are. The reranker scores every place."""
+        assert self.words is not None
+        places = self.words.among(ids, [space.feature for space, _ in self._stages])
+        places.check(self.asked)
+        first_weight = 1 - SECOND_STAGE_WEIGHT * bool(self.reranker)
+        weights = [*(first_weight * self._weights).tolist(), SECOND_STAGE_WEIGHT]
+        results = []
+        for query in range(len(embedded[self.spaces[0][0]].vectors)):
+            stages = [
+                Stage(space, embedded[space].take(slice(query, query + 1)), pool, weight, held, self.exact)
+                for (space, pool), weight, held in zip(self._stages, weights, places.ids_by_feature, strict=False)
+            ]
+            results.append(best_at_words(places, self.asked, stages, top))
+        return results
+
+    def _fused_matches(
+        self,
+        queries: Sequence[Query],
+        embedded: dict[Space, Embedded],
+        top: int,
+        ids_by_space: Sequence[Iterable[str] | None],
+        evidence: list[list[Hit]],
+    ) -> list[Matches]:
         """Find, fuse and rerank each query's candidates, and report the videos among them that a space lacks."""
-        embedded, matches = {space: space.encode(queries) for space in self._all_spaces}, []
-        stages = list(zip(self._stages, [*self._ids_by_space(ids), None], strict=False))
+        stages, matches = list(zip(self._stages, [*ids_by_space, None], strict=False)), []
         lacked = {space: set[str]() for space in self._all_spaces}
         for first in range(0, len(queries), QUERIES_TO_FUSE_AT_ONCE):
             group = slice(first, first + QUERIES_TO_FUSE_AT_ONCE)
@@ -179,15 +259,18 @@ class Ranker:
             models, reranker = scorers[: len(self.spaces)], scorers[len(self.spaces) :]
             texts, units_of = cast(Sequence[str], queries[group]), functools.partial(_whole_units, models)
             lists = [listed_by(scorer, self.store, texts, units_of) for scorer in self.scorers]
+            word_weight = self.word_weight if any(evidence[group]) else 0
+            lists += [WordScorer(evidence[group])] if word_weight else []
             candidates = self._candidates(models, lists, reranker, top)
             for scorer in scorers:
                 # A space that has the video and lacks its shot has other shots, or none.
                 if missing := {name for name, video in scorer.lacked if video in scorer.space.feature}:
                     raise FramebankError(f"{scorer.space.feature.folder}: lacks {some_of(missing)}")
                 lacked[scorer.space].update(video for _, video in scorer.lacked)
-            matches += self._best_of(candidates, [*models, *lists, *reranker], top)
+            matches += self._best_of(candidates, [*models, *lists, *reranker], top, word_weight)
+        only_words = set.intersection(*(lacked[space] for space, _ in self.spaces))
         for space, videos in lacked.items():
-            report_lacking(space, videos)
+            report_lacking(space, videos - only_words)
         return matches
 
     def _candidates(
@@ -200,10 +283,12 @@ class Ranker:
         """
         proposers: list[GroupScorer] = [*models, *lists]
         needed = max(top, RANGE_RANK) if lists else top
+        if self._is_single_stage:
+            return candidates_of(proposers, needed)
         depth = _FIRST_DEPTH_PER_HIT * needed
         while depth < RERANK_DEPTH / 2 and not reranker and all(model.uses_index(depth) for model in models):
             # Where a model lacks videos, scores depend on which others are candidates.
-            if len({int(feature.id_digests().sum()) for feature in self.features}) > 1:
+            if len({int(feature.id_digests().sum()) for feature in self._fused_features}) > 1:
                 break
             by_query = candidates_of(proposers, depth)
             if all(candidates.has_the_best(self._weights, needed) for candidates in by_query):
@@ -211,23 +296,26 @@ class Ranker:
             depth *= _FIRST_DEPTH_PER_HIT
         return candidates_of(proposers, max(top, RERANK_DEPTH), reranker)
 
-    def _best_of(self, by_query: list[Candidates], scorers: list[SpaceScorer | ListScorer], top: int) -> list[Matches]:
+    def _best_of(
+        self, by_query: list[Candidates], scorers: list[SpaceScorer | ListScorer], top: int, word_weight: float
+    ) -> list[Matches]:
         """Return each query's best, with their spans.
 
-        The heaviest user's scorer that has a span for an item gives it, or else the reranker, or else the heaviest
-        model that has the item.
+        The heaviest user's scorer that has a span for an item gives it, or else words that are clear evidence, or
+        else the reranker, or else the heaviest model that has the item, or else any words.
         """
         weights, bonus_weights = self._weights, self._bonus_weights
         users = len(weights) + np.argsort(-bonus_weights, kind="stable")
-        reranker = np.arange(len(weights) + len(users), len(scorers))
-        by_precedence = np.concatenate([users, reranker, np.argsort(-weights, kind="stable")])
+        words, reranker = np.split(np.arange(len(weights) + len(users), len(scorers)), [int(word_weight > 0)])
+        by_precedence = np.concatenate([users, words, reranker, np.argsort(-weights, kind="stable")])
         by_scorer: list[list[Matches]] = [[] for _ in scorers]
         for items, scores, start, end, _ in by_query:
-            final = final_scores(scores, weights, bonus_weights)
+            final = final_scores(scores, weights, bonus_weights, word_weight)
             best = contenders(final, top)
             has_span = np.isfinite(scores[:, best])
             for number in users:
                 has_span[number] = (scores[number, best] > 0) & ~np.isnan(start[number, best])
+            has_span[words] = (scores[words][:, best] >= CLEAR_EVIDENCE) | ~has_span[: len(weights)].any(0)
             span_givers = by_precedence[has_span[by_precedence].argmax(0)]
             for number, timed in enumerate(by_scorer):
                 given = best[span_givers == number]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from framebank.errors import FramebankError
-from framebank.index.fusion.list_scorers import ListScorer
+from framebank.index.fusion.list_scorers import ListScorer, scaled
 from framebank.index.scoring.hits import Hit, Matches
 from framebank.index.search.scorer import Scorer, is_finite_from_zero, name_of
 
@@ -27,7 +27,7 @@ def listed_by(scorer: Scorer, store: str, texts: Sequence[str], units_of: Callab
     proposals = [_best_by_unit(hits, units, positions) for hits in answers]
     # The 0 of "no match" is scaled too, so that the weakest hit, or a lone one, still gains something.
     scores = [{None: 0.0, **dict(zip(matches.keys.tolist(), matches.scores, strict=True))} for matches in proposals]
-    return ListScorer(proposals, scores, lambda matches: matches.keys)
+    return ListScorer(proposals, list(map(scaled, scores)), lambda matches: matches.keys)
 
 
 def _checked_hits(scorer: Scorer, store: str, text: str) -> list[Hit]:

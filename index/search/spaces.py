@@ -12,10 +12,11 @@ from framebank.errors import FramebankError, UsageError
 from framebank.index.ann.access import IndexAccess
 from framebank.index.scoring.bank import VERSION, QueryBank, bank_embeddings
 from framebank.index.scoring.exact import Scanner, Scanners, SelectedUnits
-from framebank.index.scoring.hits import Matches
+from framebank.index.scoring.hits import Hit, Matches
 from framebank.index.scoring.named import rescored, table_of_scores
 from framebank.index.scoring.rule import PENALISED_POOLS, Rule
 from framebank.index.scoring.sentences import SENTENCES
+from framebank.index.scoring.spans import span_scores
 from framebank.index.scoring.timelines import Timelines
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search.cluster import Cluster, score_table_on
@@ -52,6 +53,8 @@ class Vector(NamedTuple):
 
     values: np.ndarray
     kind: str
+    text: str | None = None
+    """The text that it was made from, if its words are to count too."""
 
 
 Query = str | torch.Tensor | Like | Vector
@@ -235,6 +238,19 @@ class Space(ABC):
             return Timelines.empty(len(queries.vectors))
 
         return self.despite_compaction(read)
+
+    def span_scores(self, query: Embedded, pool: str, spans: Sequence[Hit]) -> np.ndarray:
+        """Return one query's score for the rows within each span, or -inf if there are none."""
+        rule, digests = self.rule(query.kind, pool), digests_of(span.video for span in spans)
+
+        def score() -> np.ndarray:
+            numbers = self.feature.numbers_of_ids(digests)
+            if (numbers >= 0).any() and (scanner := self.scanner(rule, lambda _: numbers)):
+                of_rows = rule._replace(pool="row")
+                return span_scores(scanner, query.vectors[0], of_rows, rule.best_row_weight, numbers, spans)
+            return np.full(len(spans), -np.inf)
+
+        return self.despite_compaction(score)
 
     def narrowed(self, queries: Embedded, matches: list[Matches]) -> list[Matches]:
         """Return each query's matches with narrower spans, if the space can tell times more finely than its rows."""

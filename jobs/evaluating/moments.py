@@ -3,12 +3,18 @@
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.datasets.moments import cleaned, read_moments, read_predictions, spellings, stored
-from framebank.heads.moments.spans import moment_metrics
-from framebank.heads.moments.task import by_video, measured
+from framebank.heads.moments.spans import moment_metrics, suppressed
+from framebank.heads.moments.task import AnnotatedVideo, by_video, measured
 from framebank.index.moments.locating import Locator
+from framebank.index.moments.with_words import clear_places
+from framebank.index.scoring.hits import Hit
+from framebank.index.search.asked_words import checked_word_weight
 from framebank.index.search.library import Library
+from framebank.index.search.places import Words
 from framebank.jobs.evaluating.zero_shot import NMS, zero_shot_candidates
 from framebank.options.definition import takes
 from framebank.options.training import EvaluateMomentsOptions
@@ -46,7 +52,7 @@ def evaluate_moments(options: EvaluateMomentsOptions) -> MomentMeasures:
     elif store is None:
         raise UsageError(f"give {option('store')} or {option('predictions')}")
     else:
-        locator = Locator(Library(store), options.model, options.head)
+        locator = Locator(library := Library(store), options.model, options.head)
         moments, missing = stored(moments, locator.space.feature, wanted_ids)
         if missing or not moments:
             cause = (
@@ -63,6 +69,29 @@ def evaluate_moments(options: EvaluateMomentsOptions) -> MomentMeasures:
             for first in range(0, len(videos), _VIDEOS_AT_ONCE):
                 batch = videos[first : first + _VIDEOS_AT_ONCE]
                 candidates += locator.head.candidates([(video.footage(), video.texts) for video in batch])
-        metrics = measured(videos, candidates, locator.head.settings.nms if locator.head else NMS, options.strict)
+        nms = locator.head.settings.nms if locator.head else NMS
+        if library.words and (weight := checked_word_weight(options.words)):
+            candidates = _with_words(locator, library.words, weight, videos, candidates, nms)
+        metrics = measured(videos, candidates, nms, options.strict)
     counts = {"queries": len(moments), "videos": len({moment.video for moment in moments})}
     return cast(MomentMeasures, counts | metrics | {"repairs": repairs})
+
+
+def _with_words(
+    locator: Locator,
+    words: Words,
+    weight: float,
+    videos: list[AnnotatedVideo],
+    candidates: list[tuple[np.ndarray, np.ndarray]],
+    nms: float,
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Blend each text's words into its spans and scores, as `locate` does."""
+    blended, queries = [], ((video.video_id, text) for video in videos for text in video.texts)
+    for (video, text), (spans, scores) in zip(queries, candidates, strict=True):
+        if not (clear := clear_places(words.among([video], [locator.space.feature]), text)):
+            blended.append((spans, scores))
+            continue
+        hits = [Hit.of(video, float(scores[n]), *spans[n]) for n in suppressed(spans, scores, nms, len(scores))]
+        hits = locator.with_words(text, hits, clear, weight)
+        blended.append((np.array([(hit.start, hit.end) for hit in hits]), np.array([hit.score for hit in hits])))
+    return blended

@@ -11,13 +11,16 @@ import numpy as np
 
 from framebank.arguments import StrPath, listed
 from framebank.errors import FramebankError, UsageError
-from framebank.index.fusion.fusing import fused, rescored
+from framebank.index.fusion.fusing import rescored
 from framebank.index.fusion.fusion_file import FUSION, FusionTerm, write_fusion
-from framebank.index.fusion.list_scorers import RunScorer, min_max_scaled
+from framebank.index.fusion.list_scorers import RunScorer, WordScorer, min_max_scaled
 from framebank.index.fusion.loop import Candidates, candidates_of
 from framebank.index.fusion.weights import Scored, learned_weights
 from framebank.index.scoring.checks import RERANK_DEPTH
+from framebank.index.search.asked_words import checked_word_weight
+from framebank.index.search.blending import WordBlend
 from framebank.index.search.library import Library
+from framebank.index.search.places import Words
 from framebank.index.search.ranking import (
     QUERIES_TO_FUSE_AT_ONCE,
     SpaceScorer,
@@ -93,7 +96,8 @@ def rerank(options: RerankOptions) -> Run:
 def fuse(options: FuseOptions) -> FusionReport:
     """Merge features, heads and run files, in that order, with equal, given or learned weights.
 
-    `out` is a fusion for `search` if it ends in .json, and otherwise the fused run. Returns the weights.
+    `out` is a fusion for `search` if it ends in .json, and otherwise the fused run. Returns the weights. Beside a
+    feature or head, the store's words count as in a search, with the weight `words` or a learned one.
     """
     store, model, head, topics, qrels = options.store, options.model, options.head, options.topics, options.qrels
     names, path = [*listed(model), *listed(head), *listed(options.run)], Path(options.out)
@@ -104,7 +108,9 @@ def fuse(options: FuseOptions) -> FusionReport:
         HIT_FILES[format] if writes_run else FUSION,
         inputs=[*listed(options.run), topics, qrels, options.ids],
     )
-    if len(names) < 2:
+    library = Library(store) if store and (model or head) else None
+    words = library.words if library and library.words else None
+    if len(names) + bool(words) < 2:
         raise UsageError(f"name at least two of {option('model')}, {option('head')} and {option('run')}")
     if options.weights is not None and (qrels or not _are_valid_weights(options.weights, len(names))):
         raise UsageError(
@@ -119,8 +125,11 @@ def fuse(options: FuseOptions) -> FusionReport:
         raise UsageError(
             f"features and heads need {option('store')}, and {option('topics')} to learn weights or to write a run"
         )
+    if options.words and not library:
+        raise UsageError(f"{option('words')} needs {option('store')}, with {option('model')} or {option('head')}")
 
-    spaces = Library(store).spaces(model, head) if store and (model or head) else []
+    spaces = library.spaces(model, head) if library else []
+    word_weight = checked_word_weight(options.words) if words else options.words or 0.0
     scorer_weights = np.ones(len(names)) if options.weights is None else np.array(options.weights, float)
     report: dict[str, Any] = {}
     if qrels or writes_run:
@@ -130,26 +139,32 @@ def fuse(options: FuseOptions) -> FusionReport:
         )
         if store and options.where:
             opened = Store(store)
-            features = [space.feature for space in spaces] or opened.features
+            features = [*(space.feature for space in spaces), *(words.features if words else ())]
+            features = features or opened.content_features
             wanted_ids = selected_with_shots(opened, wanted_ids, options.where, features)
-        candidates_by_topic = _score_candidates(spaces, runs, read_topics(Path(topics)) if topics else None, wanted_ids)
+        texts = read_topics(Path(topics)) if topics else None
+        candidates_by_topic = _score_candidates(spaces, runs, words if word_weight else None, texts, wanted_ids)
     if qrels:
         judgments = aligned(read_qrels(Path(qrels)), candidates_by_topic)
         if not judgments:
             raise FramebankError(f"{qrels}: judges none of the topics, such as {min(candidates_by_topic)}")
         judged_topics = [(candidates_by_topic[topic], judgments[topic]) for topic in judgments]
-        scorer_weights, report["infap"] = learned_weights(judged_topics)
+        given = options.words if words else word_weight
+        scorer_weights, word_weight, report["infap"] = learned_weights(judged_topics, given)
+    if library and (words or options.words is not None):
+        report["words"] = word_weight
     scorer_weights /= scorer_weights.sum()
     if writes_run:
         fused_run = {}
         for topic, candidates in candidates_by_topic.items():
-            scores = zip(candidates.ids, fused(candidates.scores, scorer_weights).tolist(), strict=True)
+            scores = zip(candidates.ids, candidates.final(scorer_weights, word_weight).tolist(), strict=True)
             fused_run[topic] = _top_items({item: score for item, score in scores if score > -math.inf}, options.top)
         write_run(path, fused_run, options.tag, time.monotonic() - began, _search_times(listed(options.run), format))
     else:
         kinds = ["model"] * len(listed(model)) + ["head"] * len(listed(head))
         terms = zip(kinds, names, scorer_weights.tolist(), strict=True)
-        write_fusion(path, [FusionTerm.model_validate({kind: name, "weight": weight}) for kind, name, weight in terms])
+        members = [FusionTerm.model_validate({kind: name, "weight": weight}) for kind, name, weight in terms]
+        write_fusion(path, members, report.get("words"))
     return cast(FusionReport, {"members": names, "weights": scorer_weights.tolist()} | report)
 
 
@@ -166,7 +181,7 @@ def _are_valid_weights(weights: Sequence[float], count: int) -> bool:
 
 
 def _score_candidates(
-    spaces: list[Space], runs: list[Run], texts: Mapping[str, str] | None, ids: set[str] | None
+    spaces: list[Space], runs: list[Run], words: Words | None, texts: Mapping[str, str] | None, ids: set[str] | None
 ) -> dict[str, Scored]:
     """Collect each topic's candidates from all spaces and runs, and return each space's and run's score for each.
 
@@ -185,10 +200,13 @@ def _score_candidates(
 
     # An id that only a run file has need not be stored, so the spaces are not asked for it.
     items = {item for run in runs for scores in run.values() for item in scores if not ids or item in ids}
-    video_of = {name: video for space in spaces for name, video in space.feature.videos_of(items).items()}
+    features = [*(space.feature for space in spaces), *(words.features if words else ())]
+    video_of = {name: video for feature in features for name, video in feature.videos_of(items).items()}
+    stored_ids = None if ids is None else ids - (items - video_of.keys())
     ids_by_space: Sequence[set[str] | None] = [None] * len(spaces)
-    if spaces and ids is not None:
-        ids_by_space = require_in_any([space.feature for space in spaces], ids - (items - video_of.keys()))
+    if spaces and stored_ids is not None:
+        ids_by_space = require_in_any(features, stored_ids)[: len(spaces)]
+    blend = WordBlend(words, spaces, stored_ids) if words else None
     names, scored_by_topic, lacked = list(topics), {}, {space: set[str]() for space in spaces}
     for first in range(0, len(names), QUERIES_TO_FUSE_AT_ONCE):
         group = names[first : first + QUERIES_TO_FUSE_AT_ONCE]
@@ -198,7 +216,10 @@ def _score_candidates(
             for space, space_ids in zip(spaces, ids_by_space, strict=True)
         ]
         run_scorers = [RunScorer([run.get(topic, {}) for topic in group], items, video_of) for run in runs]
-        for topic, candidates in zip(group, candidates_of([*scorers, *run_scorers], RERANK_DEPTH), strict=True):
+        embedded = {scorer.space: scorer.queries for scorer in scorers}
+        of_words = WordScorer(blend.evidence(queries, embedded) if blend else [[]] * len(group))
+        by_topic = candidates_of([*scorers, *run_scorers, of_words], RERANK_DEPTH)
+        for topic, candidates in zip(group, by_topic, strict=True):
             scored_by_topic[topic] = _by_id(candidates)
         for scorer in scorers:
             lacked[scorer.space].update(name for name, _ in scorer.lacked)
@@ -208,12 +229,16 @@ def _score_candidates(
 
 
 def _by_id(candidates: Candidates) -> Scored:
-    """Sort candidates by id. A run names no videos, so shots that share an id get the best of their scores."""
+    """Sort candidates, whose last scorer is the words, by id.
+
+    A run names no videos, so shots that share an id get the best of their scores.
+    """
     names = candidates.items.ids.tolist()
     order = sorted(range(len(names)), key=names.__getitem__)
     firsts = [n for n in range(len(order)) if not n or names[order[n]] != names[order[n - 1]]]
     scores = candidates.scores[:, order]
-    return Scored([names[order[n]] for n in firsts], np.maximum.reduceat(scores, firsts, 1) if firsts else scores)
+    scores = np.maximum.reduceat(scores, firsts, 1) if firsts else scores
+    return Scored([names[order[n]] for n in firsts], scores[:-1], scores[-1])
 
 
 def _top_items(scores: dict[str, float], top: int | None) -> dict[str, float]:

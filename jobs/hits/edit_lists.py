@@ -102,6 +102,8 @@ def _as_otio(events: list[tuple[Hit, _Media]]) -> str:
         file = linked if media.url else _otio("MissingReference.1")
         metadata = {"framebank": hit.to_json()}
         clip = _otio("Clip.1", name=media.name, source_range=span, media_reference=file, metadata=metadata)
+        if hit.text:
+            clip["markers"] = [_otio("Marker.2", name=hit.text, color="GREEN", marked_range=span)]
         pictures.append(clip)
         sounds.append(clip if media.has_sound else _otio("Gap.1", source_range=span))
     tracks = [_otio("Track.1", name="V1", kind="Video", children=pictures)]
@@ -126,19 +128,24 @@ def _as_edl(events: list[tuple[Hit, _Media]]) -> str:
     # The first FCM line is about the timeline too. Later ones are about the sources that follow.
     is_timeline_drop_frame = is_drop_frame = bool(sources) and sources[0][0].is_drop_frame
     lines, recorded = [f"TITLE: framebank {rate:.5g} fps", _FRAME_CODE_MODES[is_drop_frame]], 0
-    for number, ((_, media), (source_in, count)) in enumerate(zip(events, sources, strict=True), start=1):
+    for number, ((hit, media), (source_in, count)) in enumerate(zip(events, sources, strict=True), start=1):
         lines.append("")
         if source_in.is_drop_frame != is_drop_frame:
             is_drop_frame = source_in.is_drop_frame
             lines.append(_FRAME_CODE_MODES[is_drop_frame])
         source_out = Timecode.of_frame(source_in.frame_number(rate) + count, rate, is_drop_frame)
         record_in, record_out = (Timecode.of_frame(recorded + n, rate, is_timeline_drop_frame) for n in (0, count))
-        name = "".join(character if character.isprintable() else "?" for character in media.name)
         channels = "B" if media.has_sound else "V"
         lines.append(f"{number:03}  AX       {channels}     C        {source_in} {source_out} {record_in} {record_out}")
-        lines.append(f"* FROM CLIP NAME: {name}")
+        lines.append(f"* FROM CLIP NAME: {_printable(media.name)}")
+        if hit.text:
+            lines.append(f"* COMMENT: {_printable(' '.join(hit.text.split()))}")
         recorded += count
     return "\n".join(lines) + "\n"
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def _edl_source(hit: Hit, media: _Media, rate: float) -> tuple[Timecode, int]:

@@ -4,14 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from framebank.index.scoring.hits import Hit
+from framebank.index.scoring.hits import Hit, Passage
 from framebank.pipeline.formats.trec import is_written_text_run, is_written_xml_run
 from framebank.pipeline.outputs import OutputKind, begins_with
 
 CSV_HEADINGS = ("topic", "rank", "video", "shot", "score", "start", "end")
 # The keys of the barest hit, and of one with everything that a hit can have.
 _FEWEST_JSON_KEYS = Hit(0, "id", "video", 0, 1).to_json().keys()
-_MOST_JSON_KEYS = Hit(0, "id", "video", 0, 1, True, {"column": "value"}, ("shot",)).to_json().keys()
+_MOST_JSON_KEYS = (
+    Hit(0, "id", "video", 0, 1, True, {"column": "value"}, ("shot",), (Passage("", 0, 1, ""),)).to_json().keys()
+)
 
 
 def written_json(path: Path) -> Any:

@@ -47,11 +47,14 @@ def _as_csv(topics: Mapping[str, list[Hit]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     columns = list(dict.fromkeys(name for hits in topics.values() for hit in hits for name in hit.metadata or ()))
-    writer.writerow([*CSV_HEADINGS, *map(escape_formula, headings_beside(CSV_HEADINGS, columns))])
+    has_words = any(hit.passages for hits in topics.values() for hit in hits)
+    headings = (*CSV_HEADINGS, "text") if has_words else CSV_HEADINGS
+    writer.writerow([*headings, *map(escape_formula, headings_beside(headings, columns))])
     for topic, hits in topics.items():
         for rank, hit in enumerate(hits, start=1):
             values = hit.to_json()
             names = escape_formula(hit.video), escape_formula(hit.shot_text)
-            cells = (escape_formula((hit.metadata or {}).get(name, "")) for name in columns)
+            texts = [hit.text or ""] * has_words + [(hit.metadata or {}).get(name, "") for name in columns]
+            cells = map(escape_formula, texts)
             writer.writerow([escape_formula(topic), rank, *names, hit.score, values["start"], values["end"], *cells])
     return text.getvalue()

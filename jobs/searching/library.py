@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from framebank.arguments import StrPath
 from framebank.index.search.keeping import library_of
 from framebank.index.search.library import Library
-from framebank.jobs.ray_index.cluster import joined_cluster
 
 
 @contextmanager
@@ -16,6 +15,8 @@ def opened_library(store: StrPath, ray: str | None) -> Iterator[Library]:
         with library_of(store) as library:
             yield library
         return
+    from framebank.jobs.ray_index.cluster import joined_cluster
+
     # A wrong store is refused before Ray is started.
     library = Library(store)
     with joined_cluster(ray) as library.cluster:

@@ -1,9 +1,10 @@
 """The job that finds moments, and writes their clips and plot."""
 
+import functools
 from pathlib import Path
 
-from framebank.errors import FramebankError
-from framebank.index.moments.locating import Locator
+from framebank.errors import FramebankError, UsageError
+from framebank.index.moments.word_moments import word_moments
 from framebank.index.scoring.hits import Hit
 from framebank.index.search.keeping import library_of
 from framebank.index.search.negation import warn_of_negations
@@ -19,8 +20,11 @@ def locate(options: LocateOptions) -> list[Hit]:
 
     The texts in `then` must follow in that order, each at most `within` seconds after the one before. Without `top`
     there are 5 hits, or all that reach `min_score`. `plot` is a picture to draw the best hit's video in, `clip` a
-    video file to write that hit to, and `clips` a folder to write every hit to.
+    video file to write that hit to, and `clips` a folder to write every hit to. `said` and `written` are words that
+    must be there at the same moment as `text`, or in its place.
     """
+    if options.store is None:
+        raise UsageError("locate: missing a required argument: 'store'")
     query, plot, clip, clips = options.query, options.plot, options.clip, options.clips
     with library_of(options.store) as library:
         check_distinct(plot, clip, clips)
@@ -30,9 +34,16 @@ def locate(options: LocateOptions) -> list[Hit]:
         if clips:
             check_output(clips, CLIP_FOLDER)
         warn_of_negations(query.texts)
-        locator = Locator(library, options.model, options.head)
-        wanted = library.selected(options.ids, options.where, [locator.space.feature], may_be_empty=not (plot or clip))
-        hits = library.with_metadata([locator.find(query, options.video, wanted)])[0]
+        if query.texts or options.head:
+            from framebank.index.moments.locating import Locator  # which imports torch
+
+            locator = Locator(library, options.model, options.head)
+            features, find, space = locator.features, locator.find, locator.space if locator.has_pictures else None
+        else:
+            ranker = library.word_ranker(query.asked, options.model)
+            features, find, space = ranker.features, functools.partial(word_moments, ranker), None
+        wanted = library.selected(options.ids, options.where, features, may_be_empty=not (plot or clip))
+        hits = library.with_metadata([find(query, options.video, wanted)])[0]
         if not hits and (plot or clip):
             raise FramebankError(f"{plot or clip}: is not written, since nothing was found")
         if clip or clips:
@@ -42,5 +53,5 @@ def locate(options: LocateOptions) -> list[Hit]:
         if plot:
             from framebank.jobs.hits.plots import plot_moments
 
-            plot_moments(Path(plot), query.texts, locator.space, [hit for hit in hits if hit.video == hits[0].video])
+            plot_moments(Path(plot), query, space, [hit for hit in hits if hit.video == hits[0].video])
     return hits

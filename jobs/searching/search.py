@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, overload
 import framebank
 from framebank.arguments import StrPath, listed
 from framebank.errors import UsageError
+from framebank.index.search.asked_words import AskedWords
 from framebank.index.search.inputs import (
     Input,
     Inputs,
@@ -20,8 +21,10 @@ from framebank.index.search.inputs import (
     items_of,
     pixels_of,
 )
+from framebank.index.search.keeping import library_of
 from framebank.index.search.negation import warn_of_negations
 from framebank.index.search.scorer import Scorer
+from framebank.index.search.word_ranking import WordRanker
 from framebank.options.definition import takes
 from framebank.options.searching import SearchKeywords, SearchOptions, SearchRanking, SearchSettings, TopicsOptions
 from framebank.options.shared import Ranking
@@ -79,16 +82,20 @@ def search(options: SearchOptions) -> list["framebank.Hit"] | list[list["frameba
 
     A list of queries, or a matrix of vectors, gives a list of hits for each. A string is always a text, and in `image`
     always a path. A vector ranks as the text or image that `embed` made it from; `kind` says which of the two it is,
-    and otherwise the vector shows it. docs/search.md explains the other options.
+    and otherwise the vector shows it. `said` and `written` are words that must be there at the same moment, and may
+    stand alone. docs/search.md explains the other options.
     """
     text, image, like, kind = options.text, options.image, options.like, options.kind
-    if sum(given is not None for given in (text, image, like)) != 1:
-        raise UsageError("search: give one of text, image= and like=")
+    asked, count = AskedWords(options.said, options.written), sum(given is not None for given in (text, image, like))
+    if count > 1 or not (count or asked):
+        raise UsageError("search: give one of text, image= and like=, or said= or written=")
     if options.store is None:
         raise UsageError("search: missing a required argument: 'store'")
     check_kind(kind)
     if options.ray and options.exact:
         raise UsageError(f"{option('ray')} holds an index, and {option('exact')} uses none; leave out one of them")
+    if not count:
+        return _by_words(options, options.store, asked)
     items, is_list = items_of(next(given for given in (text, image, like) if given is not None))
     if image is not None:
         items, kind = [Path(item) if isinstance(item, str) else item for item in items], "image"
@@ -101,12 +108,18 @@ def search(options: SearchOptions) -> list["framebank.Hit"] | list[list["frameba
         raise UsageError("search: a vector fits one feature, so give one model= and no head, fusion, rerank or match")
     warn_of_negations(item for item in items if isinstance(item, str) and like is None)
 
-    from framebank.index.search.spaces import Like
     from framebank.jobs.searching.library import opened_library
 
     with opened_library(options.store, options.ray) as library:
         ranker = library.ranker(**options.keywords(Ranking, SearchRanking))
         wanted = library.selected(options.ids, options.where, ranker.features)
+        if not ranker.spaces:
+            if like is not None or not all(isinstance(item, str) for item in items):
+                raise WordRanker.refusal(library.store)
+            found = library.with_metadata(ranker.search(list(map(str, items)), options.top, wanted))
+            return found if is_list else found[0]
+        from framebank.index.search.spaces import Like
+
         for space, _ in ranker.spaces if options.ray else ():
             if not (space.index_folder.as_listed() / "index.json").exists():
                 log.warning("%s: has no index for Ray to hold, so this process reads all of its rows", space.name)
@@ -127,6 +140,17 @@ def search_topics(options: TopicsOptions) -> dict[str, list["framebank.Hit"]]:
     texts = read_topics(Path(options.topics))
     hits = search(list(texts.values()), options.store, top=options.top, **options.keywords(SearchSettings))
     return dict(zip(texts, hits, strict=True))
+
+
+def _by_words(options: SearchOptions, store: StrPath, asked: AskedWords) -> list["framebank.Hit"]:
+    """Search for words alone, which takes no model and no Ray."""
+    for name in ("head", "fusion", "rerank", "match", "scorers"):
+        if getattr(options, name):
+            raise UsageError(f"{option(name)} needs a text or a picture to score; {asked.option} alone has none")
+    with library_of(store) as library:
+        ranker = library.word_ranker(asked, options.model)
+        wanted = library.selected(options.ids, options.where, ranker.features)
+        return library.with_metadata(ranker.search([None], options.top, wanted))[0]
 
 
 def _kind_of(item: Item, stated_kind: str | None, space: "Space") -> Any:

@@ -47,7 +47,7 @@ class Handle(Keeper):
         """Do as `framebank.search`, with the same keywords."""
         return framebank.search(text, self, **options)
 
-    def locate(self, text: str, **options: Any) -> list["Hit"]:
+    def locate(self, text: str | None = None, **options: Any) -> list["Hit"]:
         """Do as `framebank.locate`, with the same keywords."""
         return framebank.locate(text, self, **options)
 
