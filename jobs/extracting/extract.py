@@ -20,6 +20,7 @@ from framebank.jobs.runners.report import Forecast, Report, save_report
 from framebank.options.definition import takes
 from framebank.options.extracting import ExtractOptions
 from framebank.pipeline.filters.conditions import parse_where
+from framebank.pipeline.planning.coverage import sound_files
 from framebank.pipeline.planning.feature_choosing import FeatureOptions, choose_embeddings, labels_to_follow
 from framebank.pipeline.planning.planner import NoTable
 from framebank.pipeline.planning.source_filter import MetadataFilter
@@ -77,6 +78,7 @@ def extract(options: ExtractOptions) -> Report:
     else:
         videos = Sources(options.sources, options.frame_folders, options.images)
         videos.check_manifests()
+        videos.take_sound_files()
         wanted_ids = read_ids(options.ids, options.store, videos.all_ids, may_be_empty=True)
         opened = Store(options.store, create=True)
         passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
@@ -89,7 +91,13 @@ def extract(options: ExtractOptions) -> Report:
     shot_lists = {path: _shots_at(path, opened, keeps_shots) for path in set(shot_paths.values())}
     shots_by_step = {spec: shot_lists[path] for spec, path in shot_paths.items()}
     all_steps = [*embeddings, *text_steps, *steps]
-    job = Job(opened, videos, all_steps, run_options, shots_by_step, wanted_ids, passes_where, keeps_shots)
+    if isinstance(videos, Sources) and any(step.needs_picture() for step in all_steps):
+        # Those that are stored are kept up to date, if the job has a step for them.
+        has_step = not all(step.needs_picture() for step in all_steps)
+        videos.take_sound_files(sound_files(opened).values() if has_step else ())
+    is_named = options.speech_model is not None or options.language is not None
+    replaceable = [step.spec for step in text_steps if step.spec.step == "speech" and not is_named]
+    job = Job(opened, videos, all_steps, run_options, shots_by_step, wanted_ids, passes_where, keeps_shots, replaceable)
     if options.dry_run:
         from framebank.jobs.extracting.forecast import forecast  # which imports the decoder
 
@@ -104,6 +112,10 @@ def extract(options: ExtractOptions) -> Report:
     if options.ray in (None, "local") and (report.extracted or report.found > report.failed):
         # Array jobs end together, and each would compute the same window table for the whole feature.
         _prepare_text_search(opened, embeddings, with_table=report.extracted > 0 and options.part is None)
+    if text_steps and report.extracted and options.part is None:
+        from framebank.index.words.upkeep import prepare_word_search  # which imports the search library
+
+        prepare_word_search(opened)
     return report
 
 

@@ -65,7 +65,7 @@ def forecast(job: Job) -> Report:
     report.take_counts(planner.tally)
     report.to_extract = census.new + census.changed
     report.forecast = Forecast(census.new, census.changed, report.unchanged + report.moved)
-    job.note_passed_over(report)
+    job.note_passed_over(report, planner)
     if census.sample:
         _measure(job, census, report.forecast)
     return report

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ from framebank.jobs.runners.outage_notices import OutageNotices
 from framebank.jobs.runners.report import ProgressLine, Report, ReportWriter, save_report
 from framebank.jobs.runners.runner import Runner
 from framebank.jobs.runners.scheduler import Scheduler
+from framebank.pipeline.planning.coverage import Coverage, forget_refusals_of_sound
 from framebank.pipeline.planning.journal import DryJournal, Journal
 from framebank.pipeline.planning.planner import Overrides, Planner
 from framebank.pipeline.planning.repeats import note_repeats
@@ -66,6 +67,8 @@ class Job:
     """If set, only the sources that pass it are taken."""
     keeps_shots: bool = False
     """Whether a video's stored shots go before a table's."""
+    replaceable: Collection[FeatureSpec] = ()
+    """The steps that pass over a video which another folder of their kind has."""
 
     def __post_init__(self) -> None:
         options = self.options
@@ -118,7 +121,8 @@ class Job:
         features = [store.with_spec(step.spec) for step in self.steps]
         lost = {number: lost_entries(feature) for number, feature in enumerate(features)}
         journal = DryJournal(store, features, "", math.inf)
-        return Planner(store, features, self._shots_of(self.steps, is_dry=True), lost, journal, self._overrides())
+        shots, coverage = self._shots_of(self.steps, is_dry=True), Coverage(store, self.steps, self.replaceable)
+        return Planner(store, features, shots, lost, journal, self._overrides(), coverage)
 
     def tasks(self, planner: Planner) -> Generator[Task, None, None]:
         """Plan the sources that the job is narrowed to."""
@@ -134,10 +138,10 @@ class Job:
             self._named_failures.add(failure)
             log.warning("failed: %s: %s", *failure)
 
-    def note_passed_over(self, report: Report) -> None:
+    def note_passed_over(self, report: Report, planner: Planner) -> None:
         if isinstance(self.sources, Sources):
-            report.passed_over = dict(self.sources.passed_over.by_extension)
-            report.passed_over_files = self.sources.passed_over.paths
+            counts, paths = dict(self.sources.passed_over.by_extension), self.sources.passed_over.paths
+            report.passed_over, report.passed_over_files = planner.tally.without_sidecars(counts, paths)
         elif isinstance(self.sources, StoredFiles):
             part = self.options.part
             report.remarks.without_file.add(*(v for v in self.sources.without_file if not part or part.holds(v)))
@@ -175,6 +179,7 @@ class Job:
         hide_outdated_rows(store)
         for name in self._folder_names.values():
             forget_resolved_failures(store[name], self._arguments, first_generation)
+        forget_refusals_of_sound(store, first_generation)
         if report.extracted:
             note_repeats(
                 store, report.added_ids, [video["id"] for video in report.replacements], first_generation, remarks
@@ -232,7 +237,8 @@ class Job:
         lost = {number: restore_from_receipts(store, name, run) for number, name in enumerate(names)}
         features = [store[name] for name in names]
         journal = Journal(store, features, run, options.commit_seconds)
-        planner = Planner(store, features, self._shots_of(steps), lost, journal, self._overrides())
+        coverage = Coverage(store, steps, self.replaceable)
+        planner = Planner(store, features, self._shots_of(steps), lost, journal, self._overrides(), coverage)
         folders = tuple(feature.folder for feature in features)
         finds_first = len(steps) > 1 and steps[0] in self._finding
         setup = Setup(
@@ -261,7 +267,9 @@ class Job:
                 runner = stack.enter_context(closing(self._runner(setup, device)))
                 report.runner = runner.name
                 tasks = self._pausing_for_disks(self.tasks(planner))
-                scheduler = Scheduler(runner, tasks, report, record_failure, options.stall_seconds, self._notices)
+                scheduler = Scheduler(
+                    runner, tasks, report, record_failure, options.stall_seconds, self._notices, steps
+                )
 
                 def on_tick() -> None:
                     self._notices.announce_end()
@@ -270,7 +278,7 @@ class Job:
                     report_writer.write_if_due()
 
                 scheduler.run(on_tick)
-            self.note_passed_over(report)
+            self.note_passed_over(report, planner)
             for feature in journal.written_to.union(features if report.rows or report.shots_found else ()):
                 tidy(feature, run, others_too=options.part is None)
         except BaseException as error:

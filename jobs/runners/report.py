@@ -14,6 +14,7 @@ from framebank.errors import FramebankError, StillAway
 from framebank.pipeline.planning.planner import Tally
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.finding.passed_over import passed_over_summary
+from framebank.pipeline.sources.finding.video_names import SOUND_SUFFIXES, sound_options
 from framebank.pipeline.store.feature import replacement_summary
 from framebank.pipeline.store.job_remarks import MAX_LISTED, Remarks
 from framebank.pipeline.store.store import RUNS, Store
@@ -73,8 +74,8 @@ class Report:
     shots_found: int = 0
     """For how many videos shots were found first. The others' were stored already."""
     failed: int = 0
-    failures: list[dict[str, str]] = field(default_factory=list)
-    """The `id`, `source` and `error` of each."""
+    failures: list[dict[str, Any]] = field(default_factory=list)
+    """The `id`, `source` and `error` of each. A video that other steps have stored also has the failed `steps`."""
     passed_over: dict[str, int] = field(default_factory=dict)
     """How many files in the source folders were not taken for videos, by extension."""
     passed_over_files: list[str] = field(default_factory=list)
@@ -114,9 +115,10 @@ class Report:
         self.found, self.unchanged, self.moved = tally.found, tally.unchanged, len(tally.moved)
         self.moved_ids, self.remarks = tally.moved, tally.remarks
 
-    def add_failure(self, task: Task, error: str) -> None:
+    def add_failure(self, task: Task, error: str) -> dict[str, Any]:
         self.failed += 1
-        self.failures.append({"id": task.identity.id, "source": task.source.path, "error": error})
+        self.failures.append(failure := {"id": task.identity.id, "source": task.source.path, "error": error})
+        return failure
 
     @property
     def changed(self) -> bool:
@@ -188,6 +190,8 @@ class Report:
         """Return the line that a command prints at its end."""
         counts = {"extracted": self.extracted, "already stored": self.unchanged, "moved": self.moved}
         text = ", ".join(f"{n:,} {what}" for what, n in (counts | {"failed": self.failed}).items() if n)
+        if partly_failed := sum("steps" in failure for failure in self.failures):
+            text += f" ({partly_failed:,} in some steps only)"
         text += replacement_summary(self.replaced, [video["id"] for video in self.replacements])
         if self.shots_found:
             text += f"; found the shots of {self.shots_found:,}"
@@ -197,7 +201,8 @@ class Report:
         if self.cpu_fallbacks:
             causes = ", ".join(f"{cause} ({count:,})" for cause, count in Counter(self.cpu_fallbacks).most_common(3))
             text += f"; passed from NVDEC to the CPU: {causes}"
-        return (text or "nothing to do") + self.remarks.summary() + passed_over_summary(self.passed_over)
+        hint = "" if self.passed_over.keys().isdisjoint(SOUND_SUFFIXES) else f"; {sound_options()}"
+        return (text or "nothing to do") + self.remarks.summary() + passed_over_summary(self.passed_over) + hint
 
 
 class ProgressLine:

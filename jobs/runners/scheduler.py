@@ -5,9 +5,10 @@ import logging
 import queue
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 from framebank.errors import FramebankError, GpuFault, StillAway
 from framebank.jobs.runners.backlog import Backlog
@@ -16,6 +17,7 @@ from framebank.jobs.runners.outage_notices import OutageNotices
 from framebank.jobs.runners.report import Report
 from framebank.jobs.runners.runner import Runner, WorkerHandle
 from framebank.pipeline.planning.task import Task
+from framebank.pipeline.steps.step import Step
 from framebank.pipeline.worker import messages
 from framebank.pipeline.worker.messages import Heartbeat, Order, tasks_ahead
 from framebank.spelling import option
@@ -40,9 +42,14 @@ _STAGES_OF_LIMIT = {"decode": ("decode", "resize"), "model": ("model",), "storag
 class _PiecesLeft:
     """The progress of one video, shared by the tasks that are its pieces. A video that is not split is one piece."""
 
+    steps: set[int]
+    """The numbers of the steps that it lacked."""
     undecoded: int = 1
     uncommitted: int = 1
-    has_failed: bool = False
+    failed_steps: set[int] = field(default_factory=set)
+    failure: dict[str, Any] | None = None
+    """Its line in the report."""
+    seconds_by_step: dict[int, float] = field(default_factory=dict)
     edges: set[float] = field(default_factory=set)
     """What the pieces have found, if they find the video's shots."""
 
@@ -89,7 +96,10 @@ class _WorkerState:
 
 
 class Scheduler:
-    """Keeps a runner's workers busy with `tasks`. `record_failure` is called for each video that fails for good."""
+    """Keeps a runner's workers busy with `tasks`. `record_failure` is called with the steps that fail for good.
+
+    A task that fails is tried again for each kind of words among the `steps` alone, and for the other steps together.
+    """
 
     _backlog: Backlog
 
@@ -101,7 +111,9 @@ class Scheduler:
         record_failure: Callable[[Task, str], None],
         stall_seconds: float,
         notices: OutageNotices | None = None,
+        steps: Sequence[Step] = (),
     ) -> None:
+        self._steps = steps
         self.decoded_videos = 0
         self._runner = runner
         self._tasks = tasks
@@ -157,7 +169,7 @@ class Scheduler:
         for _ in range(10 * wanted):
             if len(self._waiting) >= wanted or (task := self._backlog.take()) is None:
                 return
-            state = TaskState(task, _PiecesLeft())
+            state = TaskState(task, _PiecesLeft(set(task.missing)))
             if task.error:
                 self._fail(state, task.error)
             else:
@@ -188,7 +200,7 @@ class Scheduler:
                 continue
             while self._waiting and self._accepts(worker, self._waiting[0], all_lanes):
                 state, number = self._waiting.popleft(), next(self._task_numbers)
-                if state.pieces.has_failed:
+                if not self._drop_failed_steps(state):
                     continue
                 may_share = self._backlog.is_complete and all_lanes > 1
                 spare_lanes = all_lanes // (self._tasks_left() + 1) if may_share else 0
@@ -268,9 +280,11 @@ class Scheduler:
                     self._count_decoded(state, video_seconds)
             case messages.Split(number, tasks):
                 worker.release_lane(number)
-                pieces = worker.uncommitted.pop(number).pieces
-                pieces.undecoded = pieces.uncommitted = len(tasks)
-                self._waiting.extendleft(TaskState(task, pieces) for task in reversed(tasks))
+                state = worker.uncommitted.pop(number)
+                if error := tasks[0].error:
+                    self._fail(state, error)
+                else:
+                    self._replace(state, tasks)
             case messages.Found(number, edges):
                 worker.uncommitted[number].pieces.edges.update(edges)
             case messages.Committed(numbers, rows):
@@ -278,7 +292,7 @@ class Scheduler:
             case messages.Failed(number, error, stuck):
                 worker.release_lane(number)
                 if number in worker.uncommitted:
-                    self._fail(worker.uncommitted.pop(number), error)
+                    self._divide_or_fail(worker.uncommitted.pop(number), error)
                 if stuck:
                     self._stop(handle, worker)
             case messages.Fatal(GpuFault() as fault):
@@ -295,7 +309,10 @@ class Scheduler:
         if not state.was_decoded and not state.task.only_finds_shots:
             state.was_decoded = True
             state.pieces.undecoded -= 1
-            self._report.video_seconds += video_seconds
+            seconds = state.pieces.seconds_by_step
+            self._report.video_seconds -= max(seconds.values(), default=0)
+            seconds.update({number: seconds.get(number, 0) + video_seconds for number in state.task.missing})
+            self._report.video_seconds += max(seconds.values(), default=0)
             self.decoded_videos += state.pieces.undecoded == 0
 
     def _count_committed(self, worker: _WorkerState, task_numbers: list[int], rows: int) -> None:
@@ -305,27 +322,67 @@ class Scheduler:
                 if number in worker.undecoded:
                     worker.committed_early[number] = state
                 worker.release_lane(number)
-                state.pieces.uncommitted -= 1
                 self._unexplained_deaths = 0
                 if worker.gpu:
                     worker.gpu.note_stored()
                     self._fail_accused(worker.gpu)
-                if state.pieces.uncommitted == 0:
-                    self._finish(state)
+                self._end(state)
 
-    def _finish(self, state: TaskState) -> None:
-        """Count a video whose last piece is on disk, or queue the steps that have waited for its shots."""
-        self._report.shots_found += state.task.finding is not None
+    def _replace(self, state: TaskState, tasks: list[Task], are_suspects: bool = False) -> None:
+        """Queue tasks that do the work of one."""
+        state.pieces.undecoded += len(tasks) - (not state.was_decoded)
+        state.pieces.uncommitted += len(tasks) - 1
+        self._waiting.extendleft(TaskState(task, state.pieces, is_suspect=are_suspects) for task in reversed(tasks))
+
+    def _end(self, state: TaskState) -> None:
+        """End a task. After a video's last, count the video, or queue the steps that have waited for its shots."""
+        task, pieces = state.task, state.pieces
+        pieces.uncommitted -= 1
+        if pieces.uncommitted or not (good_steps := pieces.steps - pieces.failed_steps):
+            return
+        self._report.shots_found += task.finding is not None and task.finding.step_number in good_steps
+        if task.only_finds_shots:
+            later = _with_steps(task, good_steps) if pieces.failed_steps else task.after_finding(pieces.edges)
+            pieces.undecoded = pieces.uncommitted = 1
+            self._waiting.appendleft(TaskState(later._replace(piece=None), pieces))
+            return
+        self._report.add_stored(task)
+        if pieces.failure:
+            pieces.failure["steps"] = sorted({self._steps[number].spec.step for number in pieces.failed_steps})
+
+    def _drop_failed_steps(self, state: TaskState) -> bool:
+        """Leave out the steps that another piece has failed in. Return False if that ends the task."""
+        if not (failed := state.pieces.failed_steps):
+            return True
+        if state.task.only_finds_shots or state.task.missing.keys() <= failed:
+            self._end(state)
+            return False
+        state.task = _with_steps(state.task, state.task.missing.keys() - failed)
+        return True
+
+    def _divide_or_fail(self, state: TaskState, error: str) -> None:
+        """Find out which steps a failure is of, so that it does not cost the others."""
+        groups: dict[str, set[int]] = defaultdict(set)
+        for number in sorted(state.task.missing):
+            groups[_group_of(self._steps[number]) if self._steps else ""].add(number)
         if state.task.only_finds_shots:
-            self._waiting.appendleft(TaskState(state.task.after_finding(state.pieces.edges), _PiecesLeft()))
+            self._fail(state, error, groups[""])
+        elif len(groups) > 1:
+            self._replace(state, [_with_steps(state.task, numbers) for numbers in groups.values()], state.is_suspect)
         else:
-            self._report.add_stored(state.task)
+            self._fail(state, error)
 
-    def _fail(self, state: TaskState, error: str) -> None:
-        if not state.pieces.has_failed:
-            state.pieces.has_failed = True
-            self._report.add_failure(state.task, error)
-            self._record_failure(state.task, error)
+    def _fail(self, state: TaskState, error: str, steps: set[int] | None = None) -> None:
+        """Fail a task's steps, or some of them. The report has one line for a video."""
+        pieces = state.pieces
+        if new := (steps or state.task.missing.keys()) - pieces.failed_steps:
+            pieces.failed_steps |= new
+            self._record_failure(_with_steps(state.task, new), error)
+            if pieces.failure is None:
+                pieces.failure = self._report.add_failure(state.task, error)
+            elif error not in pieces.failure["error"]:
+                pieces.failure["error"] += f"; and {error}"
+        self._end(state)
 
     def _handle_death(self, handle: WorkerHandle, death: messages.Died) -> None:
         """Queue a dead worker's tasks again. Those whose files it had open become suspects, and in the end fail."""
@@ -356,7 +413,7 @@ class Scheduler:
             state.strikes += len(suspects) == 1
             if state.strikes >= (_STRIKES_IF_FROZEN if worker.is_frozen else _STRIKES):
                 verb = "hangs" if worker.is_frozen else "crashes"
-                self._fail(state, f"it {verb} the decoder: {cause}, in each of {state.strikes} attempts")
+                self._divide_or_fail(state, f"it {verb} the decoder: {cause}, in each of {state.strikes} attempts")
             else:
                 self._waiting.appendleft(state)
 
@@ -452,3 +509,13 @@ class Scheduler:
                 limit: sum(seconds.get(stage, 0) for stage in stages) for limit, stages in _STAGES_OF_LIMIT.items()
             }
             report.limit = max(totals, key=totals.__getitem__)
+
+
+def _group_of(step: Step) -> str:
+    """Name the steps that fail together. Those that share the decoded pictures have no name."""
+    return step.spec.step if step.spec.has_words or not step.needs_picture() else ""
+
+
+def _with_steps(task: Task, numbers: Set[int]) -> Task:
+    finding = task.finding if task.finding and task.finding.step_number in numbers else None
+    return task._replace(missing={n: rows for n, rows in task.missing.items() if n in numbers}, finding=finding)

@@ -30,6 +30,10 @@ _FORMATS_WITHOUT_PTS = ("avi", "asf")
 _CODECS_WITH_KNOWN_ORDER = ("mpeg1video", "mpeg2video")
 
 
+class NeedsCounting(Exception):
+    """A video's packets do not identify its frames, so all would have to be decoded."""
+
+
 @dataclass(frozen=True)
 class PacketTable:
     """The packets in decoding order. It exists only if their timestamps identify the frames."""
@@ -85,26 +89,29 @@ class Timeline:
         return np.maximum(np.searchsorted(self.times, np.add(times, EPSILON), "right") - 1, 0)
 
 
-def read_timeline(video: Video, spans: Spans | None = None) -> Timeline:
+def read_timeline(video: Video, spans: Spans | None = None, may_count: bool = True) -> Timeline:
     """Read every packet of a newly opened video. Frames are decoded only if the packets do not tell.
 
     With `spans`, the timeline of a remote file may be right only within them, and may end soon after the last.
+    Unless it `may_count` the frames, it raises `NeedsCounting` where it would have to.
     """
     if spans is not None and is_worth_excerpting(video):
         try:
             return _timeline_of(video, Excerpt(video, spans))
         except NeedsEveryPacket:
             video.reopen()
-    return _timeline_of(video, None)
+    return _timeline_of(video, None, may_count)
 
 
-def _timeline_of(video: Video, excerpt: Excerpt | None) -> Timeline:
+def _timeline_of(video: Video, excerpt: Excerpt | None, may_count: bool = True) -> Timeline:
     file_start = video.container.start_time
     pts, dts, sizes, durations, is_key, is_hidden, held_until, entries, idr_entries = scan_packets(video, excerpt)
     spliced = _is_spliced(video, dts)
     if spliced or not _timestamps_identify_frames(video, pts):
         if excerpt is not None:
             raise NeedsEveryPacket
+        if not may_count:
+            raise NeedsCounting
         return _on_file_clock(_count_frames(video, spliced), file_start)
 
     order = np.argsort(pts, kind="stable")

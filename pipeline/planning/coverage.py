@@ -3,28 +3,32 @@
 import functools
 import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from framebank.pipeline.planning.shot_choosing import StoredRows
 from framebank.pipeline.sources.finding.video_names import SOUND_SUFFIXES, has_suffix
+from framebank.pipeline.steps.shot_finding import FINDING
 from framebank.pipeline.steps.step import Step
-from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.decisions.removals import hide_entries
+from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.spec import EMBEDDING, FeatureSpec
 from framebank.pipeline.store.store import Store
 
 SOUND_ONLY = "sound_only"
 """A key of the `details` of rows, which is set if their file has no picture."""
+_STEPS_OF_PICTURES = (EMBEDDING, FINDING, "screen", "caption")
 
 
 def sound_files(store: Store) -> dict[int, str]:
     """Return by origin the paths of the sound files that a job has taken: stored, unfinished or failed."""
-    others = [feature for feature in store.extracted_features if feature.spec.step != EMBEDDING]
+    others = [feature for feature in store.extracted_features if feature.spec.step not in _STEPS_OF_PICTURES]
     if not others:
         return {}
-    embedded = [feature for feature in store.extracted_features if feature not in others]
-    seen = np.concatenate([np.zeros(0, np.int64), *(feature.origins for feature in embedded)])
-    refused = {origin for f in embedded for origin in f.entries["origin"][f.catalogue.failures].tolist()}
+    of_pictures = [feature for feature in store.extracted_features if feature not in others]
+    seen = np.concatenate([np.zeros(0, np.int64), *(feature.origins for feature in of_pictures)])
+    refused = {origin for f in of_pictures for origin in f.entries["origin"][f.catalogue.failures].tolist()}
     paths = {}
     for feature in others:
         for failure in feature.failures():
@@ -39,6 +43,18 @@ def sound_files(store: Store) -> dict[int, str]:
             if texts and texts[-2] and json.loads(texts[-2]).get(SOUND_ONLY):
                 paths[origin] = texts[-1]
     return paths
+
+
+def forget_refusals_of_sound(store: Store, generation: int) -> None:
+    """Hide the failures from before a `generation` that steps of pictures had with files now stored as sound."""
+    failing = [f for f in store.extracted_features if f.spec.step in _STEPS_OF_PICTURES and len(f.catalogue.failures)]
+    path_digests = [digest(path) for path in sound_files(store).values()] if failing else []
+    for feature in failing:
+        failures = feature.entries[feature.catalogue.failures]
+        is_stale = np.isin(failures["source_digest"], path_digests) & (failures["generation"] < generation)
+        if is_stale.any():
+            with suppress(FileNotFoundError):  # a compaction has replaced a shard, and the next job will see to it
+                hide_entries(feature, feature.catalogue.failures[is_stale])
 
 
 class Coverage:
@@ -84,7 +100,7 @@ class Coverage:
 
 
 def _outranked_origins(store: Store, spec: FeatureSpec) -> np.ndarray:
-    feature: Feature = store.with_spec(spec)
+    feature = store.with_spec(spec)
     is_outranked = np.zeros(len(feature), bool)
     for other in store.extracted_features:
         if other.spec.step == spec.step and other.spec != spec:

@@ -2,44 +2,51 @@
 
 import functools
 import itertools
-import math
+import json
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from framebank.errors import VideoError, cause_of
+from framebank.pipeline.decode.container import NoPicture, SoundFile
 from framebank.pipeline.decode.nvdec.hardware_frames import UnsuitedToDevice
-from framebank.pipeline.decode.opening import AnyVideo, open_video, timeline_of
+from framebank.pipeline.decode.opening import AnyMedia, AnyVideo, open_media, open_video, timeline_of, whole_timeline_of
 from framebank.pipeline.decode.pictures.device_picture import Decoder
 from framebank.pipeline.decode.pictures.picture import pyav_pictures
+from framebank.pipeline.decode.sound import can_seek_sound, has_sound
 from framebank.pipeline.decode.timeline import Timeline
+from framebank.pipeline.planning.coverage import SOUND_ONLY
 from framebank.pipeline.planning.task import Piece, Task
 from framebank.pipeline.remote.network import showing_life
 from framebank.pipeline.remote.outages import may_pass
 from framebank.pipeline.sources.fingerprint import Content
-from framebank.pipeline.store.format.entries import WHOLE, Entry, FileState, Kind, shots_digest
+from framebank.pipeline.store.format.entries import WHOLE, Entry, FileState, Kind
 from framebank.pipeline.store.format.records import RecordRows, encoded_records
 from framebank.pipeline.worker.collector import RowBuffer
 from framebank.pipeline.worker.feeds import Feed, PictureGroup, Resized, Resizing, VideoInLane, resize_group
 from framebank.pipeline.worker.kept_frames import KeptFrames, feeds_to_keep_for
 from framebank.pipeline.worker.lane import Computed, Lane, Output, Planned
 from framebank.pipeline.worker.messages import Decoded, Failed, Found, Split
+from framebank.pipeline.worker.pieces import pieces_of_pictures, pieces_of_sound
 from framebank.pipeline.worker.sampling import check_shots_fit, plan_rows
 
-# A longer video is cut into pieces, so that it leaves no tail at the end of a job.
-_PIECE_SECONDS = 240
 MAX_PIECES = 256
-"""The most pieces that one video is cut into."""
-# A piece with fewer rows is not worth opening the file again.
-_MIN_PIECE_ROWS = 16
-# The pieces of a video that has been downloaded fetch their bytes again, and those that find shots keep no frames for
-# the other steps. So they are this many times as long.
-_LONGER_IF_COSTLY = 4
+"""The most pieces that a video's pictures, or its sound, are cut into."""
+
+
+class _Reading(NamedTuple):
+    """What a lane has learned of a task's file before it plans the rows."""
+
+    state: FileState
+    timelines: dict[bool, Timeline]
+    """By whether a step needs a picture, the time that its rows cover."""
+    details: str
 
 
 class ThreadLane(Lane):
@@ -64,44 +71,76 @@ class ThreadLane(Lane):
             yield from self._run(task, is_wanted)
         except UnsuitedToDevice:
             raise
+        except NoPicture as error:
+            # Such a file is not for this job, so its other steps are not tried alone.
+            yield Split(task.number, [task._replace(error=cause_of(error), copy=None)])
         except Exception as error:  # whatever a file does to a decoder costs only that file
             yield Failed(task.number, cause_of(error), may_pass=may_pass(error))
 
     def _run(self, task: Task, is_wanted: Callable[[], bool]) -> Iterator[Output]:
         with self._stage("open", task):
             state = task.state or Content(task.source, self._tick, task.copy).state()
-            video = open_video(task.source, self._tick, task.copy)
+            task, video = self._open(task)
         with video:
-            self._admit(video)
+            if self._of_kind(task, needs_picture=True).missing:
+                self._admit(cast(AnyVideo, video))
             with self._stage("open", task):
                 _check_unchanged(task, state)
-                spans = None if task.source.clip == WHOLE else [task.source.clip]
-                timeline = task.piece.timeline if task.piece else timeline_of(video, spans)
-            buffers = self._plan_next(task, timeline, state)
-            if task.piece is None and (pieces := self._pieces_of_task(buffers, timeline, task, state)):
-                yield Split(task.number, [task._replace(state=state, piece=piece, copy=None) for piece in pieces])
+                is_sound = isinstance(video, SoundFile) and not video.has_pictures
+                reading = _Reading(state, self._timelines(task, video), json.dumps({SOUND_ONLY: True}) * is_sound)
+            buffers = self._plan_next(task, reading)
+            if task.piece is None and (pieces := self._split(task, buffers, reading, video)):
+                yield Split(task.number, [piece._replace(state=state, copy=None) for piece in pieces])
                 return
             yield Planned(buffers)
-            decoding = functools.partial(self._stage, "decode", task)
-            opened = VideoInLane(video, timeline, self._decoder, decoding, self._timed_resize)
-            fed = self._after_shots(task, buffers[0], opened, state) if task.finding else self._fed(buffers, opened)
+            decoding, timeline = functools.partial(self._stage, "decode", task), next(iter(reading.timelines.values()))
+            opened = VideoInLane(video, timeline, self._decoder, decoding, self._timed_resize, task=task)
+            if task.finding:
+                fed = self._after_shots(task, buffers[0], opened, reading)
+            else:
+                fed = self._fed(buffers, opened, reading)
             with closing(fed) as outputs:
                 yield from itertools.takewhile(lambda _: is_wanted(), outputs)
         with self._stage("open", task):
             _check_unchanged(task, state)
-        yield Decoded(task.number, _video_seconds(task, timeline))
+        yield Decoded(task.number, max(_video_seconds(task, timeline) for timeline in reading.timelines.values()))
+
+    def _open(self, task: Task) -> tuple[Task, AnyMedia]:
+        """Open the task's file, and return it after the task that is left to do for it."""
+        if self._of_kind(task, needs_picture=True).missing:
+            try:
+                return task, open_video(task.source, self._tick, task.copy)
+            except NoPicture:
+                if not task.was_sound:
+                    raise
+        return self._of_kind(task, needs_picture=False), open_media(task.source, self._tick, task.copy)
+
+    def _of_kind(self, task: Task, needs_picture: bool) -> Task:
+        """Return the task with only the steps that need a picture, or only the others."""
+        missing = {n: rows for n, rows in task.missing.items() if self._feeds[n].needs_picture == needs_picture}
+        return task._replace(missing=missing, finding=task.finding if needs_picture else None)
+
+    def _timelines(self, task: Task, video: AnyMedia) -> dict[bool, Timeline]:
+        """Return those of `_Reading` that the task's steps need, the pictures' first."""
+        clip, kinds = task.source.clip, {self._feeds[step_number].needs_picture for step_number in task.missing}
+        if task.piece:
+            return {True in kinds: task.piece.timeline}
+        timelines = {True: timeline_of(video, None if clip == WHOLE else [clip])} if True in kinds else {}
+        if kinds != {True}:
+            timelines[False] = whole_timeline_of(video, clip, timelines.get(True))
+        return timelines
 
     def _admit(self, video: AnyVideo) -> None:
         """Raise `UnsuitedToDevice` if the header shows that the video is for another kind of lane."""
 
     def _after_shots(
-        self, task: Task, scan: RowBuffer, opened: VideoInLane, state: FileState
+        self, task: Task, scan: RowBuffer, opened: VideoInLane, reading: _Reading
     ) -> Generator[Output, None, None]:
         """Find the video's shots, and then run its other steps, on frames that are kept from that decode."""
         assert task.finding
         plan, edges = scan.plan, _span_of(scan)
         keeping = self._keeping_frames(task, opened, *edges)
-        for output in self._fed([scan], keeping):
+        for output in self._fed([scan], keeping, reading):
             assert isinstance(output, Computed)
             # By way of the stored form, so that the shots are exactly those that a later job reads.
             start, end = plan.start[[output.row_number]], plan.end[[output.row_number]]
@@ -112,11 +151,11 @@ class ThreadLane(Lane):
             yield Found(task.number, edges)
             return
         with self._stage("open", task):
-            _check_unchanged(task, state)
+            _check_unchanged(task, reading.state)
         scan.is_checked = True
-        buffers = self._plan_next(task.after_finding(edges), opened.timeline, state)
+        buffers = self._plan_next(task.after_finding(edges), reading)
         yield Planned([scan, *buffers])
-        yield from self._fed(buffers, opened._replace(take_kept=keeping.take_kept))
+        yield from self._fed(buffers, opened._replace(take_kept=keeping.take_kept), reading)
 
     def _keeping_frames(self, task: Task, opened: VideoInLane, start: float, end: float) -> VideoInLane:
         """Return the video with a place where its scan keeps frames for the task's other steps, if it can and may."""
@@ -128,15 +167,16 @@ class ThreadLane(Lane):
         kept = KeptFrames(feeds, opened, start, end)
         return opened._replace(on_scanned=kept.add, take_kept=kept.finish)
 
-    def _plan_next(self, task: Task, timeline: Timeline, state: FileState) -> list[RowBuffer]:
+    def _plan_next(self, task: Task, reading: _Reading) -> list[RowBuffer]:
         """Plan the task's steps, or only the finding of shots if the others wait for that."""
         step_numbers = [task.finding.step_number] if task.finding else task.missing
-        return [self._plan(task, step_number, timeline, state) for step_number in step_numbers]
+        return [self._plan(task, step_number, reading) for step_number in step_numbers]
 
-    def _plan(self, task: Task, step_number: int, timeline: Timeline, state: FileState) -> RowBuffer:
+    def _plan(self, task: Task, step_number: int, reading: _Reading) -> RowBuffer:
         """Work out a step's rows for this video, and which of them this task has to make."""
         source, (generation, shots, already_stored, shots_made_for) = task.source, task.missing[step_number]
-        feed = self._feeds[step_number]
+        feed, state = self._feeds[step_number], reading.state
+        timeline = reading.timelines[feed.needs_picture]
         duration = timeline.shown_seconds(*source.clip)
         if shots_made_for:
             check_shots_fit(*shots_made_for, duration)
@@ -146,49 +186,59 @@ class ThreadLane(Lane):
             is_todo = (plan.frames[:, 0] >= task.piece.first_frame) & (plan.frames[:, 0] < task.piece.stop_frame)
         for first, stop in already_stored:
             is_todo[first:stop] = False
-        entry = Entry(
-            Kind.ROWS, generation, task.identity, source.path, source.clip, state, shots_digest(shots), duration
-        )
+        made_from = task.inputs_digest(step_number, feed.spec)
+        entry = Entry(Kind.ROWS, generation, task.identity, source.path, source.clip, state, made_from, duration)
+        entry = replace(entry, details=reading.details)
         if original := task.original:
             state = state._replace(mtime_ns=original.state.mtime_ns, stamp=original.state.stamp)
             entry = replace(entry, source=original.source, state=state)
-        return RowBuffer(task.number, step_number, entry, plan, np.flatnonzero(is_todo), feed.input_seconds)
+        todo = np.flatnonzero(is_todo)
+        return RowBuffer(
+            task.number, step_number, entry, plan, todo, feed.input_seconds, overrun_seconds=feed.overrun_seconds
+        )
 
-    def _pieces_of_task(
-        self, buffers: list[RowBuffer], timeline: Timeline, task: Task, state: FileState
-    ) -> list[Piece]:
-        """Cut a video also for the sake of the rows that wait for its shots, counting them as if it were one shot."""
-        pieces = self._pieces(buffers, timeline, task)
-        if pieces or not task.finding:
-            return pieces
-        later = self._plan_next(task.after_finding(_span_of(buffers[0])), timeline, state)
-        return self._pieces(later, timeline, task)
-
-    def _pieces(self, buffers: list[RowBuffer], timeline: Timeline, task: Task) -> list[Piece]:
-        """Cut a long video at keyframes, so that no frame is decoded twice. Return nothing if it stays whole."""
-        can_seek = timeline.packets is not None and len(timeline.packets.entries) and self._can_split
-        if not can_seek or not any(len(buffer.todo) for buffer in buffers):
+    def _split(self, task: Task, buffers: list[RowBuffer], reading: _Reading, video: AnyMedia) -> list[Task]:
+        """Return the pieces of a long file, or nothing if it stays whole. Pictures and sound get separate ones."""
+        if task.finding:
+            # A video is cut also for the sake of the rows that wait for its shots, counted as if it were one shot.
+            pieces = self._pieces(task, buffers, True, reading, video)
+            if not pieces:
+                later = self._of_kind(task, needs_picture=True).after_finding(_span_of(buffers[0]))
+                pieces = self._pieces(task, self._plan_next(later, reading), True, reading, video)
+            return [task._replace(piece=piece) for piece in pieces]
+        by_kind = {kind: self._pieces(task, buffers, kind, reading, video) for kind in reading.timelines}
+        if not any(by_kind.values()):
             return []
-        first_frames = np.sort(np.concatenate([buffer.plan.frames[buffer.todo, 0] for buffer in buffers]))
-        seconds = timeline.times[first_frames[-1]] - timeline.times[first_frames[0]]
-        longer = _LONGER_IF_COSTLY if task.copy or (task.finding and task.is_early) else 1
-        wanted = max(math.ceil(seconds / (longer * _PIECE_SECONDS)), 2 * task.spare_lanes)
-        count = min(wanted, len(first_frames) // (longer * _MIN_PIECE_ROWS), MAX_PIECES)
-        even_cuts = first_frames[np.arange(1, count) * len(first_frames) // max(count, 1)]
-        keyframes = np.append(0, timeline.keyframes)
-        cuts = np.unique(keyframes[keyframes.searchsorted(even_cuts, "right") - 1])
-        cuts = cuts[cuts > first_frames[0]].tolist()
-        return [Piece(timeline, *span) for span in zip([0, *cuts], [*cuts, len(timeline.times)], strict=True) if cuts]
+        return [
+            self._of_kind(task, kind)._replace(piece=piece)
+            for kind, timeline in reversed(reading.timelines.items())
+            for piece in by_kind[kind] or [Piece(timeline, 0, len(timeline.times))]
+        ]
 
-    def _fed(self, buffers: list[RowBuffer], opened: VideoInLane) -> Generator[Output, None, None]:
+    def _pieces(
+        self, task: Task, buffers: list[RowBuffer], needs_picture: bool, reading: _Reading, video: AnyMedia
+    ) -> list[Piece]:
+        timeline = reading.timelines[needs_picture]
+        first_frames = [
+            buffer.plan.frames[buffer.todo, 0]
+            for buffer in buffers
+            if len(buffer.todo) and self._feeds[buffer.step_number].needs_picture == needs_picture
+        ]
+        if first_frames and needs_picture and self._can_split:
+            return pieces_of_pictures(task, timeline, first_frames, MAX_PIECES)
+        if first_frames and not needs_picture and has_sound(video) and can_seek_sound(video, timeline):
+            return pieces_of_sound(task, timeline, first_frames, MAX_PIECES)
+        return []
+
+    def _fed(self, buffers: list[RowBuffer], opened: VideoInLane, reading: _Reading) -> Generator[Output, None, None]:
         """Run each kind of feed once, for all steps that have it, so that those steps share what is decoded."""
         steps_by_kind = defaultdict(list)
-        for buffer in buffers:
+        for buffer in sorted(buffers, key=lambda buffer: _turn_of(self._feeds[buffer.step_number])):
             if len(buffer.todo):
                 feed = self._feeds[buffer.step_number]
-                steps_by_kind[type(feed)].append((feed, buffer))
-        for kind, steps in steps_by_kind.items():
-            yield from kind.outputs(steps, opened)
+                steps_by_kind[type(feed), feed.needs_picture].append((feed, buffer))
+        for (kind, needs_picture), steps in steps_by_kind.items():
+            yield from kind.outputs(steps, opened._replace(timeline=reading.timelines[needs_picture]))
 
     def _timed_resize(self, group: PictureGroup, resizings: set[Resizing]) -> Resized:
         with self._stage("resize"):
@@ -215,6 +265,11 @@ class ThreadLane(Lane):
             self.reading_task, seconds = outer_task, time.perf_counter() - self._timed_seconds - began
             self._timed_seconds += seconds
             self.totals.stage_seconds[name] += seconds
+
+
+def _turn_of(feed: Feed) -> int:
+    """Order subtitles, pictures and sound. What ran before a failure runs again, and sound seldom fails."""
+    return 1 if feed.needs_picture else 2 * bool(feed.blank.numel())
 
 
 def _span_of(buffer: RowBuffer) -> list[float]:

@@ -28,8 +28,8 @@ _PICTURE_FORMATS = """
     bmp cri dds dpx exr gem gif hdr j2k jpeg jpegls jpegxl jpegxs pam pbm pcx pfm pgm pgmyuv pgx phm photocd pictor
     png ppm psd qdraw qoi sgi sunrast tiff vbn webp xbm xpm xwd
 """
-# These are here only so that such a file is reported as having no video.
-_AUDIO_FORMATS = "mp3 wav flac aac"
+# Other sound files are in the containers of videos.
+_AUDIO_FORMATS = "mp3 wav flac aac aiff"
 _FORMATS = ",".join(
     [*_VIDEO_FORMATS.split(), *(f"{name}_pipe" for name in _PICTURE_FORMATS.split()), *_AUDIO_FORMATS.split()]
 )

@@ -14,7 +14,7 @@ from framebank.pipeline.decode.packets.truncation import Ending, is_truncated
 from framebank.pipeline.limits import MAX_FRAMES
 
 MISSING_TIMESTAMP = -(2**63)
-_TRUNCATED = "the file is truncated or damaged: it ends before its container says it should"
+TRUNCATED = "the file is truncated or damaged: it ends before its container says it should"
 
 
 class PacketScan(NamedTuple):
@@ -68,7 +68,7 @@ def scan_packets(video: Video, excerpt: Excerpt | None = None) -> PacketScan:
     last_keyframe = int(np.flatnonzero(is_entry).max(initial=0))
     ending = Ending(last_packet, last_position, int((pts + durations).max()), last_keyframe)
     if (excerpt is None or excerpt.is_whole) and is_truncated(video, ending):
-        raise VideoError(_TRUNCATED)
+        raise VideoError(TRUNCATED)
     entries = np.flatnonzero(is_entry) if can_skip else np.zeros(0, int)
     if excerpt is not None and not np.isin(excerpt.gaps, entries).all():
         raise NeedsEveryPacket

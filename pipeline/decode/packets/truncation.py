@@ -5,13 +5,14 @@ container format has a check of whether the file's structure is complete. A trai
 looks like a cut at first, and in those cases decoding the last frames decides.
 """
 
+import re
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
 import av
 
-from framebank.pipeline.decode.container import Video
+from framebank.pipeline.decode.container import MediaFile, SoundFile, Video
 from framebank.pipeline.decode.packets.file import VideoFile
 from framebank.pipeline.decode.packets.mp4_and_matroska import (
     CLUSTER,
@@ -26,6 +27,9 @@ _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _MXF_HEADER_PARTITION = bytes.fromhex("060e2b34020501010d0102010102")
 _PACK_HEADER = b"\0\0\1\xba"
 _LONGEST_OGG_PAGE = 65307
+_LONGEST_MP3_FRAME = 1441
+# A program that cannot go back to the header leaves about the largest size that it can count, signed or not.
+_SIZES_WRITTEN_TO_PIPES = (range(0x7F000000, 0x80001000), range(0xFF000000, 1 << 32))
 _ZERO_RUN_BYTES = 32
 # In these codecs a black frame can be all zeros.
 _UNCOMPRESSED_CODECS = ("rawvideo", "r210", "r10k", "avrp", "yuv4")
@@ -79,7 +83,17 @@ def is_truncated(video: Video, ending: Ending) -> bool:
     return check is not None and check(video, ending)
 
 
-def _has_frames_after(video: Video, ending: Ending) -> bool:
+def sound_is_truncated(sound: SoundFile, ending: Ending) -> bool:
+    """Tell whether the file lacks sound, as `is_truncated` does for frames."""
+    last = ending.last
+    is_blank = not sound.stream.codec_context.name.startswith("pcm_") and last.size > 8 and not any(bytes(last))
+    if is_blank or (last.is_corrupt and sound.format not in ("mpegts", *_SOUND_CHECKS)):
+        return True
+    check = (_CHECKS | _SOUND_CHECKS).get(sound.format)
+    return check is not None and check(sound, ending)
+
+
+def _has_frames_after(video: MediaFile, ending: Ending) -> bool:
     """Tell whether frames may lie past the bytes at which FFmpeg gave up."""
     if video.format == "ogg":  # FFmpeg looks no further than this for the next page
         return video.file.size - video.file.rfind(b"OggS\0") < _LONGEST_OGG_PAGE
@@ -94,7 +108,7 @@ def _has_frames_after(video: Video, ending: Ending) -> bool:
     return marker is None or video.file.find(marker, ending.last_position + ending.last.size) >= 0
 
 
-def _last_frames_are_damaged(video: Video, ending: Ending) -> bool:
+def _last_frames_are_damaged(video: MediaFile, ending: Ending) -> bool:
     """Decode strictly from the last keyframe on, and tell whether the last packet or its frames are faulty."""
     video.reopen()
     decoder = video.stream.codec_context
@@ -110,7 +124,7 @@ def _last_frames_are_damaged(video: Video, ending: Ending) -> bool:
     return is_damaged or any(frame.is_corrupt for frame in [*frames, *decoder.decode(None)])
 
 
-def _ends_before_stated_duration(video: Video, ending: Ending) -> bool:
+def _ends_before_stated_duration(video: MediaFile, ending: Ending) -> bool:
     stated_seconds = (video.container.duration or 0) / av.time_base
     return not 0 < stated_seconds <= ending.end_ticks * video.seconds_per_tick + _ROUNDING_SECONDS
 
@@ -123,7 +137,7 @@ def _is_zero(file: VideoFile, end: int, count: int = _ZERO_RUN_BYTES) -> bool:
     return not any(file.read(end - count, count))
 
 
-def _mp4_is_cut(video: Video, _: Ending) -> bool:
+def _mp4_is_cut(video: MediaFile, _: Ending) -> bool:
     """Tell whether a fragment or a track is unfinished, or the index points past the end of the file."""
     file = video.file
     boxes = list(mp4_boxes(file, 0, file.size))
@@ -141,7 +155,7 @@ def _mp4_is_cut(video: Video, _: Ending) -> bool:
     return any(len(index) > 0 and index[-1].pos + index[-1].size > file.size for index in indexes)
 
 
-def _matroska_is_cut(video: Video, ending: Ending) -> bool:
+def _matroska_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether the segment's elements break off, or overrun the file, before the last frame."""
     file = video.file
     segment = matroska_segment(file)
@@ -164,7 +178,7 @@ def _matroska_is_cut(video: Video, ending: Ending) -> bool:
     return end > file.size and _ends_before_stated_duration(video, ending)
 
 
-def _avi_is_cut(video: Video, ending: Ending) -> bool:
+def _avi_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether frames are missing, and the RIFF chunks overrun the file or end in zeros."""
     file, position = video.file, 0
     while position + 8 <= file.size:
@@ -178,7 +192,7 @@ def _avi_is_cut(video: Video, ending: Ending) -> bool:
     return not has_every_frame and (position > file.size + 1 or _is_zero(file, position))
 
 
-def _asf_is_cut(video: Video, _: Ending) -> bool:
+def _asf_is_cut(video: MediaFile, _: Ending) -> bool:
     """Tell whether the data packets that the header promises overrun the file or end in zeros."""
     file = video.file
     header = file.read(0, 1 << 20)
@@ -194,7 +208,7 @@ def _asf_is_cut(video: Video, _: Ending) -> bool:
     )
 
 
-def _flv_is_cut(video: Video, ending: Ending) -> bool:
+def _flv_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether a tag is unfinished, or the file falls short of both its stated size and duration."""
     file, position = video.file, ending.last_position
     header = file.read(0, 4096)
@@ -213,7 +227,7 @@ def _flv_is_cut(video: Video, ending: Ending) -> bool:
     return stated_bytes > position and _ends_before_stated_duration(video, ending)
 
 
-def _ogg_is_cut(video: Video, _: Ending) -> bool:
+def _ogg_is_cut(video: MediaFile, _: Ending) -> bool:
     """Tell whether the last page is unfinished or lacks the end-of-stream flag."""
     page = video.file.read(video.file.rfind(b"OggS\x00"), 1 << 16)
     if len(page) < 27:
@@ -224,7 +238,7 @@ def _ogg_is_cut(video: Video, _: Ending) -> bool:
     return not ends_stream or len(page) < length or (length > 256 and not any(page[length - 128 : length]))
 
 
-def _gif_is_cut(video: Video, _: Ending) -> bool:
+def _gif_is_cut(video: MediaFile, _: Ending) -> bool:
     """Tell whether the blocks break off. A whole GIF ends with the closing byte or right after a picture."""
     file = video.file
 
@@ -245,7 +259,7 @@ def _gif_is_cut(video: Video, _: Ending) -> bool:
     return position > file.size or last_block != b"," or (block == b"\0" and _is_zero(file, position, 4))
 
 
-def _transport_stream_is_cut(video: Video, ending: Ending) -> bool:
+def _transport_stream_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether a packet or the last frame is unfinished.
 
     A cut between two packets leaves a valid stream.
@@ -257,7 +271,7 @@ def _transport_stream_is_cut(video: Video, ending: Ending) -> bool:
     return is_cut or (is_in_doubt and _last_frames_are_damaged(video, ending))
 
 
-def _program_stream_is_cut(video: Video, ending: Ending) -> bool:
+def _program_stream_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether a packet overruns the file, or other bytes follow a damaged frame.
 
     Packets are followed by their lengths, since their data can hold what looks like a header.
@@ -279,7 +293,7 @@ def _program_stream_is_cut(video: Video, ending: Ending) -> bool:
     return False
 
 
-def _mxf_is_cut(video: Video, ending: Ending) -> bool:
+def _mxf_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether the footer partition is missing from where the header says it is."""
     header = video.file.read(0, 1 << 16)
     position = header.find(_MXF_HEADER_PARTITION)
@@ -291,7 +305,7 @@ def _mxf_is_cut(video: Video, ending: Ending) -> bool:
     return footer_offset > 0 and video.file.read(position + footer_offset, 4) != _MXF_HEADER_PARTITION[:4]
 
 
-def _swf_is_cut(video: Video, _: Ending) -> bool:
+def _swf_is_cut(video: MediaFile, _: Ending) -> bool:
     """Tell whether an uncompressed file lacks its end tag, and its stated end is missing or zeros."""
     file = video.file
     header = file.read(0, 8)
@@ -301,7 +315,7 @@ def _swf_is_cut(video: Video, _: Ending) -> bool:
     return not is_compressed and not ends_on_end_tag and (end > file.size or _is_zero(file, end))
 
 
-def _realmedia_is_cut(video: Video, _: Ending) -> bool:
+def _realmedia_is_cut(video: MediaFile, _: Ending) -> bool:
     """Tell whether the DATA chunk overruns the file or ends in zeros."""
     file, position = video.file, 0
     while (length := file.number(position + 4, 4)) >= 8:
@@ -313,29 +327,63 @@ def _realmedia_is_cut(video: Video, _: Ending) -> bool:
     return False
 
 
-def _apng_is_cut(video: Video, _: Ending) -> bool:
+def _apng_is_cut(video: MediaFile, _: Ending) -> bool:
     """Tell whether the closing IEND chunk is missing."""
     return video.file.rfind(b"\0\0\0\0IEND") < 0
 
 
-def _gxf_is_cut(video: Video, ending: Ending) -> bool:
+def _gxf_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether the end-of-stream packet is missing."""
     return video.file.find(_GXF_END, ending.last_position) < 0
 
 
-def _nut_is_cut(video: Video, ending: Ending) -> bool:
+def _nut_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether the last frame is damaged in a file without the closing index, which is optional."""
     return video.file.find(_NUT_INDEX, ending.last_position) < 0 and _last_frames_are_damaged(video, ending)
 
 
-def _y4m_is_cut(video: Video, ending: Ending) -> bool:
+def _y4m_is_cut(video: MediaFile, ending: Ending) -> bool:
     """Tell whether the file ends within a frame, which FFmpeg would silently drop."""
     file = video.file
     frames_start, frame_bytes = file.find(b"\nFRAME", 0) + 1, len(b"FRAME\n") + ending.last.size
     return file.read(file.size - (file.size - frames_start) % frame_bytes, 6) == b"FRAME\n"
 
 
-_CHECKS: dict[str, Callable[[Video, Ending], bool]] = {
+def _chunk_of_samples_is_cut(sound: MediaFile, _: Ending) -> bool:
+    """Tell whether the chunk that holds a WAV's or an AIFF's samples overruns the file."""
+    file, position = sound.file, 12
+    layout = "<4sI" if file.read(0, 4) == b"RIFF" else ">4sI"
+    while position + 8 <= file.size:
+        kind, length = struct.unpack(layout, file.read(position, 8))
+        position += 8 + length
+        if kind in (b"data", b"SSND"):
+            return position > file.size + 1 and not any(length in sizes for sizes in _SIZES_WRITTEN_TO_PIPES)
+        position += length % 2
+    return False
+
+
+def _flac_is_cut(sound: MediaFile, ending: Ending) -> bool:
+    """Tell whether there are fewer samples than the header counts. One that was written to a pipe counts none."""
+    return ending.end_ticks < (sound.stream.duration or 0)
+
+
+def _mp3_is_cut(sound: MediaFile, _: Ending) -> bool:
+    """Tell whether the file is smaller than its encoder's header says. Without one, any frame can be the last."""
+    sound.reopen()
+    first_position = next(sound.packets()).pos or 0
+    header = sound.file.read(first_position - _LONGEST_MP3_FRAME, min(first_position, _LONGEST_MP3_FRAME))
+    # The flags say whether there is a count of frames, and then whether there is one of bytes.
+    found = re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", header, re.DOTALL)
+    return found is not None and int.from_bytes(found[1]) > sound.file.size
+
+
+_SOUND_CHECKS: dict[str, Callable[[MediaFile, Ending], bool]] = {
+    "wav": _chunk_of_samples_is_cut,
+    "aiff": _chunk_of_samples_is_cut,
+    "flac": _flac_is_cut,
+    "mp3": _mp3_is_cut,
+}
+_CHECKS: dict[str, Callable[[MediaFile, Ending], bool]] = {
     "mov": _mp4_is_cut,
     "matroska": _matroska_is_cut,
     "avi": _avi_is_cut,
