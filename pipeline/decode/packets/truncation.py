@@ -377,11 +377,20 @@ def _mp3_is_cut(sound: MediaFile, _: Ending) -> bool:
     return found is not None and int.from_bytes(found[1]) > sound.file.size
 
 
+def _aac_is_cut(sound: MediaFile, ending: Ending) -> bool:
+    """Tell whether the last frame overruns the file. It begins with 12 set bits, and has its length from bit 30."""
+    position = ending.last_position
+    while sound.file.number(position, 2) >> 4 == 0xFFF:
+        position += max(sound.file.number(position + 3, 3) >> 5 & 0x1FFF, 7)
+    return position > sound.file.size
+
+
 _SOUND_CHECKS: dict[str, Callable[[MediaFile, Ending], bool]] = {
     "wav": _chunk_of_samples_is_cut,
     "aiff": _chunk_of_samples_is_cut,
     "flac": _flac_is_cut,
     "mp3": _mp3_is_cut,
+    "aac": _aac_is_cut,
 }
 _CHECKS: dict[str, Callable[[MediaFile, Ending], bool]] = {
     "mov": _mp4_is_cut,

@@ -7,7 +7,7 @@ import pytest
 
 from framebank.jobs.runners.report import Report
 from framebank.jobs.runners.scheduler import Scheduler
-from framebank.pipeline.planning.task import Task
+from framebank.pipeline.planning.task import MissingRows, Task
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.store.format.entries import Identity
 from framebank.pipeline.store.store import Store
@@ -56,7 +56,7 @@ class ScriptedWorker:
 def run(script):
     """Run the videos `a` and `b`. Return the report, the ids that failed, and how many videos were decoded."""
     report, failed = Report("run", []), []
-    tasks = (Task(LocalFile(name), Identity(name, 0, 0), {}) for name in "ab")
+    tasks = (Task(LocalFile(name), Identity(name, 0, 0), {0: MissingRows(1)}) for name in "ab")
     scheduler = Scheduler(ScriptedRunner(script), tasks, report, lambda task, _: failed.append(task), 60)
     scheduler.run(lambda: None)
     return report, [task.identity.id for task in failed], scheduler.decoded_videos
