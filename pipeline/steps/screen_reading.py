@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,10 +19,13 @@ from framebank.spelling import option
 if TYPE_CHECKING:
     import torch
 
+    from framebank.extractors.ocr.reader import Reader
+
 ROW_SECONDS = 4
 # It is part of the weights' digest. A recipe that gives other records needs a new one.
 _RECIPE_VERSION = 1
 _MEMORY_BYTES = 600 << 20
+_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,22 @@ class LoadedScreenReading(InLane):
     """The step in a worker. It holds no model, since each process that has lanes loads its own."""
 
     device: str
+
+    def reader(self) -> Reader:
+        """Return this process's reader. It is on the CPU in a lane's process, which sees no GPU."""
+        import torch
+
+        with _LOADING:
+            return _reader_on(self.device if self.device.startswith("cuda") and torch.cuda.is_available() else "cpu")
+
+
+@functools.cache
+def _reader_on(device: str) -> Reader:
+    import torch
+
+    from framebank.extractors.ocr.reader import Reader
+
+    return Reader(torch.device(device))
 
 
 @dataclass(frozen=True)
@@ -51,7 +72,9 @@ class ScreenReading(Step):
         return step
 
     def load(self, device: torch.device) -> LoadedScreenReading:
-        return LoadedScreenReading(str(device))
+        loaded = LoadedScreenReading(str(device))
+        loaded.reader()
+        return loaded
 
     def memory_bytes(self) -> int:
         return _MEMORY_BYTES

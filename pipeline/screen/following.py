@@ -1,0 +1,270 @@
+"""Following the lines of a video from glance to glance, and reading only those that are new or have changed."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import cv2
+import numpy as np
+
+from framebank.extractors.ocr.boxes import MAX_BOXES, Box
+from framebank.extractors.ocr.reader import Reader, Reading
+from framebank.pipeline.screen import texts
+from framebank.pipeline.screen.changes import GLANCES_PER_SECOND, SWEEP_GLANCES, Changes, Look
+from framebank.pipeline.screen.ink import Ink, State
+from framebank.pipeline.screen.lines import Line
+
+LOOK_BACK_GLANCES = 4 * GLANCES_PER_SECOND
+"""How far back the beginning of a line is sought."""
+# A line that is hidden for longer has ended. One that moves is seen only by sweeps, of which one may miss it.
+_HIDDEN_GLANCES, _MOVING_HIDDEN_GLANCES = 6, 2 * SWEEP_GLANCES + 2
+_REREADING_GLANCES = 3
+_READINGS_IF_DOUBTFUL = 3
+_TICK_GLANCES = 5
+_TYPING_GLANCES = 2 * GLANCES_PER_SECOND
+_MOST_TICKER_CHARACTERS = 200
+_MOST_OPEN_LINES = 2 * MAX_BOXES
+
+
+class Follower:
+    """Takes a video's glances in order. `lines` has all that it has found, less those that the caller has forgotten.
+
+    `tick` is called for each piece of work, as a sign of life.
+    """
+
+    def __init__(self, reader: Reader, tick: Callable[[], None] = lambda: None) -> None:
+        self.now = -1
+        self._reader, self._tick = reader, tick
+        self._open: list[Line] = []
+        self._ended: list[Line] = []
+        self._greys: deque[np.ndarray] = deque(maxlen=LOOK_BACK_GLANCES + 1)
+
+    @property
+    def lines(self) -> list[Line]:
+        return [line for line in self._ended + self._open if line.is_text]
+
+    def forget_before(self, glance: int) -> None:
+        self._ended = [line for line in self._ended if line.last >= glance]
+
+    def add(self, pixels: np.ndarray) -> None:
+        """Take the next glance, as uint8 RGB (height, width, 3)."""
+        self.now, self._pixels, grey = self.now + 1, pixels, cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+        if self._greys and self._changes.shape == grey.shape:
+            self._changes.add(grey)
+        else:
+            self._changes: Changes = Changes(grey)
+        self._greys.append(grey)
+        for line in list(self._open):
+            self._check(line)
+        present = [line for line in self._open if line.state is not State.GONE]
+        known, sure = [line.ink.box for line in present], [line.ink.box for line in present if line.is_sure]
+        for look in self._changes.looks(known, sure):
+            self._look(look)
+        for line in [line for line in self._open if self._needs_reading(line)]:
+            if line in self._open:
+                self._read_again(line)
+        for line in sorted(self._open, key=lambda line: line.last)[:-_MOST_OPEN_LINES]:
+            self._end(line)
+
+    def _check(self, line: Line) -> None:
+        """Compare a line's ink with the new glance."""
+        if line.state is not State.SAME or self._changes.has_touched(line.ink.box):
+            line.state = line.ink.state_in(self._greys[-1])
+        if self._has_ended(line):
+            self._end(line)
+        elif line.state is State.SAME:
+            self._see(line)
+            line.was_held = True
+            if line.is_counter and self.now - line.latest_from > 2 * _TICK_GLANCES:
+                self._follow_with(line, Line(line.ink, line.latest, line.latest_from, self.now))
+        elif line.state is State.EDITED and not line.was_missed:
+            line.last = self.now
+
+    def _has_ended(self, line: Line) -> bool:
+        hidden = self.now - line.last - 1
+        if not line.reading.is_text:
+            return line.state is not State.SAME
+        if not line.was_held:
+            return hidden > _MOVING_HIDDEN_GLANCES
+        # It may have begun to move, which only a sweep can show.
+        return hidden > (_HIDDEN_GLANCES if line.was_missed or line.state is not State.GONE else SWEEP_GLANCES)
+
+    def _look(self, look: Look) -> None:
+        for box in self._boxes_in(look):
+            if not self._is_known(box, look):
+                self._take(box, self._read(box))
+        for line in self._open:
+            line.was_missed |= line.state is State.GONE and look.top <= line.ink.box.y < look.bottom
+
+    def _boxes_in(self, look: Look) -> list[Box]:
+        """Find a band's lines. The band is widened for as long as it cuts one that is not known."""
+        top, bottom, height = look.top, look.bottom, len(self._pixels)
+        while True:
+            self._tick()
+            boxes = [box._replace(y=box.y + top) for box in self._reader.find(self._pixels[top:bottom], look.scale)]
+            new = [box for box in boxes if not self._is_known(box, look)]
+            above = [box.height for box in new if box.bounds[1] < top + 1 and top > 0]
+            below = [box.height for box in new if box.bounds[3] > bottom - 1 and bottom < height]
+            if not above and not below:
+                return new
+            step = math.ceil(max(*above, *below, (bottom - top) / 2))
+            top, bottom = max(top - step * bool(above), 0), min(bottom + step * bool(below), height)
+
+    def _is_known(self, box: Box, look: Look) -> bool:
+        """Tell whether lines that are in place fill a box. For a fine look they must have been read surely."""
+        filled = sum(
+            line.ink.box.shared_length(box)
+            for line in self._beneath(box)
+            if line.state is not State.GONE and box.height < 2 * line.ink.box.height
+            if line.is_sure or not look.is_fine
+        )
+        return filled > 0 and filled >= box.length - 0.7 * box.height
+
+    def _beneath(self, box: Box) -> list[Line]:
+        return [line for line in self._open if line.ink.box.overlaps(box)]
+
+    def _needs_reading(self, line: Line) -> bool:
+        if self.now - line.read_at < _REREADING_GLANCES or line.state is State.GONE or not line.reading.is_text:
+            return False
+        may_improve = not line.is_sure and line.reading_count < _READINGS_IF_DOUBTFUL
+        return line.state is State.EDITED or (may_improve and self._changes.has_touched(line.ink.box))
+
+    def _read_again(self, line: Line) -> None:
+        self._take(line.ink.box, self._read(line.ink.box))
+        line.read_at = self.now
+        if line.state is State.EDITED:
+            line.last, line.was_missed = line.last_certain, True
+
+    def _read(self, box: Box) -> Reading:
+        self._tick()
+        return self._reader.read(self._pixels, box)
+
+    def _take(self, box: Box, reading: Reading) -> None:
+        """Give a reading to the line that it is of, or begin a line with it."""
+        new, beneath = self._new_line(box, reading), self._beneath(box)
+        for line in [line for line in beneath if not line.reading.is_text]:
+            beneath.remove(line)
+            self._end(line)
+        held = [line for line in beneath if line.state is State.SAME]
+        if not reading.is_text:
+            # It is kept so that it is not read again.
+            self._open += [] if beneath else [new]
+        elif held:
+            self._read_otherwise(held, new)
+        elif line := self._line_like(new):
+            if line.state is State.EDITED:
+                new.ink.keep_shared(self._greys[max(line.last_certain - self.now - 1, -len(self._greys))])
+            self._see(line, new.ink)
+            line.was_held |= new.was_held
+            self._vote(line, reading)
+        elif not any(self._has_ticked(line, new) or self._has_scrolled(line, new) for line in beneath):
+            for line in beneath:
+                self._give_way(line, new)
+            self._open.append(new)
+
+    def _new_line(self, box: Box, reading: Reading) -> Line:
+        """Make a line that begins with the first of the glances that show its ink."""
+        ink, first = Ink(self._greys[-1], box), self.now
+        for grey in list(self._greys)[-2::-1] if reading.is_text else ():
+            if ink.state_in(grey) is State.GONE:
+                break
+            first -= 1
+        return Line(ink, reading, first, self.now)
+
+    def _line_like(self, new: Line) -> Line | None:
+        """Return the nearest line that is not in its place and reads like a new one."""
+
+        def is_like(line: Line) -> bool:
+            if texts.letters_of(line.latest.text) == texts.letters_of(new.reading.text):
+                return True
+            # Where ink has changed in place and both readings are beyond doubt, even one letter is an edit.
+            is_edit = line.state is State.EDITED and min(line.reading.score, new.reading.score) > 0.99
+            return not is_edit and texts.may_be_misread(line.reading.text, new.reading.text)
+
+        lines = [line for line in self._open if line.state is not State.SAME and is_like(line)]
+        return min(lines, key=lambda line: math.hypot(*line.ink.box.offset_of(new.box)), default=None)
+
+    def _read_otherwise(self, held: Sequence[Line], new: Line) -> None:
+        """Take a reading of lines that are in place: one that has more words, or merely another."""
+        oldest = min(held, key=lambda line: line.first)
+        letters, old_letters = (
+            texts.letters_of(new.reading.text),
+            [texts.letters_of(line.reading.text) for line in held],
+        )
+        added = len(letters) - sum(map(len, old_letters))
+        if added < (2 if len(held) == 1 else -1):
+            if len(held) == 1 and added > -3:
+                self._see(oldest, new.ink)
+                self._vote(oldest, new.reading)
+            return
+        for line in held:
+            self._open.remove(line)
+        was_apart = self._first_unchanged(new) - max(line.latest_from for line in held) > _TYPING_GLANCES
+        if oldest.is_settled(self.now) or (was_apart and self._first_unchanged(new) > self.now - LOOK_BACK_GLANCES):
+            new.first = new.latest_from = self._first_unchanged(new)
+            for line in held:
+                self._give_way(line, new)
+            self._ended += held
+        else:
+            new.first, new.latest_from, new.was_held = oldest.first, self.now, True
+        self._open.append(new)
+
+    def _first_unchanged(self, line: Line) -> int:
+        earlier = list(self._greys)[-2::-1]
+        states = (line.ink.state_in(grey) for grey in earlier)
+        return self.now - next((count for count, state in enumerate(states) if state is not State.SAME), len(earlier))
+
+    def _has_ticked(self, line: Line, new: Line) -> bool:
+        """Take a new line for the next value of a counter, such as a clock, if that keeps changing."""
+        is_brief = line.last_certain - line.latest_from <= _TICK_GLANCES
+        if not (is_brief and texts.are_one_counter(line.latest.text, new.reading.text)):
+            return False
+        new.ticks = line.ticks + 1
+        if not new.is_counter or line.is_settled(self.now):
+            return False
+        self._see(line, new.ink)
+        line.latest, line.latest_from, line.ticks = new.reading, self._first_unchanged(new), new.ticks
+        return True
+
+    def _has_scrolled(self, line: Line, new: Line) -> bool:
+        """Add a new line's words to a ticker that it continues. A long ticker is cut into several lines."""
+        text = None if line.was_held or new.was_held else texts.scrolled(line.reading.text, new.reading.text)
+        if text is None:
+            return False
+        if len(text) > len(line.reading.text) and (len(text) > _MOST_TICKER_CHARACTERS or line.is_settled(self.now)):
+            self._follow_with(line, new)
+            return True
+        self._see(line, new.ink)
+        if not line.is_settled(self.now):
+            line.replace_text(Reading(text, (line.reading.score + new.reading.score) / 2))
+        return True
+
+    def _give_way(self, line: Line, new: Line) -> None:
+        """Part the times of a line and of the one that has taken its place."""
+        if new.first <= line.last:
+            new.first = new.latest_from = max(self._first_unchanged(new), line.first + 1)
+            line.last = line.last_certain = new.first - 1
+        line.state, line.was_missed = State.GONE, True
+
+    def _follow_with(self, line: Line, new: Line) -> None:
+        line.last = new.first - 1
+        self._end(line)
+        self._open.append(new)
+
+    def _see(self, line: Line, ink: Ink | None = None) -> None:
+        """Note that a line is there. If it was hidden, drop what was misread of it meanwhile."""
+        if line.last_certain < self.now - 1 and line.was_held:
+            for other in self._beneath(line.ink.box):
+                is_passing = other is not line and other.first > line.last_certain
+                if is_passing and texts.is_mostly_within(other.reading.text, line.reading.text):
+                    self._open.remove(other)
+        line.see(self.now, ink)
+
+    def _vote(self, line: Line, reading: Reading) -> None:
+        if not (line.is_settled(self.now) or line.is_counter):
+            line.vote(reading)
+
+    def _end(self, line: Line) -> None:
+        if line in self._open:
+            self._open.remove(line)
+            self._ended += [line] if line.is_text else []
