@@ -98,7 +98,8 @@ class FeatureSpec:
         flags = {"stored": self.pixels == "stored", "int8": self.int8, "shots": self.shots}
         marks = [mark for mark, is_set in (flags | {"imported": self.imported}).items() if is_set]
         stem = self.model if self.step == EMBEDDING else f"{self.step}-{self.model}"
-        return "-".join([f"{folder_safe(stem)}@{self.sampling}", *marks])
+        # How long a row of words lasts is the step's own affair.
+        return "-".join([f"{folder_safe(stem)}@{'words' if self.has_words else self.sampling}", *marks])
 
     @property
     def second_name(self) -> str:

@@ -4,6 +4,7 @@ A kind can have several folders, as when a better model has heard some videos ag
 count. Words in a removed shot are left out, and a line on screen that goes on into the next row is one record.
 """
 
+import difflib
 import functools
 import itertools
 import operator
@@ -26,6 +27,7 @@ from framebank.pipeline.store.video_ids import digests_of
 
 SAID = ("speech", "subtitles")
 WRITTEN = ("screen",)
+_SAME_LINE_SIMILARITY = 0.75
 _VIDEOS_AT_ONCE = 512
 _VIDEO = operator.attrgetter("video")
 
@@ -165,14 +167,21 @@ def tracks_of(transcript: Transcript) -> dict[str, list[Record]]:
 
 
 def _joined(rows: Rows) -> list[Record]:
-    """Join the records of a line that one row ends with and the next begins with."""
+    """Join the records of a line that one row ends with and the next begins with.
+
+    Rows that were made apart may read a line a little differently.
+    """
     records: list[Record] = []
-    position_by_ending: dict[tuple[str, float], int] = {}
-    for record in rows.records:
-        position = position_by_ending.pop((record.text, round(record.start, 3)), len(records))
-        if position == len(records):
-            records.append(record)
-        else:
+    for_edge: dict[float, dict[str, int]] = {round(edge, 3): {} for edge in rows.start[1:].tolist()}
+    for start, group in itertools.groupby(rows.records, lambda record: round(record.start, 3)):
+        ending, beginning = for_edge.get(start, {}), list(group)
+        same = [ending.pop(record.text, None) for record in beginning]
+        for record, position in zip(beginning, same, strict=True):
+            if position is None and (close := difflib.get_close_matches(record.text, ending, 1, _SAME_LINE_SIMILARITY)):
+                position = ending.pop(close[0])
+            if position is None:
+                position = len(records)
+                records.append(record)
             records[position] = records[position]._replace(end=record.end)
-        position_by_ending[record.text, round(record.end, 3)] = position
+            for_edge.get(round(record.end, 3), {})[record.text] = position
     return records

@@ -74,8 +74,8 @@ def test_a_videos_newest_words_of_a_kind_count_until_their_feature_is_removed():
         framebank.remove("store", model="speech", all=True)
     framebank.remove("store", model="speech-large", all=True)
     assert texts(video="day/talk") == ["first", "second", "third"]
-    assert framebank.remove("store", model="screen", all=True).feature == "screen-test@segments"
-    assert framebank.remove("store", model="screen", all=True).earlier == ["screen-test@segments"]
+    assert framebank.remove("store", model="screen", all=True).feature == "screen-test@words"
+    assert framebank.remove("store", model="screen", all=True).earlier == ["screen-test@words"]
 
 
 @pytest.mark.parametrize("suffix", ["srt", "vtt"])
