@@ -7,7 +7,6 @@ from framebank.pipeline.sources.sidecars import SidecarFinder, Sidecars
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.job_remarks import MAX_LISTED
-from framebank.pipeline.subtitles.names import READ_SUFFIXES
 
 log = logging.getLogger("framebank")
 _ENCODING_BITS = 0xFFFF
@@ -49,9 +48,9 @@ class SidecarChecks:
     def of(self, video: Source) -> Sidecars:
         """Return a video's sidecars, with the digest for its entry."""
         files, files_digest, doubt = self.finder.of(video)
-        for file, ending in files:
-            if ending.lower().endswith(READ_SUFFIXES):
-                self._tally.add(file.path)
+        for sidecar in files:
+            if sidecar.can_be_read:
+                self._tally.add(sidecar.file.path)
         if doubt and doubt not in self._doubts and len(self._doubts) < MAX_LISTED:
             self._doubts.add(doubt)
             log.warning("%s; so subtitle files there may be missed, and stored subtitles stay", doubt)

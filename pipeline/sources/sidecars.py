@@ -17,7 +17,7 @@ from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.format.entries import digest
-from framebank.pipeline.subtitles.names import SUBTITLE_SUFFIXES, tags_in
+from framebank.pipeline.subtitles.names import READ_SUFFIXES, SUBTITLE_SUFFIXES, Tags, tags_in
 
 _SEPARATORS = " -._"
 _KEPT_NAMES = 4_000_000
@@ -30,7 +30,12 @@ class Sidecar(NamedTuple):
 
     file: Source
     ending: str
-    """What its name has after the video's and a separator, such as `en.srt`."""
+    """What its name has after the video's, without a first dot: `en.srt`, `_en.srt`, `mp4.srt`. It names the track."""
+    tags: Tags
+
+    @property
+    def can_be_read(self) -> bool:
+        return f".{self.ending}".lower().endswith(READ_SUFFIXES)
 
 
 class Sidecars(NamedTuple):
@@ -141,26 +146,26 @@ def _in_archive(video: ArchiveMember) -> Sidecars:
     return _sidecars(listing, dict(sorted(endings.items())))
 
 
-def _endings(video: str, listing: _Listing, takes_fields: bool = False) -> dict[str, str]:
-    """Return the paths of a video's sidecars, each with its ending. With `takes_fields`, `x.any.srt` is one of `x`."""
+def _endings(video: str, listing: _Listing, takes_fields: bool = False) -> dict[str, tuple[str, Tags]]:
+    """Return the paths of a video's sidecars, with endings and tags. With `takes_fields`, `x.any.srt` is one."""
     stem = _stem_of(video)
     near = [path for mark in _SEPARATORS for path in listing.beginning_with(stem + mark)]
     endings = {}
     for path in filter(_is_subtitle, near):
         at = len(video) if path.startswith(f"{video}.") else len(stem)
-        if (ending := _as_ending(path[at:], takes_fields)) and not _is_anothers(path, at, video, listing):
-            endings[path] = ending
+        if (tags := _tags_of(path[at:], takes_fields)) and not _is_anothers(path, at, video, listing):
+            endings[path] = path[len(stem) :].removeprefix("."), tags
     return endings
 
 
 @functools.lru_cache(4096)
-def _as_ending(rest: str, takes_fields: bool) -> str:
-    """Return the ending in what follows a video's name, or nothing if that may be the rest of another's name."""
+def _tags_of(rest: str, takes_fields: bool) -> Tags | None:
+    """Return the tags in what follows a video's name, or None if that may be the rest of another's name."""
     words = rest.rpartition(".")[0]
     tags, first = tags_in(words), words[1:].partition(".")[0]
     is_field = takes_fields and _FIELD(first) and not is_video_by_name(f".{first}")
     is_taken = (tags.begins_known or is_field) if rest[0] == "." else tags.are_all_known and words.strip(_SEPARATORS)
-    return rest.lstrip(_SEPARATORS) if is_taken and "/" not in rest else ""
+    return tags if is_taken and "/" not in rest else None
 
 
 def _is_anothers(path: str, at: int, video: str, listing: _Listing) -> bool:
@@ -175,16 +180,16 @@ def _owns(path: str, stem: str, video: str) -> bool:
     return suffix.count(".") == 1 and (is_video_by_name(suffix) or video.lower().endswith(suffix.lower()))
 
 
-def _sidecars(listing: _Listing, endings: dict[str, str]) -> Sidecars:
+def _sidecars(listing: _Listing, endings: dict[str, tuple[str, Tags]]) -> Sidecars:
     if not endings:
         return Sidecars(doubt=listing.doubt)
-    files = tuple(Sidecar(listing.file_at(path), ending) for path, ending in endings.items())
+    files = tuple(Sidecar(listing.file_at(path), *ending) for path, ending in endings.items())
     # Paths are left out, so that a collection can move.
     return Sidecars(files, digest("\0".join(_states(files))) or 1, listing.doubt)
 
 
 def _states(sidecars: Iterable[Sidecar]) -> Iterator[str]:
-    for file, ending in sidecars:
+    for file, ending, _ in sidecars:
         try:
             size, mtime_ns, _ = file.describe()
         except (OSError, VideoError):  # the worker meets the cause too, and names it

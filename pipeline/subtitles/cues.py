@@ -84,9 +84,9 @@ def _adjoins(before: Cue, cue: Cue) -> bool:
 def _is_rolling(cues: list[Cue], has_word_times: bool) -> bool:
     """Judge a whole track, since one cue that begins as the last ended may be a song's refrain."""
     pairs = [(before, cue) for before, cue in itertools.pairwise(cues) if before.start < cue.start]
-    counts = [(_carried(before, cue), cue) for before, cue in pairs if _adjoins(before, cue)]
-    rolls = sum(0 < count < len(cue.lines) for count, cue in counts)
-    holds = sum(count == len(cue.lines) and _is_flash(cue) for count, cue in counts)
+    counts = [(_carried(before, cue), before, cue) for before, cue in pairs if _adjoins(before, cue)]
+    rolls = sum(0 < count < len(cue.lines) and before.lines != cue.lines for count, before, cue in counts)
+    holds = sum(count == len(cue.lines) and _is_flash(cue) for count, _, cue in counts)
     grown = sum(_grown_line(*pair) is not None for pair in pairs)
     if has_word_times and rolls + holds:
         return True

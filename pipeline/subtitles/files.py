@@ -45,6 +45,9 @@ def decoded(data: bytes, encoding: str | None) -> str:
                 return text.replace("\ufeff", "")
         except UnicodeError:
             continue
+    if not marked and b"\0" in data.rstrip(b"\0"):
+        advice = f"if it is UTF-16 without a byte-order mark, give {option('subtitle_encoding', 'utf-16-le')}"
+        raise VideoError(f"it has NUL bytes, so it is damaged or is not UTF-8; {advice}")
     if marked:
         raise VideoError(f"it is not valid {marked[0].upper()}, which its byte-order mark says that it is")
     if encoding:
@@ -128,7 +131,7 @@ def _blocks(lines: list[str], is_vtt: bool) -> Iterator[tuple[re.Match[str] | No
             yield timing, name, _text_in(lines, first, name_at, is_vtt, number)
             timing, name, first = found, lines[name_at].strip() if name_at < at else "", at + 1
             number = int(name) if _NUMBER.fullmatch(name) else None
-        elif _BROKEN_TIMING.match(line):
+        elif _BROKEN_TIMING.match(line) and not (timing and at == first):  # a cue's text may be a time
             raise _unreadable(lines, at, "has times that cannot be read")
     yield timing, name, _text_in(lines, first, len(lines), is_vtt, number)
 

@@ -13,12 +13,14 @@ _HIDDEN = re.compile(
 )
 _ENTITY = re.compile(r"&#?\w{1,32};")
 # SRT that was converted from ASS has these too. A Windows path is let off.
-_ASS_SPACE_IN_SRT = re.compile(r"(?<!\b[A-Z]:)\\([Nh])")
+_ASS_SPACE_IN_SRT = re.compile(r"(?<!\b[CD]:)\\([Nh])")
 _ASS_SPACE = re.compile(r"\\([Nnh])")
 _ASS_BLOCK = re.compile(r"(?<!\\)\{([^{}]*+)\}")
 _ASS_BRACE = re.compile(r"\\([{}])")
 _DRAWING = re.compile(r"\\p0*+([1-9]?)(?![a-z])")
-_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+_INVISIBLE = re.compile(
+    r"\x1b\[[\d;]*+m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]"
+)
 
 
 def plain_lines(text: str) -> list[str]:
