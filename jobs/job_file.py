@@ -62,8 +62,9 @@ class _Commands(pydantic.BaseModel, extra="forbid"):
     then: Annotated[list[Annotated[str, pydantic.Field(max_length=_MAX_COMMAND_CHARACTERS)]], _ONE_IS_A_LIST] = []
 
     def has_extraction(self) -> bool:
-        """Tell whether there are sources, or else no such key and models to bring all that is stored up to date."""
-        return bool(self.sources or ("sources" not in self.model_fields_set and getattr(self, "models", None)))
+        """Tell whether there are sources, or else no such key and steps to bring all that is stored up to date."""
+        has_steps = getattr(self, "models", None) or getattr(self, "text", None)
+        return bool(self.sources or ("sources" not in self.model_fields_set and has_steps))
 
     def extraction(self) -> list[str]:
         """Return the arguments of the job's `extract` command."""
@@ -216,7 +217,7 @@ def _expands_past(values: Any, characters_left: int) -> bool:
 def _rows_digest(store: StorePath) -> str:
     """Return a digest that changes whenever the store's rows do."""
     checksum = hashlib.sha256()
-    for feature in Store(store, create=True).features:
+    for feature in Store(store, create=True).content_features:
         checksum.update(feature.name.encode() + feature.generations.tobytes())
     return checksum.hexdigest()
 

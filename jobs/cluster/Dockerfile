@@ -18,7 +18,7 @@ COPY . /src
 ARG FAISS=gpu
 RUN if [ "$FAISS" = gpu ]; then PIP_NO_CACHE_DIR=1 /src/scripts/faiss-gpu.sh; fi
 # kuberay.yaml names this release of Ray.
-RUN pip install --no-cache-dir "/src[buckets]" "ray[default]==2.61.0" && rm -rf /src
+RUN pip install --no-cache-dir "/src[buckets,screen]" "ray[default]==2.61.0" && rm -rf /src
 
 # Ray probes cloud metadata addresses unless HOME holds a cluster config.
 RUN useradd --create-home --uid 1000 framebank && echo '{}' >/home/framebank/ray_bootstrap_config.yaml
@@ -28,6 +28,7 @@ USER 1000
 WORKDIR /home/framebank
 
 # The image holds these models' weights, so that nodes need neither a shared disk nor the publisher.
+# For `--text speech`, pass --build-arg MODELS="clip-vit-b32 speech".
 ARG MODELS=clip-vit-b32
 RUN for model in $MODELS; do framebank models pull "$model" || exit; done
 CMD ["framebank", "--help"]

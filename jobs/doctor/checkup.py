@@ -6,6 +6,7 @@ from pathlib import Path
 
 from framebank.errors import FramebankError
 from framebank.extractors import registry
+from framebank.extractors.ocr.files import model_files
 from framebank.extractors.weights.finding import is_cached
 from framebank.jobs.doctor import probes, samples
 from framebank.jobs.doctor.findings import Checkup, Finding
@@ -67,7 +68,7 @@ def doctor(options: DoctorOptions) -> Checkup:
             store=str(store) if speed.status == "ok" else "",
         )
     (faiss,) = probes.run_apart(probes.faiss_probe, ["faiss"], probes.faiss_cure(devices[0]), device=devices[0])
-    return Checkup(devices, [*findings, cpu_kernel, nvdec, precision, rows, faiss, speed])
+    return Checkup(devices, [*findings, cpu_kernel, nvdec, precision, rows, faiss, _screen(), speed])
 
 
 def _driver(device: str) -> Finding:
@@ -90,6 +91,15 @@ def _machine(devices: list[str]) -> Finding:
         cure = f"It is fastest with {wanted_bytes >> 30} GiB: close other programs, or raise the job's memory limit."
     detail = f"{cores} cores and {free_bytes / 2**30:.1f} GiB of memory are usable"
     return Finding("machine", "warning" if cure else "ok", detail, cure, {"cores": cores, "memory_bytes": free_bytes})
+
+
+def _screen() -> Finding:
+    try:
+        model_files()
+    except FramebankError:
+        detail = f"the extra for {option('text', 'screen')} is not installed"
+        return Finding("screen", "skipped", detail, "To read text on screen: pip install 'framebank[screen]'")
+    return Finding("screen", "ok", f"the extra for {option('text', 'screen')} is installed")
 
 
 def _model(random_weights: Path) -> tuple[str, Finding]:

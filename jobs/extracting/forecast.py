@@ -12,7 +12,7 @@ from framebank.errors import VideoError
 from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.report import Forecast, Report
 from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.opening import open_video, timeline_of
+from framebank.pipeline.decode.opening import open_media, timeline_of
 from framebank.pipeline.planning.planner import Planner
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.source import Source
@@ -87,29 +87,35 @@ def _measure(job: Job, census: _Census, forecast: Forecast) -> None:
     with tempfile.TemporaryDirectory() as folder:
         options = replace(job.options, ray=None, part=None, limit=None, replace=False)
         trials = [_beginning_of(task, spans[task.identity.id]) for task in tasks]
-        trial = Job(Store(folder), trials, job.steps, options, job.shots).run()
-        store, rows, size_bytes = Store(folder), 0.0, 0.0
-        for number, step in enumerate(job.steps):
-            feature = next(feature for feature in store.all_features if feature.spec == step.spec)
+        steps = {n: step for n, step in enumerate(job.steps) if any(n in task.missing for task in tasks)}
+        trial = Job(Store(folder), trials, [*steps.values()], options, job.shots).run()
+        store, rows, size_bytes, work = Store(folder), 0.0, 0.0, 0.0
+        # The work is counted in rows like those of the trial.
+        for number, step in steps.items():
+            feature, sampling = store.with_spec(step.spec), step.spec.sampling
             for task in tasks:
                 if number not in task.missing or (found := feature.number_of(task.identity.id)) is None:
                     continue
                 start, end = spans[task.identity.id]
-                is_fixed = step.spec.sampling.kind == "frames" and not step.spec.shots
-                scale = by_count if is_fixed else by_length * max(1, (end - start) / _TRIAL_SECONDS)
-                rows += scale * feature.row_counts[found]
-                size_bytes += (
-                    scale * feature.row_counts[found] * (2 * feature.dim + _TIME_BYTES) + by_count * _ENTRY_BYTES
-                )
+                longer = max(1, (end - start) / _TRIAL_SECONDS)
+                is_fixed = sampling.kind == "frames" and not step.spec.shots
+                made = feature.row_counts[found] * (by_count if is_fixed else by_length * longer)
+                work += made
+                if step.spec.has_words:
+                    # A row of speech is longer than the trial, and the one row of subtitles grows with the video.
+                    made = by_count if is_fixed else by_length * math.ceil((end - start) * sampling.value)
+                    size_bytes += by_length * longer * sum(map(len, feature[task.identity.id].features))
+                rows += made
+                size_bytes += made * (2 * feature.dim + _TIME_BYTES) + by_count * _ENTRY_BYTES
     forecast.sampled = len(tasks)
     forecast.hours = round(by_length * sum(end - start for start, end in spans.values()) / 3600, 4)
     forecast.rows, forecast.bytes = round(rows), round(size_bytes)
-    forecast.seconds = round(trial.startup_seconds + trial.working_seconds * rows / max(trial.rows, 1), 1)
+    forecast.seconds = round(trial.startup_seconds + trial.working_seconds * work / max(trial.rows, 1), 1)
 
 
 def _span_of(source: Source) -> tuple[float, float] | None:
     """Return the start and end in seconds of what is wanted of a source, or None if it cannot be read."""
-    with suppress(Exception), open_video(source) as video:  # a damaged file can make the decoder raise anything
+    with suppress(Exception), open_media(source) as video:  # a damaged file can make the decoder raise anything
         stated_microseconds = video.container.duration if isinstance(video, Video) else None
         duration = stated_microseconds / 1e6 if stated_microseconds else timeline_of(video).duration
         return source.clip[0], max(source.clip[0], min(source.clip[1], duration))

@@ -329,5 +329,6 @@ class Job:
             raise DoesNotFit(
                 f"the models may need {worker_bytes / 2**30:.1f} GiB, and {free_bytes / 2**30:.1f} are free"
             )
-        slots = hardware.slots(devices[0], usable_cores(), free_bytes, worker_bytes, options.workers)
+        lane_bytes = hardware.lane_bytes(setup.steps)
+        slots = hardware.slots(devices[0], usable_cores(), free_bytes, worker_bytes, options.workers, lane_bytes)
         return LocalRunner(setup, slots)

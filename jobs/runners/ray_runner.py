@@ -51,6 +51,7 @@ class RayRunner:
         self._actors: set[_Actor] = set()
         self._preflight = Preflight.of(setup, sources)
         self._worker_bytes = hardware.worker_bytes(setup.steps)
+        self._lane_bytes = hardware.lane_bytes(setup.steps)
         with ExitStack() as stack:
             self._ray = stack.enter_context(connected(address, max(usable_cores(), workers or 1)))
             self._on_gpus = device == "cuda" or (device == "auto" and "GPU" in self._ray.cluster_resources())
@@ -112,11 +113,13 @@ class RayRunner:
             per_gpu = -(-(asked or 1) // int(sum(node["GPU"] for node in nodes) or 1))
             # Ray counts resources in ten-thousandths, and the shares must not add up to more than one.
             self._gpus = int(10_000 / per_gpu) / 10_000
-            counts = [int(node["GPU"]) * per_gpu for node in nodes]
+            counts, lanes = [int(node["GPU"]) * per_gpu for node in nodes], []
         else:
             shares = ((int(node["CPU"]), min(node.get("memory", 0), self._most_memory)) for node in nodes)
-            counts = [len(hardware.slots("cpu", cores, memory, self._worker_bytes, asked)) for cores, memory in shares]
-        self._cpus = min((int(n.get("CPU", 0) // count) for n, count in zip(nodes, counts, strict=True)), default=1)
+            slots = [hardware.slots("cpu", *share, self._worker_bytes, asked, self._lane_bytes) for share in shares]
+            counts, lanes = [len(of_node) for of_node in slots], [of_node[0].cores for of_node in slots]
+        cores = (int(node.get("CPU", 0) // count) for node, count in zip(nodes, counts, strict=True))
+        self._cpus = min([*cores, *lanes], default=1)
         # One worker more than fits is what tells an autoscaler to grow.
         self._capacity = min(self._workers or 10**9, sum(counts) + (not self._is_private))
 

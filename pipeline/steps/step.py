@@ -114,6 +114,10 @@ class Step(ABC):
         """Estimate from above what `load` takes, which limits the number of workers on a machine."""
         return 0
 
+    def lane_bytes(self, on_gpu: bool) -> int:
+        """Estimate what each lane after the first adds to that: a thread on a CPU, and a process beside a GPU."""
+        return 0
+
     def needs_cpu(self) -> bool:
         return False
 
@@ -144,6 +148,9 @@ class PerShot(Step):
 
     def memory_bytes(self) -> int:
         return self._step.memory_bytes()
+
+    def lane_bytes(self, on_gpu: bool) -> int:
+        return self._step.lane_bytes(on_gpu)
 
     def needs_cpu(self) -> bool:
         return self._step.needs_cpu()

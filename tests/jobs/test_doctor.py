@@ -21,7 +21,7 @@ from framebank.jobs.runners.job import Job
 from framebank.jobs.runners.report import Report
 from tests.jobs.nvidia_driver import install_driver, needs_nvdec
 
-CHECKS = ["driver", "machine", "weights", "cpu kernel", "nvdec", "precision", "rows", "faiss", "speed"]
+CHECKS = ["driver", "machine", "weights", "cpu kernel", "nvdec", "precision", "rows", "faiss", "screen", "speed"]
 
 
 @pytest.fixture(scope="module")

@@ -89,7 +89,7 @@ def test_the_entrypoint_parses():
 
 
 def test_no_volume_is_needed_and_every_node_has_the_buckets_credentials():
-    assert '"/src[buckets]"' in (FOLDER / "Dockerfile").read_text()
+    assert '"/src[buckets,screen]"' in (FOLDER / "Dockerfile").read_text()
     for group in [CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]]:
         pod = group["template"]["spec"]
         assert "volumes" not in pod
