@@ -25,7 +25,7 @@ from framebank.pipeline.planning.feature_choosing import FeatureOptions, choose_
 from framebank.pipeline.planning.planner import NoTable
 from framebank.pipeline.planning.source_filter import MetadataFilter
 from framebank.pipeline.planning.stored_files import StoredFiles
-from framebank.pipeline.planning.text_choosing import TextOptions, choose_text_steps, last_text_labels
+from framebank.pipeline.planning.text_choosing import TextOptions, choose_text_steps
 from framebank.pipeline.queries.encoders import Encoder, has_text_side, vector_dim
 from framebank.pipeline.shots.tables import AUTO, ShotList, Shots
 from framebank.pipeline.sources.finding.listing import Sources
@@ -63,6 +63,9 @@ def extract(options: ExtractOptions) -> Report:
     sampling = Sampling.from_options(options.fps, options.frames, options.keyframes)
     shots_place = AUTO if shots == AUTO else os.path.abspath(shots) if shots else None
     feature_options = FeatureOptions(sampling, options.pixels, options.precision, shots_place, has_sources)
+    text_options = TextOptions(
+        listed(options.text), options.speech_model, options.language, options.subtitle_encoding, options.precision
+    )
     run_options = RunOptions.of(options)
     conditions = parse_where(options.where)
     videos: Sources | StoredFiles
@@ -83,7 +86,7 @@ def extract(options: ExtractOptions) -> Report:
         opened = Store(options.store, create=True)
         passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
 
-    embeddings, text_steps = _chosen_steps(opened, options, feature_options)
+    embeddings, text_steps = _chosen_steps(opened, options, feature_options, text_options)
     steps = [PerShot(step) if shots and not step.spec.shots else step for step in options.steps]
     shot_paths = {step.spec: step.hints["shots"] for step in embeddings if step.spec.shots}
     shot_paths |= {step.spec: feature_options.required_shots(step.spec) for step in steps if step.spec.shots}
@@ -95,16 +98,14 @@ def extract(options: ExtractOptions) -> Report:
         # Those that are stored are kept up to date, if the job has a step for them.
         has_step = not all(step.needs_picture() for step in all_steps)
         videos.take_sound_files(sound_files(opened).values() if has_step else ())
-    is_named = options.speech_model is not None or options.language is not None
-    replaceable = [step.spec for step in text_steps if step.spec.step == "speech" and not is_named]
+    replaceable = [step.spec for step in text_steps if step.spec.step == "speech" and not text_options.names_speech]
     job = Job(opened, videos, all_steps, run_options, shots_by_step, wanted_ids, passes_where, keeps_shots, replaceable)
     if options.dry_run:
         from framebank.jobs.extracting.forecast import forecast  # which imports the decoder
 
         return forecast(job)
     report = job.run()
-    if text_steps and not any(map(len, opened.features)) and not embeddings:
-        log.info("the store has words and no embeddings; to search its pictures too, extract a %s", option("model"))
+    report.has_only_words = bool(text_steps) and not (embeddings or any(map(len, opened.features)))
     for table in shot_lists.values():
         if isinstance(table, ShotList):
             table.warn_of_unknown_videos()
@@ -120,21 +121,13 @@ def extract(options: ExtractOptions) -> Report:
 
 
 def _chosen_steps(
-    store: Store, options: ExtractOptions, feature_options: FeatureOptions
+    store: Store, options: ExtractOptions, feature_options: FeatureOptions, text_options: TextOptions
 ) -> tuple[list[Embedding], list[Step]]:
     """Return the steps that embed, and those that store words. A job that names none continues all that are stored."""
-    choices, kinds = [ModelChoice.parse(text) for text in listed(options.model)], listed(options.text)
-    is_bare, has_sources = not (choices or kinds or options.steps), feature_options.has_sources
-    stored = last_text_labels(store, has_sources) if is_bare or kinds else {}
-    text_options = TextOptions(
-        [*stored] if is_bare else kinds,
-        options.speech_model,
-        options.language,
-        options.subtitle_encoding,
-        options.precision,
-    )
-    text_steps = choose_text_steps(text_options, stored)
-    if choices or (is_bare and (not text_steps or labels_to_follow(store, has_sources, [EMBEDDING]))):
+    choices = [ModelChoice.parse(text) for text in listed(options.model)]
+    is_bare = not (choices or text_options.kinds or options.steps)
+    text_steps = choose_text_steps(store, text_options, is_bare)
+    if choices or (is_bare and (not text_steps or labels_to_follow(store, [EMBEDDING]))):
         return choose_embeddings(store, choices, feature_options), text_steps
     if feature_options.sampling:
         names = f"{option('fps')}, {option('frames')} and {option('keyframes')}"

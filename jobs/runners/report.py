@@ -11,6 +11,7 @@ from typing import Any
 from rich import filesize
 
 from framebank.errors import FramebankError, StillAway
+from framebank.extractors.registry import DEFAULT_MODEL
 from framebank.pipeline.planning.planner import Tally
 from framebank.pipeline.planning.task import Task
 from framebank.pipeline.sources.finding.passed_over import passed_over_summary
@@ -18,6 +19,7 @@ from framebank.pipeline.sources.finding.video_names import SOUND_SUFFIXES, sound
 from framebank.pipeline.store.feature import replacement_summary
 from framebank.pipeline.store.job_remarks import MAX_LISTED, Remarks
 from framebank.pipeline.store.store import RUNS, Store
+from framebank.spelling import option
 
 _LOG_SECONDS = 15
 _REPORT_SECONDS = 10
@@ -98,6 +100,8 @@ class Report:
     """How many videos, or pieces of long ones, the GPU's decoder was given and passed to the CPU, by cause."""
     workers: list[dict[str, str | int]] = field(default_factory=list)
     workers_lost: int = 0
+    has_only_words: bool = False
+    """Whether the job was for words, and the store has no embeddings."""
     forecast: Forecast | None = None
     """Set only by a dry run."""
 
@@ -202,6 +206,8 @@ class Report:
             causes = ", ".join(f"{cause} ({count:,})" for cause, count in Counter(self.cpu_fallbacks).most_common(3))
             text += f"; passed from NVDEC to the CPU: {causes}"
         hint = "" if self.passed_over.keys().isdisjoint(SOUND_SUFFIXES) else f"; {sound_options()}"
+        if self.has_only_words:
+            hint += f"; nothing is embedded, so to search pictures too, extract with {option('model', DEFAULT_MODEL)}"
         return (text or "nothing to do") + self.remarks.summary() + passed_over_summary(self.passed_over) + hint
 
 

@@ -51,7 +51,7 @@ def choose_embeddings(store: Store, models: Sequence[ModelChoice], options: Feat
         samplings = [label.spec.sampling for label in store.labels.values() if label.spec.model == RUCMM[0]]
         options = replace(options, sampling=samplings[0] if len(samplings) == 1 else Sampling("fps", RUCMM_FPS))
     extracted = {name: label for name, label in store.labels.items() if not label.spec.imported}
-    filled = labels_to_follow(store, options.has_sources, [EMBEDDING])
+    filled = labels_to_follow(store, [EMBEDDING], follows_failures=not options.has_sources)
     default_names = [*dict.fromkeys(label.spec.model for label in filled)] or [registry.DEFAULT_MODEL]
 
     steps: dict[FeatureSpec, Embedding] = {}
@@ -72,8 +72,11 @@ def choose_embeddings(store: Store, models: Sequence[ModelChoice], options: Feat
     return list(steps.values())
 
 
-def labels_to_follow(store: Store, has_sources: bool, steps: Sequence[str]) -> list[Label]:
-    """Return the folders of these steps that a job continues if it is not told which."""
+def labels_to_follow(store: Store, steps: Sequence[str], follows_failures: bool = True) -> list[Label]:
+    """Return the folders of these steps that a job continues if it is not told which.
+
+    With `follows_failures`, a step that has never had rows goes on with the folders in which videos have failed.
+    """
     followed = []
     for step in steps:
         names = [
@@ -82,7 +85,7 @@ def labels_to_follow(store: Store, has_sources: bool, steps: Sequence[str]) -> l
         filled = [name for name in names if _has_rows(store, name)]
         # A store whose videos have all been removed or replaced goes on as it was.
         filled = filled or [name for name in names if _had_rows(store, name)]
-        if not (filled or has_sources):
+        if follows_failures and not filled:
             filled = [name for name in names if len(store[name].catalogue.failures)]
         followed += [store.all_labels[name] for name in filled]
     return followed

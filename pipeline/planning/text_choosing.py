@@ -1,10 +1,8 @@
 """Choosing the steps that store a video's words. Options that are left out follow what is stored."""
 
 import logging
-import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from framebank.arguments import TEXT_KINDS
 from framebank.errors import UsageError
@@ -15,11 +13,6 @@ from framebank.spelling import option
 
 log = logging.getLogger("framebank")
 
-_CLASS_NAMES = {
-    "speech": "transcribing:Transcribing",
-    "subtitles": "subtitle_reading:SubtitleReading",
-    "screen": "screen_reading:ScreenReading",
-}
 _KIND_BY_OPTION = {"speech_model": "speech", "language": "speech", "subtitle_encoding": "subtitles"}
 _ANY_LANGUAGE = "auto"
 
@@ -34,46 +27,52 @@ class TextOptions:
     subtitle_encoding: str | None = None
     precision: str | None = None
 
-    def names_way_of(self, kind: str) -> bool:
-        """Tell whether any option says how the words of this kind are to be made."""
-        return any(getattr(self, name) is not None for name, of_kind in _KIND_BY_OPTION.items() if of_kind == kind)
+    @property
+    def names_speech(self) -> bool:
+        """Whether the user has chosen how speech is heard, so that no other folder's rows will do."""
+        return self.speech_model is not None or self.language is not None
 
 
-def last_text_labels(store: Store, has_sources: bool) -> dict[str, Label]:
-    """Return, for each kind of text that a bare `extract` keeps up to date, the folder that was filled last."""
-    labels = labels_to_follow(store, has_sources, TEXT_KINDS)
-    in_order_of_use = sorted(labels, key=lambda label: _last_use(store, label))
-    return {label.spec.step: label for label in in_order_of_use}
+def choose_text_steps(store: Store, options: TextOptions, is_bare: bool) -> list[Step]:
+    """Return a step for each kind that is named or, if the job `is_bare` of any named step, that is stored.
 
-
-def choose_text_steps(options: TextOptions, stored: dict[str, Label]) -> list[Step]:
-    """Return a step for each of the options' kinds. `stored` has the folders that they continue."""
+    Each continues the folder of its kind that was filled last, unless an option says otherwise.
+    """
+    labels = labels_to_follow(store, TEXT_KINDS if is_bare else options.kinds)
+    stored = {label.spec.step: label for label in sorted(labels, key=lambda label: _last_use(store, label))}
+    kinds = {*stored, *options.kinds}
     for name, kind in _KIND_BY_OPTION.items():
-        if getattr(options, name) is not None and kind not in options.kinds:
+        if getattr(options, name) is not None and kind not in kinds:
             raise UsageError(f"{option(name)} needs {option('text', kind)}")
-    return [_step(kind, options, stored.get(kind)) for kind in TEXT_KINDS if kind in options.kinds]
+    return [_step(kind, options, stored.get(kind)) for kind in TEXT_KINDS if kind in kinds]
 
 
 def _step(kind: str, options: TextOptions, stored: Label | None) -> Step:
-    step_class: Any = pkgutil.resolve_name(f"framebank.pipeline.steps.{_CLASS_NAMES[kind]}")
+    """Each class is imported only here, since a job without its step needs none of its libraries."""
     if kind == "speech":
-        return _transcribing(step_class, options, stored)
-    if stored and not options.names_way_of(kind):
-        return step_class.following(stored)
-    return step_class.of(options.subtitle_encoding) if kind == "subtitles" else step_class.of()
+        return _transcribing(options, stored)
+    if kind == "subtitles":
+        from framebank.pipeline.steps.subtitle_reading import SubtitleReading
+
+        encoding = options.subtitle_encoding
+        return SubtitleReading.following(stored) if stored and encoding is None else SubtitleReading.of(encoding)
+    from framebank.pipeline.steps.screen_reading import ScreenReading
+
+    return ScreenReading.following(stored) if stored and not options.kinds else ScreenReading.of()
 
 
-def _transcribing(step_class: Any, options: TextOptions, stored: Label | None) -> Step:
-    hints, language = stored.hints if stored else {}, options.language
+def _transcribing(options: TextOptions, stored: Label | None) -> Step:
+    from framebank.pipeline.steps.transcribing import Transcribing
+
+    hints, language, precision = stored.hints if stored else {}, options.language, options.precision or "auto"
     if language is None and (language := hints.get("language") or None):
-        log.info(
-            "all speech is taken for %s, as last time; %s finds each language", language, option("language", "auto")
-        )
-    if stored and not options.names_way_of("speech") and options.precision is None:
-        return step_class.following(stored)
+        advice = option("language", _ANY_LANGUAGE)
+        log.info("all speech is taken for the language %r, as last time; %s finds each one", language, advice)
+    if stored and not options.names_speech:
+        return replace(Transcribing.following(stored), precision=precision)
     language = None if language and language.lower() == _ANY_LANGUAGE else language
     model = hints.get("weights") if options.speech_model is None else options.speech_model
-    return step_class.of(model, language, options.precision or "auto")
+    return Transcribing.of(model, language, precision)
 
 
 def _last_use(store: Store, label: Label) -> int:

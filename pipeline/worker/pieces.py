@@ -10,7 +10,7 @@ from framebank.pipeline.planning.task import Piece, Task
 # A longer video is cut into pieces, so that it leaves no tail at the end of a job.
 _PIECE_SECONDS = 240
 # A piece with fewer rows of pictures, or seconds of sound, is not worth opening the file again.
-_MIN_PIECE_ROWS, _MIN_SOUND_SECONDS = 16, 120
+_MIN_PIECE_ROWS, MIN_SOUND_SECONDS = 16, 120
 # The pieces of a video that has been downloaded fetch their bytes again, and those that find shots keep no frames for
 # the other steps. So they are this many times as long.
 _LONGER_IF_COSTLY = 4
@@ -36,7 +36,7 @@ def pieces_of_sound(task: Task, timeline: Timeline, frames_by_step: list[np.ndar
     # Sound is a small part of a video's bytes, so a download is given up only for lanes that are idle.
     wanted = max(0 if task.copy else math.ceil(seconds / _PIECE_SECONDS), 2 * task.spare_lanes)
     return _cut(
-        timeline, first_frames, min(wanted, most, len(first_frames), int(seconds // _MIN_SOUND_SECONDS)), first_frames
+        timeline, first_frames, min(wanted, most, len(first_frames), int(seconds // MIN_SOUND_SECONDS)), first_frames
     )
 
 
