@@ -101,6 +101,9 @@ def _of_counted(video: Video, pictures: Timeline | None) -> SoundTimeline:
     if sound_tracks(video.container):
         with video.sound_alone() as sound:
             end = max(end, _extent(sound.packets(), sound, origin).end)
+    if not end:  # a bare stream's packets may have no times at all
+        video.reopen()
+        pictures = pictures or read_timeline(video)
     pictured = (pictures.start, pictures.duration) if pictures else (shown.start, shown.end)
     return _timeline(end or pictured[1], origin, pictured, video.format in SPLICED_FORMATS)
 
