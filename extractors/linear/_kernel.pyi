@@ -61,3 +61,11 @@ def attend(
     /,
 ) -> None:
     """Compute attention. `Attention` in kernel/masked_attention.h explains `seen` and `bounds`, which are int64."""
+
+def pack_keys(
+    tokens: np.ndarray, count: int, heads: int, head_width: int, instruction_set: str, threads: int, /
+) -> object:
+    """Return the keys and values with which each of `count` tokens ends, rounded to int16."""
+
+def attend_packed(keys: object, queries: np.ndarray, bias: np.ndarray, out: np.ndarray, threads: int, /) -> None:
+    """Compute attention to packed keys. `RoundedAttention` in kernel/layout.h explains the arguments."""

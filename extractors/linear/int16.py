@@ -141,10 +141,33 @@ class Attention:
         self._bounds = np.concatenate([[0], np.count_nonzero(mask, axis=1).cumsum()])
         self._heads = heads
 
+    @classmethod
+    def listed(cls, seen: np.ndarray, heads: int) -> "Attention":
+        """Return the attention in which a query sees the tokens whose numbers are in its row of `seen`."""
+        attention = cls(np.ones(seen.shape, bool), heads)
+        attention._seen = np.ascontiguousarray(seen, np.int64).ravel()
+        return attention
+
     def __call__(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Return the queries' results. All arrays are float32 tokens x channels, with the heads side by side."""
         out = np.empty_like(queries)
         kernel.attend(queries, keys, values, self._seen, self._bounds, out, self._heads, torch.get_num_threads())
+        return out
+
+
+class PackedKeys:
+    """Keys and values in int16, for attention to many of them. Each of the float32 `tokens` ends with the two."""
+
+    HEAD_WIDTHS = (32, 64, 96, 128)
+
+    def __init__(self, tokens: np.ndarray, heads: int, width: int) -> None:
+        machine = (str(instruction_set()), torch.get_num_threads())
+        self._keys, self._width = kernel.pack_keys(tokens, len(tokens), heads, width // heads, *machine), width
+
+    def __call__(self, tokens: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        """Return the attention of the queries with which the tokens begin. Each key's `bias` is added to its scores."""
+        out = np.empty((len(tokens), self._width), np.float32)
+        kernel.attend_packed(self._keys, tokens, bias, out, torch.get_num_threads())
         return out
 
 

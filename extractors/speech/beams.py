@@ -24,8 +24,9 @@ class Beam(NamedTuple):
     """A text so far."""
 
     tokens: tuple[int, ...] = ()
+    scores: tuple[float, ...] = ()
+    """Each token's log-probability."""
     total: float = 0.0
-    """The sum of its tokens' log-probabilities."""
     latest: int = -1
     """Its last timestamp, in positions."""
 
@@ -54,6 +55,8 @@ class Search:
 
     vocabulary: Vocabulary
     most_tokens: int
+    must_reach: int = 0
+    """A segment that opens before this position must be written. Whisper would leave the last for the next window."""
     forbids_repeats: bool = False
     live: list[Beam] = field(default_factory=lambda: [Beam()])
     finished: list[Beam] = field(default_factory=list)
@@ -76,9 +79,8 @@ class Search:
             if len(live) == BEAMS or not total >= candidates[0][0] - BEAM_MARGIN:
                 break
             old = self.live[parent]
-            beam = Beam(
-                (*old.tokens, token), total, token - first_timestamp if token >= first_timestamp else old.latest
-            )
+            latest = token - first_timestamp if token >= first_timestamp else old.latest
+            beam = Beam((*old.tokens, token), (*old.scores, total - old.total), total, latest)
             if token == self.vocabulary.end or len(beam.tokens) >= self.most_tokens:
                 self.finished.append(beam)
             else:
@@ -105,6 +107,8 @@ class Search:
         has_opened = follows_timestamp and (len(tokens) == 1 or tokens[-2] >= first)
         has_closed = follows_timestamp and not has_opened
         offers, total = [(vocabulary.end, choices.end)], choices.end
+        if has_opened and len(tokens) > 1 and beam.latest < self.must_reach:
+            offers, total = [], -math.inf
         if not has_closed:
             offers += zip(choices.words, choices.word_logits, strict=True)
             total = float(np.logaddexp(total, choices.all_words))

@@ -1,6 +1,7 @@
 """Whisper's encoder and decoder, on framebank's linear layers."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,11 +10,15 @@ import torch.nn.functional as F
 from framebank.extractors.linear import int16
 from framebank.extractors.linear.layers import Activation, Affine, FloatLinear, Norm, dtype_of
 from framebank.extractors.linear.precision import Layer
-from framebank.extractors.speech.whisper_models import WhisperShape
-from framebank.extractors.transformer.attention import kernel_attention, torch_attention
+from framebank.extractors.speech.whisper_models import POSITIONS, WhisperShape
+from framebank.extractors.transformer.attention import torch_attention
 from framebank.extractors.weights.state import TensorReader
 
 _EPS = 1e-5
+PADDING_KEPT = 50
+PADDING_STRIDE = 16
+"""Whisper needs the silence that pads a window, and loops or stops early without it. But its positions differ little,
+so beyond the first `PADDING_KEPT` one stands for this many, and counts as often in every attention."""
 
 
 class Layers:
@@ -44,6 +49,10 @@ class Layers:
         normed = Norm(_EPS, norm.to(self.device, self.dtype, copy=True))
         return lambda tokens: linear(normed(tokens))
 
+    def packs_keys(self, head_width: int) -> bool:
+        """Tell whether attention to the sound runs in the kernel."""
+        return self.in_kernel and head_width in int16.PackedKeys.HEAD_WIDTHS
+
     def table(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a copy of an embedding on the device, which no longer holds the checkpoint's file open."""
         return tensor.to(self.device, self.dtype, copy=True)
@@ -71,6 +80,14 @@ class _DecoderBlock(_Block):
         self.sound_out = layers.build(layers.read(f"{attention}.out_proj"))
 
 
+class Encoded(NamedTuple):
+    """A window's state at each position that was kept."""
+
+    states: torch.Tensor
+    bias: np.ndarray
+    """The logarithm of how many positions each stands for."""
+
+
 class Encoder:
     """Turns a window's spectrogram into a state for each of its positions."""
 
@@ -83,66 +100,46 @@ class Encoder:
         self._positions = layers.table(layers.tensors["encoder.embed_positions.weight"])
         self._blocks = [_Block(layers, f"encoder.layers.{number}") for number in range(shape.encoder_layers)]
         self._norm = Norm(_EPS, layers.read("encoder.layer_norm").to(layers.device, layers.dtype, copy=True))
-        self._attend = kernel_attention if layers.in_kernel else torch_attention
         self._heads = shape.encoder_heads
+        self._in_kernel = layers.packs_keys(shape.width // self._heads)
 
-    def __call__(self, spectrogram: torch.Tensor) -> torch.Tensor:
-        """Return the states by position."""
-        tokens = self._second(_with_neighbours(self._first(_with_neighbours(spectrogram, 1)), 2)) + self._positions
+    def __call__(self, spectrogram: torch.Tensor, sounding: int = POSITIONS) -> Encoded:
+        """Encode a window in which only padding follows the first `sounding` positions."""
+        whole = min(POSITIONS, sounding + PADDING_KEPT)
+        starts = np.concatenate([np.arange(whole), np.arange(whole, POSITIONS, PADDING_STRIDE)])
+        counts = np.diff(starts, append=POSITIONS)
+        kept, bias = torch.from_numpy(starts + counts // 2).to(spectrogram.device), np.log(counts, dtype=np.float32)
+        frames = self._first(_with_neighbours(spectrogram, 1).contiguous())
+        tokens = self._second(_with_neighbours(frames, 2)[kept]) + self._positions[kept]
+        mask = None if counts.max() == 1 else torch.from_numpy(bias[None]).to(tokens)
         for block in self._blocks:
-            tokens = block.out(self._attend(block.qkv(tokens)[None], heads=self._heads)[0], tokens)
+            qkv = block.qkv(tokens)
+            if self._in_kernel:
+                mixed = torch.from_numpy(int16.PackedKeys(qkv.numpy(), self._heads, tokens.shape[1])(qkv.numpy(), bias))
+            else:
+                mixed = torch_attention(qkv[None], heads=self._heads, mask=mask)[0]
+            tokens = block.out(mixed, tokens)
             tokens = block.down(block.up(tokens), tokens)
-        return self._norm(tokens)
+        return Encoded(self._norm(tokens), bias)
 
 
 def _with_neighbours(frames: torch.Tensor, stride: int) -> torch.Tensor:
     """Put each `stride`th frame between its two neighbours, which makes a convolution a linear layer."""
     width = frames.shape[1]
-    return F.pad(frames, (0, 0, 1, 1)).flatten().unfold(0, 3 * width, stride * width).contiguous()
+    return F.pad(frames, (0, 0, 1, 1)).flatten().unfold(0, 3 * width, stride * width)
 
 
 class Decoder:
     """The decoder's layers. A `Decoding` runs them."""
 
-    def __init__(self, layers: Layers, shape: WhisperShape) -> None:
+    def __init__(self, layers: Layers, shape: WhisperShape, language_tokens: Sequence[int]) -> None:
         embedding = layers.tensors["decoder.embed_tokens.weight"]
         projection = layers.tensors["proj_out.weight"] if "proj_out.weight" in layers.tensors else embedding  # noqa: SIM401
         self.embedding = layers.table(embedding)
         self.positions = layers.table(layers.tensors["decoder.embed_positions.weight"])
         self.blocks = [_DecoderBlock(layers, f"decoder.layers.{number}") for number in range(shape.decoder_layers)]
-        self.logits = layers.build(Affine(projection, torch.zeros(shape.tokens)), layers.read("decoder.layer_norm"))
+        norm, languages = layers.read("decoder.layer_norm"), projection[list(language_tokens)]
+        self.logits = layers.build(Affine(projection, torch.zeros(shape.tokens)), norm)
+        self.language_logits = layers.build(Affine(languages, torch.zeros(len(languages))), norm)
         self.heads = shape.decoder_heads
-
-    def listen(self, states: torch.Tensor) -> list[torch.Tensor]:
-        """Return each block's keys and values for a window's encoded states."""
-        return [block.sound_keys(states) for block in self.blocks]
-
-
-class Decoding:
-    """Texts that grow by one token at a time, each for one of the windows in `heard`."""
-
-    def __init__(self, decoder: Decoder, heard: Sequence[list[torch.Tensor]]) -> None:
-        self._decoder, self._heard = decoder, heard
-        self._windows = np.arange(len(heard))
-        width = decoder.embedding.shape[1]
-        self._past = [decoder.embedding.new_empty(len(heard), 0, 2 * width) for _ in decoder.blocks]
-
-    def step(self, tokens: Sequence[int], parents: Sequence[int]) -> torch.Tensor:
-        """Add each token to the text that had the row `parent` in the last step, and return the new texts' states."""
-        decoder, heads = self._decoder, self._decoder.heads
-        self._windows = self._windows[list(parents)]
-        windows, counts = np.unique(self._windows, return_counts=True)
-        states = decoder.embedding[list(tokens)] + decoder.positions[self._past[0].shape[1]]
-        width = states.shape[1]
-        for number, block in enumerate(decoder.blocks):
-            qkv = block.qkv(states)[:, None]
-            past = self._past[number] = torch.cat([self._past[number][list(parents)], qkv[..., width:]], 1)
-            states = block.out(torch_attention(qkv[..., :width], past, heads=heads)[:, 0], states)
-            queries = block.sound_query(states).split(counts.tolist())
-            mixed = [
-                torch_attention(query[None], self._heard[window][number][None], heads=heads)[0]
-                for window, query in zip(windows, queries, strict=True)
-            ]
-            states = block.sound_out(torch.cat(mixed), states)
-            states = block.down(block.up(states), states)
-        return states
+        self.in_kernel = layers.packs_keys(shape.width // self.heads)

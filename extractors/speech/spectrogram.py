@@ -9,6 +9,8 @@ import torch.nn.functional as F
 SAMPLE_RATE = 16_000
 WINDOW_SAMPLES = 30 * SAMPLE_RATE
 _FRAME_SAMPLES, _HOP_SAMPLES = 400, 160
+POSITION_SAMPLES = 2 * _HOP_SAMPLES
+"""The samples of one position of the encoder, which is also the step of the timestamps."""
 
 
 class Spectrogram:

@@ -1,5 +1,8 @@
 """Transcribing windows of speech with a Whisper model."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,76 +11,169 @@ import torch
 from framebank.errors import UsageError
 from framebank.extractors.base import loading
 from framebank.extractors.linear import int16
-from framebank.extractors.speech.beams import Search, run_searches
-from framebank.extractors.speech.network import Decoder, Decoding, Encoder, Layers
-from framebank.extractors.speech.spectrogram import SAMPLE_RATE, Spectrogram
+from framebank.extractors.speech.beams import Beam, Search, run_searches
+from framebank.extractors.speech.decoding import Decoding
+from framebank.extractors.speech.language_changes import blocks_of, stretches_of
+from framebank.extractors.speech.network import Decoder, Encoder, Layers
+from framebank.extractors.speech.segments import Segment, is_loop, is_made_up, segments_of
+from framebank.extractors.speech.spectrogram import POSITION_SAMPLES, SAMPLE_RATE, Spectrogram
 from framebank.extractors.speech.vocabulary import Vocabulary
 from framebank.extractors.speech.whisper_models import SpeechCheckpoint
 from framebank.extractors.weights.state import TensorReader, read_state, renamed
 from framebank.spelling import option
 
+__all__ = ["Segment", "Whisper"]
+
 _GPU_BATCH = 32
+# Speech in the scripts that take the most tokens stays below this, so it ends only loops.
+_TOKENS_A_SECOND, _SPARE_TOKENS = 25, 16
+GAP_SECONDS = 2.0
+"""A window is all speech, so this much of it without a segment was skipped, and is heard again on its own."""
+_MOST_TRIES = 4
+# Below this probability, a few seconds take the language of the sound around them.
+_SURE_LANGUAGE = 0.7
 
 
-class Segment(NamedTuple):
-    """Words that were heard, with their times in seconds of the window."""
+class _Part(NamedTuple):
+    """Sound that is yet to be heard: a whole window, or some of it."""
 
-    start: float
-    end: float
-    text: str
-    score: float
-    """The geometric mean of the tokens' probabilities."""
-    language: str
+    window: int
+    first_sample: int
+    sound: np.ndarray
+    language: str | None = None
+    """What the sound around it, or an earlier try, suggests."""
+    tries: int = 0
+    """How often this sound has been decoded already."""
+    forbids_repeats: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return len(self.sound) / SAMPLE_RATE
+
+    @property
+    def positions(self) -> int:
+        return math.ceil(len(self.sound) / POSITION_SAMPLES)
+
+    def between(self, first: int, stop: int) -> "_Part":
+        return self._replace(first_sample=self.first_sample + first, sound=self.sound[first:stop])
 
 
 class Whisper:
-    """A loaded Whisper model, which several threads may use at once. With no `language`, each window's is found."""
+    """A loaded Whisper model, which several threads may use at once. With no `language`, each is found."""
 
     def __init__(
         self, checkpoint: SpeechCheckpoint, device: torch.device, precision: str = "auto", language: str | None = None
     ) -> None:
         checkpoint.check_language(language)
+        shape = checkpoint.shape
         self.precision = _chosen_precision(precision, device)
-        self.batch_size = _GPU_BATCH if device.type == "cuda" else checkpoint.shape.cpu_batch_size
-        self._language, self._shape = language, checkpoint.shape
+        self.batch_size = shape.cpu_batch_size
+        if device.type == "cuda":
+            spare_bytes = torch.cuda.get_device_properties(device).total_memory // 4
+            self.batch_size = max(1, min(_GPU_BATCH, spare_bytes // shape.window_bytes))
+        self._codes = checkpoint.languages
+        self._language = self._codes[0] if len(self._codes) == 1 else language
+        self._most_tokens = shape.longest_text - 3
         with loading(checkpoint.name, checkpoint.weights[0]):
             tensors = TensorReader(renamed(read_state(checkpoint.weights), [(r"^model\.", "")]))
             layers = Layers(tensors, self.precision, device)
-            self.vocabulary = Vocabulary(checkpoint.vocabulary, self._shape.tokens)
-            self.spectrogram = Spectrogram(self._shape.mels, device)
-            self.encoder, self.decoder = Encoder(layers, self._shape), Decoder(layers, self._shape)
+            self.vocabulary = Vocabulary(checkpoint.vocabulary, shape.tokens)
+            self.spectrogram = Spectrogram(shape.mels, device)
+            self.encoder = Encoder(layers, shape)
+            self.decoder = Decoder(layers, shape, list(self.vocabulary.languages.values()))
             tensors.check_all_read()
 
     @torch.inference_mode()
     def transcribe(self, windows: np.ndarray) -> list[list[Segment]]:
         """Return the segments of each window, which is 30 s of float32 at 16 kHz, padded with zeros."""
-        if not len(windows):
-            return []
-        vocabulary, decoder, rows = self.vocabulary, self.decoder, list(range(len(windows)))
-        decoding = Decoding(decoder, [decoder.listen(self.encoder(self.spectrogram(window))) for window in windows])
-        states = decoding.step([vocabulary.start] * len(rows), rows)
-        codes = list(vocabulary.languages)
-        best = decoder.logits(states)[:, list(vocabulary.languages.values())].argmax(1).tolist()
-        languages = [self._language or codes[at] for at in best]
+        found: list[list[Segment]] = [[] for _ in windows]
+        parts = [_Part(number, 0, _unpadded(window)) for number, window in enumerate(windows)]
+        while parts := [part for part in parts if len(part.sound) >= POSITION_SAMPLES]:
+            batch, parts = parts[: self.batch_size], parts[self.batch_size :]
+            for part, segments in self._heard(batch, parts):
+                offset = part.first_sample / SAMPLE_RATE
+                found[part.window] += [
+                    segment._replace(start=segment.start + offset, end=segment.end + offset)
+                    for segment in segments
+                    if segment.text
+                ]
+        return [sorted(segments) for segments in found]
+
+    def _heard(self, parts: list[_Part], later: list[_Part]) -> Iterator[tuple[_Part, list[Segment]]]:
+        """Yield parts with their segments, and add to `later` whatever must be heard again."""
+        encoded = [self.encoder(self.spectrogram(part.sound), part.positions) for part in parts]
+        decoding = Decoding(self.decoder, encoded)
+        stretches = self._stretches(decoding, parts)
+        later += [stretch for several in stretches if len(several) > 1 for stretch in several]
+        if rows := [row for row, several in enumerate(stretches) if len(several) == 1]:
+            for row, result in zip(rows, self._decoded(decoding, parts, rows), strict=True):
+                yield parts[row], self._judged(parts[row], *result, later)
+
+    def _stretches(self, decoding: Decoding, parts: list[_Part]) -> list[list[_Part]]:
+        """Divide each part whose language is not known yet where its language changes."""
+        blocks = [[] if self._language or part.language else blocks_of(part.positions) for part in parts]
+        by_part: list[list[np.ndarray]] = [[] for _ in parts]
+        for number in range(max(map(len, blocks))):
+            spans = {row: own[number] for row, own in enumerate(blocks) if len(own) > max(1, number)}
+            if spans:
+                decoding.restart(spans)
+                states = decoding.step([self.vocabulary.start] * len(spans), list(spans))
+                probabilities = self.decoder.language_logits(states).float().softmax(1).cpu().numpy()
+                for row, of_block in zip(spans, probabilities, strict=True):
+                    by_part[row].append(of_block)
+        return [
+            [
+                part.between(first, stop)._replace(language=self._codes[language])
+                for first, stop, language in stretches_of(np.stack(rows), own, part.sound)
+            ]
+            if rows
+            else [part]
+            for part, own, rows in zip(parts, blocks, by_part, strict=True)
+        ]
+
+    def _decoded(self, decoding: Decoding, parts: list[_Part], rows: list[int]) -> Iterator[tuple[Beam, str, float]]:
+        """Return the best text, the language and the probability of no speech of the parts in these rows."""
+        vocabulary, to_logits = self.vocabulary, self.decoder.logits
+        parts, same_rows = [parts[row] for row in rows], list(range(len(rows)))
+        decoding.restart()
+        logits = to_logits(decoding.step([vocabulary.start] * len(rows), rows))
+        no_speech = logits.float().softmax(1)[:, vocabulary.no_speech].tolist()
+        shares, likeliest = logits[:, list(vocabulary.languages.values())].float().softmax(1).max(1)
+        languages = [
+            self._language or (part.language if part.language and share < _SURE_LANGUAGE else self._codes[at])
+            for part, share, at in zip(parts, shares.tolist(), likeliest.tolist(), strict=True)
+        ]
         if vocabulary.is_multilingual:
-            decoding.step([vocabulary.languages[code] for code in languages], rows)
-            states = decoding.step([vocabulary.transcribe] * len(rows), rows)
-        searches = [Search(vocabulary, self._shape.longest_text // 2) for _ in rows]
-        run_searches(searches, decoder.logits(states), lambda *step: decoder.logits(decoding.step(*step)))
-        results = []
-        for window, search, language in zip(windows, searches, languages, strict=True):
-            beam, seconds = search.best(), len(np.trim_zeros(window, "b")) / SAMPLE_RATE
-            segments, start, words = [], 0.0, []
-            for token in beam.tokens:
-                if token < vocabulary.end:
-                    words.append(token)
-                    continue
-                time = (token - vocabulary.first_timestamp) / 50 if token >= vocabulary.first_timestamp else seconds
-                if (text := vocabulary.text_of(words).strip()) and start < seconds:
-                    segments.append(Segment(start, min(time, seconds), text, float(np.exp(beam.mean)), language))
-                start, words = time if token != vocabulary.no_timestamps else 0.0, []
-            results.append(segments)
-        return results
+            decoding.step([vocabulary.languages[code] for code in languages], same_rows)
+            logits = to_logits(decoding.step([vocabulary.transcribe] * len(rows), same_rows))
+        searches = [self._search(part) for part in parts]
+        run_searches(searches, logits, lambda tokens, parents: to_logits(decoding.step(tokens, parents)))
+        return zip([search.best() for search in searches], languages, no_speech, strict=True)
+
+    def _search(self, part: _Part) -> Search:
+        most_tokens = min(self._most_tokens, _SPARE_TOKENS + int(_TOKENS_A_SECOND * part.seconds))
+        must_reach = part.positions - round(GAP_SECONDS * SAMPLE_RATE / POSITION_SAMPLES)
+        return Search(self.vocabulary, most_tokens, must_reach, part.forbids_repeats)
+
+    def _judged(self, part: _Part, beam: Beam, language: str, no_speech: float, later: list[_Part]) -> list[Segment]:
+        """Return the segments of a text that are to be kept, and add to `later` what must be heard again."""
+        again = part._replace(language=language, tries=part.tries + 1)
+        if is_made_up(beam, no_speech):
+            return []
+        if not part.forbids_repeats and is_loop(self.vocabulary.text_of(beam.tokens)):
+            later.append(again._replace(forbids_repeats=True))
+            return []
+        segments = segments_of(beam, self.vocabulary, part.seconds, language)
+        edges = [0, *itertools.chain.from_iterable(segment[:2] for segment in segments), part.seconds]
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            if segments and end - start >= GAP_SECONDS and again.tries < _MOST_TRIES:
+                later.append(again.between(round(start * SAMPLE_RATE), round(end * SAMPLE_RATE)))
+        return segments
+
+
+def _unpadded(window: np.ndarray) -> np.ndarray:
+    sounds = window[::-1] != 0
+    return window[: len(window) - int(sounds.argmax()) if sounds.any() else 0]
 
 
 def _chosen_precision(precision: str, device: torch.device) -> str:

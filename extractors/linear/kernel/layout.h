@@ -81,10 +81,31 @@ typedef struct {
     int threads;
 } PictureAttention;
 
+/* A head of rounded keys has a multiple of HEAD_MULTIPLE channels, and its keys are padded to such a multiple. */
+enum { HEAD_MULTIPLE = 32, MOST_HEAD_WIDTH = 128, MOST_ROUNDED_KEYS = 1 << 16 };
+
+/* Keys and values in int16. */
+typedef struct {
+    int64_t count, padded_count, heads, head_width;
+    /* By head: the keys by strip of keys and pair of channels, and then the values by strip of channels and pair of keys. */
+    uint32_t *words;
+    float *scales; /* by head: that of each channel of the values, and then that of the keys */
+} RoundedKeys;
+
+/* A token's queries are at its start. */
+typedef struct {
+    const float *queries;
+    const float *bias; /* added to the scores, by key */
+    int64_t query_count, query_stride;
+    int threads;
+} RoundedAttention;
+
 /* What is compiled once for each width of vectors. */
 typedef struct {
     bool (*apply_layer)(const Layer *layer, const Call *call, const float *in, int64_t rows, float *out);
     bool (*attend_pictures)(const PictureAttention *call, float *out);
+    void (*round_keys)(RoundedKeys *rounded, const float *tokens, int64_t stride, int threads);
+    bool (*attend_rounded)(const RoundedKeys *keys, const RoundedAttention *call, float *out);
 } Routines;
 
 extern const Routines WIDE_ROUTINES;

@@ -27,14 +27,15 @@ SIMD static inline __m256 sums_of_eight(const __m256 *lanes) {
 
 /* Writes the softmax of a query's scores, times a factor that it returns. `shares` has room for 7 more. */
 SIMD static float softmax_of_scores(
-    const float *query, const float *keys, int64_t width, float scale, const int64_t *seen, int64_t count, float *shares
+    const float *query, const float *keys, int64_t step, int64_t width, float scale, const int64_t *seen, int64_t count,
+    float *shares
 ) {
     __m256 lanes = _mm256_set1_ps(-INFINITY);
     for (int64_t first = 0; first < count; first += 8) {
         const float *rows[8];
         __m256 products[8] = {{0}};
         /* Beyond the end the last key is repeated, which leaves the largest score as it is. */
-        for (int key = 0; key < 8; key++) rows[key] = keys + seen[smaller(first + key, count - 1)] * width;
+        for (int key = 0; key < 8; key++) rows[key] = keys + seen[smaller(first + key, count - 1)] * step;
         for (int64_t at = 0; at < width; at += 8)
 #pragma GCC unroll 8
             for (int key = 0; key < 8; key++) products[key] += _mm256_loadu_ps(query + at) * _mm256_loadu_ps(rows[key] + at);
@@ -57,43 +58,49 @@ SIMD static float softmax_of_scores(
 
 /* Writes the sum of the values, each times its share, divided by `total`. */
 SIMD static void mix_values(
-    const float *values, int64_t width, const int64_t *seen, int64_t count, const float *shares, float total, float *out
+    const float *values, int64_t step, int64_t width, const int64_t *seen, int64_t count, const float *shares, float total, float *out
 ) {
     for (int64_t strip = 0; strip < width; strip += STRIP) {
         __m256 sums[STRIP / 8] = {{0}};
         for (int64_t key = 0; key < count; key++)
 #pragma GCC unroll 4
             for (int part = 0; part < STRIP / 8; part++)
-                sums[part] += shares[key] * _mm256_loadu_ps(values + seen[key] * width + strip + 8 * part);
+                sums[part] += shares[key] * _mm256_loadu_ps(values + seen[key] * step + strip + 8 * part);
         for (int part = 0; part < STRIP / 8; part++) _mm256_storeu_ps(out + strip + 8 * part, sums[part] * (1 / total));
     }
 }
 
 /* Computes one head for all queries. Returns false if there is no memory. */
 static bool attend_head(const Attention *attention, int64_t head, float *out) {
-    const int64_t count = attention->key_count, stride = attention->heads * attention->head_width;
+    const int64_t stride = attention->heads * attention->head_width, most_seen = attention->key_count;
     const int64_t first = head * attention->head_width, width = STRIP * parts_of(attention->head_width, STRIP);
+    /* The head's keys and values are copied side by side, since at their stride they would share few cache sets. That
+     * does not pay where few queries read each, as in a decoder's step. */
+    const bool copies = width != attention->head_width || attention->bounds[attention->query_count] > 4 * attention->key_count;
+    const int64_t count = copies ? attention->key_count : 0;
     const size_t head_bytes = (size_t)attention->head_width * sizeof(float);
-    const size_t scratch_bytes = (size_t)(2 * (count + 1) * width + 16 * parts_of(count, 16)) * sizeof(float);
-    /* The head's keys and values are copied side by side, since at their stride they would share few cache sets. */
-    float *keys = aligned_alloc(64, scratch_bytes);
-    if (!keys) return false;
-    memset(keys, 0, scratch_bytes);
-    float *values = keys + count * width, *query = values + count * width, *mixed = query + width, *shares = mixed + width;
+    const size_t scratch_bytes = (size_t)(2 * (count + 1) * width + 16 * parts_of(most_seen, 16)) * sizeof(float);
+    float *scratch = aligned_alloc(64, scratch_bytes);
+    if (!scratch) return false;
+    memset(scratch, 0, scratch_bytes);
+    float *query = scratch + 2 * count * width, *mixed = query + width, *shares = mixed + width;
     for (int64_t token = 0; token < count; token++) {
-        memcpy(keys + token * width, attention->keys + token * stride + first, head_bytes);
-        memcpy(values + token * width, attention->values + token * stride + first, head_bytes);
+        memcpy(scratch + token * width, attention->keys + token * stride + first, head_bytes);
+        memcpy(scratch + (count + token) * width, attention->values + token * stride + first, head_bytes);
     }
+    const float *keys = copies ? scratch : attention->keys + first;
+    const float *values = copies ? scratch + count * width : attention->values + first;
+    const int64_t step = copies ? width : stride;
     const float scale = 1 / sqrtf((float)attention->head_width);
     for (int64_t token = 0; token < attention->query_count; token++) {
         const int64_t *seen = attention->seen + attention->bounds[token];
         const int64_t seen_count = attention->bounds[token + 1] - attention->bounds[token];
         memcpy(query, attention->queries + token * stride + first, head_bytes);
-        float total = softmax_of_scores(query, keys, width, scale, seen, seen_count, shares);
-        mix_values(values, width, seen, seen_count, shares, total, mixed);
+        float total = softmax_of_scores(query, keys, step, width, scale, seen, seen_count, shares);
+        mix_values(values, step, width, seen, seen_count, shares, total, mixed);
         memcpy(out + token * stride + first, mixed, head_bytes);
     }
-    free(keys);
+    free(scratch);
     return true;
 }
 

@@ -7,9 +7,11 @@
 #include "masked_attention.h"
 #include "packing.h"
 #include "picture_attention.h"
+#include "rounded_attention.h"
 
 static const char LAYER[] = "framebank.extractors.linear._kernel.Layer";
-static const Routines NARROW_ROUTINES = {apply_layer, attend_pictures};
+static const char KEYS[] = "framebank.extractors.linear._kernel.Keys";
+static const Routines NARROW_ROUTINES = {apply_layer, attend_pictures, round_keys, attend_rounded};
 
 typedef struct {
     Tile *int16_tile, *int8_tile, *narrow_int8_tile;
@@ -167,12 +169,70 @@ static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return releasing(buffers, result);
 }
 
+static void free_keys(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, KEYS)); }
+
+static PyObject *pack_keys(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer tokens;
+    int count, heads, width, threads;
+    const char *instruction_set;
+    if (!PyArg_ParseTuple(arguments, "y*iiisi", &tokens, &count, &heads, &width, &instruction_set, &threads)) return NULL;
+    const Routines *routines = loops_of(instruction_set).routines;
+    const int64_t stride = count > 0 ? tokens.len / 4 / count : 0, padded = HEAD_MULTIPLE * parts_of(count, HEAD_MULTIPLE);
+    PyObject *capsule = NULL;
+    if (!routines) {
+        PyErr_Format(PyExc_ValueError, "this processor lacks %s", instruction_set);
+    } else if (heads < 1 || width < 1 || width % HEAD_MULTIPLE || width > MOST_HEAD_WIDTH || count > MOST_ROUNDED_KEYS ||
+               stride < 2 * (int64_t)heads * width || tokens.len != 4 * stride * count) {
+        PyErr_SetString(PyExc_ValueError, "the keys do not fit the heads");
+    } else {
+        /* One allocation has the header in its first cache line, the words, and the scales. */
+        const int64_t words = heads * padded * width, lines = 1 + parts_of(4 * (words + (int64_t)heads * (width + 1)), LINE_BYTES);
+        RoundedKeys *keys = aligned_alloc(LINE_BYTES, (size_t)(lines * LINE_BYTES));
+        if (keys) {
+            uint32_t *start = (uint32_t *)keys + LINE_BYTES / 4;
+            *keys = (RoundedKeys){count, padded, heads, width, start, (float *)(start + words)};
+            Py_BEGIN_ALLOW_THREADS
+            routines->round_keys(keys, tokens.buf, stride, threads < 1 ? 1 : threads);
+            Py_END_ALLOW_THREADS
+        }
+        capsule = keys ? PyCapsule_New(keys, KEYS, free_keys) : PyErr_NoMemory();
+        if (capsule) PyCapsule_SetContext(capsule, (void *)routines);
+        else free(keys);
+    }
+    Py_buffer *buffers[] = {&tokens, NULL};
+    return releasing(buffers, capsule);
+}
+
+static PyObject *attend_packed(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule, *result = NULL;
+    Py_buffer queries, bias, out;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "Oy*y*w*i", &capsule, &queries, &bias, &out, &threads)) return NULL;
+    const RoundedKeys *keys = PyCapsule_GetPointer(capsule, KEYS);
+    const int64_t width = keys ? keys->heads * keys->head_width : 1, count = out.len / 4 / width;
+    const RoundedAttention call = {queries.buf, bias.buf, count, count ? queries.len / 4 / count : 0, threads < 1 ? 1 : threads};
+    if (keys && (call.query_stride < width || queries.len != 4 * count * call.query_stride || bias.len != 4 * keys->count)) {
+        PyErr_SetString(PyExc_ValueError, "the queries do not fit the keys");
+    } else if (keys) {
+        const Routines *routines = PyCapsule_GetContext(capsule);
+        bool has_memory;
+        Py_BEGIN_ALLOW_THREADS
+        has_memory = routines->attend_rounded(keys, &call, out.buf);
+        Py_END_ALLOW_THREADS
+        result = has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    }
+    Py_buffer *buffers[] = {&queries, &bias, &out, NULL};
+    return releasing(buffers, result);
+}
+
 static PyMethodDef FUNCTIONS[] = {
     {"supports", supports, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"apply", apply, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
     {"attend_all", attend_all, METH_VARARGS, NULL},
+    {"pack_keys", pack_keys, METH_VARARGS, NULL},
+    {"attend_packed", attend_packed, METH_VARARGS, NULL},
     {0},
 };
 
