@@ -21,8 +21,8 @@ MAX_SIDECAR_BYTES = 1 << 20
 MAX_SIDECAR_BYTES_IN_ALL = 256 << 20
 MAX_IMAGE_BYTES = 1 << 30
 MAX_SUBTITLE_BYTES = 32 << 20
+"""Of one file. The next three are for one video."""
 MAX_SUBTITLE_BYTES_IN_ALL = 128 << 20
 MAX_SUBTITLE_FILES = 500
 MAX_SUBTITLE_CUES = 500_000
-"""These three are for one video."""
 MAX_SUBTITLE_CUE_CHARACTERS = 10_000

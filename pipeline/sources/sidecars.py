@@ -12,7 +12,7 @@ from framebank.pipeline.remote.network import in_parallel
 from framebank.pipeline.sources.archives.member import ArchiveMember
 from framebank.pipeline.sources.archives.scanning import contents_of
 from framebank.pipeline.sources.bucket_file import LAST_CHARACTER, BucketFile
-from framebank.pipeline.sources.finding.video_names import is_video_by_name
+from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, is_video_by_name
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.sources.source import Source
@@ -148,6 +148,8 @@ def _in_archive(video: ArchiveMember) -> Sidecars:
 
 def _endings(video: str, listing: _Listing, takes_fields: bool = False) -> dict[str, tuple[str, Tags]]:
     """Return the paths of a video's sidecars, with endings and tags. With `takes_fields`, `x.any.srt` is one."""
+    if video.lower().endswith(IMAGE_SUFFIXES):  # such as the thumbnail `x.jpg` beside `x.mp4`
+        return {}
     stem = _stem_of(video)
     near = [path for mark in _SEPARATORS for path in listing.beginning_with(stem + mark)]
     endings = {}

@@ -91,7 +91,9 @@ def _is_rolling(cues: list[Cue], has_word_times: bool) -> bool:
     if has_word_times and rolls + holds:
         return True
     signs = rolls + (holds if rolls else 0) + (grown if rolls + grown > 2 else 0)
-    return signs > 0 and (signs == len(pairs) or (signs > 1 and 2 * signs >= len(pairs)) or 4 * signs > len(pairs) > 12)
+    # A broadcast rolls only while it is live, so a smaller share will do where there are many signs.
+    share = 1 / 4 if signs > 3 else 1 / 2 if signs > 1 else 1
+    return signs > 0 and signs >= share * len(pairs)
 
 
 def _unrolled(cues: list[Cue]) -> list[Cue]:

@@ -1,14 +1,15 @@
 """Reading the subtitle tracks in a video's file."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 import av
 from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
+from av.subtitles.codeccontext import SubtitleCodecContext
 from av.subtitles.stream import SubtitleStream
-from av.subtitles.subtitle import AssSubtitle
+from av.subtitles.subtitle import AssSubtitle, Subtitle, SubtitleSet
 
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import MediaFile, demuxed
@@ -43,12 +44,12 @@ def tracks_in(
         return []
     size_bytes = 0
     with video.file.open_container() as container:
-        for packet in _packets(video, container, list(tracks), origin + clip[0], origin + clip[1]):
-            track = tracks[packet.stream.index]
+        for stream, packet in _packets(video, container, list(tracks), origin + clip[0], origin + clip[1]):
+            track = tracks[stream.index]
             if (size_bytes := size_bytes + packet.size) > MAX_SUBTITLE_BYTES_IN_ALL:
                 raise VideoError(f"its subtitles are larger than {MAX_SUBTITLE_BYTES_IN_ALL >> 20} MiB, the limit")
             try:
-                _add_cue(track, packet, origin, encoding)
+                _add_cue(track, stream.codec_context, packet, origin, encoding)
             except VideoError as error:
                 raise VideoError(f"its subtitle track {track.name}: {error}") from error
     for track in tracks.values():
@@ -69,54 +70,66 @@ def _cause_to_pass_over(stream: SubtitleStream) -> str:
 
 def _packets(
     video: MediaFile, container: InputContainer, indexes: list[int], start: float, end: float
-) -> Iterator[av.Packet]:
+) -> Iterator[tuple[SubtitleStream, av.Packet]]:
     """Yield the packets of some streams. Of a remote file, only those around the timestamps are fetched."""
-    streams: list[Stream] = [container.streams[index] for index in indexes]
+    streams = {stream.index: stream for stream in container.streams.subtitles if stream.index in indexes}
     # The main stream's packets are signs of life, and show where the clip ends. An MP4's tracks are found by its index.
-    pacing = [] if video.format == "mov" else [*container.streams.video, *container.streams.audio][:1]
+    pacing: list[Stream] = []
+    if video.format != "mov":
+        pacing += (container.streams.video or container.streams.audio)[:1]
     for stream in container.streams:
-        stream.discard = Discard.default if stream in streams or stream in pacing else Discard.all
+        stream.discard = Discard.default if stream.index in streams or stream in pacing else Discard.all
     if pacing and video.is_remote and start > _LEAD_SECONDS:
         with suppress(av.FFmpegError):
             container.seek(int((start - _LEAD_SECONDS) * av.time_base))
-    for packet in demuxed(container, [*streams, *pacing]):
+    for packet in demuxed(container, [*streams.values(), *pacing]):
         video.tick()
         video.file.check_reads()
-        if packet.stream.index in indexes:
-            if packet.size:
-                yield packet
+        if packet.stream and packet.stream.index in streams:
+            yield streams[packet.stream.index], packet
         elif packet.pts is not None and packet.pts * packet.time_base > end + _LEAD_SECONDS:
             break
     video.file.check_reads()
 
 
-def _add_cue(track: Track, packet: av.Packet, origin: float, encoding: str | None) -> None:
+def _add_cue(
+    track: Track, decoder: SubtitleCodecContext, packet: av.Packet, origin: float, encoding: str | None
+) -> None:
+    codec = decoder.codec.canonical_name
+    if codec == "eia_608":
+        # Closed captions come a few letters to a packet, so only their decoder knows a cue's times.
+        # It gives the last cue for the empty packet at the stream's end.
+        if shown := _decoded(decoder, packet):
+            start = shown.pts / av.time_base - origin
+            track.add(round(start, 6), round(start + shown.end_display_time / 1000, 6), _lines_of(shown))
+        return
+    if not packet.size:
+        return
     if packet.pts is None:
         raise VideoError("it has a cue without a time")
-    start = float(packet.pts * packet.time_base) - origin
-    end = start + float(packet.duration * packet.time_base) if packet.duration else math.inf
-    decoder = packet.stream.codec_context
-    if decoder.codec.canonical_name in _PLAIN_CODECS:
+    if codec in _PLAIN_CODECS:
         text = decoded(bytes(packet), encoding)
         track.has_word_times = track.has_word_times or bool(WORD_TIME.search(text))
         lines = plain_lines(text)
-    elif decoder.codec.canonical_name in _ASS_CODECS:
+    elif codec in _ASS_CODECS:
         lines = _event_lines(decoded(bytes(packet), encoding))
     else:
-        try:
-            found = decoder.decode2(packet)
-        except av.FFmpegError as error:
-            raise VideoError(f"its cue at {start:.1f} s cannot be decoded, or is not UTF-8") from error
-        if found is None:
-            return
-        events = [decoded(part.ass, encoding) for part in found if isinstance(part, AssSubtitle)]
-        lines = [line for event in events for line in _event_lines(event)]
-        # Closed captions come a few letters to a packet, so only their decoder knows a cue's times.
-        if decoder.codec.canonical_name == "eia_608" and found.pts is not None:
-            start = found.pts / av.time_base - origin
-            end = start + found.end_display_time / 1000
+        lines = _lines_of(_decoded(decoder, packet) or ())
+    start = float(packet.pts * packet.time_base) - origin
+    end = start + float(packet.duration * packet.time_base) if packet.duration else math.inf
     _close_last_cue(track, start)
-    track.add(start, end, lines)
+    track.add(round(start, 6), round(end, 6), lines)
+
+
+def _decoded(decoder: SubtitleCodecContext, packet: av.Packet) -> SubtitleSet | None:
+    try:
+        return decoder.decode2(packet)
+    except av.FFmpegError as error:
+        raise VideoError("it has a cue that cannot be decoded, or is not UTF-8") from error
+
+
+def _lines_of(shown: Iterable[Subtitle]) -> list[str]:
+    return [line for part in shown if isinstance(part, AssSubtitle) for line in _event_lines(decoded(part.ass, None))]
 
 
 def _event_lines(event: str) -> list[str]:

@@ -1,12 +1,15 @@
 import os
 import shutil
+import wave
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import framebank
 from framebank.errors import UsageError
 from framebank.pipeline.remote import objects
+from framebank.pipeline.sources.source import Source
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.transcripts import Transcripts
 from framebank.pipeline.worker import subtitle_feed
@@ -224,6 +227,48 @@ def test_tracks_in_the_file_are_on_its_clock(name, codec):
     shutil.copy("parts/fr.srt", "v/a.srt")
     assert extract().extracted == 1
     assert [(*record[:3], record.language) for record in records()["a"]] == expected
+
+
+@needs_ffmpeg
+def test_closed_captions_are_shown_from_one_command_to_the_next():
+    lay_out(["in.mp4"], folder="parts")
+    # Load "Hi" or "Yo" out of sight, show it, and at last erase it.
+    lines = ["00:00:01:00\t9420 9470 c8e9 942f", "00:00:03:00\t9420 94ae 9470 d9ef 942f", "00:00:05:00\t942c"]
+    Path("parts/a.scc").write_text("\n\n".join(["Scenarist_SCC V1.0", *lines, ""]))
+    ffmpeg("-i", "parts/in.mp4", "-i", "parts/a.scc", "-map", "0", "-map", "1", "-c", "copy", "a.mov")
+    extract("a.mov")
+    assert [(round(start), round(end), text) for start, end, text, *_ in records()["a"]] == [(1, 3, "Hi"), (3, 5, "Yo")]
+
+
+@needs_ffmpeg
+def test_a_clip_of_a_remote_file_gets_its_cues(web, monkeypatch):
+    monkeypatch.setattr(Source, "is_large", lambda self, size: True)
+    write_video("in.mp4", 300, rate=1, options={"g": "10"})
+    Path("a.srt").write_text(srt(*(f"cue {n}" for n in range(30)), seconds=10))
+    ffmpeg("-i", "in.mp4", "-i", "a.srt", "-c", "copy", web.folder / "a.mkv")
+    Path("list.csv").write_text(f"path,id,start,end\n{web.url}/a.mkv,a,155,170\n")
+    extract("list.csv")
+    assert [record[:3] for record in records()["a"]] == [(155, 160, "cue 15"), (160, 170, "cue 16")]
+
+
+def test_a_sound_file_has_sidecars_and_a_thumbnail_has_none():
+    lay_out(["a.mp4"], ["a.srt"])
+    Image.new("RGB", (8, 8)).save("v/a.jpg")
+    Path("v/b.srt").write_text(srt("heard"))
+    with wave.open("v/b.wav", "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(48_000))
+    extract(images=True)
+    assert words() == {"a": ["a.srt"], "a.jpg": [], "b": ["heard"]}
+
+
+@pytest.mark.slow
+def test_the_command_names_a_refused_file_and_what_it_passes_over(command):
+    lay_out(["a.mp4", "b.mp4"], ["a.smi"])
+    Path("v/b.srt").write_bytes(srt("café").encode("cp1252"))
+    said = command("extract", "v", "--store", "store", "--text", "subtitles", "--workers", 1, status=3).stderr
+    assert "b.srt: it is not UTF-8; give its encoding, as in --subtitle-encoding" in said
+    assert "a.smi is not read" in said
 
 
 @needs_shared
