@@ -31,7 +31,7 @@ def sound_files(store: Store) -> dict[int, str]:
     refused = {origin for f in of_pictures for origin in f.entries["origin"][f.catalogue.failures].tolist()}
     paths = {}
     for feature in others:
-        for failure in feature.failures():
+        for failure in feature.failures() if feature.spec.has_words else ():
             if failure.identity.origin not in refused and has_suffix(failure.source, SOUND_SUFFIXES):
                 paths[failure.identity.origin] = failure.source
         for chunk in map(feature.entry_at, feature.catalogue.unfinished.tolist()):

@@ -14,7 +14,7 @@ from framebank.jobs.runners.report import Report
 from framebank.jobs.runners.scheduler import Scheduler
 from framebank.pipeline.decode.nvdec import decoder
 from framebank.pipeline.decode.nvdec.decoder import Nvdec
-from framebank.pipeline.planning.task import Task
+from framebank.pipeline.planning.task import MissingRows, Task
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.store.format.entries import Identity
 from framebank.pipeline.store.store import Store
@@ -107,7 +107,7 @@ class ScriptedWorker:
 def run(runner, count, failed=None):
     """Return the errors of the videos that failed, by id. Each other video must be stored once."""
     failed, videos = {} if failed is None else failed, [str(number) for number in range(count)]
-    tasks = (Task(LocalFile(video), Identity(video, 0, 0), {}) for video in videos)
+    tasks = (Task(LocalFile(video), Identity(video, 0, 0), {0: MissingRows(1)}) for video in videos)
     Scheduler(runner, tasks, Report("run", []), lambda task, error: failed.update({task.identity.id: error}), 60).run(
         int
     )
