@@ -373,7 +373,7 @@ class Planner:
     def _wants(self, step_number: int, identity: Identity, stored: list[StoredRows]) -> bool:
         """Tell whether a step is to be done for a video at all."""
         feature, remarks = self._features[step_number], self.tally.remarks
-        must_renew = self._overrides.rows or identity.origin in self._failing[feature.name]
+        must_renew = self._overrides.rows or identity.origin in self._failing.get(feature.name, ())
         if self._coverage.spares(step_number, identity.origin, stored, must_renew):
             return False
         if self._removals.has(identity.origin, scope_of(feature)):

@@ -75,6 +75,15 @@ def test_each_video_gets_its_own_sidecars(place, request):
     assert before and shards() == before
 
 
+def test_a_dry_run_counts_new_and_edited_subtitles():
+    lay_out(["a.mp4", "b.mp4"], ["a.srt"])
+    assert extract(dry_run=True).to_extract == 2
+    extract()
+    Path("v/a.srt").write_text(srt("edited!"))
+    assert extract(dry_run=True).to_extract == 1
+    assert words()["a"] == ["a.srt"]
+
+
 def test_a_sample_of_a_webdataset_has_its_fields():
     lay_out(["a.mp4", "b.mp4"])
     videos = {f"{key}.video.mp4": Path(f"v/{key}.mp4").read_bytes() for key in "ab"}
@@ -113,6 +122,8 @@ def test_a_refused_sidecar_costs_only_its_own_words():
     assert words()["b"] == ["cafй"]
     assert counts(extract(subtitle_encoding="windows-1252")) == {"extracted": 1, "unchanged": 1}
     assert counts(extract()) == {"unchanged": 2}
+    Path("v/b.fr.srt").write_bytes(srt("café", "").encode("cp1252"))
+    assert counts(extract()) == {"extracted": 1, "unchanged": 1}
 
     Path("v/a.srt").write_text("1\n00:00 -> soon\n")
     assert "a.srt: line 2" in errors(extract(None))["a.mp4"]
