@@ -6,9 +6,19 @@ from pathlib import Path
 
 import av
 import numpy as np
+from av.audio.stream import AudioStream
+from av.container import OutputContainer
 
 from framebank.errors import VideoError, cause_of
-from framebank.pipeline.decode.opening import AnyVideo, open_video, pictures_of, timeline_of
+from framebank.pipeline.decode.container import SoundFile
+from framebank.pipeline.decode.opening import (
+    AnyMedia,
+    AnyVideo,
+    open_media,
+    pictures_of,
+    timeline_of,
+    whole_timeline_of,
+)
 from framebank.pipeline.decode.pictures.picture import pyav_pictures
 from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks
 from framebank.pipeline.decode.timeline import Timeline
@@ -33,19 +43,28 @@ _H264_OPTIONS = {"crf": "18", "preset": "veryfast", "threads": "auto", "bf": "0"
 
 
 def write_clip(source: Source | str, start: float, end: float, out: Path) -> None:
-    """Write each frame that is on screen from `start` until `end`, in seconds, once, as H.264 with AAC."""
+    """Write each frame that is on screen from `start` until `end`, in seconds, once, as H.264 with AAC.
+
+    A sound file's clip has no picture, and one of the sound after a video's last picture shows that picture.
+    """
     try:
-        with published(out) as temporary, open_video(source) as video:
-            timeline = timeline_of(video, [(start, end)])
-            if start >= timeline.duration:
-                raise VideoError(f"it ends at {timeline.duration:.2f} s")
+        with published(out) as temporary, open_media(source) as video:
+            timeline = whole = timeline_of(video, [(start, end)])
+            if start >= timeline.duration and has_sound(video) and not isinstance(video, SoundFile):
+                whole = whole_timeline_of(video, (start, end), timeline)
+            if start >= whole.duration:
+                raise VideoError(f"it ends at {whole.duration:.2f} s")
+            end = min(end, whole.duration)
             with av.open(str(temporary.absolute()), "w", "mp4", {"movflags": "faststart"}) as target:
-                _write(video, timeline, start, min(end, timeline.duration), target)
+                if isinstance(video, SoundFile):
+                    _write_sound(video, timeline, start, end - start, add_aac(target), target)
+                else:
+                    _write(video, timeline, start, end, target)
     except (VideoError, av.FFmpegError) as error:
         raise VideoError(f"{source}: {cause_of(error)}") from error
 
 
-def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target: av.container.OutputContainer) -> None:
+def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target: OutputContainer) -> None:
     """Encode the pictures, and then the sound, between two times into `target`."""
     start, end = (_without_rounding(timeline, seconds) for seconds in (start, end))
     first = int(timeline.frames_at(start))
@@ -73,10 +92,16 @@ def _write(video: AnyVideo, timeline: Timeline, start: float, end: float, target
         mux_pictures(h264_packets(pictures, frame, tick))
     mux_pictures(pictures.encode())
     if sound:
-        samples_left = range(max(1, round(seconds * SAMPLE_RATE)), 0, -BLOCK_SAMPLES)
-        blocks = zip(samples_left, sound_blocks(video, timeline, start), strict=False)
-        for packet in aac_packets(sound, (block[:, :count] for count, block in blocks)):
-            target.mux(packet)
+        _write_sound(video, timeline, start, seconds, sound, target)
+
+
+def _write_sound(
+    media: AnyMedia, timeline: Timeline, start: float, seconds: float, sound: AudioStream, target: OutputContainer
+) -> None:
+    samples_left = range(max(1, round(seconds * SAMPLE_RATE)), 0, -BLOCK_SAMPLES)
+    blocks = zip(samples_left, sound_blocks(media, timeline, start), strict=False)
+    for packet in aac_packets(sound, (block[:, :count] for count, block in blocks)):
+        target.mux(packet)
 
 
 def _without_rounding(timeline: Timeline, seconds: float) -> float:

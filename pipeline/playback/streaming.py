@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import av
 import numpy as np
 
-from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.opening import AnyVideo, reading_video
+from framebank.pipeline.decode.container import SoundFile, Video
+from framebank.pipeline.decode.opening import AnyMedia, reading_media, timeline_of, whole_timeline_of
 from framebank.pipeline.decode.packets.remote_excerpts import is_worth_excerpting
 from framebank.pipeline.decode.sound import BLOCK_SAMPLES, SAMPLE_RATE, has_sound, sound_blocks, sound_tracks
 from framebank.pipeline.decode.timeline import Timeline
@@ -28,6 +28,7 @@ from framebank.pipeline.playback.encoding import (
 from framebank.pipeline.playback.previews import preview_timeline
 from framebank.pipeline.playback.shrinking import shrunk_frames
 from framebank.pipeline.sources.source import Source
+from framebank.pipeline.store.format.entries import WHOLE
 
 SEGMENT_SECONDS = 4
 # A shorter remainder at the end is added to the segment before it.
@@ -39,16 +40,23 @@ SEGMENTS_PER_EXCERPT = 8
 """The timeline of a large remote file is read for this many segments at a time."""
 # An AAC packet overlaps its neighbours. A segment is encoded with this many of them on each side, or it would click.
 _MARGIN_BLOCKS = 2
+_LATE_START_SECONDS = 0.1
 # Each container's media type, and the sound in it that browsers play. With other sound they play it silently.
 _BROWSER_CONTAINERS = {
     "mov": ("video/mp4", ("aac", "mp3", "opus", "flac")),
     "matroska": ("video/webm", ("aac", "opus", "vorbis")),
 }
+# MP3 and raw AAC have no index, so a browser's seek in them can land seconds away from the words.
+_BROWSER_SOUND_FILES = {
+    "mov": ("audio/mp4", ("aac", "opus", "flac")),
+    "flac": ("audio/flac", ("flac",)),
+    "wav": ("audio/wav", ("pcm_s16le", "pcm_s24le", "pcm_f32le")),
+}
 
 
 @dataclass(frozen=True)
 class Playback:
-    """How a browser can play a video."""
+    """How a browser can play a video or a sound file."""
 
     duration: float
     media_type: str | None
@@ -57,14 +65,21 @@ class Playback:
     """The frame rate of the segments."""
     timeline: Timeline | None
     """The `preview_timeline`, or None if reading all of it would mean downloading the file."""
+    has_picture: bool = True
 
     @classmethod
-    def of(cls, source: Source) -> "Playback":
-        with reading_video(source) as video:
+    def of(cls, source: Source, with_all_sound: bool = False) -> "Playback":
+        """Read a file's times. `with_all_sound` holds the last picture for as long as the sound goes on."""
+        with reading_media(source) as video:
+            if isinstance(video, SoundFile):
+                timeline = timeline_of(video)
+                return cls(timeline.duration, _browser_sound_type(video, timeline), _LOWEST_RATE, timeline, False)
             timeline = preview_timeline(video, [(math.inf, math.inf)])
+            whole = whole_timeline_of(video, WHOLE, timeline) if with_all_sound and has_sound(video) else timeline
             is_excerpt = isinstance(video, Video) and is_worth_excerpting(video)
             media_type = _browser_media_type(video, timeline) if isinstance(video, Video) else None
-        return cls(timeline.duration, media_type, _rate_for(timeline), None if is_excerpt else timeline)
+        duration = max(timeline.duration, whole.duration)
+        return cls(duration, media_type, _rate_for(timeline), None if is_excerpt else timeline)
 
     @property
     def segment_count(self) -> int:
@@ -97,9 +112,16 @@ def _browser_media_type(video: Video, timeline: Timeline) -> str | None:
     # Browsers differ in which track they take, in how they count a late start, and in whether they crop.
     codecs = (track.codec_context.codec.canonical_name for track in sound_tracks(video.container))
     has_playable_tracks = len(video.container.streams.video) == 1 and all(name in playable_sound for name in codecs)
-    starts_at_zero = max(abs(timeline.origin), timeline.start) < 0.1
+    starts_at_zero = max(abs(timeline.origin), timeline.start) < _LATE_START_SECONDS
     is_as_stored = video.file.path is not None and not any(video.crop)
     return media_type if has_playable_tracks and starts_at_zero and is_as_stored else None
+
+
+def _browser_sound_type(sound: SoundFile, timeline: Timeline) -> str | None:
+    media_type, codecs = _BROWSER_SOUND_FILES.get(sound.format, (None, ()))
+    is_playable = len(sound.container.streams.audio) == 1 and sound.stream.codec_context.codec.canonical_name in codecs
+    is_as_stored = sound.file.path is not None and not sound.has_pictures
+    return media_type if is_playable and is_as_stored and abs(timeline.origin) < _LATE_START_SECONDS else None
 
 
 def _rate_for(timeline: Timeline) -> int:
@@ -115,17 +137,21 @@ def segments_from(source: Source, playback: Playback, first: int) -> Generator[b
     """Yield the segments from number `first` on, as MPEG-TS. The decoder goes on from one to the next."""
     at_once = playback.segment_count if playback.timeline else SEGMENTS_PER_EXCERPT
     for start in range(first, playback.segment_count, at_once):
-        with reading_video(source) as video:
+        with reading_media(source) as video:
             yield from _segments(video, playback, start, min(start + at_once, playback.segment_count))
 
 
-def _segments(video: AnyVideo, playback: Playback, first: int, stop: int) -> Iterator[bytes]:
+def _segments(video: AnyMedia, playback: Playback, first: int, stop: int) -> Iterator[bytes]:
     """Yield the segments with numbers from `first` up to `stop`."""
-    middles = (np.arange(playback.first_frame_of(first), playback.first_frame_of(stop)) + 0.5) / playback.rate
-    timeline = playback.timeline or preview_timeline(video, [(middles[0], middles[-1])])
-    wanted, repeats = np.unique(timeline.frames_at(middles), return_counts=True)
-    converted = shrunk_frames(video, timeline, wanted)
-    frames = itertools.chain.from_iterable(map(itertools.repeat, converted, repeats))
+    frames: Iterator[av.VideoFrame] = iter(())
+    if isinstance(video, SoundFile):
+        timeline = playback.timeline or timeline_of(video)
+    else:
+        middles = (np.arange(playback.first_frame_of(first), playback.first_frame_of(stop)) + 0.5) / playback.rate
+        timeline = playback.timeline or preview_timeline(video, [(middles[0], middles[-1])])
+        wanted, repeats = np.unique(timeline.frames_at(middles), return_counts=True)
+        converted = shrunk_frames(video, timeline, wanted)
+        frames = itertools.chain.from_iterable(map(itertools.repeat, converted, repeats))
     sound_start = (playback.first_block_of(first) - _MARGIN_BLOCKS) * BLOCK_SAMPLES / SAMPLE_RATE
     all_blocks, blocks = sound_blocks(video, timeline, sound_start), list[np.ndarray]()
     is_audible = has_sound(video)
@@ -138,18 +164,19 @@ def _segments(video: AnyVideo, playback: Playback, first: int, stop: int) -> Ite
 
 
 def _encoded(playback: Playback, segment: int, frames: Iterator[av.VideoFrame], blocks: list[np.ndarray]) -> bytes:
-    """Encode a segment from the next of `frames`, and from its `blocks` of sound with their margins, if any."""
+    """Encode a segment from the next of `frames` and from its `blocks` of sound with their margins, if it has those."""
     first_frame, first_block = playback.first_frame_of(segment), playback.first_block_of(segment)
     data = io.BytesIO()
     with av.open(data, "w", "mpegts", {"mpegts_copyts": "1"}) as target:
-        frame = next(frames)
-        pictures = add_h264(target, frame, playback.rate, _H264_OPTIONS)
+        frame = next(frames) if playback.has_picture else None
+        pictures = None if frame is None else add_h264(target, frame, playback.rate, _H264_OPTIONS)
         if blocks:
             segment_samples = range(first_block * BLOCK_SAMPLES, playback.first_block_of(segment + 1) * BLOCK_SAMPLES)
             packets = aac_packets(add_aac(target), blocks, first_block - _MARGIN_BLOCKS)
             target.mux([packet for packet in packets if packet.pts in segment_samples])
-        for number in range(first_frame, playback.first_frame_of(segment + 1)):
-            frame = frame if number == first_frame else next(frames)
-            target.mux(h264_packets(pictures, frame, round(number * TICKS_PER_SECOND / playback.rate)))
-        target.mux(pictures.encode())
+        if frame is not None and pictures is not None:
+            for number in range(first_frame, playback.first_frame_of(segment + 1)):
+                frame = frame if number == first_frame else next(frames)
+                target.mux(h264_packets(pictures, frame, round(number * TICKS_PER_SECOND / playback.rate)))
+            target.mux(pictures.encode())
     return with_whole_counter_cycles(data.getvalue())
