@@ -32,6 +32,7 @@ from framebank.jobs.server.search_routes import page_routes, search_routes
 from framebank.jobs.server.served import ServedVideos, UnknownVideo
 from framebank.jobs.server.service import ServerBusy, Service
 from framebank.jobs.server.store_routes import store_routes
+from framebank.jobs.server.transcript_routes import transcript_routes
 from framebank.options.definition import takes
 from framebank.options.searching import AppOptions, ServeOptions
 from framebank.pipeline.filters.conditions import parse_where
@@ -102,7 +103,8 @@ def create_app(options: AppOptions) -> FastAPI:
     app = FastAPIOffline(title="framebank", version=framebank.__version__, redoc_url=None, lifespan=lifespan)
     app.state.upload_slots = asyncio.Semaphore(UPLOADS_AT_ONCE)
     media = Media(ServedVideos(opened, listed_ids, tests, opened.refresh))
-    for router in (search_routes(service), page_routes(service), store_routes(service, store), media_routes(media)):
+    routers = search_routes(service), page_routes(service), store_routes(service, store)
+    for router in (*routers, media_routes(media), transcript_routes(media)):
         app.include_router(router, dependencies=[Depends(refuse_repeats)])
     app.mount("/static", StaticFiles(directory=STATIC))
     app.add_middleware(Guard, token=options.token)
@@ -118,7 +120,7 @@ def create_app(options: AppOptions) -> FastAPI:
 
     @app.get("/metrics", tags=["server"], response_class=Response)
     async def prometheus_metrics() -> Response:
-        counting = service.call(lambda: {feature.name: len(feature) for feature in service.library.store.features})
+        counting = service.call(lambda: {each.name: len(each) for each in service.library.store.content_features})
         counts = await asyncio.wrap_future(counting)
         video_counts.clear()
         for name, count in counts.items():

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +20,16 @@ from framebank.index.moments.query import MomentQuery
 from framebank.index.scoring.hits import Hit
 from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Like, Query, Space, kind_of
+from framebank.index.search.word_ranking import WordRanker
 from framebank.jobs.server.media import version_of
 from framebank.jobs.server.service import RankingChoice, Service
+from framebank.jobs.server.word_places import MAX_PLACES, WordPlaces
 from framebank.pipeline.filters.conditions import equality
 from framebank.pipeline.filters.where_syntax import quoted
 from framebank.pipeline.formats.metadata_cells import values_in
 from framebank.pipeline.sources.stored import newest_place
 from framebank.pipeline.store.feature import Feature
+from framebank.pipeline.store.transcripts import SAID
 from framebank.pipeline.store.video_ids import digests_of
 
 # Playback opens at a hit's start if the first frame that the model saw of it follows within this time.
@@ -39,24 +43,33 @@ _QUOTED_CHARACTERS = 40
 _MAX_FILTER_CHARACTERS = 200
 # A sequence scores near its weakest clause, and most clauses that are there reach this; see docs/results.md.
 _WEAK_SEQUENCE_SCORE = 0.1
+_KINDS_IN_WORDS = {"speech": "speech", "subtitles": "text of the subtitles", "screen": "text on screen"}
 
 
 class PageQuery(NamedTuple):
     """A query with all that the page can add to it."""
 
-    query: Query
+    query: Query | None
+    """None if only words are asked for."""
     choice: RankingChoice
     then: tuple[str, ...] = ()
     within: float | None = None
 
     @property
     def clauses(self) -> list[Query]:
-        return [self.query, *self.then]
+        """What is asked of the picture."""
+        return list(self.then) if self.query is None else [self.query, *self.then]
 
-    def for_locating(self, top: int) -> MomentQuery:
-        if not isinstance(self.query, str):
+    @property
+    def plain_text(self) -> str | None:
+        """The query if it is one text, whose own words may count."""
+        return self.query if isinstance(self.query, str) and not self.then else None
+
+    def for_locating(self, top: int, min_score: float | None = None) -> MomentQuery:
+        if not (self.query is None or isinstance(self.query, str)):
             raise UsageError("moments and sequences are found for texts only")
-        return MomentQuery.of(self.query, self.then, top, None, self.within)
+        wording = self.choice.asked._asdict()
+        return MomentQuery.of(self.query, self.then, top, min_score, self.within, words=self.choice.words, **wording)
 
 
 def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> "Future[dict[str, Any]]":
@@ -65,13 +78,16 @@ def results(service: Service, asked: PageQuery, as_moments: bool, top: int) -> "
 
     def located() -> dict[str, Any]:
         hits = service.located(choice, asked.for_locating(top + 1))
-        space = service.locator(choice).space
-        return _as_results(service, asked, hits, top, space, None, _notes_on_moments(asked, hits))
+        locator = service.locator(choice)
+        space = locator.space if locator.has_pictures else None
+        notes = [*_notes_on_moments(asked, hits), *_notes_on_words(service, asked, locator.features)]
+        return _as_results(service, asked, hits, top, space, None, notes)
 
     def ranked(hits: list[Hit]) -> dict[str, Any]:
         ranker, others = service.ranker(choice), [hit for hit in hits if not _is_the_query(hit, asked.query)]
-        notes = _notes_on_reranker(service, asked, ranker)
-        return _as_results(service, asked, others, top, ranker.spaces[0][0], ranker.reranker, notes)
+        notes = [*_notes_on_reranker(service, asked, ranker), *_notes_on_words(service, asked, ranker.features)]
+        space = ranker.spaces[0][0] if ranker.spaces else None
+        return _as_results(service, asked, others, top, space, ranker.reranker, notes)
 
     # One hit beyond `top` tells whether there are more. In a search, another makes up for the query's own video.
     if as_moments or asked.then or service.is_moment_head(choice.head):
@@ -84,11 +100,11 @@ def _as_results(
     asked: PageQuery,
     hits: list[Hit],
     top: int,
-    space: Space,
+    space: Space | None,
     reranker: Space | None,
     notes: Iterable[str],
 ) -> dict[str, Any]:
-    spaces = [reranker, space] if reranker else [space]
+    spaces = [each for each in (reranker, space) if each]
     frame_spaces = [space.frame_space for space in spaces]
     # A head that could not be brought up to date still ranks videos that are gone.
     videos = _videos(service, asked, frame_spaces, list({hit.video for hit in hits}))
@@ -96,7 +112,7 @@ def _as_results(
     return {
         "hits": [videos[hit.video].card(hit, bool(asked.then)) | {"cells": _cells(hit)} for hit in hits[:top]],
         "more": len(hits) > top,
-        "model": None if asked.choice.head else space.name,
+        "model": None if asked.choice.head else space and space.name,
         "rerank": reranker and reranker.name,
         "notes": [*_notes_on_texts(asked, spaces), *notes],
     }
@@ -122,7 +138,7 @@ def _cells(hit: Hit) -> list[dict[str, Any]]:
 def _notes_on_texts(asked: PageQuery, spaces: Sequence[Space]) -> Iterator[str]:
     """Yield a sentence on each text that was not read whole."""
     for text in (clause for clause in asked.clauses if isinstance(clause, str)):
-        read = min((space.part_read(text) for space in spaces), key=len)
+        read = min((space.part_read(text) for space in spaces if space.has_text_side), key=len, default=text)
         if len(read) < len(text.rstrip()):
             yield f"The text is too long for the model, which read only up to “…{read[-_QUOTED_CHARACTERS:]}”."
 
@@ -135,14 +151,25 @@ def _notes_on_moments(asked: PageQuery, hits: list[Hit]) -> Iterator[str]:
         yield "The best sequence is a weak match. Perhaps no video shows these parts in this order."
 
 
-def _notes_on_reranker(service: Service, asked: PageQuery, ranker: Ranker) -> Iterator[str]:
+def _notes_on_words(service: Service, asked: PageQuery, features: Sequence[Feature]) -> Iterator[str]:
+    """Yield a sentence on each kind of words that was asked for, if some of the videos have not been read for it."""
+    if not (words := asked.choice.asked):
+        return
+    searched = [feature for feature in features if not feature.spec.has_words]
+    places = service.library.words.among(service.served.ids_in(features, asked.choice.where), searched)
+    for kind, count in places.unread.items():
+        if count and (words.said if kind in SAID else words.written):
+            yield f"The {_KINDS_IN_WORDS[kind]} of {count:,} of the videos has yet to be extracted."
+
+
+def _notes_on_reranker(service: Service, asked: PageQuery, ranker: Ranker | WordRanker) -> Iterator[str]:
     """Yield a sentence if the chosen reranker did not rerank all videos."""
     if not asked.choice.rerank:
         return
-    if not (ranker.reranker and _can_encode(ranker.reranker, asked.query)):
+    if not (ranker.reranker and asked.query is not None and _can_encode(ranker.reranker, asked.query)):
         yield "The reranker was left out: it has no rows to go by for this search."
         return
-    ids = service.served.ids_in(ranker.features, asked.choice.where)
+    ids = service.served.ids_in(ranker.features[:1], asked.choice.where)
     lacked, searched = _count_lacked(ranker.features[0], ids, ranker.reranker.feature)
     if lacked:
         yield f"The reranker lacks {lacked:,} of the {searched:,} videos, which are ranked without it."
@@ -163,26 +190,42 @@ class MomentFinder:
         self._embedded_in = functools.cache(lambda space: service.embedded(space, asked.clauses))
 
     def find(self, videos: Sequence[str]) -> list[dict[str, Any] | None]:
-        """Return the first few videos with their moments, and None for one that is not served or has no rows."""
+        """Return the first few videos with their moments, and None for one that is not served or cannot match."""
         service, asked = self.service, self._asked
-        spaces, has_head = _frame_spaces(service, asked.query, asked.choice), service.is_moment_head(asked.choice.head)
+        spaces = _frame_spaces(service, asked.clauses[0], asked.choice) if asked.clauses else []
+        has_head = service.is_moment_head(asked.choice.head)
         digests, row_counts = digests_of(videos), np.zeros(len(videos), int)
         for space in reversed(spaces):
             numbers = space.feature.numbers_of_ids(digests)
             row_counts[numbers >= 0] = space.feature.row_counts[numbers[numbers >= 0]]
         count = 1 if has_head else 1 + int(np.cumsum(row_counts).searchsorted(ROWS_A_TURN))
         videos, hits = videos[:count], dict[str, list[Hit]]()
-        for space, held in _by_space(spaces, list(filter(service.served.has, videos))):
+        served = list(filter(service.served.has, videos))
+        for space, held in _by_space(spaces, served):
             if has_head:
-                candidates = service.locator(asked.choice).find(asked.for_locating(_HEAD_CANDIDATES), held[0])
-                hits[held[0]] = matching_head_moments(candidates)
-                continue
-            within = asked.for_locating(1).within if asked.then else math.inf
-            held_row_counts = row_counts[[videos.index(video) for video in held]]
-            for batch in batches(held_row_counts):
-                hits |= matching_moments(space.timelines(self._embedded_in(space), held[batch]), within)
+                query = replace(asked.for_locating(_HEAD_CANDIDATES), word_weight=0)
+                hits[held[0]] = matching_head_moments(service.locator(asked.choice).find(query, held[0]))
+            else:
+                hits |= self._in_space(space, held, row_counts[[videos.index(video) for video in held]])
+        if not asked.then:
+            hits |= self._words_in([video for video in served if video not in hits]).alone()
         found = _videos(service, asked, spaces, list(hits))
         return [found[name].with_moments(hits[name], bool(asked.then)) if name in found else None for name in videos]
+
+    def _in_space(self, space: Space, videos: list[str], row_counts: np.ndarray) -> dict[str, list[Hit]]:
+        asked, words, hits = self._asked, self._words_in(videos), dict[str, list[Hit]]()
+        if asked.choice.asked:
+            if not all(isinstance(clause, str) for clause in asked.clauses):
+                return words.alone()
+            query = asked.for_locating(MAX_PLACES * len(videos))
+            return {video: [] for video in videos} | words.scored(space, self._embedded_in(space), query)
+        within = asked.for_locating(1).within if asked.then else math.inf
+        for batch in batches(row_counts):
+            hits |= matching_moments(space.timelines(self._embedded_in(space), videos[batch]), within)
+        return words.added_to(hits, space, self._embedded_in(space))
+
+    def _words_in(self, videos: list[str]) -> WordPlaces:
+        return WordPlaces(self.service, self._asked.plain_text, self._asked.choice, videos)
 
 
 def _by_space(spaces: Sequence[Space], videos: Sequence[str]) -> Iterator[tuple[Space, list[str]]]:
@@ -209,7 +252,8 @@ def _frame_spaces(service: Service, query: Query, choice: RankingChoice) -> list
     if service.is_moment_head(choice.head):
         return [service.locator(choice).space]
     ranker = service.ranker(choice)
-    spaces = [space.frame_space for space in (ranker.reranker, ranker.spaces[0][0]) if space]
+    stages = ranker.reranker, *(space for space, _ in ranker.spaces[:1])
+    spaces = [space.frame_space for space in stages if space]
     return [space for space in spaces if _can_encode(space, query)]
 
 
@@ -219,7 +263,7 @@ def _can_encode(space: Space, query: Query) -> bool:
     return space.has_text_side or not isinstance(query, str)
 
 
-def _is_the_query(hit: Hit, query: Query) -> bool:
+def _is_the_query(hit: Hit, query: Query | None) -> bool:
     """Tell whether a hit is the stored video that is asked with, or its shot at that time."""
     if not isinstance(query, Like):
         return False
@@ -227,15 +271,25 @@ def _is_the_query(hit: Hit, query: Query) -> bool:
 
 
 def _videos(service: Service, asked: PageQuery, spaces: Sequence[Space], names: list[str]) -> "dict[str, _VideoTimes]":
-    """Return those of the videos that a space has, each with the times of its rows in the first such space."""
-    videos, features = {}, tuple(space.feature for space in spaces)
-    version_of_rows = _versions_of_rows(tuple(service.library.store.features), features)
+    """Return those of the videos that a space or the words have, with the times of their rows in the first space."""
+    videos, content = {}, tuple(service.library.store.content_features)
+    of_words = tuple(feature for feature in content if feature.spec.has_words)
+    searched = tuple(space.feature for space in spaces if asked.clauses)
+    version_of_rows = _versions_of_rows(content, searched + (of_words if asked.choice.asked or not searched else ()))
+    kind = kind_of(asked.clauses[0]) if asked.clauses else "text"
     for space, held in _by_space(spaces, names):
         is_by_keyframes = space.feature.spec.sampling.kind == "keyframes"
-        for name, start, end in space.despite_compaction(functools.partial(_times, space, kind_of(asked.query), held)):
+        for name, start, end in space.despite_compaction(functools.partial(_times, space, kind, held)):
             videos[name] = _VideoTimes(
                 name, version_of_rows(name), start, end, start if is_by_keyframes else (start + end) / 2
             )
+    for name in (name for name in names if name not in videos):
+        numbered = ((feature, feature.number_of(name)) for feature in of_words)
+        entries = [feature.entries[feature.first_entries[number]] for feature, number in numbered if number is not None]
+        if entries:
+            duration = np.nan_to_num([entry["duration"] for entry in entries]).max(keepdims=True)
+            has_rows = any(name in feature for feature in service.library.store.features)
+            videos[name] = _VideoTimes(name, version_of_rows(name), np.zeros(1), duration, np.zeros(0), has_rows)
     return videos
 
 
@@ -251,13 +305,18 @@ def _times(space: Space, kind: str, videos: list[str]) -> list[tuple[str, np.nda
 
 
 class _VideoTimes(NamedTuple):
-    """One video's version, the spans of its rows, and the time of the frame that each row was made from."""
+    """One video's version, the spans of its rows, and the time of the frame that each row was made from.
+
+    A video of which only the words are searched has one span, and no frame that was seen.
+    """
 
     id: str
     version: str | None
     start: np.ndarray
     end: np.ndarray
     seen_times: np.ndarray
+    has_rows: bool = True
+    """Whether it is in any feature, so that more like it can be found."""
 
     def card(self, hit: Hit, is_sequence: bool) -> dict[str, Any]:
         """Return a hit as JSON, with the video's version, the time of its thumbnail and the time to play it from."""
@@ -267,7 +326,13 @@ class _VideoTimes(NamedTuple):
         # The middle of a sequence may lie between its clauses.
         shown_at = seen[0 if is_sequence else (len(seen) - 1) // 2]
         opens_at = start if seen[0] - start <= _LEAD_SECONDS else seen[0]
+        if passage := next((each for each in hit.passages or () if each.start <= hit.end and start <= each.end), None):
+            opens_at = start if is_sequence else max(start, passage.start)
+            # The frame must show a line that is written, which that of a row need not.
+            if not (passage.kind in SAID and len(self.seen_times)):
+                shown_at = (max(start, passage.start) + min(hit.end, passage.end)) / 2
         return hit.to_json() | {
+            "has_rows": self.has_rows,
             "version": self.version,
             "shown_at": round(shown_at, 6),
             "opens_at": round(opens_at, 6),
@@ -275,9 +340,11 @@ class _VideoTimes(NamedTuple):
 
     def with_moments(self, hits: list[Hit], is_sequence: bool) -> dict[str, Any]:
         """Return the video as JSON, with these moments and the span that has rows."""
-        span = {"start": float(self.start.min()), "end": float(self.end.max())} if hits else {}
+        # Words can come before the first picture, and after the last.
+        start, end = np.append(self.start, [hit.start for hit in hits]), np.append(self.end, [hit.end for hit in hits])
+        span = {"start": float(np.nanmin(start)), "end": float(np.nanmax(end))} if hits else {}
         cards = [self.card(hit, is_sequence) for hit in hits]
-        return {"video": self.id, "version": self.version, "moments": cards} | span
+        return {"video": self.id, "version": self.version, "moments": cards, "scored": len(self.seen_times) > 0} | span
 
 
 @functools.lru_cache(2)

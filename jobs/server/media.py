@@ -1,4 +1,4 @@
-"""Thumbnails and playable video, of stored videos only."""
+"""Thumbnails, playable video and transcripts, of stored videos only."""
 
 import functools
 import io
@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cachetools import LRUCache
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from framebank.errors import FramebankError, UsageError, VideoError
 from framebank.jobs.server.served import ServedVideos
 from framebank.jobs.server.service import ServerBusy
+from framebank.pipeline.decode.container import NoPicture
 from framebank.pipeline.decode.timeline import Timeline
 from framebank.pipeline.playback.clips import write_clip
 from framebank.pipeline.playback.encoding import shown_size
@@ -24,10 +25,12 @@ from framebank.pipeline.sources.kinds import source_at
 from framebank.pipeline.sources.source import Source
 from framebank.pipeline.sources.stored import StoredSource, newest_place
 from framebank.pipeline.store.format.entries import FileState, digest
+from framebank.pipeline.store.transcripts import Transcript
 
 MAX_CLIPS_AT_ONCE = 2
 _THUMBNAIL_SIDE_PIXELS = 384
 _KEPT_THUMBNAILS = 1024
+_WAVE_HEIGHTS = (16, 40, 72, 44, 96, 60, 28, 52, 16)
 # Each holds a timeline, of about 5 MB an hour.
 _KEPT_PLAYBACKS = 24
 # Each holds an open file and a decoder.
@@ -44,16 +47,42 @@ def version_of(state: FileState) -> str:
 
 
 def thumbnails(source: Source, timestamps: Sequence[float], timeline: Timeline | None = None) -> list[bytes]:
-    """Return a JPEG of the frame on screen at each timestamp, in seconds. NaN gives the first frame."""
+    """Return a JPEG of the frame on screen at each timestamp, in seconds. NaN gives the first frame.
+
+    A sound file gets a drawing of a wave.
+    """
+    try:
+        return _frames(source, timestamps, timeline)
+    except VideoError as error:
+        if not isinstance(error.__cause__, NoPicture):
+            raise
+        return [_wave()] * len(timestamps)
+
+
+def _frames(source: Source, timestamps: Sequence[float], timeline: Timeline | None) -> list[bytes]:
     jpegs = [b""] * len(timestamps)
     known_times = [0 if math.isnan(seconds) else seconds for seconds in timestamps]
     for positions, picture in pictures_at(source, known_times, _THUMBNAIL_SIDE_PIXELS, timeline):
         image = Image.fromarray(picture.pixels.permute(1, 2, 0).numpy())
-        data = io.BytesIO()
-        image.resize(shown_size(picture, _THUMBNAIL_SIDE_PIXELS), reducing_gap=2).save(data, "JPEG", quality=82)
+        jpeg = _jpeg(image.resize(shown_size(picture, _THUMBNAIL_SIDE_PIXELS), reducing_gap=2))
         for position in positions:
-            jpegs[position] = data.getvalue()
+            jpegs[position] = jpeg
     return jpegs
+
+
+@functools.cache
+def _wave() -> bytes:
+    image = Image.new("RGB", (2 * _THUMBNAIL_SIDE_PIXELS, _THUMBNAIL_SIDE_PIXELS * 9 // 8))
+    middle_x, middle_y = image.width // 2, image.height // 2
+    for number, height in enumerate(_WAVE_HEIGHTS, start=-(len(_WAVE_HEIGHTS) // 2)):
+        x = middle_x + 32 * number
+        ImageDraw.Draw(image).rounded_rectangle((x - 8, middle_y - height, x + 8, middle_y + height), 8, "#9aa4b0")
+    return _jpeg(image.reduce(2))
+
+
+def _jpeg(image: Image.Image) -> bytes:
+    image.save(data := io.BytesIO(), "JPEG", quality=82)
+    return data.getvalue()
 
 
 class CheckedFile(NamedTuple):
@@ -62,6 +91,7 @@ class CheckedFile(NamedTuple):
     video: str
     path: str
     version: str
+    has_words: bool
 
     @contextmanager
     def reading(self) -> Iterator[Source]:
@@ -98,16 +128,25 @@ class Media:
     def _file_of(self, video: str, version: str | None, at_once: bool) -> CheckedFile:
         with self._served_lock:
             self._served.keep_current(at_once)
-            entry = newest_place(self._served.store.features, self._served.check(video))
+            features = self._served.store.content_features
+            entry = newest_place(features, self._served.check(video))
+            has_words = any(video in feature for feature in features if feature.spec.has_words)
         if entry is None:
             raise VideoError(f"the rows of {video!r} were imported, so its file is unknown; run extract on the file")
-        file = CheckedFile(video, entry.source, version_of(entry.state))
+        file = CheckedFile(video, entry.source, version_of(entry.state), has_words)
         if version not in (None, file.version):
             cause = f"the file of {video!r} has been replaced since this hit was made"
             raise VideoReplaced(f"{cause}. Search again, and if it stays so, extract the video with every model")
         with file.reading():
             StoredSource.of(entry).describe()
         return file
+
+    def transcripts(self, video: str, kinds: Sequence[str]) -> list[Transcript]:
+        """Return a served video's words of these kinds. Its file is not needed."""
+        with self._served_lock:
+            # It may have been stored within the last second.
+            self._served.keep_current(at_once=not self._served.has(video))
+            return self._served.transcripts(video, kinds)
 
     def _thumbnail(self, file: CheckedFile, seconds: float) -> bytes:
         """Return a JPEG of the frame on screen at a time."""
@@ -117,7 +156,7 @@ class Media:
 
     def _playback(self, file: CheckedFile) -> Playback:
         with file.reading() as source:
-            return Playback.of(source)
+            return Playback.of(source, with_all_sound=file.has_words)
 
     def segment(self, file: CheckedFile, number: int) -> bytes:
         """Return a converted segment, from the conversion that made the one before it if that is still there."""

@@ -38,7 +38,7 @@ def media_routes(media: Media) -> APIRouter:
 
     @router.get("/thumbnail", response_class=Response)
     async def thumbnail(request: Request, file: File, version: Version = None, time: Seconds = 0) -> Response:
-        """The frame on screen at a time, as JPEG."""
+        """The frame on screen at a time, as JPEG. A sound file has a drawing of a wave."""
         async with decode_slots:
             await require_visitor(request)
             jpeg = await run_in_threadpool(media.thumbnail, file, time)
@@ -46,10 +46,11 @@ def media_routes(media: Media) -> APIRouter:
 
     @router.get("/playback")
     async def playback(file: File) -> dict[str, Any]:
-        """A video's duration and version, and whether `/api/video` is worth a browser's try."""
+        """A video's duration and version, if it has a `picture`, and if `/api/video` is worth a browser's try."""
         async with segment_slots:
             found = await run_in_threadpool(media.playback, file)
-        return {"duration": found.duration, "version": file.version, "direct": found.media_type is not None}
+        facts = {"direct": found.media_type is not None, "picture": found.has_picture}
+        return {"duration": found.duration, "version": file.version} | facts
 
     @router.get("/video", response_class=Response)
     def video(file: File) -> Response:

@@ -1,4 +1,4 @@
-"""What the page's second view shows: features, coverage, failures and jobs."""
+"""What the page's second view shows: features, words, coverage, failures and jobs."""
 
 import json
 import time
@@ -24,22 +24,29 @@ _SILENT_SECONDS = 120
 
 
 def overview(served: ServedVideos, library: Library) -> dict[str, Any]:
-    """Describe a store's features with their coverage, its failed files and its recent jobs."""
+    """Describe a store's features and words with their coverage, its failed files and its recent jobs."""
     store = served.store
-    ids = served.ids_in(store.features)
+    ids = served.ids_in(store.content_features)
     description = described(store, ids)
     video_count = served.count()
     indexed = _indexed_features(library)
     for feature in description["features"]:
         feature["text"] = has_text_side(store.labels[feature["name"]].spec)
         feature["indexed"] = feature["name"] in indexed
-        feature["coverage"] = min(1, feature["videos"] / max(video_count, 1))
+    words = [
+        {key: step[key] for key in ("name", "videos", "hours")} | {"kind": step["spec"]["step"]}
+        for step in description["steps"]
+        if store.all_labels[step["name"]].spec.has_words
+    ]
+    for folder in (*description["features"], *words):
+        folder["coverage"] = min(1, folder["videos"] / max(video_count, 1))
     failures = {"failed": description["failed"][:_LISTED_FAILURES], "failures": len(description["failed"])}
     return {
         "name": store.path.name,
         "revision": revision_of(store),
         "videos": video_count,
         "features": description["features"],
+        "words": words,
         "searchable": _searchable(store),
         "runs": _runs(store),
     } | failures
@@ -50,7 +57,7 @@ def sizes(store: StrPath, videos: frozenset[str] | None) -> dict[str, Any]:
     found, is_whole = info(store, ids=videos), videos is None
     features = [
         {"name": feature["name"], "shots": feature["shots"], "bytes": feature["bytes"] if is_whole else None}
-        for feature in found["features"]
+        for feature in (*found["features"], *found["steps"])
     ]
     size_bytes = found["bytes"] if is_whole else None
     return {"shots": found["shots"], "bytes": size_bytes, "features": features, "columns": found["columns"]}

@@ -4,7 +4,7 @@ import asyncio
 import io
 import math
 from collections import Counter
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 import torch
@@ -14,6 +14,8 @@ from fastapi.concurrency import run_in_threadpool
 
 from framebank.errors import UsageError
 from framebank.index.search import spaces
+from framebank.index.search.asked_words import MAX_WORD_WEIGHT, AskedWords
+from framebank.index.words.query import MAX_CHARACTERS, WordQuery
 from framebank.jobs.server.cards import PageQuery
 from framebank.jobs.server.service import RankingChoice
 from framebank.options.searching import THEN, WITHIN
@@ -33,8 +35,16 @@ IMAGE_BODY = {"requestBody": {"content": {"image/*": {"schema": {"type": "string
 """For the schema of a route whose query is the request's body."""
 
 ShortText = Annotated[str, pydantic.Field(max_length=MAX_QUERY_CHARACTERS)]
-Text = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="What to look for.")]
+Text = Annotated[str | None, Query(max_length=MAX_QUERY_CHARACTERS, description="What to look for.")]
+Said = Annotated[
+    str | None, Query(max_length=MAX_CHARACTERS, description='Words or "a phrase" in speech or subtitles.')
+]
+Written = Annotated[str | None, Query(max_length=MAX_CHARACTERS, description='Words or "a phrase" on screen.')]
+WordWeight = Annotated[
+    float | None, Query(ge=0, le=MAX_WORD_WEIGHT, description="The weight of videos' own words for `q`; 0 for none.")
+]
 Id = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="A stored video's id.")]
+Kind = Literal["speech", "subtitles", "screen"]
 Then = Annotated[tuple[ShortText, ...], Query(description=THEN.help)]
 Within = Annotated[float | None, Query(description=WITHIN.help)]
 Where = Annotated[
@@ -59,20 +69,37 @@ async def refuse_repeats(request: Request) -> None:
 
 
 async def _ranking_choice(
-    model: str | None = None, head: str | None = None, rerank: str | None = None, where: Where = ()
+    model: str | None = None,
+    head: str | None = None,
+    rerank: str | None = None,
+    where: Where = (),
+    said: Said = None,
+    written: Written = None,
+    words: WordWeight = None,
 ) -> RankingChoice:
-    return RankingChoice(model or None, head or None, rerank or None, where)
+    asked = AskedWords.of(said or None, written or None)
+    for text in filter(None, asked):
+        WordQuery.of(text)  # it refuses what cannot be searched for, before the request waits for its turn
+    return RankingChoice(model or None, head or None, rerank or None, where, asked, words)
+
+
+RankingParameters = Annotated[RankingChoice, Depends(_ranking_choice)]
 
 
 async def _query(
     request: Request,
+    choice: RankingParameters,
     q: Annotated[str | None, Query(max_length=MAX_QUERY_CHARACTERS, description="A text.")] = None,
     like: Annotated[str | None, Query(max_length=MAX_QUERY_CHARACTERS, description="Or a stored id.")] = None,
     time: Annotated[float | None, Query(allow_inf_nan=False, description="The moment of `like`.")] = None,
-) -> spaces.Query:
-    """Return a request's query: a text, a stored video or shot, or the image that is its body."""
+) -> spaces.Query | None:
+    """Return a request's query: a text, a stored video or shot, the image that is its body, or None for only words."""
+    if choice.asked and not (q or like or request.method == "POST"):
+        return None
     if [q is not None, like is not None, request.method == "POST"].count(True) != 1:
-        raise UsageError("give one query: a text as q, a stored id as like, or an image as the body of a POST")
+        raise UsageError(
+            "give one query: a text as q, a stored id as like, or an image as the body of a POST; or said or written"
+        )
     if request.method == "POST":
         async with request.app.state.upload_slots:
             return await run_in_threadpool(_shrunk, await uploaded_image(request))
@@ -80,7 +107,6 @@ async def _query(
     return spaces.Like(like, time) if like else str(q)
 
 
-RankingParameters = Annotated[RankingChoice, Depends(_ranking_choice)]
 QueryParameters = Annotated[Any, Depends(_query)]
 
 

@@ -11,17 +11,20 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from framebank.index.moments.query import DEFAULT_TOP, MomentQuery
-from framebank.index.scoring.hits import Hit
+from framebank.errors import UsageError
+from framebank.index.moments.query import DEFAULT_TOP
+from framebank.index.scoring.hits import Hit, Passage
 from framebank.index.scoring.vectors import unit_length
 from framebank.index.search import spaces
 from framebank.jobs.hits.hit_formats import formatted
 from framebank.jobs.hits.plots import scores_over_time
 from framebank.jobs.server import cards
+from framebank.jobs.server.marked_lines import MarkedLine, marked_lines
 from framebank.jobs.server.parameters import (
     IMAGE_BODY,
     MAX_TOP,
     Id,
+    Kind,
     PageParameters,
     QueryParameters,
     RankingParameters,
@@ -36,6 +39,7 @@ from framebank.jobs.server.parameters import (
 )
 from framebank.jobs.server.responses import json_from_service, json_numbers, json_response
 from framebank.jobs.server.service import Service
+from framebank.jobs.server.word_places import WordPlaces
 from framebank.options.searching import SearchOptions
 
 MAX_VIDEOS_FOR_MOMENTS = 24
@@ -45,6 +49,16 @@ _DOWNLOADS = {"csv": ("text/csv", "results.csv"), "trec": ("text/plain", "run.tx
 _BYTE_ORDER_MARK = "\ufeff"
 
 
+class MatchedPassage(pydantic.BaseModel):
+    """What is said or written at a hit. `marks` are where in `text` the matched words are, in code points."""
+
+    kind: Kind
+    start: float
+    end: float
+    text: str
+    marks: tuple[tuple[int, int], ...] = ()
+
+
 class _JsonHit(pydantic.BaseModel):
     video: str
     score: float
@@ -52,12 +66,15 @@ class _JsonHit(pydantic.BaseModel):
     end: float | None
     shot: str | None = None
     shots: tuple[str, ...] | None = None
+    text: str | None = None
+    passages: list[MatchedPassage] | None = None
     metadata: dict[str, str] | None = None
 
     def as_found(self) -> Hit:
         start, end = (math.nan if seconds is None else seconds for seconds in (self.start, self.end))
         name, is_shot = self.shot or self.video, bool(self.shot)
-        return Hit(self.score, name, self.video, start, end, is_shot, self.metadata, self.shots)
+        passages = tuple(Passage(**dict(passage)) for passage in self.passages or ()) or None
+        return Hit(self.score, name, self.video, start, end, is_shot, self.metadata, self.shots, passages)
 
 
 # Clients that are generated from the OpenAPI schema know a hit's JSON by this name.
@@ -82,7 +99,7 @@ def search_routes(service: Service) -> APIRouter:
         top: Top = SearchOptions.top,
         format: Literal["json", "csv", "trec", "xml"] = "json",
     ) -> Response:
-        """The best videos or shots for a text, a stored video or an image."""
+        """The best videos or shots for a text, a stored video or an image, or for what is said or written."""
         hits = await asyncio.wrap_future(service.search(choice, query, top))
         if format == "json":
             return JSONResponse([hit.to_json() for hit in hits])
@@ -90,8 +107,8 @@ def search_routes(service: Service) -> APIRouter:
 
     @router.get("/locate", response_model=list[_HIT_SCHEMA])
     async def locate(
-        q: Text,
         choice: RankingParameters,
+        q: Text = None,
         video: str | None = None,
         then: Then = (),
         within: Within = None,
@@ -99,7 +116,7 @@ def search_routes(service: Service) -> APIRouter:
         min_score: float | None = None,
     ) -> Response:
         """The best moments of one video, or of the whole store."""
-        query = MomentQuery.of(q, then, top, min_score, within)
+        query = cards.PageQuery(q or (None if choice.asked else q), choice, then, within).for_locating(top, min_score)
         return await json_from_service(
             service, lambda: [hit.to_json() for hit in service.located(choice, query, video)]
         )
@@ -159,10 +176,24 @@ def page_routes(service: Service) -> APIRouter:
     async def timeline(video: Id, query: QueryParameters, choice: RankingParameters) -> Response:
         """The `start`, `end` and `score` of each row of one video."""
 
+        if query is None:
+            raise UsageError("words give no row a score; give a text, a stored id or an image too")
+
         def work() -> dict[str, list[float | None]]:
             space = cards.timeline_space(service, query, choice, video)
             columns = scores_over_time(space, service.embedded(space, [query]), video)
             return dict(zip(("start", "end", "score"), map(json_numbers, columns), strict=True))
+
+        return await json_from_service(service, work)
+
+    @router.get("/marks", response_model=list[MarkedLine])
+    async def marks(video: Id, choice: RankingParameters, q: Text = None) -> Response:
+        """The lines of a video's transcript that hold the words of `said` and `written`, or else of `q`."""
+
+        def work() -> list[dict[str, Any]]:
+            passages = WordPlaces(service, q, choice, [service.served.check(video)]).passages()
+            transcripts = service.served.transcripts(video, list({passage.kind for passage in passages}))
+            return [dict(line) for line in marked_lines(transcripts, passages)]
 
         return await json_from_service(service, work)
 

@@ -11,6 +11,7 @@ from framebank.errors import FramebankError
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.selection import passing, selected_ids
 from framebank.pipeline.store.store import Store
+from framebank.pipeline.store.transcripts import Transcript, Transcripts
 from framebank.pipeline.store.video_ids import digests_of
 
 log = logging.getLogger("framebank")
@@ -42,6 +43,7 @@ class ServedVideos:
         # The Store view asks every few seconds.
         self._count_all = functools.lru_cache(1)(Feature.count_distinct_videos)
         self._passing = functools.cache(lambda: passing(self.store, self._where))
+        self._transcripts = functools.cache(lambda: Transcripts(self.store))
 
     def keep_current(self, at_once: bool = False) -> None:
         """Pick up changes to the store, unless that was done within the last second."""
@@ -67,6 +69,11 @@ class ServedVideos:
         self._forget_if_changed()
         return self._passing()(video)
 
+    def transcripts(self, video: str, kinds: Sequence[str]) -> list[Transcript]:
+        """Return a served video's words of these kinds."""
+        self._forget_if_changed()
+        return list(self._transcripts().of([self.check(video)], kinds))
+
     def was_served(self, video: str) -> bool:
         """Tell whether a removed video is known to have been served. Its columns are gone, so no test can pass it."""
         return not self._where and (self._ids is None or video in self._ids)
@@ -87,7 +94,7 @@ class ServedVideos:
 
     def count(self, where: tuple[str, ...] = ()) -> int:
         """Count the served videos that pass further tests, in whole or in part."""
-        features = self.store.features
+        features = self.store.content_features
         if (ids := self.ids_in(features, where)) is None:
             return self._count_all(tuple(features))
         if not (where and any(feature.spec.shots for feature in features)):
@@ -100,6 +107,7 @@ class ServedVideos:
             self._selected_from = snapshot
             self._selected.cache_clear()
             self._passing.cache_clear()
+            self._transcripts.cache_clear()
 
     def _select(self, features: tuple[Feature, ...], where: tuple[str, ...]) -> frozenset[str]:
         if where and self.is_narrowed:

@@ -14,16 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from framebank.arguments import StrPath
+from framebank.arguments import TEXT_KINDS, StrPath
 from framebank.errors import FramebankError, UsageError
 from framebank.heads.folder import read_card
 from framebank.index.moments.locating import Locator
 from framebank.index.moments.query import MomentQuery
 from framebank.index.scoring.hits import Hit
+from framebank.index.search.asked_words import AskedWords
 from framebank.index.search.cluster import Cluster
 from framebank.index.search.library import Library
 from framebank.index.search.ranking import Ranker
 from framebank.index.search.spaces import Embedded, FeatureSpace, Like, Query, Space, Vector
+from framebank.index.search.word_ranking import WordRanker
 from framebank.jobs.server.served import ServedVideos
 from framebank.pipeline.queries.encoders import Encoder, has_text_side
 from framebank.spelling import Spelling, spelled
@@ -45,17 +47,20 @@ class ServerBusy(FramebankError):
 
 
 class RankingChoice(NamedTuple):
-    """The model, head and reranker that a request names, and its tests of metadata. A name is never a path."""
+    """The model, head and reranker that a request names, its tests and its words. A name is never a path."""
 
     model: str | None = None
     head: str | None = None
     rerank: str | None = None
     where: tuple[str, ...] = ()
+    asked: AskedWords = AskedWords()
+    words: float | None = None
+    """The weight of a plain text's own words."""
 
 
 class _Search(NamedTuple):
     choice: RankingChoice
-    query: Query
+    query: Query | None
     top: int
     finish: Callable[[list[Hit]], Any]
 
@@ -108,7 +113,7 @@ class Service:
         self._thread.join()
 
     def search(
-        self, choice: RankingChoice, query: Query, top: int, finish: Callable[[list[Hit]], Any] = list
+        self, choice: RankingChoice, query: Query | None, top: int, finish: Callable[[list[Hit]], Any] = list
     ) -> "Future[Any]":
         """Queue a search for the `top` best hits.
 
@@ -135,24 +140,28 @@ class Service:
         searchable = sorted(store.searchable, key=lambda feature: not has_text_side(feature.spec))
         return searchable[0].name if searchable else None
 
-    def ranker(self, choice: RankingChoice) -> Ranker:
+    def ranker(self, choice: RankingChoice) -> Ranker | WordRanker:
         """Return the ranker of videos and shots for a choice."""
         model = None if choice.head and not choice.model else self.feature_name(choice.model)
         rerank = choice.rerank and self.feature_name(choice.rerank)
-        return self.library.ranker(model=model, head=self._head_folder(choice.head), rerank=rerank)
+        head, wording = self._head_folder(choice.head), choice.asked._asdict()
+        return self.library.ranker(model=model, head=head, rerank=rerank, words=choice.words, **wording)
 
-    def ranked(self, choice: RankingChoice, queries: list[Query], top: int) -> list[list[Hit]]:
-        """Return each query's best videos or shots."""
+    def ranked(self, choice: RankingChoice, queries: Sequence[Query | None], top: int) -> list[list[Hit]]:
+        """Return each query's best videos or shots. A query is None where only words are asked for."""
         for query in queries:
             self.check_query(query)
         ranker = self.ranker(choice)
-        for like in (query for query in queries if isinstance(query, Like)):
-            if not any(feature.videos_of([like.id]) for feature in ranker.features):
-                name = ranker.spaces[0][0].name
+        spaces = [space for space, _ in ranker.spaces]
+        for like in (query for query in queries if isinstance(query, Like) and spaces):
+            if not any(space.feature.videos_of([like.id]) for space in spaces):
+                name = spaces[0].name
                 raise UsageError(f"{name} has no rows of {like.id!r}, so it cannot find more like it. Choose another")
         ids = self.served.ids_in(ranker.features, choice.where)
-        if not (choice.head or choice.rerank) and isinstance(queries[0], str):
-            queries = [Vector(values, "text") for values in self.embedded(ranker.spaces[0][0], queries).vectors]
+        texts = [query for query in queries if isinstance(query, str)]
+        if texts and spaces and spaces[0].has_text_side and not (choice.head or choice.rerank):
+            vectors = self.embedded(spaces[0], texts).vectors
+            queries = [Vector(values, "text", text) for values, text in zip(vectors, texts, strict=True)]
         return self.library.with_metadata(ranker.search(queries, top, ids))
 
     def embedded(self, space: Space, queries: Sequence[Query]) -> Embedded:
@@ -166,7 +175,7 @@ class Service:
             self._recent_texts.update(vectors)
         return Embedded(np.stack([vectors[key] for key in keys]), "text")
 
-    def check_query(self, query: Query) -> None:
+    def check_query(self, query: Query | None) -> None:
         """Refuse a stored video as the query if it is not served. A shot can be one where all videos are."""
         if isinstance(query, Like) and not self.served.has(query.id):
             features = () if self.served.is_narrowed else self.library.store.features
@@ -175,8 +184,10 @@ class Service:
 
     def locator(self, choice: RankingChoice) -> Locator:
         """Return the locator of moments for a choice, which is loaded on first use."""
-        # A model's name can come to stand for more features.
-        model = choice.model if choice.head else self.library.feature_space(self.feature_name(choice.model)).name
+        model = choice.model
+        if not choice.head and (model or not self.library.has_only_words):
+            # A model's name can come to stand for more features.
+            model = self.library.feature_space(self.feature_name(model)).name
         if (model, choice.head) not in self._locators:
             self._locators[model, choice.head] = Locator(self.library, model, self._head_folder(choice.head))
         return self._locators[model, choice.head]
@@ -184,8 +195,9 @@ class Service:
     def located(self, choice: RankingChoice, query: MomentQuery, video: str | None = None) -> list[Hit]:
         """Return the best moments of one video, or of all."""
         locator = self.locator(choice)
-        ids = self.served.ids_in([locator.space.feature], choice.where)
-        texts = None if locator.head else self.embedded(locator.space, query.texts)
+        ids = self.served.ids_in(locator.features, choice.where)
+        is_zero_shot = query.texts and locator.has_pictures and not locator.head
+        texts = self.embedded(locator.space, query.texts) if is_zero_shot else None
         return self.library.with_metadata([locator.find(query, video and self.served.check(video), ids, texts)])[0]
 
     def is_moment_head(self, name: str | None) -> bool:
@@ -197,7 +209,12 @@ class Service:
         return None if name is None else self.heads[name][0]
 
     def _warm_up(self) -> None:
-        """Load every model and head. A head that cannot work raises; a feature without weights is only logged."""
+        """Load the models, heads and words. A head that cannot work raises; other faults are only logged."""
+        try:
+            if self.library.words:
+                self.library.words.searcher.find("a", TEXT_KINDS, 1)
+        except FramebankError as error:
+            log.warning("%s", error)
         for feature in self.library.store.searchable:
             if has_text_side(feature.spec):
                 try:
@@ -236,10 +253,10 @@ class Service:
                 if not future.set_running_or_notify_cancel():
                     continue
                 if isinstance(work, _Search):
-                    groups[work.choice, isinstance(work.query, str)].append((work, future))
+                    groups[work.choice, isinstance(work.query, str), work.query is None].append((work, future))
                 else:
                     settle(future, work)
-            for (choice, _), searches in groups.items():
+            for (choice, *_), searches in groups.items():
                 self._answer(choice, searches)
 
     def _answer(self, choice: RankingChoice, searches: "list[tuple[_Search, Future[Any]]]") -> None:

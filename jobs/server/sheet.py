@@ -11,7 +11,7 @@ from pathlib import Path
 
 from framebank.arguments import StrPath
 from framebank.errors import VideoError
-from framebank.index.scoring.hits import Hit
+from framebank.index.scoring.hits import Hit, Passage
 from framebank.jobs.server.media import thumbnails
 from framebank.pipeline.outputs import OutputKind, begins_with, check_output, write_output
 from framebank.pipeline.sources.stored import source_of
@@ -23,6 +23,7 @@ log = logging.getLogger("framebank")
 MAX_THUMBNAILS = 600
 # A remote video's thumbnail is mostly a wait for the network.
 _VIDEOS_AT_ONCE = 4
+_KIND_NAMES = {"speech": "Speech", "subtitles": "Subtitles", "screen": "On screen"}
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _START = (
     f'<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" '
@@ -78,5 +79,19 @@ def _card(hit: Hit, picture: bytes | None) -> str:
     span = "" if math.isnan(hit.start) else f"{hit.start:.1f} to {hit.end:.1f} s"
     return (
         f'<li class="card"><div class="picture">{image}</div><div class="name" title="{name}">{name}</div>'
-        f'<div class="facts"><span>{span}</span><span>{hit.score:.3f}</span></div></li>'
+        f'<div class="facts"><span>{span}</span><span>{hit.score:.3f}</span></div>'
+        f'<div class="passages">{"".join(map(_passage, hit.passages or ()))}</div></li>'
+    )
+
+
+def _passage(passage: Passage) -> str:
+    """Return a passage as HTML, with its kind, its time and its marks."""
+    text, parts, done = passage.text, [], 0
+    for start, end in sorted(passage.marks):
+        if end > done:
+            parts.append(f"{escape(text[done:start])}<mark>{escape(text[max(done, start) : end])}</mark>")
+            done = end
+    return (
+        f'<div class="passage"><span class="kind">{_KIND_NAMES[passage.kind]}, {passage.start:.1f} s </span>'
+        f'<span class="words" dir="auto">{"".join(parts)}{escape(text[done:])}</span></div>'
     )

@@ -1,6 +1,7 @@
 // The card of a hit or of a moment, and the marks of moments on a strip.
 import { address, ask, byId, clock, element, REFRESH_MILLISECONDS, save, say, span } from "./common.js";
 import { filterBy, searchLike } from "./form.js";
+import { passageButton } from "./words.js";
 
 // The server's limit. Of a longer span, a short clip around the card's picture is saved.
 const MAX_CLIP_SECONDS = 600;
@@ -8,6 +9,7 @@ const SHORT_CLIP_SECONDS = 20;
 // Most moments that show what a text says reach this; see docs/results.md.
 const FAIR_SCORE = 0.1;
 const FAINTEST_MARK = 0.15;
+const MAX_PASSAGES = 3;
 
 /** Shows the button that unfolds a card's metadata, wherever that has more lines than fit. */
 const metadataSizes = new ResizeObserver((entries) => {
@@ -28,6 +30,9 @@ export function card(hit, play) {
   part("picture").ariaLabel = `Play ${name} from ${clock(hit.opens_at)}`;
   part("picture").onclick = () => play(hit);
   part("like").onclick = () => searchLike(hit.video, hit.shown_at);
+  part("like").hidden = !hit.has_rows;
+  const playFrom = (opens_at) => play({ ...hit, opens_at });
+  part("passages").append(...(hit.passages ?? []).slice(0, MAX_PASSAGES).map((each) => passageButton(each, playFrom)));
   offerClip(item, hit);
   part("metadata").append(...(hit.cells ?? []).map(metadataLine));
   part("unfold").onclick = toggleMetadata;

@@ -3,12 +3,14 @@ import { address, ask, byId, clock, element, say } from "./common.js";
 import { queryImage } from "./images.js";
 import * as state from "./state.js";
 
-const BOXES = ["q", "then", "within"];
-const LISTS = ["show", "model", "head", "rerank", "top"];
+const BOXES = ["q", "then", "within", "said", "written"];
+const LISTS = ["show", "model", "head", "rerank", "words", "top"];
 const PAGE_SIZES = [state.PAGE_SIZE, 96, 300, state.MAX_HITS].map(String);
 
 /** Each list's choices, as [value, label]. */
 let offered = { model: [], head: [], rerank: [] };
+/** The kinds of words that the store has. */
+let wordKinds = [];
 /** For a name in the address, such as a model's, the feature that the server took it to mean. */
 const featureNames = new Map();
 let previewAddress = "";
@@ -16,7 +18,8 @@ let previewAddress = "";
 let refusedTest = null;
 
 /** Take the lists' choices from the answer of /api/store. */
-export function offerChoices({ searchable, features, heads }) {
+export function offerChoices({ searchable, features, heads, words }) {
+  wordKinds = words.filter(({ videos }) => videos).map(({ kind }) => kind);
   // Features of one model and its weights are offered together first, and then each alone.
   const alone = features.filter(({ name, videos }) => videos && !searchable.some((joined) => joined.name === name));
   const all = [...searchable, ...alone];
@@ -51,13 +54,32 @@ export function drawChoices() {
   drawList("head", [["", "none"], ...offered.head], now.head);
   drawList("rerank", [["", "none"], ...offered.rerank], now.rerank);
   drawList("top", plain([...new Set([...PAGE_SIZES, pageSize])]), pageSize);
+  drawWording(now);
   for (const option of byId("head").options) {
     option.disabled = now.like
       ? state.findsMoments(option.value)
       : Boolean(now.then) && state.ranksVideos(option.value);
+    if ((now.said || now.written) && state.findsMoments(option.value)) option.disabled = true;
   }
   byId("head").parentElement.hidden = !offered.head.length && !now.head;
   drawDisabled();
+}
+
+/** Offer what the store's words allow. What the address asks for is shown in any case, so that it can be taken back. */
+function drawWording({ said, written, words, model, rerank }) {
+  const hasOnlyWords = wordKinds.length > 0 && !offered.model.length;
+  const isShown = {
+    said: said || wordKinds.some((kind) => kind !== "screen"),
+    written: written || wordKinds.includes("screen"),
+    words: words || (wordKinds.length && !hasOnlyWords),
+    model: model || !hasOnlyWords,
+    rerank: rerank || !hasOnlyWords,
+  };
+  for (const [name, shows] of Object.entries(isShown)) byId(name).parentElement.hidden = !shows;
+  byId("wording").hidden = !isShown.said && !isShown.written;
+  byId("choose-image").hidden = hasOnlyWords;
+  byId("q").placeholder = hasOnlyWords ? "Describe a topic" : "Describe a scene, or drop an image";
+  drawList("words", [...new Map([[words, `weight ${words}`], ["", "blended in"], ["0", "ignored"]])], words);
 }
 
 function drawList(name, choices, given) {
@@ -153,7 +175,7 @@ export function filterBy(test) {
 }
 
 export function searchLike(video, time) {
-  change({ ...state.NO_QUERY, like: video, time: time.toFixed(2) });
+  change({ ...state.NO_QUERY, said: "", written: "", like: video, time: time.toFixed(2) });
   focusAboveResults();
 }
 

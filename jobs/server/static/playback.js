@@ -23,6 +23,7 @@ const NO_STREAMS = "This video must be converted, and this browser cannot play t
 export class Playback {
   #hls = null;
   #isDirect = false;
+  #hasPicture = true;
   #hasFailed = false;
   /** Where to begin, also if the source has to be changed on the way. */
   startTime = 0;
@@ -46,7 +47,13 @@ export class Playback {
     else this.#hls?.startLoad(time);
   }
 
-  playFile() {
+  playFrom(time) {
+    this.seek(time);
+    this.video.play().catch(() => {});
+  }
+
+  playFile(hasPicture) {
+    this.#hasPicture = hasPicture;
     this.#isDirect = true;
     this.video.src = address("api/video", this.file);
   }
@@ -69,7 +76,7 @@ export class Playback {
 
   #begin() {
     // A browser that knows only the sound's codec plays that alone, and reports no error.
-    if (this.#isDirect && !this.video.videoWidth) return this.stream();
+    if (this.#isDirect && this.#hasPicture && !this.video.videoWidth) return this.stream();
     this.video.currentTime = this.startTime;
     // It is refused where the visitor has not yet touched the page. The controls are there for that.
     this.video.play().catch(() => {});

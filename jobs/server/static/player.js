@@ -1,9 +1,10 @@
-// The dialog that plays a video, with its score over time and its matching moments.
+// The dialog that plays a video, with its transcript, its score over time and its matching moments.
 import { card, fadeMarks, marks, shareAt } from "./cards.js";
-import { ask, byId, counted, say } from "./common.js";
+import { address, ask, byId, counted, say } from "./common.js";
 import { searchLike } from "./form.js";
 import { Playback } from "./playback.js";
 import * as state from "./state.js";
+import { drawTranscript, openTranscript } from "./transcript.js";
 
 const dialog = byId("player");
 const video = dialog.querySelector("video");
@@ -16,7 +17,7 @@ let wasPressedOnBackdrop = false;
 export function drawPlayer() {
   const { play, at, version } = state.current();
   const key = JSON.stringify([play, at, version]);
-  if (key === open?.key) return;
+  if (key === open?.key) return drawTranscript();
   open?.requests.abort();
   open = play ? { key, requests: new AbortController() } : null;
   if (!open) return dialog.close();
@@ -24,6 +25,7 @@ export function drawPlayer() {
   strip.hidden = byId("moments-title").hidden = true;
   byId("matches").hidden = !state.request();
   for (const list of ["moments", "strip-marks"]) byId(list).replaceChildren();
+  video.removeAttribute("poster");
   say(status, "Loading…");
   if (!dialog.open) dialog.showModal();
   load(open, { video: play, version }, Number(at)).catch((error) => say(status, error));
@@ -31,11 +33,14 @@ export function drawPlayer() {
 
 async function load(own, asked, time) {
   const { signal } = own.requests;
-  const { duration, version, direct } = await ask("playback", asked, { signal });
+  const { duration, version, direct, picture } = await ask("playback", asked, { signal });
   const file = { video: asked.video, version };
   own.duration = duration;
   own.playback = new Playback(video, file, Math.min(time, duration), signal, (error) => say(status, error));
-  if (direct) own.playback.playFile();
+  openTranscript(file.video, own.playback, signal);
+  video.classList.toggle("sound", !picture);
+  if (!picture) video.poster = address("api/thumbnail", file);
+  if (direct) own.playback.playFile(picture);
   else own.playback.stream();
   drawPlayhead();
   if (state.request()) await loadMatches(own, file).catch((error) => drawMomentsTitle(error));
@@ -47,14 +52,15 @@ async function loadMatches({ duration, playback, requests: { signal } }, file) {
   const [found] = await ask("moments", parameters, { body, signal });
   // Rows that were made from other content say nothing about this one.
   if (!found?.moments.length || found.version !== file.version) return;
-  const parts = query.then ? [parameters, { ...parameters, q: query.then }] : [parameters];
+  const asked = [(query.q || query.like || body) && parameters, query.then && { ...parameters, q: query.then }];
+  const parts = found.scored ? asked.filter(Boolean) : [];
   const timelines = await Promise.all(parts.map((part) => ask("timeline", part, { body, signal })));
   const playMoment = ({ opens_at }) => {
-    playback.seek(opens_at);
-    video.play().catch(() => {});
+    playback.playFrom(opens_at);
     video.scrollIntoView({ block: "nearest" });
   };
   strip.hidden = false;
+  scores.hidden = !timelines.length;
   drawScores(timelines, duration);
   byId("strip-marks").replaceChildren(...marks(found.moments, 0, duration, playMoment));
   fadeMarks(byId("strip-marks"), found.moments);

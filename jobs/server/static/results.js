@@ -105,9 +105,10 @@ function drawHits({ hits, more: hasMore, notes }) {
   suggestColumns(hits);
 }
 
-function queryInWords({ q, then, like, image }) {
-  if (q) return then ? `“${q}”, then “${then}”` : `“${q}”`;
-  return like ? `more like ${like}` : image;
+function queryInWords({ q, then, like, image, said, written }) {
+  const picture = q ? `“${q}”` : like ? `more like ${like}` : image;
+  const words = [said && `“${said}” is said`, written && `“${written}” is written`].filter(Boolean).join(" and ");
+  return `${words ? `${picture || "places"} where ${words}` : picture}${then && `, then “${then}”`}`;
 }
 
 /** Fetch the matching moments of the videos on screen, a few at a time, and mark them on their cards. */

@@ -5,9 +5,9 @@ import { address } from "./common.js";
 export const PAGE_SIZE = 24;
 export const MAX_HITS = 1000;
 export const NO_QUERY = { q: "", then: "", within: "", like: "", time: "", image: "" };
-export const NOT_PLAYING = { play: "", at: "", version: "" };
+export const NOT_PLAYING = { play: "", at: "", version: "", track: "" };
 
-const SEARCH_NAMES = [...Object.keys(NO_QUERY), "where", "show", "model", "head", "rerank", "top"];
+const SEARCH_NAMES = [...Object.keys(NO_QUERY), "said", "written", "where", "show", "model", "head", "rerank", "words", "top"];
 const NAMES = [...SEARCH_NAMES, "view", "since", ...Object.keys(NOT_PLAYING)];
 const isSeconds = (text) => Number(text) >= 0 && Number(text) <= 1e7;
 const VALID = {
@@ -17,6 +17,7 @@ const VALID = {
   at: [isSeconds, "a number of seconds"],
   time: [isSeconds, "a number of seconds"],
   within: [isSeconds, "a number of seconds"],
+  words: [(text) => Number(text) >= 0, "a weight from 0 up"],
 };
 
 /** What a note calls a choice that is made with the page's controls. */
@@ -28,6 +29,7 @@ const CHOICES_IN_WORDS = {
   model: (name) => `The feature “${name}”`,
   head: (name) => `The head “${name}”`,
   rerank: (name) => `The reranker “${name}”`,
+  words: (weight) => `The weight ${weight} of words`,
 };
 
 let headKinds = new Map();
@@ -79,7 +81,9 @@ function settled(wanted) {
   if (state.q) drop("like", "there is a text");
   if (state.q || state.like) drop("image", "there is another query");
   if (!state.like) state.time = "";
-  if (!state.q) drop("then", "it needs a text to follow");
+  const hasOnlyWords = (state.said || state.written) && !state.like && !state.image;
+  if (!state.q && !hasOnlyWords) drop("then", "it needs a text to follow");
+  if ((state.said || state.written) && findsMoments(state.head)) drop("head", "it chooses its moments without words");
   if (state.like && findsMoments(state.head)) drop("head", "it finds moments for texts only");
   // Each may depend on those before it.
   for (const name of ["head", "then", "within", "show", "model", "rerank"]) {
@@ -101,9 +105,10 @@ export function searchKey(state = current(), image = entry().image) {
 
 /** Return the parameters and the body that ask the API about the present query, or null if there is none. */
 export function request() {
-  const { q, then, within, like, time, image, where, model, head, rerank } = current();
+  const { q, then, within, like, time, image, said, written, where, model, head, rerank, words } = current();
   const body = image ? entry().image?.bytes : undefined;
-  return q || like || body ? [{ q, then, within, like, time, where, model, head, rerank }, body] : null;
+  if (image ? !body : !(q || like || said || written)) return null;
+  return [{ q, then, within, like, time, said, written, where, model, head, rerank, words }, body];
 }
 
 /** Change the state, as a new entry of the history unless `replace` is set or nothing changes. */

@@ -1,7 +1,8 @@
-// The Store view: features, jobs, failed files and duplicates.
+// The Store view: features, words, jobs, failed files and duplicates.
 import { ask, byId, count, counted, element, say, span } from "./common.js";
 import * as state from "./state.js";
 import { fill, playLink } from "./tables.js";
+import { KINDS } from "./words.js";
 
 // In a larger store the search for duplicates takes long, and waits for its button.
 const MAX_ROWS_UNASKED = 50_000;
@@ -82,6 +83,19 @@ function drawFeatures(store) {
     },
     store.features,
   );
+  byId("store-words-title").hidden = byId("store-words").parentElement.hidden = !store.words.length;
+  fill(
+    "store-words",
+    {
+      Kind: (folder) => KINDS[folder.kind],
+      Folder: (folder) => folder.name,
+      Videos: (folder) => count(folder.videos),
+      Coverage: (folder) => `${Math.floor(100 * folder.coverage)}%`,
+      Hours: (folder) => folder.hours.toFixed(2),
+      ...(sizes.bytes && { Size: measured("bytes", size) }),
+    },
+    store.words,
+  );
 }
 
 export function drawStore(store) {
@@ -123,10 +137,12 @@ async function findDuplicates() {
   Object.assign(duplicates, { key: duplicatesKey(), isRunning: true });
   say(line, "Looking…");
   try {
-    const pairs = latestStore?.videos === 0 ? [] : await ask("duplicates", { model: state.current().model });
+    const hasRows = latestStore?.features.some(({ videos }) => videos) ?? true;
+    const pairs = !hasRows ? [] : await ask("duplicates", { model: state.current().model });
     duplicates.pairs = pairs.slice(0, LISTED_PAIRS);
     const cut = pairs.length > LISTED_PAIRS ? `, the ${count(LISTED_PAIRS)} most alike shown` : "";
-    say(line, pairs.length ? `${counted(pairs.length, "pair")}${cut}` : "No two videos share a stretch.");
+    const none = hasRows || !latestStore.videos ? "No two videos share a stretch." : "Finding them needs a feature.";
+    say(line, pairs.length ? `${counted(pairs.length, "pair")}${cut}` : none);
   } catch (error) {
     duplicates.pairs = [];
     say(line, error);

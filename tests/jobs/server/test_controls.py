@@ -8,6 +8,7 @@ import framebank
 from tests.heads.world import captioned
 from tests.jobs.server.pages import downloaded, expect, names, parameters, settled_video, wait_for
 from tests.stores import fill, scenes
+from tests.transcripts import write_words
 from tests.videos import write_colours
 
 pytestmark = pytest.mark.usefixtures("here", "in_process")
@@ -200,6 +201,37 @@ def press_the_stores_lists(page):
     expect(page.locator("#arrived-status")).to_have_text(f"Nothing is new or changed since {run}.")
 
 
+def press_the_words(page, downloads):
+    write_words("store", "speech", {"a": [(second, second + 1, f"red number {second}") for second in range(60)]})
+    write_words("store", "screen", {"a": [(30, 32, "BREAKING")]})
+    page.goto("/?q=red number 7")
+    expect(page.locator("#results .passage")).to_have_count(1)
+    page.locator("#words").select_option("0")
+    expect(page.locator("#results .passage")).to_have_count(0)
+    page.goto("/")
+    page.locator("#said").fill("31")
+    page.locator("#written").fill("breaking")
+    page.locator("#written").press("Enter")
+    expect(page.locator("#results mark")).to_have_text(["31", "BREAKING"])
+    page.locator("#results .passage").first.click()
+    video = settled_video(page)
+    video.evaluate("video => video.pause()")
+    page.locator("#subtitles").uncheck()
+    assert video.evaluate("video => video.textTracks[0].mode") == "disabled"
+    page.locator("#lines").evaluate("lines => lines.scrollTo(0, 0)")
+    page.locator("#follow").click()
+    page.locator(".line").nth(50).click()
+    assert video.evaluate("video => video.currentTime") >= 50
+    page.locator("#moments .passage").last.click()
+    assert 30 <= video.evaluate("video => video.currentTime") < 50
+    page.locator("#track").select_option("screen")
+    expect(page.locator(".line")).to_have_text("0:30.0 BREAKING")
+    for name, start in {"SRT": "1", "VTT": "WEBVTT", "Text": "BREAKING"}.items():
+        assert downloaded(downloads, page.get_by_role("link", name=name)).read_text().startswith(start)
+    page.goto("/?view=store")
+    expect(page.locator("#store-words td:first-child")).to_have_text(["On screen", "Speech"])
+
+
 def assert_clip_lasts(path, seconds):
     with av.open(str(path)) as clip:
         assert clip.duration / av.time_base == pytest.approx(seconds, abs=0.1)
@@ -224,6 +256,7 @@ def test_every_control_is_pressed_and_does_its_work(page, downloads):
     press_the_player(page, downloads)
     press_the_views(page)
     press_the_stores_lists(page)
+    press_the_words(page, downloads)
     assert seen - pressed == set()
 
     # A control that is added and not pressed would be noticed.
