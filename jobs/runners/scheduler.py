@@ -330,9 +330,11 @@ class Scheduler:
 
     def _replace(self, state: TaskState, tasks: list[Task], are_suspects: bool = False) -> None:
         """Queue tasks that do the work of one."""
-        state.pieces.undecoded += len(tasks) - (not state.was_decoded)
-        state.pieces.uncommitted += len(tasks) - 1
-        self._waiting.extendleft(TaskState(task, state.pieces, is_suspect=are_suspects) for task in reversed(tasks))
+        pieces, was_decoded = state.pieces, state.was_decoded
+        pieces.undecoded += 0 if was_decoded else len(tasks) - 1
+        pieces.uncommitted += len(tasks) - 1
+        states = [TaskState(task, pieces, is_suspect=are_suspects, was_decoded=was_decoded) for task in tasks]
+        self._waiting.extendleft(reversed(states))
 
     def _end(self, state: TaskState) -> None:
         """End a task. After a video's last, count the video, or queue the steps that have waited for its shots."""

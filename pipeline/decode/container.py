@@ -73,7 +73,8 @@ class MediaFile(ABC):
         """Put another file in the place of one that FFmpeg cannot read."""
 
     @abstractmethod
-    def _open(self) -> tuple[InputContainer, Stream]: ...
+    def _open(self) -> tuple[InputContainer, VideoStream | AudioStream]:
+        """Open the container, and choose its stream."""
 
     def sound_alone(self) -> "SoundFile":
         """Open the file again, for its sound."""

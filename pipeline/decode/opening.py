@@ -14,6 +14,7 @@ from framebank.pipeline.decode.sound_timeline import read_sound_timeline
 from framebank.pipeline.decode.stills_by_ffmpeg import still_or_video
 from framebank.pipeline.decode.stills_by_pillow import IMAGE_START, NOT_AN_IMAGE, ImageVideo, image_bytes
 from framebank.pipeline.decode.timeline import Timeline, read_timeline
+from framebank.pipeline.remote.outages import may_pass
 from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, has_suffix, image_options, is_animation
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.kinds import source_at
@@ -58,9 +59,10 @@ def open_media(source: Source | str, tick: Callable[[], None] = lambda: None, co
         return open_video(source, tick, copy)
     except NoPicture:
         return SoundFile(source, tick, copy)
-    except VideoError:
-        with suppress(VideoError):
-            return SoundFile(source, tick, copy)
+    except VideoError as error:
+        if not may_pass(error):
+            with suppress(VideoError, OSError):
+                return SoundFile(source, tick, copy)
         raise
 
 

@@ -7,10 +7,11 @@ looks like a cut at first, and in those cases decoding the last frames decides.
 
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import av
+from av.frame import Frame
 
 from framebank.pipeline.decode.container import MediaFile, SoundFile, Video
 from framebank.pipeline.decode.packets.file import VideoFile
@@ -114,7 +115,8 @@ def _last_frames_are_damaged(video: MediaFile, ending: Ending) -> bool:
     decoder = video.stream.codec_context
     decoder.options = {"err_detect": "explode"}
     packets = (packet for packet in video.packets() if packet.size)
-    is_damaged, frames = False, []
+    is_damaged = False
+    frames: Sequence[Frame] = []
     for number, packet in enumerate(packets):
         if number >= ending.last_keyframe:
             try:

@@ -20,6 +20,9 @@ from framebank.pipeline.store.spec import FeatureSpec, Sampling
 from framebank.pipeline.store.store import Label, Store
 from framebank.pipeline.store.transcripts import Transcripts
 from framebank.pipeline.worker import thread_lane
+from tests.buckets import upload
+from tests.fake_cuda import fake_cuda  # noqa: F401
+from tests.pipeline.decode.fake_nvdec import fake_nvdec  # noqa: F401
 from tests.sounds import write_tune
 from tests.videos import ffmpeg, write_video
 
@@ -171,6 +174,23 @@ def test_sound_files_are_found_in_globs_manifests_and_archives(put):
     assert (report.unchanged, report.failed) == (1, 0)
 
 
+def test_sound_files_are_heard_in_buckets_and_at_urls(put, s3, web):
+    put("other.ogg"), shutil.copy(put("tune.mp3"), web.folder / "web.mp3")
+    assert not extract([upload("in", f"{s3}/sounds"), f"{web.url}/web.mp3"], text=["speech", "subtitles"]).failed
+    assert heard() == {"other": [("la", 2)], "tune": NOTES, "web": NOTES}
+    report = extract(f"{s3}/sounds", model="number", text="speech")
+    assert (report.unchanged, report.to_extract) == (2, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fake_cuda", "fake_nvdec")
+def test_the_lanes_beside_a_gpu_take_sound_files_and_subtitles(put):
+    put("tune.mp3"), put("other.mkv"), Path("in/tune.srt").write_text(SRT)
+    report = framebank.extract("in", "store", text=["speech", "subtitles"], device="cuda:0")
+    assert (report.failed, report.cpu_fallbacks, report.passed_over) == (0, {}, {})
+    assert (heard(), heard("subtitles")["tune"]) == ({"tune": NOTES, "other": [("la", 2)]}, [("Grüße", 1)])
+
+
 @pytest.mark.parametrize("sources", ["in", None])
 def test_a_stored_sound_file_is_left_alone_by_steps_of_pictures_until_it_changes(put, monkeypatch, sources):
     put("tune.mp3"), put("sound.mp4"), put("other.mkv")
@@ -210,6 +230,17 @@ def test_a_long_file_is_shared_among_lanes(monkeypatch, options):
     assert (heard()["long"], heard("subtitles")) == ([note[:2] for note in tune], {"long": []})
     assert (report.extracted, round(report.video_seconds)) == (1, 40)
     assert [feature.spec.shots for feature in Store("store").features] == ["shots" in options] * bool(options)
+
+
+def test_the_pieces_of_a_sound_file_keep_its_clock(monkeypatch):
+    monkeypatch.setattr("framebank.pipeline.worker.pieces.MIN_SOUND_SECONDS", 8)
+    ffmpeg("-i", write_tune("long.mkv", [("do", 1, 2), ("la", 29, 30)], 32, channels=1), "-q:a", 7, "long.mp3")
+    opened, open_media = [], thread_lane.open_media
+    monkeypatch.setattr(thread_lane, "open_media", lambda *given: opened.append(given) or open_media(*given))
+    extract("long.mp3", text="speech")
+    (transcript,) = Transcripts(Store("store")).of()
+    assert len(opened) > 2
+    assert [record[:3] for record in transcript.records] == [(1, 2, "do"), (29, 30, "la")]
 
 
 def test_refused_subtitles_cost_no_other_step(put):
@@ -260,3 +291,10 @@ def test_workers_and_their_lanes_fit_in_memory(memory):
     lanes = sum(slot.cores for slot in slots)
     assert 2 * len(slots) + lanes <= max(memory, 3)
     assert lanes == max(1, min(8, memory - 2))
+
+
+@pytest.mark.weights
+def test_a_speech_model_is_listed_and_pulled():
+    assert [model["level"] for model in framebank.models()].count("speech") == 1
+    (files,) = framebank.pull("hf:openai/whisper-tiny").values()
+    assert {"model.safetensors", "config.json"} < {path.name for path in files}

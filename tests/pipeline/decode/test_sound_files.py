@@ -68,6 +68,16 @@ def test_a_truncated_sound_file_fails(files, tmp_path, name):
             whole_time(tmp_path / name)
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts", "a.flv", "a.mpg"])
+def test_a_truncated_video_does_not_pass_for_whole_sound(files, tmp_path, name):
+    ffmpeg(
+        "-t", 2, "-i", files / "clock.mkv", "-r", 25, "-ar", 44100, "-movflags", "faststart", path := tmp_path / name
+    )
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 + 101])
+    with pytest.raises(VideoError, match="truncated"):
+        whole_time(path)
+
+
 def test_a_header_is_not_believed(files, tmp_path):
     data = (files / "a.mp3").read_bytes()
     frame_count_at = re.search(b"Xing", data).end() + 4
