@@ -11,6 +11,8 @@ from torch.nn.functional import conv1d, linear, pad
 SAMPLE_RATE = 16_000
 FRAME_SAMPLES = 512
 """The detector judges sound in frames of this many samples, which is 32 ms."""
+RESTART_FRAMES, LEAD_FRAMES = 192, 64
+"""Each stretch of the first length is also judged with a memory that begins only the second length before it."""
 _CONTEXT_SAMPLES = 64
 _FFT_SAMPLES = 256
 _STRIDES = (1, 2, 2, 1)
@@ -32,15 +34,27 @@ class VoiceDetector:
 
     @torch.inference_mode()
     def probabilities(self, sound: np.ndarray) -> np.ndarray:
-        """Return how likely each frame of float32 samples is to be speech. The last frame is padded with silence."""
+        """Return how likely each frame of float32 samples is to be speech. The last frame is padded with silence.
+
+        A long memory hears speech under steady noise best, but rhythmic sound can leave it deaf for many seconds.
+        So a frame gets the higher of the probabilities with a long memory and with a short one.
+        """
         if not len(sound):
             return np.zeros(0, np.float32)
         samples = pad(torch.from_numpy(sound), (_CONTEXT_SAMPLES, -len(sound) % FRAME_SAMPLES))
         frames = samples.unfold(0, _CONTEXT_SAMPLES + FRAME_SAMPLES, FRAME_SAMPLES)
         features = torch.cat([self._features(block) for block in frames.split(_BLOCK_FRAMES)])
-        states = self._lstm(features[None])[0][0]
+        recalled, afresh = self._judged(features[None])[0], torch.zeros(len(features))
+        if (later_count := len(features) - RESTART_FRAMES) > 0:
+            later = pad(features[RESTART_FRAMES - LEAD_FRAMES :], (0, 0, 0, -later_count % RESTART_FRAMES))
+            stretches = later.unfold(0, LEAD_FRAMES + RESTART_FRAMES, RESTART_FRAMES).mT
+            afresh[RESTART_FRAMES:] = self._judged(stretches)[:, LEAD_FRAMES:].flatten()[:later_count]
+        return torch.maximum(recalled, afresh).numpy()
+
+    def _judged(self, features: torch.Tensor) -> torch.Tensor:
+        states = self._lstm(features)[0]
         logits = linear(states.relu(), self._weights["final_conv.weight"][..., 0], self._weights["final_conv.bias"])
-        return logits[:, 0].sigmoid().numpy()
+        return logits[..., 0].sigmoid()
 
     def _features(self, frames: torch.Tensor) -> torch.Tensor:
         weights = self._weights
