@@ -67,7 +67,7 @@ class Frames(NamedTuple):
         loudness = self.samples.std(axis=1)
         # The wide mean prefers long pauses, the narrow one finds short ones, and loudness finds the gaps between words.
         costs = _smoothed(self.probabilities, 1.0) + _smoothed(self.probabilities, 0.2)
-        costs += 0.1 * _smoothed(loudness, 0.1) / (loudness.mean() + 1e-9)
+        costs += np.sqrt(_smoothed(loudness, 0.1) / (loudness.max() + 1e-9))
         return first + int(costs[first:].argmin())
 
 

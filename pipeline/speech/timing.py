@@ -6,7 +6,7 @@ speech from the window's start, and so stands still in a pause.
 """
 
 import itertools
-import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,26 +14,30 @@ import numpy as np
 import regex
 
 from framebank.extractors.speech.whisper import Segment
-from framebank.pipeline.speech.pauses import FRAME_SECONDS, PAUSE_SECONDS, frames_in, runs_of
+from framebank.pipeline.speech.pauses import FRAME_SECONDS, PAUSE_SECONDS, frames_in
 from framebank.pipeline.speech.windows import Window
 from framebank.pipeline.store.format.entries import Record
 
 LONGEST_SECONDS = 8
-"""A record that would last longer is divided, if it has several words."""
+"""A record that would last longer is divided or, if it is one word, cut."""
 
 # Chinese and Japanese have no spaces, so there each character counts as a word, with the punctuation after it.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _WORD = regex.compile(
     rf"[\p{{P}}\s]*(?:[{_UNSPACED}][\p{{P}}\p{{Lm}}\p{{M}}]*|[^\s{_UNSPACED}]+)(?:\s+\p{{P}}+(?!\S))*\s*"
 )
-# How many seconds from a pause a break may be, and still be likelier than a plain space right at it.
-_AFTER_SEGMENT = 1.0
-_AFTER_TEXT = (
-    (regex.compile(r"\p{Sentence_Terminal}\p{P}*\s*$"), 0.9),
-    (regex.compile(r"\p{P}\s*$"), 0.6),
+# A break's appeal is how many seconds from a pause it may be, and still be likelier than a plain space right at it.
+_AFTER_SEGMENT, _AFTER_SENTENCE, _AFTER_CLAUSE, _WITHIN_UNSPACED = 1.0, 0.9, 0.6, -0.5
+_APPEAL_BY_ENDING = (
+    (regex.compile(r"\b\p{Lu}[bcdfghjklmnpqrstvwxz]{0,2}\.\s$"), 0.0),  # "Mr." or an initial
+    (regex.compile(r"\p{Sentence_Terminal}\p{P}*\s*$"), _AFTER_SENTENCE),
+    (regex.compile(r"\p{P}\s*$"), _AFTER_CLAUSE),
     (regex.compile(r"\s$"), 0.0),
 )
-_WITHIN_UNSPACED = -0.5
+# A phrase is more often a short word than a noise.
+_WITHOUT_WORDS = 0.3
+# A break within a phrase moves to a catch of breath that is this near.
+_NEAR_SECONDS = 0.5
 
 
 class _Word(NamedTuple):
@@ -41,58 +45,71 @@ class _Word(NamedTuple):
     """With the space after it."""
     place: float
     segment: Segment
+    begins_segment: bool
     appeal: float
-    """How likely a break before it is."""
+    """That of a break before it, going by the text alone."""
 
 
 def records_of(segments: Sequence[Segment], window: Window) -> list[Record]:
     """Return records that hold each word of the segments once, and lie within the window's phrases."""
-    phrases = runs_of(window.is_speech, frames_in(PAUSE_SECONDS))
-    if not len(phrases):
-        return []
     spoken = np.flatnonzero(window.is_speech)
-    words = list(_words(segments, (spoken + 0.5) * FRAME_SECONDS))
-    # The end of the words is a break too, which leaves a last phrase that was only noise without any.
-    last_place = _place_of(segments[-1].end, (spoken + 0.5) * FRAME_SECONDS) if words else 0
-    places = np.array([*(word.place for word in words), last_place])
-    appeals = np.array([*(word.appeal for word in words), _AFTER_SEGMENT])
+    if not (len(spoken) and (words := list(_words(segments, spoken)))):
+        return []
+    # The end of the words is a break too, which can leave a last phrase without any.
+    places = np.array([*(word.place for word in words), _place_of(segments[-1].end, spoken)])
+    appeals = np.array([*(_AFTER_SEGMENT if word.begins_segment else word.appeal for word in words), _AFTER_SEGMENT])
 
-    records, first_word = [], 0
-    for first, stop in spoken.searchsorted(phrases).tolist():
+    records: list[Record] = []
+    first_word, row_frames = 0, window.row_frames[spoken]
+    pauses = np.flatnonzero(np.diff(row_frames) > frames_in(PAUSE_SECONDS)) + 1
+    for first, stop in itertools.pairwise([0, *pauses.tolist(), len(spoken)]):
         costs = np.abs(places[first_word:] - stop * FRAME_SECONDS) - appeals[first_word:]
+        costs[0] += _WITHOUT_WORDS
         stop_word = first_word + int(costs.argmin()) if stop < len(spoken) else len(words)
-        times = window.row_frames[spoken[first:stop]] * FRAME_SECONDS
-        records += _phrase_records(words[first_word:stop_word], times, first * FRAME_SECONDS)
+        records += _phrase_records(words[first_word:stop_word], row_frames[first:stop], first * FRAME_SECONDS)
         first_word = stop_word
     return records
 
 
-def _place_of(seconds: float, spoken_times: np.ndarray) -> float:
-    return int(spoken_times.searchsorted(seconds)) * FRAME_SECONDS
+def _place_of(seconds: float, spoken: np.ndarray) -> float:
+    return int(spoken.searchsorted(seconds / FRAME_SECONDS - 0.5)) * FRAME_SECONDS
 
 
-def _words(segments: Sequence[Segment], spoken_times: np.ndarray) -> Iterator[_Word]:
+def _words(segments: Sequence[Segment], spoken: np.ndarray) -> Iterator[_Word]:
     """Spread each segment's words over its speech, by their lengths."""
+    appeal = 0.0
     for segment in segments:
-        start, end = (_place_of(seconds, spoken_times) for seconds in (segment.start, segment.end))
-        text, appeal = segment.text.strip() + " ", _AFTER_SEGMENT
+        start, end, text = _place_of(segment.start, spoken), _place_of(segment.end, spoken), segment.text.strip() + " "
         for match in _WORD.finditer(text):
-            yield _Word(match[0], start + (end - start) * match.start() / len(text), segment, appeal)
-            appeal = next((value for ending, value in _AFTER_TEXT if ending.search(match[0])), _WITHIN_UNSPACED)
+            place = start + (end - start) * match.start() / len(text)
+            yield _Word(match[0], place, segment, not match.start(), appeal)
+            appeal = next((value for ending, value in _APPEAL_BY_ENDING if ending.search(match[0])), _WITHIN_UNSPACED)
 
 
-def _phrase_records(words: list[_Word], times: np.ndarray, first_place: float) -> Iterator[Record]:
-    """Yield the records of a phrase, whose frames of speech have these times."""
+def _phrase_records(words: list[_Word], row_frames: np.ndarray, first_place: float) -> Iterator[Record]:
+    """Yield the records of a phrase, whose speech is in these frames."""
     if not words:
         return
-    inner = np.interp([word.place for word in words[1:]], first_place + np.arange(len(times)) * FRAME_SECONDS, times)
-    edges = np.maximum.accumulate([times[0], *inner, times[-1] + FRAME_SECONDS])
-    breaks = [number for number in range(1, len(words)) if words[number].segment is not words[number - 1].segment]
+    times = row_frames * FRAME_SECONDS
+    edges = np.interp([word.place for word in words], first_place + np.arange(len(times)) * FRAME_SECONDS, times)
+    breaks = [at for at in range(1, len(words)) if _begins_record(words[at], words[at - 1])]
+    if len(breaths := times[1:][np.diff(row_frames) > 1]):
+        for at in breaks:
+            if abs((nearest := breaths[np.abs(breaths - edges[at]).argmin()]) - edges[at]) <= _NEAR_SECONDS:
+                edges[at] = nearest
+    edges = np.maximum.accumulate([times[0], *edges[1:], times[-1] + FRAME_SECONDS]).round(3)
     for whole in itertools.pairwise([0, *breaks, len(words)]):
         for first, stop in _short_spans(words, edges, *whole):
-            text, segment = "".join(word.text for word in words[first:stop]).strip(), words[first].segment
-            score = segment.score if math.isfinite(segment.score) else None
-            yield Record(float(edges[first]), float(edges[stop]), text, score, segment.language)
+            text = "".join(word.text for word in words[first:stop]).strip()
+            score = round(statistics.fmean(word.segment.score for word in words[first:stop]), 3)
+            start, end = edges[[first, stop]].tolist()
+            yield Record(start, min(end, start + LONGEST_SECONDS), text, score, words[first].segment.language)
+
+
+def _begins_record(word: _Word, before: _Word) -> bool:
+    """A recogniser also ends segments within a clause, where a break would hide a quoted phrase from a search."""
+    least_appeal = _AFTER_CLAUSE if word.begins_segment else _AFTER_SENTENCE
+    return word.appeal >= least_appeal or word.segment.language != before.segment.language
 
 
 def _short_spans(words: list[_Word], edges: np.ndarray, first: int, stop: int) -> list[tuple[int, int]]:

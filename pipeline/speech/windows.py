@@ -13,8 +13,8 @@ from framebank.pipeline.steps.step import Sound
 WINDOW_SECONDS = 30
 WINDOW_SAMPLES = WINDOW_SECONDS * SAMPLE_RATE
 _WINDOW_FRAMES = WINDOW_SAMPLES // FRAME_SAMPLES
-# The detector misses the soft beginnings and ends of words.
-_MARGIN_SECONDS = 0.4
+# The detector misses the soft beginnings and ends of words, and now and then a word or two.
+_MARGIN_SECONDS, _SHORTEST_CUT_SECONDS = 0.35, 1.2
 # So many frames of zeros go into each pause. They show the recogniser where the language may change.
 _JOINT_FRAMES = 4
 # A window ends in the best pause of its last seconds. It has more of them to choose from if that adds no window.
@@ -56,11 +56,14 @@ def windows_of(frames: Frames, first_frame: int) -> list[np.ndarray]:
     """Return the inputs that hold all the speech in some frames, which begin at `first_frame` of their row."""
     is_speech, margin = frames.speech(), frames_in(_MARGIN_SECONDS)
     is_heard = np.zeros_like(is_speech)
-    for first, stop in runs_of(is_speech):
+    for first, stop in runs_of(is_speech, frames_in(_SHORTEST_CUT_SECONDS)):
         is_heard[max(0, first - margin) : stop + margin] = True
     counts = is_heard.astype(int)
     for stop, next_first in runs_of(is_speech, frames_in(PAUSE_SECONDS)).ravel()[1:-1].reshape(-1, 2):
-        counts[stop + min((next_first - stop) // 2, margin - 1)] += _JOINT_FRAMES
+        # A pause that is heard whole may hold a word that the detector missed, and the joint must not split that.
+        is_whole = is_heard[stop:next_first].all()
+        joint = frames.samples[stop:next_first].std(axis=1).argmin() if is_whole else margin - 1
+        counts[stop + joint] += _JOINT_FRAMES
     inputs = []
     for share in _shares(frames, np.repeat(np.arange(len(counts)), counts)):
         if is_speech[share].any():

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE
-from framebank.pipeline.decode.sound import has_sound, mono_spans
+from framebank.pipeline.decode.sound import can_seek_sound, has_sound, mono_spans
 from framebank.pipeline.speech.pauses import Frames, frames_in
 from framebank.pipeline.speech.windows import windows_of
 from framebank.pipeline.worker.collector import RowBuffer
@@ -88,7 +88,7 @@ def _blocks(plan: RowPlan, rows: range, opened: VideoInLane) -> Generator[np.nda
     row, as it would for a piece or after a kill, except in a file that is always decoded from its start.
     """
     video, timeline = opened.video, opened.timeline
-    for together in [rows[at : at + 1] for at in range(len(rows))] if timeline.packets is not None else [rows]:
+    for together in [rows[at : at + 1] for at in range(len(rows))] if can_seek_sound(video, timeline) else [rows]:
         start = np.concatenate([_block_starts(plan, row) for row in together])
         end = np.append(start[1:], plan.end[together[-1]])
         with closing(mono_spans(video, timeline, start, end, SAMPLE_RATE)) as spans:
