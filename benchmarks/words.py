@@ -4,9 +4,10 @@
     python -m benchmarks.words heard --store DIR --truth FILE   # FILE is the truth.json of benchmarks.spoken_videos
 
 The records are runs of the shared subtitles and speech, with invented names as the rare words. tantivy gets an index of
-its own with its defaults. `plain` is its search for the exact words, with the texts of the hits. `same` also allows a
-wrong letter where the exact words give too few hits, and marks the words, as framebank does. Warm times are the medians
-of different queries, in processor time. A command is a new process, and the best of three.
+its own with its defaults. `plain` is one search for any of the exact words, with the texts of the hits. `same` does more
+of what framebank does: it asks for all words, then, if that gives too few hits, for any with a wrong letter allowed in
+long ones, and it marks the words. Warm times are the medians of different queries, in processor time. A command is a
+new process, and the best of three.
 """
 
 import json
@@ -124,9 +125,10 @@ def own_search(index: tantivy.Index, narrowing: tantivy.Query | None, is_same: b
         return searcher.search(query.and_must_match(narrowing) if narrowing else query, _TOP, False).hits
 
     def search(text: str) -> object:
-        hits = hits_of(query := index.parse_query(text, ["text"]))
-        if is_same and len(hits) < _TOP:
-            hits = hits_of(index.parse_query(text, ["text"], fuzzy_fields={"text": (False, 1, True)}))
+        hits = hits_of(query := index.parse_query(text, ["text"], conjunction_by_default=is_same))
+        if is_same and len(hits) < _TOP and '"' not in text:
+            near = [tantivy.Query.fuzzy_term_query(schema, "text", word) for word in text.lower().split() if word[4:]]
+            hits = hits_of(index.parse_query(text, ["text"]).or_should_match(*near))
         documents = [searcher.doc(hit) for _, hit in hits]
         if not is_same:
             return [document.to_dict() for document in documents]

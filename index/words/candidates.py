@@ -5,7 +5,8 @@ for its matches. tantivy's points for a document are never below its true ones.
 """
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from framebank.index.words.part import (
     EARLY_SHARE,
     RUN_OVER_TERMS,
     Part,
+    either,
     having,
     having_all,
     having_any,
@@ -26,15 +28,17 @@ from framebank.index.words.part import (
 from framebank.index.words.query import Word
 
 _GROWTH = 8
+COMMON_RECORDS = 3000
+"""For a word in more records, matches that have a link are asked for before the others."""
 # tantivy takes as long to allow this many records as Python takes to drop one hit.
 _RECORDS_PER_HIT = 50
 
 
 class Pass(NamedTuple):
-    query: Query
+    make_query: Callable[[], Query]
     grade: tuple[float, float]
     points: int
-    """The most that a document can get."""
+    """The most that a document can earn."""
     frequency: int = 0
     """About how many documents match, if that is known."""
 
@@ -61,51 +65,81 @@ class Scope:
 
 def exact_pass(matcher: Matcher) -> Pass | None:
     """Return the pass for all words as typed, unless one of them is nowhere."""
-    words, links = matcher.query.words, matcher.query.links
-    if not (frequency := min(matcher.frequencies)):
-        return None
-    clauses = [_as_typed(word, _field(matcher)) for word in words]
-    if len(words) == 1 and len(words[0].terms) > 1:
-        clauses.append(having("own", words[0].terms[0]))
-    query = _with_extras(_worth(having_all(clauses), sum(matcher.exact_points)), _links(matcher, links))
-    return Pass(query, EXACT, matcher.full_points, frequency)
+
+    def make_query() -> Query:
+        required = having_all([_as_typed(word, _field(matcher)) for word in matcher.query.words])
+        return _with_extras(_worth(required, sum(matcher.exact_points)), _links(matcher, matcher.query.links))
+
+    frequency = min(matcher.frequencies)
+    return Pass(make_query, EXACT, matcher.full_points, frequency) if frequency else None
+
+
+class _Clauses(NamedTuple):
+    """What to ask for a word."""
+
+    present: Query
+    """It matches in any spelling, for no points."""
+    scoring: list[Query]
 
 
 def inexact_passes(matcher: Matcher) -> Iterator[Pass]:
-    """Yield the passes for all words in any spelling, and then for fewer words, with falling bounds.
+    """Yield the passes for all words in any spelling, and for fewer words.
 
     A match of fewer words has one of the rarest, so there is a pass for each of those, without the rarer ones.
     """
-    words, links, field = matcher.query.words, matcher.query.links, _field(matcher)
-    present, bonuses = [], []
-    for word, exact, near in zip(words, matcher.exact_points, matcher.near_points, strict=True):
-        if matcher.near.keys().isdisjoint(word.terms):
-            present.append(_worth(_as_typed(word, field), exact))
-        else:
-            present.append(_worth(_in_any_spelling(word, matcher.near, field), near))
-            bonuses.append(_worth(_as_typed(word, field), exact - near))
-    if bonuses:
-        yield Pass(_with_extras(having_all(present), bonuses + _links(matcher, links)), NEAR, matcher.full_points)
-    quoted = [present[n] for n, word in enumerate(words) if word.is_quoted]
-    plain = sorted((n for n, word in enumerate(words) if not word.is_quoted), key=lambda n: -matcher.exact_points[n])
-    spare, points = len(words) - matcher.query.needed, matcher.full_points
+    words, links, spare = matcher.query.words, matcher.query.links, len(matcher.query.words) - matcher.query.needed
+    if not (spare or matcher.near):
+        return
+    clauses = [_clauses_of(matcher, number) for number in range(len(words))]
+
+    def query_of(required: list[int], absent: list[int], links: list[tuple[str, str]], also: Query | None) -> Query:
+        musts = [(Occur.Must, query) for query in (*(clauses[n].present for n in required), also) if query]
+        query = Query.boolean_query(musts + [(Occur.MustNot, clauses[n].present) for n in absent])
+        certain = [n for n in required if len(clauses[n].scoring) == 1]
+        extras = [extra for n in set(range(len(words))).difference(certain, absent) for extra in clauses[n].scoring]
+        points = sum([matcher.exact_points[n] for n in certain])
+        return _with_extras(_worth(query, points), extras + _links(matcher, links))
+
+    points, numbers = matcher.full_points, list(range(len(words)))
+    if matcher.near:
+        respelt = having_any("window", list(set[str]().union(*matcher.near.values())))
+        is_whole = max([len(word.terms) for word in words]) <= RUN_OVER_TERMS + 1
+        yield Pass(partial(query_of, numbers, [], links, respelt if is_whole else None), NEAR, points)
+    quoted = [n for n in numbers if words[n].is_quoted]
+    plain = sorted((n for n in numbers if not words[n].is_quoted), key=lambda n: -matcher.exact_points[n])
     for rank, lead in enumerate(plain[: spare + 1] if spare else ()):
-        rest = [present[n] for n in plain[rank + 1 :]]
-        required = [(Occur.Must, query) for query in (present[lead], *quoted, *(rest if rank == spare else ()))]
-        query = Query.boolean_query(required + [(Occur.MustNot, present[n]) for n in plain[:rank]])
-        extras = (rest if rank < spare else []) + bonuses + _links(matcher, links)
-        yield Pass(_with_extras(query, extras), PARTIAL, points)
+        asking = partial(query_of, quoted + (plain[rank:] if rank == spare else [lead]), plain[:rank])
+        if links and matcher.frequencies[lead] > COMMON_RECORDS:
+            # Pairs are much rarer than their terms, and the matches that have one are often enough.
+            yield Pass(partial(asking, links, having_any("pairs", list(map(pair, links)))), PARTIAL, points)
+            yield Pass(partial(asking, [], None), PARTIAL, points - matcher.link_points * len(links))
+        else:
+            yield Pass(partial(asking, links, None), PARTIAL, points)
         points -= matcher.exact_points[lead]
         if len(words[lead].terms) == 1:
             kept = [link for link in links if words[lead].terms[0] not in link]
             points, links = points - matcher.link_points * (len(links) - len(kept)), kept
 
 
-def candidates(
-    matcher: Matcher, asked: Pass, scope: Scope, limit: int, finished: Collection[int]
-) -> Iterator[tuple[float, int]]:
-    """Yield bounds on scores, each with a document, or with -1 before tantivy is asked for more. Documents recur.
+def _clauses_of(matcher: Matcher, number: int) -> _Clauses:
+    word, field, near = matcher.query.words[number], _field(matcher), matcher.near
+    typed, exact_points, near_points = _as_typed(word, field), matcher.exact_points[number], matcher.near_points[number]
+    if near.keys().isdisjoint(word.terms):
+        return _Clauses(typed, [_worth(typed, exact_points)])
+    if len(word.terms) > 1:
+        present = _in_any_spelling(word, near, field)
+        return _Clauses(present, [_worth(present, near_points), _worth(typed, exact_points - near_points)])
+    # A window with two spellings gets the points of both, which is rare, and quicker than their union.
+    others = having_any(field, list(near[word.terms[0]]))
+    return _Clauses(either([typed, others]), [_worth(typed, exact_points), _worth(others, near_points)])
 
+
+def candidates(
+    matcher: Matcher, asked: Pass, whole: Query, scope: Scope, limit: int, finished: Collection[int]
+) -> Iterator[tuple[float, int]]:
+    """Yield bounds on scores, each with a document. Documents recur.
+
+    Before tantivy is asked for more, its last document comes inverted, as `~document`.
     `finished` are the part's videos of which no more is wanted, and it may grow meanwhile.
     """
     part, is_allowed, needed = scope.part, scope.is_allowed, matcher.query.needed
@@ -113,7 +147,7 @@ def candidates(
     # If enough early documents have all points, no later one can come before them.
     is_early = asked.frequency * scope.share > 2 * EARLY_SHARE * limit
     while True:
-        query = having_all([asked.query, _EARLY]) if is_early else asked.query
+        query = having_all([whole, _EARLY]) if is_early else whole
         if finished:
             query = Query.boolean_query([(Occur.Must, query), (Occur.MustNot, in_videos(list(finished)))])
         query, most = scope.narrowed(query, limit)
@@ -121,33 +155,40 @@ def candidates(
         for points, hit in hits:
             if is_early and points < asked.points:
                 break
-            if points % COUNTED >= needed and is_allowed[videos[document := hit.doc]]:
+            if is_allowed[videos[document := hit.doc]] and points % COUNTED >= needed:
                 yield matcher.score(asked.grade, points), document
-        if is_early:
-            is_early = False
-        elif len(hits) < most:
-            return
-        else:
-            yield matcher.score(asked.grade, hits[-1][0]), -1
+        if len(hits) == most and not (is_early and points < asked.points):
+            yield matcher.score(asked.grade, points), ~document
             limit *= _GROWTH
+        elif is_early:
+            is_early = False
+        else:
+            return
 
 
 def _field(matcher: Matcher) -> str:
-    return "own" if len(matcher.query.terms) == 1 else "window"
+    return "own" if matcher.is_one_word else "window"
 
 
 def _as_typed(word: Word, field: str) -> Query:
     if len(word.terms) == 1:
         return having(field, word.terms[0])
-    return having_all([having("pairs", pair(two)) for two in itertools.pairwise(word.terms[: RUN_OVER_TERMS + 1])])
+    return having_all(_pairs(word, field, ()))
 
 
 def _in_any_spelling(word: Word, near: dict[str, set[str]], field: str) -> Query:
-    terms = word.terms[: RUN_OVER_TERMS + 1]
-    pairs = [two for two in itertools.pairwise(terms) if near.keys().isdisjoint(two)]
-    others = set(terms).difference(*pairs)
-    spelt = [having_any(field, [term, *near.get(term, ())]) for term in others]
-    return having_all([having("pairs", pair(two)) for two in pairs] + spelt)
+    terms = enumerate(word.terms[: RUN_OVER_TERMS + 1])
+    spelt = [having_any("window" if n else field, [term, *near.get(term, ())]) for n, term in terms]
+    return having_all(spelt + _pairs(word, field, near))
+
+
+def _pairs(word: Word, field: str, left_out: Collection[str]) -> list[Query]:
+    """Ask for those pairs of a word's terms that any window has in whose record the word begins."""
+    return [
+        having("own" if field == "own" and not n else "pairs", pair(two))
+        for n, two in enumerate(itertools.pairwise(word.terms[: RUN_OVER_TERMS + 1]))
+        if two[0] not in left_out and two[1] not in left_out
+    ]
 
 
 def _links(matcher: Matcher, links: list[tuple[str, str]]) -> list[Query]:

@@ -12,50 +12,64 @@ from typing import NamedTuple
 
 from framebank.index.scoring.hits import Passage
 from framebank.index.words.part import RUN_OVER_TERMS, Part, pair
-from framebank.index.words.query import Word, WordQuery
+from framebank.index.words.query import WordQuery
 from framebank.index.words.terms import is_unspaced, spans_of, terms_of
+from framebank.pipeline.store.transcripts import WRITTEN
 
 EXACT, NEAR, PARTIAL = (0.5, 0.5), (0.6, 0.2), (0.0, 0.6)
 """The grades: all words as typed, all words but some spelt otherwise, and most words.
 
 Each is a score and what a full set of points adds to that. All words earn 60% of the points, so no grades overlap.
 """
-COUNTED = 64
+COUNTED = 128
 """Points modulo this are the number of words that earned them."""
 
 _STEPS = 4096
 _NEAR_TENTHS = 7
 _LEAD_SECONDS = 0.3
+# Words that are further from where the typed order puts them do not count for a place's times.
+_MOST_SHIFT = 2
 
-Span = tuple[int, int]
+Find = tuple[int, int, int]
+"""The position of a first term, that after a last one, and the bit of what stands there."""
+
+
+class Judgement(NamedTuple):
+    score: float
+    share: float
+    rarity: float
+    bits: int
+    """Those of the words that count: as typed where they are found so, and otherwise in another spelling."""
 
 
 class Place(NamedTuple):
     """A match that begins in a record."""
 
-    score: float
+    judgement: Judgement
     records: list[int]
     """The documents that it runs through."""
+    texts: list[str]
     bounds: list[int]
     """Where the terms of each of those begin, and where the last ones end."""
-    spans: list[list[Span]]
-    """For each of the query's words, the terms that match it."""
-    are_exact: list[bool]
+    finds: list[Find]
 
 
 class Matcher:
-    """A query with its words' weights in some parts. `near` has the other spellings of each term."""
+    """A query with its words' weights in some parts.
+
+    What can be found has a bit: first each word as typed, then each word in another spelling, and then each link.
+    """
 
     def __init__(self, query: WordQuery, parts: Sequence[Part]) -> None:
         self.query, self.near = query, dict[str, set[str]]()
+        """The other spellings of terms, once `allow` has given them."""
         records = sum(len(part.starts) for part in parts)
         self.frequencies, self.rarities = list[int](), list[float]()
         """For each word, about how many records have it, and its inverse document frequency."""
         for word in query.words:
-            field, terms = "own", word.terms
-            if is_run := len(terms) > 1 and is_unspaced(terms[0]):
-                field, terms = "pairs", tuple(map(pair, itertools.pairwise(terms)))
-            counts = [sum([part.count(field, term) for part in parts]) for term in terms]
+            is_run = len(word.terms) > 1 and is_unspaced(word.terms[0])
+            terms = map(pair, itertools.pairwise(word.terms)) if is_run else word.terms
+            counts = [sum([part.count("own", term) for part in parts]) for term in terms]
             rarities = [math.log((records + 1) / (min(count, records) + 0.5)) for count in counts]
             self.frequencies.append(min(counts))
             self.rarities.append(max(rarities) if is_run else sum(rarities))
@@ -65,65 +79,76 @@ class Matcher:
         self.near_points = [_NEAR_TENTHS * step * COUNTED + 1 for step in steps]
         self.link_points = sum(steps) * 20 // (3 * len(query.links)) * COUNTED if query.links else 0
         self.full_points = sum(self.exact_points) + len(query.links) * self.link_points
-        self._is_one_word = len(query.words) == 1 and not query.links
-        self._longest = max(len(word.terms) for word in query.words)
+        self.is_one_word = len(query.words) == 1 and not query.links
+        self._longest = max([len(word.terms) for word in query.words])
+        self._judgements: dict[int, Judgement] = {}
+        self._beginning_with: dict[str, list[tuple[list[str], int]]] = {}
+        """By term, what may begin with it: the terms that follow, and its bit."""
+        for number, word in enumerate(query.words):
+            self._expect(word.terms[0], word.terms[1:], number)
+        for number, link in enumerate(query.links, 2 * len(query.words)):
+            self._expect(link[0], link[1:], number)
+        self._near_bits = ((1 << len(query.words)) - 1) << len(query.words)
+
+    def allow(self, near: dict[str, set[str]]) -> None:
+        """From now on, also find these other spellings of terms."""
+        self.near = near
+        for number, word in enumerate(self.query.words, len(self.query.words)):
+            first, *rest = word.terms
+            for term in () if near.keys().isdisjoint(word.terms) else (*near.get(first, ()), *[first] * bool(rest)):
+                self._expect(term, word.terms, number)
+
+    def _expect(self, term: str, terms: Sequence[str], number: int) -> None:
+        self._beginning_with.setdefault(term, []).append((list(terms), 1 << number))
 
     def score(self, grade: tuple[float, float], points: float) -> float:
         return grade[0] + grade[1] * (points / self.full_points)
 
     def place(self, part: Part, document: int) -> Place | None:
         """Return the best match that needs a record, in as few of the following records as it can do with."""
-        terms = terms_of(part.text(document))
-        own, records, bounds = len(terms), [document], [0, len(terms)]
-        window = own + RUN_OVER_TERMS
+        texts = [part.text(document)]
+        terms = terms_of(texts[0])
+        own = len(terms)
+        records, bounds, window = [document], [0, own], own if self.is_one_word else own + RUN_OVER_TERMS
         # A phrase that begins in the record may go on beyond the window.
-        wanted = own + self._longest - 1 if self._is_one_word else max(window, own + self._longest - 1)
-        while len(terms) < wanted and (following := part.successors[records[-1]]) >= 0:
-            terms += terms_of(part.text(following))
-            records.append(following)
+        while (len(terms) < window or len(terms) < own + self._longest - 1) and part.successors[records[-1]] >= 0:
+            records.append(part.successors[records[-1]])
+            texts.append(part.text(records[-1]))
+            terms += terms_of(texts[-1])
             bounds.append(len(terms))
-        if self._is_one_word:
-            return self._place_of_one_word(terms, records, bounds)
-        found = [self._spans(word, terms, own, window) for word in self.query.words]
-        links = [
-            [(n, n + 2) for n in _positions(terms, first, min(window, len(terms)) - 1) if terms[n + 1] == second]
-            for first, second in self.query.links
-            if first in terms and second in terms
-        ]
-        best = None
-        for count, stop in enumerate(bounds[1:], 1):
-            score = self._score_between(found, links, 0, stop)
-            if score > (best.score if best else 0) and (
-                count == 1 or score > self._score_between(found, links, own, stop)
-            ):
-                exact = [[span for span in spans if span[1] <= stop] for spans, _ in found]
-                spans = [e or [span for span in n if span[1] <= stop] for e, (_, n) in zip(exact, found, strict=True)]
-                best = Place(score, records[:count], bounds[: count + 1], spans, list(map(bool, exact)))
-        return best
-
-    def _place_of_one_word(self, terms: list[str], records: list[int], bounds: list[int]) -> Place | None:
-        exact, near = self._spans(self.query.words[0], terms, bounds[1], 0)
-        if not (spans := exact or near):
+        if not (finds := self._finds(terms, own, window)) or finds[0][0] >= own:
             return None
-        count = bisect.bisect_left(bounds, spans[-1][1])
-        score = 1.0 if exact else self.score(NEAR, self.near_points[0])
-        return Place(score, records[:count], bounds[: count + 1], [spans], [bool(exact)])
+        best, count = _NO_MATCH, 0
+        for number, stop in enumerate(bounds[1:], 1):
+            bits = later_bits = 0
+            for first, end, bit in finds:
+                if end <= stop:
+                    bits |= bit
+                    later_bits |= bit if first >= own else 0
+            judgement = self._judgements.get(bits) or self._judged(bits)
+            if judgement.score > best.score and (not later_bits or judgement.score > self._judged(later_bits).score):
+                best, count = judgement, number
+        if self.is_one_word and len(records) > 1 and count:  # each of its occurrences is marked
+            count = bisect.bisect_left(bounds, max([end for _, end, bit in finds if bit & best.bits]))
+        return Place(best, records[:count], texts, bounds[: count + 1], finds) if count else None
 
-    def _spans(self, word: Word, terms: list[str], own: int, window: int) -> tuple[list[Span], list[Span]]:
-        """Return where a word is as typed, and where otherwise. It begins in the record, or lies in the window."""
-        first, length, near = word.terms[0], len(word.terms), []
-        starts = _positions(terms, first, max(own, window - length + 1)) if first in terms else []
-        exact = [(n, n + length) for n in starts if length == 1 or tuple(terms[n : n + length]) == word.terms]
-        if self.near:
-            if (others := self.near.get(first)) and not others.isdisjoint(terms):
-                starts = [n for n, term in enumerate(terms) if term == first or term in others]
-            ends = ((n, self._end_of_near(word, terms, n)) for n in starts)
-            near = [(n, end) for n, end in ends if end and (n < own or end <= window)]
-        return exact, near
+    def _finds(self, terms: list[str], own: int, window: int) -> list[Find]:
+        """Return all that begins among the `own` terms or lies in the window, in order."""
+        finds, beginning_with = [], self._beginning_with
+        for first, term in enumerate(terms):
+            if term in beginning_with:
+                for following, bit in beginning_with[term]:
+                    if bit & self._near_bits:
+                        end = self._end_of_near(following, terms, first)
+                    elif terms[first + 1 : (end := first + 1 + len(following))] != following:
+                        continue
+                    if end and (first < own or end <= window):
+                        finds.append((first, end, bit))
+        return finds
 
-    def _end_of_near(self, word: Word, terms: list[str], position: int) -> int:
+    def _end_of_near(self, typed: list[str], terms: list[str], position: int) -> int:
         """Return where a word ends whose first term is near the one at `position`, or 0 if the others do not follow."""
-        for previous, term in itertools.pairwise(word.terms):
+        for previous, term in itertools.pairwise(typed):
             others = self.near.get(term, ())
             if terms[position] not in others or previous + term not in terms[position]:  # else a space was lost
                 position += 1
@@ -131,78 +156,76 @@ class Matcher:
                     return 0
         return position + 1
 
-    def _score_between(
-        self, found: list[tuple[list[Span], list[Span]]], links: list[list[Span]], first: int, stop: int
-    ) -> float:
-        points, grade = 0, EXACT
-        for number, (exact, near) in enumerate(found):
-            if exact and _has_between(exact, first, stop):
-                points += self.exact_points[number]
-            elif near and _has_between(near, first, stop):
-                points += self.near_points[number]
-                grade = NEAR if grade is EXACT else grade
-            elif self.query.words[number].is_quoted:
-                return 0
-            else:
-                grade = PARTIAL
-        if points % COUNTED < self.query.needed:
-            return 0
-        return self.score(grade, points + self.link_points * sum([_has_between(at, first, stop) for at in links]))
-
-    def share_and_rarity(self, place: Place) -> tuple[float, float]:
-        if all(place.are_exact):
-            return 1.0, self._rarity
-        matched = zip(self.rarities, place.spans, place.are_exact, strict=True)
-        rarity = sum(rarity * (1 if is_exact else _NEAR_TENTHS / 10) for rarity, spans, is_exact in matched if spans)
-        return rarity / self._rarity, rarity
+    def _judged(self, bits: int) -> Judgement:
+        if bits not in self._judgements:
+            words, points, rarity, grade, counted = self.query.words, 0, 0.0, EXACT, 0
+            for number, word in enumerate(words):
+                if bit := bits & 1 << number:
+                    points += self.exact_points[number]
+                    rarity += self.rarities[number]
+                elif bit := bits & 1 << number + len(words):
+                    points += self.near_points[number]
+                    rarity += self.rarities[number] * _NEAR_TENTHS / 10
+                    grade = NEAR if grade is EXACT else grade
+                elif word.is_quoted:
+                    points = 0
+                    break
+                else:
+                    grade = PARTIAL
+                counted |= bit
+            score = self.score(grade, points + self.link_points * (bits >> 2 * len(words)).bit_count())
+            is_match = points % COUNTED >= self.query.needed
+            share = 1.0 if grade is EXACT else rarity / self._rarity
+            self._judgements[bits] = Judgement(score, share, rarity, counted) if is_match else _NO_MATCH
+        return self._judgements[bits]
 
     def passage(self, part: Part, place: Place) -> tuple[float, float, Passage]:
         """Return when a place's words are said or shown, and its text with marks on them."""
-        spans = place.spans[0] if self._is_one_word else self._closest_together(place)
-        positions = sorted({n for first, stop in spans for n in range(first, stop)})
-        texts, marks, times, offset = [], list[Span](), [], 0
-        for document, first, stop in zip(place.records, place.bounds, place.bounds[1:], strict=False):
-            text, start, end = part.text(document), part.starts[document], part.ends[document]
-            if found := spans_of(text, [n - first for n in positions if first <= n < stop]):
-                if part.kind == "speech":
-                    pace, said = (end - start) / len(text), start
-                    start = max(start, said + pace * found[0][0] - _LEAD_SECONDS)
-                    end = min(end, said + pace * found[-1][1] + _LEAD_SECONDS)
-                times.append((start, end))
-            for left, right in found:
-                # The letters of a script without spaces get one mark.
-                is_adjacent = marks and marks[-1][1] >= offset + left
+        judgement, records, texts, bounds, finds = place
+        finds = [find for find in finds if find[2] & judgement.bits and find[1] <= bounds[-1]]
+        finds, timed = (finds, finds) if self.is_one_word else self._closest_together(finds)
+        if len(finds) == 1:
+            positions = list(range(*finds[0][:2]))
+        else:
+            positions = sorted({n for first, end, _ in finds for n in range(first, end)})
+        first_timed, last_timed = timed[0][0], timed[-1][1] - 1
+        marks: list[tuple[int, int]] = []
+        start = end = 0.0
+        offset, first_end, last_end = 0, math.inf, -math.inf
+        for number, document in enumerate(records):
+            text, first, began, ended = texts[number], bounds[number], part.starts[document], part.ends[document]
+            inside = [n - first for n in positions if first <= n < bounds[number + 1]] if records[1:] else positions
+            # Speech is taken to go through a record's letters at an even pace.
+            pace = (ended - began) / len(text) if inside and part.kind == "speech" else 0
+            for position, (left, right) in zip(inside, spans_of(text, inside), strict=True):
+                if first + position == first_timed:
+                    start = max(began, began + pace * left - _LEAD_SECONDS)
+                if first + position == last_timed:
+                    end = min(ended, began + pace * right + _LEAD_SECONDS) if pace else ended
+                is_adjacent = marks and marks[-1][1] >= offset + left  # as letters without spaces are
                 marks.append((marks.pop()[0] if is_adjacent else offset + left, offset + right))
-            texts.append(text)
             offset += len(text) + 1
-        start, end = times[0][0], times[-1][1]
-        if len(times) > 1 and part.kind == "screen" and times[-1][0] < (first_end := min(end for _, end in times)):
-            start, end = times[-1][0], first_end  # while all lines are shown
-        last_end = max([part.ends[document] for document in place.records])
-        return start, end, Passage(part.kind, part.starts[place.records[0]], last_end, " ".join(texts), tuple(marks))
+            first_end, last_end = min(first_end, ended), max(last_end, ended)
+        if part.kind in WRITTEN and began < first_end:
+            start, end = began, first_end  # while all lines are shown
+        whole = " ".join(texts[: len(records)])
+        return start, end, Passage(part.kind, part.starts[records[0]], last_end, whole, tuple(marks))
 
-    def _closest_together(self, place: Place) -> list[Span]:
-        """Choose for each typed word the span that best fits with the others' into the typed order."""
-        numbers = {word.terms: number for number, word in enumerate(self.query.words)}
-        typed = [(word.position, n) for word in self.query.typed if place.spans[n := numbers[word.terms]]]
-        votes: dict[int, int] = {}
-        for position, number in typed:
-            for first, _ in place.spans[number]:
-                votes[first - position] = votes.get(first - position, 0) + self.exact_points[number]
-        shift = max(votes, key=votes.__getitem__)
-        return [min(place.spans[n], key=lambda span: abs(span[0] - position - shift)) for position, n in typed]
-
-
-def _positions(terms: list[str], term: str, stop: int) -> list[int]:
-    positions, position = [], -1
-    for _ in range(terms.count(term)):
-        if (position := terms.index(term, position + 1)) < stop:
-            positions.append(position)
-    return positions
+    def _closest_together(self, finds: list[Find]) -> tuple[list[Find], list[Find]]:
+        """Choose for each typed word the find that best fits the typed order. Also return those that do fit it."""
+        count = len(self.query.words)
+        shifted, votes = [], dict[int, int]()
+        for find in finds:
+            number = (find[2].bit_length() - 1) % count
+            for position in self.query.positions[number]:
+                shifted.append((find[0] - position, position, find))
+                votes[find[0] - position] = votes.get(find[0] - position, 0) + self.exact_points[number]
+        best = max(votes, key=votes.__getitem__)
+        by_distance = sorted([(abs(shift - best), position, find) for shift, position, find in shifted], reverse=True)
+        chosen = {position: (find, distance) for distance, position, find in by_distance}.values()
+        every = sorted([find for find, _ in chosen])
+        fitting = sorted([find for find, distance in chosen if distance <= _MOST_SHIFT])
+        return every, fitting if len(fitting) > 1 else every
 
 
-def _has_between(spans: list[Span], first: int, stop: int) -> bool:
-    for left, right in spans:  # noqa: SIM110, as `any` takes three times as long
-        if first <= left and right <= stop:
-            return True
-    return False
+_NO_MATCH = Judgement(0, 0, 0, 0)

@@ -1,7 +1,7 @@
 """One part of the word index: some transcripts of one folder, in files that never change.
 
 Each record is a document of tantivy's, whose *window* is its own terms and the first of those that follow it. Documents
-are in order of their start and then of their video's id, so tantivy gives equal matches in the order of the results.
+are in the order of `tie_order`, so tantivy gives equal matches in the order of the results.
 After the records come the part's distinct terms, among which near spellings are looked up.
 """
 
@@ -24,7 +24,7 @@ from framebank.pipeline.sequences import bounds_of, codes_of
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.transcripts import WRITTEN, Transcript
 
-FORMAT = 1
+FORMAT = 3
 MANIFEST = "part.json"
 RUN_OVER_TERMS = 10
 """A window has this many terms after its record's own."""
@@ -35,6 +35,9 @@ EARLY_SHARE = 32
 
 _ARRAYS = "records"
 _GRAM = 4
+# tantivy answers for a set of terms by marking their documents among all, which pays only for many.
+_MOST_IN_A_UNION = 64
+_TIE_SECONDS = 60
 _SPELT_LENGTHS = range(3, 65)
 _MOST_SPELLINGS = 1000
 # More than any part needs, so that it is one segment. Only what is used is taken.
@@ -52,12 +55,18 @@ _SCHEMA = _schema()
 
 
 def having(field: str, term: str) -> Query:
-    """Match the documents with a term in `own` or `window`, or with a `pair` in `pairs`."""
+    """`window` has a window's terms, `pairs` each `pair` of them, and `own` those of both that begin in the record."""
     return Query.term_query(_SCHEMA, field, term, "basic")
 
 
 def having_any(field: str, terms: Sequence[str]) -> Query:
-    return having(field, terms[0]) if len(terms) == 1 else Query.term_set_query(_SCHEMA, field, terms)
+    if len(terms) > _MOST_IN_A_UNION:
+        return Query.term_set_query(_SCHEMA, field, terms)
+    return either([having(field, term) for term in terms])
+
+
+def either(queries: Sequence[Query]) -> Query:
+    return queries[0] if len(queries) == 1 else Query.boolean_query([(Occur.Should, query) for query in queries])
 
 
 def having_all(queries: Sequence[Query]) -> Query:
@@ -104,8 +113,13 @@ class Part:
         bounds, first = self._text_bounds, self._first_text
         return self._data[first + bounds[document] : first + bounds[document + 1]].decode("utf-8", "surrogatepass")
 
-    def id_of(self, video: int) -> str:
-        return self.text(self._first_id + video)
+    def tie_order(self, document: int) -> tuple[float, str, float, str, int]:
+        """Return what orders equal matches: the minute in which their record begins, its video's id, and its start.
+
+        So the first ones are from many videos, and yet a video's documents lie in runs, which a filter skips to.
+        """
+        start = self.starts[document]
+        return start // _TIE_SECONDS, self.text(self._first_id + self.videos[document]), start, self.kind, document
 
     def best(self, query: Query, limit: int) -> list[tuple[float, tantivy.DocAddress]]:
         return self._searcher.search(query, limit, False).hits
@@ -157,7 +171,7 @@ def write_part(folder: Path, transcripts: Sequence[tuple[int, int, Transcript]])
     videos = np.repeat(np.arange(len(ordered), dtype=np.int32), record_counts)
     starts, ends = np.array([record.start for record in records]), np.array([record.end for record in records])
     tracks = codes_of([record.track for record in records]).astype(np.int32)
-    order = np.argsort(starts, kind="stable")
+    order = np.argsort(starts // _TIE_SECONDS, kind="stable")
     successors = np.append(np.argsort(order), -1)[_successors(videos, tracks, starts, ends)[order]].astype(np.int32)
     texts = [records[n].text for n in order.tolist()]
     texts += _write_index(folder, kind, texts, videos[order].tolist(), successors.tolist())
@@ -208,9 +222,10 @@ def _write_index(folder: Path, kind: str, texts: list[str], videos: list[int], s
                 window += folded[following].split()
                 following = successors[following]
             del window[length:]
-            document.add_text("own", own)
+            pairs = list(map(pair, itertools.pairwise(window)))
+            document.add_text("own", f"{own} {' '.join(pairs[: length - RUN_OVER_TERMS])}")
             document.add_text("window", " ".join(window))
-            document.add_text("pairs", " ".join(map(pair, itertools.pairwise(window))))
+            document.add_text("pairs", " ".join(pairs))
             document.add_text("video", f"{videos[number]}{' early' * (number * EARLY_SHARE < len(texts))}")
         writer.add_document(document)
     spellings = sorted(term for term in vocabulary if len(term) in _SPELT_LENGTHS and not term.isdigit())

@@ -34,10 +34,10 @@ class Word(NamedTuple):
 
 class WordQuery(NamedTuple):
     terms: list[str]
-    typed: list[Word]
-    """The words in their order, with repeats."""
     words: list[Word]
     """Each word once."""
+    positions: list[list[int]]
+    """For each word, all positions at which it was typed."""
     links: list[tuple[str, str]]
     """The terms that were typed side by side, but not within one word. Finding them so adds to the score."""
     needed: int
@@ -57,14 +57,15 @@ class WordQuery(NamedTuple):
         elif len(typed) > MAX_WORDS:
             raise UsageError(f"give at most {MAX_WORDS} words to find, not {len(typed)}, or put quotes around them")
         if len(typed) == len(terms) == 1:
-            return cls(terms, typed, typed, [], 1, is_description)
+            return cls(terms, typed, [[0]], [], 1, is_description)
         words = list({word.terms: word for word in sorted(typed, key=lambda word: word.is_quoted)}.values())
         edges = {edge for word in typed for edge in (word.position, word.position + len(word.terms))}
         edges -= {word.position + n for word in typed for n in range(1, len(word.terms))} | {0, len(terms)}
         links = list(dict.fromkeys((terms[edge - 1], terms[edge]) for edge in sorted(edges)))
         plain = sum(not word.is_quoted for word in words)
         needed = 1 if is_description else len(words) - max(plain - 1, 0) // 2
-        return cls(terms, typed, words, links, needed, is_description)
+        positions = [[other.position for other in typed if other.terms == word.terms] for word in words]
+        return cls(terms, words, positions, links, needed, is_description)
 
 
 def _words_in(text: str, is_description: bool) -> tuple[list[str], list[Word]]:

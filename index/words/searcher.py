@@ -2,9 +2,8 @@
 
 import heapq
 import itertools
-import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,92 +119,89 @@ class WordSearcher:
 
 
 class _Search:
-    """One search. Passes, candidates and places wait in one queue, so nothing is worked out that cannot be a result.
-
-    Of equal matches the one comes first whose record begins earlier, and then the one with the lower video id.
-    """
+    """Passes, candidates and places wait in one queue, so nothing is worked out that cannot be a result."""
 
     def __init__(self, matcher: Matcher, parts: list[Part], scopes: list[Scope], top: int, one_per_video: bool) -> None:
         self._matcher, self._parts, self._scopes = matcher, parts, scopes
         self._top, self._one_per_video = top, one_per_video
         # A match of several words is also in the window of the record before it.
-        self._limit = min(top * min(len(matcher.query.words), 3) + 2, max(len(part.starts) for part in parts) + 1)
-        self._queue: list[tuple[Any, ...]] = []
+        self._limit = min(top, sum([scope.records for scope in scopes])) * min(len(matcher.query.words), 3) + 2
+        self._queue: list[tuple[float, tuple[Any, ...], int, Callable[..., None], tuple[Any, ...]]] = []
         self._serials = itertools.count()
-        self._seen: set[tuple[Part, int]] = set()
+        self._judged: dict[Part, set[int]] = defaultdict(set)
         self._finished: dict[Part, set[int]] = defaultdict(set)
         self._matches: list[WordMatch] = []
-        self._taken: dict[str, list[tuple[Part, Place, float, float]]] = {}
+        self._taken: dict[str, list[tuple[Part, list[int], float, float]]] = {}
+        self._lowest_known = sum(NEAR)
+        """Until other spellings are looked up, a lower score may not be a record's best."""
 
     def run(self) -> list[WordMatch]:
-        queue = self._queue
+        queue, matches = self._queue, self._matches
         if first := exact_pass(self._matcher):
             self._begin(first)
-        self._wait(sum(NEAR), self._begin_inexact_passes)
-        while queue and len(self._matches) < self._top:
-            entry = heapq.heappop(queue)
-            entry[-2](*entry[-1])
-        return self._matches
+        self._wait(sum(NEAR), (), self._queue_inexact_passes)
+        while queue and len(matches) < self._top:
+            _, _, _, action, arguments = heapq.heappop(queue)
+            action(*arguments)
+        queue.clear()  # which refers to this search
+        return matches
 
-    def _wait(self, bound: float, action: Any, *arguments: Any) -> None:
-        """Queue what may bring matches with scores up to `bound`."""
-        heapq.heappush(self._queue, (-bound, -math.inf, "", "", 0, next(self._serials), action, arguments))
+    def _wait(self, bound: float, order: tuple[Any, ...], action: Callable[..., None], *arguments: Any) -> None:
+        """Queue what may bring matches with scores up to `bound`, and then from this `tie_order` on."""
+        heapq.heappush(self._queue, (-bound, order, next(self._serials), action, arguments))
 
-    def _begin_inexact_passes(self) -> None:
+    def _queue_inexact_passes(self) -> None:
+        self._lowest_known = 0
         if not self._matcher.query.is_description:
-            self._matcher.near = near_terms(self._matcher.query, self._parts)
-        self._queue_next_pass(inexact_passes(self._matcher))
+            self._matcher.allow(near_terms(self._matcher.query, self._parts))
+        for asked in inexact_passes(self._matcher):
+            self._wait(self._matcher.score(asked.grade, asked.points), (), self._begin, asked)
 
-    def _queue_next_pass(self, passes: Iterator[Pass]) -> None:
-        if following := next(passes, None):
-            self._wait(self._matcher.score(following.grade, following.points), self._begin, following, passes)
-
-    def _begin(self, asked: Pass, later: Iterator[Pass] | None = None) -> None:
+    def _begin(self, asked: Pass) -> None:
+        query = asked.make_query()
         for scope in self._scopes:
-            self._advance(scope.part, candidates(self._matcher, asked, scope, self._limit, self._finished[scope.part]))
-        if later:
-            self._queue_next_pass(later)
+            stream = candidates(self._matcher, asked, query, scope, self._limit, self._finished[scope.part])
+            self._advance(scope.part, stream)
 
     def _advance(self, part: Part, stream: Iterator[tuple[float, int]]) -> None:
         """Queue a stream's next new candidate."""
+        judged, finished = self._judged[part], self._finished[part]
         for bound, document in stream:
             if document < 0:
-                self._wait(bound, self._advance, part, stream)
+                self._wait(bound, part.tie_order(~document), self._advance, part, stream)
                 return
-            if (part, document) not in self._seen:
-                video = part.id_of(part.videos[document])
-                if not (self._one_per_video and video in self._taken):
-                    order = -bound, part.starts[document], video, part.kind, document
-                    heapq.heappush(self._queue, (*order, next(self._serials), self._judge, (part, order, stream)))
-                    return
-                self._finished[part].add(part.videos[document])
+            if document not in judged and not (finished and part.videos[document] in finished):
+                order = part.tie_order(document)
+                self._wait(bound, order, self._judge, part, bound, order, stream)
+                return
 
-    def _judge(self, part: Part, order: tuple[Any, ...], stream: Iterator[tuple[float, int]]) -> None:
-        document = order[-1]
-        if (part, document) not in self._seen and (place := self._matcher.place(part, document)):
-            if place.score == -order[0]:
-                self._take(part, order[2], place)
-            else:
-                entry = -place.score, *order[1:], next(self._serials), self._take, (part, order[2], place)
-                heapq.heappush(self._queue, entry)
-        self._seen.add((part, document))
-        if len(self._matches) < self._top:
-            self._advance(part, stream)
+    def _judge(self, part: Part, bound: float, order: tuple[Any, ...], stream: Iterator[tuple[float, int]]) -> None:
+        _, video, _, _, document = order
+        if self._one_per_video and video in self._taken:
+            self._finished[part].add(part.videos[document])
+        elif document not in (judged := self._judged[part]):
+            place = self._matcher.place(part, document)
+            if (score := place.judgement.score if place else 0) >= self._lowest_known:
+                judged.add(document)
+                if place and score == bound:
+                    self._take(part, video, place)
+                elif place:
+                    self._wait(score, order, self._take, part, video, place)
+        self._advance(part, stream)
 
     def _take(self, part: Part, video: str, place: Place) -> None:
         """Add a place to the results, unless a better one is the same place."""
-        taken = self._taken.setdefault(video, [])
+        records, taken = place.records, self._taken.setdefault(video, [])
         if taken and self._one_per_video:
             return
-        match = WordMatch(
-            video, place.score, *self._matcher.share_and_rarity(place), *self._matcher.passage(part, place)
-        )
-        for other_part, other, start, end in taken:
-            if other_part is part and part.tracks[other.records[0]] == part.tracks[place.records[0]]:
-                if len(place.spans) > 1 and not set(other.records).isdisjoint(place.records):
+        start, end, passage = self._matcher.passage(part, place)
+        for other_part, other_records, other_start, other_end in taken:
+            if other_part is part and part.tracks[other_records[0]] == part.tracks[records[0]]:
+                if not (self._matcher.is_one_word or set(other_records).isdisjoint(records)):
                     return
             # Subtitles repeat the speech, and each other.
-            elif part.kind in SAID and other_part.kind in SAID and match.start < end and start < match.end:
+            elif part.kind in SAID and other_part.kind in SAID and start < other_end and other_start < end:
                 return
-        taken.append((part, place, match.start, match.end))
-        self._matches.append(match)
+        taken.append((part, records, start, end))
+        score, share, rarity, _ = place.judgement
+        self._matches.append(WordMatch(video, score, share, rarity, start, end, passage))

@@ -2,9 +2,8 @@
 
 import functools
 import itertools
-import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 # Korean has spaces, but its particles follow a word without one.
@@ -23,8 +22,8 @@ _OPTIONAL = (
 _PLAIN_LETTERS = str.maketrans(
     dict(zip("øłđðħŧıٱىیک", "olddhti\u0627\u064a\u064a\u0643", strict=True)) | {"æ": "ae", "œ": "oe", "þ": "th"}
 )
-_ASCII_TERM = re.compile("[0-9A-Za-z]+")
-_ASCII_FOLDED = bytes(ord(c.lower()) if _ASCII_TERM.match(c) else ord(" ") for c in map(chr, range(256)))
+_UNALIGNED = "\0"
+_ASCII_FOLDED = bytes(ord(c.lower()) if c.isascii() and c.isalnum() else ord(" ") for c in map(chr, range(256)))
 _LOOKALIKES = str.maketrans("01i58", "ollsb")
 
 
@@ -37,19 +36,44 @@ class _Patterns(NamedTuple):
     unspaced: Any
 
 
+class _AlignedLetters(dict[int, str]):
+    """By code point: a space, the one letter that it is in a term, or `_UNALIGNED` if its neighbours matter."""
+
+    def __missing__(self, code: int) -> str:
+        letter, folded = chr(code), _folded(chr(code))
+        if _patterns().written.findall(f"a{letter}") == ["a"]:
+            self[code] = " "
+        elif len(folded) == 1 and len(folded[0]) == 1 and letter.isalnum() and not is_unspaced(folded[0]):
+            self[code] = folded[0]
+        else:
+            self[code] = _UNALIGNED
+        return self[code]
+
+
+_ALIGNED_LETTERS = _AlignedLetters()
+
+
 def terms_of(text: str) -> list[str]:
-    if text.isascii():
-        return text.encode().translate(_ASCII_FOLDED).decode().split()
+    if _UNALIGNED not in (aligned := _aligned(text)):
+        return aligned.split()
     return list(itertools.chain.from_iterable(map(_folded, _patterns().written.findall(text))))
 
 
-def spans_of(text: str, positions: Sequence[int]) -> list[tuple[int, int]]:
-    """Return where in a text the terms begin and end that have these rising positions in `terms_of`."""
-    if text.isascii():
-        found = list(itertools.islice(_ASCII_TERM.finditer(text), positions[-1] + 1 if positions else 0))
-    else:
+def spans_of(text: str, positions: Iterable[int]) -> list[tuple[int, int]]:
+    """Return where in a text the terms begin and end that have these positions in `terms_of`."""
+    if _UNALIGNED in (aligned := _aligned(text) + " "):
         found = [match for match in _patterns().written.finditer(text) for _ in _folded(match[0])]
-    return [found[position].span() for position in positions]
+        return [found[position].span() for position in positions]
+    spans = []
+    for position in positions:
+        start = len(aligned) - len(aligned.split(None, position)[-1])
+        spans.append((start, aligned.index(" ", start)))
+    return spans
+
+
+def _aligned(text: str) -> str:
+    """Fold a text letter by letter, which is quick, and right for most texts in alphabets."""
+    return text.encode().translate(_ASCII_FOLDED).decode() if text.isascii() else text.translate(_ALIGNED_LETTERS)
 
 
 def is_unspaced(term: str) -> bool:
