@@ -4,10 +4,10 @@
     python -m benchmarks.words heard --store DIR --truth FILE   # FILE is the truth.json of benchmarks.spoken_videos
 
 The records are runs of the shared subtitles and speech, with invented names as the rare words. tantivy gets an index of
-its own with its defaults. `plain` is one search for any of the exact words, with the texts of the hits. `same` does more
-of what framebank does: it asks for all words, then, if that gives too few hits, for any with a wrong letter allowed in
-long ones, and it marks the words. Warm times are the medians of different queries, in processor time. A command is a
-new process, and the best of three.
+its own with its defaults. `plain` is one search for any of the exact words, with the texts of the hits. `same` does
+more of what framebank does: it asks for all words, then, if that gives too few hits, for any with a wrong letter
+allowed in long ones, and it marks the words. Warm times are the medians of different queries, in processor time.
+A command is a new process, and the best of three.
 """
 
 import json

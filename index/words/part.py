@@ -12,6 +12,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from framebank.index.words.terms import shape_of, terms_of
 from framebank.pipeline.sequences import bounds_of, codes_of
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.transcripts import WRITTEN, Transcript
+from framebank.system.cache import stamp_of
 
 FORMAT = 3
 MANIFEST = "part.json"
@@ -85,9 +87,10 @@ class Part:
     """An open part. It stays usable after its files are deleted."""
 
     def __init__(self, name: str, manifest: dict[str, Any], files: Mapping[str, io.FileIO]) -> None:
-        """The part keeps the `files`, which must be on a local disk and have been checked."""
-        self.name, self.kind, self._files = name, str(manifest["kind"]), files
-        self.size_bytes = self._present_bytes()
+        """The `files` must be on a local disk, and have been checked."""
+        self.name, self.kind = name, str(manifest["kind"])
+        self._stamps = {file.name: stamp_of(file.fileno()) for file in files.values()}
+        self.size_bytes = sum(stamp.size for stamp in self._stamps.values())
         self._data = mmap.mmap(files[_ARRAYS].fileno(), 0, access=mmap.ACCESS_READ)
         arrays = {key: np.frombuffer(self._data, *place) for key, place in manifest["arrays"].items()}
         self.versions, self.id_digests = arrays["versions"], arrays["id_digests"]
@@ -101,13 +104,13 @@ class Part:
         self._searcher = _searcher_of(files)
         self.count = self._searcher.doc_freq
 
-    def __del__(self) -> None:
-        for file in self._files.values():
-            file.close()
-
     def is_intact(self) -> bool:
         """Tell whether the files have kept their size. Reading a mapped file that was cut short kills the process."""
-        return self._present_bytes() == self.size_bytes
+        for path, stamp in self._stamps.items():
+            with suppress(OSError):  # a mapping outlives its file
+                if (now := stamp_of(path)).inode == stamp.inode and now.size != stamp.size:
+                    return False
+        return True
 
     def text(self, document: int) -> str:
         bounds, first = self._text_bounds, self._first_text
@@ -139,9 +142,6 @@ class Part:
 
     def _spellings(self, query: Query) -> list[str]:
         return [self.text(hit.doc) for _, hit in self.best(Query.const_score_query(query, 1), _MOST_SPELLINGS)]
-
-    def _present_bytes(self) -> int:
-        return sum(os.fstat(file.fileno()).st_size for file in self._files.values())
 
 
 def _searcher_of(files: Mapping[str, io.FileIO]) -> tantivy.Searcher:

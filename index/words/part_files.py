@@ -180,14 +180,17 @@ class PartFiles:
             self._drop_copies(name)
         return None
 
-    def _delete(self, name: str, must_succeed: bool) -> None:
-        self._drop_copies(name)
+    def _delete(self, name: str, purges: bool) -> None:
         if name in (names := self._names_in_cache()):
             self._cached_names.write(json.dumps([other for other in names if other != name]).encode())
         try:
             (self._path / name).delete_folder()
         except (OSError, FramebankError) as error:
-            log.log(logging.WARNING if must_succeed else logging.DEBUG, "%s stays: %s", self._path / name, error)
+            if purges:
+                log.warning("%s: may have removed videos' words, and cannot be deleted: %s", self._path / name, error)
+            elif name not in names:
+                return  # without its copies, each search would download it again
+        self._drop_copies(name)
 
     def _drop_copies(self, name: str) -> None:
         files = {MANIFEST}
@@ -222,9 +225,7 @@ def _checked_part(name: str, open_file: Callable[[str], io.FileIO]) -> Part:
         files = {file: stack.enter_context(open_file(file)) for file in manifest["checksums"]}
         for file_name, checksum in manifest["checksums"].items():
             _check(files[file_name], checksum)
-        part = Part(name, manifest, files)
-        stack.pop_all()
-    return part
+        return Part(name, manifest, files)
 
 
 def _check(file: io.FileIO, checksum: int) -> None:

@@ -71,10 +71,12 @@ class WordSearcher:
         query = WordQuery.of(words, is_description)
         if not query.words or top < 1:
             return []
-        if self._store.all_labels is not self._labels:  # which each refresh replaces
-            self._follow_store()
         parts, scopes = self._parts_and_scopes(tuple(kinds), videos)
         return _Search(Matcher(query, parts), parts, scopes, top, one_per_video).run() if scopes else []
+
+    def record_count(self, kinds: Sequence[str]) -> int:
+        """Return the number of records by which a word's rarity is measured."""
+        return sum(len(part.starts) for part in self._parts_and_scopes(tuple(kinds), None)[0])
 
     def _follow_store(self) -> None:
         store = self._store
@@ -91,6 +93,8 @@ class WordSearcher:
         self, kinds: tuple[str, ...], videos: Collection[str] | None
     ) -> tuple[list[Part], list[Scope]]:
         """Return all parts of these kinds, which decide how rare a word is, and the scopes of those with `videos`."""
+        if self._store.all_labels is not self._labels:  # which each refresh replaces
+            self._follow_store()
         if kept := self._scopes.get((kinds, id(videos))):
             return kept[1:]
         used = [found for kind in dict.fromkeys(kinds) for found in self._used_parts(kind)]
@@ -131,7 +135,11 @@ class _Search:
         self._judged: dict[Part, set[int]] = defaultdict(set)
         self._finished: dict[Part, set[int]] = defaultdict(set)
         self._matches: list[WordMatch] = []
-        self._taken: dict[str, list[tuple[Part, list[int], float, float]]] = {}
+        self._taken_videos: set[str] = set()
+        self._taken_records: dict[Part, set[int]] = defaultdict(set)
+        self._said: dict[tuple[str, int], list[tuple[object, float, float]]] = defaultdict(list)
+        """By video and minute, the track and times of each match in speech or subtitles."""
+        self._may_repeat = not one_per_video and any(scope.part.kind == "subtitles" for scope in scopes)
         self._lowest_known = sum(NEAR)
         """Until other spellings are looked up, a lower score may not be a record's best."""
 
@@ -177,7 +185,7 @@ class _Search:
 
     def _judge(self, part: Part, bound: float, order: tuple[Any, ...], stream: Iterator[tuple[float, int]]) -> None:
         _, video, _, _, document = order
-        if self._one_per_video and video in self._taken:
+        if self._one_per_video and video in self._taken_videos:
             self._finished[part].add(part.videos[document])
         elif document not in (judged := self._judged[part]):
             place = self._matcher.place(part, document)
@@ -191,17 +199,24 @@ class _Search:
 
     def _take(self, part: Part, video: str, place: Place) -> None:
         """Add a place to the results, unless a better one is the same place."""
-        records, taken = place.records, self._taken.setdefault(video, [])
-        if taken and self._one_per_video:
+        if self._one_per_video and video in self._taken_videos:
+            return
+        if not (self._matcher.is_one_word or self._taken_records[part].isdisjoint(place.records)):
             return
         start, end, passage = self._matcher.passage(part, place)
-        for other_part, other_records, other_start, other_end in taken:
-            if other_part is part and part.tracks[other_records[0]] == part.tracks[records[0]]:
-                if not (self._matcher.is_one_word or set(other_records).isdisjoint(records)):
-                    return
-            # Subtitles repeat the speech, and each other.
-            elif part.kind in SAID and other_part.kind in SAID and start < other_end and other_start < end:
-                return
-        taken.append((part, records, start, end))
+        if self._may_repeat and part.kind in SAID and self._repeats(video, part, place.records[0], start, end):
+            return
+        self._taken_videos.add(video)
+        self._taken_records[part].update(place.records)
         score, share, rarity, _ = place.judgement
         self._matches.append(WordMatch(video, score, share, rarity, start, end, passage))
+
+    def _repeats(self, video: str, part: Part, document: int, start: float, end: float) -> bool:
+        """Tell whether the speech or another track of subtitles has a match at this time, and else note this one."""
+        track, first = (part.kind, part.tracks[document]), int(start // 60)
+        minutes = [self._said[video, minute] for minute in range(first, min(int(end // 60), first + 60) + 1)]
+        if any(other != track and start < ended and began < end for said in minutes for other, began, ended in said):
+            return True
+        for said in minutes:
+            said.append((track, start, end))
+        return False

@@ -60,13 +60,14 @@ def terms_of(text: str) -> list[str]:
 
 
 def spans_of(text: str, positions: Iterable[int]) -> list[tuple[int, int]]:
-    """Return where in a text the terms begin and end that have these positions in `terms_of`."""
+    """Return where in a text the terms begin and end that have these rising positions in `terms_of`."""
     if _UNALIGNED in (aligned := _aligned(text) + " "):
         found = [match for match in _patterns().written.finditer(text) for _ in _folded(match[0])]
         return [found[position].span() for position in positions]
-    spans = []
+    spans, rest, passed = [], aligned, 0
     for position in positions:
-        start = len(aligned) - len(aligned.split(None, position)[-1])
+        rest, passed = rest.split(None, position - passed)[-1], position
+        start = len(aligned) - len(rest)
         spans.append((start, aligned.index(" ", start)))
     return spans
 

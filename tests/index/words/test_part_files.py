@@ -111,14 +111,14 @@ def test_index_takes_words_alone_or_beside_vectors(store):
 
 @pytest.mark.parametrize(
     ("file", "damage"),
-    [("part.json", "flipped"), ("records", "flipped"), ("*.idx", "flipped"), ("*.term", "cut"), ("meta.json", "deleted")],
+    [("part.json", "flipped"), ("records", "flipped"), ("*.idx", "flipped"), ("*.term", "cut"), ("meta.json", "gone")],
 )
 def test_a_damaged_part_is_made_again(store, file, damage):
     kept = WordSearcher(opened := Store(store))
     expected, [part] = found(store, searcher=kept), parts(store)
     data = bytearray((path := next(part.glob(file))).read_bytes())
     data[len(data) // 2] ^= 1
-    path.unlink() if damage == "deleted" else path.write_bytes(b"" if damage == "cut" else data)
+    path.unlink() if damage == "gone" else path.write_bytes(b"" if damage == "cut" else data)
     opened.refresh()
     assert found(store, searcher=None if damage == "flipped" else kept) == expected == found(store)
     assert len(parts(store)) == 1 and part not in parts(store)
@@ -151,16 +151,17 @@ def refuse(*_):
 
 
 def test_a_read_only_store_is_indexed_once_in_the_cache_or_else_each_time(store, cache, monkeypatch):
+    framebank.remove(store, ["v00"])
     monkeypatch.setattr(LocalPath, "publish_folder", refuse)
-    assert len(found(store)) == 21 and has_secret(cache) and not parts(store)
+    assert len(found(store)) == 20 and has_secret(cache) and not parts(store)
     with monkeypatch.context() as patch:
         patch.setattr(part_files, "write_part", refuse)
-        assert len(found(store)) == 21
+        assert len(found(store)) == 20
     framebank.remove(store, ["secret"])
     framebank.compact(store)
     assert not has_secret(cache)
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
-    assert len(found(store)) == 20
+    assert len(found(store)) == 19
 
 
 def test_on_a_network_disk_only_copies_are_mapped(store, cache, monkeypatch):
