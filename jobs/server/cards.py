@@ -43,7 +43,6 @@ _QUOTED_CHARACTERS = 40
 _MAX_FILTER_CHARACTERS = 200
 # A sequence scores near its weakest clause, and most clauses that are there reach this; see docs/results.md.
 _WEAK_SEQUENCE_SCORE = 0.1
-_KINDS_IN_WORDS = {"speech": "speech", "subtitles": "text of the subtitles", "screen": "text on screen"}
 
 
 class PageQuery(NamedTuple):
@@ -152,14 +151,17 @@ def _notes_on_moments(asked: PageQuery, hits: list[Hit]) -> Iterator[str]:
 
 
 def _notes_on_words(service: Service, asked: PageQuery, features: Sequence[Feature]) -> Iterator[str]:
-    """Yield a sentence on each kind of words that was asked for, if some of the videos have not been read for it."""
+    """Yield a sentence on the videos that have not been read for the kinds of words that are asked for."""
     if not (words := asked.choice.asked):
         return
     searched = [feature for feature in features if not feature.spec.has_words]
     places = service.library.words.among(service.served.ids_in(features, asked.choice.where), searched)
-    for kind, count in places.unread.items():
-        if count and (words.said if kind in SAID else words.written):
-            yield f"The {_KINDS_IN_WORDS[kind]} of {count:,} of the videos has yet to be extracted."
+    if unread := [
+        f"the {kind if kind in SAID else 'text on screen'} of {count:,} {'video' if count == 1 else 'videos'}"
+        for kind, count in places.unread.items()
+        if count and (words.said if kind in SAID else words.written)
+    ]:
+        yield f"Not extracted yet, and so not searched: {' and '.join(unread)}."
 
 
 def _notes_on_reranker(service: Service, asked: PageQuery, ranker: Ranker | WordRanker) -> Iterator[str]:

@@ -44,6 +44,10 @@ export function card(hit, play) {
 export function offerClip(item, hit, moment = hit) {
   const button = item.querySelector(".clip");
   let { start, end } = moment;
+  // The matched words may take less than a second, so the clip has all of their sentence.
+  for (const passage of moment.passages ?? []) {
+    if (passage.kind !== "screen") [start, end] = [Math.min(start, passage.start), Math.max(end, passage.end)];
+  }
   if (end - start > MAX_CLIP_SECONDS) {
     start = Math.max(start, Math.min(hit.shown_at - SHORT_CLIP_SECONDS / 2, end - SHORT_CLIP_SECONDS));
     end = start + SHORT_CLIP_SECONDS;

@@ -26,6 +26,7 @@ export function drawPlayer() {
   byId("matches").hidden = !state.request();
   for (const list of ["moments", "strip-marks"]) byId(list).replaceChildren();
   video.removeAttribute("poster");
+  byId("player-like").hidden = false;
   say(status, "Loading…");
   if (!dialog.open) dialog.showModal();
   load(open, { video: play, version }, Number(at)).catch((error) => say(status, error));
@@ -33,12 +34,17 @@ export function drawPlayer() {
 
 async function load(own, asked, time) {
   const { signal } = own.requests;
-  const { duration, version, direct, picture } = await ask("playback", asked, { signal });
+  const { duration, version, direct, picture } = await ask("playback", asked, { signal }).catch((error) => {
+    // The words are in the store, and can be read while the file is out of reach.
+    if (error.status === 400) openTranscript(asked.video, { time, playFrom() {} }, signal);
+    throw error;
+  });
   const file = { video: asked.video, version };
   own.duration = duration;
   own.playback = new Playback(video, file, Math.min(time, duration), signal, (error) => say(status, error));
   openTranscript(file.video, own.playback, signal);
   video.classList.toggle("sound", !picture);
+  byId("player-like").hidden = !picture;
   if (!picture) video.poster = address("api/thumbnail", file);
   if (direct) own.playback.playFile(picture);
   else own.playback.stream();

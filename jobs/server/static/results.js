@@ -94,7 +94,7 @@ function drawHits({ hits, more: hasMore, notes }) {
   drawCards(hits);
   const number = counted(hits.length, state.showsMoments(now) ? "moment" : "hit");
   const advice = !hits.length && now.where.length ? ". Remove a filter to see more" : "";
-  say(status, `${hasMore ? "The best " : ""}${number} for ${queryInWords(now)}, in ${shown.milliseconds} ms${advice}`);
+  say(status, `${hasMore ? "The best " : ""}${number} ${queryInWords(now)}, in ${shown.milliseconds} ms${advice}`);
   say(byId("search-notes"), notes.join(" "));
   more.hidden = !hasMore || hits.length >= state.MAX_HITS;
   const atLimit = `The page shows ${count(state.MAX_HITS)} hits at most. Narrow the search to see others.`;
@@ -108,7 +108,8 @@ function drawHits({ hits, more: hasMore, notes }) {
 function queryInWords({ q, then, like, image, said, written }) {
   const picture = q ? `“${q}”` : like ? `more like ${like}` : image;
   const words = [said && `“${said}” is said`, written && `“${written}” is written`].filter(Boolean).join(" and ");
-  return `${words ? `${picture || "places"} where ${words}` : picture}${then && `, then “${then}”`}`;
+  const first = [picture && `for ${picture}`, words && `where ${words}`].filter(Boolean).join(" ");
+  return then ? `${first}, then “${then}”` : first;
 }
 
 /** Fetch the matching moments of the videos on screen, a few at a time, and mark them on their cards. */

@@ -51,7 +51,7 @@ export const findsMoments = (head) => headKinds.get(head) === "mgqp";
 export const ranksVideos = (head) => headKinds.has(head) && !findsMoments(head);
 
 /** Return the choices that do not apply in a state, each with the reason. */
-export function inapplicable({ q, then, like, image, show, head }) {
+export function inapplicable({ q, then, like, image, said, written, show, head }) {
   const reasons = {};
   if (!q && (like || image)) reasons.show = reasons.then = "moments are found for texts only";
   else if (then || findsMoments(head)) reasons.show = `${then ? "a sequence" : "this head"} always gives moments`;
@@ -60,6 +60,8 @@ export function inapplicable({ q, then, like, image, show, head }) {
   if (!then) reasons.within = "it needs a sequence";
   if (head) reasons.model = "a head brings its own features";
   if (showsMoments({ then, show, head })) reasons.rerank = "moments are not reranked";
+  if (said || written) reasons.words = "what is said or written is asked for already";
+  else if (then || (!q && (like || image))) reasons.words = "words are blended into a search for one text";
   if (image) reasons.head = "heads take no images";
   return reasons;
 }

@@ -20,7 +20,7 @@ const [panel, list, chooser, status, follow, subtitles] = [
 ].map(byId);
 const video = byId("player").querySelector("video");
 
-/** The open `video`: its `tracks`, its lines that are `matches` of the query, and its `playback`. */
+/** The open `video`: its `tracks`, its lines that are `matches` of the query, and what plays it. */
 let open = null;
 /** The `track` on screen: its `lines` and their `items`, the number of the `current` one, and its `requests`. */
 let shown = null;
@@ -107,7 +107,7 @@ function switchSubtitles() {
 
 function drawLines(lines) {
   const items = lines.map(({ start, text, language }) => {
-    const words = element("span", { className: "words", dir: "auto", lang: language }, text);
+    const words = element("span", { className: "words", dir: "auto", lang: language ?? "" }, text);
     const properties = { className: "line", role: "button", tabIndex: -1, onclick: pressLine };
     return element("div", properties, element("time", {}, `${clock(start)} `), words);
   });
@@ -128,7 +128,7 @@ function markLines() {
   shown.lines.forEach((line, number) => {
     const marks = marksByKey.get(keyOf(line));
     if (!marks) return;
-    shown.items[number].dataset.matched = "";
+    shown.items[number].ariaDescription = "Matches";
     shown.items[number].lastChild.replaceChildren(...marked(line.text, marks));
   });
   say(status, `${counted(shown.lines.length, "line")}${matches.length ? `, ${count(matches.length)} matching` : ""}`);

@@ -32,7 +32,7 @@ def assert_subtitle(page, text):
     wait_for(page, f"{CUES}.join() === {text!r}")
 
 
-def test_words_are_found_read_and_followed(visit):
+def test_words_are_found_read_and_followed(visit, here):
     framebank.extract(write_colours("talk.mp4", *["red"] * 50), "store", model="colour")
     page = visit(viewport={"width": 390, "height": 844})
     page.add_init_script(NEVER_PLAY)
@@ -86,6 +86,11 @@ def test_words_are_found_read_and_followed(visit):
     page.locator(".line").click()
     assert_subtitle(page, "وصل الفيضان اليوم")
     assert not page.locator("#player").evaluate("player => player.scrollWidth > player.clientWidth")
+
+    (here / "talk.mp4").unlink()
+    page.reload()
+    expect(page.locator("#player-status.error")).to_contain_text("relocate")
+    expect(page.locator(".line")).to_have_count(1)
 
 
 @needs_ffmpeg

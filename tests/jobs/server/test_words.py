@@ -95,7 +95,7 @@ def test_cards_show_and_open_at_their_words(client):
     answer = client.get("/api/results?written=map").json()
     (card,) = answer["hits"]
     assert (card["opens_at"], card["shown_at"]) == pytest.approx((13.2, 13.3))
-    assert answer["notes"] == ["The text on screen of 1 of the videos has yet to be extracted."]
+    assert answer["notes"] == ["Not extracted yet, and so not searched: the text on screen of 1 video."]
     cards = client.get("/api/results?said=flood").json()["hits"]
     assert {card["video"]: card["has_rows"] for card in cards} == {"news": True, "radio": False}
     for query, texts in {

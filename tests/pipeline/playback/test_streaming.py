@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+from framebank.errors import VideoError
 from framebank.pipeline.playback.clips import write_clip
 from framebank.pipeline.playback.encoding import shown_size
 from framebank.pipeline.playback.snapshots import pictures_at
@@ -161,3 +162,31 @@ def test_the_playlist_states_what_the_segments_hold(here, rate, frames, seconds)
 )
 def test_a_file_is_played_as_it_is_only_if_browsers_know_its_sound(here, name, codec, media_type):
     assert Playback.of(source_at(str(write_clock(here / name, 1, "-c:a", codec)))).media_type == media_type
+
+
+def sound_of(here, data):
+    (here / "played").write_bytes(data)
+    return np.frombuffer(ffmpeg("-i", "played", "-af", "pan=mono|c0=c0", "-f", "f32le", "-"), "<f4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options", "media_type"),
+    [
+        ("sound.mp3", "-vn -q:a 5", None),
+        ("sound.flac", "-vn", "audio/flac"),
+        ("pictures-end-early.mkv", "-vf trim=end=5 -c:a ac3", None),
+    ],
+)
+def test_sound_without_a_picture_is_played_and_cut(here, name, options, media_type):
+    source = source_at(str(write_clock(here / name, 12, *options.split())))
+    playback = Playback.of(source, with_all_sound=True)
+    assert (playback.media_type, playback.has_picture) == (media_type, name.endswith("mkv"))
+    assert playback.duration == pytest.approx(12, abs=0.1)
+    write_clip(source, 8, 20, here / "clip.mp4")
+    for data in (next(segments_from(source, playback, 2)), (here / "clip.mp4").read_bytes()):
+        assert seconds_heard(sound_of(here, data)) == [8, 9, 10, 11]
+        if playback.has_picture:
+            assert set(played(here, data)[0]) == {49}
+    with pytest.raises(VideoError, match="it ends at 12"):
+        write_clip(source, 13, 14, here / "beyond.mp4")
