@@ -13,6 +13,8 @@ from framebank.extractors.speech.vocabulary import Vocabulary
 BEAMS = 5
 BEAM_MARGIN = 3.0
 """A beam is dropped once its log-probability is this far below the best, so that sure passages cost one beam."""
+MERGING_TOKENS = 3
+"""A beam is dropped once it ends with as many of the same tokens as a better one, since it would go on as that does."""
 _LATEST_FIRST_TIMESTAMP = 50
 # A model that gives timestamps less than this probability at the start of a text was tuned without them.
 _LEAST_TIMESTAMP_SHARE = 1e-3
@@ -83,7 +85,7 @@ class Search:
             beam = Beam((*old.tokens, token), (*old.scores, total - old.total), total, latest)
             if token == self.vocabulary.end or len(beam.tokens) >= self.most_tokens:
                 self.finished.append(beam)
-            else:
+            elif all(beam.tokens[-MERGING_TOKENS:] != better.tokens[-MERGING_TOKENS:] for better in live):
                 live.append(beam)
                 parents.append(parent)
         self.live = live if len(self.finished) < BEAMS else []
