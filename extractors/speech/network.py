@@ -111,7 +111,7 @@ class Encoder:
         kept, bias = torch.from_numpy(starts + counts // 2).to(spectrogram.device), np.log(counts, dtype=np.float32)
         frames = self._first(_with_neighbours(spectrogram, 1).contiguous())
         tokens = self._second(_with_neighbours(frames, 2)[kept]) + self._positions[kept]
-        mask = None if counts.max() == 1 else torch.from_numpy(bias[None]).to(tokens)
+        mask = None if counts.max() == 1 else torch.from_numpy(bias[None, None, None]).to(tokens)
         for block in self._blocks:
             qkv = block.qkv(tokens)
             if self._in_kernel:

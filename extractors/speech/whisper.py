@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from framebank.errors import UsageError
+from framebank.errors import FramebankError, UsageError
 from framebank.extractors.base import loading
 from framebank.extractors.linear import int16
 from framebank.extractors.speech.beams import Beam, Search, run_searches
@@ -71,7 +71,7 @@ class Whisper:
         if device.type == "cuda":
             spare_bytes = torch.cuda.get_device_properties(device).total_memory // 4
             self.batch_size = max(1, min(_GPU_BATCH, spare_bytes // shape.window_bytes))
-        self._codes = checkpoint.languages
+        self._name, self._codes = checkpoint.name, checkpoint.languages
         self._language = self._codes[0] if len(self._codes) == 1 else language
         self._most_tokens = shape.longest_text - 3
         with loading(checkpoint.name, checkpoint.weights[0]):
@@ -138,6 +138,8 @@ class Whisper:
         decoding.restart()
         logits = to_logits(decoding.step([vocabulary.start] * len(rows), rows))
         no_speech = logits.float().softmax(1)[:, vocabulary.no_speech].tolist()
+        if any(map(math.isnan, no_speech)):
+            raise FramebankError(f"{self._name} gives values that are not finite in {self.precision}")
         shares, likeliest = logits[:, list(vocabulary.languages.values())].float().softmax(1).max(1)
         languages = [
             self._language or (part.language if part.language and share < _SURE_LANGUAGE else self._codes[at])

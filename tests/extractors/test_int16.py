@@ -202,3 +202,41 @@ def test_gradients_pass_through_a_layer_that_keeps_fp32():
     layer(tokens.detach())
     layer(tokens).sum().backward()
     torch.testing.assert_close(tokens.grad[0], weight.sum(0))
+
+
+@pytest.mark.parametrize("kind", ["normal", "zeros", "constant", "signs", "tiny"])
+@pytest.mark.parametrize(("queries", "keys", "head_width"), [(1, 1, 32), (4, 33, 96), (23, 1500, 64), (7, 100, 128)])
+def test_attention_to_packed_keys_is_exact_enough_and_the_same_in_all_loops(
+    monkeypatch, kind, queries, keys, head_width
+):
+    width = 2 * head_width
+    asked, given = matrix("normal", queries, width, 0), matrix(kind, keys, 2 * width, 1)
+    bias = matrix("normal", 1, keys, 2)[0]
+    bias[1::3] = -np.inf
+    query, key, value = (part.double().view(-1, 2, head_width).transpose(0, 1) for part in (asked, *given.chunk(2, 1)))
+    expected = ((query @ key.mT / head_width**0.5 + bias).softmax(-1) @ value).transpose(0, 1).flatten(1)
+    results = []
+    for name in AVAILABLE:
+        monkeypatch.setattr(int16, "instruction_set", lambda name=name: name)
+        packed = int16.PackedKeys(given.numpy(), 2, width)
+        results.append(packed(asked.numpy(), bias.numpy()))
+        assert np.array_equal(results[-1], results[0])
+        assert np.array_equal(packed(asked.numpy()[-1:], bias.numpy()), results[0][-1:])
+    np.testing.assert_allclose(results[0], expected, atol=1e-3 * float(value.abs().max()) + 1e-30)
+
+
+def test_attention_to_packed_keys_passes_a_nan_on_and_refuses_what_does_not_fit():
+    tokens, bias = np.ones((3, 96), np.float32), np.zeros(3, np.float32)
+    for column, spoilt_rows in ((0, [1]), (32, [0, 1, 2]), (64, [0, 1, 2])):
+        spoilt = tokens.copy()
+        spoilt[1, column] = np.nan
+        assert np.flatnonzero(np.isnan(int16.PackedKeys(spoilt, 1, 32)(spoilt, bias)).any(1)).tolist() == spoilt_rows
+    for keys, width, queries, its_bias in (
+        (tokens, 48, tokens, bias),
+        (tokens, 64, tokens, bias),
+        (tokens[:0], 32, tokens, bias[:0]),
+        (tokens, 32, tokens[:, :8].copy(), bias),
+        (tokens, 32, tokens, bias[:2]),
+    ):
+        with pytest.raises(ValueError, match="do not fit"):
+            int16.PackedKeys(keys, 1, width)(queries, its_bias)
