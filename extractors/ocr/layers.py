@@ -1,5 +1,6 @@
 """The layers of an ONNX file, in the order of its graph, as framebank's kernels or torch compute them."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -38,7 +39,7 @@ class StoredLayers:
         # The scale of a layer norm is a product with a vector.
         self._pairs = deque(
             (node, following)
-            for node, following in zip(nodes, nodes[1:], strict=False)
+            for node, following in itertools.pairwise(nodes)
             if any(self._stored[name].dims[:] not in ([], [1]) for name in node.input if name in self._stored)
             and node.op_type in (*_WITH_WEIGHTS, "Mul")
         )

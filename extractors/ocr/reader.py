@@ -18,7 +18,7 @@ _PADDING, _GREY = 16, 128
 # It often ranks a space second to the blank. One is kept from this probability on.
 _SPACE_FROM = 0.2
 # A line that reads worse than this may be upside down.
-_UPRIGHT_FROM = 0.85
+_UPRIGHT_FROM = 0.8
 _TURNED_BETTER_BY = 0.1
 
 

@@ -1,5 +1,6 @@
 """Following the lines of a video from glance to glance, and reading only those that are new or have changed."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,12 +19,16 @@ LOOK_BACK_GLANCES = 4 * GLANCES_PER_SECOND
 """How far back the beginning of a line is sought."""
 # A line that is hidden for longer has ended. One that moves is seen only by sweeps, of which one may miss it.
 _HIDDEN_GLANCES, _MOVING_HIDDEN_GLANCES = 6, 2 * SWEEP_GLANCES + 2
-_REREADING_GLANCES = 3
+# The least time between two readings of a line, and that if its ink has changed no more than it has by noise.
+_REREADING_GLANCES, _NOISY_REREADING_GLANCES = 3, 12
+_BEYOND_DOUBT = 0.99
 _READINGS_IF_DOUBTFUL = 3
-_TICK_GLANCES = 5
+# A counter shows no value for longer than the first of these, and its next is read within the second.
+_TICK_GLANCES, _NEXT_TICK_GLANCES = 4, SWEEP_GLANCES + 2
 _TYPING_GLANCES = 2 * GLANCES_PER_SECOND
 _MOST_TICKER_CHARACTERS = 200
 _MOST_OPEN_LINES = 2 * MAX_BOXES
+_OUTWARD = np.array([-1, -1, 1, 1])
 
 
 class Follower:
@@ -75,7 +80,7 @@ class Follower:
         elif line.state is State.SAME:
             self._see(line)
             line.was_held = True
-            if line.is_counter and self.now - line.latest_from > 2 * _TICK_GLANCES:
+            if line.is_counter and self.now - line.latest_from > _NEXT_TICK_GLANCES:
                 self._follow_with(line, Line(line.ink, line.latest, line.latest_from, self.now))
         elif line.state is State.EDITED and not line.was_missed:
             line.last = self.now
@@ -90,25 +95,34 @@ class Follower:
         return hidden > (_HIDDEN_GLANCES if line.was_missed or line.state is not State.GONE else SWEEP_GLANCES)
 
     def _look(self, look: Look) -> None:
-        for box in self._boxes_in(look):
-            if not self._is_known(box, look):
-                self._take(box, self._read(box))
+        readings = [(box, self._read(box)) for box in self._new_boxes(look)]
+        for box, reading in readings:
+            self._take(box, reading)
+        if look.is_fine and any(reading.is_text and len(reading.text) > 3 for _, reading in readings):
+            self._changes.refund(look)
         for line in self._open:
-            line.was_missed |= line.state is State.GONE and look.top <= line.ink.box.y < look.bottom
+            is_in_look = look.left <= line.ink.box.x < look.right and look.top <= line.ink.box.y < look.bottom
+            line.was_missed |= is_in_look and line.state is State.GONE
 
-    def _boxes_in(self, look: Look) -> list[Box]:
-        """Find a band's lines. The band is widened for as long as it cuts one that is not known."""
-        top, bottom, height = look.top, look.bottom, len(self._pixels)
+    def _new_boxes(self, look: Look) -> list[Box]:
+        """Find a look's unknown lines. Where it cuts one, it is done again with that side moved out."""
+        sides, whole = np.array(look[:4]), np.array([0, 0, *self._pixels.shape[1::-1]])
         while True:
             self._tick()
-            boxes = [box._replace(y=box.y + top) for box in self._reader.find(self._pixels[top:bottom], look.scale)]
-            new = [box for box in boxes if not self._is_known(box, look)]
-            above = [box.height for box in new if box.bounds[1] < top + 1 and top > 0]
-            below = [box.height for box in new if box.bounds[3] > bottom - 1 and bottom < height]
-            if not above and not below:
-                return new
-            step = math.ceil(max(*above, *below, (bottom - top) / 2))
-            top, bottom = max(top - step * bool(above), 0), min(bottom + step * bool(below), height)
+            left, top, right, bottom = sides.tolist()
+            found = self._reader.find(self._pixels[top:bottom, left:right], look.scale)
+            boxes = [box._replace(x=box.x + left, y=box.y + top) for box in found]
+            boxes = [box for box in boxes if not self._is_known(box, look)]
+            bounds = np.array([box.bounds for box in boxes]).reshape(-1, 4)
+            is_cut = ((bounds - sides) * _OUTWARD > -1) & (sides != whole)
+            if look.is_fine:
+                # What is too high for its margins is left to the coarse looks.
+                is_low = ~is_cut[:, 1::2].any(1)
+                boxes, is_cut = list(itertools.compress(boxes, is_low)), is_cut[is_low]
+            if not is_cut.any():
+                return boxes
+            steps = np.array([whole[2], bottom - top] * 2) // 2 + 1
+            sides = np.clip(sides + _OUTWARD * steps * is_cut.any(0), 0, np.tile(whole[2:], 2))
 
     def _is_known(self, box: Box, look: Look) -> bool:
         """Tell whether lines that are in place fill a box. For a fine look they must have been read surely."""
@@ -124,7 +138,9 @@ class Follower:
         return [line for line in self._open if line.ink.box.overlaps(box)]
 
     def _needs_reading(self, line: Line) -> bool:
-        if self.now - line.read_at < _REREADING_GLANCES or line.state is State.GONE or not line.reading.is_text:
+        is_noise = line.state is State.EDITED and line.ink.edit_size <= 1.5 * line.noise
+        wait = _NOISY_REREADING_GLANCES if is_noise else _REREADING_GLANCES
+        if self.now - line.read_at < wait or line.state is State.GONE or not line.reading.is_text:
             return False
         may_improve = not line.is_sure and line.reading_count < _READINGS_IF_DOUBTFUL
         return line.state is State.EDITED or (may_improve and self._changes.has_touched(line.ink.box))
@@ -153,6 +169,7 @@ class Follower:
             self._read_otherwise(held, new)
         elif line := self._line_like(new):
             if line.state is State.EDITED:
+                line.noise = max(line.noise, line.ink.edit_size)
                 new.ink.keep_shared(self._greys[max(line.last_certain - self.now - 1, -len(self._greys))])
             self._see(line, new.ink)
             line.was_held |= new.was_held
@@ -178,7 +195,10 @@ class Follower:
             if texts.letters_of(line.latest.text) == texts.letters_of(new.reading.text):
                 return True
             # Where ink has changed in place and both readings are beyond doubt, even one letter is an edit.
-            is_edit = line.state is State.EDITED and min(line.reading.score, new.reading.score) > 0.99
+            is_edit = line.state is State.EDITED and min(line.reading.score, new.reading.score) > _BEYOND_DOUBT
+            if not (line.is_sure and new.is_sure) and line.was_held and line.ink.box.overlaps(new.box):
+                both = line.reading.text, new.reading.text
+                return texts.are_alike(*both) and not texts.are_one_counter(*both)
             return not is_edit and texts.may_be_misread(line.reading.text, new.reading.text)
 
         lines = [line for line in self._open if line.state is not State.SAME and is_like(line)]
@@ -217,6 +237,7 @@ class Follower:
     def _has_ticked(self, line: Line, new: Line) -> bool:
         """Take a new line for the next value of a counter, such as a clock, if that keeps changing."""
         is_brief = line.last_certain - line.latest_from <= _TICK_GLANCES
+        is_brief &= self.now - line.latest_from <= _NEXT_TICK_GLANCES
         if not (is_brief and texts.are_one_counter(line.latest.text, new.reading.text)):
             return False
         new.ticks = line.ticks + 1

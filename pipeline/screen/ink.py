@@ -38,6 +38,8 @@ class Ink:
         level = np.percentile(self._levels[stands_out], 75) if stands_out.any() else 255
         self._least_level = float(level - 0.3 * contrast)
         self._strokes = self._strokes_in(self._levels, relief)
+        self.edit_size = 0
+        """The most pixels that the last comparison found changed within a character's width."""
 
     def state_in(self, grey: np.ndarray) -> State:
         levels, relief = self._levels_and_relief(grey)
@@ -46,7 +48,8 @@ class Ink:
             return State.GONE
         gained = self._strokes_in(levels, relief) & (cv2.subtract(levels, self._levels) > int(0.5 * self._contrast))
         by_character = np.convolve((lost | gained)[2:-2].sum(0), np.ones(_CHARACTER_WIDTH))
-        return State.EDITED if by_character.max() >= _EDIT_PIXELS else State.SAME
+        self.edit_size = int(by_character.max())
+        return State.EDITED if self.edit_size >= _EDIT_PIXELS else State.SAME
 
     def keep_shared(self, grey: np.ndarray) -> None:
         """Forget the strokes that another picture of the same text lacks, since those are of the background."""

@@ -1,5 +1,6 @@
 """A line of text, from the glance in which it appears to the last that shows it."""
 
+import string
 from collections import defaultdict
 
 from framebank.extractors.ocr.reader import Reading
@@ -28,6 +29,8 @@ class Line:
         self.was_missed = False
         """Whether a look has failed to find it since it was last seen."""
         self.reading_count = 1
+        self.noise = 0
+        """The size of the largest edit of its ink that has left the text as it was."""
         self.ticks = 0
         """How many times in a row a counter in its place has changed."""
         self.replace_text(reading)
@@ -38,8 +41,11 @@ class Line:
 
     @property
     def is_text(self) -> bool:
-        """Whether it is worth storing. Patterns in moving footage look like a few letters for a moment."""
-        is_clear = self.is_sure and len(letters_of(self.reading.text)) >= _LEAST_GLIMPSED_LETTERS
+        """Whether it is worth storing. Shapes in footage look like one letter, or like a few for a moment."""
+        letters = letters_of(self.reading.text)
+        if len(letters) == 1 and letters in string.ascii_letters:
+            return False
+        is_clear = self.is_sure and len(letters) >= _LEAST_GLIMPSED_LETTERS
         return self.reading.is_text and (is_clear or self.last - self.first > 1)
 
     @property

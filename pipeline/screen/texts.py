@@ -4,6 +4,7 @@ import re
 from difflib import SequenceMatcher
 
 _MISREAD_SHARE = 0.2
+_ALIKE_SHARE = 0.6
 _LEAST_OVERLAP = 8
 _TIME = re.compile(r"\d[:.]\d\d")
 
@@ -22,6 +23,10 @@ def may_be_misread(first: str, second: str) -> bool:
     edits = [(first[a:b], second[c:d]) for kind, a, b, c, d in matcher.get_opcodes() if kind != "equal"]
     is_slight = all(len(old + new) <= 3 and not (old.isdigit() and new.isdigit()) for old, new in edits)
     return is_slight and matcher.ratio() >= 1 - _MISREAD_SHARE
+
+
+def are_alike(first: str, second: str) -> bool:
+    return SequenceMatcher(None, letters_of(first), letters_of(second), autojunk=False).ratio() >= _ALIKE_SHARE
 
 
 def is_mostly_within(part: str, whole: str) -> bool:

@@ -76,6 +76,6 @@ class ScreenFeed(Feed):
 def _pictures(frames: np.ndarray, resizing: Resizing, opened: VideoInLane) -> Generator[np.ndarray, None, None]:
     """Yield the picture of each of these frames, which may repeat."""
     numbers, counts = np.unique(frames, return_counts=True)
-    with closing(_decoded(dict.fromkeys(numbers.tolist(), {resizing}), opened)) as decoded:
+    with closing(_decoded({number: {resizing} for number in numbers.tolist()}, opened)) as decoded:
         for count, (_, resized) in zip(counts.tolist(), decoded, strict=True):
             yield from [resized[resizing].numpy()] * count
