@@ -161,12 +161,14 @@ class Follower:
         for line in [line for line in beneath if not line.reading.is_text]:
             beneath.remove(line)
             self._end(line)
-        held = [line for line in beneath if line.state is State.SAME]
+        held, edited = ([line for line in beneath if line.state is state] for state in (State.SAME, State.EDITED))
         if not reading.is_text:
             # It is kept so that it is not read again.
             self._open += [] if beneath else [new]
         elif held:
             self._read_otherwise(held, new)
+        elif begun := [line for line in edited if texts.is_typed_on(line.reading.text, reading.text)]:
+            self._grow(begun, new)
         elif line := self._line_like(new):
             if line.state is State.EDITED:
                 line.noise = max(line.noise, line.ink.edit_size)
@@ -205,28 +207,26 @@ class Follower:
         return min(lines, key=lambda line: math.hypot(*line.ink.box.offset_of(new.box)), default=None)
 
     def _read_otherwise(self, held: Sequence[Line], new: Line) -> None:
-        """Take a reading of lines that are in place: one that has more words, or merely another."""
-        oldest = min(held, key=lambda line: line.first)
-        letters, old_letters = (
-            texts.letters_of(new.reading.text),
-            [texts.letters_of(line.reading.text) for line in held],
-        )
-        added = len(letters) - sum(map(len, old_letters))
-        if added < (2 if len(held) == 1 else -1):
-            if len(held) == 1 and added > -3:
-                self._see(oldest, new.ink)
-                self._vote(oldest, new.reading)
-            return
-        for line in held:
-            self._open.remove(line)
-        was_apart = self._first_unchanged(new) - max(line.latest_from for line in held) > _TYPING_GLANCES
-        if oldest.is_settled(self.now) or (was_apart and self._first_unchanged(new) > self.now - LOOK_BACK_GLANCES):
-            new.first = new.latest_from = self._first_unchanged(new)
-            for line in held:
-                self._give_way(line, new)
-            self._ended += held
+        """Take a reading of lines that are in place: one that has more words or joins them, or merely another."""
+        added = len(texts.letters_of(new.reading.text)) - sum(len(texts.letters_of(line.reading.text)) for line in held)
+        if added >= (2 if len(held) == 1 else -1):
+            self._grow(held, new)
+        elif len(held) == 1 and added > -3:
+            self._see(held[0], new.ink)
+            self._vote(held[0], new.reading)
+
+    def _grow(self, parts: Sequence[Line], new: Line) -> None:
+        """Put a line in the place of its parts. They stay lines of their own if they stood alone for some time."""
+        oldest, whole_from = min(parts, key=lambda line: line.first), self._first_unchanged(new)
+        stood_alone = whole_from - max(line.latest_from for line in parts) > _TYPING_GLANCES
+        if oldest.is_settled(self.now) or (stood_alone and whole_from > self.now - LOOK_BACK_GLANCES):
+            new.first = new.latest_from = whole_from
+            for line in parts:
+                line.last = whole_from - 1
+                self._end(line)
         else:
-            new.first, new.latest_from, new.was_held = oldest.first, self.now, True
+            new.first, new.latest_from, new.was_held = oldest.first, whole_from, True
+            self._open = [line for line in self._open if line not in parts]
         self._open.append(new)
 
     def _first_unchanged(self, line: Line) -> int:

@@ -35,6 +35,12 @@ def is_mostly_within(part: str, whole: str) -> bool:
     return sum(block.size for block in blocks if block.size > 1) >= 0.7 * len(part)
 
 
+def is_typed_on(text: str, later: str) -> bool:
+    """Tell whether a later text is the first with more letters after it."""
+    text, later = letters_of(text), letters_of(later)
+    return later.startswith(text) and any(map(str.isalpha, later[len(text) :]))
+
+
 def are_one_counter(first: str, second: str) -> bool:
     """Tell whether two texts differ only in digits, and are times or mostly numbers."""
     first_words, second_words = (re.sub(r"\d", "", letters_of(text)) for text in (first, second))

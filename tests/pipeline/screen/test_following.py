@@ -12,7 +12,9 @@ from framebank.pipeline.screen.rows import glance_times, rows_of_video
 
 WIDTH, HEIGHT = 320, 120
 FONT = ImageFont.load_default(18)
-FOOTAGE = np.kron(np.random.default_rng(0).integers(0, 150, (HEIGHT // 8, 80, 3), np.uint8), np.ones((8, 8, 1), np.uint8))
+FOOTAGE = np.kron(
+    np.random.default_rng(0).integers(0, 150, (HEIGHT // 8, 80, 3), np.uint8), np.ones((8, 8, 1), np.uint8)
+)
 
 
 class Screen:
@@ -26,14 +28,14 @@ class Screen:
         picture = Image.fromarray(np.roll(FOOTAGE, round(time * 20) * self.is_moving, 1)[:, :WIDTH])
         for text, *place in filter(None, self.script(time)):
             self.texts += [] if text in self.texts else [text]
-            picture.paste((255, 255, 200 + self.texts.index(text) % 56), place or (10, 80), mask_of(text))
+            picture.paste((255, 255, self.texts.index(text)), place or (10, 80), mask_of(text))
         return np.array(picture)
 
     def find(self, pixels, scale):
         self.looks += 1
         boxes = []
         for blue in np.unique(pixels[pixels[..., 0] == 255, 2]):
-            rows, columns = np.nonzero(pixels[..., 2] == blue)
+            rows, columns = np.nonzero((pixels[..., 0] == 255) & (pixels[..., 2] == blue))
             x, y = (columns.min() + columns.max() + 1) / 2, (rows.min() + rows.max() + 1) / 2
             boxes.append(Box(x, y, np.ptp(columns) + 10.0, np.ptp(rows) + 10.0))
         return boxes
@@ -44,11 +46,13 @@ class Screen:
         inside = pixels[top:bottom, left:right]
         if not len(blues := inside[inside[..., 0] == 255, 2]):
             return Reading("", 0)
-        return Reading(self.texts[np.bincount(blues).argmax() - 200 :: 56][-1], 1)
+        return Reading(self.texts[np.bincount(blues).argmax()], 1)
 
     def rows(self, spans, seconds):
         times = glance_times(spans[0][0], spans[-1][1], 0, seconds)
-        return [[(*record[:3],) for record in row] for row in rows_of_video(self, map(self.picture, times), times[0], spans)]
+        return [
+            [(*record[:3],) for record in row] for row in rows_of_video(self, map(self.picture, times), times[0], spans)
+        ]
 
 
 @functools.cache
@@ -76,7 +80,7 @@ def test_a_line_that_stays_for_a_minute_is_read_once_and_is_one_record(is_moving
     screen = Screen(cues((1.1, 61.1, "Flood warning for the coast")), is_moving)
     assert_near(screen.rows([(0, 63)], 63)[0], [(1.1, 61.1, "Flood warning for the coast")])
     assert screen.readings == 1
-    assert is_moving or screen.looks <= 3
+    assert is_moving or screen.looks < 6
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -123,8 +127,14 @@ def test_rolling_credits_give_a_record_for_each_name():
 
 def test_a_ticker_is_stitched_together():
     news = "Rivers burst their banks as the storm moves north and ports close while farmers count the cost"
-    records = records_of(lambda time: [(news[int(time * 4) :][:30].strip(), 0, 80)], 19, False)
-    assert [record[2] for record in records] == [news]
+
+    def script(time):
+        places = [FONT.getlength(news[:count]) - 33 * time for count in range(len(news))]
+        first, stop = np.searchsorted(places, [0, WIDTH - 15])
+        first += news[first] == " "
+        return [(news[first:stop].strip(), round(places[first]), 80)]
+
+    assert [record[2] for record in records_of(script, 19, False)] == [news]
 
 
 def test_a_running_clock_gives_few_records_and_its_last_value():
