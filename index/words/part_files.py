@@ -143,7 +143,8 @@ class PartFiles:
         keys = zip(self._versions[positions].tolist(), self._id_digests[positions].tolist(), strict=True)
         keys_by_number = dict(zip(numbers.tolist(), keys, strict=True))
         for number, transcript in self._transcripts.read(self._folder, numbers) if len(numbers) else ():
-            yield *keys_by_number[number], transcript
+            version, id_digest = keys_by_number[number]
+            yield version, id_digest, transcript
 
     def _saved(self, transcripts: Sequence[tuple[int, int, Transcript]]) -> Part:
         try:

@@ -72,7 +72,7 @@ class WordSearcher:
         if not query.words or top < 1:
             return []
         parts, scopes = self._parts_and_scopes(tuple(kinds), videos)
-        return _Search(Matcher(query, parts), parts, scopes, top, one_per_video).run() if scopes else []
+        return _Search(Matcher(query, parts), scopes, top, one_per_video).run() if scopes else []
 
     def record_count(self, kinds: Sequence[str]) -> int:
         """Return the number of records by which a word's rarity is measured."""
@@ -125,8 +125,8 @@ class WordSearcher:
 class _Search:
     """Passes, candidates and places wait in one queue, so nothing is worked out that cannot be a result."""
 
-    def __init__(self, matcher: Matcher, parts: list[Part], scopes: list[Scope], top: int, one_per_video: bool) -> None:
-        self._matcher, self._parts, self._scopes = matcher, parts, scopes
+    def __init__(self, matcher: Matcher, scopes: list[Scope], top: int, one_per_video: bool) -> None:
+        self._matcher, self._scopes = matcher, scopes
         self._top, self._one_per_video = top, one_per_video
         # A match of several words is also in the window of the record before it.
         self._limit = min(top, sum([scope.records for scope in scopes])) * min(len(matcher.query.words), 3) + 2
@@ -161,7 +161,7 @@ class _Search:
     def _queue_inexact_passes(self) -> None:
         self._lowest_known = 0
         if not self._matcher.query.is_description:
-            self._matcher.allow(near_terms(self._matcher.query, self._parts))
+            self._matcher.allow(near_terms(self._matcher.query, [scope.part for scope in self._scopes]))
         for asked in inexact_passes(self._matcher):
             self._wait(self._matcher.score(asked.grade, asked.points), (), self._begin, asked)
 
