@@ -84,9 +84,9 @@ def speeches(clips: Sequence[str], queries: Mapping[str, list[str]]) -> dict[str
     lines = {
         name: {clip: chance.choices(pool, k=_RECORDS_A_CLIP) for clip in clips[::2]} for name, pool in unrelated.items()
     }
-    lines["another caption of the clip"] = {
-        clip: [text for text in captions[clip] if text not in queries[clip]][-1:] for clip in clips[::2]
-    }
+    others = {clip: [text for text in captions[clip] if text not in queries[clip]] for clip in clips[::2]}
+    lines["another caption of the clip"] = {clip: texts[-1:] for clip, texts in others.items()}
+    lines["three other captions of the clip"] = {clip: texts[-_RECORDS_A_CLIP:] for clip, texts in others.items()}
     return {name: {clip: records_of(of_clips.get(clip, ())) for clip in clips} for name, of_clips in lines.items()}
 
 
