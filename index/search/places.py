@@ -182,7 +182,8 @@ class Places:
             depth, one_per_video = _FIRST_EVIDENCE, not (every_place or self._with_shots)
             while True:
                 matches = self._matches(text, self._kinds, depth, videos, one_per_video, True)
-                places = [_as_hit(match, evidence_of(match)) for match in matches]
+                records = self._searcher.record_count(self._kinds) if matches else 0
+                places = [_as_hit(match, evidence_of(match, records)) for match in matches]
                 is_cut = len(places) == depth and places[-1].score >= least
                 if not is_cut or depth == FIRST_PLACES:
                     return [place for place in places if place.score >= least], is_cut

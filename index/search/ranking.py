@@ -14,7 +14,7 @@ from framebank.index.fusion.evidence import CLEAR_EVIDENCE
 from framebank.index.fusion.fusing import RANGE_RANK, SECOND_STAGE_WEIGHT
 from framebank.index.fusion.list_scorers import ListScorer, WordScorer
 from framebank.index.fusion.loop import Candidates, GroupScorer, candidates_of, final_scores
-from framebank.index.scoring.checks import RERANK_DEPTH, check_top
+from framebank.index.scoring.checks import MAX_TOP, RERANK_DEPTH, check_top
 from framebank.index.scoring.hits import Hit, Matches, collector_paused, contenders
 from framebank.index.search.asked_words import AskedWords
 from framebank.index.search.blending import WordBlend, with_passages
@@ -25,6 +25,7 @@ from framebank.index.search.scorer import Scorer
 from framebank.index.search.scorer_hits import listed_by
 from framebank.index.search.spaces import Embedded, Like, Query, Space
 from framebank.index.search.word_ranking import WordRanker
+from framebank.pipeline.sequences import taken
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.spelling import option
 
@@ -97,6 +98,8 @@ class Ranker:
     def search(self, queries: Sequence[Query | None], top: int, ids: Iterable[str] | None = None) -> list[list[Hit]]:
         """Return each query's `top` hits, best first. All queries are texts, or all pictures, or all None."""
         check_top(top)
+        if not self.asked and any(query is None for query in queries):
+            raise UsageError(f"give a query, {option('said')} or {option('written')}")
         if self.words is not None and (queries[0] is None or self._reads_no_text(queries[0])):
             return WordRanker(self.words, self.asked, self._fused_features).search(queries, top, ids)
         return self._search(cast(Sequence[Query], queries), top, ids)
@@ -108,10 +111,10 @@ class Ranker:
         if any(ranker is not self for ranker in rankers):
             return [ranker.search([query], top, ids)[0] for ranker, query in zip(rankers, queries, strict=True)]
         depth = max(top, MATCH_DEPTH) if self.matching_head else top
-        embedded, evidence = {space: space.encode(queries) for space in self._all_spaces}, [list[Hit]()] * len(queries)
         if self.asked:
-            hits = self._at_words(embedded, depth, ids)
+            hits, evidence = self._at_words(queries, depth, ids), [list[Hit]()] * len(queries)
         else:
+            embedded = {space: space.encode(queries) for space in self._all_spaces}
             ids_by_space, evidence = self._selected(queries, embedded, ids)
             if self._is_single_stage and not any(evidence):
                 ((space, texts),) = embedded.items()
@@ -135,26 +138,32 @@ class Ranker:
             return WordRanker(self.words, self.asked, self._fused_features).table(queries, ids)
         embedded = {space: space.encode(queries) for space in self._all_spaces}
         require_in_any(self.features, ids)
-        evidence = self._selected(queries, embedded, ids)[1] if self.words else []
         tables = [table_with_gaps(space, embedded[space], ids, pool) for space, pool in self._stages]
-        if self._is_single_stage and not any(evidence):
-            return tables[0]
-        weights, column_of = (self._weights, self._bonus_weights), {name: n for n, name in enumerate(ids)}
-        table = np.array([final_scores(np.array(scores, float), *weights) for scores in zip(*tables, strict=True)])
-        for query, hits in ((query, hits) for query, hits in enumerate(evidence) if hits):
-            # A shot whose video is named gets a column of its own, and then counts for that video.
-            shots, of_words = [hit for hit in hits if hit.id not in column_of], np.zeros(len(ids))
-            for hit in (hit for hit in hits if hit.id in column_of):
-                of_words[column_of[hit.id]] = max(hit.score, of_words[column_of[hit.id]])
-            scores = [of_stage[query] for of_stage in tables]
-            for number, (space, pool) in enumerate(self._stages if shots else ()):
-                (found,) = space.rescored(embedded[space].take(slice(query, query + 1)), pool, [Matches.of(shots)])
-                scores[number] = np.append(scores[number], found.scores)
-            scores.insert(len(self.spaces), np.append(of_words, [hit.score for hit in shots]))
-            final = final_scores(np.array(scores, float), *weights, self.word_weight)
-            table[query] = final[: len(ids)]
-            np.maximum.at(table[query], np.array([column_of[hit.video] for hit in shots], int), final[len(ids) :])
+        table, weights = tables[0], (self._weights, self._bonus_weights)
+        if not self._is_single_stage:
+            table = np.array([final_scores(np.array(scores, float), *weights) for scores in zip(*tables, strict=True)])
+        if self.words:
+            self._lift_by_words(table, queries, embedded, ids)
         return table
+
+    def _lift_by_words(
+        self, table: np.ndarray, queries: Sequence[Query], embedded: dict[Space, Embedded], ids: list[str]
+    ) -> None:
+        """Give the videos and shots of a table that words speak for the scores that a search among `ids` gives them."""
+        ids_by_space, evidence = self._selected(queries, embedded, ids)
+        column_of, exact = {name: column for column, name in enumerate(ids)}, replace(self, exact=True)
+        lifted = np.flatnonzero(list(map(len, evidence)))
+        for group in filter(
+            len, np.split(lifted, range(QUERIES_TO_FUSE_AT_ONCE, len(lifted), QUERIES_TO_FUSE_AT_ONCE))
+        ):
+            texts = {space: of_space.take(group) for space, of_space in embedded.items()}
+            of_group = taken(evidence, group)
+            found = exact._fused_matches(taken(list(queries), group), texts, 1, ids_by_space, of_group, kept=MAX_TOP)
+            for query, matches, hits in zip(group, found, of_group, strict=True):
+                matches = matches.take(np.isin(matches.keys, Matches.of(hits).keys))
+                for score, *names in zip(matches.scores, matches.ids, matches.videos, strict=True):
+                    columns = [column_of[name] for name in names if name in column_of]
+                    table[query, columns] = np.maximum(table[query, columns], score)
 
     @property
     def _fused_features(self) -> list[Feature]:
@@ -223,15 +232,15 @@ class Ranker:
             if hit.score >= CLEAR_EVIDENCE or not any(hit.video in feature for feature in self._fused_features)
         }
 
-    def _at_words(self, embedded: dict[Space, Embedded], top: int, ids: Iterable[str] | None) -> list[list[Hit]]:
+    def _at_words(self, queries: Sequence[Query], top: int, ids: Iterable[str] | None) -> list[list[Hit]]:
         """Return each query's best hits where the asked words are. The reranker scores every place."""
         assert self.words is not None
         places = self.words.among(ids, [space.feature for space, _ in self._stages])
         places.check(self.asked)
         first_weight = 1 - SECOND_STAGE_WEIGHT * bool(self.reranker)
         weights = [*(first_weight * self._weights).tolist(), SECOND_STAGE_WEIGHT]
-        results = []
-        for query in range(len(embedded[self.spaces[0][0]].vectors)):
+        embedded, results = {space: space.encode(queries) for space in self._all_spaces}, []
+        for query in range(len(queries)):
             stages = [
                 Stage(space, embedded[space].take(slice(query, query + 1)), pool, weight, held, self.exact)
                 for (space, pool), weight, held in zip(self._stages, weights, places.ids_by_feature, strict=False)
@@ -246,8 +255,12 @@ class Ranker:
         top: int,
         ids_by_space: Sequence[Iterable[str] | None],
         evidence: list[list[Hit]],
+        kept: int | None = None,
     ) -> list[Matches]:
-        """Find, fuse and rerank each query's candidates, and report the videos among them that a space lacks."""
+        """Find, fuse and rerank each query's candidates, and report the videos among them that a space lacks.
+
+        The candidates hold the `top` best. So many are returned, or else up to `kept`.
+        """
         stages, matches = list(zip(self._stages, [*ids_by_space, None], strict=False)), []
         lacked = {space: set[str]() for space in self._all_spaces}
         for first in range(0, len(queries), QUERIES_TO_FUSE_AT_ONCE):
@@ -267,7 +280,7 @@ class Ranker:
                 if missing := {name for name, video in scorer.lacked if video in scorer.space.feature}:
                     raise FramebankError(f"{scorer.space.feature.folder}: lacks {some_of(missing)}")
                 lacked[scorer.space].update(video for _, video in scorer.lacked)
-            matches += self._best_of(candidates, [*models, *lists, *reranker], top, word_weight)
+            matches += self._best_of(candidates, [*models, *lists, *reranker], kept or top, word_weight)
         only_words = set.intersection(*(lacked[space] for space, _ in self.spaces))
         for space, videos in lacked.items():
             report_lacking(space, videos - only_words)

@@ -74,7 +74,7 @@ class Embedded(NamedTuple):
     in_frame_space: np.ndarray | None = None
     """For a head, the same queries as embeddings of its `frame_space`, which narrows the spans of hits."""
 
-    def take(self, which: slice) -> "Embedded":
+    def take(self, which: slice | np.ndarray) -> "Embedded":
         in_frame_space = None if self.in_frame_space is None else self.in_frame_space[which]
         return Embedded(self.vectors[which], self.kind, in_frame_space)
 

@@ -12,8 +12,8 @@ from framebank.arguments import StrPath
 from framebank.errors import FramebankError, UsageError, VideoError
 from framebank.index.scoring.hits import Hit
 from framebank.jobs.hits.timecodes import DAY_SECONDS, Timecode, has_timecodes
-from framebank.pipeline.decode.container import Video
-from framebank.pipeline.decode.opening import open_video
+from framebank.pipeline.decode.container import SoundFile, Video
+from framebank.pipeline.decode.opening import open_media
 from framebank.pipeline.sources.stored import source_of
 from framebank.pipeline.store.store import Store
 from framebank.spelling import option
@@ -36,6 +36,7 @@ class _Media(NamedTuple):
     """The timecode of its start, by which editors count its frames."""
     seconds: float | None = None
     has_sound: bool = False
+    has_picture: bool = True
 
     def frames(self, start: float, end: float) -> tuple[int, int]:
         """Return the first frame of a span in seconds, counted from timecode 0, and the span's number of frames."""
@@ -66,7 +67,9 @@ def _media_of(store: Store, video_id: str) -> _Media:
         if not path and "::" in source.path:
             log.warning("%s: is no file that an editor can open, so the edit list names it by its id", source.path)
             media = _Media(video_id)
-        with open_video(source) as video:
+        with open_media(source) as video:
+            if isinstance(video, SoundFile):
+                return media._replace(has_sound=True, has_picture=False)
             if not isinstance(video, Video):
                 return media
             rate = float(video.stream.average_rate or video.stream.guessed_rate or _ASSUMED_RATE)
@@ -104,7 +107,7 @@ def _as_otio(events: list[tuple[Hit, _Media]]) -> str:
         clip = _otio("Clip.1", name=media.name, source_range=span, media_reference=file, metadata=metadata)
         if hit.text:
             clip["markers"] = [_otio("Marker.2", name=hit.text, color="GREEN", marked_range=span)]
-        pictures.append(clip)
+        pictures.append(clip if media.has_picture else _otio("Gap.1", source_range=span))
         sounds.append(clip if media.has_sound else _otio("Gap.1", source_range=span))
     tracks = [_otio("Track.1", name="V1", kind="Video", children=pictures)]
     if any(media.has_sound for _, media in events):
@@ -135,7 +138,7 @@ def _as_edl(events: list[tuple[Hit, _Media]]) -> str:
             lines.append(_FRAME_CODE_MODES[is_drop_frame])
         source_out = Timecode.of_frame(source_in.frame_number(rate) + count, rate, is_drop_frame)
         record_in, record_out = (Timecode.of_frame(recorded + n, rate, is_timeline_drop_frame) for n in (0, count))
-        channels = "B" if media.has_sound else "V"
+        channels = "A" if not media.has_picture else "B" if media.has_sound else "V"
         lines.append(f"{number:03}  AX       {channels}     C        {source_in} {source_out} {record_in} {record_out}")
         lines.append(f"* FROM CLIP NAME: {_printable(media.name)}")
         if hit.text:

@@ -90,6 +90,7 @@ def test_ids_and_where_may_name_sound_files_and_videos_without_words(here):
         (hit,) = search(said="flood", **selection)
         assert (hit.video, hit.metadata) == ("radio", {"year": "2020"})
         assert search("cat", said="flood", **selection) == []
+    assert [hit.video for hit in search("flood", ids=["radio"])] == ["radio"]
     assert search(said="flood", where="year>2050") == []
     with pytest.raises(FramebankError, match="lacks 1 of the ids: nobody"):
         search(said="flood", ids=["nobody"])
@@ -98,7 +99,7 @@ def test_ids_and_where_may_name_sound_files_and_videos_without_words(here):
 def test_a_missing_kind_is_explained_and_videos_yet_to_be_read_are_counted(caplog):
     fill("store", "words", {name: rows(0.1) for name in "abc"})
     for text in (None, "cat"):
-        with pytest.raises(FramebankError, match=r"has no speech or subtitles; extract with text=? speech"):
+        with pytest.raises(FramebankError, match=r"has no speech or subtitles; extract with .text. speech"):
             search(text, said="flood")
     write_words("store", "speech", {"a": [(0, 1, "flood")]})
     with pytest.raises(FramebankError, match="has no text on screen"):
@@ -181,7 +182,7 @@ def test_models_are_fused_and_reranked_at_the_words():
         assert {hit.id: hit.score for hit in hits} == pytest.approx(expected, abs=0.002)
 
 
-@pytest.mark.parametrize("way", ["exact", "index", "ray"])
+@pytest.mark.parametrize("way", ["exact", *(pytest.param(way, marks=pytest.mark.slow) for way in ("index", "ray"))])
 def test_common_words_give_the_hits_of_a_full_search(way, monkeypatch):
     random, videos = np.random.default_rng(1), scenes(300, 20)
     fill("store", "words", videos)

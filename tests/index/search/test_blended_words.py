@@ -8,6 +8,7 @@ import pytest
 import framebank
 from framebank.index.search import places
 from framebank.index.search.library import Library
+from framebank.index.search.matching_head import MatchingHead
 from framebank.pipeline.formats.trec import ranked, read_run
 from tests.index.search.test_asked_words import search, spans
 from tests.stores import fill, scenes
@@ -35,7 +36,7 @@ def test_what_is_really_said_wins_over_any_picture(options, caplog):
     assert (best.video, best.start, best.end, best.text) == (worst, 0.25, 0.75, SENTENCE)
     assert search("the river broke his banks", **options)[0].video == worst
     assert spans(search("Ada Lovelace", **options))[0] == ("radio", 70, 72)
-    assert not caplog.get_records("call") or "lacks" not in caplog.text
+    assert "lacks" not in caplog.text
     assert search(SENTENCE, top=100, **options)[:3] == search(SENTENCE, top=3, **options)
     assert all(hit.video != worst and not hit.text for hit in search(SENTENCE, words=0, **options))
 
@@ -64,14 +65,20 @@ def test_words_that_many_videos_have_lift_the_best_picture_among_them(monkeypatc
 @pytest.mark.parametrize("shots", [{}, {"rows_per_shot": 3}])
 def test_an_evaluation_scores_as_a_search_ranks(here, shots):
     worst = talkative(**shots)
-    texts, videos = [SENTENCE, FILLER[1], "Ada Lovelace", "cat"], [*sorted({*list(scenes(150, 8))[:30], worst}), "radio"]
+    texts, videos = (
+        [SENTENCE, FILLER[1], "Ada Lovelace", "cat"],
+        [*sorted({*list(scenes(150, 8))[:30], worst}), "radio"],
+    )
     table = Library("store").ranker().table(texts, videos := sorted(videos))
     for row, hits in zip(table, search(texts, ids=videos, top=1000), strict=True):
         scores = {hit.video: hit.score for hit in reversed(hits)}
         expected = np.array([scores.get(video, -np.inf) for video in videos])
         assert row == pytest.approx(expected, abs=1e-5)
     (here / "captions.csv").write_text(f"video_id,caption\n{worst},{SENTENCE}\nradio,Ada Lovelace\nv0002,cat\n")
-    with_words, without = (framebank.evaluate_retrieval("store", "captions.csv", ids=ids, words=w) for w, ids in ((1, None), (0, [worst, "v0002"])))
+    with_words, without = (
+        framebank.evaluate_retrieval("store", "captions.csv", ids=ids, words=w)
+        for w, ids in ((1, None), (0, [worst, "v0002"]))
+    )
     assert with_words["R@1"] >= 66 > without["R@1"]
 
 
@@ -81,6 +88,7 @@ def test_a_store_of_words_alone_is_evaluated(here):
     assert framebank.evaluate_retrieval("store", "captions.csv")["R@1"] == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words_help", [True, False])
 def test_fuse_learns_whether_words_help_and_a_search_follows_it(here, words_help):
     worst = talkative()
@@ -102,3 +110,21 @@ def test_an_earlier_fusion_file_gets_the_default_weight(here):
     talkative()
     (here / "fusion.json").write_text('{"members": [{"model": "words", "weight": 1}]}')
     assert search(SENTENCE, fusion="fusion.json") == search(SENTENCE)
+
+
+def test_an_everyday_word_gains_little_and_a_name_that_many_videos_have_wins():
+    fill("store", "words", videos := scenes(150, 2))
+    by_picture = {text: [hit.video for hit in search(text, top=150)] for text in ("people", "Lovelace")}
+    said = {name: [(0, 1, "some people")] * 4 * (name in by_picture["people"][50:]) for name in videos}
+    for name in by_picture["Lovelace"][-12:]:
+        said[name].append((30, 31, "Ada Lovelace"))
+    write_words("store", "subtitles", said | {"radio": [(n, n + 1, FILLER[0]) for n in range(600)]})
+    assert [hit.video for hit in search("people")] == by_picture["people"][:10]
+    assert [hit.video for hit in search("Lovelace", top=12)] == by_picture["Lovelace"][-12:]
+
+
+def test_a_matching_head_leaves_the_hits_of_words_alone(monkeypatch):
+    talkative()
+    monkeypatch.setattr(MatchingHead, "__init__", lambda *_: None)
+    monkeypatch.setattr(MatchingHead, "_probabilities", lambda _, __, hits: [{"v": 0.9}[hit.video[0]] for hit in hits])
+    assert spans(search("Ada Lovelace", match="any"))[0] == ("radio", 70, 72)
