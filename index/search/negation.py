@@ -2,7 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from framebank.index.scoring.hits import Hit
 
 log = logging.getLogger("framebank")
 
@@ -35,6 +37,11 @@ def negation_in(text: str) -> str | None:
     plain = " ".join(text.translate(_APOSTROPHES).split())
     found = _NEGATION.search(_HARMLESS.sub("_", plain))
     return found[0] if found else None
+
+
+def is_found_by_words(hits: Sequence[Hit]) -> bool:
+    """Tell whether a text's best hit has its words, so that a negation in it is probably one that was said."""
+    return bool(hits and hits[0].passages)
 
 
 def warn_of_negations(texts: Iterable[str]) -> None:

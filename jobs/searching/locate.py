@@ -7,7 +7,7 @@ from framebank.errors import FramebankError, UsageError
 from framebank.index.moments.word_moments import word_moments
 from framebank.index.scoring.hits import Hit
 from framebank.index.search.keeping import library_of
-from framebank.index.search.negation import warn_of_negations
+from framebank.index.search.negation import is_found_by_words, warn_of_negations
 from framebank.jobs.hits.moment_files import CLIP, CLIP_FOLDER, PLOT
 from framebank.options.definition import takes
 from framebank.options.searching import LocateOptions
@@ -33,7 +33,6 @@ def locate(options: LocateOptions) -> list[Hit]:
                 check_output(out, kind, inputs=[options.ids], store=library.store)
         if clips:
             check_output(clips, CLIP_FOLDER)
-        warn_of_negations(query.texts)
         if query.texts or options.head:
             from framebank.index.moments.locating import Locator  # which imports torch
 
@@ -44,6 +43,8 @@ def locate(options: LocateOptions) -> list[Hit]:
             features, find, space = ranker.features, functools.partial(word_moments, ranker), None
         wanted = library.selected(options.ids, options.where, features, may_be_empty=not (plot or clip))
         hits = library.with_metadata([find(query, options.video, wanted)])[0]
+        if query.asked or not is_found_by_words(hits):
+            warn_of_negations(query.texts)
         if not hits and (plot or clip):
             raise FramebankError(f"{plot or clip}: is not written, since nothing was found")
         if clip or clips:

@@ -22,7 +22,7 @@ from framebank.index.search.inputs import (
     pixels_of,
 )
 from framebank.index.search.keeping import library_of
-from framebank.index.search.negation import warn_of_negations
+from framebank.index.search.negation import is_found_by_words, warn_of_negations
 from framebank.index.search.scorer import Scorer
 from framebank.index.search.word_ranking import WordRanker
 from framebank.options.definition import takes
@@ -106,7 +106,6 @@ def search(options: SearchOptions) -> list["framebank.Hit"] | list[list["frameba
         len(listed(options.model)) > 1 or options.head or options.fusion or options.rerank or options.match
     ):
         raise UsageError("search: a vector fits one feature, so give one model= and no head, fusion, rerank or match")
-    warn_of_negations(item for item in items if isinstance(item, str) and like is None)
 
     from framebank.jobs.searching.library import opened_library
 
@@ -131,6 +130,11 @@ def search(options: SearchOptions) -> list["framebank.Hit"] | list[list["frameba
             for position, hits in zip(positions, ranker.search(queries, options.top, wanted), strict=True):
                 results[position] = hits
         results = library.with_metadata(results)
+    warn_of_negations(
+        item
+        for item, hits in zip(items, results, strict=True)
+        if isinstance(item, str) and like is None and (asked or not is_found_by_words(hits))
+    )
     return results if is_list else results[0]
 
 

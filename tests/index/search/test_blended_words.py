@@ -74,10 +74,11 @@ def test_an_evaluation_scores_as_a_search_ranks(here, shots):
         scores = {hit.video: hit.score for hit in reversed(hits)}
         expected = np.array([scores.get(video, -np.inf) for video in videos])
         assert row == pytest.approx(expected, abs=1e-5)
-    (here / "captions.csv").write_text(f"video_id,caption\n{worst},{SENTENCE}\nradio,Ada Lovelace\nv0002,cat\n")
+    best = search(SENTENCE, words=0)[0].video
+    (here / "captions.csv").write_text(f"video_id,caption\n{worst},{SENTENCE}\nradio,Ada Lovelace\n{best},cat\n")
     with_words, without = (
         framebank.evaluate_retrieval("store", "captions.csv", ids=ids, words=w)
-        for w, ids in ((1, None), (0, [worst, "v0002"]))
+        for w, ids in ((1, None), (0, [worst, best]))
     )
     assert with_words["R@1"] >= 66 > without["R@1"]
 
