@@ -86,7 +86,7 @@ def locate(
     if options.clips:
         log.info("wrote %d clips to %s", len(hits), options.clips)
     if format in ("otio", "edl"):
-        write_text(framebank.edit_list(hits, options.store, format), out)
+        write_text(framebank.edit_list(hits, str(options.store), format), out)
     else:
         write_results(hits, format, out, "", 0)
 

@@ -160,7 +160,7 @@ class Places:
 
     def all_in(self, asked: AskedWords, videos: Collection[str]) -> list[Hit]:
         """Return every place in some of the selected videos."""
-        depth = FIRST_PLACES
+        depth = FIRST_PLACES * GROWTH**2
         while (found := self.found(asked, depth, videos)).ceiling:
             depth *= GROWTH**2
         return found.places

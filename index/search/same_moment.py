@@ -20,7 +20,7 @@ from framebank.index.search.spaces import Embedded, Space
 _LOSS_OF_WORDS = 0.2
 # What a shot loses for each second between it and the words.
 _LOSS_PER_SECOND = 0.005
-_FIRST_PICTURES = 32
+_FIRST_PICTURES = 16
 # An index ranks windows, whose best rows score up to about this much more.
 _INDEX_MARGIN, _FIRST_PICTURES_OF_INDEX = 0.02, 256
 
