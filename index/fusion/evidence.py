@@ -16,13 +16,13 @@ LEAST_EVIDENCE = 0.02
 """A match with less is taken for chance."""
 # All of a query's words in any order earn 0.6 of the points, and so do four of five in a row.
 _NEARLY_ALL, _ALL = 0.5, 0.6
-_OF_ALL, _OF_THE_VERY_WORDS = 1.1, 2.0
+_OF_ALL, _OF_THE_VERY_WORDS = 1.1, 3.0
 # Some of a query's words only tip the balance between pictures that are about as good.
 _PER_SURPRISE, _SURPRISE_OF_CHANCE, _MOST_OF_SOME = 0.05, 1.5, 0.35
 
 
 def evidence_of(match: "WordMatch", records: int) -> float:
-    """Return from 0 to 2 for a plain text's match in a store of so many records."""
+    """Return from 0 to 3 for a plain text's match in a store of so many records."""
     from framebank.index.words.matching import EXACT, PARTIAL
 
     base, width = EXACT if match.share == 1 else PARTIAL

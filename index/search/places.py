@@ -82,6 +82,7 @@ class Places:
         self._searcher, self._store, self._ids = words.searcher, words.store, ids
         self._with_shots = [feature for feature in searched if feature.spec.shots]
         self._kinds = Transcripts(self._store).kinds
+        self._warned_of: set[str] = set()
         self._videos: frozenset[str] | None = None
         self.ids_by_feature: list[frozenset[str] | None] = [None] * len(searched)
         """For each searched feature, those of the ids that it has, or None for all."""
@@ -93,7 +94,7 @@ class Places:
             self.ids_by_feature = [frozenset(video_of[feature]) for feature in searched]
 
     def check(self, asked: AskedWords) -> None:
-        """Raise if the store lacks a kind of text that is asked for, and warn of the videos that lack it so far.
+        """Raise if the store lacks a kind of text that is asked for, and warn once of the videos that lack it.
 
         A plain search asks for none, and takes all kinds.
         """
@@ -103,7 +104,9 @@ class Places:
                 what = "speech or subtitles" if kinds is SAID else "text on screen"
                 raise FramebankError(f"{self._store.path}: has no {what}; extract with {how}")
         for kind, count in self.unread.items():
-            if count and (not asked or (asked.said if kind in SAID else asked.written) is not None):
+            is_searched = not asked or (asked.said if kind in SAID else asked.written) is not None
+            if count and is_searched and kind not in self._warned_of:
+                self._warned_of.add(kind)
                 log.warning(
                     "%s: %s of the videos have not been extracted with %s yet, so those words are not searched",
                     self._store.path,
