@@ -7,7 +7,7 @@ from pathlib import Path
 import pydantic
 
 from framebank.errors import FramebankError
-from framebank.index.search.asked_words import MAX_WORD_WEIGHT
+from framebank.index.scoring.checks import MAX_WORD_WEIGHT
 from framebank.pipeline.formats.tables import read_json
 from framebank.pipeline.outputs import OutputKind, write_output
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from framebank.index.evaluation.infap import DEPTH, InferredAp
 from framebank.index.fusion.fusing import fused, with_bonuses
-from framebank.index.search.asked_words import DEFAULT_WORD_WEIGHT
+from framebank.index.scoring.checks import DEFAULT_WORD_WEIGHT
 from framebank.pipeline.formats.trec import Judgment
 
 _EPOCHS = 100

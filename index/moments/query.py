@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from framebank.errors import UsageError
-from framebank.index.scoring.checks import MAX_TOP, check_top
-from framebank.index.search.asked_words import DEFAULT_WORD_WEIGHT, AskedWords, checked_word_weight
+from framebank.index.scoring.checks import DEFAULT_WORD_WEIGHT, MAX_TOP, check_top
+from framebank.index.search.asked_words import AskedWords, checked_word_weight
 from framebank.pipeline.queries.encoders import check_texts
 from framebank.spelling import option
 

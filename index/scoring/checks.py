@@ -6,6 +6,8 @@ from framebank.spelling import option
 
 POOLS = ("blend", "mean", "max")
 MAX_TOP = 100_000
+DEFAULT_WORD_WEIGHT = 1.0
+MAX_WORD_WEIGHT = 1000
 RERANK_DEPTH = 5000
 """How many of a first stage's hits are reranked or fused."""
 

@@ -3,10 +3,8 @@
 from typing import NamedTuple
 
 from framebank.errors import UsageError
+from framebank.index.scoring.checks import DEFAULT_WORD_WEIGHT, MAX_WORD_WEIGHT
 from framebank.spelling import option
-
-DEFAULT_WORD_WEIGHT = 1.0
-MAX_WORD_WEIGHT = 1000
 
 
 class AskedWords(NamedTuple):

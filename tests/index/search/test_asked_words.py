@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+import wave
 from contextlib import nullcontext
 
 import numpy as np
@@ -220,3 +221,16 @@ def test_every_output_carries_the_words_and_can_be_written_again(here):
     (clip,) = json.loads((here / "a.otio").read_text())["tracks"]["children"][0]["children"]
     assert clip["markers"][0]["name"] == hit["text"]
     assert (here / "a.edl").read_text().endswith("* COMMENT: =flood(1) ?[2Jnow\n")
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_sound_file_is_on_the_audio_track_of_an_edit_list(here):
+    with wave.open("radio.wav", "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(80_000))
+    (here / "radio.srt").write_text("1\n00:00:02,000 --> 00:00:03,000\nflood\n")
+    framebank.extract("radio.wav", "store", text="subtitles")
+    pictures, sounds = json.loads(run("locate --said flood --format otio"))["tracks"]["children"]
+    assert pictures["children"][0]["OTIO_SCHEMA"] == "Gap.1"
+    assert sounds["children"][0]["media_reference"]["target_url"] == (here / "radio.wav").as_uri()
+    assert "AX       A     C        00:00:02:00 00:00:03:00" in run("locate --said flood --format edl")
