@@ -28,6 +28,8 @@ from framebank.index.words.part import (
 from framebank.index.words.query import Word
 
 _GROWTH = 8
+# Where more words may be missing, few documents have enough, and one pass that counts them is quicker than many.
+MOST_SPARE_WORDS = 4
 COMMON_RECORDS = 3000
 """For a word in more records, matches that have a link are asked for before the others."""
 # tantivy takes as long to allow this many records as Python takes to drop one hit.
@@ -107,6 +109,10 @@ def inexact_passes(matcher: Matcher) -> Iterator[Pass]:
         yield Pass(partial(query_of, numbers, [], links, respelt if is_whole else None), NEAR, points)
     quoted = [n for n in numbers if words[n].is_quoted]
     plain = sorted((n for n in numbers if not words[n].is_quoted), key=lambda n: -matcher.exact_points[n])
+    if spare > MOST_SPARE_WORDS and not matcher.query.is_description:
+        most = Query.boolean_query([(Occur.Should, clauses[n].present) for n in plain], len(plain) - spare)
+        yield Pass(partial(query_of, quoted, [], links, most), PARTIAL, points)
+        return
     for rank, lead in enumerate(plain[: spare + 1] if spare else ()):
         asking = partial(query_of, quoted + (plain[rank:] if rank == spare else [lead]), plain[:rank])
         if links and matcher.frequencies[lead] > COMMON_RECORDS:

@@ -232,7 +232,8 @@ def test_matches_are_those_of_brute_force_however_the_index_is_split(tmp_path, m
     split = searcher_of(tmp_path / "split", dict(reversed(videos.items())), "subtitles")
     for _ in range(20):
         monkeypatch.setattr(candidates, "COMMON_RECORDS", chooser.choice([0, 1000]))
-        typed, is_quoted = chooser.choices(VOCABULARY, k=chooser.randint(1, 5)), chooser.random() < 0.3
+        monkeypatch.setattr(candidates, "MOST_SPARE_WORDS", chooser.choice([0, 4, 4]))
+        typed, is_quoted = chooser.choices(VOCABULARY, k=chooser.choice([1, 2, 3, 5, 16])), chooser.random() < 0.3
         typed = typed[:3] if is_quoted else typed
         query = f'"{" ".join(typed)}"' if is_quoted else " ".join(typed)
         matches, expected = whole.find(query, KINDS, 10_000), []
