@@ -8,8 +8,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE, voice_detector
 
 FRAME_SECONDS = FRAME_SAMPLES / SAMPLE_RATE
-PAUSE_SECONDS = 0.5
-"""A pause of this length ends a phrase, and no record runs across it."""
 # Speech needs one frame above the first probability, and lasts while the frames are above the second.
 _SURE, _LIKELY = 0.5, 0.35
 _SHORTEST_SPEECH_SECONDS = 0.15
@@ -18,6 +16,8 @@ _LONE_SECONDS, _CERTAIN = 1.0, 0.95
 # The detector misses speech that is far below its usual level. So sound whose loudest frame nearby is under -40 dB is
 # raised to that, by at most 30 dB.
 _LEAST_LOUDNESS, _MOST_GAIN, _NEARBY_SECONDS = 0.01, 30, 1.5
+# Pauses between clauses, between sentences and between speakers or topics.
+_PAUSE_SCALES_SECONDS = (0.2, 1, 3)
 
 
 def frames_in(seconds: float) -> int:
@@ -43,13 +43,9 @@ class Frames(NamedTuple):
     def of(cls, sound: np.ndarray) -> "Frames":
         samples = np.pad(sound, (0, -len(sound) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
         if len(samples):
-            reach = frames_in(_NEARBY_SECONDS)
-            loudest = sliding_window_view(np.pad(samples.std(axis=1), reach), 2 * reach + 1).max(axis=1)
+            loudest = _loudest_nearby(samples.std(axis=1))
             samples *= (_LEAST_LOUDNESS / loudest.clip(_LEAST_LOUDNESS / _MOST_GAIN, _LEAST_LOUDNESS))[:, None]
         return cls(samples, voice_detector().probabilities(samples.ravel()))
-
-    def at(self, positions: np.ndarray | slice) -> "Frames":
-        return Frames(self.samples[positions], self.probabilities[positions])
 
     def speech(self) -> np.ndarray:
         """Return whether each frame is speech."""
@@ -62,13 +58,18 @@ class Frames(NamedTuple):
                 is_speech[first:stop] = False
         return is_speech
 
-    def best_cut(self, first: int) -> int:
-        """Return the middle of the best pause from a frame on or, if the speech never pauses, its quietest place."""
+    def cut_costs(self) -> np.ndarray:
+        """Return how bad a cut at each frame is: least in a long pause or, where there is none, at a quiet place."""
         loudness = self.samples.std(axis=1)
-        # The wide mean prefers long pauses, the narrow one finds short ones, and loudness finds the gaps between words.
-        costs = _smoothed(self.probabilities, 1.0) + _smoothed(self.probabilities, 0.2)
-        costs += np.sqrt(_smoothed(loudness, 0.1) / (loudness.max() + 1e-9))
-        return first + int(costs[first:].argmin())
+        in_speech = sum(_smoothed(self.probabilities, seconds) for seconds in _PAUSE_SCALES_SECONDS)
+        return in_speech + np.sqrt(
+            _smoothed(loudness, 0.1) / np.maximum(_loudest_nearby(loudness), loudness.mean() + 1e-9)
+        )
+
+
+def _loudest_nearby(loudness: np.ndarray) -> np.ndarray:
+    reach = frames_in(_NEARBY_SECONDS)
+    return sliding_window_view(np.pad(loudness, reach), 2 * reach + 1).max(axis=1)
 
 
 def _smoothed(values: np.ndarray, seconds: float) -> np.ndarray:

@@ -14,10 +14,12 @@ import numpy as np
 import regex
 
 from framebank.extractors.speech.whisper import Segment
-from framebank.pipeline.speech.pauses import FRAME_SECONDS, PAUSE_SECONDS, frames_in
+from framebank.pipeline.speech.pauses import FRAME_SECONDS, frames_in
 from framebank.pipeline.speech.windows import Window
 from framebank.pipeline.store.format.entries import Record
 
+PAUSE_SECONDS = 0.5
+"""A pause of this length ends a phrase, and no record runs across it."""
 LONGEST_SECONDS = 8
 """A record that would last longer is divided or, if it is one word, cut."""
 
@@ -36,8 +38,8 @@ _APPEAL_BY_ENDING = (
 )
 # A phrase is more often a short word than a noise.
 _WITHOUT_WORDS = 0.3
-# A break within a phrase moves to a catch of breath that is this near.
-_NEAR_SECONDS = 0.5
+# A pause of this length within a phrase begins a record if a break appeals there.
+_BREATH_SECONDS = 0.15
 
 
 class _Word(NamedTuple):
@@ -46,8 +48,12 @@ class _Word(NamedTuple):
     place: float
     segment: Segment
     begins_segment: bool
-    appeal: float
-    """That of a break before it, going by the text alone."""
+    appeal_of_text: float
+
+    @property
+    def appeal(self) -> float:
+        """Return the appeal of a break before this word."""
+        return _AFTER_SEGMENT if self.begins_segment else self.appeal_of_text
 
 
 def records_of(segments: Sequence[Segment], window: Window) -> list[Record]:
@@ -57,7 +63,7 @@ def records_of(segments: Sequence[Segment], window: Window) -> list[Record]:
         return []
     # The end of the words is a break too, which can leave a last phrase without any.
     places = np.array([*(word.place for word in words), _place_of(segments[-1].end, spoken)])
-    appeals = np.array([*(_AFTER_SEGMENT if word.begins_segment else word.appeal for word in words), _AFTER_SEGMENT])
+    appeals = np.array([*(word.appeal for word in words), _AFTER_SEGMENT])
 
     records: list[Record] = []
     first_word, row_frames = 0, window.row_frames[spoken]
@@ -66,7 +72,9 @@ def records_of(segments: Sequence[Segment], window: Window) -> list[Record]:
         costs = np.abs(places[first_word:] - stop * FRAME_SECONDS) - appeals[first_word:]
         costs[0] += _WITHOUT_WORDS
         stop_word = first_word + int(costs.argmin()) if stop < len(spoken) else len(words)
-        records += _phrase_records(words[first_word:stop_word], row_frames[first:stop], first * FRAME_SECONDS)
+        if own := words[first_word:stop_word]:
+            own_places = _stretched(own, places[stop_word], first * FRAME_SECONDS, stop * FRAME_SECONDS)
+            records += _phrase_records(own, own_places - first * FRAME_SECONDS, row_frames[first:stop])
         first_word = stop_word
     return records
 
@@ -86,19 +94,26 @@ def _words(segments: Sequence[Segment], spoken: np.ndarray) -> Iterator[_Word]:
             appeal = next((value for ending, value in _APPEAL_BY_ENDING if ending.search(match[0])), _WITHIN_UNSPACED)
 
 
-def _phrase_records(words: list[_Word], row_frames: np.ndarray, first_place: float) -> Iterator[Record]:
-    """Yield the records of a phrase, whose speech is in these frames."""
-    if not words:
-        return
-    times = row_frames * FRAME_SECONDS
-    edges = np.interp([word.place for word in words], first_place + np.arange(len(times)) * FRAME_SECONDS, times)
-    breaks = [at for at in range(1, len(words)) if _begins_record(words[at], words[at - 1])]
-    if len(breaths := times[1:][np.diff(row_frames) > 1]):
-        for at in breaks:
-            if abs((nearest := breaths[np.abs(breaths - edges[at]).argmin()]) - edges[at]) <= _NEAR_SECONDS:
-                edges[at] = nearest
+def _stretched(words: list[_Word], end_place: float, first_place: float, last_place: float) -> np.ndarray:
+    """Return the places of a phrase's words once they fill it. Those that begin a segment stay where they are."""
+    fixed = [word.place for word in words[1:] if word.begins_segment]
+    knots = np.maximum.accumulate([words[0].place, *fixed, end_place])
+    return np.interp([word.place for word in words], knots, [first_place, *fixed, last_place])
+
+
+def _phrase_records(words: list[_Word], places: np.ndarray, row_frames: np.ndarray) -> Iterator[Record]:
+    """Yield the records of a phrase, whose speech is in these frames. The places count from its start."""
+    times, gaps = row_frames * FRAME_SECONDS, np.diff(row_frames, prepend=row_frames[0]) - 1
+    edges = np.interp(places, np.arange(len(times)) * FRAME_SECONDS, times)
+    breaks = {at for at in range(1, len(words)) if _begins_record(words[at], words[at - 1])}
+    appeals = np.array([-np.inf, *(word.appeal for word in words[1:])])
+    for frame in sorted(np.flatnonzero(gaps >= frames_in(_BREATH_SECONDS)), key=lambda frame: -gaps[frame]):
+        costs = np.abs(places - frame * FRAME_SECONDS) - appeals
+        if costs[at := int(costs.argmin())] < 0:
+            breaks.add(at)
+            edges[at], appeals[at] = times[frame], -np.inf
     edges = np.maximum.accumulate([times[0], *edges[1:], times[-1] + FRAME_SECONDS]).round(3)
-    for whole in itertools.pairwise([0, *breaks, len(words)]):
+    for whole in itertools.pairwise([0, *sorted(breaks), len(words)]):
         for first, stop in _short_spans(words, edges, *whole):
             text = "".join(word.text for word in words[first:stop]).strip()
             score = round(statistics.fmean(word.segment.score for word in words[first:stop]), 3)
@@ -109,7 +124,7 @@ def _phrase_records(words: list[_Word], row_frames: np.ndarray, first_place: flo
 def _begins_record(word: _Word, before: _Word) -> bool:
     """A recogniser also ends segments within a clause, where a break would hide a quoted phrase from a search."""
     least_appeal = _AFTER_CLAUSE if word.begins_segment else _AFTER_SENTENCE
-    return word.appeal >= least_appeal or word.segment.language != before.segment.language
+    return word.appeal_of_text >= least_appeal or word.segment.language != before.segment.language
 
 
 def _short_spans(words: list[_Word], edges: np.ndarray, first: int, stop: int) -> list[tuple[int, int]]:
@@ -117,5 +132,5 @@ def _short_spans(words: list[_Word], edges: np.ndarray, first: int, stop: int) -
     seconds, middle = edges[stop] - edges[first], (edges[first] + edges[stop]) / 2
     if seconds <= LONGEST_SECONDS or stop - first == 1:
         return [(first, stop)]
-    cut = min(range(first + 1, stop), key=lambda at: 2 * abs(edges[at] - middle) / seconds - words[at].appeal)
+    cut = min(range(first + 1, stop), key=lambda at: 2 * abs(edges[at] - middle) / seconds - words[at].appeal_of_text)
     return _short_spans(words, edges, first, cut) + _short_spans(words, edges, cut, stop)

@@ -1,13 +1,12 @@
 """Windows: at most 30 s of speech without its long pauses, which is what a recogniser hears at once."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE
-from framebank.pipeline.speech.pauses import PAUSE_SECONDS, Frames, frames_in, runs_of
+from framebank.pipeline.speech.pauses import Frames, frames_in, runs_of
 from framebank.pipeline.steps.step import Sound
 
 WINDOW_SECONDS = 30
@@ -15,10 +14,9 @@ WINDOW_SAMPLES = WINDOW_SECONDS * SAMPLE_RATE
 _WINDOW_FRAMES = WINDOW_SAMPLES // FRAME_SAMPLES
 # The detector misses the soft beginnings and ends of words, and now and then a word or two.
 _MARGIN_SECONDS, _SHORTEST_CUT_SECONDS = 0.35, 1.2
-# So many frames of zeros go into each pause. They show the recogniser where the language may change.
-_JOINT_FRAMES = 4
-# A window ends in the best pause of its last seconds. It has more of them to choose from if that adds no window.
-_LEAST_CHOICE_SECONDS, _MOST_CHOICE_SECONDS = 4, 15
+# Whisper tends to drop the beginning of a sentence that a window ends in. So a window ends in the best pause of its
+# last seconds, of which the earliest must be better by this cost.
+_CHOICE_SECONDS, _EARLY_COST = 14, 0.4
 
 
 class Speech(Sound):
@@ -58,27 +56,17 @@ def windows_of(frames: Frames, first_frame: int) -> list[np.ndarray]:
     is_heard = np.zeros_like(is_speech)
     for first, stop in runs_of(is_speech, frames_in(_SHORTEST_CUT_SECONDS)):
         is_heard[max(0, first - margin) : stop + margin] = True
-    counts = is_heard.astype(int)
-    for stop, next_first in runs_of(is_speech, frames_in(PAUSE_SECONDS)).ravel()[1:-1].reshape(-1, 2):
-        # A pause that is heard whole may hold a word that the detector missed, and the joint must not split that.
-        is_whole = is_heard[stop:next_first].all()
-        joint = frames.samples[stop:next_first].std(axis=1).argmin() if is_whole else margin - 1
-        counts[stop + joint] += _JOINT_FRAMES
-    inputs = []
-    for share in _shares(frames, np.repeat(np.arange(len(counts)), counts)):
-        if is_speech[share].any():
-            samples = frames.samples[share]
-            samples[1:][np.diff(share) == 0] = 0
-            inputs.append(Window(first_frame + share, is_speech[share]).as_input(samples))
-    return inputs
+    shares = (share for share in _shares(frames, np.flatnonzero(is_heard)) if is_speech[share].any())
+    return [Window(first_frame + share, is_speech[share]).as_input(frames.samples[share]) for share in shares]
 
 
 def _shares(frames: Frames, positions: np.ndarray) -> Iterator[np.ndarray]:
     """Divide the positions of the frames that are to be heard among windows."""
-    while (later_windows := math.ceil(len(positions) / _WINDOW_FRAMES) - 1) > 0:
-        spare = -len(positions) % _WINDOW_FRAMES // later_windows
-        choice = min(max(spare, frames_in(_LEAST_CHOICE_SECONDS)), frames_in(_MOST_CHOICE_SECONDS))
-        cut = frames.at(positions[:_WINDOW_FRAMES]).best_cut(_WINDOW_FRAMES - choice)
-        yield positions[:cut]
-        positions = positions[cut:]
+    if len(positions) > _WINDOW_FRAMES:
+        costs, choice = frames.cut_costs(), frames_in(_CHOICE_SECONDS)
+        while len(positions) > _WINDOW_FRAMES:
+            first = _WINDOW_FRAMES - choice
+            cut = first + int((costs[positions[first:_WINDOW_FRAMES]] + np.linspace(_EARLY_COST, 0, choice)).argmin())
+            yield positions[:cut]
+            positions = positions[cut:]
     yield positions

@@ -73,7 +73,8 @@ def _pause_in(head: np.ndarray) -> int:
     frames = Frames.of(head)
     if len(head) < (BLOCK_SECONDS - 0.001) * SAMPLE_RATE:
         return len(frames.samples)
-    return frames.best_cut(frames_in(_SETTLING_SECONDS))
+    settled = frames_in(_SETTLING_SECONDS)
+    return settled + int(frames.cut_costs()[settled:].argmin())
 
 
 def _block_starts(plan: RowPlan, row: int) -> np.ndarray:

@@ -48,12 +48,12 @@ def test_windows_hold_each_frame_of_speech_once_and_are_cut_in_pauses(seed):
         assert not window.is_speech[0]
         spoken += numbers.tolist()
     assert spoken == np.flatnonzero(frames.probabilities).tolist()
-    assert len(inputs) <= 1 + (np.diff(phrases).sum() + 45) / 26
+    assert len(inputs) <= 1 + (np.diff(phrases).sum() + 45) / 22
 
 
 def test_speech_that_never_pauses_is_cut_where_it_is_quietest():
     samples = np.random.default_rng(0).normal(0, 0.1, (frames_in(50), FRAME_SAMPLES)).astype("f")
-    samples[frames_in(24) - 1 : frames_in(24) + 2] /= 4
+    samples[frames_in(24) - 1 : frames_in(24) + 2] /= 10
     _, second = windows_of(Frames(samples, np.ones(len(samples))), 0)
     assert map_of(second).row_frames[0] == frames_in(24)
 
