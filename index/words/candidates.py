@@ -32,8 +32,8 @@ _GROWTH = 8
 MOST_SPARE_WORDS = 4
 COMMON_RECORDS = 3000
 """For a word in more records, matches that have a link are asked for before the others."""
-# tantivy takes as long to allow this many records as Python takes to drop one hit.
-_RECORDS_PER_HIT = 50
+# tantivy's time to allow a video, and a record, in units of the time that Python takes to drop a hit.
+_VIDEO_COST, _RECORD_COST = 4, 0.02
 
 
 class Pass(NamedTuple):
@@ -59,7 +59,7 @@ class Scope:
         """Return a query and a limit that give about `limit` hits in the scope, with others if that is quicker."""
         if self.share == 1:
             return query, limit
-        if limit / self.share - limit < len(self._videos) + self.records / _RECORDS_PER_HIT:
+        if limit / self.share - limit < _VIDEO_COST * len(self._videos) + _RECORD_COST * self.records:
             return query, int(limit / self.share)
         self._query = self._query or _worth(in_videos(self._videos.tolist()), 0)
         return having_all([query, self._query]), limit

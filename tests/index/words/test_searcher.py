@@ -246,7 +246,7 @@ def test_matches_are_those_of_brute_force_however_the_index_is_split(tmp_path, m
         assert scores == pytest.approx({place[1:3]: place[0] for place in expected}, abs=1e-3), query
         assert matches == sorted(matches, key=lambda m: (-m.score, m.passage.start // 60, m.video, m.passage.start))
 
-        top, chosen = chooser.choice([1, 3, 10]), frozenset(chooser.sample(sorted(videos), chooser.choice([2, 25])))
+        top, chosen = chooser.choice([1, 3, 10]), frozenset(chooser.sample(sorted(videos), chooser.choice([1, 3, 25])))
         firsts = [next(m for m in matches if m.video == video) for video in dict.fromkeys(m.video for m in matches)]
         for searcher in (whole, split):
             assert searcher.find(query, KINDS, top) == matches[:top]
