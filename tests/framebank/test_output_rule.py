@@ -113,7 +113,7 @@ def world(here, in_process):
     for name, colours in {"a": "red red blue", "b": "blue", "c": "green", "d": "green red"}.items():
         write_colours(f"videos/{name}.mp4", *colours.split())
     framebank.extract("videos", "store", model="colour")
-    write_words("store", "speech", {"a": [(0, 1, "good morning")]})
+    write_words("store", "subtitles", {"a": [(0, 1, "good morning")]})
     for name, text in (TEXTS | {"first.txt": "a\n"}).items():
         Path(name).write_text(text, newline="")
     checkpoints.blip_captioner(here / "blip"), checkpoints.tokenizer(here / "blip")
@@ -268,7 +268,9 @@ def test_a_page_from_python_obeys_the_rule():
 def test_outputs_of_the_last_release_are_replaced(here):
     # A clip and a PDF had nothing that tells them from a user's.
     outputs = [output for output in OUTPUTS if output.kind not in ("clip", "clips", "pdf", "captions")]
-    outputs = [output for output in outputs if not output.call.startswith("list")]  # which that release lacks
+    outputs = [
+        output for output in outputs if not output.call.startswith(("list", "transcript"))
+    ]  # which that release lacks
     calls = [["extract", "videos", "--model=colour"], *(f"{output.call} {output.name}".split() for output in outputs)]
     code = f"from framebank.cli import app\nfor call in {calls}: app([*call, '--store=store'], standalone_mode=False)"
     shutil.rmtree("store"), os.mkdir("release")
