@@ -11,7 +11,7 @@ _SYLLABIC = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Bopomofo}\p{Yi}ーｰ�
 _ALPHABETIC = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _LETTER = r"[[\p{L}\p{N}\p{M}]--[\u02bc]]"
 _UNSPACED = f"[[{_SYLLABIC}{_ALPHABETIC}]&&{_LETTER}]"
-_SPACED = f"[{_LETTER}--{_UNSPACED}]"
+_SPACED = f"[{_LETTER}&&[^{_UNSPACED}]]"
 # What a writer may leave out: accents, the vowel marks of Hebrew and Arabic, the tatweel, and what cannot be seen.
 # The marks of other scripts are letters.
 _OPTIONAL = (
