@@ -37,6 +37,12 @@ class Box(NamedTuple):
         """Return the same rectangle, read from its other end."""
         return self._replace(angle=self.angle + math.pi)
 
+    def part(self, start: float, end: float) -> "Box":
+        """Return the stretch between two shares of the length."""
+        along = (start + end - 1) / 2 * self.length
+        x, y = self.x + along * math.cos(self.angle), self.y + along * math.sin(self.angle)
+        return self._replace(x=x, y=y, length=(end - start) * self.length)
+
     def offset_of(self, other: "Box") -> tuple[float, float]:
         """Return how far along this box, and how far below its middle line, the other's centre is."""
         cos, sin, across, down = math.cos(self.angle), math.sin(self.angle), other.x - self.x, other.y - self.y

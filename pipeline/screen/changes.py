@@ -24,6 +24,8 @@ _COMPARED_PIXELS = 600_000
 _COARSE_PIXELS = 512 * 288
 _FINE_PIXELS = 1280 * 720
 _MOST_ENLARGEMENT = 2
+# The detector does well with boxes of this height.
+_BOX_HEIGHT = 24
 # A quick look is followed by this many glances without one. A subtitle lasts longer.
 _QUICK_GLANCES = 3
 _FINE_STILL_GLANCES = 3
@@ -54,6 +56,13 @@ class Look(NamedTuple):
     bottom: int
     scale: float
     is_fine: bool = False
+
+    @classmethod
+    def around(cls, box: Box, shape: Sequence[int]) -> "Look":
+        """Return a look at a line and what is near it, in a picture of this shape."""
+        sides = np.add(box.bounds, np.array([-2, -0.5, 2, 0.5]) * box.height)
+        within = np.clip(sides.round().astype(int), [0, 0, 1, 1], [shape[1] - 1, shape[0] - 1, shape[1], shape[0]])
+        return cls._make((*within.tolist(), min(_BOX_HEIGHT / box.height, _MOST_ENLARGEMENT), False))
 
     @property
     def cost(self) -> float:

@@ -13,7 +13,7 @@ from framebank.extractors.ocr.reader import Reader, Reading
 from framebank.pipeline.screen import texts
 from framebank.pipeline.screen.changes import GLANCES_PER_SECOND, SWEEP_GLANCES, Changes, Look
 from framebank.pipeline.screen.ink import Ink, State
-from framebank.pipeline.screen.lines import Line
+from framebank.pipeline.screen.lines import SURE_SCORE, Line, Showing
 
 LOOK_BACK_GLANCES = 4 * GLANCES_PER_SECOND
 """How far back the beginning of a line is sought."""
@@ -21,18 +21,22 @@ LOOK_BACK_GLANCES = 4 * GLANCES_PER_SECOND
 _HIDDEN_GLANCES, _MOVING_HIDDEN_GLANCES = 6, 2 * SWEEP_GLANCES + 2
 # The least time between two readings of a line, and that if its ink has changed no more than it has by noise.
 _REREADING_GLANCES, _NOISY_REREADING_GLANCES = 3, 12
-_BEYOND_DOUBT = 0.99
+_PARTLY_HIDDEN_GLANCES = 10 * GLANCES_PER_SECOND
+_LEGIBLE_SCORE, _BEYOND_DOUBT = 0.8, 0.99
+# Two boxes hold the same characters if their lengths differ by less than this share of their height.
+_SPARE_LENGTH = 0.5
 _READINGS_IF_DOUBTFUL = 3
 # A counter shows no value for longer than the first of these, and its next is read within the second.
 _TICK_GLANCES, _NEXT_TICK_GLANCES = 4, SWEEP_GLANCES + 2
 _TYPING_GLANCES = 2 * GLANCES_PER_SECOND
 _MOST_TICKER_CHARACTERS = 200
 _MOST_OPEN_LINES = 2 * MAX_BOXES
+_HEIGHT_RATIO = 1.8
 _OUTWARD = np.array([-1, -1, 1, 1])
 
 
 class Follower:
-    """Takes a video's glances in order. `lines` has all that it has found, less those that the caller has forgotten.
+    """Takes a video's glances in order. `showings` has all that it has found, less those that the caller has forgotten.
 
     `tick` is called for each piece of work, as a sign of life.
     """
@@ -41,15 +45,15 @@ class Follower:
         self.now = -1
         self._reader, self._tick = reader, tick
         self._open: list[Line] = []
-        self._ended: list[Line] = []
+        self._ended: list[Showing] = []
         self._greys: deque[np.ndarray] = deque(maxlen=LOOK_BACK_GLANCES + 1)
 
     @property
-    def lines(self) -> list[Line]:
-        return [line for line in self._ended + self._open if line.is_text]
+    def showings(self) -> list[Showing]:
+        return self._ended + [line.showing for line in self._open if line.is_text]
 
     def forget_before(self, glance: int) -> None:
-        self._ended = [line for line in self._ended if line.last >= glance]
+        self._ended = [showing for showing in self._ended if showing.last >= glance]
 
     def add(self, pixels: np.ndarray) -> None:
         """Take the next glance, as uint8 RGB (height, width, 3)."""
@@ -60,7 +64,8 @@ class Follower:
             self._changes: Changes = Changes(grey)
         self._greys.append(grey)
         for line in list(self._open):
-            self._check(line)
+            if line in self._open:
+                self._check(line)
         present = [line for line in self._open if line.state is not State.GONE]
         known, sure = [line.ink.box for line in present], [line.ink.box for line in present if line.is_sure]
         for look in self._changes.looks(known, sure):
@@ -92,7 +97,11 @@ class Follower:
         if not line.was_held:
             return hidden > _MOVING_HIDDEN_GLANCES
         # It may have begun to move, which only a sweep can show.
-        return hidden > (_HIDDEN_GLANCES if line.was_missed or line.state is not State.GONE else SWEEP_GLANCES)
+        if hidden <= (_HIDDEN_GLANCES if line.was_missed or line.state is not State.GONE else SWEEP_GLANCES):
+            return False
+        others = (other for other in self._beneath(line.ink.box) if other.last >= self.now - _HIDDEN_GLANCES)
+        is_partly_shown = any(texts.is_part_of(other.reading.text, line.reading.text) for other in others)
+        return not (is_partly_shown and hidden <= _PARTLY_HIDDEN_GLANCES)
 
     def _look(self, look: Look) -> None:
         readings = [(box, self._read(box)) for box in self._new_boxes(look)]
@@ -104,7 +113,7 @@ class Follower:
             is_in_look = look.left <= line.ink.box.x < look.right and look.top <= line.ink.box.y < look.bottom
             line.was_missed |= is_in_look and line.state is State.GONE
 
-    def _new_boxes(self, look: Look) -> list[Box]:
+    def _new_boxes(self, look: Look, doubted: Line | None = None) -> list[Box]:
         """Find a look's unknown lines. Where it cuts one, it is done again with that side moved out."""
         sides, whole = np.array(look[:4]), np.array([0, 0, *self._pixels.shape[1::-1]])
         while True:
@@ -112,30 +121,33 @@ class Follower:
             left, top, right, bottom = sides.tolist()
             found = self._reader.find(self._pixels[top:bottom, left:right], look.scale)
             boxes = [box._replace(x=box.x + left, y=box.y + top) for box in found]
-            boxes = [box for box in boxes if not self._is_known(box, look)]
+            boxes = [box for box in boxes if not self._is_known(box, look, doubted)]
             bounds = np.array([box.bounds for box in boxes]).reshape(-1, 4)
-            is_cut = ((bounds - sides) * _OUTWARD > -1) & (sides != whole)
+            # The detector leaves out a character that is cut, so a line may be cut though it ends before the side.
+            reach = np.array([[box.height, 1] * 2 for box in boxes]).reshape(-1, 4)
+            is_cut = ((sides - bounds) * _OUTWARD < reach) & (sides != whole)
             if look.is_fine:
                 # What is too high for its margins is left to the coarse looks.
                 is_low = ~is_cut[:, 1::2].any(1)
                 boxes, is_cut = list(itertools.compress(boxes, is_low)), is_cut[is_low]
             if not is_cut.any():
                 return boxes
-            steps = np.array([whole[2], bottom - top] * 2) // 2 + 1
+            steps = np.array([whole[2], (bottom - top) // 2 + 1] * 2)
             sides = np.clip(sides + _OUTWARD * steps * is_cut.any(0), 0, np.tile(whole[2:], 2))
 
-    def _is_known(self, box: Box, look: Look) -> bool:
+    def _is_known(self, box: Box, look: Look, doubted: Line | None) -> bool:
         """Tell whether lines that are in place fill a box. For a fine look they must have been read surely."""
         filled = sum(
             line.ink.box.shared_length(box)
             for line in self._beneath(box)
-            if line.state is not State.GONE and box.height < 2 * line.ink.box.height
-            if line.is_sure or not look.is_fine
+            if line.state is not State.GONE and line is not doubted and (line.is_sure or not look.is_fine)
         )
-        return filled > 0 and filled >= box.length - 0.7 * box.height
+        return filled > 0 and filled >= box.length - _SPARE_LENGTH * box.height
 
     def _beneath(self, box: Box) -> list[Line]:
-        return [line for line in self._open if line.ink.box.overlaps(box)]
+        """Return the lines in a box's place that are of about its height."""
+        there = (line for line in self._open if line.ink.box.overlaps(box))
+        return [line for line in there if 1 / _HEIGHT_RATIO < line.ink.box.height / box.height < _HEIGHT_RATIO]
 
     def _needs_reading(self, line: Line) -> bool:
         is_noise = line.state is State.EDITED and line.ink.edit_size <= 1.5 * line.noise
@@ -146,8 +158,22 @@ class Follower:
         return line.state is State.EDITED or (may_improve and self._changes.has_touched(line.ink.box))
 
     def _read_again(self, line: Line) -> None:
-        self._take(line.ink.box, self._read(line.ink.box))
-        line.read_at = self.now
+        """Read a line's own box. If another text is there, that is sought anew, since it may have another length."""
+        box, line.read_at = line.ink.box, self.now
+        reading = self._read(box)
+        is_blurred = reading.score < min(line.reading.score, _LEGIBLE_SCORE)
+        is_hidden = 2 * len(reading.text) > len(line.reading.text) and texts.is_part_of(reading.text, line.reading.text)
+        if line.state is State.SAME or (self._is_like(line, box, reading) and not is_blurred):
+            self._take(box, reading)
+        elif is_blurred or is_hidden:
+            # Most of its ink is still there.
+            line.noise = line.ink.edit_size
+            self._see(line)
+        else:
+            look = Look.around(box, self._pixels.shape)
+            for found in self._new_boxes(look, line) or [box]:
+                is_same_box = box.shared_length(found) > max(box.length, found.length) - _SPARE_LENGTH * box.height
+                self._take(found, reading if is_same_box else self._read(found))
         if line.state is State.EDITED:
             line.last, line.was_missed = line.last_certain, True
 
@@ -157,6 +183,7 @@ class Follower:
 
     def _take(self, box: Box, reading: Reading) -> None:
         """Give a reading to the line that it is of, or begin a line with it."""
+        self._tick()
         new, beneath = self._new_line(box, reading), self._beneath(box)
         for line in [line for line in beneath if not line.reading.is_text]:
             beneath.remove(line)
@@ -165,11 +192,14 @@ class Follower:
         if not reading.is_text:
             # It is kept so that it is not read again.
             self._open += [] if beneath else [new]
+        elif any(line.read_at < self.now and texts.is_part_of(reading.text, line.reading.text) for line in edited):
+            # That line's own reading will tell.
+            return
         elif held:
             self._read_otherwise(held, new)
-        elif begun := [line for line in edited if texts.is_typed_on(line.reading.text, reading.text)]:
+        elif begun := [line for line in edited if texts.is_part_of(line.reading.text, reading.text)]:
             self._grow(begun, new)
-        elif line := self._line_like(new):
+        elif line := self._line_like(box, reading):
             if line.state is State.EDITED:
                 line.noise = max(line.noise, line.ink.edit_size)
                 new.ink.keep_shared(self._greys[max(line.last_certain - self.now - 1, -len(self._greys))])
@@ -190,21 +220,20 @@ class Follower:
             first -= 1
         return Line(ink, reading, first, self.now)
 
-    def _line_like(self, new: Line) -> Line | None:
-        """Return the nearest line that is not in its place and reads like a new one."""
+    def _line_like(self, box: Box, reading: Reading) -> Line | None:
+        """Return the nearest line that a reading may be of, among those that are not in their places."""
+        lines = [line for line in self._open if line.state is not State.SAME and self._is_like(line, box, reading)]
+        return min(lines, key=lambda line: math.hypot(*line.ink.box.offset_of(box)), default=None)
 
-        def is_like(line: Line) -> bool:
-            if texts.letters_of(line.latest.text) == texts.letters_of(new.reading.text):
-                return True
-            # Where ink has changed in place and both readings are beyond doubt, even one letter is an edit.
-            is_edit = line.state is State.EDITED and min(line.reading.score, new.reading.score) > _BEYOND_DOUBT
-            if not (line.is_sure and new.is_sure) and line.was_held and line.ink.box.overlaps(new.box):
-                both = line.reading.text, new.reading.text
-                return texts.are_alike(*both) and not texts.are_one_counter(*both)
-            return not is_edit and texts.may_be_misread(line.reading.text, new.reading.text)
-
-        lines = [line for line in self._open if line.state is not State.SAME and is_like(line)]
-        return min(lines, key=lambda line: math.hypot(*line.ink.box.offset_of(new.box)), default=None)
+    @staticmethod
+    def _is_like(line: Line, box: Box, reading: Reading) -> bool:
+        both, least_score = (line.reading.text, reading.text), min(line.reading.score, reading.score)
+        if texts.letters_of(line.latest.text) == texts.letters_of(reading.text):
+            return True
+        if least_score < SURE_SCORE and line.was_held and line.ink.box.overlaps(box):
+            return texts.are_alike(*both) and not texts.are_one_counter(*both)
+        # Where ink has changed in place and both readings are beyond doubt, even one letter is an edit.
+        return not (line.state is State.EDITED and least_score > _BEYOND_DOUBT) and texts.may_be_misread(*both)
 
     def _read_otherwise(self, held: Sequence[Line], new: Line) -> None:
         """Take a reading of lines that are in place: one that has more words or joins them, or merely another."""
@@ -263,8 +292,8 @@ class Follower:
     def _give_way(self, line: Line, new: Line) -> None:
         """Part the times of a line and of the one that has taken its place."""
         if new.first <= line.last:
-            new.first = new.latest_from = max(self._first_unchanged(new), line.first + 1)
-            line.last = line.last_certain = new.first - 1
+            new.first = new.latest_from = min(max(self._first_unchanged(new), line.last_certain + 1), self.now)
+            line.last = min(line.last, new.first - 1)
         line.state, line.was_missed = State.GONE, True
 
     def _follow_with(self, line: Line, new: Line) -> None:
@@ -274,11 +303,14 @@ class Follower:
 
     def _see(self, line: Line, ink: Ink | None = None) -> None:
         """Note that a line is there. If it was hidden, drop what was misread of it meanwhile."""
+
+        def is_passing(other: Showing) -> bool:
+            is_in_its_place = other.first > line.last_certain and line.ink.box.overlaps(other.box)
+            return is_in_its_place and texts.is_mostly_within(other.reading.text, line.reading.text)
+
         if line.last_certain < self.now - 1 and line.was_held:
-            for other in self._beneath(line.ink.box):
-                is_passing = other is not line and other.first > line.last_certain
-                if is_passing and texts.is_mostly_within(other.reading.text, line.reading.text):
-                    self._open.remove(other)
+            self._open = [other for other in self._open if not is_passing(other.showing)]
+            self._ended = list(itertools.filterfalse(is_passing, self._ended))
         line.see(self.now, ink)
 
     def _vote(self, line: Line, reading: Reading) -> None:
@@ -288,4 +320,4 @@ class Follower:
     def _end(self, line: Line) -> None:
         if line in self._open:
             self._open.remove(line)
-            self._ended += [line] if line.is_text else []
+            self._ended += [line.showing] if line.is_text else []

@@ -2,7 +2,9 @@
 
 import string
 from collections import defaultdict
+from typing import NamedTuple
 
+from framebank.extractors.ocr.boxes import Box
 from framebank.extractors.ocr.reader import Reading
 from framebank.pipeline.screen.changes import GLANCES_PER_SECOND
 from framebank.pipeline.screen.ink import Ink, State
@@ -10,8 +12,17 @@ from framebank.pipeline.screen.texts import letters_of
 
 SETTLED_GLANCES = 20 * GLANCES_PER_SECOND
 """A line's text no longer changes this long after it began, so that its rows can be stored while it stays."""
-_SURE_SCORE = 0.9
+SURE_SCORE = 0.9
 _LEAST_GLIMPSED_LETTERS = 4
+
+
+class Showing(NamedTuple):
+    """What is kept of a line: where it first was, its first and last glance, and its text."""
+
+    box: Box
+    first: int
+    last: int
+    reading: Reading
 
 
 class Line:
@@ -19,8 +30,7 @@ class Line:
 
     def __init__(self, ink: Ink, reading: Reading, first: int, now: int) -> None:
         self.ink, self.state = ink, State.SAME
-        self.box = ink.box
-        """Where it was first seen."""
+        self._first_box = ink.box
         self.first, self.last = first, now
         self.last_certain = self.read_at = now
         self.latest, self.latest_from = reading, first
@@ -36,8 +46,12 @@ class Line:
         self.replace_text(reading)
 
     @property
+    def showing(self) -> Showing:
+        return Showing(self._first_box, self.first, self.last, self.reading)
+
+    @property
     def is_sure(self) -> bool:
-        return self.reading.score >= _SURE_SCORE
+        return self.reading.score >= SURE_SCORE
 
     @property
     def is_text(self) -> bool:

@@ -9,7 +9,7 @@ from framebank.extractors.ocr.boxes import reading_order
 from framebank.extractors.ocr.reader import Reader
 from framebank.pipeline.screen.changes import GLANCES_PER_SECOND
 from framebank.pipeline.screen.following import LOOK_BACK_GLANCES, Follower
-from framebank.pipeline.screen.lines import SETTLED_GLANCES, Line
+from framebank.pipeline.screen.lines import SETTLED_GLANCES, Showing
 from framebank.pipeline.store.format.entries import Record
 
 # Rows that are made apart each look this far beyond their edge, so that they agree on the lines that cross it.
@@ -43,12 +43,12 @@ def rows_of_video(
             else:
                 follower.add(pixels)
         follower.forget_before(math.floor(first))
-        yield _records(follower.lines, first, stop, follower.now if has_ended else None)
+        yield _records(follower.showings, first, stop, follower.now if has_ended else None)
 
 
-def _records(lines: Sequence[Line], first: float, stop: float, last_glance: int | None) -> list[Record]:
+def _records(lines: Sequence[Showing], first: float, stop: float, last_glance: int | None) -> list[Record]:
     """Return the records between two moments, in glances. A text that is shown in several places has one."""
-    shown: list[tuple[Line, float, float]] = []
+    shown: list[tuple[Showing, float, float]] = []
     position_by_text: dict[str, int] = {}
     for line in sorted(lines, key=lambda line: line.first):
         start, end = max(line.first - 0.5, first), min(stop if line.last == last_glance else line.last + 0.5, stop)

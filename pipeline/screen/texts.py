@@ -1,5 +1,6 @@
 """Comparing two readings: one line read twice, a clock that has ticked, or a ticker that has moved on."""
 
+import functools
 import re
 from difflib import SequenceMatcher
 
@@ -9,6 +10,7 @@ _LEAST_OVERLAP = 8
 _TIME = re.compile(r"\d[:.]\d\d")
 
 
+@functools.lru_cache(4096)
 def letters_of(text: str) -> str:
     """Return a text without what readings often differ in: spaces, signs and case."""
     return "".join(filter(str.isalnum, text.casefold()))
@@ -35,10 +37,10 @@ def is_mostly_within(part: str, whole: str) -> bool:
     return sum(block.size for block in blocks if block.size > 1) >= 0.7 * len(part)
 
 
-def is_typed_on(text: str, later: str) -> bool:
-    """Tell whether a later text is the first with more letters after it."""
-    text, later = letters_of(text), letters_of(later)
-    return later.startswith(text) and any(map(str.isalpha, later[len(text) :]))
+def is_part_of(part: str, whole: str) -> bool:
+    """Tell whether a text is another with more letters around it. More digits would make another number."""
+    part, whole = letters_of(part), letters_of(whole)
+    return part in whole and any(map(str.isalpha, whole.replace(part, "", 1)))
 
 
 def are_one_counter(first: str, second: str) -> bool:

@@ -101,3 +101,15 @@ def test_reading_contacts_nothing_and_loads_no_library_that_would(here):
         assert network.contacted() == network.sent_to() == set()
     assert list(home.rglob("*")) == []
     assert [record.text for found in Transcripts(Store("s")).of() for record in found.records] == ["Flood warning"]
+
+
+def test_a_change_is_noticed_in_either_colour_of_a_news_bar(here, in_process):
+    def paint(number, size):
+        draw, font = ImageDraw.Draw(picture := Image.new("RGB", size, "grey")), ImageFont.load_default(20)
+        draw.text((10, 20), "BREAKING NEWS:", "white", font)
+        draw.text((178, 20), "rivers rise" if number < 21 else "ports shut", "black", font)
+        return np.array(picture)
+
+    records = extracted(write_video("v.mp4", 50, size=(320, 64), paint=paint))["v"]
+    assert [record[:2] for record in records if "rivers rise" in record[2]] == [(0, 2.125)]
+    assert [record[:2] for record in records if "ports shut" in record[2]] == [(2.125, 5)]

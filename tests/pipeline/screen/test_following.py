@@ -104,6 +104,12 @@ def test_a_line_outlasts_a_short_occlusion_or_misreading(meanwhile):
     assert records_of(script, 8) == [(0, 8, "Flood warning today")]
 
 
+@pytest.mark.parametrize("part", ["Flood warning tod", "Flood w"])
+def test_a_line_that_is_partly_hidden_for_long_goes_on(part):
+    script = cues((0, 3, "Flood warning today"), (3, 9, part), (9, 12, "Flood warning today"))
+    assert records_of(script, 12) == [(0, 12, "Flood warning today")]
+
+
 @pytest.mark.parametrize("is_moving", [False, True])
 def test_a_line_that_comes_back_later_is_another_record(is_moving):
     timed = [(0, 2.1, "Flood warning"), (4.1, 6, "Flood warning")]
