@@ -91,7 +91,7 @@ class Changes:
         cv2.copyTo(self._small, has_changed, self._levels)
         for clock in (self._age, self._since_coarse, self._since_fine):
             clock += (clock < _OLDEST).view(np.uint8)
-        self._age &= ~has_changed
+        self._age = cv2.subtract(self._age, has_changed)
         is_resting = np.count_nonzero(self._age >= _FINE_STILL_GLANCES) > _RESTING_SHARE * self._age.size
         earned = grey.size * self._fine**2 / (_RESTING_GLANCES if is_resting else _MOVING_GLANCES)
         self._allowance = min(self._allowance + earned, grey.size * self._fine**2 / 2)
@@ -153,7 +153,9 @@ class Changes:
             return []
         is_dense = cv2.boxFilter(marks.view(np.uint8), -1, _WINDOW, normalize=False) >= _DENSE_PIXELS
         down, across = (max(round(share * side), 4) for share, side in zip(_MARGINS, marks.shape, strict=True))
-        rows = cv2.dilate(is_dense.any(1).view(np.uint8)[:, None], np.ones((2 * down + 1, 1), np.uint8))[:, 0]
+        rows = cv2.dilate(np.asarray(is_dense.any(1)).view(np.uint8)[:, None], np.ones((2 * down + 1, 1), np.uint8))[
+            :, 0
+        ]
         looks = []
         for top, bottom in np.flatnonzero(np.diff(rows, prepend=0, append=0)).reshape(-1, 2).tolist():
             columns = np.flatnonzero(is_dense[top:bottom].any(0)).tolist()

@@ -79,7 +79,9 @@ class Follower:
     def _check(self, line: Line) -> None:
         """Compare a line's ink with the new glance."""
         if line.state is not State.SAME or self._changes.has_touched(line.ink.box):
-            line.state = line.ink.state_in(self._greys[-1])
+            state = line.ink.state_in(self._greys[-1])
+            # Once it is known to have gone, only all of its ink brings it back.
+            line.state = State.GONE if state is State.EDITED and line.was_missed else state
         if self._has_ended(line):
             self._end(line)
         elif line.state is State.SAME:
@@ -87,7 +89,7 @@ class Follower:
             line.was_held = True
             if line.is_counter and self.now - line.latest_from > _NEXT_TICK_GLANCES:
                 self._follow_with(line, Line(line.ink, line.latest, line.latest_from, self.now))
-        elif line.state is State.EDITED and not line.was_missed:
+        elif line.state is State.EDITED:
             line.last = self.now
 
     def _has_ended(self, line: Line) -> bool:
@@ -175,7 +177,7 @@ class Follower:
                 is_same_box = box.shared_length(found) > max(box.length, found.length) - _SPARE_LENGTH * box.height
                 self._take(found, reading if is_same_box else self._read(found))
         if line.state is State.EDITED:
-            line.last, line.was_missed = line.last_certain, True
+            line.state, line.last, line.was_missed = State.GONE, line.last_certain, True
 
     def _read(self, box: Box) -> Reading:
         self._tick()
@@ -199,13 +201,13 @@ class Follower:
             self._read_otherwise(held, new)
         elif begun := [line for line in edited if texts.is_part_of(line.reading.text, reading.text)]:
             self._grow(begun, new)
-        elif line := self._line_like(box, reading):
-            if line.state is State.EDITED:
-                line.noise = max(line.noise, line.ink.edit_size)
-                new.ink.keep_shared(self._greys[max(line.last_certain - self.now - 1, -len(self._greys))])
-            self._see(line, new.ink)
-            line.was_held |= new.was_held
-            self._vote(line, reading)
+        elif same := self._line_like(box, reading):
+            if same.state is State.EDITED:
+                same.noise = max(same.noise, same.ink.edit_size)
+                new.ink.keep_shared(self._greys[max(same.last_certain - self.now - 1, -len(self._greys))])
+            self._see(same, new.ink)
+            same.was_held |= new.was_held
+            self._vote(same, reading)
         elif not any(self._has_ticked(line, new) or self._has_scrolled(line, new) for line in beneath):
             for line in beneath:
                 self._give_way(line, new)
@@ -223,7 +225,8 @@ class Follower:
     def _line_like(self, box: Box, reading: Reading) -> Line | None:
         """Return the nearest line that a reading may be of, among those that are not in their places."""
         lines = [line for line in self._open if line.state is not State.SAME and self._is_like(line, box, reading)]
-        return min(lines, key=lambda line: math.hypot(*line.ink.box.offset_of(box)), default=None)
+        equal = [line for line in lines if texts.letters_of(line.latest.text) == texts.letters_of(reading.text)]
+        return min(equal or lines, key=lambda line: math.hypot(*line.ink.box.offset_of(box)), default=None)
 
     @staticmethod
     def _is_like(line: Line, box: Box, reading: Reading) -> bool:

@@ -43,7 +43,8 @@ class Line:
         """The size of the largest edit of its ink that has left the text as it was."""
         self.ticks = 0
         """How many times in a row a counter in its place has changed."""
-        self.replace_text(reading)
+        self.reading, self._votes = reading, defaultdict[str, float](float)
+        self.vote(reading)
 
     @property
     def showing(self) -> Showing:
@@ -82,5 +83,5 @@ class Line:
             self.reading = reading
 
     def replace_text(self, reading: Reading) -> None:
-        self.reading, self._votes = reading, defaultdict[str, float](float)
+        self._votes.clear()
         self.vote(reading)
