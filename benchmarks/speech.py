@@ -24,7 +24,7 @@ import numpy as np
 
 from benchmarks.options import new_parser
 from benchmarks.processes import SPAWN, new_processes
-from benchmarks.spoken_videos import CLIP_SECONDS, Utterance, make_set, sounds_without_speech
+from benchmarks.spoken_videos import CLIP_SECONDS, Utterance, make_set, samples_of, sounds_without_speech
 from framebank.system.resources import usable_cores
 
 _MEASURES = ("accuracy", "speed", "silence")
@@ -46,7 +46,8 @@ def framebank_hears(files: list[Path], model: str) -> Heard:
 
     with tempfile.TemporaryDirectory() as store:
         options = ["--text", "speech", "--speech-model", f"hf:{model}", "--device", "cpu"]
-        report, utterances = json.loads(output_of("extract", *files, *options)), defaultdict(list)
+        output_of("extract", *files, *options)
+        report, utterances = json.loads(next(Path(store).glob("runs/*.json")).read_bytes()), defaultdict(list)
         for line in json.loads(output_of("transcript")):
             heard = Utterance(line["start"], line["end"], line["text"], line.get("language", ""))
             utterances[Path(line["video"]).name].append(heard)
@@ -91,7 +92,8 @@ def _peer_work(weights: Path, threads: int, is_batched: bool, waiting: Queue[Pat
         all_ready.wait()  # even after a failure, or the other processes would wait for ever
     began, utterances = time.perf_counter(), {}
     for path in iter(waiting.get, None):
-        segments, about = transcribe(str(path), vad_filter=True, beam_size=5)
+        # The peer's own reader passes an argument that PyAV no longer takes.
+        segments, about = transcribe(samples_of(path), vad_filter=True, beam_size=5)
         utterances[path.stem] = [Utterance(one.start, one.end, one.text, about.language) for one in segments]
     return Heard(utterances, time.perf_counter() - began)
 
@@ -123,7 +125,8 @@ def begins_alike(true: Utterance, heard: Utterance) -> bool:
 
 
 def has_language(true: Utterance, heard: Utterance) -> bool:
-    return true.language == heard.language and true.start <= (heard.start + heard.end) / 2 <= true.end
+    shared = min(true.end, heard.end) - max(true.start, heard.start)
+    return true.language == heard.language and 2 * shared >= min(true.end - true.start, heard.end - heard.start)
 
 
 def main() -> None:
