@@ -49,6 +49,8 @@ from framebank.system.resources import usable_cores, usable_memory
 
 log = logging.getLogger("framebank")
 
+_ACTIVITIES = {FINDING: "finding shots", "subtitles": "reading subtitles"}
+
 
 @dataclass
 class Job:
@@ -253,7 +255,8 @@ class Job:
 
         report = Report(run, names[1:] if finds_first else names)
         report_writer = ReportWriter(store, report, planner.tally)
-        line = ProgressLine(options.progress, finds_shots=steps[-1].spec.step == FINDING)
+        kinds = {step.spec.step for step in steps}
+        line = ProgressLine(options.progress, _ACTIVITIES.get(kinds.pop()) if len(kinds) == 1 else None)
 
         def record_failure(task: Task, error: str) -> None:
             self.name_failure(task, error)

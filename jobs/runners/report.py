@@ -214,8 +214,9 @@ class Report:
 class ProgressLine:
     """Shows progress: redrawn in place on a terminal, and as a plain line now and then in a log."""
 
-    def __init__(self, enabled: bool, finds_shots: bool = False) -> None:
-        self._finds_shots = finds_shots
+    def __init__(self, enabled: bool, activity: str | None = None) -> None:
+        """`activity` is said at the start of a job that has no model to load."""
+        self._activity = activity
         self._enabled = enabled
         self._in_place = enabled and sys.stderr.isatty()
         self._due = time.monotonic() + (0 if self._in_place else _LOG_SECONDS)
@@ -228,7 +229,7 @@ class ProgressLine:
                 self.clear()
                 noun = "model" if len(report.features) == 1 else "models"
                 loading = f"loading the {noun} for {', '.join(report.features)}"
-                print("finding shots" if self._finds_shots else loading, file=sys.stderr, flush=True)
+                print(self._activity or loading, file=sys.stderr, flush=True)
         elif self._enabled and time.monotonic() >= self._due:
             self._draw(report, decoded, all_planned, is_waiting)
 
