@@ -13,8 +13,9 @@ from fastapi import Depends, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
 
 from framebank.errors import UsageError
+from framebank.index.scoring.checks import MAX_WORD_WEIGHT
 from framebank.index.search import spaces
-from framebank.index.search.asked_words import MAX_WORD_WEIGHT, AskedWords
+from framebank.index.search.asked_words import AskedWords
 from framebank.index.words.query import MAX_CHARACTERS, WordQuery
 from framebank.jobs.server.cards import PageQuery
 from framebank.jobs.server.service import RankingChoice
