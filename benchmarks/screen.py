@@ -188,7 +188,7 @@ def graphics(count: int) -> None:
 def main() -> None:
     parser = new_parser(__doc__, ("subtitles", "graphics"), keeps_stores=True)
     parser.add_argument("--films", type=int, default=len(FILMS))
-    parser.add_argument("--seconds", type=int, default=90, help="of each film")
+    parser.add_argument("--seconds", type=int, default=120, help="of each film")
     parser.add_argument("--peer-frames", type=int, default=8, help="of each film")
     parser.add_argument("--graphics", type=int, default=100)
     arguments = parser.parse_args()

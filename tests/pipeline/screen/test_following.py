@@ -167,3 +167,27 @@ def test_rows_come_while_the_video_is_still_being_read():
     picture = screen.picture(0)
     assert next(rows_of_video(screen, (picture for _ in glances), 0, [(0, 4)]))[0][:3] == (0, 4, "Channel Nine")
     assert next(glances) < 130
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_lines_that_crowd_each_other_give_records_within_their_rows(seed):
+    chance = np.random.default_rng(seed)
+    texts = ["Flood warning", "Flood warning today", "Flood w", "warning", "Flood warnimg", "12:01", "12:02", "12:03"]
+    timed = [
+        (
+            start,
+            start + chance.exponential(1.5),
+            str(chance.choice(texts)),
+            *chance.choice([-8, 10, 60, 105], 2).tolist(),
+        )
+        for start in chance.uniform(0, 12, 30)
+    ]
+    rows = Screen(cues(*timed), seed % 2).rows([(0, 4), (4, 8), (8, 12)], 12)
+    assert all(rows)
+    assert all(0 <= start < end <= 4 and text in texts for row in rows for start, end, text in row)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 900), (900, 2), (1081, 701)])
+def test_a_picture_of_any_shape_can_be_followed(shape):
+    pictures = np.random.default_rng(0).integers(200, size=(2, *shape, 3), dtype=np.uint8).repeat(5, 0)
+    assert list(rows_of_video(Screen(None, False), pictures, 0, [(0, 2.5)])) == [[]]
