@@ -36,6 +36,12 @@ def stretches_of(probabilities: np.ndarray, blocks: list[slice], sound: np.ndarr
     return list(zip(cuts, [*cuts[1:], len(sound)], [languages[at] for at in (0, *changes)], strict=True))
 
 
+def middle_pause(sound: np.ndarray) -> int:
+    """Return the sample at which to halve a sound whose change of language could be anywhere."""
+    positions = len(sound) // POSITION_SAMPLES
+    return _quietest(sound, positions // 5, positions - positions // 5)
+
+
 def _likeliest_path(probabilities: np.ndarray) -> list[int]:
     """Return a language for each block, by Viterbi's algorithm."""
     totals = [probabilities[0]]

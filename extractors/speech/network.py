@@ -104,7 +104,7 @@ class Encoder:
         self._in_kernel = layers.packs_keys(shape.width // self._heads)
 
     def __call__(self, spectrogram: torch.Tensor, sounding: int = POSITIONS) -> Encoded:
-        """Encode a window in which only padding follows the first `sounding` positions."""
+        """Encode a window, and thin out the padding that follows its first `sounding` positions."""
         whole = min(POSITIONS, sounding + PADDING_KEPT)
         starts = np.concatenate([np.arange(whole), np.arange(whole, POSITIONS, PADDING_STRIDE)])
         counts = np.diff(starts, append=POSITIONS)

@@ -11,6 +11,8 @@ from framebank.extractors.speech.vocabulary import Vocabulary
 
 _LOOP_RATIO = 2.4
 _FEW_TOKENS = 16
+# Of a short text. Some models, such as large-v3-turbo, never give silence any probability.
+_LEAST_SCORE = 0.45
 # Subtitles, from which Whisper learnt, describe sounds in brackets or between stars, and mark music with notes.
 _TAGS = re.compile(r"\[[^][]*\]|\([^()]*\)|\uff08[^\uff08\uff09]*\uff09|【[^【】]*】|\*[^*]*\*|[♩-♯🎵🎶]")
 
@@ -53,7 +55,7 @@ def is_made_up(beam: Beam, no_speech: float) -> bool:
     For a cough or a bark Whisper writes a few unsure words. More must speak against a long text before it is dropped.
     """
     if len(beam.tokens) <= _FEW_TOKENS:
-        return no_speech > math.exp(beam.mean)
+        return max(no_speech, _LEAST_SCORE) > math.exp(beam.mean)
     return no_speech > 0.6 and beam.mean < -1
 
 

@@ -13,12 +13,12 @@ from framebank.extractors.base import loading
 from framebank.extractors.linear import int16
 from framebank.extractors.speech.beams import Beam, Search, run_searches
 from framebank.extractors.speech.decoding import Decoding
-from framebank.extractors.speech.language_changes import blocks_of, stretches_of
+from framebank.extractors.speech.language_changes import blocks_of, middle_pause, stretches_of
 from framebank.extractors.speech.network import Decoder, Encoder, Layers
 from framebank.extractors.speech.segments import Segment, is_loop, is_made_up, segments_of
 from framebank.extractors.speech.spectrogram import POSITION_SAMPLES, SAMPLE_RATE, Spectrogram
 from framebank.extractors.speech.vocabulary import Vocabulary
-from framebank.extractors.speech.whisper_models import SpeechCheckpoint
+from framebank.extractors.speech.whisper_models import POSITIONS, SpeechCheckpoint
 from framebank.extractors.weights.state import TensorReader, read_state, renamed
 from framebank.spelling import option
 
@@ -32,6 +32,9 @@ GAP_SECONDS = 2.0
 _MOST_TRIES = 4
 # Below this probability, a few seconds take the language of the sound around them.
 _SURE_LANGUAGE = 0.7
+ONE_LANGUAGE = 0.9
+"""A model that cannot name a block's language hears a part in halves, if it gives no language this probability."""
+_MOST_HALVINGS, _LEAST_HALVED_SECONDS = 2, 6
 
 
 class _Part(NamedTuple):
@@ -45,6 +48,7 @@ class _Part(NamedTuple):
     tries: int = 0
     """How often this sound has been decoded already."""
     forbids_repeats: bool = False
+    halvings: int = 0
 
     @property
     def seconds(self) -> float:
@@ -73,6 +77,7 @@ class Whisper:
             self.batch_size = max(1, min(_GPU_BATCH, spare_bytes // shape.window_bytes))
         self._name, self._codes = checkpoint.name, checkpoint.languages
         self._language = self._codes[0] if len(self._codes) == 1 else language
+        self._has_local_states = shape.has_local_states
         self._most_tokens = shape.longest_text - 3
         with loading(checkpoint.name, checkpoint.weights[0]):
             tensors = TensorReader(renamed(read_state(checkpoint.weights), [(r"^model\.", "")]))
@@ -101,9 +106,15 @@ class Whisper:
 
     def _heard(self, parts: list[_Part], later: list[_Part]) -> Iterator[tuple[_Part, list[Segment]]]:
         """Yield parts with their segments, and add to `later` whatever must be heard again."""
-        encoded = [self.encoder(self.spectrogram(part.sound), part.positions) for part in parts]
+        encoded = [
+            self.encoder(self.spectrogram(part.sound), part.positions if self._has_local_states else POSITIONS)
+            for part in parts
+        ]
         decoding = Decoding(self.decoder, encoded)
-        stretches = self._stretches(decoding, parts)
+        if self._language:
+            stretches = [[part] for part in parts]
+        else:
+            stretches = (self._stretches if self._has_local_states else self._halves)(decoding, parts)
         later += [stretch for several in stretches if len(several) > 1 for stretch in several]
         if rows := [row for row, several in enumerate(stretches) if len(several) == 1]:
             for row, result in zip(rows, self._decoded(decoding, parts, rows), strict=True):
@@ -111,15 +122,12 @@ class Whisper:
 
     def _stretches(self, decoding: Decoding, parts: list[_Part]) -> list[list[_Part]]:
         """Divide each part whose language is not known yet where its language changes."""
-        blocks = [[] if self._language or part.language else blocks_of(part.positions) for part in parts]
+        blocks = [[] if part.language else blocks_of(part.positions) for part in parts]
         by_part: list[list[np.ndarray]] = [[] for _ in parts]
         for number in range(max(map(len, blocks))):
             spans = {row: own[number] for row, own in enumerate(blocks) if len(own) > max(1, number)}
             if spans:
-                decoding.restart(spans)
-                states = decoding.step([self.vocabulary.start] * len(spans), list(spans))
-                probabilities = self.decoder.language_logits(states).float().softmax(1).cpu().numpy()
-                for row, of_block in zip(spans, probabilities, strict=True):
+                for row, of_block in zip(spans, self._language_probabilities(decoding, spans), strict=True):
                     by_part[row].append(of_block)
         return [
             [
@@ -130,6 +138,25 @@ class Whisper:
             else [part]
             for part, own, rows in zip(parts, blocks, by_part, strict=True)
         ]
+
+    def _halves(self, decoding: Decoding, parts: list[_Part]) -> list[list[_Part]]:
+        """Halve each part that may hold two languages."""
+        halves, wholes = [], dict.fromkeys(range(len(parts)), slice(None))
+        for part, probabilities in zip(parts, self._language_probabilities(decoding, wholes), strict=True):
+            is_last = part.tries or part.halvings == _MOST_HALVINGS or part.seconds < _LEAST_HALVED_SECONDS
+            if is_last or not probabilities.max() < ONE_LANGUAGE:
+                halves.append([part])
+                continue
+            cut, language = middle_pause(part.sound), self._codes[probabilities.argmax()]
+            whole = part._replace(language=language, halvings=part.halvings + 1)
+            halves.append([whole.between(0, cut), whole.between(cut, len(part.sound))])
+        return halves
+
+    def _language_probabilities(self, decoding: Decoding, spans: dict[int, slice]) -> np.ndarray:
+        """Return each language's probability in a span of positions, for each part that has one."""
+        decoding.restart(spans)
+        states = decoding.step([self.vocabulary.start] * len(spans), list(spans))
+        return self.decoder.language_logits(states).float().softmax(1).cpu().numpy()
 
     def _decoded(self, decoding: Decoding, parts: list[_Part], rows: list[int]) -> Iterator[tuple[Beam, str, float]]:
         """Return the best text, the language and the probability of no speech of the parts in these rows."""

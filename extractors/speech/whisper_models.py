@@ -16,6 +16,7 @@ DEFAULT_SPEECH_MODEL = "hf:openai/whisper-small"
 POSITIONS = 1500
 """The encoder's positions in a window, 50 to a second."""
 _CPU_BATCH_BYTES, _CPU_BATCH = 1 << 30, 8
+_SMALL_WIDTH = 768
 _SHAPE_KEYS = (
     "d_model",
     "num_mel_bins",
@@ -45,6 +46,15 @@ class WhisperShape:
     def parameters(self) -> int:
         """Return about how many weights the model has."""
         return (12 * self.encoder_layers + 16 * self.decoder_layers) * self.width**2 + self.tokens * self.width
+
+    @property
+    def has_local_states(self) -> bool:
+        """Tell whether an encoded position speaks of its own moment, as in the sizes up to `small`.
+
+        large-v3-turbo gathers a window's language in a few positions, which may lie in the padding. So its padding
+        cannot be thinned out, nor a block asked for its language.
+        """
+        return self.width <= _SMALL_WIDTH
 
     @property
     def window_bytes(self) -> int:

@@ -12,7 +12,7 @@ from framebank.extractors.speech import beams, whisper
 from framebank.extractors.speech.language_changes import blocks_of, stretches_of
 from framebank.extractors.speech.segments import is_loop, is_made_up, segments_of
 from framebank.extractors.speech.vocabulary import Vocabulary
-from framebank.extractors.speech.whisper_models import resolve_speech_model
+from framebank.extractors.speech.whisper_models import WhisperShape, resolve_speech_model
 from tests.extractors.speech.whisper_checkpoints import END, FIRST_TIMESTAMP, TOKENS, saved_whisper, warble, windows_of
 from tests.videos import SHARED, needs_shared
 
@@ -100,9 +100,20 @@ def test_skipped_speech_is_heard_again_on_the_windows_clock(checkpoint, monkeypa
     assert found == [(0, 4, "one"), (5, 9, "two")]
 
 
+def test_a_large_model_halves_a_window_of_unsure_language_in_its_pause(checkpoint, monkeypatch):
+    monkeypatch.setattr(WhisperShape, "has_local_states", False)
+    monkeypatch.setattr(whisper, "ONE_LANGUAGE", 1.1)
+    script = saying(at(0), ONE, at(30))
+    monkeypatch.setattr(whisper, "run_searches", lambda searches, *_: [run_script(one, script) for one in searches])
+    sound = warble(8)
+    sound[3 * 16_000 : int(3.5 * 16_000)] = 0
+    (segments,) = whisper.Whisper(checkpoint, torch.device("cpu")).transcribe(windows_of(sound))
+    np.testing.assert_allclose([segment[:2] for segment in segments], [(0, 3.25), (3.25, 8)], atol=0.03)
+
+
 def test_a_loop_is_decoded_again_without_repeats(checkpoint, monkeypatch):
     def looping(tokens):
-        return {ONE: 0.999, END: 0.001} if tokens else {at(0): 1}
+        return {ONE: 0.96, END: 0.04} if tokens else {at(0): 1}
 
     assert transcribed(checkpoint, monkeypatch, 3, looping, looping) == [(0, 3, "one one one one")]
 
@@ -122,8 +133,9 @@ def test_segments_keep_to_the_sound_and_lose_their_tags(vocabulary):
 def test_loops_and_made_up_words_are_told_from_speech():
     assert is_loop("Thank you. " * 9) and is_loop("谢谢大家" * 20)
     assert not is_loop("Thank you. Thank you. No, thank you, and good night to all of you.") and not is_loop("")
-    few, many = (beam_of(*[ONE] * count, score=-0.9) for count in (5, 60))
+    few, many = (beam_of(*[ONE] * count, score=-0.6) for count in (5, 60))
     assert [is_made_up(few, 0.1), is_made_up(few, 0.7), is_made_up(many, 0.7)] == [False, True, False]
+    assert is_made_up(beam_of(ONE, END, score=-1), 0)
 
 
 def test_a_window_is_cut_in_the_pause_between_two_languages_and_not_at_an_unsure_block():
