@@ -1,6 +1,7 @@
 """Beam search under Whisper's rules for timestamps."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +19,7 @@ MERGING_TOKENS = 3
 _LATEST_FIRST_TIMESTAMP = 50
 # A model that gives timestamps less than this probability at the start of a text was tuned without them.
 _LEAST_TIMESTAMP_SHARE = 1e-3
+_LOOP_RATIO, _LOOP_CHECK_TOKENS = 2.4, 16
 _REPEATED_TOKENS = 4
 _CHUNK = 128
 
@@ -89,7 +91,13 @@ class Search:
                 live.append(beam)
                 parents.append(parent)
         self.live = live if len(self.finished) < BEAMS else []
+        if self.live and not self.forbids_repeats and self._has_looped(self.live[0]):
+            self.finished, self.live = self.live[:1], []
         return parents[: len(self.live)]
+
+    def _has_looped(self, beam: Beam) -> bool:
+        """Look for a loop now and then, which would otherwise run on to the most tokens."""
+        return len(beam.tokens) % _LOOP_CHECK_TOKENS == 0 and is_loop(self.vocabulary.text_of(beam.tokens))
 
     def _allowed(self, beam: Beam, choices: Choices) -> list[tuple[int, float]]:
         """Return the tokens that may follow, with their log-probabilities among those that may.
@@ -129,6 +137,15 @@ class Search:
         """Return the tokens with which the text would end in a run that it already has."""
         words, before = [token for token in tokens if token < self.vocabulary.end], _REPEATED_TOKENS - 1
         return {words[at] for at in range(before, len(words)) if words[at - before : at] == words[-before:]}
+
+
+def is_loop(text: str) -> bool:
+    """Tell whether a text repeats itself more than speech does.
+
+    Each character counts as one byte. In UTF-8, any Hindi or Thai would compress as well as a loop.
+    """
+    characters = text.encode("utf-32-le")[::4]
+    return len(characters) > _LOOP_RATIO * len(zlib.compress(characters))
 
 
 def _log_sum(logits: np.ndarray) -> float:

@@ -2,14 +2,12 @@
 
 import math
 import re
-import zlib
 from typing import NamedTuple
 
 from framebank.extractors.speech.beams import Beam
 from framebank.extractors.speech.spectrogram import POSITION_SAMPLES, SAMPLE_RATE
 from framebank.extractors.speech.vocabulary import Vocabulary
 
-_LOOP_RATIO = 2.4
 _FEW_TOKENS = 16
 # Of a short text. Some models, such as large-v3-turbo, never give silence any probability.
 _LEAST_SCORE = 0.45
@@ -57,12 +55,3 @@ def is_made_up(beam: Beam, no_speech: float) -> bool:
     if len(beam.tokens) <= _FEW_TOKENS:
         return max(no_speech, _LEAST_SCORE) > math.exp(beam.mean)
     return no_speech > 0.6 and beam.mean < -1
-
-
-def is_loop(text: str) -> bool:
-    """Tell whether a text repeats itself more than speech does.
-
-    Each character counts as one byte. In UTF-8, any Hindi or Thai would compress as well as a loop.
-    """
-    characters = text.encode("utf-32-le")[::4]
-    return len(characters) > _LOOP_RATIO * len(zlib.compress(characters))

@@ -11,11 +11,11 @@ import torch
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors.base import loading
 from framebank.extractors.linear import int16
-from framebank.extractors.speech.beams import Beam, Search, run_searches
+from framebank.extractors.speech.beams import Beam, Search, is_loop, run_searches
 from framebank.extractors.speech.decoding import Decoding
 from framebank.extractors.speech.language_changes import blocks_of, middle_pause, stretches_of
 from framebank.extractors.speech.network import Decoder, Encoder, Layers
-from framebank.extractors.speech.segments import Segment, is_loop, is_made_up, segments_of
+from framebank.extractors.speech.segments import Segment, is_made_up, segments_of
 from framebank.extractors.speech.spectrogram import POSITION_SAMPLES, SAMPLE_RATE, Spectrogram
 from framebank.extractors.speech.vocabulary import Vocabulary
 from framebank.extractors.speech.whisper_models import POSITIONS, SpeechCheckpoint

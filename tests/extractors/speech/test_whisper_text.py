@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from framebank.extractors.speech import beams, whisper
+from framebank.extractors.speech.beams import is_loop
 from framebank.extractors.speech.language_changes import blocks_of, stretches_of
-from framebank.extractors.speech.segments import is_loop, is_made_up, segments_of
+from framebank.extractors.speech.segments import is_made_up, segments_of
 from framebank.extractors.speech.vocabulary import Vocabulary
 from framebank.extractors.speech.whisper_models import WhisperShape, resolve_speech_model
 from tests.extractors.speech.whisper_checkpoints import END, FIRST_TIMESTAMP, TOKENS, saved_whisper, warble, windows_of
@@ -72,6 +73,11 @@ def test_a_segment_that_opens_well_before_the_end_is_written(vocabulary, must_re
     table = {None: {at(0): 1}, at(0): {ONE: 1}, ONE: {at(2): 1}, at(2): {at(3): 1}, at(3): {END: 0.99, TWO: 0.01}}
     script = by_last_token(table | {TWO: {at(11): 1}, at(11): {END: 1}})
     assert vocabulary.text_of(run_script(beams.Search(vocabulary, 20, must_reach), script).tokens) == text
+
+
+def test_a_loop_is_cut_off_early(vocabulary):
+    beam = run_script(beams.Search(vocabulary, 400), by_last_token({None: {at(0): 1}, at(0): {ONE: 1}, ONE: {ONE: 1}}))
+    assert len(beam.tokens) <= 32 and is_loop(vocabulary.text_of(beam.tokens))
 
 
 def test_a_model_tuned_without_timestamps_gives_one_segment(vocabulary):
