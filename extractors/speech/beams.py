@@ -78,7 +78,8 @@ class Search:
             for token, score in self._allowed(beam, choices[parent])
         ]
         candidates.sort(reverse=True)
-        live, parents = [], []
+        live: list[Beam] = []
+        parents = []
         for total, parent, token in candidates:
             if len(live) == BEAMS or not total >= candidates[0][0] - BEAM_MARGIN:
                 break
@@ -167,8 +168,8 @@ def choices_of(logits: torch.Tensor, vocabulary: Vocabulary) -> list[Choices]:
     sums = best[:, 0] - logits.softmax(1).gather(1, words[:, :1])[:, 0].log()
     timestamps = vocabulary.first_timestamp - vocabulary.end
     return [
-        Choices(*text, float(row[0]), float(row[timestamps - 1]), row[timestamps:])
-        for *text, row in zip(words.tolist(), best.tolist(), sums.tolist(), others, strict=True)
+        Choices(tokens, scores, total, float(row[0]), float(row[timestamps - 1]), row[timestamps:])
+        for tokens, scores, total, row in zip(words.tolist(), best.tolist(), sums.tolist(), others, strict=True)
     ]
 
 

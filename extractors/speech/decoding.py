@@ -73,7 +73,7 @@ class _TorchAttention:
         self._most_rows = int(ranks.max()) + 1
         self._places = torch.from_numpy(self._windows.searchsorted(row_windows) * self._most_rows + ranks).to(device)
         mask = np.full((len(self._windows), self._keys[0].shape[3]), -np.inf, np.float32)
-        for row, window in zip(mask, self._windows, strict=True):
+        for row, window in zip(mask, self._windows.tolist(), strict=True):
             row[: len(biases[window])] = biases[window]
         self._mask = torch.from_numpy(mask).to(self._keys[0])[:, None, None]
         self._slots = torch.from_numpy(slots).to(device)

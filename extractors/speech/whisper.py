@@ -32,7 +32,7 @@ GAP_SECONDS = 2.0
 _MOST_TRIES = 4
 # Below this probability, a few seconds take the language of the sound around them.
 _SURE_LANGUAGE = 0.7
-ONE_LANGUAGE = 0.9
+ONE_LANGUAGE = 0.97
 """A model that cannot name a block's language hears a part in halves, if it gives no language this probability."""
 _MOST_HALVINGS, _LEAST_HALVED_SECONDS = 2, 6
 
