@@ -28,6 +28,11 @@ SMALL_MODELS = "--siglip {small_clip} --resnet number --epochs 1"
 
 # Each call, and parts of lines that it must print, in which # stands for a finite number, and * for any word.
 CALLS = {
+    "blending recall heard speed --store {clips} --captions 1 --records 24": [
+        "| reported | small talk | 6 | # | # | # | # |",
+        "| reported | five words | # | # | # |",
+        "| a caption, --said the | # |",
+    ],
     "bucket_store --videos 8 --shards 2 --repeats 1 --model words --commands indexed": [
         f"# # # # # {search}" for search in ("exact, in Python", "indexed, in Python", "indexed, as a command")
     ],
