@@ -21,8 +21,9 @@ def write_miniature(folder):
         write_video(folder / f"demo/{number}.mp4", 60, first=10 * number, paint=textured)
     write_video(folder / "shots/cut.mp4", 60, rate=30, paint=_with_a_cut)
     (folder / "shots/transitions.csv").write_text("video,first_frame,last_frame\ncut,30,30\n")
-    for name in ("speech", "no-speech", "subtitles", "ocr", "demo/people_one_by_one.mp4"):
+    for name in ("speech", "no-speech", "subtitles", "ocr"):
         (folder / name).symlink_to(SHARED.resolve() / "data" / name)
+    (folder / "demo/4.mp4").rename(folder / "demo/people_one_by_one.mp4")
     (folder / "formats").mkdir()
     for name in FILES.values():
         shutil.copyfile(folder / "shots/cut.mp4", folder / "formats" / name)

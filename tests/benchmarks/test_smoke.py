@@ -140,6 +140,10 @@ CALLS = {
     "shots --part together --workloads edited 720p --videos 1 --video-seconds 0.1 --model colour": [
         f"| {workload} | fps | # | # | # | # | # | # |" for workload in ("edited", "720p")
     ],
+    "speech accuracy speed silence --model openai/whisper-tiny --seconds 40 --long 1 --clips 1 --sounds 1": [
+        "| long | framebank | #% | #% | #% | # | # |",
+        "framebank: # of 1 sounds without speech get a word",
+    ],
     "stages {clips}": [f"| {name} indexes | # | #x | #x |" for name in ("without", "with")],
     "startup --repeats 1 --model colour": ["# # # # import torch", "# # # # search dog --store store --model colour"],
     "streaming": ["PAL MPEG-2: #x real time", "1080p HDR HEVC: #x real time"],
