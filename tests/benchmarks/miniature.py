@@ -24,6 +24,7 @@ def write_miniature(folder):
     for name in ("speech", "no-speech", "subtitles", "ocr"):
         (folder / name).symlink_to(SHARED.resolve() / "data" / name)
     (folder / "demo/4.mp4").rename(folder / "demo/people_one_by_one.mp4")
+    shutil.copyfile(folder / "shots/cut.mp4", folder / "shots/ngc.mp4")
     (folder / "formats").mkdir()
     for name in FILES.values():
         shutil.copyfile(folder / "shots/cut.mp4", folder / "formats" / name)

@@ -1,5 +1,6 @@
 """Every benchmark runs at a tiny size, and prints its figures. No figure is judged."""
 
+import json
 import os
 import re
 import runpy
@@ -17,10 +18,12 @@ from unittest import mock
 import pytest
 import torch
 
+import framebank
 from benchmarks import processes, workloads
 from tests.benchmarks.miniature import write_miniature
 from tests.extractors import checkpoints
 from tests.jobs.network import Network
+from tests.transcripts import write_words
 from tests.videos import needs_ffmpeg, needs_shared
 
 PROGRAMS = sorted(p.stem for p in Path(workloads.__file__).parent.glob("*.py") if "__main__" in p.read_text())
@@ -140,10 +143,6 @@ CALLS = {
     "shots --part together --workloads edited 720p --videos 1 --video-seconds 0.1 --model colour": [
         f"| {workload} | fps | # | # | # | # | # | # |" for workload in ("edited", "720p")
     ],
-    "speech accuracy speed silence --model openai/whisper-tiny --seconds 40 --long 1 --clips 1 --sounds 1": [
-        "| long | framebank | #% | #% | #% | # | # |",
-        "framebank: # of 1 sounds without speech get a word",
-    ],
     "stages {clips}": [f"| {name} indexes | # | #x | #x |" for name in ("without", "with")],
     "startup --repeats 1 --model colour": ["# # # # import torch", "# # # # search dog --store store --model colour"],
     "streaming": ["PAL MPEG-2: #x real time", "1080p HDR HEVC: #x real time"],
@@ -156,6 +155,22 @@ CALLS = {
         "| remove 200 videos | # | # | # |",
     ],
 }
+# Their peers run on ONNX Runtime, so these get a closed network.
+ON_ONNX_RUNTIME = {
+    "screen subtitles graphics --films 1 --seconds 6 --peer-frames 1 --graphics 2": [
+        "all #% of # words; # of # lines more than once",
+        "framebank #, RapidOCR #, so #x",
+        "RapidOCR # of # words in 2 graphics",
+    ],
+    "speech accuracy speed silence --model openai/whisper-tiny --seconds 40 --long 1 --clips 1 --sounds 1": [
+        "| long | framebank | #% | #% | #% | # | # |",
+        "framebank: # of 1 sounds without speech get a word",
+    ],
+}
+WORDS = (
+    "spoken_videos --folder spoken --seconds 30 --clips 1",
+    "words speed heard --records 600 --queries 2 --store store --truth spoken/truth.json",
+)
 ON_RAY = "cluster ray scaling --model number --videos 1 --workers 1"
 # The peer's torchcodec decodes with the system's FFmpeg.
 MARKS = dict.fromkeys(["duplicates quality", "duplicates keeping", "extract"], needs_ffmpeg)
@@ -247,9 +262,37 @@ def test_the_benchmarks_on_ray_print_their_figures(miniature):
     assert_printed(done.stdout, expected)
 
 
+@needs_shared
+@needs_ffmpeg
+@pytest.mark.weights
+@pytest.mark.parametrize("call", ON_ONNX_RUNTIME, ids=name_of)
+def test_a_benchmark_of_words_prints_its_figures_and_contacts_nothing(call, here, miniature):
+    framebank.pull("hf:openai/whisper-tiny")
+    with closing(Network(1)) as network:
+        environment = os.environ | {workloads.DATA_VARIABLE: str(miniature), "TMPDIR": str(here), "HF_HUB_OFFLINE": "1"}
+        command = [*network.on(0), sys.executable, "-m", *f"benchmarks.{call}".split()]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert network.sent_to() == set()
+    assert_printed(done.stdout, ON_ONNX_RUNTIME[call])
+
+
+@pytest.mark.slow
+@needs_shared
+@needs_ffmpeg
+def test_the_word_search_is_timed_and_finds_what_is_spoken(here, miniature, monkeypatch, capfd):
+    monkeypatch.setenv(workloads.DATA_VARIABLE, str(miniature))
+    run(*WORDS[0].split())
+    truth = json.loads(Path("spoken/truth.json").read_text())
+    write_words("store", "speech", {name: [list(one.values())[:3] for one in said] for name, said in truth.items()})
+    run(*WORDS[1].split())
+    expected = ["from the true text, #% find their video first", "five words, half # # # # #", "a command: # s"]
+    assert_printed(capfd.readouterr().out, expected)
+
+
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_each_program_and_subcommand_has_a_call_here(program, capsys):
-    calls = [words for words in (name_of(call).split() for call in (*CALLS, ON_RAY)) if words[0] == program]
+    calls = [words for words in (name_of(call).split() for call in (*CALLS, *ON_ONNX_RUNTIME, *WORDS, ON_RAY)) if words[0] == program]
     assert calls
     with pytest.raises(SystemExit):
         run(program, "--help")
