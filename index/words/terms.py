@@ -97,7 +97,16 @@ def _folded(written: str) -> tuple[str, ...]:
     """Return the terms that a written one stands for: nearly always one, but two for `½`."""
     patterns = _patterns()
     plain = patterns.optional.sub("", unicodedata.normalize("NFKD", written)).casefold().translate(_PLAIN_LETTERS)
-    return tuple(patterns.folded.findall(unicodedata.normalize("NFC", plain)))
+    plain = unicodedata.normalize("NFC", plain)
+    # Whisper writes Mandarin now in traditional characters, and now in simplified ones.
+    return tuple(patterns.folded.findall(_simplifier().convert(plain) if is_syllabic(plain) else plain))
+
+
+@functools.cache
+def _simplifier() -> Any:
+    import opencc
+
+    return opencc.OpenCC("t2s")
 
 
 @functools.cache

@@ -292,7 +292,11 @@ def test_the_word_search_is_timed_and_finds_what_is_spoken(here, miniature, monk
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_each_program_and_subcommand_has_a_call_here(program, capsys):
-    calls = [words for words in (name_of(call).split() for call in (*CALLS, *ON_ONNX_RUNTIME, *WORDS, ON_RAY)) if words[0] == program]
+    calls = [
+        words
+        for words in (name_of(call).split() for call in (*CALLS, *ON_ONNX_RUNTIME, *WORDS, ON_RAY))
+        if words[0] == program
+    ]
     assert calls
     with pytest.raises(SystemExit):
         run(program, "--help")
