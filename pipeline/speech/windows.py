@@ -7,27 +7,16 @@ import numpy as np
 
 from framebank.extractors.speech.voice_detector import FRAME_SAMPLES, SAMPLE_RATE
 from framebank.pipeline.speech.pauses import Frames, frames_in, runs_of
-from framebank.pipeline.steps.step import Sound
 
 WINDOW_SECONDS = 30
 WINDOW_SAMPLES = WINDOW_SECONDS * SAMPLE_RATE
 _WINDOW_FRAMES = WINDOW_SAMPLES // FRAME_SAMPLES
+INPUT_LENGTH = WINDOW_SAMPLES + 2 * _WINDOW_FRAMES
 # The detector misses the soft beginnings and ends of words, and now and then a word or two.
 _MARGIN_SECONDS, _SHORTEST_CUT_SECONDS = 0.35, 1.2
 # Whisper tends to drop the beginning of a sentence that a window ends in. So a window ends in the best pause of its
 # last seconds, of which the earliest must be better by this cost.
 _CHOICE_SECONDS, _EARLY_COST = 14, 0.4
-
-
-class Speech(Sound):
-    """Asks for the windows of each row's speech, as `Window.as_input` lays them out. Their records make the row."""
-
-    def __init__(self) -> None:
-        super().__init__(WINDOW_SECONDS, SAMPLE_RATE)
-
-    @property
-    def input_length(self) -> int:
-        return WINDOW_SAMPLES + 2 * _WINDOW_FRAMES
 
 
 class Window(NamedTuple):
@@ -38,7 +27,7 @@ class Window(NamedTuple):
 
     def as_input(self, samples: np.ndarray) -> np.ndarray:
         """Return the window's samples with the map after them, which so goes wherever a batch's inputs go."""
-        values = np.zeros(Speech().input_length, np.float32)
+        values = np.zeros(INPUT_LENGTH, np.float32)
         values[: samples.size] = samples.ravel()
         values[WINDOW_SAMPLES:].reshape(2, -1)[:, : len(samples)] = self
         return values

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 ROW_SECONDS = 300
 """A row's last window is half empty on average, and a kill loses the row that is under way."""
 _RECIPE = 1
+# A row's samples as blocks, joined, in frames and in windows.
+_ROW_BYTES = 100 << 20
 _FORCED_LANGUAGE = re.compile(r"\+([a-z]{2,3})$")
 
 
@@ -64,7 +66,7 @@ class Transcribing(Step):
 
     def load(self, device: torch.device) -> Computation:
         from framebank.extractors.speech.whisper import Whisper
-        from framebank.pipeline.speech.hearing import hearing
+        from framebank.pipeline.steps.hearing import hearing
 
         return hearing(Whisper(self.checkpoint, device, self.precision, self.language))
 
@@ -73,7 +75,10 @@ class Transcribing(Step):
         return Label(self.spec, hints | ({"revision": revision} if (revision := self.checkpoint.revision) else {}))
 
     def memory_bytes(self) -> int:
-        return self.checkpoint.memory_bytes + self.checkpoint.batch_bytes
+        return self.checkpoint.memory_bytes
+
+    def lane_bytes(self, on_gpu: bool) -> int:
+        return 0 if on_gpu else _ROW_BYTES + self.checkpoint.batch_bytes
 
     def needs_picture(self) -> bool:
         return False

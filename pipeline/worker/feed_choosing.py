@@ -4,7 +4,7 @@ import torch
 
 from framebank.errors import FramebankError
 from framebank.extractors.base import Preprocess
-from framebank.pipeline.speech.windows import Speech
+from framebank.pipeline.steps.hearing import Speech
 from framebank.pipeline.steps.screen_reading import LoadedScreenReading
 from framebank.pipeline.steps.step import Computation, InLane, Scan, Sound
 from framebank.pipeline.steps.subtitle_reading import LoadedSubtitleReading

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -80,6 +80,8 @@ class Feed(ABC):
     segment: Segment | None
     blank: torch.Tensor
     """An example of the step's inputs, for their shape and type."""
+    needs_picture: bool = field(default=True, kw_only=True)
+    """The step's. If not, its rows cover the file's whole time."""
 
     @property
     def input_seconds(self) -> float:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -385,7 +386,8 @@ def _load(setup: Setup, device: torch.device, gpu: Gpu | None) -> tuple[list[Fee
         spec, key = step.spec, step.computation_key()
         if key not in loaded_steps:
             loaded_steps[key] = gpu.call(step.load, device) if gpu else step.load(device)
-        feeds.append(feed_of(spec, loaded := loaded_steps[key]))
+        loaded = loaded_steps[key]
+        feeds.append(replace(feed_of(spec, loaded), needs_picture=step.needs_picture()))
         if isinstance(loaded, Computation):
             if bool(loaded.dim) == spec.has_records:
                 raise FramebankError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from framebank.extractors.speech.whisper import Segment
-from framebank.pipeline.speech.hearing import hearing
+from framebank.pipeline.steps.hearing import hearing
 from framebank.pipeline.steps.step import Step
 from framebank.pipeline.store.spec import FeatureSpec, Sampling
 

@@ -5,11 +5,23 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from framebank.extractors.speech.voice_detector import SAMPLE_RATE
 from framebank.extractors.speech.whisper import Segment
 from framebank.pipeline.speech.timing import records_of
-from framebank.pipeline.speech.windows import WINDOW_SAMPLES, Speech, Window
-from framebank.pipeline.steps.step import Computation
+from framebank.pipeline.speech.windows import INPUT_LENGTH, WINDOW_SAMPLES, WINDOW_SECONDS, Window
+from framebank.pipeline.steps.step import Computation, Sound
 from framebank.pipeline.store.format.entries import Record
+
+
+class Speech(Sound):
+    """Asks for the windows of each row's speech, as `Window.as_input` lays them out. Their records make the row."""
+
+    def __init__(self) -> None:
+        super().__init__(WINDOW_SECONDS, SAMPLE_RATE)
+
+    @property
+    def input_length(self) -> int:
+        return INPUT_LENGTH
 
 
 class Recogniser(Protocol):
