@@ -10,14 +10,14 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
 
 from framebank.extractors.base import Preprocess, Segment
 from framebank.extractors.resize import resize
-from framebank.pipeline.decode.opening import AnyVideo, pictures_of
+from framebank.pipeline.decode.opening import AnyMedia, AnyVideo, pictures_of
 from framebank.pipeline.decode.pictures.device_picture import Decoder, DevicePicture, in_groups
 from framebank.pipeline.decode.pictures.picture import Picture
 from framebank.pipeline.decode.sound import has_sound, mono_spans
@@ -59,7 +59,7 @@ def resize_group(group: PictureGroup, resizings: set[Resizing]) -> Resized:
 class VideoInLane(NamedTuple):
     """A task's video, with what its lane lends to the feeds."""
 
-    video: AnyVideo
+    video: AnyMedia
     timeline: Timeline
     decoder: Decoder
     decoding: Callable[[], AbstractContextManager[None]]
@@ -135,7 +135,8 @@ def _decoded(
     """Yield the wanted frames in order, each with its number."""
     if not (numbers := sorted(wanted)):
         return
-    with closing(pictures_of(opened.video, opened.timeline, np.array(numbers), opened.decoder)) as pictures:
+    video = cast(AnyVideo, opened.video)
+    with closing(pictures_of(video, opened.timeline, np.array(numbers), opened.decoder)) as pictures:
         groups, done_count = in_groups(pictures), 0
         while done_count < len(numbers):
             with opened.decoding():
@@ -183,7 +184,7 @@ class ThumbnailFeed(Feed):
         wanted = np.unique(np.concatenate([np.arange(*span) for span in ranges]))
         held: list[np.ndarray] = []
         held_from = 0
-        with closing(scanned_frames(opened.video, timeline, wanted)) as frames:
+        with closing(scanned_frames(cast(AnyVideo, opened.video), timeline, wanted)) as frames:
             for rows, (first, stop) in zip(blocks, ranges, strict=True):
                 held, held_from = held[first - held_from :], first
                 for frame in itertools.islice(frames, stop - first - len(held)):
