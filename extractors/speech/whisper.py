@@ -27,7 +27,7 @@ __all__ = ["Segment", "Whisper"]
 _GPU_BATCH = 32
 # Speech in the scripts that take the most tokens stays below this, so it ends only loops.
 _TOKENS_A_SECOND, _SPARE_TOKENS = 25, 16
-GAP_SECONDS = 2.0
+GAP_SECONDS = 1.0
 """A window is all speech, so this much of it without a segment was skipped, and is heard again on its own."""
 _MOST_TRIES = 4
 # Below this probability, a few seconds take the language of the sound around them.

@@ -120,7 +120,7 @@ class FrameFeed(Feed):
         with opened.decoding():
             kept = opened.take_kept(wanted)
         held: dict[tuple[int, Resizing], torch.Tensor] = {}
-        with closing(_decoded({frame: wanted[frame] for frame in wanted.keys() - kept.keys()}, opened)) as decoded:
+        with closing(decoded_frames({frame: wanted[frame] for frame in wanted.keys() - kept.keys()}, opened)) as decoded:
             for frame, resized in heapq.merge(sorted(kept.items()), decoded):
                 held.update(((frame, resizing), resized[resizing]) for resizing in wanted[frame])
                 for step_number, feed, frames, row_numbers in inputs_ending_at.pop(frame, ()):
@@ -129,7 +129,7 @@ class FrameFeed(Feed):
                 held = {key: pixels for key, pixels in held.items() if needed_until[key[0]][key[1]] > frame}
 
 
-def _decoded(
+def decoded_frames(
     wanted: Mapping[int, set[Resizing]], opened: VideoInLane
 ) -> Generator[tuple[int, ResizedFrame], None, None]:
     """Yield the wanted frames in order, each with its number."""

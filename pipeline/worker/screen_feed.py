@@ -14,7 +14,7 @@ from framebank.pipeline.decode.stills_by_pillow import StillTimeline
 from framebank.pipeline.steps.screen_reading import LoadedScreenReading
 from framebank.pipeline.store.format.entries import Record
 from framebank.pipeline.worker.collector import RowBuffer
-from framebank.pipeline.worker.feeds import Feed, Resizing, VideoInLane, _decoded
+from framebank.pipeline.worker.feeds import Feed, Resizing, VideoInLane, decoded_frames
 from framebank.pipeline.worker.lane import Computed, Output
 
 
@@ -76,6 +76,6 @@ class ScreenFeed(Feed):
 def _pictures(frames: np.ndarray, resizing: Resizing, opened: VideoInLane) -> Generator[np.ndarray, None, None]:
     """Yield the picture of each of these frames, which may repeat."""
     numbers, counts = np.unique(frames, return_counts=True)
-    with closing(_decoded({number: {resizing} for number in numbers.tolist()}, opened)) as decoded:
+    with closing(decoded_frames({number: {resizing} for number in numbers.tolist()}, opened)) as decoded:
         for count, (_, resized) in zip(counts.tolist(), decoded, strict=True):
             yield from [resized[resizing].numpy()] * count
