@@ -140,7 +140,7 @@ def make_set(folder: Path, seconds: float, long_count: int, clip_count: int) -> 
 
 def main() -> None:
     parser = new_parser(__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=600, help="of a long video; the mixed one has half")
     parser.add_argument("--long", type=int, default=1, help="the number of long videos")
     parser.add_argument("--clips", type=int, default=16, help=f"the number of clips of {CLIP_SECONDS} s")

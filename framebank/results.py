@@ -3,7 +3,7 @@
 This module imports nothing of framebank, so every folder may import it.
 """
 
-from typing import Any, NotRequired, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 Measures = dict[str, float]
 """Values by the measure's name."""

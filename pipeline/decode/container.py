@@ -187,7 +187,7 @@ class Video(MediaFile):
 
 
 def demuxed(
-    container: InputContainer, stream: Stream | list[Stream], on_unreadable: Callable[[], None] = lambda: None
+    container: InputContainer, stream: Stream | tuple[Stream, ...], on_unreadable: Callable[[], None] = lambda: None
 ) -> Iterator[av.Packet]:
     """Yield a stream's packets up to the end of the file, or up to bytes that FFmpeg cannot read."""
     while True:

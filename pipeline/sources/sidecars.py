@@ -16,8 +16,8 @@ from framebank.pipeline.sources.finding.video_names import IMAGE_SUFFIXES, is_vi
 from framebank.pipeline.sources.frame_folders import FrameFolder
 from framebank.pipeline.sources.local import LocalFile
 from framebank.pipeline.sources.source import Source
+from framebank.pipeline.sources.subtitle_names import READ_SUFFIXES, SUBTITLE_SUFFIXES, Tags, tags_in
 from framebank.pipeline.store.format.entries import digest
-from framebank.pipeline.subtitles.names import READ_SUFFIXES, SUBTITLE_SUFFIXES, Tags, tags_in
 
 _SEPARATORS = " -._"
 _KEPT_NAMES = 4_000_000

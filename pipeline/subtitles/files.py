@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator
 
 from framebank.errors import VideoError
+from framebank.pipeline.sources.subtitle_names import NOT_SPEECH, language_of
 from framebank.pipeline.subtitles.cues import Track
 from framebank.pipeline.subtitles.markup import WORD_TIME, plain_ass_lines, plain_lines
-from framebank.pipeline.subtitles.names import NOT_SPEECH, language_of
 from framebank.spelling import option
 
 # UTF-32's little-endian mark begins with UTF-16's.

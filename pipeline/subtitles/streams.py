@@ -14,10 +14,10 @@ from av.subtitles.subtitle import AssSubtitle, Subtitle, SubtitleSet
 from framebank.errors import VideoError
 from framebank.pipeline.decode.container import MediaFile, demuxed
 from framebank.pipeline.limits import MAX_SUBTITLE_BYTES_IN_ALL
+from framebank.pipeline.sources.subtitle_names import language_of
 from framebank.pipeline.subtitles.cues import Track
 from framebank.pipeline.subtitles.files import decoded, other_content
 from framebank.pipeline.subtitles.markup import WORD_TIME, plain_ass_lines, plain_lines
-from framebank.pipeline.subtitles.names import language_of
 
 # A packet of these is the cue's text. FFmpeg's decoders would drop whatever follows a `<` in it.
 _PLAIN_CODECS = ("subrip", "srt", "text", "webvtt")
@@ -82,7 +82,7 @@ def _packets(
     if pacing and video.is_remote and start > _LEAD_SECONDS:
         with suppress(av.FFmpegError):
             container.seek(int((start - _LEAD_SECONDS) * av.time_base))
-    for packet in demuxed(container, [*streams.values(), *pacing]):
+    for packet in demuxed(container, (*streams.values(), *pacing)):
         video.tick()
         video.file.check_reads()
         if packet.stream and packet.stream.index in streams:

@@ -64,12 +64,14 @@ class VideoInLane(NamedTuple):
     decoder: Decoder
     decoding: Callable[[], AbstractContextManager[None]]
     """Times what is done inside it, and has the watchdog blame a stall there on the file."""
+    computing: Callable[[], AbstractContextManager[None]]
+    """Times a model that runs in the lane. Entering either shows the watchdog that the lane is alive."""
     resize: Callable[[PictureGroup, set[Resizing]], Resized]
+    task: Task
     on_scanned: Callable[[ScannedFrame], None] = lambda _: None
     """Is given each frame that a scan decodes."""
     take_kept: Callable[[Mapping[int, set[Resizing]]], dict[int, ResizedFrame]] = lambda _: {}
     """Returns those of the wanted frames that were kept from a scan, and need no decoding."""
-    task: Task | None = None
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,9 @@ class FrameFeed(Feed):
         with opened.decoding():
             kept = opened.take_kept(wanted)
         held: dict[tuple[int, Resizing], torch.Tensor] = {}
-        with closing(decoded_frames({frame: wanted[frame] for frame in wanted.keys() - kept.keys()}, opened)) as decoded:
+        with closing(
+            decoded_frames({frame: wanted[frame] for frame in wanted.keys() - kept.keys()}, opened)
+        ) as decoded:
             for frame, resized in heapq.merge(sorted(kept.items()), decoded):
                 held.update(((frame, resizing), resized[resizing]) for resizing in wanted[frame])
                 for step_number, feed, frames, row_numbers in inputs_ending_at.pop(frame, ()):

@@ -48,7 +48,9 @@ class ScreenFeed(Feed):
         for feed, buffer in steps:
             for run in np.split(buffer.todo, np.flatnonzero(np.diff(buffer.todo) > 1) + 1):
                 with closing(feed._rows(buffer, run, opened)) as rows:
-                    for row_number, records in zip(run.tolist(), rows, strict=True):
+                    for row_number in run.tolist():
+                        with opened.computing():
+                            records = next(rows)
                         yield Computed(buffer.step_number, row_number, records)
 
     def _rows(self, buffer: RowBuffer, run: np.ndarray, opened: VideoInLane) -> Generator[list[Record], None, None]:

@@ -16,12 +16,12 @@ from framebank.pipeline.limits import (
 from framebank.pipeline.remote.outages import may_pass
 from framebank.pipeline.sources.sidecars import Sidecar
 from framebank.pipeline.sources.source import Source
+from framebank.pipeline.sources.subtitle_names import READ_SUFFIXES
 from framebank.pipeline.steps.subtitle_reading import LoadedSubtitleReading
 from framebank.pipeline.store.format.entries import WHOLE, Record
 from framebank.pipeline.store.job_remarks import MAX_LISTED
 from framebank.pipeline.subtitles.cues import Track, distinct_records
 from framebank.pipeline.subtitles.files import decoded, parsed
-from framebank.pipeline.subtitles.names import READ_SUFFIXES
 from framebank.pipeline.subtitles.streams import tracks_in
 from framebank.pipeline.worker.collector import RowBuffer
 from framebank.pipeline.worker.feeds import Feed, VideoInLane
@@ -43,7 +43,6 @@ class SubtitleFeed(Feed):
             yield Computed(buffer.step_number, 0, feed._row(opened, buffer.plan.start[0], buffer.plan.end[0]))
 
     def _row(self, opened: VideoInLane, start: float, end: float) -> list[Record]:
-        assert opened.task
         source = opened.task.source
 
         def note(text: str) -> None:

@@ -94,7 +94,8 @@ class ThreadLane(Lane):
                 return
             yield Planned(buffers)
             decoding, timeline = functools.partial(self._stage, "decode", task), next(iter(reading.timelines.values()))
-            opened = VideoInLane(video, timeline, self._decoder, decoding, self._timed_resize, task=task)
+            computing = functools.partial(self._stage, "model")
+            opened = VideoInLane(video, timeline, self._decoder, decoding, computing, self._timed_resize, task)
             if task.finding:
                 fed = self._after_shots(task, buffers[0], opened, reading)
             else:
@@ -117,12 +118,12 @@ class ThreadLane(Lane):
 
     def _of_kind(self, task: Task, needs_picture: bool) -> Task:
         """Return the task with only the steps that need a picture, or only the others."""
-        missing = {n: rows for n, rows in task.missing.items() if _needs_picture(self._feeds[n]) == needs_picture}
+        missing = {n: rows for n, rows in task.missing.items() if self._feeds[n].needs_picture == needs_picture}
         return task._replace(missing=missing, finding=task.finding if needs_picture else None)
 
     def _timelines(self, task: Task, video: AnyMedia) -> dict[bool, Timeline]:
         """Return those of `_Reading` that the task's steps need, the pictures' first."""
-        clip, kinds = task.source.clip, {_needs_picture(self._feeds[step_number]) for step_number in task.missing}
+        clip, kinds = task.source.clip, {self._feeds[step_number].needs_picture for step_number in task.missing}
         if task.piece:
             return {True in kinds: task.piece.timeline}
         timelines = {True: timeline_of(video, None if clip == WHOLE else [clip])} if True in kinds else {}
@@ -176,7 +177,7 @@ class ThreadLane(Lane):
         """Work out a step's rows for this video, and which of them this task has to make."""
         source, (generation, shots, already_stored, shots_made_for) = task.source, task.missing[step_number]
         feed, state = self._feeds[step_number], reading.state
-        timeline = reading.timelines[_needs_picture(feed)]
+        timeline = reading.timelines[feed.needs_picture]
         duration = timeline.shown_seconds(*source.clip)
         if shots_made_for:
             check_shots_fit(*shots_made_for, duration)
@@ -222,7 +223,7 @@ class ThreadLane(Lane):
         first_frames = [
             buffer.plan.frames[buffer.todo, 0]
             for buffer in buffers
-            if len(buffer.todo) and _needs_picture(self._feeds[buffer.step_number]) == needs_picture
+            if len(buffer.todo) and self._feeds[buffer.step_number].needs_picture == needs_picture
         ]
         if first_frames and needs_picture and self._can_split:
             return pieces_of_pictures(task, timeline, first_frames, MAX_PIECES)
@@ -236,7 +237,7 @@ class ThreadLane(Lane):
         for buffer in sorted(buffers, key=lambda buffer: _turn_of(self._feeds[buffer.step_number])):
             if len(buffer.todo):
                 feed = self._feeds[buffer.step_number]
-                steps_by_kind[type(feed), _needs_picture(feed)].append((feed, buffer))
+                steps_by_kind[type(feed), feed.needs_picture].append((feed, buffer))
         for (kind, needs_picture), steps in steps_by_kind.items():
             yield from kind.outputs(steps, opened._replace(timeline=reading.timelines[needs_picture]))
 
@@ -267,13 +268,9 @@ class ThreadLane(Lane):
             self.totals.stage_seconds[name] += seconds
 
 
-def _needs_picture(feed: Feed) -> bool:
-    return getattr(feed, "needs_picture", feed.spec.step not in ("speech", "subtitles"))
-
-
 def _turn_of(feed: Feed) -> int:
     """Order subtitles, pictures and sound. What ran before a failure runs again, and sound seldom fails."""
-    return 1 if _needs_picture(feed) else 2 * bool(feed.blank.numel())
+    return 1 if feed.needs_picture else 2 * bool(feed.blank.numel())
 
 
 def _span_of(buffer: RowBuffer) -> list[float]:

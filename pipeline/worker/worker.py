@@ -233,8 +233,6 @@ class Worker:
                         collector.put(buffers[step_number], [row_number], row)
                     case Planned(planned):
                         buffers = {buffer.step_number: buffer for buffer in planned}
-                        for buffer in planned:
-                            buffer.overrun_seconds = self._feeds[buffer.step_number].overrun_seconds
                         collector.plan(task.number, planned)
                     case Decoded():
                         collector.mark_decoded(task.number)

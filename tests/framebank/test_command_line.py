@@ -38,7 +38,7 @@ def test_the_help_lists_every_command_once_under_its_job(command):
         "Serve",
     ]
     assert sorted(name for names in listed.values() for name in names) == sorted(typer.main.get_command(app).commands)
-    assert listed["Export and import"] == ["export", "import"]
+    assert listed["Export and import"] == ["export", "transcript", "import"]
 
 
 @pytest.mark.slow

@@ -102,8 +102,8 @@ def saying(*tokens):
 
 
 def test_skipped_speech_is_heard_again_on_the_windows_clock(checkpoint, monkeypatch):
-    found = transcribed(checkpoint, monkeypatch, 9, saying(at(0), ONE, at(4)), saying(at(1), TWO, at(6)))
-    assert found == [(0, 4, "one"), (5, 9, "two")]
+    found = transcribed(checkpoint, monkeypatch, 9, saying(at(0), ONE, at(4)), saying(at(0.5), TWO, at(6)))
+    assert found == [(0, 4, "one"), (4.5, 9, "two")]
 
 
 def test_a_large_model_halves_a_window_of_unsure_language_in_its_pause(checkpoint, monkeypatch):

@@ -7,10 +7,10 @@ import pysubs2
 import pytest
 
 from framebank.errors import VideoError
+from framebank.pipeline.sources.subtitle_names import language_of, tags_in
 from framebank.pipeline.store.format.entries import Record
 from framebank.pipeline.subtitles.cues import distinct_records
 from framebank.pipeline.subtitles.files import decoded, parsed
-from framebank.pipeline.subtitles.names import language_of, tags_in
 from framebank.pipeline.subtitles.writing import formatted
 from tests.videos import SHARED, needs_shared
 
