@@ -26,6 +26,7 @@ from pathlib import Path
 import numpy as np
 import tantivy
 
+import framebank
 from benchmarks.options import new_parser
 from benchmarks.spoken_videos import recordings
 from benchmarks.timing import seconds_of
@@ -153,10 +154,13 @@ def compare(store: Path, index: tantivy.Index, layout: str, queries: dict[str, l
     opened = Store(store)
     searcher, ids = WordSearcher(opened), Transcripts(opened).features[0].ids
     print(f"{'warm, in ms':<30}{'framebank':>10}{'plain':>8}{'ratio':>7}{'same':>8}{'ratio':>7}")
-    for scope, videos in {"": None, ", 10 videos": frozenset(ids[:10]), ", half": frozenset(ids[::2])}.items():
+    scopes = {"": None, ", handle": None, ", 10 videos": frozenset(ids[:10]), ", half": frozenset(ids[::2])}
+    handle = framebank.open(store)
+    for scope, videos in scopes.items():
         narrowing = tantivy.Query.term_set_query(index.schema, layout, list(videos)) if videos else None
+        search = partial(searcher.find, kinds=SAID, top=_TOP, videos=videos)
         for name, texts in queries.items():
-            ours = warm_milliseconds(partial(searcher.find, kinds=SAID, top=_TOP, videos=videos), texts)
+            ours = warm_milliseconds((lambda text: handle.search(said=text)) if "handle" in scope else search, texts)
             few = texts[: 3 if len(videos or ()) > 10_000 else None]  # as each takes tantivy a tenth of a second
             own = [warm_milliseconds(own_search(index, narrowing, is_same), few) for is_same in (False, True)]
             print(f"{name + scope:<30}{ours:>10.3f}" + "".join(f"{ms:>8.3f}{ours / ms:>7.2f}" for ms in own))

@@ -99,7 +99,8 @@ def _fits(value: object, annotation: Any) -> bool:
     """Tell whether a value can serve as the annotated type. Any iterable serves as a list."""
     kind, inner = get_origin(annotation) or annotation, get_args(annotation)
     if kind in _UNIONS:
-        return any(_fits(value, alternative) for alternative in inner)
+        # Testing for a protocol takes longer than a search for a word.
+        return type(value) in inner or any(_fits(value, alternative) for alternative in inner)
     if kind in _LISTS:
         if isinstance(value, str | bytes) or not isinstance(value, Iterable):
             return False
