@@ -137,6 +137,8 @@ def print_hits(hits: list[Hit]) -> None:
             row.append(" ".join((hit.text or "").split()))
         rows.append(row)
     print_table(headings, rows)
+    if not hits:
+        log.info("nothing was found")
 
 
 def _time(seconds: float) -> str:

@@ -52,6 +52,8 @@ def search(
     asked = AskedWords(options.said, options.written)
     if len(queries) > 1 or not (queries or asked):
         raise framebank.UsageError("give one of a text, --image, --like and --topics, or --said or --written")
+    if asked and options.text is not None and " " not in f"{options.text}{options.said or options.written}":
+        log.info("%r describes the picture; if it is one of the words, put quotes around them all", options.text)
     if html:
         from framebank.jobs.server.sheet import SHEET
 
@@ -84,7 +86,7 @@ def locate(
     format = checked_format(MOMENT_FILES, format, json, out, [options.ids])
     hits = framebank.locate(**options.keywords())
     if options.clips:
-        log.info("wrote %d clips to %s", len(hits), options.clips)
+        log.info("wrote %d %s to %s", len(hits), "clip" if len(hits) == 1 else "clips", options.clips)
     if format in ("otio", "edl"):
         write_text(framebank.edit_list(hits, str(options.store), format), out)
     else:

@@ -72,6 +72,13 @@ class Hit(NamedTuple):
         """Both ids are needed, because shots of different videos can share an id."""
         return self.id, self.video
 
+    def with_whole_sentences(self) -> "Hit":
+        """Return the hit as it is cut out: with all of what is said in it, since a word's own time is an estimate."""
+        said = [passage for passage in self.passages or () if passage.kind != "screen"]
+        if not said:
+            return self
+        return self._replace(start=min(self.start, *(p.start for p in said)), end=max(self.end, *(p.end for p in said)))
+
     def to_json(self) -> dict[str, Any]:
         """Return the hit as JSON values, with None for an unknown time."""
         start, end = (None if math.isnan(seconds) else round(seconds, 6) for seconds in (self.start, self.end))

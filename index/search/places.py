@@ -12,7 +12,7 @@ from framebank.errors import FramebankError
 from framebank.index.fusion.evidence import LEAST_EVIDENCE, evidence_of
 from framebank.index.scoring.hits import Hit
 from framebank.index.search.asked_words import AskedWords
-from framebank.index.search.shot_spans import ShotSpans, shot_spans
+from framebank.index.search.shot_spans import GAP_SECONDS, ShotSpans, shot_spans
 from framebank.pipeline.store.feature import Feature, some_of
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.transcripts import SAID, WRITTEN, Transcripts
@@ -214,10 +214,15 @@ class Places:
         return [hit for place in places for hit in _in_shots(place, shots.get(place.video)) if self.has(hit)]
 
     def as_moments(self, places: Sequence[Hit]) -> list[Hit]:
-        """Return the places that are in what is selected, each with its shots."""
+        """Return the places that are in what is selected, each with its shots. None spans a shot that is not."""
         shots, moments = self.shots_of(places), []
         for place in places:
-            if parts := list(filter(self.has, _in_shots(place, shots.get(place.video)))):
+            stretches: list[list[Hit]] = []
+            for part in filter(self.has, _in_shots(place, shots.get(place.video))):
+                if not stretches or part.start - stretches[-1][-1].end > GAP_SECONDS:
+                    stretches.append([])
+                stretches[-1].append(part)
+            for parts in stretches:
                 spanned = tuple(part.id for part in parts) if len(parts) > 1 else None
                 moments.append(parts[len(parts) // 2]._replace(start=parts[0].start, end=parts[-1].end, shots=spanned))
         return moments
@@ -292,6 +297,10 @@ def _in_shots(place: Hit, shots: ShotSpans | None) -> list[Hit]:
     is_in = stays & (overlaps >= np.minimum(_SCREEN_SLACK_SECONDS, shots.end - shots.start))
     is_in[overlaps.argmax()] = True
     if is_in.sum() == 1:
+        first, last = shots.unbroken_around(int(overlaps.argmax()))
+        if place.start < last and place.end > first:
+            passages = tuple(p._replace(start=max(p.start, first), end=min(p.end, last)) for p in place.passages or ())
+            place = place._replace(start=max(place.start, first), end=min(place.end, last), passages=passages)
         return [place._replace(id=shots.ids[is_in][0], is_shot=True)]
     return [
         place._replace(id=shot, is_shot=True, start=max(start, place.start), end=min(end, place.end))

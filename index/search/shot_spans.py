@@ -11,6 +11,9 @@ from framebank.pipeline.store.blocks import runs
 from framebank.pipeline.store.feature import Feature
 from framebank.pipeline.store.video_ids import digests_of
 
+GAP_SECONDS = 0.05
+"""Shots that are further apart have had another between them."""
+
 
 class ShotSpans(NamedTuple):
     """One video's shots, in the order of time."""
@@ -22,6 +25,14 @@ class ShotSpans(NamedTuple):
     def overlaps(self, start: float, end: float) -> np.ndarray:
         """Return the seconds that each shot shares with a span, or less than 0 by the gap between them."""
         return np.minimum(self.end, end) - np.maximum(self.start, start)
+
+    def unbroken_around(self, position: int) -> tuple[float, float]:
+        """Return the stretch around a shot that no removed shot interrupts."""
+        gaps = np.flatnonzero(self.start[1:] - self.end[:-1] > GAP_SECONDS)
+        before, after = gaps[gaps < position], gaps[gaps >= position]
+        return float(self.start[before[-1] + 1]) if len(before) else 0, float(self.end[after[0]]) if len(
+            after
+        ) else np.inf
 
 
 def shot_spans(feature: Feature, videos: Collection[str]) -> dict[str, ShotSpans]:

@@ -18,6 +18,7 @@ from framebank.pipeline.exchange.writing.exporting import check_export_output, w
 from framebank.pipeline.exchange.writing.transcript_files import lines_of, write_folder, write_table
 from framebank.pipeline.formats.suffixes import check_format, chosen_format
 from framebank.pipeline.outputs import OutputKind, begins_with, check_output, write_output
+from framebank.pipeline.sources.subtitle_names import language_of
 from framebank.pipeline.store.backends.paths import bucket_path
 from framebank.pipeline.store.feature import some_of
 from framebank.pipeline.store.format.entries import Record
@@ -25,7 +26,7 @@ from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.job_remarks import counted
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.transcripts import SAID, Transcript, Transcripts, tracks_of
+from framebank.pipeline.store.transcripts import Transcript, Transcripts, in_language, tracks_of
 from framebank.pipeline.subtitles.writing import TEXT_FORMATS, formatted
 from framebank.results import TranscriptLine
 from framebank.spelling import option
@@ -64,7 +65,7 @@ def transcript(options: TranscriptOptions) -> Lines:
         raise FramebankError(f"{store.path}: has no {lacked}; run `framebank extract` with {option('text', kinds[0])}")
     videos: Iterable[list[Transcript]] = transcripts.by_video(_selected(store, transcripts, kinds, options), kinds)
     if options.language:
-        videos = _in_language(videos, options.language)
+        videos = in_language(videos, language_of(options.language) or options.language)
     lines = Lines()
     if format is None:
         lines.extend(itertools.chain.from_iterable(map(lines_of, videos)))
@@ -123,22 +124,6 @@ def _selected(
             raise FramebankError(f"{cause}; run `framebank extract` with {option('text', kinds[0])}")
         log.warning("%s", cause)
     return wanted
-
-
-def _in_language(videos: Iterable[list[Transcript]], language: str) -> Iterator[list[Transcript]]:
-    """Keep the records of a language, as `pt` does those of `pt-BR`. Text on screen has none, and stays."""
-    prefix, others, is_found = f"{language}-".lower().replace("_", "-"), set[str](), False
-
-    def fits(record: Record) -> bool:
-        return f"{record.language}-".lower().startswith(prefix)
-
-    for transcripts in videos:
-        said = [record for one in transcripts if one.kind in SAID for record in one.records]
-        is_found, others = is_found or any(map(fits, said)), others | {record.language for record in said}
-        yield [one._replace(records=[*filter(fits, one.records)]) if one.kind in SAID else one for one in transcripts]
-    if others and not is_found:
-        known = ", ".join(sorted(others - {""})) or "not known"
-        raise FramebankError(f"{option('language', language)}: nothing is in it; the languages there are {known}")
 
 
 def _one_track(videos: Iterable[list[Transcript]], merges_kinds: bool) -> list[Record]:

@@ -29,6 +29,7 @@ def clip_name(video: str, start: float, end: float) -> str:
 
 def write_clip_files(store: Store, hits: Sequence[Hit], best: StrPath | None, folder: StrPath | None) -> None:
     """Write the best hit to `best` and every hit into `folder`, or nothing if a name is taken or a video is gone."""
+    hits = [hit.with_whole_sentences() for hit in hits]
     hits_by_path = dict(zip(clip_paths(hits, Path(folder)), hits, strict=True)) if folder else {}
     hits_by_path |= {Path(best): hits[0]} if best else {}
     for path in hits_by_path:

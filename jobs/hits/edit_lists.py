@@ -54,7 +54,7 @@ def edit_list(hits: Sequence[Hit], store: StrPath, format: str = "otio") -> str:
         )
     opened = Store(store)
     media = {video: _media_of(opened, video) for video in dict.fromkeys(hit.video for hit in hits)}
-    events = [(hit, media[hit.video]) for hit in hits]
+    events = [(hit.with_whole_sentences(), media[hit.video]) for hit in hits]
     return _as_otio(events) if format == "otio" else _as_edl(events)
 
 

@@ -11,6 +11,7 @@ from framebank.pipeline.planning.shot_choosing import StoredRows
 from framebank.pipeline.sources.finding.video_names import SOUND_SUFFIXES, has_suffix
 from framebank.pipeline.steps.shot_finding import FINDING
 from framebank.pipeline.steps.step import Step
+from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.decisions.removals import hide_entries
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.spec import EMBEDDING, FeatureSpec
@@ -49,9 +50,13 @@ def forget_refusals_of_sound(store: Store, generation: int) -> None:
     """Hide the failures from before a `generation` that steps of pictures had with files now stored as sound."""
     failing = [f for f in store.extracted_features if f.spec.step in _STEPS_OF_PICTURES and len(f.catalogue.failures)]
     path_digests = [digest(path) for path in sound_files(store).values()] if failing else []
-    for feature in failing:
+    refusals = [feature.entries[feature.catalogue.failures] for feature in failing]
+    stale = [r[np.isin(r["source_digest"], path_digests) & (r["generation"] < generation)] for r in refusals]
+    keys = np.concatenate([np.zeros(0, np.int64), *(paired(r["origin"], r["generation"]) for r in stale)])
+    # A refusal is recorded in each of its job's steps, those of words too.
+    for feature in store.extracted_features if len(keys) else ():
         failures = feature.entries[feature.catalogue.failures]
-        is_stale = np.isin(failures["source_digest"], path_digests) & (failures["generation"] < generation)
+        is_stale = np.isin(paired(failures["origin"], failures["generation"]), keys)
         if is_stale.any():
             with suppress(FileNotFoundError):  # a compaction has replaced a shard, and the next job will see to it
                 hide_entries(feature, feature.catalogue.failures[is_stale])

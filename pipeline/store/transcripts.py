@@ -7,6 +7,7 @@ count. Words in a removed shot are left out, and a line on screen that goes on i
 import difflib
 import functools
 import itertools
+import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framebank.arguments import TEXT_KINDS
+from framebank.errors import FramebankError
 from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.decisions.removed_shots import RemovedShots
@@ -24,12 +26,16 @@ from framebank.pipeline.store.format.entries import Record, Rows, digest
 from framebank.pipeline.store.spec import folder_safe
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.video_ids import digests_of
+from framebank.spelling import option
 
 SAID = ("speech", "subtitles")
 WRITTEN = ("screen",)
 _SAME_LINE_SIMILARITY = 0.75
 _VIDEOS_AT_ONCE = 512
-_VIDEO = operator.attrgetter("video")
+_VIDEO, _START = operator.attrgetter("video"), operator.attrgetter("start")
+_ROUNDING_SECONDS = 0.002
+# A line that overlaps a shot by less may only have been timed late or early.
+_SCREEN_TIMING_SECONDS = 0.3
 
 
 class Transcript(NamedTuple):
@@ -96,8 +102,8 @@ class Transcripts:
                 if stored:
                     video, rows = stored
                     records = _joined(rows) if folder.kind in WRITTEN else rows.records
-                    records = self._outside_removed_shots(records, int(origin)) if has_lost_shots else records
-                    yield number, Transcript(video, folder.kind, sorted(records, key=lambda record: record.start))
+                    transcript = Transcript(video, folder.kind, sorted(records, key=_START))
+                    yield number, self._outside_removed_shots(transcript, int(origin)) if has_lost_shots else transcript
 
     def of(self, videos: Iterable[str] | None = None, kinds: Sequence[str] = TEXT_KINDS) -> Iterator[Transcript]:
         """Yield the transcripts that these videos have, or all, in no order. A video without words has an empty one."""
@@ -124,28 +130,56 @@ class Transcripts:
                 self.of(videos[first : first + _VIDEOS_AT_ONCE], kinds), key=lambda one: kinds.index(one.kind)
             )
             for video, group in itertools.groupby(sorted(found, key=_VIDEO), _VIDEO):
-                yield [
-                    one if video in whole else one._replace(records=_divided(one.records, spans[video])[0])
-                    for one in group
-                ]
+                yield [one if video in whole else _cut_to(one, _merged(spans[video])) for one in group]
 
     @functools.cached_property
     def _removed_shots(self) -> RemovedShots:
         return RemovedShots(self._store)
 
-    def _outside_removed_shots(self, records: list[Record], origin: int) -> list[Record]:
-        return _divided(records, [span[:2] for shot in self._removed_shots.of(origin)[0] for span in shot.spans])[1]
+    def _outside_removed_shots(self, transcript: Transcript, origin: int) -> Transcript:
+        removed = _merged(span[:2] for shot in self._removed_shots.of(origin)[0] for span in shot.spans)
+        return _cut_to(transcript, np.concatenate([[-np.inf], removed.ravel(), [np.inf]]).reshape(-1, 2))
 
 
-def _divided(records: list[Record], spans: Iterable[tuple[float, float]]) -> tuple[list[Record], list[Record]]:
-    """Return the records that lie mostly in these spans, and the others."""
-    first, last = np.array(list(set(spans)), float).reshape(-1, 2).T
-    inside, outside = list[Record](), list[Record]()
-    for record in records:
-        shared = np.minimum(last, record.end) - np.maximum(first, record.start)
-        is_inside = (shared >= 0).any() and 2 * shared[shared >= 0].sum() >= record.end - record.start
-        (inside if is_inside else outside).append(record)
-    return inside, outside
+def _merged(spans: Iterable[tuple[float, float]]) -> np.ndarray:
+    """Return the start and end of each stretch that the spans cover, in order."""
+    merged: list[list[float]] = []
+    for start, end in sorted(span for span in spans if not math.isnan(sum(span))):
+        if merged and start <= merged[-1][1] + _ROUNDING_SECONDS:
+            merged[-1][1] = max(merged[-1][1], end)
+        else:
+            merged.append([start, end])
+    return np.array(merged, float).reshape(-1, 2)
+
+
+def _cut_to(transcript: Transcript, spans: np.ndarray) -> Transcript:
+    """Keep the words in these spans: a line on screen in each that shows it, and a said one if most of it is there."""
+    records = []
+    for record in transcript.records:
+        start, end = np.maximum(spans[:, 0], record.start), np.minimum(spans[:, 1], record.end)
+        shared, half = end - start, (record.end - record.start) / 2
+        if transcript.kind in WRITTEN:
+            kept = np.flatnonzero(shared >= min(half, _SCREEN_TIMING_SECONDS)).tolist()
+        else:
+            kept = [int(shared.argmax())] if (shared >= 0).any() and shared.clip(0).sum() >= half else []
+        records += [record._replace(start=float(start[n]), end=float(end[n])) for n in kept]
+    return transcript._replace(records=sorted(records, key=_START))
+
+
+def in_language(videos: Iterable[list[Transcript]], language: str) -> Iterator[list[Transcript]]:
+    """Keep the records of a language, as `pt` does those of `pt-BR`. Text on screen has none, and stays."""
+    prefix, others, is_found = f"{language}-".lower().replace("_", "-"), set[str](), False
+
+    def fits(record: Record) -> bool:
+        return f"{record.language}-".lower().startswith(prefix)
+
+    for transcripts in videos:
+        said = [record for one in transcripts if one.kind in SAID for record in one.records]
+        is_found, others = is_found or any(map(fits, said)), others | {record.language for record in said}
+        yield [one._replace(records=[*filter(fits, one.records)]) if one.kind in SAID else one for one in transcripts]
+    if others and not is_found:
+        known = ", ".join(sorted(others - {""})) or "not known"
+        raise FramebankError(f"{option('language', language)}: nothing is in it; the languages there are {known}")
 
 
 def tracks_of(transcript: Transcript) -> dict[str, list[Record]]:

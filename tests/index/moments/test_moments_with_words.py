@@ -1,11 +1,14 @@
 """`locate` and `eval moments` with words, on rows whose cosines with `cat` are known."""
 
+import numpy as np
 import pytest
 
 import framebank
 from framebank.errors import FramebankError, UsageError
 from tests.index.search.test_asked_words import news, spans, with_a_cat  # noqa: F401
+from tests.stores import fill
 from tests.transcripts import write_words
+from tests.videos import write_colours
 
 pytestmark = pytest.mark.usefixtures("news")
 
@@ -61,3 +64,29 @@ def test_eval_moments_finds_what_locate_finds(here):
 def test_a_plot_is_drawn_with_or_without_rows(here, options):
     locate(plot="plot.svg", **options)
     assert ("said warning" if "said" in options else "cat, written lisbon") in (here / "plot.svg").read_text()
+
+
+def test_no_hit_reaches_into_a_shot_that_is_removed_or_not_selected(here):
+    fill("cut", "words", {"news": np.ones((12, 64))}, rows_per_shot=2)
+    write_words("cut", "screen", {"news": [(0, 12, "BANNER")]})
+    write_words("cut", "subtitles", {"news": [(2.5, 4.5, "the river"), (6, 7.5, "has risen")]})
+    assert spans(framebank.locate(store="cut", written="banner", ids=["shotnews_1", "shotnews_5", "shotnews_6"])) == [
+        ("shotnews_1", 0, 2),
+        ("shotnews_6", 8, 12),
+    ]
+    framebank.remove("cut", ["shotnews_3"])
+    assert spans(framebank.locate(store="cut", written="banner")) == [("shotnews_2", 0, 4), ("shotnews_5", 6, 12)]
+    [hit] = framebank.locate(store="cut", said='"river has risen"')
+    assert (whole := hit.with_whole_sentences()).end <= 4 or whole.start >= 6
+    lines = framebank.transcript("cut", video="shotnews_2")
+    assert [(line["start"], line["end"], line["text"]) for line in lines] == [(2, 4, "BANNER"), (2.5, 4, "the river")]
+
+
+def test_a_clip_and_an_edit_list_take_the_whole_sentence(here, in_process):
+    write_colours("videos/talk.mp4", *["red"] * 9)
+    framebank.extract("videos", "talks", model="colour")
+    write_words("talks", "speech", {"talk": [(1, 8, "it took them many long years to dig all of these channels")]})
+    [hit] = framebank.locate(store="talks", said="channels", clips="clips")
+    assert hit.start > 4
+    assert [path.name for path in (here / "clips").iterdir()] == ["01_talk_1.0-8.0.mp4"]
+    assert "00:00:01:00 00:00:08:00" in framebank.edit_list([hit], "talks", format="edl")

@@ -53,7 +53,7 @@ def test_json_has_each_videos_records_of_all_kinds_in_order_of_time(capsys):
 
 
 def test_it_is_narrowed_by_kind_language_column_and_shot():
-    assert texts(video="news", text="subtitles", language="PT") == ["O rio sobe.", "Boa noite."]
+    assert texts(video="news", text="subtitles", language="Portuguese") == ["O rio sobe.", "Boa noite."]
     assert texts(text=["screen"]) == ["FLOOD"]
     assert texts(video="shotday/talk_2") == ["second"]
     assert texts(video="silent") == texts(ids=[]) == []

@@ -298,3 +298,10 @@ def test_a_speech_model_is_listed_and_pulled():
     assert [model["level"] for model in framebank.models()].count("speech") == 1
     (files,) = framebank.pull("hf:openai/whisper-tiny").values()
     assert {"model.safetensors", "config.json"} < {path.name for path in files}
+
+
+def test_a_named_sound_files_refusal_is_forgotten_by_every_step_once_it_is_heard(put):
+    sound = put("tune.mp3")
+    assert extract(sound, model="number", text=["speech", "subtitles"]).failed == 1
+    extract(sound, text="speech")
+    assert (failures(), heard()) == ([], {"tune": NOTES})
