@@ -26,7 +26,7 @@ from framebank.jobs.ray_index.placement import SubindexUnavailable
 from framebank.jobs.server.guard import Guard, is_loopback
 from framebank.jobs.server.media import Media, VideoReplaced
 from framebank.jobs.server.media_routes import media_routes
-from framebank.jobs.server.parameters import UPLOADS_AT_ONCE, refuse_repeats
+from framebank.jobs.server.parameters import UPLOADS_AT_ONCE, refuse_slips
 from framebank.jobs.server.responses import STATIC, for_visitors, refusal
 from framebank.jobs.server.search_routes import page_routes, search_routes
 from framebank.jobs.server.served import ServedVideos, UnknownVideo
@@ -105,7 +105,7 @@ def create_app(options: AppOptions) -> FastAPI:
     media = Media(ServedVideos(opened, listed_ids, tests, opened.refresh))
     routers = search_routes(service), page_routes(service), store_routes(service, store)
     for router in (*routers, media_routes(media), transcript_routes(media)):
-        app.include_router(router, dependencies=[Depends(refuse_repeats)])
+        app.include_router(router, dependencies=[Depends(refuse_slips)])
     app.mount("/static", StaticFiles(directory=STATIC))
     app.add_middleware(Guard, token=options.token)
     app.add_middleware(_RequestTimer, histogram=request_seconds)
@@ -147,7 +147,8 @@ def _add_refusals(app: FastAPI, store: str) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        problems = [f"{_parameter_at(problem['loc'])}: {problem['msg']}" for problem in error.errors()]
+        # FastAPI reports a parameter's problem once for each dependency that takes it.
+        problems = list(dict.fromkeys(f"{_parameter_at(each['loc'])}: {each['msg']}" for each in error.errors()))
         return refusal(request, 422, "; ".join(problems[:_PROBLEMS_IN_MESSAGE]))
 
 

@@ -1,6 +1,7 @@
 """What requests can say, and its limits."""
 
 import asyncio
+import difflib
 import io
 import math
 from collections import Counter
@@ -59,14 +60,18 @@ Since = Annotated[
 Seconds = Annotated[float, Query(ge=0, le=1e7, allow_inf_nan=False)]
 
 
-async def refuse_repeats(request: Request) -> None:
-    """Refuse a parameter that is given twice, unless the route takes a list. FastAPI would keep only its last value."""
-    counts = Counter(name for name, _ in request.query_params.multi_items())
-    if repeated := {name for name, count in counts.items() if count > 1}:
-        operation = request.app.openapi()["paths"].get(request.scope["route"].path, {}).get(request.method.lower(), {})
-        lists = {known["name"] for known in operation.get("parameters", ()) if known["schema"].get("type") == "array"}
-        if name := min(repeated - lists, default=None):
-            raise HTTPException(422, f"{name}: is given {counts[name]} times, and takes one value")
+async def refuse_slips(request: Request) -> None:
+    """Refuse what FastAPI would drop in silence: a misspelt parameter, or several values where the route takes one.
+
+    Other unknown parameters pass, since a program may add its own.
+    """
+    operation = request.app.openapi()["paths"].get(request.scope["route"].path, {}).get(request.method.lower(), {})
+    types = {known["name"]: known["schema"].get("type") for known in operation.get("parameters", ())}
+    for name, count in Counter(name for name, _ in request.query_params.multi_items()).items():
+        if name not in types and (meant := difflib.get_close_matches(name.lower(), types, n=1, cutoff=0.7)):
+            raise HTTPException(422, f"{name}: is no parameter; did you mean {meant[0]}?")
+        if count > 1 and types.get(name) != "array":
+            raise HTTPException(422, f"{name}: is given {count} times, and takes one value")
 
 
 async def _ranking_choice(

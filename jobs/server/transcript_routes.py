@@ -14,7 +14,7 @@ from framebank.jobs.server.parameters import MAX_QUERY_CHARACTERS, Id, Kind
 from framebank.jobs.server.responses import json_response
 from framebank.pipeline.exchange.writing.transcript_files import lines_of
 from framebank.pipeline.store.spec import folder_safe
-from framebank.pipeline.store.transcripts import Transcript, tracks_of
+from framebank.pipeline.store.transcripts import Transcript, in_language, tracks_of
 from framebank.pipeline.subtitles.writing import formatted
 
 _MEDIA_TYPES = {"vtt": "text/vtt", "srt": "application/x-subrip", "txt": "text/plain"}
@@ -22,6 +22,9 @@ _ID_CHARACTERS_IN_NAME = 50
 
 TrackLabel = Annotated[
     str | None, Query(max_length=MAX_QUERY_CHARACTERS, description="As `/api/tracks` names it, such as `subtitles.en`.")
+]
+Language = Annotated[
+    str | None, Query(max_length=MAX_QUERY_CHARACTERS, description="Only speech and subtitles in it, such as `en`.")
 ]
 
 
@@ -60,11 +63,16 @@ class _StoredTrack(NamedTuple):
 def transcript_routes(media: Media) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["words"])
 
-    def stored_tracks(video: str, kind: str | None = None, label: str | None = None) -> list[_StoredTrack]:
+    def stored_tracks(
+        video: str, kind: str | None = None, label: str | None = None, language: str | None = None
+    ) -> list[_StoredTrack]:
         kinds = [k for k in TEXT_KINDS if kind in (None, k) and (label is None or label.partition(".")[0] == k)]
+        transcripts = media.transcripts(video, kinds)
+        if language:
+            (transcripts,) = in_language([transcripts], language)
         found = [
             _StoredTrack(name, transcript._replace(records=records))
-            for transcript in sorted(media.transcripts(video, kinds), key=lambda each: kinds.index(each.kind))
+            for transcript in sorted(transcripts, key=lambda each: kinds.index(each.kind))
             for name, records in tracks_of(transcript).items()
             if label in (None, name)
         ]
@@ -84,10 +92,11 @@ def transcript_routes(media: Media) -> APIRouter:
         video: Id,
         kind: Kind | None = None,
         track: TrackLabel = None,
+        language: Language = None,
         format: Literal["json", "vtt", "srt", "txt"] = "json",
     ) -> Response:
         """A video's words in order of time. JSON has all tracks that fit, and another format the first of them."""
-        found = await run_in_threadpool(stored_tracks, video, kind, track)
+        found = await run_in_threadpool(stored_tracks, video, kind, track, language)
         if format == "json":
             return await json_response(await run_in_threadpool(lines_of, [each.transcript for each in found]))
         if not found:

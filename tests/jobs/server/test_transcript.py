@@ -1,6 +1,10 @@
 """Words on cards, the transcript and subtitles, in a real browser."""
 
+import io
+
+import numpy as np
 import pytest
+from PIL import Image
 
 import framebank
 from tests.jobs.server.pages import (
@@ -26,6 +30,10 @@ CUES = "[...document.querySelector('track').track.activeCues ?? []].map((cue) =>
 def seek(page, seconds):
     page.locator("video").evaluate("(video, seconds) => { video.currentTime = seconds; }", seconds)
     return settled_video(page, seconds)
+
+
+def white_pixels(video):
+    return int((np.asarray(Image.open(io.BytesIO(video.screenshot())).convert("L")) > 250).sum())
 
 
 def assert_subtitle(page, text):
@@ -138,6 +146,12 @@ def test_subtitles_are_in_step_in_converted_videos_and_sound_files(visit, here):
         assert_subtitle(page, "second 9")
         expect(page.locator(".line[aria-current]")).to_contain_text("second 9")
         assert frame is None or frame_number(video) == pytest.approx(frame, abs=1)
+        if frame is None:
+            # An active cue need not be seen: it could lie under the drawing or the controls.
+            with_subtitle = white_pixels(video)
+            page.locator("#subtitles").uncheck()
+            assert with_subtitle > white_pixels(video) + 20
+            page.locator("#subtitles").check()
         video.evaluate("video => { video.play = reallyPlay; }")
         assert_its_second_is_heard(video)
         video.evaluate("video => { delete video.play; }")

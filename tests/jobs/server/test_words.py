@@ -142,6 +142,34 @@ def test_a_transcript_by_kind_and_track(client):
     assert get(video="radio", kind="screen", format="vtt").status_code == 404
 
 
+def test_a_transcript_in_one_language(client):
+    path = "/api/transcript?video=news&language="
+    assert client.get(f"{path}fr").json() == framebank.transcript("store", video="news", language="fr")
+    assert client.get(f"{path}fr&format=txt").text == "Bonsoir à tous\n"
+    lacking = client.get(f"{path}de&format=txt")
+    assert lacking.status_code == 400
+    assert lacking.json()["detail"].endswith("the languages there are en, fr")
+
+
+def test_a_misspelt_parameter_is_refused_and_a_foreign_one_is_not(client):
+    for path, detail in {
+        "search?q=red&siad=flood": "siad: is no parameter; did you mean said?",
+        "locate?q=red&WRITTEN=map": "WRITTEN: is no parameter; did you mean written?",
+        "transcript?video=news&fromat=txt": "fromat: is no parameter; did you mean format?",
+        "thumbnail?video=news&tiem=1": "tiem: is no parameter; did you mean time?",
+        "count?were=year>1": "were: is no parameter; did you mean where?",
+        "search?q=red&words=-1": "words: Input should be greater than or equal to 0",
+    }.items():
+        answer = client.get(f"/api/{path}")
+        assert (answer.status_code, answer.json()) == (422, {"detail": detail})
+    assert client.get("/api/search?q=red&_=1&timestamp=2&client=x").json() == client.get("/api/search?q=red").json()
+    # The page gives a whole query to routes that take a part of it, so no route's parameter may pass for another's.
+    paths = client.get("/openapi.json").json()["paths"]
+    names = {each["name"] for methods in paths.values() for each in methods.get("get", {}).get("parameters", ())}
+    for path in paths.keys() - {"/api/download", "/api/sizes", "/api/store", "/health", "/metrics"}:
+        assert "did you mean" not in client.get(path, params=dict.fromkeys(names, "x")).text, path
+
+
 def test_stored_text_stays_text(client, here):
     vtt = client.get("/api/transcript", params={"video": TRICKY, "format": "vtt"})
     assert (vtt.text.count("-->"), vtt.text.count("\n\n"), vtt.text.count("<")) == (1, 2, 0)
