@@ -8,7 +8,7 @@ from framebank.extractors.speech.beams import Beam
 from framebank.extractors.speech.spectrogram import POSITION_SAMPLES, SAMPLE_RATE
 from framebank.extractors.speech.vocabulary import Vocabulary
 
-_FEW_TOKENS = 16
+_FEW_TOKENS, _SOME_TOKENS = 10, 16
 # Of a short text. Some models, such as large-v3-turbo, never give silence any probability.
 _LEAST_SCORE = 0.45
 # Subtitles, from which Whisper learnt, describe sounds in brackets or between stars, and mark music with notes.
@@ -52,6 +52,6 @@ def is_made_up(beam: Beam, no_speech: float) -> bool:
 
     For a cough or a bark Whisper writes a few unsure words. More must speak against a long text before it is dropped.
     """
-    if len(beam.tokens) <= _FEW_TOKENS:
-        return max(no_speech, _LEAST_SCORE) > math.exp(beam.mean)
+    if len(beam.tokens) <= _SOME_TOKENS:
+        return max(no_speech if len(beam.tokens) <= _FEW_TOKENS else 0, _LEAST_SCORE) > math.exp(beam.mean)
     return no_speech > 0.6 and beam.mean < -1

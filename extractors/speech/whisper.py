@@ -35,6 +35,19 @@ _SURE_LANGUAGE = 0.7
 ONE_LANGUAGE = 0.97
 """A model that cannot name a block's language hears a part in halves, if it gives no language this probability."""
 _MOST_HALVINGS, _LEAST_HALVED_SECONDS = 2, 6
+# Whisper takes some accents for another language, such as Welsh, and then writes nonsense with a low log-probability.
+# The second likeliest language must do far better, since in a wrong language Whisper can also translate.
+_POOR_MEAN, _GOOD_MEAN, _LEAST_DOUBTED_SECONDS = -1.0, -0.6, 3
+
+
+class _Text(NamedTuple):
+    """What one decoding of a part gave."""
+
+    beam: Beam
+    language: str
+    no_speech: float
+    """The probability that the part has no speech."""
+    next_language: str
 
 
 class _Part(NamedTuple):
@@ -49,6 +62,8 @@ class _Part(NamedTuple):
     """How often this sound has been decoded already."""
     forbids_repeats: bool = False
     halvings: int = 0
+    doubted: _Text | None = None
+    """A poor text in another language. If set, `language` is the one to try instead."""
 
     @property
     def seconds(self) -> float:
@@ -118,7 +133,7 @@ class Whisper:
         later += [stretch for several in stretches if len(several) > 1 for stretch in several]
         if rows := [row for row, several in enumerate(stretches) if len(several) == 1]:
             for row, result in zip(rows, self._decoded(decoding, parts, rows), strict=True):
-                yield parts[row], self._judged(parts[row], *result, later)
+                yield parts[row], self._judged(parts[row], result, later)
 
     def _stretches(self, decoding: Decoding, parts: list[_Part]) -> list[list[_Part]]:
         """Divide each part whose language is not known yet where its language changes."""
@@ -158,8 +173,8 @@ class Whisper:
         states = decoding.step([self.vocabulary.start] * len(spans), list(spans))
         return self.decoder.language_logits(states).float().softmax(1).cpu().numpy()
 
-    def _decoded(self, decoding: Decoding, parts: list[_Part], rows: list[int]) -> Iterator[tuple[Beam, str, float]]:
-        """Return the best text, the language and the probability of no speech of the parts in these rows."""
+    def _decoded(self, decoding: Decoding, parts: list[_Part], rows: list[int]) -> Iterator[_Text]:
+        """Return the best text of each of the parts in these rows."""
         vocabulary, to_logits = self.vocabulary, self.decoder.logits
         parts, same_rows = [parts[row] for row in rows], list(range(len(rows)))
         decoding.restart()
@@ -167,26 +182,39 @@ class Whisper:
         no_speech = logits.float().softmax(1)[:, vocabulary.no_speech].tolist()
         if any(map(math.isnan, no_speech)):
             raise FramebankError(f"{self._name} gives values that are not finite in {self.precision}")
-        shares, likeliest = logits[:, list(vocabulary.languages.values())].float().softmax(1).max(1)
-        languages = [
-            self._language or (part.language if part.language and share < _SURE_LANGUAGE else self._codes[at])
-            for part, share, at in zip(parts, shares.tolist(), likeliest.tolist(), strict=True)
-        ]
+        shares = logits[:, list(vocabulary.languages.values())].float().softmax(1).cpu()
+        languages, next_languages = zip(*map(self._likeliest_two, parts, shares), strict=True)
         if vocabulary.is_multilingual:
             decoding.step([vocabulary.languages[code] for code in languages], same_rows)
             logits = to_logits(decoding.step([vocabulary.transcribe] * len(rows), same_rows))
         searches = [self._search(part) for part in parts]
         run_searches(searches, logits, lambda tokens, parents: to_logits(decoding.step(tokens, parents)))
-        return zip([search.best() for search in searches], languages, no_speech, strict=True)
+        return map(_Text, [search.best() for search in searches], languages, no_speech, next_languages)
+
+    def _likeliest_two(self, part: _Part, shares: torch.Tensor) -> tuple[str, str]:
+        """Return the language in which to decode a part, and the likeliest other one."""
+        if self._language:
+            return self._language, ""
+        first, second = (self._codes[at] for at in shares.topk(2).indices.tolist())
+        if part.language and part.language != first and (part.doubted or shares.max() < _SURE_LANGUAGE):
+            return part.language, first
+        return first, second
 
     def _search(self, part: _Part) -> Search:
         most_tokens = min(self._most_tokens, _SPARE_TOKENS + int(_TOKENS_A_SECOND * part.seconds))
         must_reach = part.positions - round(GAP_SECONDS * SAMPLE_RATE / POSITION_SAMPLES)
         return Search(self.vocabulary, most_tokens, must_reach, part.forbids_repeats)
 
-    def _judged(self, part: _Part, beam: Beam, language: str, no_speech: float, later: list[_Part]) -> list[Segment]:
+    def _judged(self, part: _Part, text: _Text, later: list[_Part]) -> list[Segment]:
         """Return the segments of a text that are to be kept, and add to `later` what must be heard again."""
-        again = part._replace(language=language, tries=part.tries + 1)
+        may_be_misnamed = text.next_language and part.seconds >= _LEAST_DOUBTED_SECONDS
+        if part.doubted and (text.beam.mean < _GOOD_MEAN or is_loop(self.vocabulary.text_of(text.beam.tokens))):
+            text = part.doubted
+        elif may_be_misnamed and not part.doubted and text.beam.mean < _POOR_MEAN:
+            later.append(part._replace(language=text.next_language, doubted=text))
+            return []
+        beam, language, no_speech, _ = text
+        again = part._replace(language=language, tries=part.tries + 1, doubted=None)
         if is_made_up(beam, no_speech):
             return []
         if not part.forbids_repeats and is_loop(self.vocabulary.text_of(beam.tokens)):

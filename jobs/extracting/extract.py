@@ -81,7 +81,7 @@ def extract(options: ExtractOptions) -> Report:
     else:
         videos = Sources(options.sources, options.frame_folders, options.images)
         videos.check_manifests()
-        videos.take_sound_files()
+        videos.takes_sound = True
         wanted_ids = read_ids(options.ids, options.store, videos.all_ids, may_be_empty=True)
         opened = Store(options.store, create=True)
         passes_where = MetadataFilter(conditions, opened, videos) if conditions else None
@@ -95,9 +95,8 @@ def extract(options: ExtractOptions) -> Report:
     shots_by_step = {spec: shot_lists[path] for spec, path in shot_paths.items()}
     all_steps = [*embeddings, *text_steps, *steps]
     if isinstance(videos, Sources) and any(step.needs_picture() for step in all_steps):
-        # Those that are stored are kept up to date, if the job has a step for them.
-        has_step = not all(step.needs_picture() for step in all_steps)
-        videos.take_sound_files(sound_files(opened).values() if has_step else ())
+        # A store that has some follows them as it does videos, or a renamed one would pass for deleted.
+        videos.takes_sound = not all(step.needs_picture() for step in all_steps) and bool(sound_files(opened))
     replaceable = [step.spec for step in text_steps if step.spec.step == "speech" and not text_options.names_speech]
     job = Job(opened, videos, all_steps, run_options, shots_by_step, wanted_ids, passes_where, keeps_shots, replaceable)
     if options.dry_run:

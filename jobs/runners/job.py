@@ -123,7 +123,7 @@ class Job:
         features = [store.with_spec(step.spec) for step in self.steps]
         lost = {number: lost_entries(feature) for number, feature in enumerate(features)}
         journal = DryJournal(store, features, "", math.inf)
-        shots, coverage = self._shots_of(self.steps, is_dry=True), Coverage(store, self.steps, self.replaceable)
+        shots, coverage = self._shots_of(self.steps, is_dry=True), self._coverage(self.steps)
         return Planner(store, features, shots, lost, journal, self._overrides(), coverage)
 
     def tasks(self, planner: Planner) -> Generator[Task, None, None]:
@@ -163,6 +163,10 @@ class Job:
     @property
     def _arguments(self) -> list[str]:
         return self.sources.arguments if isinstance(self.sources, Sources) else []
+
+    def _coverage(self, steps: Sequence[Step]) -> Coverage:
+        takes_sound = isinstance(self.sources, Sources) and self.sources.takes_sound
+        return Coverage(self.store, steps, self.replaceable, takes_sound)
 
     def _overrides(self) -> Overrides:
         """Undo corrections only with `ids`: a user may restore a whole manifest just to bring one video back."""
@@ -239,7 +243,7 @@ class Job:
         lost = {number: restore_from_receipts(store, name, run) for number, name in enumerate(names)}
         features = [store[name] for name in names]
         journal = Journal(store, features, run, options.commit_seconds)
-        coverage = Coverage(store, steps, self.replaceable)
+        coverage = self._coverage(steps)
         planner = Planner(store, features, self._shots_of(steps), lost, journal, self._overrides(), coverage)
         folders = tuple(feature.folder for feature in features)
         finds_first = len(steps) > 1 and steps[0] in self._finding

@@ -22,7 +22,7 @@ from framebank.pipeline.store.id_lists import read_ids
 from framebank.pipeline.store.job_remarks import counted
 from framebank.pipeline.store.selection import selected_ids
 from framebank.pipeline.store.store import Store
-from framebank.pipeline.store.upkeep.retiring import feature_to_retire, retire_feature, videos_only_in
+from framebank.pipeline.store.upkeep.retiring import features_to_retire, retire_feature, videos_only_in
 from framebank.pipeline.store.upkeep.unfinished_writes import settle
 from framebank.pipeline.store.video_ids import digests_of
 from framebank.results import FailedVideo
@@ -111,17 +111,17 @@ def _check(options: RemoveOptions) -> None:
 
 
 def _remove_feature(store: Store, options: RemoveOptions, run: str) -> Removed:
-    name = feature_to_retire(store, str(options.model))
+    names = features_to_retire(store, str(options.model))
     if not options.dry_run:
         settle(store)
-    if name not in store.all_labels:
-        return Removed.of([], [name])
-    removed = Removed.of(videos_only_in(store, store[name]), [])
-    removed.feature = name
-    if [f.name for f in store.video_features() if f.spec.shots and len(f)] == [name] and Metadata(store).has_shots:
+    if not (features := [store[name] for name in names if name in store.all_labels]):
+        return Removed.of([], names)
+    removed = Removed.of({video for feature in features for video in videos_only_in(store, feature, names)}, [])
+    removed.feature = name = ", ".join(names)
+    if [f.name for f in store.video_features() if f.spec.shots and len(f)] == names and Metadata(store).has_shots:
         log.warning("%s: no other feature has shots; their columns are hidden until they are extracted again", name)
-    if not options.dry_run:
-        retire_feature(store, store[name], run)
+    for feature in () if options.dry_run else features:
+        retire_feature(store, feature, run)
     return removed
 
 
@@ -135,8 +135,9 @@ def _remove_ids(store: Store, options: RemoveOptions) -> Removed:
     elif finished := settle(store).removed:
         # Said now, since the filter may not suit what is left, and then be refused.
         log.info("finished a removal that was cut short, of %s", some_of(finished))
-    only = (store.records_named(model) or store.feature(model, may_be_empty=True)) if model else None
-    wanted = selected_ids(store, named, tests, [only] if only else None, may_be_empty=True)
+    features = store.of_kind(model) or _named(store, model)
+    only = features[0] if features else None
+    wanted = selected_ids(store, named, tests, features or None, may_be_empty=True)
     removal = Removal(store, wanted or (), only)
     if removal.shots and (only or options.missing):
         other = option("model" if only else "missing")
@@ -145,10 +146,12 @@ def _remove_ids(store: Store, options: RemoveOptions) -> Removed:
     _require_removed(store, earlier, only)
     missing = MissingFiles()
     if options.missing:
-        missing = missing_files(store, only.ids if only and wanted is None else wanted, options.deleted)
+        missing = missing_files(
+            store, {v for f in features for v in f.ids} if only and wanted is None else wanted, options.deleted
+        )
         removal = Removal(store, missing.gone, only)
     elif named is None and where_filter.has_negation:
-        _refuse_everything(removal.videos, [only] if only else store.content_features, tests)
+        _refuse_everything(removal.videos, features or store.content_features, tests)
     if not options.dry_run:
         removal.commit()
     shots = removal.shots | Removals(store).among(finished, [ONE_SHOT])
@@ -159,6 +162,10 @@ def _remove_ids(store: Store, options: RemoveOptions) -> Removed:
         error = missing.doubt_about(folder)
         removed.failed += [FailedVideo(id=video, source=missing.paths[video], error=error) for video in videos]
     return removed
+
+
+def _named(store: Store, model: str | None) -> list[Feature]:
+    return [store.records_named(model) or store.feature(model, may_be_empty=True)] if model else []
 
 
 def _refuse_everything(videos: set[str], features: list[Feature], tests: Iterable[str]) -> None:

@@ -69,28 +69,35 @@ class Coverage:
     words was asked for by name, so its rows must be the newest of their kind, which are those that readers see.
     """
 
-    def __init__(self, store: Store, steps: Sequence[Step] = (), replaceable: Collection[FeatureSpec] = ()) -> None:
+    def __init__(
+        self,
+        store: Store,
+        steps: Sequence[Step] = (),
+        replaceable: Collection[FeatureSpec] = (),
+        takes_sound: bool = False,
+    ) -> None:
         self._store = store
         self._steps = steps
         self._replaceable = replaceable
+        self._takes_sound = takes_sound
         self._outranked = {
             number: _outranked_origins(store, step.spec)
             for number, step in enumerate(steps)
             if step.spec.has_words and step.spec not in replaceable
         }
 
-    def was_sound(self, origin: int) -> bool:
-        """Tell whether a video had no picture when it was last read."""
-        return origin in self._sounds
+    def is_sound(self, origin: int, path: str) -> bool:
+        """Tell whether a file had no picture when it was last read or, where sound files are taken, is named as one."""
+        return origin in self._sounds or (self._takes_sound and has_suffix(path, SOUND_SUFFIXES))
 
-    def spares(self, step_number: int, origin: int, stored: Sequence[StoredRows], must_renew: bool) -> bool:
+    def spares(self, step_number: int, origin: int, path: str, stored: Sequence[StoredRows], must_renew: bool) -> bool:
         """Tell whether a step is needless for a video. With `must_renew`, no other folder's rows will do."""
         if not self._steps:
             return False
         step, current = self._steps[step_number], [rows.feature.spec for rows in stored if rows.is_current]
         if step.needs_picture():
             # A changed file with a video's extension may have got pictures.
-            return self.was_sound(origin) and (bool(current) or has_suffix(self._sounds[origin], SOUND_SUFFIXES))
+            return self.is_sound(origin, path) and (bool(current) or has_suffix(path, SOUND_SUFFIXES))
         may_yield = step.spec in self._replaceable and step.spec not in current and not must_renew
         return may_yield and any(spec.step == step.spec.step for spec in current)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from framebank.arguments import TEXT_KINDS
 from framebank.errors import FramebankError, UsageError
 from framebank.extractors import registry
 from framebank.extractors.cards import RUCMM, RUCMM_FPS
@@ -47,6 +48,11 @@ class FeatureOptions:
 
 def choose_embeddings(store: Store, models: Sequence[ModelChoice], options: FeatureOptions) -> list[Embedding]:
     """Return a step for each feature to fill. With no models, those are all the stored ones."""
+    for name in (model.name for model in models if model.name not in registry.registered()):
+        if name in TEXT_KINDS:
+            raise UsageError(f"{name} is no model, but a kind of words; give {option('text', name)}")
+        if name.startswith("hf:openai/whisper"):
+            raise UsageError(f"{name} hears speech; give {option('text', 'speech')} and {option('speech_model', name)}")
     if options.sampling is None and any(model.name == "rucmm" for model in models):
         samplings = [label.spec.sampling for label in store.labels.values() if label.spec.model == RUCMM[0]]
         options = replace(options, sampling=samplings[0] if len(samplings) == 1 else Sampling("fps", RUCMM_FPS))
@@ -87,7 +93,8 @@ def labels_to_follow(store: Store, steps: Sequence[str], follows_failures: bool 
         filled = filled or [name for name in names if _had_rows(store, name)]
         if follows_failures and not filled:
             filled = [name for name in names if len(store[name].catalogue.failures)]
-        followed += [store.all_labels[name] for name in filled]
+        # Speech is slow, so a job that was killed early has often stored embeddings, and no words yet.
+        followed += [store.all_labels[name] for name in filled or (() if step == EMBEDDING else names)]
     return followed
 
 

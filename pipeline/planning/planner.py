@@ -301,7 +301,7 @@ class Planner:
         missing = {
             number: MissingRows(self._generation)
             for number, feature in enumerate(self._features)
-            if feature not in kept and self._wants(number, identity, stored)
+            if feature not in kept and self._wants(number, identity, source.path, stored)
         }
         if missing:
             return [Task(source, identity, missing, error=_explained(source, error))]
@@ -325,7 +325,9 @@ class Planner:
             _stored_rows(feature, feature.entries[feature.catalogue.locations[n]], content) for feature, n in holders
         ]
         wanted = {
-            number: feature for number, feature in enumerate(self._features) if self._wants(number, identity, stored)
+            number: feature
+            for number, feature in enumerate(self._features)
+            if self._wants(number, identity, source.path, stored)
         }
         finding_step = self._finding_step if self._lacks_found_shots(identity, wanted, stored) else None
         shots = {
@@ -363,18 +365,20 @@ class Planner:
             replaces = any(rows.is_outdated for rows in stored)
             renews = any(rows.feature is self._features[number] for rows in stored for number in missing)
             task = Task(source, identity, missing, state, original=original, replaces=replaces, renews=renews)
-            task = task._replace(was_sound=self._coverage.was_sound(identity.origin), sidecars=sidecars or Sidecars())
+            task = task._replace(
+                was_sound=self._coverage.is_sound(identity.origin, source.path), sidecars=sidecars or Sidecars()
+            )
             yield task if finding_step is None else self._with_finding(task, finding_step, shots)
         elif moved:
             self.tally.moved.append(identity.id)
         else:
             self.tally.unchanged += 1
 
-    def _wants(self, step_number: int, identity: Identity, stored: list[StoredRows]) -> bool:
+    def _wants(self, step_number: int, identity: Identity, path: str, stored: list[StoredRows]) -> bool:
         """Tell whether a step is to be done for a video at all."""
         feature, remarks = self._features[step_number], self.tally.remarks
         must_renew = self._overrides.rows or identity.origin in self._failing.get(feature.name, ())
-        if self._coverage.spares(step_number, identity.origin, stored, must_renew):
+        if self._coverage.spares(step_number, identity.origin, path, stored, must_renew):
             return False
         if self._removals.has(identity.origin, scope_of(feature)):
             named = remarks.restored if self._overrides.removals else remarks.removed

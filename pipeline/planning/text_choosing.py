@@ -44,6 +44,9 @@ def choose_text_steps(store: Store, options: TextOptions, is_bare: bool) -> list
     for name, kind in _KIND_BY_OPTION.items():
         if getattr(options, name) is not None and kind not in kinds:
             raise UsageError(f"{option(name)} needs {option('text', kind)}")
+    # A language that was given for a few videos must not spread to new ones, which Whisper would translate.
+    if len({label.hints.get("language", "") for label in labels if label.spec.step == "speech"}) > 1:
+        options = replace(options, language=options.language or _ANY_LANGUAGE)
     return [_step(kind, options, stored.get(kind)) for kind in TEXT_KINDS if kind in kinds]
 
 
@@ -67,7 +70,7 @@ def _transcribing(options: TextOptions, stored: Label | None) -> Step:
     hints, language, precision = stored.hints if stored else {}, options.language, options.precision or "auto"
     if language is None and (language := hints.get("language") or None):
         advice = option("language", _ANY_LANGUAGE)
-        log.info("all speech is taken for the language %r, as last time; %s finds each one", language, advice)
+        log.info("all speech is taken for the language %r, as all that is stored; %s finds each one", language, advice)
     if stored and not options.names_speech:
         return replace(Transcribing.following(stored), precision=precision)
     language = None if language and language.lower() == _ANY_LANGUAGE else language

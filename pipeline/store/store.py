@@ -166,16 +166,14 @@ class Store:
         return self._chosen(model, fits, list)
 
     def records_named(self, name: str | None) -> Feature | None:
-        """Return the folder of records with this name, or the one of this kind of words. `feature` refuses those."""
-        of_kind = [
-            known for known, label in self.all_labels.items() if label.spec.has_words and label.spec.step == name
-        ]
-        if len(of_kind) > 1:
-            raise UsageError(
-                f"{self.path}: several features fit; choose one with {option('model')}: {', '.join(of_kind)}"
-            )
-        name = of_kind[0] if of_kind else name
+        """Return the folder of records with exactly this name, which `feature` and `searched` would refuse."""
         return self[name] if name in self.all_labels and self.all_labels[name].spec.has_records else None
+
+    def of_kind(self, kind: str | None) -> list[Feature]:
+        """Return the folders of a kind of words."""
+        return [
+            self[name] for name, label in self.all_labels.items() if label.spec.has_words and label.spec.step == kind
+        ]
 
     def searched(self, model: str | None = None, fits: Callable[[FeatureSpec], bool] | None = None) -> Feature:
         """Return the feature to search, chosen like `feature`'s, but with features that are `joined` counted as one."""

@@ -27,6 +27,7 @@ _TIMING = re.compile(rf"\s*+{_TIME}\s*+(?:-{{1,3}} ?>|[\u2013\u2014]>|\u2192)\s*
 _BROKEN_TIMING = re.compile(
     r"\s*+(?:[\w:.,-]{0,9}\d[:.,]\s?\d[\w:.,\s]{0,20}-{1,3} ?>|-->\s*+\d++:|\d++:\d\d:\d\d[.,]\d{3}\W)"
 )
+_MOST_SKIPPED_NUMBERS = 20
 _NUMBER = re.compile(r"\s*+\d{1,9}\s*+")
 _NOT_A_CUE = re.compile(r"(?:NOTE|WEBVTT)(?:\s|$)|(?:STYLE|REGION)\s*+$")
 _CHAPTER_NAME = re.compile(r"(?:chapter|slide)[\s_-]*+\d++", re.IGNORECASE)
@@ -146,7 +147,9 @@ def _name_before(lines: list[str], first: int, timing_at: int, is_vtt: bool, las
     begins_block = at == 0 or not (lines[at - 1] if at == first + 1 else lines[at - 1].strip())
     if _NUMBER.fullmatch(lines[at]):
         is_next = int(lines[at]) == (last_number or 0) + 1 and (last_number is not None or first == 0)
-        is_name = (begins_block or is_next) if is_adjacent else (begins_block and is_next)
+        # Deleting cues by hand leaves gaps in the numbers, but the line after the times is text.
+        is_soon = last_number is not None and at > first and 0 < int(lines[at]) - last_number <= _MOST_SKIPPED_NUMBERS
+        is_name = (begins_block or is_next or is_soon) if is_adjacent else (begins_block and is_next)
     else:
         is_name = is_vtt and is_adjacent and begins_block and not _NOT_A_CUE.match(lines[at])
     return at if is_name else timing_at

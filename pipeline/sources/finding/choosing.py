@@ -1,7 +1,6 @@
 """Which of the files that a walk finds are taken, as far as their names tell."""
 
 import re
-from collections.abc import Callable
 from enum import Enum, auto
 
 from framebank.pipeline.sources.finding.video_names import (
@@ -32,14 +31,13 @@ class Chooser:
 
     def __init__(self, wants_images: bool) -> None:
         self.wants_images = wants_images
-        self.takes_sound: Callable[[str], bool] = lambda _: False
-        """Tells whether the sound file with this path, or this name in an archive, is taken."""
+        self.takes_sound = False
 
     def verdict(self, path: str, takes_unknown: bool = False) -> FileVerdict:
         if is_video_by_name(path):
             return FileVerdict.VIDEO
         name = path.lower()
-        if name.endswith(SOUND_SUFFIXES) and self.takes_sound(path):
+        if self.takes_sound and name.endswith(SOUND_SUFFIXES):
             return FileVerdict.VIDEO
         if (is_image := name.endswith(IMAGE_SUFFIXES)) and self.wants_images:
             return FileVerdict.IMAGE

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -24,7 +24,6 @@ from framebank.pipeline.sources.finding.passed_over import PassedOver, passed_ov
 from framebank.pipeline.sources.finding.unpacking import Unpacker
 from framebank.pipeline.sources.finding.video_names import (
     IMAGE_SUFFIXES,
-    MEMBER_PATH,
     SOUND_SUFFIXES,
     has_suffix,
     image_options,
@@ -62,7 +61,8 @@ class Sources:
         self.frame_folders, self.images = frame_folders, images
         self.passed_over = PassedOver()
         """The files that the latest iteration did not take for videos."""
-        self._takes_sound: Callable[[str], bool] = lambda _: False
+        self.takes_sound = False
+        """Whether the sound files that are found are taken."""
         self._warnings: set[str] = set()
         self._has_lines = False
         for argument in self.arguments:
@@ -74,18 +74,13 @@ class Sources:
     def __iter__(self) -> Iterator[Source]:
         self.passed_over = PassedOver()
         unpacker = Unpacker(self.passed_over, self.frame_folders, self.images, self._warn_once)
-        unpacker.chooser.takes_sound = self._takes_sound
+        unpacker.chooser.takes_sound = self.takes_sound
         return itertools.chain.from_iterable(self._groups(unpacker))
-
-    def take_sound_files(self, paths: Iterable[str] | None = None) -> None:
-        """From now on take the sound files that are found: all of them, or those with these paths."""
-        known = {member["name"] if (member := MEMBER_PATH.fullmatch(path)) else path for path in paths or ()}
-        self._takes_sound = known.__contains__ if paths is not None else lambda _: True
 
     def narrowed_to(self, argument: str) -> "Sources":
         """Return the videos of one argument, with the same options."""
         narrowed = Sources(argument, self.frame_folders, self.images)
-        narrowed._takes_sound = self._takes_sound
+        narrowed.takes_sound = self.takes_sound
         return narrowed
 
     def all_ids(self) -> Iterator[str]:

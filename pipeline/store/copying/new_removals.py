@@ -107,7 +107,8 @@ def _times_of_rows(matches: Matches, origins: np.ndarray, scopes: np.ndarray) ->
     times[~np.isin(scopes, [WHOLE_STORE, ONE_SHOT])] = -1
     for feature in target.features[:-1]:
         if len(meant := np.flatnonzero(scopes == scope_of(feature))):
-            times[meant] = np.append(feature.generations, -1)[feature.numbers_of_origins(origins[meant])]
+            generations = np.append(feature.generations, -1)[feature.numbers_of_origins(origins[meant])]
+            times[meant] = np.maximum(times[meant], generations)
     return times
 
 

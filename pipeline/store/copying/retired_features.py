@@ -45,7 +45,7 @@ def removed_in_source(matches: Matches) -> list[str]:
 def may_be_retired(store: Store, feature: Feature) -> bool:
     """Tell whether a feature can go without any video's path or columns."""
     try:
-        videos_only_in(store, feature)
+        videos_only_in(store, feature, [feature.name])
     except FramebankError:
         log.info("%s: stays, although the source has removed it, since some videos have no other", feature.folder)
         return False

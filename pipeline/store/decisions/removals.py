@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from framebank.arguments import TEXT_KINDS
 from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.decisions.metadata import Metadata, shot_origins
@@ -42,7 +43,7 @@ class StandingRemoval(NamedTuple):
     removed_ns: int
     """When, in nanoseconds since 1970."""
     scope: str
-    """`store`, `shot`, or the name of the one feature that the video was removed from."""
+    """`store`, `shot`, or the one feature or kind of words that the video was removed from."""
     clip: tuple[float, float]
     """The part of the file that the video is."""
 
@@ -77,7 +78,7 @@ def standing_removals(store: Store, since: "Since | None" = None, latest: int | 
     numbers = np.flatnonzero(since.are_new(records)[records.first_entries]) if since else np.arange(len(records))
     numbers = numbers[np.argsort(records.generations[numbers])]
     numbers = numbers[max(0, len(numbers) - latest) :] if latest is not None else numbers
-    names = {digest(name): name for name in (*store.all_labels, *store.retired)} | {
+    names = {digest(name): name for name in (*store.all_labels, *store.retired, *TEXT_KINDS)} | {
         WHOLE_STORE: "store",
         ONE_SHOT: "shot",
     }
@@ -104,7 +105,8 @@ def from_whole_store(removals: Iterable[Entry | None]) -> list[Entry]:
 
 
 def scope_of(feature: Feature) -> int:
-    return digest(feature.name)
+    """The folders of a kind of words share one, or a video's earlier transcript would take the removed one's place."""
+    return digest(feature.spec.step if feature.spec.has_words else feature.name)
 
 
 def removal_key(origin: int, scope: int) -> int:

@@ -103,7 +103,7 @@ class Removal:
         self._hide_lost_and_refused(generation)
 
     def _find(self, wanted: set[str]) -> None:
-        store, only = self._store, self._only
+        store = self._store
         self._found = _find_videos(store, wanted)
         self._shots: dict[tuple[int, str], _FoundShot] = {}
         self._emptied, kept = set[str](), set[str]()
@@ -115,7 +115,10 @@ class Removal:
             kept |= self._keeping_rows(feature)
         if whole := self._emptied - kept - wanted:
             self._found = _find_videos(store, wanted | whole)
-        self.videos = {v for held in self._found if only is None or held.feature.name == only.name for v in held.ids}
+        self.videos = {v for held in self._found if self._is_meant(held.feature) for v in held.ids}
+
+    def _is_meant(self, feature: Feature) -> bool:
+        return self._only is None or scope_of(feature) == scope_of(self._only)
 
     def _find_shots(self, feature: Feature, wanted: set[str]) -> None:
         for group in filter(len, feature.in_disk_order(np.unique(feature.shot_rows(wanted)[0]))):
@@ -156,7 +159,7 @@ class Removal:
     @functools.cached_property
     def _elsewhere(self) -> set[str]:
         """The videos that stay in the store, because a feature other than `only` has their rows or words."""
-        others = {feature.name for feature in self._store.content_features} - {self._only.name} if self._only else ()
+        others = {feature.name for feature in self._store.content_features if not self._is_meant(feature)}
         return {video for held in self._found if held.feature.name in others for video in held.ids}
 
     def _column_names(self, videos: np.ndarray, shots: np.ndarray) -> list[str]:
@@ -172,7 +175,7 @@ class Removal:
     def _hide_lost_and_refused(self, generation: int) -> None:
         whole = self.videos - self._elsewhere
         for held in self._found:
-            is_meant = self._only is None or held.feature.name == self._only.name
+            is_meant = self._is_meant(held.feature)
             if lost := [entry for entry in held.lost if is_meant or entry.identity.id in whole]:
                 removals = [
                     Entry(Kind.REMOVED, generation, entry.identity, entry.source, state=entry.state) for entry in lost

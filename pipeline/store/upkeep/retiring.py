@@ -1,5 +1,7 @@
 """Removing a whole feature or step, with what was derived from it."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from framebank.errors import FramebankError, UsageError
@@ -14,10 +16,14 @@ from framebank.pipeline.store.upkeep.leftovers import free_leftovers
 from framebank.spelling import option
 
 
-def feature_to_retire(store: Store, model: str) -> str:
-    """Return the name of the one feature or step that a name stands for. It may have been retired already."""
+def features_to_retire(store: Store, model: str) -> list[str]:
+    """Return the names of a kind of words' folders, or else of the one feature or step that a name stands for."""
+    return [feature.name for feature in store.of_kind(model)] or [_feature_to_retire(store, model)]
+
+
+def _feature_to_retire(store: Store, model: str) -> str:
+    """The feature may have been retired already."""
     name = ModelChoice.parse(model).name
-    name = words.name if (words := store.records_named(name)) else name
     known = [known for known, label in store.all_labels.items() if label.spec not in (COLUMNS, REMOVALS)]
     if name in known or name in store.retired:
         return name
@@ -36,8 +42,8 @@ def feature_to_retire(store: Store, model: str) -> str:
     return fitting[0]
 
 
-def videos_only_in(store: Store, feature: Feature) -> list[str]:
-    """Return the videos that would go with a feature, and raise if any path or column would be lost with them.
+def videos_only_in(store: Store, feature: Feature, going: Collection[str]) -> list[str]:
+    """Return the videos that would go with one of the features that are `going`. Raise if paths or columns would.
 
     Beside embeddings or words only those count, since a video with neither is not searched or brought up to date.
     """
@@ -45,7 +51,7 @@ def videos_only_in(store: Store, feature: Feature) -> list[str]:
     is_alone = np.ones(len(feature), bool)
     loses_path = feature.entries["stamp"][feature.catalogue.locations] != 0
     for other in store.content_features if feature.spec.is_content else store.video_features():
-        if other is not feature and len(other):
+        if other.name not in going and len(other):
             numbers = other.numbers_of_ids(id_digests)
             is_alone &= numbers < 0
             loses_path &= (numbers < 0) | (other.entries["stamp"][other.catalogue.locations[numbers]] == 0)

@@ -117,6 +117,22 @@ def test_a_large_model_halves_a_window_of_unsure_language_in_its_pause(checkpoin
     np.testing.assert_allclose([segment[:2] for segment in segments], [(0, 3.25), (3.25, 8)], atol=0.03)
 
 
+@pytest.mark.parametrize(("second_share", "text"), [(0.99, "two"), (0.35, "one")])
+def test_a_poor_text_gives_way_only_to_a_good_one_in_the_next_language(checkpoint, monkeypatch, second_share, text):
+    def unsure(word, share):
+        others = dict.fromkeys((TOKENS[letter] for letter in "abcdefgh"), (1 - share) / 8)
+        tokens = (at(0), *[word, THREE] * 2, word, at(4), END)
+        return lambda so_far: {(next := tokens[len(so_far)]): share} | (others if next < END else {})
+
+    scripts = [unsure(ONE, 0.15), unsure(TWO, second_share)]
+    monkeypatch.setattr(WhisperShape, "has_local_states", False)
+    monkeypatch.setattr(whisper, "is_made_up", lambda *_: False)
+    monkeypatch.setattr(beams, "BEAMS", 1)
+    monkeypatch.setattr(whisper, "run_searches", lambda searches, *_: run_script(*searches, scripts.pop(0)))
+    [[segment]] = whisper.Whisper(checkpoint, torch.device("cpu")).transcribe(windows_of(warble(4)))
+    assert segment.text.split()[0] == text and not scripts
+
+
 def test_a_loop_is_decoded_again_without_repeats(checkpoint, monkeypatch):
     def looping(tokens):
         return {ONE: 0.96, END: 0.04} if tokens else {at(0): 1}

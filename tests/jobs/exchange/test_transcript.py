@@ -10,7 +10,7 @@ import pytest
 
 import framebank
 from framebank.cli import app
-from framebank.errors import FramebankError, UsageError
+from framebank.errors import FramebankError
 from framebank.pipeline.store.backends.paths import store_path
 from tests.stores import fill
 from tests.transcripts import write_words
@@ -70,8 +70,6 @@ def test_a_removed_shots_words_and_a_removed_videos_are_gone():
 def test_a_videos_newest_words_of_a_kind_count_until_their_feature_is_removed():
     write_words("store", "speech", {"day/talk": [(0, 1, "better")]}, model="large")
     assert texts(text="speech") == ["better", *(record[2] for record in SPEECH)]
-    with pytest.raises(UsageError, match="several features fit"):
-        framebank.remove("store", model="speech", all=True)
     framebank.remove("store", model="speech-large", all=True)
     assert texts(video="day/talk") == ["first", "second", "third"]
     assert framebank.remove("store", model="screen", all=True).feature == "screen-test@words"

@@ -130,15 +130,56 @@ def test_an_option_without_its_kind_is_refused_before_a_store_is_made(put, optio
     assert not Path("store").exists()
 
 
-def test_speech_follows_what_was_used_last_and_a_named_model_counts(put, caplog):
+def test_a_language_is_followed_where_all_stored_speech_has_it(put, caplog):
     caplog.set_level(logging.INFO, "framebank")
+    extract(put("tune.mp3"), text="speech", speech_model="small", language="de")
+    put("other.mp3")
+    extract()
+    assert counting_model() == {"tune": "small+de", "other": "small+de"}
+    assert "'de', as all that is stored" in caplog.text
+
+
+def test_a_video_goes_from_all_folders_of_a_kind_and_stays_away(put):
+    put("tune.mkv"), put("other.mkv")
+    extract(model="number", text="speech", speech_model="small")
+    extract(speech_model="large", ids=["tune"])
+    assert framebank.remove("store", ["other"], model="speech").ids == ["other"]
+    newest = next(name for name in Store("store").all_labels if "large" in name)
+    framebank.remove("store", ["tune"], model=newest)
+    assert (extract().extracted, counting_model()) == (0, {})
+    assert {removal["removed_from"] for removal in framebank.list_videos("store", removed=True)} == {"speech"}
+    assert extract(restore=True).extracted == 2
+    assert counting_model().keys() == {"tune", "other"}
+    framebank.remove("store", model="speech", all=True)
+    assert not Store("store").of_kind("speech")
+
+
+def test_words_that_a_killed_job_had_not_begun_to_store_are_followed(put):
+    put("tune.mkv")
+    extract(model="number", text="speech", ids=[])
+    extract(model="number")
+    assert extract().extracted == 1
+    assert heard() == {"tune": NOTES}
+
+
+def test_a_store_with_sound_files_follows_their_moves_and_takes_new_ones(put):
+    put("tune.mkv"), put("other.mp3", "pod.mp3")
+    extract(text="speech"), extract(model="number")
+    Path("in/pod.mp3").rename("in/pod-2027.mp3"), put("other.ogg", "new.ogg")
+    report = extract()
+    assert (report.moved_ids, report.added_ids, report.failed) == (["pod"], ["new"], 0)
+    assert framebank.remove("store", missing=True) == 0
+    assert (heard().keys(), Store("store").feature().ids) == ({"tune", "pod", "new"}, ["tune"])
+    assert extract().unchanged == 3
+
+
+def test_speech_follows_what_was_used_last_and_a_named_model_counts(put):
     first, second = put("tune.mp3"), put("other.mp3")
     extract(first, text="speech", speech_model="small")
     extract(second, text="speech", speech_model="large", language="de")
     put("other.ogg", "third.ogg")
     assert extract(text="speech").added_ids == ["third"]
-    assert "'de', as last time" in caplog.text
-    assert counting_model() == {"tune": "small", "other": "large+de", "third": "large+de"}
+    assert counting_model() == {"tune": "small", "other": "large+de", "third": "large"}
 
     assert extract(first, language="AUTO").extracted == 1
     assert counting_model()["tune"] == "large"
@@ -305,3 +346,10 @@ def test_a_named_sound_files_refusal_is_forgotten_by_every_step_once_it_is_heard
     assert extract(sound, model="number", text=["speech", "subtitles"]).failed == 1
     extract(sound, text="speech")
     assert (failures(), heard()) == ([], {"tune": NOTES})
+
+
+@pytest.mark.parametrize("model", ["speech", "hf:openai/whisper-base"])
+def test_words_that_are_named_as_a_model_get_advice(put, model):
+    put("tune.mkv")
+    with pytest.raises(UsageError, match="give text='speech'"):
+        extract(model=model)

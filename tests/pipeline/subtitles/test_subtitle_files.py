@@ -240,3 +240,8 @@ def test_youtubes_captions_are_those_of_the_clean_file():
     assert [(start, text) for start, _, text in rolling] == clean
     assert sum(len(text.split()) for _, text in clean) == 206
     assert texts((DATA / "webvtt-py/youtube_dl.vtt").read_text()) == ["yeah", "what", "this will happen is I'm telling"]
+
+
+def test_a_cues_number_is_no_text_after_a_deleted_cue_and_empty_line():
+    timed = "00:00:0{0},000 --> 00:00:0{0},900\n".format
+    assert texts(f"1\n{timed(1)}First\n3\n{timed(2)}In\n1984\n{timed(3)}Last") == ["First", "In 1984", "Last"]
