@@ -17,6 +17,7 @@ LEAST_EVIDENCE = 0.02
 # All of a query's words in any order earn 0.6 of the points, and so do four of five in a row.
 _NEARLY_ALL, _ALL = 0.5, 0.6
 _OF_ALL, _OF_THE_VERY_WORDS = 1.1, 3.0
+_WITH_OTHER_PLURALS = 0.5
 # Some of a query's words only tip the balance between pictures that are about as good.
 _PER_SURPRISE, _SURPRISE_OF_CHANCE, _MOST_OF_SOME = 0.05, 1.5, 0.35
 
@@ -33,6 +34,7 @@ def evidence_of(match: "WordMatch", records: int) -> float:
         # A name or a topic may come up in many records, but not in as large a share of them as an everyday word.
         credibility = max(_ramp(match.rarity / of_one_record, 0.2, 0.5), _ramp(surprise, -4, -2))
     of_all = _OF_ALL * _ramp(points, _NEARLY_ALL, _ALL) + (_OF_THE_VERY_WORDS - _OF_ALL) * _ramp(points, _ALL, 1)
+    of_all *= _WITH_OTHER_PLURALS if match.has_other_plurals else 1
     return max(credibility * of_all, min(_PER_SURPRISE * (surprise - _SURPRISE_OF_CHANCE), _MOST_OF_SOME))
 
 

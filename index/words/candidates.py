@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from tantivy import Occur, Query
 
-from framebank.index.words.matching import COUNTED, EXACT, NEAR, PARTIAL, Matcher
+from framebank.index.words.matching import COUNTED, EXACT, LEAST_WEIGHT, NEAR, PARTIAL, Matcher
 from framebank.index.words.part import (
     EARLY,
     EARLY_SHARE,
@@ -43,6 +43,8 @@ class Pass(NamedTuple):
     """The most that a document can earn."""
     frequency: int = 0
     """About how many documents match, if that is known."""
+    least_words: int = 0
+    """How many words a document needs, if not the query's `needed`."""
 
 
 class Scope:
@@ -87,10 +89,12 @@ class _Clauses(NamedTuple):
 def inexact_passes(matcher: Matcher) -> Iterator[Pass]:
     """Yield the passes for all words in any spelling, and for fewer words.
 
-    A match of fewer words has one of the rarest, so there is a pass for each of those, without the rarer ones.
+    A match of most words has one of the rarest, so there is a pass for each of those, without the rarer ones.
     """
     words, links, spare = matcher.query.words, matcher.query.links, len(matcher.query.words) - matcher.query.needed
-    if not (spare or matcher.near):
+    is_weighed = not matcher.query.is_description
+    has_minor_words = is_weighed and len(matcher.key_words) < matcher.query.needed
+    if not (spare or matcher.near or has_minor_words):
         return
     clauses = [_clauses_of(matcher, number) for number in range(len(words))]
 
@@ -104,16 +108,21 @@ def inexact_passes(matcher: Matcher) -> Iterator[Pass]:
 
     points, numbers = matcher.full_points, list(range(len(words)))
     if matcher.near:
-        respelt = having_any("window", list(set[str]().union(*matcher.near.values())))
+        respelt = _having_spellings("window", set[str]().union(*matcher.near.values()))
         is_whole = max([len(word.terms) for word in words]) <= RUN_OVER_TERMS + 1
         yield Pass(partial(query_of, numbers, [], links, respelt if is_whole else None), NEAR, points)
+    if has_minor_words:
+        keys = sorted(matcher.key_words)
+        yield Pass(partial(query_of, keys, [], links, None), PARTIAL, points, least_words=len(keys))
     quoted = [n for n in numbers if words[n].is_quoted]
     plain = sorted((n for n in numbers if not words[n].is_quoted), key=lambda n: -matcher.exact_points[n])
-    if spare > MOST_SPARE_WORDS and not matcher.query.is_description:
+    if spare > MOST_SPARE_WORDS and is_weighed:
         most = Query.boolean_query([(Occur.Should, clauses[n].present) for n in plain], len(plain) - spare)
         yield Pass(partial(query_of, quoted, [], links, most), PARTIAL, points)
         return
     for rank, lead in enumerate(plain[: spare + 1] if spare else ()):
+        if is_weighed and sum([matcher.weights[n] for n in quoted + plain[rank:]]) < LEAST_WEIGHT:
+            return
         asking = partial(query_of, quoted + (plain[rank:] if rank == spare else [lead]), plain[:rank])
         if links and matcher.frequencies[lead] > COMMON_RECORDS:
             # Pairs are much rarer than their terms, and the matches that have one are often enough.
@@ -136,7 +145,7 @@ def _clauses_of(matcher: Matcher, number: int) -> _Clauses:
         present = _in_any_spelling(word, near, field)
         return _Clauses(present, [_worth(present, near_points), _worth(typed, exact_points - near_points)])
     # A window with two spellings gets the points of both, which is rare, and quicker than their union.
-    others = having_any(field, list(near[word.terms[0]]))
+    others = _having_spellings(field, near[word.terms[0]])
     return _Clauses(either([typed, others]), [_worth(typed, exact_points), _worth(others, near_points)])
 
 
@@ -148,7 +157,7 @@ def candidates(
     Before tantivy is asked for more, its last document comes inverted, as `~document`.
     `finished` are the part's videos of which no more is wanted, and it may grow meanwhile.
     """
-    part, is_allowed, needed = scope.part, scope.is_allowed, matcher.query.needed
+    part, is_allowed, needed = scope.part, scope.is_allowed, asked.least_words or matcher.query.needed
     videos = part.videos
     # If enough early documents have all points, no later one can come before them.
     is_early = asked.frequency * scope.share > 2 * EARLY_SHARE * limit
@@ -182,9 +191,15 @@ def _as_typed(word: Word, field: str) -> Query:
     return having_all(_pairs(word, field, ()))
 
 
+def _having_spellings(field: str, spellings: Collection[str]) -> Query:
+    terms = [spelling for spelling in spellings if " " not in spelling]
+    compounds = [_as_typed(Word(tuple(spelling.split()), 0), field) for spelling in spellings if " " in spelling]
+    return either([having_any(field, terms), *compounds] if terms else compounds)
+
+
 def _in_any_spelling(word: Word, near: dict[str, set[str]], field: str) -> Query:
     terms = enumerate(word.terms[: RUN_OVER_TERMS + 1])
-    spelt = [having_any("window" if n else field, [term, *near.get(term, ())]) for n, term in terms]
+    spelt = [_having_spellings("window" if n else field, [term, *near.get(term, ())]) for n, term in terms]
     return having_all(spelt + _pairs(word, field, near))
 
 

@@ -5,6 +5,7 @@ adds them up as 32-bit floats, orders documents exactly as this module does.
 """
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,22 +13,27 @@ from typing import NamedTuple
 
 from framebank.index.scoring.hits import Passage
 from framebank.index.words.part import RUN_OVER_TERMS, Part, pair
-from framebank.index.words.query import WordQuery
+from framebank.index.words.query import COMMON_WORDS, WordQuery
 from framebank.index.words.terms import is_unspaced, spans_of, terms_of
 from framebank.pipeline.store.transcripts import WRITTEN
 
 EXACT, NEAR, PARTIAL = (0.5, 0.5), (0.6, 0.2), (0.0, 0.6)
-"""The grades: all words as typed, all words but some spelt otherwise, and most words.
+"""The grades: all words as typed, all words but some spelt otherwise, and fewer words.
 
 Each is a score and what a full set of points adds to that. All words earn 60% of the points, so no grades overlap.
 """
 COUNTED = 128
 """Points modulo this are the number of words that earned them."""
+LEAST_WEIGHT = 0.2
+"""Most of a query's words are a match if they have this share of its weight."""
 
+_COMMON_WEIGHT = 0.1
+# A key word has more than this share of the heaviest word's weight.
+_KEY_WEIGHT = 0.25
 _STEPS = 4096
 _NEAR_TENTHS = 7
-_LEAD_SECONDS = 0.3
-# Words that are further from where the typed order puts them do not count for a place's times.
+_LEAD_SECONDS = 0.7
+# A word that is further from where the typed order puts it is a stray, and may be there by chance.
 _MOST_SHIFT = 2
 
 Find = tuple[int, int, int]
@@ -90,13 +96,28 @@ class Matcher:
             self._expect(link[0], link[1:], number)
         self._near_bits = ((1 << len(query.words)) - 1) << len(query.words)
 
+    @functools.cached_property
+    def weights(self) -> list[float]:
+        """Each word's share of what the query says, which decides whether some of them are a match."""
+        weights = [
+            rarity * (_COMMON_WEIGHT if word.terms[0] in COMMON_WORDS and not word.terms[1:] else 1)
+            for word, rarity in zip(self.query.words, self.rarities, strict=True)
+        ]
+        return [weight / sum(weights) for weight in weights]
+
+    @functools.cached_property
+    def key_words(self) -> set[int]:
+        """The numbers of the words that are a match without the others."""
+        least = _KEY_WEIGHT * max(self.weights)
+        return {n for n, word in enumerate(self.query.words) if word.is_quoted or self.weights[n] > least}
+
     def allow(self, near: dict[str, set[str]]) -> None:
         """From now on, also find these other spellings of terms."""
         self.near = near
         for number, word in enumerate(self.query.words, len(self.query.words)):
             first, *rest = word.terms
             for term in () if near.keys().isdisjoint(word.terms) else (*near.get(first, ()), *[first] * bool(rest)):
-                self._expect(term, word.terms, number)
+                self._expect(term.partition(" ")[0], word.terms, number)
 
     def _expect(self, term: str, terms: Sequence[str], number: int) -> None:
         self._beginning_with.setdefault(term, []).append((list(terms), 1 << number))
@@ -147,14 +168,16 @@ class Matcher:
         return finds
 
     def _end_of_near(self, typed: list[str], terms: list[str], position: int) -> int:
-        """Return where a word ends whose first term is near the one at `position`, or 0 if the others do not follow."""
-        for previous, term in itertools.pairwise(typed):
+        """Return where a word ends that begins at `position` in any spelling, or 0 if it is not there."""
+        for previous, term in itertools.pairwise(["", *typed]):
             others = self.near.get(term, ())
-            if terms[position] not in others or previous + term not in terms[position]:  # else a space was lost
-                position += 1
-                if position == len(terms) or not (terms[position] == term or terms[position] in others):
-                    return 0
-        return position + 1
+            if previous and terms[position - 1] in others and previous + term in terms[position - 1]:
+                continue  # a space was lost
+            runs = map(str.split, (term, *others))
+            if not (lengths := [len(run) for run in runs if terms[position : position + len(run)] == run]):
+                return 0
+            position += max(lengths)
+        return position
 
     def _judged(self, bits: int) -> Judgement:
         if bits not in self._judgements:
@@ -174,34 +197,41 @@ class Matcher:
                     grade = PARTIAL
                 counted |= bit
             score = self.score(grade, points + self.link_points * (bits >> 2 * len(words)).bit_count())
-            is_match = points % COUNTED >= self.query.needed
+            is_match = points > 0 and (grade is not PARTIAL or self._suffices(counted))
             share = 1.0 if grade is EXACT else rarity / self._rarity
             self._judgements[bits] = Judgement(score, share, rarity, counted) if is_match else _NO_MATCH
         return self._judgements[bits]
+
+    def _suffices(self, bits: int) -> bool:
+        """Tell whether some of the words are a match."""
+        if self.query.is_description:
+            return True
+        count = len(self.query.words)
+        found = {n for n in range(count) if (bits | bits >> count) & 1 << n}
+        is_most = len(found) >= self.query.needed and sum([self.weights[n] for n in found]) >= LEAST_WEIGHT
+        return is_most or found >= self.key_words
 
     def passage(self, part: Part, place: Place) -> tuple[float, float, Passage]:
         """Return when a place's words are said or shown, and its text with marks on them."""
         judgement, records, texts, bounds, finds = place
         finds = [find for find in finds if find[2] & judgement.bits and find[1] <= bounds[-1]]
-        finds, timed = (finds, finds) if self.is_one_word else self._closest_together(finds)
+        finds = finds if self.is_one_word else self._closest_together(finds)
         if len(finds) == 1:
             positions = list(range(*finds[0][:2]))
         else:
             positions = sorted({n for first, end, _ in finds for n in range(first, end)})
-        first_timed, last_timed = timed[0][0], timed[-1][1] - 1
         marks: list[tuple[int, int]] = []
-        start = end = 0.0
+        start, end = 0.0, -math.inf
         offset, first_end, last_end = 0, math.inf, -math.inf
         for number, document in enumerate(records):
             text, first, began, ended = texts[number], bounds[number], part.starts[document], part.ends[document]
             inside = [n - first for n in positions if first <= n < bounds[number + 1]] if records[1:] else positions
             # Speech is taken to go through a record's letters at an even pace.
             pace = (ended - began) / len(text) if inside and part.kind == "speech" else 0
-            for position, (left, right) in zip(inside, spans_of(text, inside), strict=True):
-                if first + position == first_timed:
+            for left, right in spans_of(text, inside):
+                if not marks:
                     start = max(began, began + pace * left - _LEAD_SECONDS)
-                if first + position == last_timed:
-                    end = min(ended, began + pace * right + _LEAD_SECONDS) if pace else ended
+                end = max(end, ended)
                 is_adjacent = marks and marks[-1][1] >= offset + left  # as letters without spaces are
                 marks.append((marks.pop()[0] if is_adjacent else offset + left, offset + right))
             offset += len(text) + 1
@@ -211,9 +241,12 @@ class Matcher:
         whole = " ".join(texts[: len(records)])
         return start, end, Passage(part.kind, part.starts[records[0]], last_end, whole, tuple(marks))
 
-    def _closest_together(self, finds: list[Find]) -> tuple[list[Find], list[Find]]:
-        """Choose for each typed word the find that best fits the typed order. Also return those that do fit it."""
-        count = len(self.query.words)
+    def _closest_together(self, finds: list[Find]) -> list[Find]:
+        """Choose for each typed word the find that best fits the typed order.
+
+        Strays before the others would make the place begin early, so only a rare word of a whole match may be one.
+        """
+        words, count = self.query.words, len(self.query.words)
         shifted, votes = [], dict[int, int]()
         for find in finds:
             number = (find[2].bit_length() - 1) % count
@@ -223,9 +256,13 @@ class Matcher:
         best = max(votes, key=votes.__getitem__)
         by_distance = sorted([(abs(shift - best), position, find) for shift, position, find in shifted], reverse=True)
         chosen = {position: (find, distance) for distance, position, find in by_distance}.values()
-        every = sorted([find for find, _ in chosen])
-        fitting = sorted([find for find, distance in chosen if distance <= _MOST_SHIFT])
-        return every, fitting if len(fitting) > 1 else every
+        fitting = [find[0] for find, distance in chosen if distance <= _MOST_SHIFT]
+        first, is_whole = min(fitting) if len(fitting) > 1 else 0, len({find[2] for find in finds}) == count
+        return [
+            find
+            for find, _ in chosen
+            if find[0] >= first or (is_whole and words[(find[2].bit_length() - 1) % count].terms[0] not in COMMON_WORDS)
+        ]
 
 
 _NO_MATCH = Judgement(0, 0, 0, 0)

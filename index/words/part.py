@@ -2,7 +2,7 @@
 
 Each record is a document of tantivy's, whose *window* is its own terms and the first of those that follow it. Documents
 are in the order of `tie_order`, so tantivy gives equal matches in the order of the results.
-After the records come the part's distinct terms, among which near spellings are looked up.
+After the records come the part's distinct terms and compounds, among which near spellings are looked up.
 """
 
 import io
@@ -20,13 +20,13 @@ import numpy as np
 import tantivy
 from tantivy import Occur, Query
 
-from framebank.index.words.terms import shape_of, terms_of
+from framebank.index.words.terms import compounds_in, shape_of, terms_of
 from framebank.pipeline.sequences import bounds_of, codes_of
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.transcripts import WRITTEN, Transcript
 from framebank.system.cache import stamp_of
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "part.json"
 RUN_OVER_TERMS = 10
 """A window has this many terms after its record's own."""
@@ -48,7 +48,7 @@ _WRITER_BYTES = 3_000_000_000
 
 def _schema() -> tantivy.Schema:
     builder = tantivy.SchemaBuilder()
-    for name in ("own", "window", "pairs", "video", "spelling", "shape", "grams"):
+    for name in ("own", "window", "pairs", "video", "spelling", "shape", "grams", "joined"):
         builder.add_text_field(name, tokenizer_name="whitespace", index_option="basic")
     return builder.build()
 
@@ -133,6 +133,10 @@ class Part:
     def shaped_like(self, term: str) -> list[str]:
         return self._spellings(having("shape", shape_of(term)))
 
+    def compounds_spelling(self, term: str) -> list[str]:
+        """Return the compounds that have just these letters, with spaces between their terms."""
+        return self._spellings(having("joined", term)) if self.count("joined", term) else []
+
     def containing(self, letters: str) -> list[str]:
         """Return the terms that have these letters in a row. Only a part of text on screen has any."""
         if self.kind not in WRITTEN:
@@ -210,7 +214,7 @@ def _successors(videos: np.ndarray, tracks: np.ndarray, starts: np.ndarray, ends
 
 
 def _write_index(folder: Path, kind: str, texts: list[str], videos: list[int], successors: list[int]) -> list[str]:
-    """Write tantivy's files, and return the terms whose documents follow those of the records."""
+    """Write tantivy's files, and return the spellings whose documents follow those of the records."""
     writer = tantivy.Index(_SCHEMA, str(folder)).writer(_WRITER_BYTES, 1)
     folded, vocabulary = [" ".join(terms_of(text)) for text in texts], set[str]()
     for number, own in enumerate(folded):
@@ -236,6 +240,9 @@ def _write_index(folder: Path, kind: str, texts: list[str], videos: list[int], s
         if kind in WRITTEN:
             document.add_text("grams", " ".join(_grams(term)))
         writer.add_document(document)
+    for compound in sorted(compounds_in(texts)):
+        spellings.append(" ".join(compound))
+        writer.add_document(tantivy.Document(joined="".join(compound)))
     writer.commit()
     writer.wait_merging_threads()
     assert len(json.loads((folder / "meta.json").read_bytes())["segments"]) <= 1

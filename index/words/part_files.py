@@ -29,6 +29,7 @@ from framebank.pipeline.store.catalogue import positions_in
 from framebank.pipeline.store.decisions.corrections import paired
 from framebank.pipeline.store.format.entries import digest
 from framebank.pipeline.store.format.listing import DERIVED
+from framebank.pipeline.store.job_remarks import counted
 from framebank.pipeline.store.transcripts import TextFolder, Transcript, Transcripts
 from framebank.pipeline.store.upkeep.leftovers import WORD_PART
 from framebank.system.atomic import is_temporary
@@ -44,7 +45,7 @@ SMALL_SIZE = 100_000
 _NAME = re.compile(WORD_PART)
 # Transcripts that are gone still count towards the rarity of words, so a part with more of them is made again.
 _MOST_GONE = 0.1
-_VIDEOS_WORTH_A_MESSAGE = 1000
+_VIDEOS_WORTH_A_MESSAGE, _RECORDS_WORTH_A_MESSAGE = 1000, 50_000
 # Larger files are checked only when they have changed.
 _QUICKLY_CHECKED_BYTES = 4 << 20
 
@@ -119,10 +120,13 @@ class PartFiles:
         It absorbs those that are at most twice its size. So parts stay few, and a transcript is indexed again only
         when that makes its part half as large again.
         """
-        if len(lacking) >= _VIDEOS_WORTH_A_MESSAGE:
-            log.info("%s: indexing the words of %s videos, once", self._folder.feature.name, f"{len(lacking):,}")
-        waiting, size = [], 0
+        name = self._folder.feature.name
+        waiting, size, records, is_announced = [], 0, 0, False
         for found in self._read(lacking):
+            records += len(found[2].records)
+            if not is_announced and (len(lacking) >= _VIDEOS_WORTH_A_MESSAGE or records > _RECORDS_WORTH_A_MESSAGE):
+                log.info("%s: indexing the words of %s, once", name, counted(len(lacking), "video"))
+                is_announced = True
             waiting.append(found)
             size += size_of(found[2])
             self.added_videos += 1

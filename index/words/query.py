@@ -3,21 +3,26 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import tantivy
 
 from framebank.errors import UsageError
-from framebank.index.words.terms import is_syllabic, is_unspaced, spans_of, terms_of
+from framebank.index.words.terms import JOINTS, is_syllabic, is_unspaced, spans_of, terms_of
 
 MAX_CHARACTERS = 500
 MAX_WORDS = 60
 """A quoted phrase counts as one word."""
+COMMON_WORDS = frozenset(
+    """a about am an and are as at be been but by can could did do does for from had has have he her here him his how i
+    if in into is it its me my no not of on or our she should so than that the their them then there these they this
+    those to was we were what when where which who why will with would you your""".split()  # noqa: SIM905
+)
+"""English words that say little, also in a store that is too small to show it."""
 
 _QUOTE = re.compile('["“”„‟«»「」『』｢｣＂〝〞〟]')  # noqa: RUF001
-# What may stand between the terms of one word, as in "don't", "e-mail" and "1,000".
-_INSIDE_A_WORD = re.compile(r"(?:['\u2019\u02bc.-]|(?<=\d)[,:](?=\d))?")
+_POSSESSIVES = {"'s", "\u2019s", "\u02bcs"}
 # By whether the script is syllabic: the letters in a typical word, and in the shortest text that must be several words.
 _WORD_LETTERS = {True: 2, False: 4}
 _SENTENCE_LETTERS = {True: 8, False: 24}
@@ -41,7 +46,7 @@ class WordQuery(NamedTuple):
     links: list[tuple[str, str]]
     """The terms that were typed side by side, but not within one word. Finding them so adds to the score."""
     needed: int
-    """How many of `words` a match has at least. The quoted ones are always among them."""
+    """How many of `words` are most of them. The quoted ones are always among those."""
     is_description: bool
 
     @classmethod
@@ -67,6 +72,14 @@ class WordQuery(NamedTuple):
         positions = [[other.position for other in typed if other.terms == word.terms] for word in words]
         return cls(terms, words, positions, links, needed, is_description)
 
+    def with_term(self, old: str, new: str) -> "WordQuery":
+        def changed(terms: Sequence[str]) -> list[str]:
+            return [new if term == old else term for term in terms]
+
+        words = [word._replace(terms=tuple(changed(word.terms))) for word in self.words]
+        links = [(first, second) for first, second in map(changed, self.links)]
+        return self._replace(terms=changed(self.terms), words=words, links=links)
+
 
 def _words_in(text: str, is_description: bool) -> tuple[list[str], list[Word]]:
     pieces = _QUOTE.split(text)
@@ -90,24 +103,21 @@ def _plain_words(text: str, terms: list[str], is_description: bool) -> Iterator[
     """Yield the positions of each word's first term and of the term after its last.
 
     Where the words of a sentence without spaces begin is unknown, so each run of a word's length counts as one.
+    The `s` of a possessive is in no word, so it only adds to the score.
     """
     if text.isascii() and text.replace(" ", "").isalnum():
         yield from itertools.pairwise(range(len(terms) + 1))
         return
-    gaps = itertools.pairwise(spans_of(text, range(len(terms))))
-    cuts = [n for n, ((_, end), (start, _)) in enumerate(gaps, 1) if not _is_inside_a_word(text, end, start)]
+    gaps = ["", *(text[end:start] for (_, end), (start, _) in itertools.pairwise(spans_of(text, range(len(terms)))))]
+    cuts = [n for n, gap in enumerate(gaps) if gap not in ("", *JOINTS)]
     for first, stop in itertools.pairwise([0, *cuts, len(terms)]):
+        stop -= stop - first > 1 and gaps[stop - 1] + terms[stop - 1] in _POSSESSIVES
         width = stop - first
         if letters := list(filter(is_unspaced, terms[first:stop])):
             syllabic = is_syllabic(letters[0])
             if is_description or len(letters) >= _SENTENCE_LETTERS[syllabic]:
                 width = min(width, _WORD_LETTERS[syllabic])
         yield from ((start, start + width) for start in range(first, stop - width + 1))
-
-
-def _is_inside_a_word(text: str, start: int, stop: int) -> bool:
-    between = _INSIDE_A_WORD.match(text, start)
-    return between is not None and between.end() >= stop
 
 
 @functools.lru_cache(1 << 14)

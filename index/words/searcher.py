@@ -14,7 +14,7 @@ from framebank.index.words.matching import NEAR, Matcher, Place
 from framebank.index.words.part import Part
 from framebank.index.words.part_files import PartFiles, UsedPart
 from framebank.index.words.query import WordQuery
-from framebank.index.words.spellings import near_terms
+from framebank.index.words.spellings import near_terms, with_stored_plurals
 from framebank.pipeline.store.spec import COLUMNS, REMOVALS
 from framebank.pipeline.store.store import Store
 from framebank.pipeline.store.transcripts import SAID, Transcripts
@@ -37,6 +37,8 @@ class WordMatch(NamedTuple):
     end: float
     """When the matched words are said or shown, which in speech is often less than the passage's span."""
     passage: Passage
+    has_other_plurals: bool = False
+    """Whether the match is that of a description with a singular for a plural, or the reverse."""
 
 
 class WordSearcher:
@@ -72,7 +74,9 @@ class WordSearcher:
         if not query.words or top < 1:
             return []
         parts, scopes = self._parts_and_scopes(tuple(kinds), videos)
-        return _Search(Matcher(query, parts), scopes, top, one_per_video).run() if scopes else []
+        asked = with_stored_plurals(query, parts) if is_description else query
+        matches = _Search(Matcher(asked, parts), scopes, top, one_per_video).run() if scopes else []
+        return matches if asked is query else [match._replace(has_other_plurals=True) for match in matches]
 
     def record_count(self, kinds: Sequence[str]) -> int:
         """Return the number of records by which a word's rarity is measured."""

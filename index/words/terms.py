@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -22,6 +23,14 @@ _OPTIONAL = (
 _PLAIN_LETTERS = str.maketrans(
     dict(zip("øłđðħŧıٱىیک", "olddhti\u0627\u064a\u064a\u0643", strict=True)) | {"æ": "ae", "œ": "oe", "þ": "th"}
 )
+_AS_HIRAGANA = {katakana: katakana - 0x60 for katakana in range(0x30A1, 0x30F7)}
+# A number is one term with its separators, but without the commas between its thousands.
+_SEPARATOR = re.compile(r"[.,:\uff0e](?<=\d.)(?=\d)")
+_THOUSANDS = re.compile(r",(?=(?:\d\d,)?\d{3}(?!\d))")
+JOINTS = "'\u2019\u02bc.-"
+"""What may stand between the terms of one word."""
+_JOINT, _JOINED_DIGITS = re.compile(rf"[{JOINTS}]\w"), re.compile(r"\d[^\w.,:]+\d")
+_MOST_IN_A_COMPOUND = 6
 _UNALIGNED = "\0"
 _ASCII_FOLDED = bytes(ord(c.lower()) if c.isascii() and c.isalnum() else ord(" ") for c in map(chr, range(256)))
 _LOOKALIKES = str.maketrans("01i58", "ollsb")
@@ -55,7 +64,7 @@ _ALIGNED_LETTERS = _AlignedLetters()
 
 def terms_of(text: str) -> list[str]:
     if _UNALIGNED not in (aligned := _aligned(text)):
-        return aligned.split()
+        return (_THOUSANDS.sub("", aligned) if "," in aligned else aligned).split()
     return list(itertools.chain.from_iterable(map(_folded, _patterns().written.findall(text))))
 
 
@@ -74,7 +83,20 @@ def spans_of(text: str, positions: Iterable[int]) -> list[tuple[int, int]]:
 
 def _aligned(text: str) -> str:
     """Fold a text letter by letter, which is quick, and right for most texts in alphabets."""
-    return text.encode().translate(_ASCII_FOLDED).decode() if text.isascii() else text.translate(_ALIGNED_LETTERS)
+    aligned = text.encode().translate(_ASCII_FOLDED).decode() if text.isascii() else text.translate(_ALIGNED_LETTERS)
+    if not _SEPARATOR.search(text):
+        return aligned
+    letters = list(aligned)
+    for separator in _SEPARATOR.finditer(text):
+        letters[separator.start()] = unicodedata.normalize("NFKD", separator[0])
+    return "".join(letters)
+
+
+def compounds_in(texts: Iterable[str]) -> set[tuple[str, ...]]:
+    """Return the terms of each word that has several, such as `don't`, `COVID-19` and `U.S.`, but not `1-2`."""
+    written = set(itertools.chain.from_iterable(map(str.split, filter(_JOINT.search, texts))))
+    compounds = (terms_of(word) for word in written if _JOINT.search(word) and not _JOINED_DIGITS.search(word))
+    return {tuple(terms) for terms in compounds if 1 < len(terms) <= _MOST_IN_A_COMPOUND}
 
 
 def is_unspaced(term: str) -> bool:
@@ -97,7 +119,7 @@ def _folded(written: str) -> tuple[str, ...]:
     """Return the terms that a written one stands for: nearly always one, but two for `½`."""
     patterns = _patterns()
     plain = patterns.optional.sub("", unicodedata.normalize("NFKD", written)).casefold().translate(_PLAIN_LETTERS)
-    plain = unicodedata.normalize("NFC", plain)
+    plain = unicodedata.normalize("NFC", _THOUSANDS.sub("", plain)).translate(_AS_HIRAGANA)
     # Whisper writes Mandarin now in traditional characters, and now in simplified ones.
     return tuple(patterns.folded.findall(_simplifier().convert(plain) if is_syllabic(plain) else plain))
 
@@ -114,6 +136,7 @@ def _patterns() -> _Patterns:
     import regex  # which a search of ASCII never needs
 
     syllable_tail = r"[\u3099\u309a\uff9e\uff9f\u1160-\u11ff\p{Variation_Selector}]"
-    written = rf"{_UNSPACED}{syllable_tail}*|{_SPACED}[{_SPACED}\xad\u200c\u200d\u2060]*"
-    sources = written, f"{_UNSPACED}|{_SPACED}+", _OPTIONAL, f"[{_SYLLABIC}]", _UNSPACED
+    separator = _SEPARATOR.pattern
+    written = rf"{_UNSPACED}{syllable_tail}*|{_SPACED}(?:[{_SPACED}\xad\u200c\u200d\u2060]|{separator})*"
+    sources = written, f"{_UNSPACED}|{_SPACED}(?:{_SPACED}|{separator})*", _OPTIONAL, f"[{_SYLLABIC}]", _UNSPACED
     return _Patterns(*(regex.compile(source, regex.VERSION1) for source in sources))

@@ -196,3 +196,12 @@ from framebank.pipeline.store.store import Store
 print(json.dumps([len(WordSearcher(Store(sys.argv[1])).find("river", ["speech"], 3)), "torch" in sys.modules]))
 """
     assert json.loads(subprocess.check_output([sys.executable, "-c", script, store])) == [3, False]
+
+
+def test_indexing_many_records_is_announced_once(store, monkeypatch, caplog):
+    monkeypatch.setattr(part_files, "_RECORDS_WORTH_A_MESSAGE", 10)
+    with caplog.at_level("INFO", "framebank"):
+        found(store)
+        say(store, {"new": "river"})
+        found(store)
+    assert [message.partition(": ")[2] for message in caplog.messages] == ["indexing the words of 21 videos, once"]

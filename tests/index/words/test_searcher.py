@@ -8,6 +8,7 @@ import unicodedata
 import pytest
 
 from framebank.errors import UsageError
+from framebank.index.fusion.evidence import CLEAR_EVIDENCE, evidence_of
 from framebank.index.words import candidates, part_files
 from framebank.index.words.query import MAX_CHARACTERS, MAX_WORDS
 from framebank.index.words.searcher import WordSearcher
@@ -41,6 +42,18 @@ FOUND = [
     ("gouvernement", "😀 gouver\xadnement", "gouver\xadnement"),
     ("don't", "I don\u2019t know", "don t"),
     ("obama", "Obama's plan", "Obama"),
+    ("Thornton's confession", "Mr. Thornton made his confession", "Thornton confession"),
+    ("Marx\u2019s", "Karl Marx", "Marx"),
+    ("homme", "l'homme", "homme"),
+    ("dont go", "Please don't go", "don t go"),
+    ('"dont go now"', "no, don\u2019t go now", "don t go now"),
+    ("covid19", "(COVID-19)", "COVID 19"),
+    ("US", "the U.S. army", "U S"),
+    ("usa today", "U.S.A. today", "U S A today"),
+    ("1000", "it costs $1,000.", "1,000"),
+    ("1,000,000", "1000000 円", "1000000"),
+    ("3.5", "三 3.5%", "3.5"),
+    ("びじたー", "ビジターの席", "ビジター"),
     ('six" pipe', "a six inch pipe", "six pipe"),
     ("“red barn”", "a red, barn", "red barn"),
     ("「東京駅」", "東京駅前", "東京駅"),
@@ -62,6 +75,10 @@ NOT_FOUND = [
     ("2019", "2018"),
     ("120000", "120001"),
     ("covid18", "covid19"),
+    ("3.5", "3 < 5 & 7 > 2"),
+    ("35", "3.5 or 3,5 or 3:5 or 3-5"),
+    ("000", "$1,000"),
+    ("meat", "call me at six"),
     ("काम", "कम"),
     ("かき", "がぎ"),
     ("ป่า", "ปา"),
@@ -109,7 +126,7 @@ def test_a_query_without_words_or_with_too_many_is_refused_unless_it_describes(s
 
 def test_each_terms_span_folds_to_it_in_any_text():
     chooser = random.Random(0)
-    letters = "aZ9 .é\u0301ß½™\xad\u200d\0İ東ｶﾞ\u3099ก้ำक़िـَ각\ud800😀\u02bc\u0345ﬁ\u2028"
+    letters = "aZ9990 .,:\uff0e\uff15é\u0301ß½™\xad\u200d\0İ東ｶﾞ\u3099ก้ำक़िـَ각\ud800😀\u02bc\u0345ﬁ\u2028"
     for _ in range(2000):
         text = "".join(chooser.choices(letters, k=chooser.randrange(8)))
         terms = terms_of(text)
@@ -129,6 +146,24 @@ def test_all_words_in_order_come_first_then_in_disorder_then_misread_then_most(t
     rarity = {count: math.log(7 / (count + 0.5)) for count in (2, 5, 6)}
     assert matches[0].rarity == pytest.approx(sum(rarity.values()))
     assert [matches[1].share, matches[3].share] == pytest.approx([1, 1 - rarity[2] / matches[0].rarity])
+
+
+@pytest.mark.parametrize(
+    ("query", "videos"),
+    [
+        ("where is the bathroom", []),
+        ("is a banana", []),
+        ("what is a pelican", ["bird"]),
+        ("the pelican", ["bird"]),
+        ("pelican soup", []),
+        ("tired sailors rode back hone", ["misheard"]),
+    ],
+)
+def test_some_of_the_words_match_by_their_weight(tmp_path, query, videos):
+    texts = {"ask": "where is the station", "tell": "this is a test", "bird": "one pelican flew"}
+    texts |= {"misheard": "tired sailors rowed back home"} | {f"v{n}": f"the number is {n}" for n in range(5)}
+    searcher = searcher_of(tmp_path, {video: [(0, 1, text)] for video, text in texts.items()})
+    assert [match.video for match in searcher.find(query, KINDS, 5)] == videos
 
 
 def test_words_run_over_within_a_track_while_records_are_close(tmp_path):
@@ -153,10 +188,32 @@ def test_times_are_those_of_the_words(tmp_path):
     write_words(tmp_path, "subtitles", {"v": [(104, 106, "w4 w5")]})
     searcher = searcher_of(tmp_path, {"v": [(100, 110, " ".join(f"w{n}" for n in range(10)))]})
     [said] = searcher.find("w4 w5", ["speech"], 5)
-    assert 103.5 < said.start < 104 and 106 < said.end < 106.5 and said.passage[1:3] == (100, 110)
+    assert 103 < said.start < 104 and said.end == 110 and said.passage[1:3] == (100, 110)
     assert len(searcher.find("w4 w5", KINDS, 5)) == 1
     [shown] = searcher.find("news river", KINDS, 5)
     assert (shown.start, shown.end, shown.passage.start, shown.passage.end) == (20, 25, 0, 60)
+
+
+def test_a_span_has_every_marked_word(tmp_path):
+    records = [(0, 2, "a man once told me"), (2, 4, "this lobster is really"), (5, 6, "only some big crayfish")]
+    searcher = searcher_of(tmp_path, {"v": records})
+    [match] = searcher.find("lobster is really a crayfish", KINDS, 5)
+    assert (match.start, match.end, marked(match)) == (2, 6, "lobster is really crayfish")
+    [match] = searcher.find("lobster is really man", KINDS, 5)
+    assert (match.start, match.end, marked(match)) == (0, 4, "man lobster is really")
+
+
+def test_a_short_description_finds_the_other_number_with_less_evidence(tmp_path):
+    texts = ["a lobster", "the crown jewels", "one jewel", "two cities", "boxes", "a box", *map(str, range(50))]
+    searcher = searcher_of(tmp_path, {text: [(0, 1, text)] for text in texts})
+
+    def best(text):
+        [match] = searcher.find(text, KINDS, 1, is_description=True)
+        return marked(match), evidence_of(match, len(texts))
+
+    for typed, said in {"lobsters": "lobster", "crown jewel": "crown jewels", "city": "cities"}.items():
+        assert best(typed)[0] == said and CLEAR_EVIDENCE < best(typed)[1] < best(said)[1]
+    assert [best("box"), best("boxes")] == [("box", 3), ("boxes", 3)]
 
 
 def test_a_description_matches_by_any_word_but_a_stop_word(tmp_path):
@@ -203,7 +260,10 @@ def brute_force(videos, typed, is_quoted):
             return any(all(map(tuple.__contains__, spellings, run)) for run in runs)
 
         worths = [1 if has(phrase, {}) else 0.7 * has(phrase, MISREADINGS) for phrase in phrases]
-        if 2 * sum(map(bool, worths)) <= len(phrases):
+        says = [rarity[phrase[0]] / (10 if phrase in (["the"], ["of"]) else 1) for phrase in phrases]
+        found = list(itertools.compress(says, worths))
+        is_most = 2 * len(found) > len(phrases) and sum(found) >= 0.2 * sum(says)
+        if not (is_most or all(worth for worth, weight in zip(worths, says, strict=True) if weight > max(says) / 4)):
             return 0
         weights = [rarity[phrase[0]] for phrase in phrases]
         points = sum(map(float.__mul__, weights, worths)) / sum(weights)
