@@ -101,6 +101,7 @@ def test_with_the_packages_for_the_tests_each_is_collected_and_the_benchmark_sta
     """
     out = host.run(host.python, "-c", code, "--collect-only", "-qm", "gpu", *files, FRAMEBANK_SKIP_ABSENT="1").stdout
     assert re.findall(r"SKIPPED .* (\S+\.py).*: (.*)", out) == [
-        ("tests/index/ann/test_devices.py", "faiss is not installed")
+        ("tests/extractors/test_ocr.py", "cv2 is not installed"),
+        ("tests/index/ann/test_devices.py", "faiss is not installed"),
     ]
-    assert len(set(re.findall(r"^(\S+)::", out, re.M))) == len(files) - 1
+    assert len(set(re.findall(r"^(\S+)::", out, re.M))) == len(files) - 2
