@@ -65,6 +65,8 @@ async def refuse_slips(request: Request) -> None:
 
     Other unknown parameters pass, since a program may add its own.
     """
+    if not request.query_params:
+        return
     operation = request.app.openapi()["paths"].get(request.scope["route"].path, {}).get(request.method.lower(), {})
     types = {known["name"]: known["schema"].get("type") for known in operation.get("parameters", ())}
     for name, count in Counter(name for name, _ in request.query_params.multi_items()).items():

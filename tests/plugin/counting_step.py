@@ -45,7 +45,7 @@ class Counter:
     """Hears a window as one segment, with a full stop at each pause. A word that was cut short gets a dash."""
 
     seconds_per_batch: float = 0
-    batch_size = 2
+    batch_size: int = 2
     precision = "fp32"
 
     def transcribe(self, windows):
@@ -69,10 +69,11 @@ class Counter:
 @dataclass
 class Counting(Step):
     seconds_per_batch: float = 0
+    batch_size: int = 2
     spec = FeatureSpec("counter", "", Sampling("fps", 1 / ROW_SECONDS), step="speech", row_type="records")
 
     def load(self, device):
-        return hearing(Counter(self.seconds_per_batch))
+        return hearing(Counter(self.seconds_per_batch, self.batch_size))
 
     def needs_picture(self):
         return False

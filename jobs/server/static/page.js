@@ -93,5 +93,7 @@ document.onkeydown = (event) => {
   if (next === byId("q")) next.select();
 };
 setInterval(() => isStoreView() && !document.hidden && refreshStore(), REFRESH_MILLISECONDS);
+// A search that is sent before the store has answered takes its query from the boxes.
+drawBoxes({ keepsTyped: true });
 await refreshStore();
 state.follow(draw);

@@ -47,6 +47,16 @@ def test_tests_are_joined_as_they_are_typed(page):
         expect(names(page)).to_have_text(videos)
 
 
+def test_a_test_that_is_entered_before_the_store_has_answered_keeps_the_query(page):
+    held = []
+    page.route("**/api/store", lambda route: held.append(route), times=1)
+    with page.expect_request("**/api/store"):
+        page.goto("/?q=red")
+    enter(page, "year>=2020 and camera=GoPro")
+    held[0].continue_()
+    expect(names(page)).to_have_text(["b"])
+
+
 def test_a_refused_test_gets_a_message_and_no_chip_and_the_next_takes_its_place(page):
     page.goto("/?q=red&where=camera=GoPro")
     for test, cause in {"year>=abc": "abc", "year>=2O20": "2O20", "yeer>=2020": "no column 'yeer'"}.items():

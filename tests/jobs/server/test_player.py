@@ -110,6 +110,8 @@ def test_the_last_seek_wins_over_one_that_is_still_converting(visit, clock, monk
     page.goto("/?q=red&play=clock&at=1")
     if slow_segment:
         settled_video(page, 1)
+    else:
+        assert is_asked.wait(30)  # after an earlier seek, the first segment would never be asked for
     click_strip(page, 61)
     assert is_asked.wait(30)
     click_strip(page, 15)

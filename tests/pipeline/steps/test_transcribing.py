@@ -87,7 +87,7 @@ def test_pieces_store_what_one_task_does_and_no_word_is_cut_at_an_edge(monkeypat
 def test_a_job_that_is_killed_and_resumed_stores_what_one_run_does():
     sound, words = counted()
     write_spoken("v.mp4", sound, codec="aac")
-    call = "framebank.extract('v.mp4', 'store', steps=[Counting(3)], device='cpu', commit_seconds=0.1)"
+    call = "framebank.extract('v.mp4', 'store', steps=[Counting(2, 1)], device='cpu', commit_seconds=0.1)"
     # On two cores, two pieces could end at once and leave nothing to resume.
     one_core = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     script = f"import os, framebank; from counting_step import Counting; {one_core}; {call}"
