@@ -53,6 +53,10 @@ class RowBuffer:
         overrun = min(self.overrun_seconds, max(0, self.plan.end[-1] - end))
         return encoded_records(row, start, end, self.input_seconds, overrun)
 
+    def runs_to_do(self) -> list[np.ndarray]:
+        """Divide `todo` into runs of consecutive rows."""
+        return np.split(self.todo, np.flatnonzero(np.diff(self.todo) > 1) + 1)
+
     def take_chunks(self, has_records: bool = False) -> Iterator[Entry]:
         """Empty the buffer into one entry per run of consecutive rows."""
         unwritten, self.unwritten, plan = self.unwritten, {}, self.plan

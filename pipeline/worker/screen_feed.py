@@ -46,7 +46,7 @@ class ScreenFeed(Feed):
     @classmethod
     def outputs(cls, steps: Sequence[tuple[Self, RowBuffer]], opened: VideoInLane) -> Generator[Output, None, None]:
         for feed, buffer in steps:
-            for run in np.split(buffer.todo, np.flatnonzero(np.diff(buffer.todo) > 1) + 1):
+            for run in buffer.runs_to_do():
                 with closing(feed._rows(buffer, run, opened)) as rows:
                     for row_number in run.tolist():
                         with opened.computing():

@@ -43,7 +43,7 @@ class SpeechFeed(Feed):
             if not has_sound(opened.video):
                 yield from (Computed(buffer.step_number, row_number, []) for row_number in buffer.todo.tolist())
                 continue
-            for run in np.split(buffer.todo, np.flatnonzero(np.diff(buffer.todo) > 1) + 1):
+            for run in buffer.runs_to_do():
                 for row_number, windows in _windows_by_row(buffer.plan, range(run[0], run[-1] + 1), opened):
                     if not windows:
                         yield Computed(buffer.step_number, row_number, [])
